@@ -1,0 +1,74 @@
+cmake_minimum_required(VERSION 3.18)
+project(distrun VERSION 0.1.0 LANGUAGES C)
+
+option(DISTRUN_STATIC "Link LuaJIT, luv, libuv and Jansson statically where they are installed so" ON)
+option(DISTRUN_TESTS "Build the C unit tests, which need cmocka" OFF)
+option(DISTRUN_PEERS "Build the MPI program that scripts/compare measures" OFF)
+option(DISTRUN_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
+option(DISTRUN_WERROR "Treat warnings as errors" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+endif()
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_STANDARD_REQUIRED ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+include(GNUInstallDirs)
+include(scripts/cmake/dependencies.cmake)
+
+add_compile_definitions(_GNU_SOURCE DISTRUN_VERSION="${PROJECT_VERSION}")
+# A fused multiply-add would round differently from one kernel set to the next.
+add_compile_options(-Wall -Wextra -Wshadow -Wstrict-prototypes -Wno-unused-parameter
+                    -Wno-missing-field-initializers -ffp-contract=off)
+include_directories(src)
+if(DISTRUN_WERROR)
+  add_compile_options(-Werror)
+endif()
+if(DISTRUN_SANITIZE)
+  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer -g)
+  add_link_options(-fsanitize=address,undefined)
+elseif(CMAKE_BUILD_TYPE STREQUAL "Release")
+  # A small collective crosses several files, and its whole cost is in the calls between them.
+  include(CheckIPOSupported)
+  check_ipo_supported(RESULT CMAKE_INTERPROCEDURAL_OPTIMIZATION)
+endif()
+
+set(kernels src/core/kernels/kernels.c src/core/kernels/portable.c)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  list(APPEND kernels src/core/kernels/avx2.c src/core/kernels/avx512.c)
+  set_source_files_properties(src/core/kernels/avx2.c PROPERTIES COMPILE_OPTIONS "-mavx2;-mf16c")
+  set_source_files_properties(src/core/kernels/avx512.c PROPERTIES COMPILE_OPTIONS
+                              "-mavx512f;-mavx512bw;-mavx512dq;-mavx512vl")
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  list(APPEND kernels src/core/kernels/neon.c)
+endif()
+add_library(distrun_kernels OBJECT ${kernels})
+# Each set has its own instructions, which must not be inlined into code that runs everywhere.
+set_target_properties(distrun_kernels PROPERTIES INTERPROCEDURAL_OPTIMIZATION OFF)
+
+file(GLOB core CONFIGURE_DEPENDS src/base/*.c src/core/*.c src/device/*.c src/device/*/*.c
+     src/backend/*.c src/backend/*/*.c)
+add_library(distrun_core OBJECT ${core})
+target_link_libraries(distrun_core PUBLIC Threads::Threads m ${CMAKE_DL_LIBS})
+
+include(scripts/cmake/embed.cmake)
+file(GLOB host CONFIGURE_DEPENDS src/host/*.c src/bind/*.c src/supervisor/*.c)
+add_executable(distrun ${host} ${CMAKE_BINARY_DIR}/modules.c)
+target_link_libraries(distrun PRIVATE distrun_core distrun_kernels luv luajit uv jansson)
+# C modules that scripts load take the Lua API from us.
+target_link_options(distrun PRIVATE "LINKER:--dynamic-list=${PROJECT_SOURCE_DIR}/scripts/cmake/exports.list")
+
+install(TARGETS distrun)
+install(DIRECTORY docs examples DESTINATION ${CMAKE_INSTALL_DOCDIR})
+install(FILES README.md DESTINATION ${CMAKE_INSTALL_DOCDIR})
+
+if(DISTRUN_TESTS)
+  add_subdirectory(tests/unit)
+endif()
+
+if(DISTRUN_PEERS)
+  find_package(MPI REQUIRED COMPONENTS C)
+  add_executable(mpi_all_reduce bench/mpi_all_reduce.c)
+  target_link_libraries(mpi_all_reduce PRIVATE MPI::MPI_C)
+endif()

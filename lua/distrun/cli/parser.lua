@@ -1,0 +1,127 @@
+-- Parsing the command line.
+local native = require "distrun.native"
+
+local parser = {}
+
+---@class distrun.CommandLine
+---@field command? string
+---@field options distrun.JobOptions
+---@field flags table the switches and values that are not a job's options
+---@field rest string[] the script or program, and its own arguments
+
+local COMMANDS = { exec = true, info = true }
+
+local USAGE = [=[
+Usage: distrun [options] job.lua [args...]
+       distrun [options] -e CODE [args...]
+       distrun [options] exec PROGRAM [args...]
+       distrun [options] train.py [args...]
+       distrun info [--json]]=]
+
+local DESCRIPTION = [[
+Runs a Lua script as a job: once, or with -n on several ranks. exec runs any program as
+ranks, with torchrun's environment. info shows this machine's devices and backends.]]
+
+local EPILOG = "Durations (T) are seconds, or like 250ms, 30s, 5m and 2h."
+
+---@param option distrun.Option
+---@return string
+local function flag_of(option)
+  return "--" .. option.name:gsub("_", "-")
+end
+
+---@param command? string
+---@return table argparse's parser
+local function build(command)
+  local built = require "argparse"("distrun", DESCRIPTION, EPILOG)
+  built:usage(USAGE):add_help(false):help_max_width(100):help_description_margin(27)
+  for _, option in ipairs(require("distrun.launch.options").SCHEMA) do
+    local names = (option.short and option.short .. " " or "") .. flag_of(option)
+    local element = option.value and built:option(names):argname(option.value) or built:flag(names)
+    element:description(option.help):count(option.repeatable and "*" or "0-1")
+    if option.opposite then
+      built:flag("--no-" .. option.name, option.opposite):target(option.name):action "store_false"
+    end
+  end
+  built:option("-e --eval", "Run this code in place of a script, with dist loaded."):argname "CODE"
+  built:flag("--dry-run", "Print where each rank would run, and start nothing.")
+  if command == "info" then
+    built:flag("--json", "Print JSON.")
+  end
+  built:flag("--version", "Print the version.")
+  built:flag("-h --help", "Print this help.")
+  return built
+end
+
+---@return table<string, string> the long flag for each spelling of an option that takes a value
+local function flags_with_values()
+  local flags = { ["-e"] = "--eval", ["--eval"] = "--eval" }
+  for _, option in ipairs(require("distrun.launch.options").SCHEMA) do
+    if option.value then
+      flags[flag_of(option)], flags[option.short or flag_of(option)] = flag_of(option), flag_of(option)
+    end
+  end
+  return flags
+end
+
+---Finds where the script's own arguments begin, which argparse cannot. Each of ours comes out as
+---one word, so that a value may start with a hyphen.
+---@param arguments string[]
+---@return string? command
+---@return string[] ours
+---@return string[] rest
+local function split(arguments)
+  local command, ours, at = nil, {}, 1
+  while arguments[at] do
+    local word = arguments[at]
+    if word == "--" then
+      at = at + 1
+      break
+    elseif COMMANDS[word] and not command then
+      command = word
+    elseif word:find "^%-." then
+      word = word:gsub("^%-%-[%w_-]+", function(flag) -- torchrun takes underscores too
+        return (flag:gsub("_", "-"))
+      end)
+      local long = arguments[at + 1] and flags_with_values()[word]
+      at = at + (long and 1 or 0)
+      ours[#ours + 1] = long and long .. "=" .. arguments[at] or word
+    else
+      break
+    end
+    at = at + 1
+  end
+  return command, ours, { unpack(arguments, at) }
+end
+
+---@param arguments string[]
+---@return distrun.CommandLine? line
+---@return string? refusal
+function parser.parse(arguments)
+  local command, ours, rest = split(arguments)
+  if #ours == 0 then -- argparse is a good part of a lone script's start-up
+    return { command = command, options = {}, flags = {}, rest = rest }
+  end
+  local parsed, flags = build(command):pparse(ours)
+  if not parsed then
+    return nil, (flags:gsub("\n", "; "):gsub("; D", "; d"))
+  end
+  flags.env = flags.env[1] and flags.env or nil
+  local given, refusal = require("distrun.launch.options").parse(flags, function(option)
+    return option.short or flag_of(option)
+  end)
+  return given and { command = command, options = given, flags = flags, rest = rest }, refusal
+end
+
+---@param command? string
+---@return string
+function parser.help(command)
+  return build(command):get_help() .. "\n"
+end
+
+---@return string
+function parser.version()
+  return "distrun " .. native.version .. "\n"
+end
+
+return parser

@@ -1,0 +1,111 @@
+-- The error that a failed collective raises: a table that also behaves as its message.
+local duration = require "distrun.util.duration"
+local ranks = require "distrun.util.ranks"
+
+local failure = {}
+
+---@class distrun.Failure
+---@field kind string
+---@field ranks integer[] the culprits, as world ranks
+---@field message string
+---@field summary? string the message without what a report shows for each rank anyway
+---@field location? string file:line of this rank's call
+---@field traceback? string
+---@field exit_code? integer of the job that `spawn` ran
+---@field report? string that job's report
+---@field value? any what a rank of that job raised, if it was plain data
+
+local metatable = {
+  __tostring = function(self)
+    return self.message
+  end,
+  __concat = function(left, right)
+    return tostring(left) .. tostring(right)
+  end,
+  __index = function(_, key) -- err:find(...) and the like
+    local method = string[key]
+    return method and function(self, ...)
+      return method(self.message, ...)
+    end
+  end,
+}
+
+---@param fields distrun.Failure
+---@return distrun.Failure
+function failure.new(fields)
+  return setmetatable(fields, metatable)
+end
+
+---@param value any
+---@return boolean
+function failure.is(value)
+  return getmetatable(value) == metatable
+end
+
+---@class distrun.FailureFacts
+---@field kind string
+---@field ranks integer[]
+---@field detail string
+---@field group string
+---@field call string
+---@field location string
+---@field seconds number
+---@field sequence? integer absent for a send
+---@field calls table<integer, string> by world rank, for a mismatch
+
+---@param facts distrun.FailureFacts
+---@return string
+local function summarise(facts)
+  local who, one = ranks.label(facts.ranks), #facts.ranks == 1
+  local where = facts.sequence and ("call %d of group %s"):format(facts.sequence, facts.group)
+  local call = where and ("%s, %s,"):format(facts.call, where) or ("%s in group %s"):format(facts.call, facts.group)
+  if facts.kind == "mismatch" then
+    local subject = where or "a send in group " .. facts.group
+    return "ranks disagree on " .. subject .. (facts.detail == "" and "" or ": " .. facts.detail)
+  elseif facts.kind == "peer_exited" or facts.kind == "peer_failed" then
+    local fate = facts.kind == "peer_failed" and "failed"
+      or facts.detail == "" and "already finished"
+      or facts.detail
+    return ("%s needs %s, which %s %s"):format(call, who, one and "has" or "have", fate)
+  elseif facts.kind == "deadlock" then
+    return ("deadlock: %s %s"):format(who, one and "waits for itself" or "wait for each other")
+  elseif facts.kind == "timeout" then
+    local awaited = #facts.ranks > 0 and " waiting for " .. who or ""
+    return ("%s timed out after %s%s"):format(call, duration.format(facts.seconds), awaited)
+  end
+  local verb = facts.kind == "interrupted" and "was interrupted" or "failed"
+  return ("%s %s%s: %s"):format(call, verb, #facts.ranks > 0 and " on " .. who or "", facts.detail)
+end
+
+---Words what the native call has found.
+---@param facts distrun.FailureFacts
+---@return distrun.Failure
+function failure.from_facts(facts)
+  local summary = summarise(facts)
+  local sides = {}
+  for i, side in ipairs(ranks.fold(facts.calls)) do
+    sides[i] = ranks.label(side.ranks) .. " called " .. side.text
+  end
+  return failure.new {
+    kind = facts.kind,
+    ranks = facts.ranks,
+    summary = summary,
+    message = #sides > 0 and summary .. ": " .. table.concat(sides, "; ") or summary,
+    location = facts.location,
+  }
+end
+
+---Any error value as text.
+---@param value any
+---@return string
+function failure.text(value)
+  local shows_itself = (debug.getmetatable(value) or {}).__tostring
+  if type(value) == "table" and not shows_itself then
+    local ok, json = pcall(require("distrun.json").encode, value)
+    return type(value.message) == "string" and value.message or ok and json or "(a table)"
+  end
+  local ok, text = pcall(tostring, value)
+  return ok and type(text) == "string" and text or "(an error that cannot be shown)"
+end
+
+return failure

@@ -1,0 +1,90 @@
+-- The public module.
+local backend = require "distrun.backend"
+local device = require "distrun.device"
+local group = require "distrun.group"
+local native = require "distrun.native"
+local runtime = require "distrun.runtime"
+local system = require "distrun.system"
+local world = require "distrun.world"
+
+---@class distrun: distrun.Constructors, distrun.WorldCalls
+---@field json table
+---@field store distrun.Store
+local dist = {
+  version = native.version,
+
+  device_type = device.type,
+  device_count = device.count,
+  devices = device.list,
+  device = device.name,
+  device_info = device.info,
+  set_device = device.set,
+  backend = backend.name,
+  backends = backend.all,
+  hostname = native.hostname,
+
+  init = world.init,
+  destroy = world.destroy,
+  is_initialized = world.is_initialized,
+  with_group = world.with_group,
+  world = world.world,
+  node = world.node,
+  new_group = group.new,
+
+  now = native.now,
+  sleep = system.sleep,
+  free_port = system.free_port,
+  manual_seed = system.manual_seed,
+  run = system.run,
+  on_signal = require("distrun.signal").on,
+  json = require "distrun.json",
+  store = require "distrun.store",
+}
+
+---@param field string
+---@return fun(): any
+local function getter(field)
+  return function()
+    return runtime[field]
+  end
+end
+
+dist.rank = getter "rank" ---@type fun(): integer
+dist.world_size = getter "world_size" ---@type fun(): integer
+dist.local_rank = getter "local_rank" ---@type fun(): integer
+dist.local_world_size = getter "local_world_size" ---@type fun(): integer
+dist.node_rank = getter "node_rank" ---@type fun(): integer
+dist.node_count = getter "node_count" ---@type fun(): integer
+dist.launcher = getter "launcher" ---@type fun(): string?
+dist.initial_seed = getter "seed" ---@type fun(): number
+
+---The device's stream, for a script's own FFI calls. The CPU has none.
+---@return ffi.cdata*?
+function dist.stream()
+  return nil
+end
+
+---Waits for the device's stream. On the CPU every operation has finished when it returns.
+function dist.synchronize() end
+
+---Calls `body` on each of `nprocs` ranks.
+---@param body function
+---@param options? distrun.SpawnOptions
+---@return any[] results each rank's first one, with false for nil
+function dist.spawn(body, options)
+  return require("distrun.spawn").spawn(body, options)
+end
+
+for _, functions in ipairs { require "distrun.tensor", native.world_functions } do
+  for name, each in next, functions do
+    dist[name] = each
+  end
+end
+
+for name, method in next, group.methods do
+  dist[name] = name ~= "free" and function(...)
+    return method(world.world(), ...)
+  end or nil
+end
+
+return dist

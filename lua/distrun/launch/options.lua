@@ -1,0 +1,197 @@
+-- The options of a job. One schema serves the command line and `spawn`.
+local backend = require "distrun.backend"
+local check = require "distrun.util.check"
+local device = require "distrun.device"
+local duration = require "distrun.util.duration"
+local environment = require "distrun.util.environment"
+local native = require "distrun.native"
+local ranks = require "distrun.util.ranks"
+
+local options = {}
+
+---@class distrun.JobOptions
+---@field nproc? integer|"auto"
+---@field nproc_per_node? integer|"auto"
+---@field device? string
+---@field backend? string
+---@field timeout? number
+---@field grace? number
+---@field keep_going? boolean
+---@field bind? string
+---@field env? table<string, string|false>
+---@field tag? boolean
+---@field show? table<integer, true>
+---@field log_dir? string
+---@field master_addr? string
+---@field master_port? integer
+---@field launcher? string
+
+---Gives the value, or nil and what was expected. It takes text and Lua values alike.
+---@alias distrun.OptionParser fun(value: any): any, string?
+
+---@class distrun.Option
+---@field name string its flag has hyphens for the underscores
+---@field short? string
+---@field value? string what help calls its value; absent for a switch
+---@field parse distrun.OptionParser
+---@field help string
+---@field repeatable? boolean
+---@field opposite? string the help of its --no- form
+---@field in_process? boolean a process can honour it for itself, without a supervisor
+
+---@param value any
+---@param least integer
+---@param most integer
+---@return integer?
+local function whole(value, least, most)
+  local number = type(value) == "string" and tonumber(value:match "^%s*%d+%s*$") or value
+  return type(number) == "number" and number % 1 == 0 and number >= least and number <= most and number or nil
+end
+
+---@type distrun.OptionParser
+local function rank_count(value)
+  local limit = native.node_rank_limit
+  return value == "auto" and value or whole(value, 1, limit),
+    ("auto, or a number of ranks from 1 to %d, the limit on one node"):format(limit)
+end
+
+---@type distrun.OptionParser
+local function port(value)
+  return whole(value, 1, 65535), "a port from 1 to 65535"
+end
+
+---@type distrun.OptionParser
+local function text(value)
+  return type(value) == "string" and value:match "^%Z+$" or nil, "some text"
+end
+
+---@type distrun.OptionParser
+local function switch(value)
+  if type(value) == "boolean" then
+    return value
+  end
+  return nil, "true or false"
+end
+
+---@type distrun.OptionParser
+local function rank_set(value)
+  local ok, listed = pcall(table.concat, type(value) == "table" and value or { value }, ",")
+  return ok and ranks.parse(listed) or nil, "ranks like 0,2-5"
+end
+
+---@param ... string
+---@return distrun.OptionParser
+local function one_of(...)
+  local names = { ... }
+  return function(value)
+    return check.find(names, value) and value, "one of " .. table.concat(names, ", ")
+  end
+end
+
+-- stylua: ignore
+---@type distrun.Option[]
+options.SCHEMA = {
+  { name = "nproc", short = "-n", value = "N", parse = rank_count, in_process = true,
+    help = "Ranks in all. auto is one per accelerator, else one per usable core." },
+  { name = "nproc_per_node", value = "N", parse = rank_count, in_process = true,
+    help = "Ranks on each node, or auto." },
+  { name = "device", value = "TYPE", parse = one_of("auto", unpack(device.TYPES)), in_process = true,
+    help = "Where tensors live by default. See distrun info." },
+  { name = "backend", value = "NAME", parse = one_of("auto", unpack(backend.NAMES)), in_process = true,
+    help = "What moves them. A named device or backend never falls back." },
+  { name = "timeout", value = "T", parse = duration.parse, in_process = true,
+    help = "The longest wait in one collective (600s); 0 is none." },
+  { name = "grace", value = "T", parse = duration.parse, in_process = true,
+    help = "From SIGTERM to SIGKILL (10s)." },
+  { name = "keep_going", parse = switch, in_process = true,
+    help = "A dead rank does not stop the others." },
+  { name = "bind", value = "HOW", parse = one_of("auto", "none", "core", "numa"),
+    help = "CPU binding within the inherited mask: auto, none, core or numa." },
+  { name = "env", value = "K=V", parse = environment.parse, repeatable = true,
+    help = "Set a variable in every rank. Repeatable." },
+  { name = "tag", parse = switch, in_process = true,
+    help = "Start lines of standard output with [RANK], even if it is not a terminal.",
+    opposite = "Tag no lines, not even on standard error." },
+  { name = "show", value = "RANKS", parse = rank_set,
+    help = "Show the output of these ranks only, like 0,2-5." },
+  { name = "log_dir", value = "DIR", parse = text,
+    help = "Also write DIR/main/attempt-0/rank-N.log." },
+  { name = "master_addr", value = "HOST", parse = text,
+    help = "The ranks' MASTER_ADDR (127.0.0.1)." },
+  { name = "master_port", value = "PORT", parse = port,
+    help = "The ranks' MASTER_PORT (a free one)." },
+  { name = "launcher", value = "WHICH", parse = one_of("auto", "none"), in_process = true,
+    help = "none ignores the variables of Slurm, MPI and torchrun." },
+}
+
+---Parses the options among `values`.
+---@param values table by name
+---@param spell fun(option: distrun.Option): string how a refusal names an option
+---@return distrun.JobOptions? given
+---@return string? refusal
+function options.parse(values, spell)
+  local given = {}
+  for _, option in ipairs(options.SCHEMA) do
+    local value = values[option.name]
+    if value ~= nil then
+      local parsed, expected = option.parse(value)
+      if parsed == nil then
+        local shown = type(value) == "table" and "" or ", not " .. check.describe(value)
+        return nil, ("%s must be %s%s"):format(spell(option), expected, shown)
+      end
+      given[option.name] = parsed
+    end
+  end
+  return given
+end
+
+---Checks an options table from a script, where the number of ranks is `nprocs`.
+---@param call string
+---@param values? table
+---@param extra string[] further keys that the caller reads itself
+---@return distrun.JobOptions
+function options.from_script(call, values, extra)
+  local known = { "nprocs", unpack(extra) }
+  for _, option in ipairs(options.SCHEMA) do
+    known[#known + 1] = option.name
+  end
+  values = check.options(call, values, known)
+  local renamed = setmetatable({ nproc = values.nprocs }, { __index = values })
+  local given, refusal = options.parse(renamed, function(option)
+    return option.name == "nproc" and "nprocs" or option.name
+  end)
+  if not given then
+    check.fail("%s: %s", call, refusal)
+  end
+  return given --[[@as distrun.JobOptions]]
+end
+
+---@param defaults distrun.JobOptions
+---@param given distrun.JobOptions
+---@return distrun.JobOptions
+function options.merge(defaults, given)
+  local merged = { env = {} }
+  for _, layer in ipairs { defaults, given } do
+    for name, value in next, layer do
+      merged[name] = name == "env" and merged.env or value
+    end
+    for name, value in next, layer.env or {} do
+      merged.env[name] = value
+    end
+  end
+  return merged
+end
+
+---The first of the given options that a process cannot honour for itself.
+---@param given distrun.JobOptions
+---@return string?
+function options.needing_processes(given)
+  for _, option in ipairs(options.SCHEMA) do
+    if given[option.name] ~= nil and not option.in_process then
+      return option.name
+    end
+  end
+  return nil
+end
+
+return options

@@ -1,0 +1,146 @@
+-- Reading a script, and running the user's code in this process.
+local failure = require "distrun.failure"
+local native = require "distrun.native"
+local runtime = require "distrun.runtime"
+
+local script = {}
+
+---@class distrun.Script
+---@field name string its chunk name
+---@field text string
+---@field arguments string[] with the script's name at 0
+---@field folder? string where its modules are
+---@field is_inline? boolean from -e, where `dist` is already loaded
+
+---@param path string
+---@param arguments string[]
+---@return distrun.Script? script
+---@return string? problem
+function script.read(path, arguments)
+  local file, problem = io.open(path, "rb")
+  local text
+  if file then
+    text, problem = file:read "*a"
+    file:close()
+    problem = problem and path .. ": " .. problem
+  end
+  if not text then
+    return nil, "cannot read the script " .. problem
+  elseif text:find "^\255\254" or text:find "^\254\255" then
+    return nil, ("the script %s is saved as UTF-16; save it as UTF-8"):format(path)
+  elseif text:find "^\127ELF" then
+    return nil, ("%s is a program and not a Lua script; run it with: distrun exec %s"):format(path, path)
+  end
+  arguments[0] = path
+  local folder = (native.real_path(path) or ""):match "^(.*)/"
+  return { name = "@" .. path, text = text, arguments = arguments, folder = folder }
+end
+
+---@param source distrun.Script
+---@return function? chunk
+---@return string? syntax_error
+function script.compile(source)
+  return load(source.text, source.name, "t")
+end
+
+---A searcher of its own, since package.path cannot hold a folder with `;` or `?` in its name.
+---@param module string
+---@return function|string|nil
+local function search_beside_script(module)
+  local folder = runtime.script_folder
+  if not folder then
+    return nil
+  end
+  local stem = folder .. "/" .. module:gsub("%.", "/")
+  for _, path in ipairs { stem .. ".lua", stem .. "/init.lua" } do
+    if native.real_path(path) then
+      local chunk, problem = loadfile(path)
+      return chunk or error(problem, 0)
+    end
+  end
+  return ("\n\tno file '%s.lua'"):format(stem)
+end
+
+---Readies this process for the user's code. Its place in the job must be known.
+function script.prepare()
+  table.insert(package.loaders, 2, search_beside_script)
+  native.seed(runtime.rank)
+  math.randomseed(runtime.rank)
+  runtime.seed = runtime.rank
+end
+
+---The traceback of the error being raised, without our own frames.
+---@return string
+local function user_traceback()
+  local lines = {}
+  for line in debug.traceback("", 3):gmatch "\n\t([^\n]*)" do
+    local is_ours = line:find "^%[distrun%] " or line:find "^%[C%]: at 0x"
+    lines[#lines + 1] = not is_ours and "  " .. line or nil
+  end
+  while #lines > 0 and lines[#lines]:find "^  %[C%]" do
+    lines[#lines] = nil
+  end
+  return #lines > 0 and "stack traceback:\n" .. table.concat(lines, "\n") or ""
+end
+
+---Turns any error into plain data.
+---@param value any
+---@return distrun.Failure
+local function capture(value)
+  local captured = { kind = "error", ranks = { runtime.rank }, message = failure.text(value) }
+  if failure.is(value) then
+    for key, field in next, value do
+      captured[key] = field
+    end
+  elseif type(value) ~= "string" and require("distrun.util.codec").try_encode(value) then
+    captured.value = value
+  end
+  captured.traceback = captured.traceback or user_traceback()
+  return captured
+end
+
+---@param body function
+---@param ... any
+---@return boolean ok
+---@return any result the first one, or else the distrun.Failure
+function script.protect(body, ...)
+  local ok, result = xpcall(body, capture, ...)
+  if not ok and type(result) ~= "table" then -- without memory or stack, the handler does not run
+    result = { kind = "error", ranks = { runtime.rank }, message = tostring(result) }
+  end
+  return ok, result
+end
+
+---Waits for the async work that the script has left, since its peers may need it. Work that no peer
+---ever matches is only worth a warning.
+function script.finish_work()
+  local works = {}
+  for work, issued in next, native.pending_work do
+    works[issued] = work
+  end
+  for _, work in pairs(works) do
+    local ok, problem = pcall(work.wait, work)
+    if not ok and failure.is(problem) and problem.kind ~= "mismatch" and problem.kind ~= "backend" then
+      local warning = "distrun: warning: %s: async work was never waited for: %s\n"
+      io.stderr:write(warning:format(problem.location, problem.message))
+    elseif not ok then
+      error(problem, 0)
+    end
+  end
+end
+
+---@param source distrun.Script
+function script.run(source)
+  runtime.script_name, runtime.script_folder = source.name, source.folder
+  rawset(_G, "arg", source.arguments)
+  if source.is_inline then
+    rawset(_G, "dist", require "distrun")
+  end
+  local chunk, problem = script.compile(source)
+  if not chunk then
+    error(problem, 0)
+  end
+  chunk(unpack(source.arguments))
+end
+
+return script

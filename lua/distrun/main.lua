@@ -1,0 +1,21 @@
+-- Where the host enters Lua: as the command, or as a rank.
+local native = require "distrun.native"
+local runtime = require "distrun.runtime"
+
+local main = {}
+
+---@param arguments string[] with the program's name at 0
+---@param link integer a rank's descriptor to its supervisor, or -1
+---@return integer status
+function main.run(arguments, link)
+  rawset(_G, "pairs", require "distrun.util.order")
+  for name, value in next, _G do
+    runtime.builtins[name] = value
+  end
+  if link >= 0 then
+    return require("distrun.launch.rank").serve(native.open_link(link))
+  end
+  return require("distrun.cli").run(arguments)
+end
+
+return main

@@ -1,0 +1,130 @@
+-- Running a function on several ranks, from a script.
+local check = require "distrun.util.check"
+local codec = require "distrun.util.codec"
+local failure = require "distrun.failure"
+local native = require "distrun.native"
+local options = require "distrun.launch.options"
+local report = require "distrun.launch.report"
+local runtime = require "distrun.runtime"
+local script = require "distrun.launch.script"
+local world = require "distrun.world"
+
+local spawn = {}
+
+---@class distrun.SpawnOptions: distrun.JobOptions
+---@field nprocs? integer|"auto"
+---@field args? any[]
+
+local collective_spawns = 0
+
+---@param cause distrun.Failure
+---@param text? string the job's report
+local function raise(cause, text)
+  cause.report = text
+  cause.message = cause.kind == "error" and report.headline(cause) or cause.message
+  error(failure.new(cause))
+end
+
+---Calls the function in this process, as one rank of the world that it is in.
+---@param body function
+---@param arguments table
+---@param given distrun.JobOptions
+---@return boolean ok
+---@return any result or else the distrun.Failure
+local function call_here(body, arguments, given)
+  local choices = { backend = given.backend, device = given.device, timeout = given.timeout }
+  return world.with_group(choices, script.protect, body, unpack(arguments, 1, arguments.n))
+end
+
+---Gathers the results of a world in which every rank has called the function. A rank that has
+---failed must not wait, since the others may be waiting for it inside the function: it leaves its
+---error in the store, and fails the gathering.
+---@param ok boolean
+---@param result any
+---@return any[]
+local function gather(ok, result)
+  local store = require "distrun.store"
+  collective_spawns = collective_spawns + 1
+  local key = "distrun/spawn/" .. collective_spawns
+  local meeting = require("distrun.group").create(world.world():ranks(), "spawn")
+  if not ok and store:add(key .. "/failures", 1) == 1 then
+    store:set(key, result)
+  end
+  local bytes = ok and codec.encode("spawn", result, "the result") or ""
+  local met, parts = pcall(native.exchange, meeting, "all_gather_object", bytes, 0, not ok and 1e-9 or nil)
+  native.free_group(meeting)
+  if store:add(key .. "/failures", 0) > 0 then
+    raise(store:get(key))
+  elseif not met then
+    error(parts, 0)
+  end
+  for i, part in ipairs(parts) do
+    parts[i] = codec.decode(part) or false
+  end
+  return parts
+end
+
+---@param body function
+---@param arguments table
+---@param given distrun.JobOptions
+---@return any[]
+local function in_this_world(body, arguments, given)
+  local needy = options.needing_processes(given)
+  local count = given.nproc or given.nproc_per_node or "auto"
+  if needy or count ~= "auto" and count ~= runtime.world_size then
+    local reason = "spawn: %s needs new processes, but this script already runs on %d launched rank(s)"
+    check.fail(reason, needy and "the option " .. needy or "nprocs = " .. count, runtime.world_size)
+  end
+  return gather(call_here(body, arguments, given))
+end
+
+---@param body function
+---@param arguments table
+---@param chosen distrun.JobOptions
+---@return any[]
+local function in_new_processes(body, arguments, chosen)
+  local plan, refusal = require("distrun.launch.plan").make(chosen, { arguments = { "distrun", "(spawn)" } })
+  if not plan then
+    check.fail("spawn: %s", refusal)
+  end
+  local closure = require("distrun.launch.pack").pack("spawn", body, arguments)
+  local outcome = require("distrun.launch.job").run(assert(plan), { closure = closure })
+  if outcome.stopped_by and not require("distrun.signal").deliver(outcome.stopped_by) then
+    io.stderr:write(report.format(outcome))
+    os.exit(outcome.exit_code) -- as it would have without the job; pcall must not swallow Ctrl-C
+  elseif not outcome.ok then
+    outcome.cause.exit_code = outcome.exit_code
+    raise(outcome.cause, report.format(outcome))
+  end
+  return outcome.results
+end
+
+---Calls `body` on each of `nprocs` ranks.
+---@param body function
+---@param spawn_options? distrun.SpawnOptions
+---@return any[] results each rank's first one, with false for nil
+function spawn.spawn(body, spawn_options)
+  check.type("spawn", "the first argument", body, "function")
+  local given = options.from_script("spawn", spawn_options, { "args" })
+  local arguments = spawn_options and spawn_options.args or {}
+  check.type("spawn", "args", arguments, "table")
+  arguments = { n = arguments.n or table.maxn(arguments), unpack(arguments, 1, table.maxn(arguments)) }
+  if runtime.launcher then
+    return in_this_world(body, arguments, given)
+  end
+  local chosen = options.merge(runtime.options, given)
+  if not chosen.nproc and not chosen.nproc_per_node then
+    local device = require "distrun.device"
+    chosen.nproc = device.count(device.resolve(chosen.device))
+  end
+  if chosen.nproc ~= 1 or options.needing_processes(given) then
+    return in_new_processes(body, arguments, chosen)
+  end
+  local ok, result = call_here(body, arguments, given)
+  if not ok then
+    raise(result)
+  end
+  return { result or false }
+end
+
+return spawn

@@ -1,0 +1,148 @@
+-- Checking arguments. Misuse raises a string that blames the user's line, however deep we are.
+local native = require "distrun.native"
+
+local check = {}
+
+---A value as a message shows it.
+---@param value any
+---@return string
+function check.describe(value)
+  local kind = type(value)
+  if kind == "string" then
+    return ("'%s'"):format(#value > 60 and value:sub(1, 57) .. "..." or value)
+  elseif native.is_tensor(value) then
+    return "a tensor"
+  elseif native.group_name(value) then
+    return "a group"
+  elseif kind == "userdata" and io.type(value) then
+    return "a file"
+  elseif kind == "nil" or kind == "number" or kind == "boolean" then
+    return tostring(value)
+  end
+  return "a " .. (kind == "thread" and "coroutine" or kind)
+end
+
+---@param format string
+---@param ... any
+function check.fail(format, ...)
+  local location = native.locate()
+  error(location .. (location == "" and "" or ": ") .. format:format(...), 0)
+end
+
+---The edits that turn one word into another, a swap of neighbours counting as one.
+---@param a string
+---@param b string
+---@return integer
+local function distance(a, b)
+  local rows = { [0] = {} }
+  for j = 0, #b do
+    rows[0][j] = j
+  end
+  for i = 1, #a do
+    rows[i] = { [0] = i }
+    for j = 1, #b do
+      local change = a:byte(i) == b:byte(j) and 0 or 1
+      local best = math.min(rows[i - 1][j] + 1, rows[i][j - 1] + 1, rows[i - 1][j - 1] + change)
+      if i > 1 and j > 1 and a:byte(i) == b:byte(j - 1) and a:byte(i - 1) == b:byte(j) then
+        best = math.min(best, rows[i - 2][j - 2] + 1)
+      end
+      rows[i][j] = best
+    end
+  end
+  return rows[#a][#b]
+end
+
+---Words for a name that is not among `known`, with the nearest one or else all of them.
+---@param what string
+---@param name any
+---@param known string[]
+---@return string
+function check.unknown(what, name, known)
+  local nearest, least = nil, math.huge
+  if type(name) == "string" and #name <= 60 then
+    for _, candidate in ipairs(known) do
+      local edits = distance(name:lower(), candidate:lower())
+      if edits < least and edits <= math.max(1, #name / 2) then
+        nearest, least = candidate, edits
+      end
+    end
+  end
+  local hint = nearest and ("did you mean '%s'?"):format(nearest)
+    or "expected one of " .. table.concat(known, ", ")
+  return ("unknown %s %s; %s"):format(what, check.describe(name), hint)
+end
+
+---@generic T
+---@param list T[]
+---@param value any
+---@return integer? index
+function check.find(list, value)
+  for index, item in ipairs(list) do
+    if item == value then
+      return index
+    end
+  end
+  return nil
+end
+
+---@param call string
+---@param what string
+---@param name any
+---@param known string[]
+function check.name(call, what, name, known)
+  if not check.find(known, name) then
+    check.fail("%s: %s", call, check.unknown(what, name, known))
+  end
+end
+
+---@param call string
+---@param options any a table or nil
+---@param known string[]
+---@return table
+function check.options(call, options, known)
+  if options ~= nil and type(options) ~= "table" then
+    check.fail("%s: options go in one trailing table, not %s", call, check.describe(options))
+  end
+  for key in next, options or {} do
+    check.name(call, "option", key, known)
+  end
+  return options or {}
+end
+
+---@param call string
+---@param what string
+---@param value any
+---@param expected type
+function check.type(call, what, value, expected)
+  if type(value) ~= expected then
+    check.fail("%s: %s must be a %s, not %s", call, what, expected, check.describe(value))
+  end
+end
+
+---@param call string
+---@param what string
+---@param value any
+---@param least integer
+---@param most integer
+---@return integer
+function check.whole(call, what, value, least, most)
+  if type(value) ~= "number" or value % 1 ~= 0 or value < least or value > most then
+    local shown = check.describe(value)
+    check.fail("%s: %s must be a whole number from %d to %d, not %s", call, what, least, most, shown)
+  end
+  return value
+end
+
+---@param call string
+---@param what string
+---@param value any
+---@return number seconds
+function check.duration(call, what, value)
+  local seconds, expected = require("distrun.util.duration").parse(value)
+  if not seconds then
+    check.fail("%s: %s must be %s, not %s", call, what, expected, check.describe(value))
+  end
+  return seconds --[[@as number]]
+end
+
+return check

@@ -1,0 +1,140 @@
+-- Joining and leaving the world.
+local backend = require "distrun.backend"
+local check = require "distrun.util.check"
+local device = require "distrun.device"
+local group = require "distrun.group"
+local native = require "distrun.native"
+local ranks = require "distrun.util.ranks"
+local runtime = require "distrun.runtime"
+
+local world = {}
+
+---@class distrun.InitOptions
+---@field backend? string
+---@field device? string
+---@field rank? integer
+---@field world_size? integer
+---@field init_method? string
+---@field timeout? distrun.Duration
+
+local DEFAULT_TIMEOUT = 600
+local INIT_OPTIONS = { "backend", "device", "rank", "world_size", "init_method", "timeout" }
+
+local world_group, node_group ---@type distrun.Group?, distrun.Group?
+local initialized = runtime.launcher ~= nil
+local timeout = runtime.options.timeout or DEFAULT_TIMEOUT
+native.set_timeout(timeout)
+
+---@param seconds number
+local function set_timeout(seconds)
+  timeout = seconds
+  native.set_timeout(seconds)
+end
+
+---The timeout of calls that give none.
+---@return number seconds
+function world.timeout()
+  return timeout
+end
+
+---The group of all ranks.
+---@return distrun.Group
+function world.world()
+  if not world_group then
+    world_group = group.create(ranks.all(runtime.world_size), "world")
+    initialized = initialized or runtime.launcher ~= nil
+  end
+  return world_group
+end
+
+---The group of this host's ranks.
+---@return distrun.Group
+function world.node()
+  if not node_group or not select(2, native.group_name(node_group)) then
+    node_group = group.create(ranks.all(runtime.local_world_size), "node")
+  end
+  return node_group
+end
+
+---@return boolean
+function world.is_initialized()
+  return initialized
+end
+
+---@param call string
+---@param options distrun.InitOptions
+local function check_placement(call, options)
+  local method = options.init_method or "env://"
+  check.type(call, "init_method", method, "string")
+  if method ~= "env://" and not method:find "^tcp://.+:%d+$" and not method:find "^file://." then
+    check.fail("%s: init_method must be env://, tcp://host:port or file://path, not '%s'", call, method)
+  end
+  local size = check.whole(call, "world_size", options.world_size or runtime.world_size, 1, ranks.WORLD_LIMIT)
+  local rank = check.whole(call, "rank", options.rank or runtime.rank, 0, size - 1)
+  if size ~= runtime.world_size or rank ~= runtime.rank then
+    local reason = runtime.launcher
+        and ("it was launched as rank %d of %d"):format(runtime.rank, runtime.world_size)
+      or "this build joins only the ranks that it starts, with -n or dist.spawn"
+    check.fail("%s: this process cannot be rank %d of %d: %s", call, rank, size, reason)
+  end
+end
+
+---Raises unless the world can have the device and backend that the options name.
+---@param call string
+---@param options {backend: string?, device: string?}
+local function check_choices(call, options)
+  for name, choice in pairs { backend = { backend.NAMES, backend.name }, device = { device.TYPES, device.type } } do
+    local wanted = options[name] or "auto"
+    check.name(call, name, wanted, { "auto", unpack(choice[1]) })
+    local refusal = backend.refusal { [name] = wanted }
+    if refusal then
+      check.fail("%s: %s", call, refusal)
+    elseif wanted ~= "auto" and wanted ~= choice[2]() then
+      check.fail("%s: the %s is already %s, and cannot become %s", call, name, choice[2](), wanted)
+    end
+  end
+end
+
+---Joins by hand. A launched rank need not, since it joins at first use.
+---@param options? distrun.InitOptions
+function world.init(options)
+  options = check.options("init", options, INIT_OPTIONS)
+  check_placement("init", options)
+  check_choices("init", options)
+  if options.timeout then
+    set_timeout(check.duration("init", "timeout", options.timeout))
+  end
+  world.world()
+  initialized = true
+end
+
+---Cancels pending work and frees every group, without waiting for other ranks.
+function world.destroy()
+  group.free_all()
+  world_group, node_group, initialized = nil, nil, false
+  set_timeout(runtime.options.timeout or DEFAULT_TIMEOUT)
+end
+
+---Calls `body` in a world, which is made and destroyed around it unless one exists.
+---@param options? distrun.InitOptions
+---@param body function
+---@param ... any
+---@return any ...
+function world.with_group(options, body, ...)
+  check.type("with_group", "the body", body, "function")
+  local existed, before = initialized, timeout
+  world.init(options)
+  local function finish(ok, ...)
+    set_timeout(before)
+    if not existed then
+      world.destroy()
+    end
+    if not ok then
+      error((...), 0)
+    end
+    return ...
+  end
+  return finish(pcall(body, ...))
+end
+
+return world

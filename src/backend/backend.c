@@ -1,0 +1,14 @@
+// The backends that this build knows.
+#include "backend/backend.h"
+
+#include <string.h>
+
+const struct backend *const backend_all[] = {&backend_shm, NULL};
+
+const struct backend *backend_find(const char *name) {
+  const struct backend *const *backend = backend_all;
+  while (*backend && strcmp((*backend)->name, name) != 0) {
+    backend++;
+  }
+  return *backend;
+}

@@ -1,0 +1,66 @@
+// What a backend provides, and the one descriptor of the data movement that it is asked for.
+#pragma once
+
+#include "core/dtype.h"
+#include "core/gate.h"
+
+// A send is a broadcast from member 0 of a two-member gate.
+enum pattern {
+  PATTERN_BARRIER,
+  PATTERN_ALL_REDUCE,
+  PATTERN_REDUCE,
+  PATTERN_BROADCAST,
+  PATTERN_ALL_GATHER,
+  PATTERN_GATHER,
+  PATTERN_SCATTER,
+  PATTERN_REDUCE_SCATTER,
+  PATTERN_ALL_TO_ALL,
+};
+
+struct span {
+  char *data;
+  size_t bytes;
+  uint64_t heap_offset; // or DEVICE_NOT_SHARED
+};
+
+// What we exchange with one member where the parts are uneven, in bytes.
+struct piece {
+  size_t send_offset, send_bytes; // in our input
+  size_t receive_offset, receive_bytes;
+  size_t remote_offset; // where the part for us lies in that member's input
+};
+
+// Input and output are apart, or overlap as in the pattern's in-place form: they are equal, or the
+// shorter is this member's own part of the longer. A member that takes no data has no output.
+struct transfer {
+  enum pattern pattern;
+  enum dtype dtype;
+  enum op op;
+  int root;
+  struct span input, output;
+  size_t part;                // the bytes for or from each member...
+  const struct piece *pieces; // ...unless this gives them one by one
+  const struct call *call;    // to compare at the gate before any data moves; or NULL
+  alignas(8) char state[128]; // the backend's
+};
+
+#define BACKEND_SWITCH_LIMIT 8
+
+struct backend {
+  const char *name;
+  // Whether it can be used here. Gives its version, or else the reason.
+  bool (*probe)(struct problem *text);
+  void (*start)(struct gate *gate, struct transfer *transfer);
+  // Never waits. Reports a failure through gate_fail.
+  enum progress (*poll)(struct gate *gate, struct transfer *transfer);
+  // Ends a transfer whose gate has failed. Its buffers are not touched afterwards.
+  void (*cancel)(struct transfer *transfer);
+  // The sizes in bytes past which a group of `size` changes its algorithm. Returns how many.
+  int (*switches)(int size, size_t bytes[BACKEND_SWITCH_LIMIT]);
+};
+
+extern const struct backend backend_shm;
+
+// Ends with NULL.
+extern const struct backend *const backend_all[];
+const struct backend *backend_find(const char *name);

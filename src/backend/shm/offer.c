@@ -1,0 +1,108 @@
+// How a member's bytes become readable by the others.
+#include "backend/shm/offer.h"
+
+#include <errno.h>
+
+#include "backend/shm/window.h"
+#include "base/clock.h"
+#include "device/cpu/heap.h"
+#include "device/cpu/segment.h"
+
+// Above this, reading a tensor where it lies pays for the closing synchronisation. In place it would
+// take two more, so there the whole buffer is used.
+#define COPY_BYTES ((size_t)256)
+
+size_t offer_copy_limit(size_t buffer_bytes, bool in_place) {
+  size_t limit = in_place || node.shared->crowded ? buffer_bytes : size_min(buffer_bytes, COPY_BYTES);
+  return size_max(limit, GATE_LINE_PAYLOAD);
+}
+
+static void lend(struct gate *gate, uint64_t heap_offset) {
+  if (node.self->heap_descriptor != segment_descriptor()) {
+    node.self->heap_descriptor = segment_descriptor();
+  }
+  memcpy(gate_next_payload(gate), &heap_offset, sizeof heap_offset);
+}
+
+static uint32_t stage(struct offer *offer, struct gate *gate, size_t done) {
+  struct problem problem;
+  if (!offer->staging.data && !heap_allocate(&offer->staging, 2 * OFFER_ROUND_BYTES, &problem)) {
+    gate_fail_here(gate, FAILURE_BACKEND, problem.text);
+    return 0;
+  }
+  size_t left = offer->bytes.bytes - done;
+  size_t half = (gate->stamp & 1) * OFFER_ROUND_BYTES;
+  memcpy(offer->staging.data + half, offer->bytes.data + done, size_min(left, OFFER_ROUND_BYTES));
+  lend(gate, offer->staging.heap_offset + half);
+  return OFFER_STAGED | (left > OFFER_ROUND_BYTES ? OFFER_MORE : 0);
+}
+
+void offer_publish(struct offer *offer, struct gate *gate, bool in_place, const struct call *call) {
+  const struct span *span = &offer->bytes;
+  size_t done = offer->round * OFFER_ROUND_BYTES;
+  bool in_heap = span->heap_offset != DEVICE_NOT_SHARED;
+  uint32_t flags = 0;
+  if (span->bytes <= done) {
+    // Nothing is left to read.
+  } else if (span->bytes <= GATE_LINE_PAYLOAD) {
+    memcpy(gate_next_payload(gate), span->data, span->bytes);
+  } else if (span->bytes <= offer_copy_limit(gate->buffer_bytes, in_place || !in_heap)) {
+    memcpy(gate_next_buffer(gate), span->data, span->bytes);
+    flags = OFFER_BUFFERED;
+  } else if (in_heap) {
+    lend(gate, span->heap_offset);
+    flags = OFFER_IN_HEAP | (in_place ? OFFER_IN_PLACE : 0);
+  } else if (!(flags = stage(offer, gate, done))) {
+    return;
+  }
+  gate_publish(gate, flags, call);
+}
+
+void offer_end(struct offer *offer) {
+  if (offer->staging.data) {
+    heap_release(&offer->staging);
+    offer->staging.data = NULL;
+  }
+}
+
+// A dying process closes its descriptors a moment before its supervisor can see that it has ended.
+static bool ends_soon(struct gate *gate, int member) {
+  for (uint64_t deadline = clock_now() + CLOCK_SECOND; clock_now() < deadline;) {
+    if (gate_has_failed(gate) || atomic_load(&gate_rank(gate, member)->state) != RANK_RUNNING) {
+      return true;
+    }
+    nanosleep(&(struct timespec){.tv_nsec = CLOCK_MILLISECOND}, NULL);
+  }
+  return false;
+}
+
+static void fail_to_map(struct gate *gate, int member, const struct problem *problem) {
+  if (errno == ENOMEM || !ends_soon(gate, member)) {
+    gate_fail_here(gate, FAILURE_BACKEND, problem->text);
+    return;
+  }
+  const struct node_rank *owner = gate_rank(gate, member);
+  struct failure *failure = gate_new_failure(
+      gate, atomic_load(&owner->state) == RANK_EXITED ? FAILURE_PEER_EXITED : FAILURE_PEER_FAILED);
+  failure_blame(failure, owner->rank);
+  gate_fail(gate, failure);
+}
+
+const char *offer_locate(const struct offer *offer, struct gate *gate, int member,
+                         struct range range) {
+  const struct gate_line *line = gate_line(gate, member);
+  if (!(line->flags & OFFER_BORROWED)) {
+    return (line->flags & OFFER_BUFFERED ? gate_buffer(gate, member) : line->payload) + range.begin;
+  }
+  uint64_t offset;
+  memcpy(&offset, line->payload, sizeof offset);
+  offset += range.begin - (line->flags & OFFER_STAGED ? offer->round * OFFER_ROUND_BYTES : 0);
+  struct problem problem;
+  const char *heap =
+      window_open(gate->local_ranks[member], offset + range.end - range.begin, &problem);
+  if (!heap) {
+    fail_to_map(gate, member, &problem);
+    return NULL;
+  }
+  return heap + offset;
+}

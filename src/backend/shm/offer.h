@@ -1,0 +1,49 @@
+// How a member's bytes become readable by the others at a synchronisation.
+#pragma once
+
+#include "backend/backend.h"
+#include "device/device.h"
+
+// Memory outside the heap passes through two staging buffers of this size, one for each round.
+#define OFFER_ROUND_BYTES (256 * KIB)
+
+// Flags of a gate line. With none of the first three, the bytes are in the line itself.
+enum {
+  OFFER_BUFFERED = 1, // copied to the gate's buffer
+  OFFER_IN_HEAP = 2,  // left where they lie
+  OFFER_STAGED = 4,   // this round's part is in a staging buffer
+  OFFER_MORE = 8,     // another round follows
+  OFFER_IN_PLACE = 16 // they will be overwritten with the result
+};
+// Such offers must outlive their readers, which takes a closing synchronisation.
+#define OFFER_BORROWED (OFFER_IN_HEAP | OFFER_STAGED)
+
+struct offer {
+  struct span bytes;
+  size_t round;
+  struct allocation staging;
+};
+
+// The most bytes that are copied to the gate, where readers need no closing synchronisation.
+size_t offer_copy_limit(size_t buffer_bytes, bool in_place);
+
+// Publishes the offer's current round, or fails the gate.
+void offer_publish(struct offer *offer, struct gate *gate, bool in_place, const struct call *call);
+void offer_end(struct offer *offer);
+
+struct range {
+  size_t begin, end;
+};
+
+// The part of `wanted`, a range in any member's offer, that the round just passed has made readable.
+static inline struct range offer_readable(const struct offer *offer, const struct gate *gate,
+                                          struct range wanted) {
+  size_t begin = offer->round * OFFER_ROUND_BYTES;
+  size_t end = gate->flags & OFFER_MORE ? begin + OFFER_ROUND_BYTES : SIZE_MAX;
+  return (struct range){size_max(wanted.begin, begin), size_min(wanted.end, end)};
+}
+
+// Where a readable range of another member's offer is. If it cannot be mapped, fails the gate and
+// gives NULL.
+const char *offer_locate(const struct offer *offer, struct gate *gate, int member,
+                         struct range range);

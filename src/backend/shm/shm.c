@@ -1,0 +1,273 @@
+// Collectives over shared memory. Every member offers its input, passes the gate, and pulls what it
+// needs from the others' offers; it writes only its own tensors. A large reduction has a second
+// phase: each member reduces one slice, and then the slices are offered and pulled in turn.
+#include "backend/backend.h"
+#include "backend/shm/offer.h"
+#include "backend/shm/window.h"
+#include "core/kernels/kernels.h"
+#include "device/cpu/heap.h"
+
+// Slicing takes one more synchronisation, and saves each member from reading every input whole.
+#define SLICING_SAVES_BYTES (32 * KIB)
+#define SLICE_LEAST_BYTES (4 * KIB)
+// An output this large would not be in the cache by the time that it is read.
+#define BYPASS_CACHE_BYTES (8 * MIB)
+
+enum phase { PHASE_INPUTS, PHASE_SLICES, PHASE_CLOSING };
+
+struct state {
+  enum phase phase;
+  size_t slice_bytes; // 0 unless the reduction is sliced
+  struct offer offer;
+  struct allocation scratch; // our slice, where we have no output to hold it
+};
+_Static_assert(sizeof(struct state) <= sizeof((struct transfer *)0)->state, "the state must fit");
+
+static struct state *state_of(struct transfer *transfer) { return (struct state *)transfer->state; }
+
+static size_t slicing_threshold(int size) {
+  return size <= 2 ? SIZE_MAX : SLICING_SAVES_BYTES / (size_t)(size - 2);
+}
+
+// Every member decides alike, since the flags are the union of all members' flags.
+static size_t choose_slice_bytes(const struct gate *gate, const struct transfer *transfer) {
+  size_t bytes = transfer->input.bytes;
+  if (!(gate->flags & OFFER_BORROWED) ||
+      (!(gate->flags & OFFER_IN_PLACE) && bytes <= slicing_threshold(gate->size))) {
+    return 0;
+  }
+  size_t even = (bytes + (size_t)gate->size - 1) / (size_t)gate->size;
+  return size_round_up(size_max(even, SLICE_LEAST_BYTES), CACHE_LINE);
+}
+
+static struct range slice_of(struct transfer *transfer, int member) {
+  size_t slice_bytes = state_of(transfer)->slice_bytes;
+  size_t begin = size_min((size_t)member * slice_bytes, transfer->input.bytes);
+  return (struct range){begin, size_min(begin + slice_bytes, transfer->input.bytes)};
+}
+
+// Where our reduced slice goes, and is offered from.
+static struct span own_slice(struct gate *gate, struct transfer *transfer) {
+  struct range slice = slice_of(transfer, gate->member);
+  size_t bytes = slice.end - slice.begin;
+  const struct span *output = &transfer->output;
+  if (output->data) {
+    bool in_heap = output->heap_offset != DEVICE_NOT_SHARED;
+    return (struct span){output->data + slice.begin, bytes,
+                         output->heap_offset + (in_heap ? slice.begin : 0)};
+  }
+  struct allocation *scratch = &state_of(transfer)->scratch;
+  struct problem problem;
+  if (!scratch->data && !heap_allocate(scratch, bytes, &problem)) {
+    gate_fail_here(gate, FAILURE_BACKEND, problem.text);
+  }
+  return (struct span){scratch->data, bytes, scratch->heap_offset};
+}
+
+// Reduces the range `wanted` of all inputs into `output`, as far as this round allows.
+static void reduce(struct gate *gate, struct transfer *transfer, struct range wanted,
+                   char *output) {
+  const struct offer *offer = &state_of(transfer)->offer;
+  struct range range = offer_readable(offer, gate, wanted);
+  if (!output || range.begin >= range.end) {
+    return;
+  }
+  const void *inputs[NODE_RANK_LIMIT];
+  for (int member = 0; member < gate->size; member++) {
+    inputs[member] = member == gate->member ? transfer->input.data + range.begin
+                                            : offer_locate(offer, gate, member, range);
+    if (!inputs[member]) {
+      return;
+    }
+  }
+  output += range.begin - wanted.begin;
+  size_t bytes = range.end - range.begin;
+  kernels_reduce(&(struct reduction){
+      .dtype = transfer->dtype,
+      .op = transfer->op,
+      .output = output,
+      .inputs = inputs,
+      .input_count = gate->size,
+      .bytes = bytes,
+      .bypass_cache = bytes > BYPASS_CACHE_BYTES && output != inputs[gate->member]});
+}
+
+// Copies the range `wanted` of a member's offer to `target`, as far as this round allows.
+static void pull(struct gate *gate, struct transfer *transfer, int member, struct range wanted,
+                 char *target) {
+  const struct offer *offer = &state_of(transfer)->offer;
+  struct range range = offer_readable(offer, gate, wanted);
+  if (range.begin >= range.end) {
+    return;
+  }
+  const char *source = member == gate->member ? transfer->input.data + range.begin
+                                              : offer_locate(offer, gate, member, range);
+  target += range.begin - wanted.begin;
+  if (source && source != target) {
+    memcpy(target, source, range.end - range.begin);
+  }
+}
+
+// Pulls from every member, starting with the next, so that they are not all read in one order.
+static void pull_from_all(struct gate *gate, struct transfer *transfer) {
+  bool slices = state_of(transfer)->phase == PHASE_SLICES;
+  size_t part = transfer->part;
+  size_t even_offset = transfer->pattern == PATTERN_ALL_TO_ALL ? (size_t)gate->member * part : 0;
+  int member = gate->member;
+  for (int left = gate->size - slices; left > 0 && !gate->failure; left--) {
+    member = member + 1 == gate->size ? 0 : member + 1;
+    struct piece piece = {.receive_offset = (size_t)member * part,
+                          .receive_bytes = part,
+                          .remote_offset = even_offset};
+    if (slices) {
+      struct range slice = slice_of(transfer, member);
+      piece = (struct piece){.receive_offset = slice.begin,
+                             .receive_bytes = slice.end - slice.begin};
+    } else if (transfer->pieces) {
+      piece = transfer->pieces[member];
+    }
+    pull(gate, transfer, member,
+         (struct range){piece.remote_offset, piece.remote_offset + piece.receive_bytes},
+         transfer->output.data + piece.receive_offset);
+  }
+}
+
+static void consume_inputs(struct gate *gate, struct transfer *transfer) {
+  struct state *state = state_of(transfer);
+  char *output = transfer->output.data;
+  size_t own_offset = (size_t)gate->member * transfer->part;
+  struct range own_part = {own_offset, own_offset + transfer->part};
+  switch (transfer->pattern) {
+  case PATTERN_BARRIER:
+    break;
+  case PATTERN_ALL_REDUCE:
+  case PATTERN_REDUCE:
+    if (state->offer.round == 0) {
+      state->slice_bytes = choose_slice_bytes(gate, transfer);
+    }
+    if (state->slice_bytes) {
+      reduce(gate, transfer, slice_of(transfer, gate->member), own_slice(gate, transfer).data);
+    } else {
+      reduce(gate, transfer, (struct range){0, transfer->input.bytes}, output);
+    }
+    break;
+  case PATTERN_REDUCE_SCATTER:
+    reduce(gate, transfer, own_part, output);
+    break;
+  case PATTERN_BROADCAST:
+    pull(gate, transfer, transfer->root, (struct range){0, transfer->output.bytes}, output);
+    break;
+  case PATTERN_SCATTER:
+    pull(gate, transfer, transfer->root, own_part, output);
+    break;
+  default:
+    if (output) {
+      pull_from_all(gate, transfer);
+    }
+  }
+}
+
+static bool is_read_by_others(const struct gate *gate, const struct transfer *transfer) {
+  return gate->size > 1 && (transfer->pattern != PATTERN_GATHER || gate->member != transfer->root);
+}
+
+static void publish(struct gate *gate, struct transfer *transfer, const struct call *call) {
+  struct state *state = state_of(transfer);
+  bool in_place = transfer->pattern == PATTERN_ALL_REDUCE && state->phase == PHASE_INPUTS &&
+                  transfer->input.data == transfer->output.data;
+  offer_publish(&state->offer, gate, in_place, call);
+}
+
+static void shm_start(struct gate *gate, struct transfer *transfer) {
+  struct state *state = state_of(transfer);
+  state->phase = PHASE_INPUTS;
+  state->slice_bytes = 0;
+  state->offer.bytes = is_read_by_others(gate, transfer) ? transfer->input : (struct span){0};
+  state->offer.round = 0;
+  state->offer.staging.data = NULL;
+  state->scratch.data = NULL;
+  publish(gate, transfer, transfer->call);
+}
+
+static void release(struct state *state) {
+  offer_end(&state->offer);
+  if (state->scratch.data) {
+    heap_release(&state->scratch);
+    state->scratch.data = NULL;
+  }
+}
+
+// After a round's data has been consumed, publishes the next synchronisation if there is one.
+static bool publish_next(struct gate *gate, struct transfer *transfer) {
+  struct state *state = state_of(transfer);
+  if (gate->flags & OFFER_MORE) {
+    state->offer.round++;
+  } else if (state->phase == PHASE_INPUTS && state->slice_bytes) {
+    state->phase = PHASE_SLICES;
+    state->offer.bytes = own_slice(gate, transfer);
+    state->offer.round = 0;
+  } else if (gate->flags & OFFER_BORROWED) {
+    state->phase = PHASE_CLOSING;
+    state->offer.bytes.bytes = 0;
+  } else {
+    return false;
+  }
+  publish(gate, transfer, NULL);
+  return true;
+}
+
+static enum progress shm_poll(struct gate *gate, struct transfer *transfer) {
+  struct state *state = state_of(transfer);
+  enum progress progress = PROGRESS_NONE;
+  while (!gate->failure && gate_poll(gate)) {
+    progress = PROGRESS_SOME;
+    if (state->phase == PHASE_INPUTS) {
+      consume_inputs(gate, transfer);
+    } else if (state->phase == PHASE_SLICES && transfer->output.data) {
+      pull_from_all(gate, transfer);
+    }
+    if (gate->flags & OFFER_BORROWED) {
+      window_trim();
+    }
+    if (!gate->failure && !publish_next(gate, transfer)) {
+      release(state);
+      return PROGRESS_DONE;
+    }
+  }
+  return progress;
+}
+
+static void shm_cancel(struct transfer *transfer) {
+  release(state_of(transfer));
+  window_close_ended();
+}
+
+static bool shm_probe(struct problem *text) {
+  problem_set(text, "%s", DISTRUN_VERSION);
+  return true;
+}
+
+static int shm_switches(int size, size_t bytes[BACKEND_SWITCH_LIMIT]) {
+  size_t buffer_bytes = gate_buffer_bytes(size);
+  int count = 0;
+  bytes[count++] = GATE_LINE_PAYLOAD;
+  bytes[count++] = offer_copy_limit(buffer_bytes, false);
+  bytes[count++] = offer_copy_limit(buffer_bytes, true);
+  bytes[count++] = GATE_CHANNEL_BUFFER_BYTES;
+  bytes[count++] = SLICE_LEAST_BYTES * (size_t)size;
+  bytes[count++] = OFFER_ROUND_BYTES;
+  bytes[count++] = BYPASS_CACHE_BYTES;
+  if (slicing_threshold(size) != SIZE_MAX) {
+    bytes[count++] = slicing_threshold(size);
+  }
+  return count;
+}
+
+const struct backend backend_shm = {
+    .name = "shm",
+    .probe = shm_probe,
+    .start = shm_start,
+    .poll = shm_poll,
+    .cancel = shm_cancel,
+    .switches = shm_switches,
+};

@@ -1,0 +1,83 @@
+// Windows on other ranks' heaps. One window covers a heap from its start and grows with it, which
+// keeps its page tables; only pages that we have read cost anything.
+#include "backend/shm/window.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "core/node.h"
+
+// Every rank keeping a window on every other would cost gigabytes of page tables at 1,024 ranks.
+// Collectives visit peers in a cycle, so keeping the first ones is better than keeping the latest.
+#define WINDOWS_KEPT 128
+#define GROWTH (16 * MIB)
+
+static struct window {
+  char *data;
+  size_t bytes;
+} windows[NODE_RANK_LIMIT];
+static int opened[NODE_RANK_LIMIT]; // local ranks, the oldest first
+static int opened_count;
+
+static void *map_heap(const struct node_rank *owner, size_t bytes) {
+  char path[64];
+  text_format(path, sizeof path, "/proc/%d/fd/%d", owner->pid, owner->heap_descriptor);
+  int descriptor = open(path, O_RDONLY | O_CLOEXEC);
+  if (descriptor < 0) {
+    return MAP_FAILED;
+  }
+  void *data = mmap(NULL, bytes, PROT_READ, MAP_SHARED, descriptor, 0);
+  close(descriptor);
+  if (data != MAP_FAILED) {
+    (void)madvise(data, bytes, MADV_DONTDUMP);
+    (void)madvise(data, bytes, MADV_DONTFORK);
+  }
+  return data;
+}
+
+const char *window_open(int local_rank, uint64_t end, struct problem *problem) {
+  struct window *window = &windows[local_rank];
+  if (end <= window->bytes) {
+    return window->data;
+  }
+  const struct node_rank *owner = &node.shared->ranks[local_rank];
+  size_t bytes = size_round_up(end, GROWTH);
+  void *data = window->data ? mremap(window->data, window->bytes, bytes, MREMAP_MAYMOVE)
+                            : map_heap(owner, bytes);
+  if (data == MAP_FAILED) {
+    int error = errno;
+    problem_set(problem, "cannot map the tensors of rank %d through /proc/%d/fd: %s", owner->rank,
+                owner->pid, strerror(error));
+    errno = error;
+    return NULL;
+  }
+  if (!window->data) {
+    opened[opened_count++] = local_rank;
+  }
+  *window = (struct window){data, bytes};
+  return data;
+}
+
+static void close_window(int index) {
+  struct window *window = &windows[opened[index]];
+  munmap(window->data, window->bytes);
+  *window = (struct window){0};
+  opened[index] = opened[--opened_count];
+}
+
+void window_trim(void) {
+  while (opened_count > WINDOWS_KEPT) {
+    close_window(opened_count - 1);
+  }
+}
+
+void window_close_ended(void) {
+  for (int index = opened_count - 1; index >= 0; index--) {
+    if (atomic_load(&node.shared->ranks[opened[index]].state) != RANK_RUNNING) {
+      close_window(index);
+    }
+  }
+}

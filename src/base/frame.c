@@ -1,0 +1,95 @@
+// Reading and writing frames.
+#include "base/frame.h"
+
+#include <endian.h>
+#include <stdlib.h>
+#include <string.h>
+
+const char *const frame_type_names[FRAME_TYPE_COUNT + 1] = {
+#define X(NAME, name) #name,
+    FRAME_TYPES(X)
+#undef X
+};
+
+static uint32_t load_word(const char *at) {
+  uint32_t word;
+  memcpy(&word, at, sizeof word);
+  return le32toh(word);
+}
+
+static void store_word(char *at, size_t value) {
+  uint32_t word = htole32((uint32_t)value);
+  memcpy(at, &word, sizeof word);
+}
+
+static bool fields_fit(const char *next, const char *end) {
+  while (next < end) {
+    size_t left = (size_t)(end - next);
+    if (left < 5 || load_word(next) > left - 5) {
+      return false;
+    }
+    next += 4 + (size_t)load_word(next);
+    if (*next++ != '\0') {
+      return false;
+    }
+  }
+  return true;
+}
+
+enum frame_status frame_read(struct frame_reader *reader, struct frame *frame) {
+  size_t available = reader->bytes.length - reader->consumed;
+  if (available >= FRAME_HEADER_BYTES) {
+    const char *header = reader->bytes.data + reader->consumed;
+    size_t length = load_word(header);
+    uint32_t version = load_word(header + 4) & 0xffff;
+    uint32_t type = load_word(header + 4) >> 16;
+    if (length > FRAME_BODY_LIMIT || version != FRAME_VERSION || type >= FRAME_TYPE_COUNT) {
+      return FRAME_INVALID;
+    }
+    if (available - FRAME_HEADER_BYTES >= length) {
+      const char *body = header + FRAME_HEADER_BYTES;
+      *frame = (struct frame){(enum frame_type)type, body, body + length};
+      reader->consumed += FRAME_HEADER_BYTES + length;
+      return fields_fit(frame->next, frame->end) ? FRAME_READY : FRAME_INVALID;
+    }
+  }
+  buffer_drop_front(&reader->bytes, reader->consumed);
+  reader->consumed = 0;
+  return FRAME_INCOMPLETE;
+}
+
+bool frame_has_field(const struct frame *frame) { return frame->next < frame->end; }
+
+struct field frame_field(struct frame *frame) {
+  if (!frame_has_field(frame)) {
+    return (struct field){"", 0};
+  }
+  struct field field = {frame->next + 4, load_word(frame->next)};
+  frame->next = field.data + field.length + 1;
+  return field;
+}
+
+long long frame_number(struct frame *frame) { return strtoll(frame_field(frame).data, NULL, 10); }
+
+void frame_begin(struct buffer *buffer, enum frame_type type) {
+  char header[FRAME_HEADER_BYTES] = {0};
+  store_word(header + 4, FRAME_VERSION | (size_t)type << 16);
+  buffer_append(buffer, header, sizeof header);
+}
+
+void frame_add(struct buffer *buffer, const void *data, size_t length) {
+  store_word(buffer_reserve(buffer, length + 5), length);
+  buffer->length += 4;
+  buffer_append(buffer, data, length);
+  buffer_append(buffer, "", 1);
+  store_word(buffer->data, buffer->length - FRAME_HEADER_BYTES);
+}
+
+void frame_add_text(struct buffer *buffer, const char *text) {
+  frame_add(buffer, text, strlen(text));
+}
+
+void frame_add_number(struct buffer *buffer, long long number) {
+  char text[24];
+  frame_add(buffer, text, text_format(text, sizeof text, "%lld", number));
+}

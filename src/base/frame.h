@@ -1,0 +1,79 @@
+// The messages between a job's owner, its supervisor and its ranks, over any byte stream.
+//
+// A frame is a 4-byte body length, a 2-byte version and a 2-byte type, all little-endian, and then
+// its fields. A field is a 4-byte length, that many bytes and a NUL. Numbers are decimal text.
+#pragma once
+
+#include "base/common.h"
+
+#define FRAME_VERSION 1
+#define FRAME_HEADER_BYTES 8
+// Room for the largest object (256 MiB) and what travels with it.
+#define FRAME_BODY_LIMIT (272 * MIB)
+
+// Each type, with its fields.
+#define FRAME_TYPES(X)                                                                             \
+  /* From the owner to the supervisor. */                                                          \
+  X(JOB, job)         /* ranks, cores, grace ms, keep going, tag stdout, tag stderr */             \
+  X(PROGRAM, program) /* is Lua, argument count, arguments..., variables...; for later ranks */    \
+  X(RANK, rank)       /* rank, shown, log file, CPU list, variables... */                          \
+  X(RUN, run)         /* rank or -1 for all, request; the rank gets the request alone */           \
+  X(SIGNAL, signal)   /* number, whether it ends the job */                                        \
+  X(SUSPEND, suspend) /* 1 to suspend, 0 to resume */                                              \
+  X(KILL, kill)                                                                                    \
+  /* From a rank to the supervisor, which passes it to the owner with the rank in front. */        \
+  X(RESULT, result) /* packed value */                                                             \
+  X(ERROR, error)   /* packed error */                                                             \
+  /* From the supervisor to the owner. */                                                          \
+  X(EXITED, exited)     /* rank, pid, code, signal, stopped by us, in a call, call, location */    \
+  X(STOPPING, stopping) /* the signal that ends the job */                                         \
+  X(PROBLEM, problem)   /* exit status, text */                                                    \
+  X(DONE, done)                                                                                    \
+  /* Between a rank and the supervisor's store. */                                                 \
+  X(STORE_SET, store_set)     /* ticket, key, value */                                             \
+  X(STORE_GET, store_get)     /* ticket, key */                                                    \
+  X(STORE_ADD, store_add)     /* ticket, key, amount */                                            \
+  X(STORE_REPLY, store_reply) /* ticket, value; no value if it cannot be added to */
+
+enum frame_type {
+#define X(NAME, name) FRAME_##NAME,
+  FRAME_TYPES(X)
+#undef X
+      FRAME_TYPE_COUNT
+};
+
+// Ends with NULL.
+extern const char *const frame_type_names[FRAME_TYPE_COUNT + 1];
+
+struct field {
+  const char *data; // ends with a NUL
+  size_t length;
+};
+
+// A received frame, and how far its fields have been read.
+struct frame {
+  enum frame_type type;
+  const char *next;
+  const char *end;
+};
+
+// Bytes that have arrived. All zeros is an empty reader.
+struct frame_reader {
+  struct buffer bytes;
+  size_t consumed;
+};
+
+enum frame_status { FRAME_READY, FRAME_INCOMPLETE, FRAME_INVALID };
+
+// Gives the next whole frame, whose fields stay valid until the next call.
+enum frame_status frame_read(struct frame_reader *reader, struct frame *frame);
+bool frame_has_field(const struct frame *frame);
+// Past the last field these give "" and 0.
+struct field frame_field(struct frame *frame);
+long long frame_number(struct frame *frame);
+
+// Starts a frame in an empty buffer. The buffer holds a whole frame after each call.
+void frame_begin(struct buffer *buffer, enum frame_type type);
+void frame_add(struct buffer *buffer, const void *data, size_t length);
+void frame_add_text(struct buffer *buffer, const char *text);
+void frame_add_number(struct buffer *buffer, long long number);

@@ -1,0 +1,148 @@
+// Starting a child process. libuv's spawn cannot set a death signal, a CPU mask or a limit before
+// the program starts, and its reaping does not mix with a subreaper's.
+#include "base/process.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+static struct rlimit inherited_descriptor_limit;
+static bool descriptor_limit_raised;
+
+void process_raise_descriptor_limit(void) {
+  if (getrlimit(RLIMIT_NOFILE, &inherited_descriptor_limit) == 0) {
+    rlim_t most = inherited_descriptor_limit.rlim_max;
+    descriptor_limit_raised = setrlimit(RLIMIT_NOFILE, &(struct rlimit){most, most}) == 0;
+  }
+}
+
+int process_exit_code(int status) {
+  return WIFSIGNALED(status) ? 128 + WTERMSIG(status) : WEXITSTATUS(status);
+}
+
+static size_t list_length(char *const *list) {
+  size_t length = 0;
+  while (list && list[length]) {
+    length++;
+  }
+  return length;
+}
+
+static void apply_change(char **variables, size_t *count, char *change) {
+  size_t name_length = strcspn(change, "=");
+  size_t kept = 0;
+  for (size_t i = 0; i < *count; i++) {
+    if (strncmp(variables[i], change, name_length) != 0 || variables[i][name_length] != '=') {
+      variables[kept++] = variables[i];
+    }
+  }
+  if (change[name_length] == '=') {
+    variables[kept++] = change;
+  }
+  variables[kept] = NULL;
+  *count = kept;
+}
+
+static char **build_environment(const struct process_options *options) {
+  size_t count = list_length(environ);
+  size_t capacity = count + 1;
+  for (size_t i = 0; i < LENGTH(options->changes); i++) {
+    capacity += list_length(options->changes[i]);
+  }
+  char **variables = memory_zeroed(capacity, sizeof *variables);
+  for (size_t i = 0; i < count; i++) {
+    variables[i] = environ[i];
+  }
+  for (size_t i = 0; i < LENGTH(options->changes); i++) {
+    for (char *const *change = options->changes[i]; change && *change; change++) {
+      apply_change(variables, &count, *change);
+    }
+  }
+  return variables;
+}
+
+// Our handlers must not run in the child. What we inherited as ignored, as under nohup, stays so.
+static void reset_signals(void) {
+  for (int number = 1; number < NSIG; number++) {
+    struct sigaction action;
+    if (sigaction(number, NULL, &action) == 0 && action.sa_handler != SIG_IGN &&
+        action.sa_handler != SIG_DFL) {
+      (void)signal(number, SIG_DFL);
+    }
+  }
+  sigset_t none;
+  sigemptyset(&none);
+  sigprocmask(SIG_SETMASK, &none, NULL);
+}
+
+static bool pass_descriptors(const struct process_options *options) {
+  for (int target = 0; target < 3; target++) {
+    int source = options->standard[target];
+    if (source == PROCESS_NO_INPUT) {
+      source = open("/dev/null", O_RDONLY | O_CLOEXEC);
+    }
+    if (source < 0 || (source != target && dup2(source, target) < 0)) {
+      return false;
+    }
+  }
+  for (size_t i = 0; i < LENGTH(options->kept); i++) {
+    if (options->kept[i] > 0 && fcntl(options->kept[i], F_SETFD, 0) < 0) {
+      return false;
+    }
+  }
+  return true;
+}
+
+// Runs in the child, and returns only on failure.
+static void become(const struct process_options *options, char **variables, pid_t parent) {
+  if ((options->group == PROCESS_NEW_GROUP && setpgid(0, 0) < 0) ||
+      (options->group == PROCESS_NEW_SESSION && setsid() < 0) ||
+      prctl(PR_SET_PDEATHSIG, options->death_signal) < 0 || !pass_descriptors(options) ||
+      (options->cpus && sched_setaffinity(0, options->cpus_bytes, options->cpus) < 0) ||
+      (descriptor_limit_raised && setrlimit(RLIMIT_NOFILE, &inherited_descriptor_limit) < 0)) {
+    return;
+  }
+  if (getppid() != parent) { // it died before the death signal was set
+    _exit(1);
+  }
+  reset_signals();
+  environ = variables;
+  execvp(options->program, options->arguments);
+}
+
+pid_t process_start(const struct process_options *options) {
+  int report[2]; // closed by a successful exec; carries errno otherwise
+  if (pipe2(report, O_CLOEXEC) < 0) {
+    return -1;
+  }
+  char **variables = build_environment(options);
+  pid_t parent = getpid();
+  sigset_t all;
+  sigset_t before;
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &before);
+  pid_t child = fork();
+  if (child == 0) {
+    become(options, variables, parent);
+    int error = errno;
+    descriptor_write_all(report[1], &error, sizeof error);
+    _exit(127);
+  }
+  int error = errno;
+  close(report[1]);
+  if (child > 0 && read(report[0], &error, sizeof error) == sizeof error) {
+    waitpid(child, NULL, 0);
+    child = -1;
+  }
+  pthread_sigmask(SIG_SETMASK, &before, NULL);
+  close(report[0]);
+  free(variables);
+  errno = error;
+  return child;
+}

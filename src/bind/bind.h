@@ -1,0 +1,72 @@
+// The module distrun.native, and what its bindings share. lua/meta/native.lua describes it for Lua.
+#pragma once
+
+#include <lauxlib.h>
+#include <lua.h>
+
+#include "base/common.h"
+#include "core/element.h"
+
+#define BIND_TYPE_CDATA 10
+
+int bind_open(lua_State *L);
+
+// Each adds its functions to the table on top of the stack.
+void bind_open_options(lua_State *L);
+void bind_open_tensor(lua_State *L);
+void bind_open_tensor_methods(lua_State *L);
+void bind_open_constructors(lua_State *L);
+void bind_open_group(lua_State *L);
+void bind_open_collectives(lua_State *L);
+void bind_open_objects(lua_State *L);
+void bind_open_work(lua_State *L);
+void bind_open_link(lua_State *L);
+void bind_open_process(lua_State *L);
+void bind_open_system(lua_State *L);
+void bind_open_json(lua_State *L);
+
+// Pushes require(module)[name].
+void bind_push_function(lua_State *L, const char *module, const char *name);
+// Pushes the table `name` of the table on top of the stack, which it makes if need be.
+void bind_push_section(lua_State *L, const char *name);
+
+bool bind_is_our_chunk(const char *source);
+// The file and line of the innermost frame that is the user's; empty if there is none.
+void bind_locate(lua_State *L, char *location, size_t capacity);
+// Raises a string that blames that frame.
+_Noreturn void bind_raise(lua_State *L, const char *format, ...) PRINTF_LIKE(2);
+// A value as an error message shows it. The text stays on the stack.
+const char *bind_describe(lua_State *L, int index);
+
+// Our userdata start with a tag, which is much cheaper to check than their metatable.
+enum bind_tag { BIND_TENSOR = 0x7d1e5001, BIND_GROUP, BIND_WORK, BIND_LINK };
+
+// Pushes a cleared userdata with the metatable that luaL_ref has given `metatable`.
+void *bind_new(lua_State *L, enum bind_tag tag, size_t bytes, int metatable);
+
+static inline void *bind_test(lua_State *L, int index, enum bind_tag tag, size_t bytes) {
+  enum bind_tag *found = lua_touserdata(L, index);
+  return found && lua_type(L, index) == LUA_TUSERDATA && lua_objlen(L, index) == bytes &&
+                 *found == tag
+             ? found
+             : NULL;
+}
+
+// A number or a 64-bit integer cdata.
+bool bind_to_scalar(lua_State *L, int index, struct scalar *scalar);
+// A number where that is exact, and else a 64-bit integer cdata.
+void bind_push_scalar(lua_State *L, struct scalar scalar);
+// A whole number from `least` to `most`, or raises "`call`: `what` must be...".
+size_t bind_check_whole(lua_State *L, int index, size_t least, size_t most, const char *call,
+                        const char *what);
+#define BIND_WHOLE_LIMIT ((size_t)1 << 53)
+
+static inline void bind_set_number(lua_State *L, const char *key, double number) {
+  lua_pushnumber(L, number);
+  lua_setfield(L, -2, key);
+}
+
+static inline void bind_set_text(lua_State *L, const char *key, const char *text) {
+  lua_pushstring(L, text);
+  lua_setfield(L, -2, key);
+}

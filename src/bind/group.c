@@ -1,0 +1,194 @@
+// Groups as Lua values, and the state of this rank that their calls consult.
+#include "bind/group.h"
+
+#include "base/clock.h"
+#include "bind/options.h"
+#include "core/engine.h"
+
+static int metatable;
+static struct group_handle *world; // distrun.world keeps it alive
+static uint64_t default_timeout = CLOCK_NEVER;
+static bool restricted;
+
+uint64_t bind_default_timeout(void) { return default_timeout; }
+
+static struct group_handle *test_group(lua_State *L, int index) {
+  return bind_test(L, index, BIND_GROUP, sizeof(struct group_handle));
+}
+
+struct group_handle *bind_check_group(lua_State *L, int index, const char *call) {
+  struct group_handle *handle = test_group(L, index);
+  if (!handle) {
+    bind_raise(L, "%s: expected a group as self (use a colon), not %s", call,
+               bind_describe(L, index));
+  }
+  if (!handle->group) {
+    bind_raise(L, "%s: group %s has been freed", call, handle->name);
+  }
+  return handle;
+}
+
+struct group_handle *bind_world(lua_State *L) {
+  if (!world) {
+    bind_push_function(L, "distrun.world", "world");
+    lua_call(L, 0, 1);
+    world = bind_check_group(L, -1, "world");
+    lua_pop(L, 1);
+  }
+  return world;
+}
+
+static void push_ranks(lua_State *L, const int *ranks, int count) {
+  lua_createtable(L, count, 0);
+  for (int i = 0; i < count; i++) {
+    lua_pushinteger(L, ranks[i]);
+    lua_rawseti(L, -2, i + 1);
+  }
+}
+
+void bind_check_allowed(lua_State *L, const struct group *group, int peer, const char *call) {
+  if (restricted) {
+    bind_push_function(L, "distrun.restriction", "check");
+    lua_pushstring(L, call);
+    int count = !group ? 0 : peer < 0 ? group->size : 1;
+    push_ranks(L, group ? group->world_ranks + (peer < 0 ? 0 : peer) : NULL, count);
+    lua_call(L, 2, 0);
+  }
+}
+
+static int new_group(lua_State *L) {
+  size_t identity_length;
+  const char *identity = luaL_checklstring(L, 1, &identity_length);
+  const char *name = luaL_checkstring(L, 2);
+  luaL_checktype(L, 3, LUA_TTABLE);
+  const struct backend *backend = backend_find(luaL_checkstring(L, 4));
+  luaL_argcheck(L, backend, 4, "no such backend");
+  size_t size = lua_objlen(L, 3);
+  int *ranks = lua_newuserdata(L, size * sizeof *ranks);
+  for (size_t i = 0; i < size; i++) {
+    lua_rawgeti(L, 3, (int)i + 1);
+    ranks[i] = (int)lua_tointeger(L, -1);
+    lua_pop(L, 1);
+  }
+  struct group_handle *handle = bind_new(L, BIND_GROUP, sizeof *handle, metatable);
+  text_format(handle->name, sizeof handle->name, "%s", name);
+  struct problem problem;
+  handle->group = group_create(identity, identity_length, ranks, (int)size, backend, &problem);
+  if (!handle->group) {
+    bind_raise(L, "cannot make group %s: %s", name, problem.text);
+  }
+  return 1;
+}
+
+static int free_group(lua_State *L) {
+  struct group_handle *handle = test_group(L, 1);
+  if (handle) {
+    world = handle == world ? NULL : world;
+    group_release(handle->group);
+    handle->group = NULL;
+  }
+  return 0;
+}
+
+static int rank(lua_State *L) {
+  lua_pushinteger(L, bind_check_group(L, 1, "rank")->group->rank);
+  return 1;
+}
+
+static int size(lua_State *L) {
+  lua_pushinteger(L, bind_check_group(L, 1, "size")->group->size);
+  return 1;
+}
+
+static int ranks(lua_State *L) {
+  const struct group *group = bind_check_group(L, 1, "ranks")->group;
+  push_ranks(L, group->world_ranks, group->size);
+  return 1;
+}
+
+// Gives a group's name and whether it is alive, or nothing for any other value.
+static int group_name(lua_State *L) {
+  const struct group_handle *handle = test_group(L, 1);
+  if (!handle) {
+    return 0;
+  }
+  lua_pushstring(L, handle->name);
+  lua_pushboolean(L, handle->group != NULL);
+  return 2;
+}
+
+static int cancel_work(lua_State *L) {
+  engine_cancel_group(bind_check_group(L, 1, "reset")->group, luaL_checkstring(L, 2));
+  return 0;
+}
+
+static int renew_group(lua_State *L) {
+  struct group *group = bind_check_group(L, 1, "reset")->group;
+  engine_cancel_group(group, "the group was reset");
+  group_renew(group);
+  return 0;
+}
+
+// The world ranks of the members that took part in the group's latest synchronisation.
+static int arrived_ranks(lua_State *L) {
+  const struct group *group = bind_check_group(L, 1, "shrink")->group;
+  const struct gate *gate = &group->collectives.gate;
+  lua_newtable(L);
+  for (int member = 0, count = 0; gate->area && member < group->size; member++) {
+    if (gate_area_reached(gate->area, member, gate->stamp)) {
+      lua_pushinteger(L, group->world_ranks[member]);
+      lua_rawseti(L, -2, ++count);
+    }
+  }
+  return 1;
+}
+
+// Gives a launched rank's rank, world size, local rank and local world size.
+static int placement(lua_State *L) {
+  luaL_argcheck(L, node.self, 0, "not a rank");
+  lua_pushinteger(L, node.self->rank);
+  lua_pushinteger(L, node.shared->world_size);
+  lua_pushinteger(L, node.local_rank);
+  lua_pushinteger(L, node.shared->size);
+  return 4;
+}
+
+static int set_timeout(lua_State *L) {
+  default_timeout = options_timeout(L, 1, "init");
+  return 0;
+}
+
+static int set_restricted(lua_State *L) {
+  restricted = lua_toboolean(L, 1);
+  return 0;
+}
+
+static int set_in_guard(lua_State *L) {
+  if (node.self) {
+    atomic_store(&node.self->guard_until, lua_toboolean(L, 1) ? CLOCK_NEVER : clock_now());
+  }
+  return 0;
+}
+
+void bind_open_group(lua_State *L) {
+  static const luaL_Reg functions[] = {
+      {"new_group", new_group},
+      {"free_group", free_group},
+      {"group_name", group_name},
+      {"cancel_work", cancel_work},
+      {"renew_group", renew_group},
+      {"arrived_ranks", arrived_ranks},
+      {"placement", placement},
+      {"set_timeout", set_timeout},
+      {"set_restricted", set_restricted},
+      {"set_in_guard", set_in_guard},
+      {0},
+  };
+  luaL_register(L, NULL, functions);
+  bind_push_section(L, "group_methods");
+  luaL_register(L, NULL, (luaL_Reg[]){{"rank", rank}, {"size", size}, {"ranks", ranks}, {0}});
+  lua_pop(L, 1);
+  bind_push_section(L, "group_metatable");
+  luaL_register(L, NULL, (luaL_Reg[]){{"__gc", free_group}, {0}});
+  metatable = luaL_ref(L, LUA_REGISTRYINDEX);
+}

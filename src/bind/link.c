@@ -1,0 +1,123 @@
+// A blocking stream of frames: from a job's owner, or from a rank, to the supervisor.
+#include "bind/link.h"
+
+#include <errno.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "base/frame.h"
+#include "host/interrupt.h"
+
+#define READ_BYTES (64 * KIB)
+
+struct link_handle {
+  enum bind_tag tag;
+  int descriptor;
+  struct frame_reader reader;
+};
+
+static int metatable;
+
+void bind_push_link(lua_State *L, int descriptor) {
+  struct link_handle *link = bind_new(L, BIND_LINK, sizeof *link, metatable);
+  link->descriptor = descriptor;
+}
+
+static struct link_handle *check_link(lua_State *L) {
+  struct link_handle *link = bind_test(L, 1, BIND_LINK, sizeof *link);
+  if (!link) {
+    bind_raise(L, "expected a link");
+  }
+  return link;
+}
+
+static int open_link(lua_State *L) {
+  bind_push_link(L, (int)luaL_checkinteger(L, 1));
+  return 1;
+}
+
+// link:send(type, fields) gives false if the other side has gone.
+static int send_frame(lua_State *L) {
+  const struct link_handle *link = check_link(L);
+  struct buffer frame = {0};
+  enum frame_type type = (enum frame_type)luaL_checkoption(L, 2, NULL, frame_type_names);
+  luaL_checktype(L, 3, LUA_TTABLE);
+  frame_begin(&frame, type);
+  for (int i = 1; i <= (int)lua_objlen(L, 3); i++) {
+    lua_rawgeti(L, 3, i);
+    if (lua_isstring(L, -1)) {
+      size_t length;
+      const char *field = lua_tolstring(L, -1, &length);
+      frame_add(&frame, field, length);
+    } else {
+      frame_add_number(&frame, lua_toboolean(L, -1));
+    }
+    lua_pop(L, 1);
+  }
+  size_t sent = 0;
+  for (ssize_t bytes = 0; sent < frame.length && (bytes >= 0 || errno == EINTR);) {
+    bytes = send(link->descriptor, frame.data + sent, frame.length - sent, MSG_NOSIGNAL);
+    sent += bytes > 0 ? (size_t)bytes : 0;
+  }
+  lua_pushboolean(L, sent == frame.length);
+  buffer_free(&frame);
+  return 1;
+}
+
+static int push_frame(lua_State *L, struct frame *frame) {
+  lua_pushstring(L, frame_type_names[frame->type]);
+  lua_newtable(L);
+  for (int i = 1; frame_has_field(frame); i++) {
+    struct field field = frame_field(frame);
+    lua_pushlstring(L, field.data, field.length);
+    lua_rawseti(L, -2, i);
+  }
+  return 2;
+}
+
+static int push_no_frame(lua_State *L, const char *reason) {
+  lua_pushnil(L);
+  lua_pushstring(L, reason);
+  return 2;
+}
+
+// link:receive([deadline]) gives a type and its fields, or nil and "timeout", "signal" or "closed".
+static int receive_frame(lua_State *L) {
+  struct link_handle *link = check_link(L);
+  uint64_t deadline = clock_from_seconds(luaL_optnumber(L, 2, INFINITY));
+  struct frame frame;
+  enum frame_status status;
+  while ((status = frame_read(&link->reader, &frame)) == FRAME_INCOMPLETE && link->descriptor >= 0) {
+    int ready = interrupt_poll(&(struct pollfd){link->descriptor, POLLIN, 0}, 1, deadline);
+    if (ready <= 0) {
+      return interrupt_handle(L) ? push_no_frame(L, ready ? "signal" : "timeout") : lua_error(L);
+    }
+    ssize_t bytes = read(link->descriptor, buffer_reserve(&link->reader.bytes, READ_BYTES), READ_BYTES);
+    if (bytes <= 0) {
+      break;
+    }
+    link->reader.bytes.length += (size_t)bytes;
+  }
+  return status == FRAME_READY ? push_frame(L, &frame) : push_no_frame(L, "closed");
+}
+
+static int close_link(lua_State *L) {
+  struct link_handle *link = check_link(L);
+  if (link->descriptor >= 0) {
+    close(link->descriptor);
+  }
+  buffer_free(&link->reader.bytes);
+  *link = (struct link_handle){.tag = BIND_LINK, .descriptor = -1};
+  return 0;
+}
+
+void bind_open_link(lua_State *L) {
+  luaL_register(L, NULL, (luaL_Reg[]){{"open_link", open_link}, {0}});
+  lua_newtable(L);
+  luaL_register(L, NULL, (luaL_Reg[]){{"__gc", close_link}, {0}});
+  bind_push_section(L, "__index");
+  luaL_register(L, NULL, (luaL_Reg[]){{"send", send_frame}, {"receive", receive_frame}, {"close", close_link}, {0}});
+  lua_pop(L, 1);
+  metatable = luaL_ref(L, LUA_REGISTRYINDEX);
+}

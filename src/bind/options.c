@@ -1,0 +1,106 @@
+// Reading options. Lua interns its strings, so a name is recognised by its address.
+#include "bind/options.h"
+
+#include <stdlib.h>
+
+#include "base/clock.h"
+
+static const char *keys[OPTION_COUNT];
+static const char *ops[OP_COUNT];
+
+static const char *intern(lua_State *L, const char *name) {
+  lua_pushstring(L, name);
+  const char *interned = lua_tostring(L, -1);
+  luaL_ref(L, LUA_REGISTRYINDEX);
+  return interned;
+}
+
+void bind_open_options(lua_State *L) {
+#define X(NAME, name) keys[OPTION_##NAME] = intern(L, #name);
+  OPTIONS(X)
+#undef X
+  for (int op = 0; op < OP_COUNT; op++) {
+    ops[op] = intern(L, op_names[op]);
+  }
+}
+
+static _Noreturn void raise_unknown(lua_State *L, int index, const char *call, const char *what,
+                                    const char *const *names, int count, unsigned allowed) {
+  bind_push_function(L, "distrun.util.check", "unknown");
+  lua_pushstring(L, what);
+  lua_pushvalue(L, index);
+  lua_newtable(L);
+  for (int i = 0, length = 0; i < count; i++) {
+    if (allowed >> i & 1) {
+      lua_pushstring(L, names[i]);
+      lua_rawseti(L, -2, ++length);
+    }
+  }
+  lua_call(L, 3, 1);
+  bind_raise(L, "%s: %s", call, lua_tostring(L, -1));
+}
+
+void options_read(lua_State *L, int index, unsigned allowed, const char *call,
+                  struct options *options) {
+  *options = (struct options){0};
+  int top = lua_gettop(L);
+  if (top < index) {
+    return;
+  }
+  if (top > index && !lua_isnil(L, index + 1)) {
+    bind_raise(L, "%s: too many arguments; options go in one trailing table", call);
+  }
+  int type = lua_type(L, index);
+  if (type == LUA_TNIL) {
+    return;
+  }
+  if (type != LUA_TTABLE) {
+    bind_raise(L, "%s: options go in one trailing table, not %s", call, bind_describe(L, index));
+  }
+  lua_pushnil(L);
+  while (lua_next(L, index)) {
+    const void *key = lua_type(L, -2) == LUA_TSTRING ? lua_tostring(L, -2) : NULL;
+    int option = 0;
+    while (option < OPTION_COUNT && keys[option] != key) {
+      option++;
+    }
+    if (!(allowed >> option & 1)) {
+      raise_unknown(L, top + 1, call, "option", keys, OPTION_COUNT, allowed);
+    }
+    lua_insert(L, -2);
+    options->at[option] = ++top;
+  }
+}
+
+enum op options_op(lua_State *L, int index, const char *call) {
+  const char *name = lua_type(L, index) == LUA_TSTRING ? lua_tostring(L, index) : NULL;
+  for (int op = 0; op < OP_COUNT; op++) {
+    if (ops[op] == name) {
+      return (enum op)op;
+    }
+  }
+  raise_unknown(L, index, call, "op", op_names, OP_COUNT, ~0U);
+}
+
+enum dtype options_dtype(lua_State *L, int index, const char *call) {
+  enum dtype dtype =
+      lua_type(L, index) == LUA_TSTRING ? dtype_from_name(lua_tostring(L, index)) : DTYPE_COUNT;
+  if (dtype == DTYPE_COUNT) {
+    raise_unknown(L, index, call, "dtype", dtype_names, DTYPE_COUNT, ~0U);
+  }
+  return dtype;
+}
+
+uint64_t options_timeout(lua_State *L, int index, const char *call) {
+  double seconds = lua_type(L, index) == LUA_TNUMBER ? lua_tonumber(L, index) : -1;
+  if (!(seconds >= 0)) {
+    bind_push_function(L, "distrun.util.check", "duration");
+    lua_pushstring(L, call);
+    lua_pushliteral(L, "timeout");
+    lua_pushvalue(L, index);
+    lua_call(L, 3, 1);
+    seconds = lua_tonumber(L, -1);
+    lua_pop(L, 1);
+  }
+  return seconds == 0 ? CLOCK_NEVER : clock_from_seconds(seconds);
+}

@@ -1,0 +1,203 @@
+// Child processes and signals for Lua.
+#include "base/process.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <signal.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "bind/link.h"
+#include "host/interrupt.h"
+#include "supervisor/supervisor.h"
+
+#define RUN_OUTPUT_LIMIT GIB
+
+static int push_error(lua_State *L) {
+  int error = errno;
+  lua_pushnil(L);
+  lua_pushstring(L, strerror(error));
+  lua_pushinteger(L, error);
+  return 3;
+}
+
+static void close_if_open(int descriptor) {
+  if (descriptor >= 0) {
+    close(descriptor);
+  }
+}
+
+// Gives a link to a new supervisor, and its id.
+static int start_supervisor(lua_State *L) {
+  int pair[2];
+  if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, pair) < 0) {
+    return push_error(L);
+  }
+  char marker[64];
+  text_format(marker, sizeof marker, SUPERVISOR_VARIABLE "=%d", pair[1]);
+  pid_t pid = process_start(&(struct process_options){
+      .program = PROCESS_SELF,
+      .arguments = (char *[]){"distrun", "(supervisor)", NULL},
+      .changes = {(char *[]){marker, NULL}},
+      .standard = {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO},
+      .kept = {pair[1]},
+      .group = PROCESS_NEW_SESSION,
+      .death_signal = SIGHUP});
+  int results = pid < 0 ? push_error(L) : 2;
+  close(pair[1]);
+  if (pid < 0) {
+    close(pair[0]);
+  } else {
+    bind_push_link(L, pair[0]);
+    lua_pushinteger(L, pid);
+  }
+  return results;
+}
+
+static int reap(pid_t pid) {
+  int status = 0;
+  while (waitpid(pid, &status, 0) < 0 && errno == EINTR) {
+  }
+  return process_exit_code(status);
+}
+
+static int wait_for_child(lua_State *L) {
+  lua_pushinteger(L, reap((pid_t)luaL_checkinteger(L, 1)));
+  return 1;
+}
+
+// A list of strings as an array that ends with NULL, which stays on the stack.
+static char **push_array(lua_State *L, int index) {
+  luaL_checktype(L, index, LUA_TTABLE);
+  size_t count = lua_objlen(L, index);
+  char **array = lua_newuserdata(L, (count + 1) * sizeof *array);
+  for (size_t i = 0; i <= count; i++) {
+    lua_rawgeti(L, index, (int)i + 1);
+    array[i] = lua_type(L, -1) == LUA_TSTRING ? (char *)lua_tostring(L, -1) : NULL;
+    lua_pop(L, 1);
+  }
+  return array;
+}
+
+static bool has_exited(pid_t pid) {
+  siginfo_t child = {0};
+  return waitid(P_PID, (id_t)pid, &child, WEXITED | WNOHANG | WNOWAIT) < 0 || child.si_pid != 0;
+}
+
+static void read_ready(struct pollfd *pipe, struct buffer *output) {
+  ssize_t bytes = pipe->revents ? read(pipe->fd, buffer_reserve(output, 64 * KIB), 64 * KIB) : -1;
+  output->length += bytes > 0 && output->length < RUN_OUTPUT_LIMIT ? (size_t)bytes : 0;
+  if (bytes == 0) {
+    close(pipe->fd);
+    pipe->fd = -1;
+  }
+}
+
+enum ending { ENDED, TIMED_OUT, RAISED };
+
+// Collects output until the child has ended. A process that it left behind may hold the pipes
+// open, so their end is not waited for.
+static enum ending collect(lua_State *L, pid_t pid, struct pollfd pipes[2],
+                           struct buffer outputs[2], uint64_t deadline) {
+  for (uint64_t pause = 100 * CLOCK_MICROSECOND;;) {
+    bool exited = has_exited(pid);
+    uint64_t now = clock_now();
+    int ready = interrupt_poll(pipes, 2, exited ? now : size_min(deadline, now + pause));
+    if (ready < 0 && !interrupt_handle(L)) {
+      return RAISED;
+    }
+    for (int i = 0; ready > 0 && i < 2; i++) {
+      read_ready(&pipes[i], &outputs[i]);
+    }
+    if ((exited && ready == 0) || now >= deadline) {
+      return exited ? ENDED : TIMED_OUT;
+    }
+    pause = ready > 0 ? 100 * CLOCK_MICROSECOND : size_min(2 * pause, 50 * CLOCK_MILLISECOND);
+  }
+}
+
+// run(arguments, variables, [timeout]) gives the exit code, the output and the error output.
+static int run(lua_State *L) {
+  uint64_t deadline = clock_add(clock_now(), clock_from_seconds(luaL_optnumber(L, 3, INFINITY)));
+  char **arguments = push_array(L, 1);
+  char **variables = push_array(L, 2);
+  int output[2] = {-1, -1};
+  int errors[2] = {-1, -1};
+  pid_t pid = -1;
+  // A group of its own lets a timeout end its children too, but hides it from Ctrl-C.
+  bool own_group = deadline != CLOCK_NEVER;
+  if (pipe2(output, O_CLOEXEC) == 0 && pipe2(errors, O_CLOEXEC) == 0) {
+    pid = process_start(&(struct process_options){
+        .program = arguments[0],
+        .arguments = arguments,
+        .changes = {variables},
+        .standard = {PROCESS_NO_INPUT, output[1], errors[1]},
+        .group = own_group ? PROCESS_NEW_GROUP : PROCESS_SAME_GROUP,
+        .death_signal = SIGKILL});
+  }
+  int results = pid < 0 ? push_error(L) : 3;
+  close_if_open(output[1]);
+  close_if_open(errors[1]);
+  struct pollfd pipes[2] = {{output[0], POLLIN, 0}, {errors[0], POLLIN, 0}};
+  struct buffer texts[2] = {0};
+  enum ending ending = pid < 0 ? ENDED : collect(L, pid, pipes, texts, deadline);
+  if (ending != ENDED) {
+    kill(own_group ? -pid : pid, SIGKILL);
+  }
+  int code = pid < 0 ? 0 : reap(pid);
+  bool gives_output = pid >= 0 && ending != RAISED;
+  if (gives_output) {
+    lua_pushinteger(L, ending == TIMED_OUT ? 124 : code);
+  }
+  for (int i = 0; i < 2; i++) {
+    close_if_open(pipes[i].fd);
+    if (gives_output) {
+      lua_pushlstring(L, texts[i].data ? texts[i].data : "", texts[i].length);
+    }
+    buffer_free(&texts[i]);
+  }
+  return ending == RAISED ? lua_error(L) : results;
+}
+
+static int check_signal(lua_State *L) {
+  lua_Integer number = luaL_checkinteger(L, 1);
+  luaL_argcheck(L, number > 0 && number < NSIG, 1, "no such signal");
+  return (int)number;
+}
+
+static int set_signal(lua_State *L) {
+  static const char *const actions[] = {"default", "ignore", "exit", "waits", "always", NULL};
+  interrupt_set(check_signal(L), (enum interrupt_action)luaL_checkoption(L, 2, NULL, actions));
+  return 0;
+}
+
+static int take_signal(lua_State *L) {
+  int number = interrupt_take();
+  lua_pushinteger(L, number);
+  return number != 0;
+}
+
+static int raise_signal(lua_State *L) {
+  (void)raise(check_signal(L));
+  return 0;
+}
+
+void bind_open_process(lua_State *L) {
+  static const luaL_Reg functions[] = {
+      {"start_supervisor", start_supervisor},
+      {"wait_for_child", wait_for_child},
+      {"run", run},
+      {"set_signal", set_signal},
+      {"take_signal", take_signal},
+      {"raise_signal", raise_signal},
+      {0},
+  };
+  luaL_register(L, NULL, functions);
+  bind_push_section(L, "signals");
+#define X(NAME) bind_set_number(L, #NAME, SIG##NAME);
+  X(HUP) X(INT) X(QUIT) X(ILL) X(TRAP) X(ABRT) X(BUS) X(FPE) X(KILL) X(USR1) X(SEGV) X(USR2) X(PIPE)
+  X(ALRM) X(TERM) X(CONT) X(STOP) X(TSTP) X(XCPU) X(XFSZ) X(WINCH) X(SYS)
+#undef X
+}

@@ -1,0 +1,173 @@
+// Tensors as Lua values: their handles, their life, and checking arguments about them.
+#include "bind/tensor.h"
+
+#include "bind/work.h"
+
+// Lua's collector sees only the handles, so it is run whenever tensors have grown by this much, or
+// have doubled, or have outgrown Lua's own heap.
+#define COLLECT_EVERY_BYTES (32 * MIB)
+
+static int metatable;
+static const struct device *own_device;
+static size_t least_live_bytes; // since the last collection
+
+_Noreturn void bind_refuse_tensor(lua_State *L, int index, const char *call, const char *what) {
+  if (bind_test_tensor(L, index)) {
+    bind_raise(L, "%s: %s has been freed", call, what);
+  }
+  bind_raise(L, "%s: expected a tensor as %s, not %s", call, what, bind_describe(L, index));
+}
+
+static void collect(lua_State *L) {
+  work_forget_finished(L);
+  lua_gc(L, LUA_GCCOLLECT, 0);
+  least_live_bytes = tensor_live_bytes();
+}
+
+struct tensor *bind_push_unallocated(lua_State *L) {
+  size_t live = tensor_live_bytes();
+  least_live_bytes = size_min(least_live_bytes, live);
+  size_t growth = live - least_live_bytes;
+  if (growth > size_max(COLLECT_EVERY_BYTES, least_live_bytes) &&
+      growth > (size_t)lua_gc(L, LUA_GCCOUNT, 0) * KIB) {
+    collect(L);
+  }
+  struct tensor_handle *handle = bind_new(L, BIND_TENSOR, sizeof *handle, metatable);
+  return &handle->tensor;
+}
+
+struct tensor *bind_push_tensor(lua_State *L, const struct device *device,
+                                const struct layout *layout, const char *call) {
+  struct tensor *tensor = bind_push_unallocated(L);
+  struct problem problem;
+  if (!tensor_allocate(tensor, device, layout, &problem)) {
+    collect(L);
+    if (!tensor_allocate(tensor, device, layout, &problem)) {
+      bind_raise(L, "%s: %s", call, problem.text);
+    }
+  }
+  return tensor;
+}
+
+void bind_check_shape(lua_State *L, int index, struct layout *layout, int *inferred,
+                      const char *call) {
+  bool is_list = lua_istable(L, index);
+  size_t dimensions = is_list ? lua_objlen(L, index) : 1;
+  if (dimensions > TENSOR_DIMENSION_LIMIT) {
+    bind_raise(L, "%s: a tensor has at most %d dimensions, not %zu", call, TENSOR_DIMENSION_LIMIT,
+               dimensions);
+  }
+  size_t entries = 0;
+  for (lua_pushnil(L); is_list && lua_next(L, index); lua_pop(L, 1)) {
+    entries++;
+  }
+  lua_pop(L, !is_list);
+  if (is_list && entries != dimensions) {
+    bind_raise(L, "%s: a shape is a number or a list of numbers; options go after it", call);
+  }
+  layout->dimensions = (int)dimensions;
+  for (int i = 0; i < layout->dimensions; i++) {
+    is_list ? lua_rawgeti(L, index, i + 1) : lua_isnone(L, index) ? lua_pushnil(L)
+                                                                  : lua_pushvalue(L, index);
+    if (inferred && *inferred < 0 && lua_tonumber(L, -1) == -1) {
+      *inferred = i;
+      layout->shape[i] = 1;
+    } else {
+      layout->shape[i] = bind_check_whole(L, -1, 0, BIND_WHOLE_LIMIT, call, "a length in the shape");
+    }
+    lua_pop(L, 1);
+  }
+}
+
+struct scalar bind_check_scalar(lua_State *L, int index, const char *call, const char *what) {
+  struct scalar scalar;
+  if (!bind_to_scalar(L, index, &scalar)) {
+    bind_raise(L, "%s: %s must be a number, not %s", call, what, bind_describe(L, index));
+  }
+  return scalar;
+}
+
+const struct device *bind_check_device(lua_State *L, int index, const char *call) {
+  if (!index && own_device) {
+    return own_device;
+  }
+  if (index && lua_type(L, index) == LUA_TSTRING && strcmp(lua_tostring(L, index), "cpu") == 0) {
+    return &device_cpu;
+  }
+  bind_push_function(L, "distrun.device", "use");
+  lua_pushstring(L, call);
+  index ? lua_pushvalue(L, index) : lua_pushnil(L);
+  lua_call(L, 2, 1);
+  const struct device *device = device_find(lua_tostring(L, -1));
+  lua_pop(L, 1);
+  own_device = index ? own_device : device;
+  return device;
+}
+
+struct scalar bind_compute(lua_State *L, struct tensor *target, const struct tensor *source,
+                           struct computation computation, const char *call) {
+  struct scalar result = {0};
+  struct problem problem;
+  if (!tensor_compute(target, source, computation, &result, &problem)) {
+    bind_raise(L, "%s: %s", call, problem.text);
+  }
+  return result;
+}
+
+static int finalise(lua_State *L) {
+  struct tensor *tensor = bind_test_tensor(L, 1);
+  if (tensor) {
+    tensor_release(tensor);
+  }
+  return 0;
+}
+
+static int tensor_free(lua_State *L) {
+  struct tensor *tensor = bind_test_tensor(L, 1);
+  if (!tensor) {
+    bind_refuse_tensor(L, 1, "free", "self");
+  }
+  if (tensor->storage && tensor->storage->holds > 0) {
+    bind_raise(L, "free: pending work holds this tensor; wait for the work first");
+  }
+  tensor_release(tensor);
+  return 0;
+}
+
+// Gives the value of the field shape, dtype or device, and nothing for any other key.
+static int field(lua_State *L) {
+  const char *key = lua_type(L, 2) == LUA_TSTRING ? lua_tostring(L, 2) : "";
+  if (strcmp(key, "shape") != 0 && strcmp(key, "dtype") != 0 && strcmp(key, "device") != 0) {
+    return 0;
+  }
+  const struct tensor *tensor = bind_check_tensor(L, 1, key, "the tensor");
+  if (strcmp(key, "shape") == 0) {
+    lua_createtable(L, tensor->layout.dimensions, 0);
+    for (int i = 0; i < tensor->layout.dimensions; i++) {
+      lua_pushnumber(L, (double)tensor->layout.shape[i]);
+      lua_rawseti(L, -2, i + 1);
+    }
+  } else {
+    lua_pushstring(L, strcmp(key, "dtype") == 0 ? dtype_names[tensor->layout.dtype]
+                                                : tensor->storage->device->type);
+  }
+  return 1;
+}
+
+// Gives whether the value is a tensor, and then whether it is still alive.
+static int is_tensor(lua_State *L) {
+  const struct tensor *tensor = bind_test_tensor(L, 1);
+  lua_pushboolean(L, tensor != NULL);
+  lua_pushboolean(L, tensor && tensor->storage);
+  return 2;
+}
+
+void bind_open_tensor(lua_State *L) {
+  luaL_register(L, NULL, (luaL_Reg[]){{"is_tensor", is_tensor}, {"tensor_field", field}, {0}});
+  bind_push_section(L, "tensor_methods");
+  luaL_register(L, NULL, (luaL_Reg[]){{"free", tensor_free}, {0}});
+  lua_pop(L, 1);
+  bind_push_section(L, "tensor_metatable");
+  luaL_register(L, NULL, (luaL_Reg[]){{"__gc", finalise}, {0}});
+  metatable = luaL_ref(L, LUA_REGISTRYINDEX);
+}

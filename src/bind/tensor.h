@@ -1,0 +1,46 @@
+// Tensors as Lua values.
+#pragma once
+
+#include "bind/bind.h"
+#include "core/tensor.h"
+
+struct tensor_handle {
+  enum bind_tag tag;
+  struct tensor tensor;
+};
+
+// The tensor at `index`, freed or not; NULL for any other value.
+static inline struct tensor *bind_test_tensor(lua_State *L, int index) {
+  struct tensor_handle *handle = bind_test(L, index, BIND_TENSOR, sizeof *handle);
+  return handle ? &handle->tensor : NULL;
+}
+
+_Noreturn void bind_refuse_tensor(lua_State *L, int index, const char *call, const char *what);
+
+static inline struct tensor *bind_check_tensor(lua_State *L, int index, const char *call,
+                                               const char *what) {
+  struct tensor *tensor = bind_test_tensor(L, index);
+  if (!tensor || !tensor->storage) {
+    bind_refuse_tensor(L, index, call, what);
+  }
+  return tensor;
+}
+
+// Pushes a tensor that has no storage yet.
+struct tensor *bind_push_unallocated(lua_State *L);
+// Pushes a new tensor, whose elements are not set.
+struct tensor *bind_push_tensor(lua_State *L, const struct device *device,
+                                const struct layout *layout, const char *call);
+
+// Reads a number or a list into the layout's shape. If `inferred` is given, one length may be -1:
+// it is then read as 1, and its dimension, from 0, is stored there.
+void bind_check_shape(lua_State *L, int index, struct layout *layout, int *inferred,
+                      const char *call);
+struct scalar bind_check_scalar(lua_State *L, int index, const char *call, const char *what);
+
+// The device named at `index`, or this rank's for 0.
+const struct device *bind_check_device(lua_State *L, int index, const char *call);
+
+// tensor_compute, raising on failure.
+struct scalar bind_compute(lua_State *L, struct tensor *target, const struct tensor *source,
+                           struct computation computation, const char *call);

@@ -1,0 +1,60 @@
+// The record of a collective call, on which all members must agree.
+#pragma once
+
+#include "base/common.h"
+
+#define CALL_NAMES(X)                                                                              \
+  X(BARRIER, barrier)                                                                              \
+  X(ALL_REDUCE, all_reduce)                                                                        \
+  X(REDUCE, reduce)                                                                                \
+  X(BROADCAST, broadcast)                                                                          \
+  X(ALL_GATHER, all_gather)                                                                        \
+  X(GATHER, gather)                                                                                \
+  X(SCATTER, scatter)                                                                              \
+  X(REDUCE_SCATTER, reduce_scatter)                                                                \
+  X(ALL_TO_ALL, all_to_all)                                                                        \
+  X(SEND, send)                                                                                    \
+  X(BROADCAST_OBJECT, broadcast_object)                                                            \
+  X(ALL_GATHER_OBJECT, all_gather_object)                                                          \
+  X(GATHER_OBJECT, gather_object)                                                                  \
+  X(SCATTER_OBJECT, scatter_object)                                                                \
+  X(SEND_OBJECT, send_object)                                                                      \
+  X(GUARD, guard)                                                                                  \
+  X(SPLIT, split)                                                                                  \
+  X(RESET, reset)                                                                                  \
+  X(SHRINK, shrink)
+
+enum call_name {
+#define X(NAME, name) CALL_##NAME,
+  CALL_NAMES(X)
+#undef X
+      CALL_NAME_COUNT
+};
+
+// Ends with NULL.
+extern const char *const call_names[CALL_NAME_COUNT + 1];
+
+// Compared as bytes, so what a call does not use is zero. A receive has the record of its send.
+struct call {
+  uint8_t name;
+  uint8_t dtype;
+  uint8_t op;
+  uint8_t uneven; // the call was given counts
+  int32_t root;   // of a send: the receiver
+  uint64_t count; // elements; with counts, those of one row
+  union {
+    uint64_t counts_digest; // where every member knows all the counts
+    uint64_t sender;
+  };
+};
+
+static inline bool call_is_send(const struct call *call) {
+  return call->name == CALL_SEND || call->name == CALL_SEND_OBJECT;
+}
+
+struct call_text {
+  char text[112];
+};
+
+// Like "all_reduce(1024 x f32, sum)". `receiving` tells a receive from its send.
+struct call_text call_describe(const struct call *call, bool receiving);

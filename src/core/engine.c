@@ -1,0 +1,245 @@
+// Runs requests. With no other work pending, a blocking call is advanced directly, without queue or
+// lock. Otherwise requests queue in their lanes, and one thread at a time drives them all: the
+// script's while it waits, and else the background thread.
+#include "core/engine.h"
+
+#include <signal.h>
+
+#include "core/backoff.h"
+#include "core/deadlock.h"
+#include "core/watch.h"
+
+// How often a sleeper looks around by itself, which the proof of deadlock needs.
+#define TICK (100 * CLOCK_MILLISECOND)
+
+// Held by the driver, also through long copies, so submitting does not take it.
+static pthread_mutex_t driving = PTHREAD_MUTEX_INITIALIZER;
+static LIST_HEAD(, lane) active_lanes;
+
+static pthread_mutex_t inbox_lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_cond_t background_needed = PTHREAD_COND_INITIALIZER;
+static STAILQ_HEAD(, request) inbox = STAILQ_HEAD_INITIALIZER(inbox);
+static atomic_bool inbox_filled;
+static atomic_bool script_drives;
+static atomic_int pending;
+static bool background_started;
+
+static void empty_inbox(void) {
+  pthread_mutex_lock(&inbox_lock);
+  for (struct request *request; (request = STAILQ_FIRST(&inbox));) {
+    STAILQ_REMOVE_HEAD(&inbox, next);
+    if (STAILQ_EMPTY(&request->lane->queue)) {
+      LIST_INSERT_HEAD(&active_lanes, request->lane, active);
+    }
+    STAILQ_INSERT_TAIL(&request->lane->queue, request, next);
+  }
+  atomic_store(&inbox_filled, false);
+  pthread_mutex_unlock(&inbox_lock);
+}
+
+static bool advance_lane(struct lane *lane) {
+  bool moved = false;
+  for (bool more = true; more;) {
+    struct request *request = STAILQ_FIRST(&lane->queue);
+    enum progress progress = request_advance(request);
+    moved |= progress != PROGRESS_NONE;
+    if (progress != PROGRESS_DONE) {
+      break;
+    }
+    STAILQ_REMOVE_HEAD(&lane->queue, next);
+    more = !STAILQ_EMPTY(&lane->queue);
+    if (!more) {
+      LIST_REMOVE(lane, active);
+    }
+    atomic_fetch_sub(&pending, 1);
+    atomic_store(&request->done, true); // the script may now free it, and an idle lane
+  }
+  return moved;
+}
+
+// Advances `direct`, a request that is not queued, or else all that are.
+static bool advance(struct request *direct) {
+  if (direct) {
+    enum progress progress = request_advance(direct);
+    if (progress == PROGRESS_DONE) {
+      atomic_store_explicit(&direct->done, true, memory_order_relaxed);
+    }
+    return progress != PROGRESS_NONE;
+  }
+  bool moved = false;
+  pthread_mutex_lock(&driving);
+  if (atomic_load(&inbox_filled)) {
+    empty_inbox();
+  }
+  for (struct lane *lane = LIST_FIRST(&active_lanes), *next; lane; lane = next) {
+    next = LIST_NEXT(lane, active);
+    moved |= advance_lane(lane);
+  }
+  pthread_mutex_unlock(&driving);
+  return moved;
+}
+
+// Checks the first request of each lane, and `awaited`. Returns when to look again.
+static uint64_t watch_all(struct request *awaited) {
+  uint64_t now = clock_now();
+  uint64_t again = now + TICK;
+  pthread_mutex_lock(&driving);
+  struct lane *lane;
+  LIST_FOREACH(lane, &active_lanes, active) {
+    again = size_min(again, watch_request(STAILQ_FIRST(&lane->queue), now));
+  }
+  if (awaited && !atomic_load(&awaited->done)) {
+    again = size_min(again, watch_request(awaited, now));
+  }
+  pthread_mutex_unlock(&driving);
+  return again;
+}
+
+// Sleeps until something may have changed, unless something has. Returns whether anything moved.
+static bool rest(struct request *awaited, struct request *direct) {
+  uint32_t ticket = node_take_ticket();
+  uint64_t again = watch_all(awaited);
+  if (advance(direct) || (awaited && atomic_load(&awaited->done))) {
+    return true;
+  }
+  if (awaited) {
+    pthread_mutex_lock(&driving);
+    deadlock_note_blocked(&awaited->lane->gate);
+    pthread_mutex_unlock(&driving);
+    if (!node.shared->supervised) {
+      deadlock_search();
+    }
+  }
+  node_sleep(ticket, again);
+  return false;
+}
+
+static bool background_should_drive(void) {
+  return atomic_load(&pending) > 0 && !atomic_load(&script_drives);
+}
+
+static void *drive_in_background(void *unused) {
+  uint64_t never_yield = CLOCK_NEVER; // it would hand the script's computation a whole time slice
+  for (struct backoff backoff = {0};;) {
+    if (!background_should_drive()) {
+      pthread_mutex_lock(&inbox_lock);
+      while (!background_should_drive()) {
+        pthread_cond_wait(&background_needed, &inbox_lock);
+      }
+      pthread_mutex_unlock(&inbox_lock);
+    }
+    if (advance(NULL) || (!backoff_pause(&backoff, &never_yield) && rest(NULL, NULL))) {
+      deadlock_note_moving();
+      backoff = (struct backoff){0};
+    }
+  }
+  return NULL;
+}
+
+bool engine_start_background(struct problem *problem) {
+  if (background_started) {
+    return true;
+  }
+  sigset_t all;
+  sigset_t before;
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &before);
+  pthread_t thread;
+  int error = pthread_create(&thread, NULL, drive_in_background, NULL);
+  pthread_sigmask(SIG_SETMASK, &before, NULL);
+  if (error) {
+    return problem_set(problem, "cannot start the thread for async work: %s", strerror(error));
+  }
+  pthread_detach(thread);
+  background_started = true;
+  return true;
+}
+
+// It waits either for work, or on our bell for peers.
+static void rouse_background(void) {
+  pthread_mutex_lock(&inbox_lock);
+  pthread_cond_signal(&background_needed);
+  pthread_mutex_unlock(&inbox_lock);
+  atomic_thread_fence(memory_order_seq_cst);
+  node_wake(node.local_rank / 32, UINT32_C(1) << node.local_rank % 32);
+}
+
+void engine_submit(struct request *request, bool background) {
+  request->queued = true;
+  if (!request->timeout_pauses) {
+    request->waiting_since = clock_now();
+  }
+  pthread_mutex_lock(&inbox_lock);
+  STAILQ_INSERT_TAIL(&inbox, request, next);
+  atomic_fetch_add(&pending, 1);
+  atomic_store(&inbox_filled, true);
+  pthread_mutex_unlock(&inbox_lock);
+  if (background) {
+    rouse_background();
+  }
+}
+
+void engine_wait(struct request *request, engine_attend *attend, void *context) {
+  static uint64_t no_yields_until;
+  if (!request->queued && atomic_load_explicit(&pending, memory_order_acquire) > 0) {
+    engine_submit(request, false);
+  }
+  struct request *direct = request->queued ? NULL : request;
+  atomic_store_explicit(&script_drives, !direct, memory_order_relaxed);
+  for (struct backoff backoff = {0}; !atomic_load_explicit(&request->done, memory_order_acquire);) {
+    bool moved = advance(direct);
+    if (!moved && !backoff_pause(&backoff, &no_yields_until)) {
+      if (attend(context)) {
+        moved = rest(request, direct);
+      } else {
+        engine_cancel(request, "a signal handler raised an error");
+      }
+    }
+    if (moved) {
+      deadlock_note_moving();
+      backoff = (struct backoff){0};
+    }
+  }
+  if (!direct) {
+    deadlock_note_moving();
+    atomic_store(&script_drives, false);
+    if (atomic_load(&pending) > 0 && background_started) {
+      rouse_background();
+    }
+  }
+}
+
+// Fails the requests of a lane in turn, up to `last` or to the end. A request is advanced before it
+// is failed, so that its peers hear of it through the gate.
+static void cancel_in_lane(struct lane *lane, const struct request *last, const char *reason) {
+  pthread_mutex_lock(&driving);
+  empty_inbox();
+  for (bool advanced = false; last ? !atomic_load(&last->done) : !STAILQ_EMPTY(&lane->queue);
+       advanced = !advanced) {
+    if (advanced) {
+      gate_fail_here(&lane->gate, FAILURE_INTERRUPTED, reason);
+    } else {
+      advance_lane(lane);
+    }
+  }
+  pthread_mutex_unlock(&driving);
+}
+
+void engine_cancel(struct request *request, const char *reason) {
+  if (atomic_load(&request->done)) { // its lane may be gone
+    return;
+  }
+  if (!request->queued) {
+    engine_submit(request, false);
+  }
+  cancel_in_lane(request->lane, request, reason);
+  deadlock_note_moving();
+}
+
+static void cancel_all_in_lane(struct lane *lane, void *reason) {
+  cancel_in_lane(lane, NULL, reason);
+}
+
+void engine_cancel_group(struct group *group, const char *reason) {
+  group_each_lane(group, cancel_all_in_lane, (void *)reason);
+}

@@ -1,0 +1,41 @@
+// The facts of a failed collective.
+#include "core/failure.h"
+
+#include <string.h>
+
+const char *failure_kind_name(enum failure_kind kind) {
+  static const char *const names[] = {
+#define X(NAME, name) #name,
+      FAILURE_KINDS(X)
+#undef X
+  };
+  return names[kind];
+}
+
+size_t failure_bytes(int members, int world_size) {
+  return sizeof(struct failure) + (size_t)members * sizeof(struct call) +
+         ((size_t)world_size + 7) / 8;
+}
+
+struct failure *failure_new(enum failure_kind kind, int members, int world_size) {
+  struct failure *failure = memory_zeroed(1, failure_bytes(members, world_size));
+  failure->kind = kind;
+  failure->members = members;
+  failure->world_size = world_size;
+  return failure;
+}
+
+struct failure *failure_copy(const struct failure *failure) {
+  size_t bytes = failure_bytes(failure->members, failure->world_size);
+  return memcpy(memory_zeroed(1, bytes), failure, bytes);
+}
+
+void failure_blame(struct failure *failure, int world_rank) {
+  uint8_t *bits = (uint8_t *)&failure->calls[failure->members];
+  bits[world_rank / 8] |= (uint8_t)(1 << world_rank % 8);
+}
+
+bool failure_blames(const struct failure *failure, int world_rank) {
+  const uint8_t *bits = (const uint8_t *)&failure->calls[failure->members];
+  return bits[world_rank / 8] >> world_rank % 8 & 1;
+}

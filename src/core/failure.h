@@ -1,0 +1,40 @@
+// The facts of a failed collective. One flat block, so that ranks can share it by copying.
+#pragma once
+
+#include "core/call.h"
+
+#define FAILURE_KINDS(X)                                                                           \
+  X(MISMATCH, mismatch)                                                                            \
+  X(PEER_EXITED, peer_exited)                                                                      \
+  X(PEER_FAILED, peer_failed)                                                                      \
+  X(DEADLOCK, deadlock)                                                                            \
+  X(TIMEOUT, timeout)                                                                              \
+  X(BACKEND, backend)                                                                              \
+  X(INTERRUPTED, interrupted)
+
+enum failure_kind {
+#define X(NAME, name) FAILURE_##NAME,
+  FAILURE_KINDS(X)
+#undef X
+};
+
+struct failure {
+  enum failure_kind kind;
+  int members, world_size;
+  bool has_calls;
+  uint64_t sequence;     // the call of its gate that failed, from 1
+  struct call call;      // as the member that failed it made it
+  double seconds;        // the timeout that ran out
+  struct problem detail; // empty where the kind says it all
+  struct call calls[];   // what each member called, if has_calls; then a bit for each world rank
+};
+
+const char *failure_kind_name(enum failure_kind kind);
+
+size_t failure_bytes(int members, int world_size);
+// Both are freed with free().
+struct failure *failure_new(enum failure_kind kind, int members, int world_size);
+struct failure *failure_copy(const struct failure *failure);
+
+void failure_blame(struct failure *failure, int world_rank);
+bool failure_blames(const struct failure *failure, int world_rank);

@@ -1,0 +1,79 @@
+// The gate, as one member sees it: publish a line, wait for the other members' lines, and compare
+// the calls in them. A group has one for its collectives, and one for each sender and receiver.
+#pragma once
+
+#include "core/gate_area.h"
+
+enum progress { PROGRESS_NONE, PROGRESS_SOME, PROGRESS_DONE };
+
+struct gate {
+  // Set by the owner.
+  uint64_t key;
+  int size;
+  int member;
+  const int *local_ranks;
+  size_t buffer_bytes;
+  uint64_t sequence; // the number of the call in progress, from 1
+  struct call call;  // ...and its record
+  bool skips_gone;   // passes without the members that have ended
+
+  struct gate_area *area; // NULL until attached
+  struct gate_slot *slots;
+  char *buffers;
+  uint32_t bells_used;        // a bit for each of...
+  uint32_t bells[NODE_BELLS]; // ...the masks of the members on each bell
+
+  uint32_t stamp; // the latest synchronisation that we have reached
+  bool waiting;   // ...and not passed
+  bool comparing, differs;
+  int arrived;    // the members before this one have reached it
+  uint32_t flags; // the union of their flags
+
+  struct failure *failure; // once set, the gate is of no more use
+};
+
+// There may be a channel for each pair of ranks, so its whole area is kept to one page.
+#define GATE_CHANNEL_BUFFER_BYTES ((size_t)512)
+
+// Every member may read every buffer, so they shrink as the group grows.
+static inline size_t gate_buffer_bytes(int size) {
+  return 8 * KIB / (size_t)size / CACHE_LINE * CACHE_LINE;
+}
+
+// Finds the shared area. False if that must be tried again, or if the gate has failed.
+bool gate_attach(struct gate *gate);
+// Leaves for good, and clears all that the owner did not set.
+void gate_detach(struct gate *gate, enum gate_departure departure);
+
+// Where we put data for the next synchronisation, and where a member put it for the latest.
+static inline char *gate_next_payload(const struct gate *gate) {
+  return gate->slots[gate->member].lines[~gate->stamp & 1].payload;
+}
+static inline char *gate_next_buffer(const struct gate *gate) {
+  return gate->buffers + (2 * (size_t)gate->member + (~gate->stamp & 1)) * gate->buffer_bytes;
+}
+static inline const struct gate_line *gate_line(const struct gate *gate, int member) {
+  return &gate->slots[member].lines[gate->stamp & 1];
+}
+static inline const char *gate_buffer(const struct gate *gate, int member) {
+  return gate->buffers + (2 * (size_t)member + (gate->stamp & 1)) * gate->buffer_bytes;
+}
+
+static inline struct node_rank *gate_rank(const struct gate *gate, int member) {
+  return &node.shared->ranks[gate->local_ranks[member]];
+}
+
+// Reaches the next synchronisation. A call's first one gives its record, and later ones NULL.
+void gate_publish(struct gate *gate, uint32_t flags, const struct call *call);
+// True once every member has arrived with the same call, and the gate has not failed. What the
+// members published can then be read, until we publish again.
+bool gate_poll(struct gate *gate);
+
+// A failure of the call in progress, to be filled in and given to gate_fail.
+struct failure *gate_new_failure(const struct gate *gate, enum failure_kind kind);
+// Fails the gate for every member. If somebody was first, gate->failure becomes theirs.
+void gate_fail(struct gate *gate, struct failure *failure);
+// Fails it, with this rank as the culprit.
+void gate_fail_here(struct gate *gate, enum failure_kind kind, const char *detail);
+// Takes over a failure that somebody else has posted, and tells whether there is one.
+bool gate_has_failed(struct gate *gate);

@@ -1,0 +1,112 @@
+// Groups of ranks. Recovery never repairs a gate: the members move on to a new one, under a key
+// that each derives from the old key by itself.
+#include "core/group.h"
+
+#include <stdlib.h>
+
+enum { KEY_RENEWAL = 1, KEY_FIRST_CHANNEL };
+
+static void open_lane(struct lane *lane, uint64_t key, const int *local_ranks, int size, int member,
+                      size_t buffer_bytes) {
+  lane->gate = (struct gate){.key = key,
+                             .size = size,
+                             .member = member,
+                             .local_ranks = local_ranks,
+                             .buffer_bytes = buffer_bytes};
+  STAILQ_INIT(&lane->queue);
+}
+
+struct group *group_create(const char *identity, size_t identity_length, const int *world_ranks,
+                           int size, const struct backend *backend, struct problem *problem) {
+  if (!node_ensure(problem)) {
+    return NULL;
+  }
+  struct group *group = memory_zeroed(1, sizeof *group);
+  *group = (struct group){.backend = backend, .size = size, .rank = -1, .references = 1};
+  group->world_ranks = memory_zeroed((size_t)size, sizeof *group->world_ranks);
+  group->local_ranks = memory_zeroed((size_t)size, sizeof *group->local_ranks);
+  for (size_t i = 0; i < identity_length; i++) {
+    group->key = digest_add(group->key, (uint8_t)identity[i]);
+  }
+  for (int member = 0; member < size; member++) {
+    group->key = digest_add(group->key, (uint64_t)world_ranks[member]);
+    group->world_ranks[member] = world_ranks[member];
+    group->local_ranks[member] = node_find(world_ranks[member]);
+    if (group->local_ranks[member] < 0) {
+      problem_set(problem, "rank %d is not on this node", world_ranks[member]);
+      goto fail;
+    }
+    group->rank = group->local_ranks[member] == node.local_rank ? member : group->rank;
+  }
+  if (group->rank < 0) {
+    problem_set(problem, "rank %d is not a member of the group", node.self->rank);
+    goto fail;
+  }
+  open_lane(&group->collectives, group->key, group->local_ranks, size, group->rank,
+            gate_buffer_bytes(size));
+  return group;
+
+fail:
+  group_release(group);
+  return NULL;
+}
+
+static void leave_gates(struct group *group, enum gate_departure departure) {
+  gate_detach(&group->collectives.gate, departure);
+  for (int i = 0; group->channels && i < 2 * group->size; i++) {
+    if (group->channels[i]) {
+      gate_detach(&group->channels[i]->gate, departure);
+      free(group->channels[i]);
+    }
+  }
+  free(group->channels);
+  group->channels = NULL;
+}
+
+void group_release(struct group *group) {
+  if (group && --group->references == 0) {
+    leave_gates(group, node.ending ? GATE_PRESENT : GATE_FREED);
+    free(group->world_ranks);
+    free(group->local_ranks);
+    free(group);
+  }
+}
+
+struct lane *group_channel(struct group *group, int peer, bool receiving) {
+  if (!group->channels) {
+    group->channels = memory_zeroed(2 * (size_t)group->size, sizeof(struct lane *));
+  }
+  struct lane **channel = &group->channels[2 * peer + receiving];
+  if (!*channel) {
+    int sender = receiving ? peer : group->rank;
+    int receiver = receiving ? group->rank : peer;
+    struct lane *lane = *channel = memory_zeroed(1, sizeof *lane);
+    lane->is_channel = true;
+    lane->channel_ranks[0] = group->local_ranks[sender];
+    lane->channel_ranks[1] = group->local_ranks[receiver];
+    uint64_t pair = (uint64_t)sender << 32 | (uint64_t)receiver;
+    open_lane(lane, digest_add(group->key, KEY_FIRST_CHANNEL + pair), lane->channel_ranks, 2,
+              receiving, GATE_CHANNEL_BUFFER_BYTES);
+  }
+  return *channel;
+}
+
+void group_each_lane(struct group *group, void (*visit)(struct lane *, void *), void *context) {
+  visit(&group->collectives, context);
+  for (int i = 0; group->channels && i < 2 * group->size; i++) {
+    if (group->channels[i]) {
+      visit(group->channels[i], context);
+    }
+  }
+}
+
+void group_renew(struct group *group) {
+  leave_gates(group, GATE_RESET);
+  group->key = digest_add(group->key, KEY_RENEWAL);
+  group->collectives.gate.key = group->key;
+}
+
+void group_renew_channel(struct lane *channel) {
+  gate_detach(&channel->gate, GATE_RESET);
+  channel->gate.key = digest_add(channel->gate.key, KEY_RENEWAL);
+}

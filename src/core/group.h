@@ -1,0 +1,45 @@
+// Groups of ranks, and the lanes in which their calls queue.
+#pragma once
+
+#include <sys/queue.h>
+
+#include "backend/backend.h"
+
+struct request;
+
+// Calls that are matched in order through one gate: a group's collectives, or a channel, which
+// carries the sends from one rank to another. A channel's member 0 sends and its member 1 receives.
+struct lane {
+  struct gate gate;
+  bool is_channel;
+  int channel_ranks[2];
+  STAILQ_HEAD(, request) queue; // the engine's
+  LIST_ENTRY(lane) active;
+};
+
+struct group {
+  const struct backend *backend;
+  int size;
+  int rank;
+  int *world_ranks;
+  int *local_ranks;
+  uint64_t key; // changes with each reset
+  struct lane collectives;
+  struct lane **channels; // to and from each member, made at first use
+  int references;
+};
+
+// Members that give the same identity get the same group. Waits for nobody. NULL on failure.
+struct group *group_create(const char *identity, size_t identity_length, const int *world_ranks,
+                           int size, const struct backend *backend, struct problem *problem);
+// Drops a reference. The last one must go only when no call is pending.
+void group_release(struct group *group);
+
+struct lane *group_channel(struct group *group, int peer, bool receiving);
+// Calls `visit` for each lane that exists.
+void group_each_lane(struct group *group, void (*visit)(struct lane *, void *), void *context);
+
+// Leaves all gates for fresh ones, which the other members reach when they do the same.
+void group_renew(struct group *group);
+// The same for one channel, after a failure.
+void group_renew_channel(struct lane *channel);

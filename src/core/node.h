@@ -1,0 +1,107 @@
+// The control memory that a job's ranks on one node share with their supervisor: each rank's state
+// and place, the bells that waiting ranks sleep on, and the arena that gates are cut from.
+#pragma once
+
+#include <pthread.h>
+#include <stdalign.h>
+#include <stdatomic.h>
+
+#include "core/call.h"
+
+#define NODE_RANK_LIMIT 1024
+#define NODE_BELLS (NODE_RANK_LIMIT / 32)
+#define NODE_GROUP_NAME_BYTES 48
+// Neighbouring cache lines are fetched in pairs, so what two cores write is kept this far apart.
+#define NODE_SPACING 128
+
+enum rank_state { RANK_RUNNING, RANK_EXITED, RANK_FAILED };
+
+// A rank's latest call. It outlives the rank, however that ends.
+struct place {
+  uint64_t calls; // how many it has begun
+  struct call call;
+  bool receiving;
+  bool inside; // the call has been slow, or has failed, and has not succeeded
+  char location[256]; // file:line; looked up only for a call that is slow or fails
+};
+
+// Where a rank's script is blocked, for the wait graph.
+struct blockage {
+  _Atomic uint64_t version; // odd while blocked; changes whenever any of its work moves
+  _Atomic uint64_t passes;  // how often it has tried all its work and moved nothing
+  uint64_t gate;            // an offset in the control memory
+  uint64_t sequence;
+  struct call call;
+  uint32_t stamp;
+};
+
+struct node_rank {
+  // Read by peers, and seldom written.
+  alignas(NODE_SPACING) _Atomic int state;
+  int rank; // in the world
+  int pid;
+  int heap_descriptor;
+  _Atomic uint64_t guard_until; // CLOCK_NEVER while it runs or waits for a guard
+
+  alignas(NODE_SPACING) struct blockage blockage;
+  struct place place;
+};
+
+// One for every 32 ranks, so that one system call wakes any set of them.
+struct bell {
+  alignas(NODE_SPACING) _Atomic uint32_t rings;
+  _Atomic uint32_t sleepers; // a bit for each rank
+};
+
+struct gate_table {
+  pthread_mutex_t lock; // robust
+  uint64_t untouched;   // the offset from which the arena is unused
+  uint64_t freed[32];   // lists of areas, by the logarithm of their size
+  uint64_t buckets[1024];
+};
+
+struct node {
+  size_t bytes;
+  int size;
+  int world_size;
+  bool crowded;                  // ranks outnumber usable cores, so spinning only steals time
+  bool supervised;               // somebody else searches for deadlocks
+  _Atomic uint64_t paused_until; // CLOCK_NEVER while the job is suspended
+  struct bell bells[NODE_BELLS];
+  struct gate_table gates;
+  struct node_rank ranks[];
+};
+
+// This process's view. `self` is NULL in the supervisor.
+extern struct node_view {
+  struct node *shared;
+  struct node_rank *self;
+  int local_rank;
+  bool ending; // the process is about to exit, which peers should hear of in place of its details
+} node;
+
+// Makes and maps the memory, and returns its descriptor, or -1.
+int node_create(int size, int usable_cores, struct problem *problem);
+// Maps the memory as one of its ranks, and closes the descriptor.
+bool node_join(int descriptor, int local_rank, struct problem *problem);
+// Unless this process has joined a node, makes it the only rank of a new one.
+bool node_ensure(struct problem *problem);
+
+// The local rank of a world rank, or -1 if it is on another node.
+int node_find(int world_rank);
+
+// To sleep without missing a wake-up: take a ticket, check the condition, then sleep on the ticket.
+uint32_t node_take_ticket(void);
+// Returns on a wake-up, on a signal, at `deadline`, or for no reason.
+void node_sleep(uint32_t ticket, uint64_t deadline);
+void node_ring(struct bell *bell, uint32_t ranks);
+void node_wake_all(void);
+
+// Wakes those of a bell's `ranks` that sleep. A full fence must follow the change they wait for.
+static inline void node_wake(int bell_index, uint32_t ranks) {
+  struct bell *bell = &node.shared->bells[bell_index];
+  ranks &= atomic_load_explicit(&bell->sleepers, memory_order_relaxed);
+  if (ranks) {
+    node_ring(bell, ranks);
+  }
+}

@@ -1,0 +1,151 @@
+// One call on its way: attach to the gate, agree on terms where a member cannot know the sizes by
+// itself, and move the data.
+#include "core/request.h"
+
+#include <stdlib.h>
+
+#include "core/terms.h"
+
+static const enum pattern patterns[CALL_NAME_COUNT] = {
+    [CALL_BARRIER] = PATTERN_BARRIER,
+    [CALL_ALL_REDUCE] = PATTERN_ALL_REDUCE,
+    [CALL_REDUCE] = PATTERN_REDUCE,
+    [CALL_BROADCAST] = PATTERN_BROADCAST,
+    [CALL_ALL_GATHER] = PATTERN_ALL_GATHER,
+    [CALL_GATHER] = PATTERN_GATHER,
+    [CALL_SCATTER] = PATTERN_SCATTER,
+    [CALL_REDUCE_SCATTER] = PATTERN_REDUCE_SCATTER,
+    [CALL_ALL_TO_ALL] = PATTERN_ALL_TO_ALL,
+    [CALL_SEND] = PATTERN_BROADCAST,
+    [CALL_BROADCAST_OBJECT] = PATTERN_ALL_GATHER, // to which only the root adds bytes
+    [CALL_ALL_GATHER_OBJECT] = PATTERN_ALL_GATHER,
+    [CALL_GATHER_OBJECT] = PATTERN_GATHER,
+    [CALL_SCATTER_OBJECT] = PATTERN_ALL_TO_ALL,
+    [CALL_SEND_OBJECT] = PATTERN_GATHER,
+    [CALL_GUARD] = PATTERN_ALL_GATHER,
+    [CALL_SPLIT] = PATTERN_ALL_GATHER,
+    [CALL_RESET] = PATTERN_BARRIER,
+    [CALL_SHRINK] = PATTERN_BARRIER,
+};
+
+// Terms are host memory, whatever the group's backend.
+static const struct backend *backend_in_use(const struct request *request) {
+  return request->stage == STAGE_TERMS ? &backend_shm : request->group->backend;
+}
+
+static struct span span_of(const struct tensor *tensor) {
+  if (!tensor) {
+    return (struct span){0};
+  }
+  const struct allocation *allocation = &tensor->storage->allocation;
+  uint64_t offset = allocation->heap_offset;
+  offset += offset == DEVICE_NOT_SHARED ? 0 : (uint64_t)(tensor->data - allocation->data);
+  return (struct span){tensor->data, tensor_bytes(tensor), offset};
+}
+
+static void start_data(struct request *request, const struct call *to_compare) {
+  struct gate *gate = &request->lane->gate;
+  struct transfer *transfer = &request->transfer;
+  const struct call *call = &request->call;
+  transfer->pattern = patterns[call->name];
+  transfer->dtype = call->dtype;
+  transfer->op = call->op;
+  transfer->root = call_is_send(call) ? call->name == CALL_SEND_OBJECT : call->root;
+  transfer->input = span_of(request->input);
+  transfer->output = span_of(request->output);
+  transfer->part = transfer->pattern == PATTERN_ALL_TO_ALL
+                       ? transfer->input.bytes / (size_t)gate->size
+                   : transfer->pattern >= PATTERN_SCATTER ? transfer->output.bytes
+                                                          : transfer->input.bytes;
+  if (request->receive_rows && !request->pieces) {
+    terms_lay_out_pieces(request);
+  }
+  transfer->pieces = request->pieces;
+  transfer->call = to_compare;
+  request->stage = STAGE_DATA;
+  request->group->backend->start(gate, transfer);
+}
+
+static void start(struct request *request) {
+  if (terms_needed(&request->call)) {
+    terms_describe(request);
+    request->stage = STAGE_TERMS;
+    backend_shm.start(&request->lane->gate, &request->transfer);
+  } else {
+    start_data(request, &request->call);
+  }
+}
+
+static void free_plans(struct request *request) {
+  if (request->pieces || request->terms) {
+    free(request->pieces);
+    free(request->terms);
+    request->pieces = NULL;
+    request->terms = NULL;
+  }
+}
+
+// A failure sticks to a group's collectives. On a channel it costs only the send that it hit.
+static enum progress fail(struct request *request) {
+  struct lane *lane = request->lane;
+  if (request->stage >= STAGE_TERMS) {
+    backend_in_use(request)->cancel(&request->transfer);
+  }
+  free_plans(request);
+  // The peer may have given up on an earlier send just as that succeeded here.
+  if (lane->is_channel && lane->gate.failure->sequence < lane->gate.sequence) {
+    request->stage = STAGE_QUEUED;
+  } else {
+    request->failure = failure_copy(lane->gate.failure);
+  }
+  if (lane->is_channel) {
+    group_renew_channel(lane);
+  }
+  return request->failure ? PROGRESS_DONE : PROGRESS_SOME;
+}
+
+static enum progress step(struct request *request) {
+  struct gate *gate = &request->lane->gate;
+  if (request->stage == STAGE_QUEUED) {
+    const struct failure *stuck = request->group->collectives.gate.failure;
+    if (stuck) { // the group refuses every call, sends included, until it is reset
+      request->failure = failure_copy(stuck);
+      return PROGRESS_DONE;
+    }
+    gate->sequence++;
+    gate->call = request->call;
+    gate->skips_gone = request->call.name == CALL_SHRINK;
+    request->stage = STAGE_ATTACHING;
+  }
+  if (gate->failure) {
+    return fail(request);
+  }
+  if (request->stage == STAGE_ATTACHING) {
+    if (!gate->area && !gate_attach(gate)) {
+      return gate->failure ? PROGRESS_SOME : PROGRESS_NONE;
+    }
+    start(request);
+    return PROGRESS_SOME;
+  }
+  enum progress progress = backend_in_use(request)->poll(gate, &request->transfer);
+  if (progress != PROGRESS_DONE) {
+    return gate->failure ? PROGRESS_SOME : progress;
+  }
+  if (request->stage == STAGE_TERMS && terms_settle(request)) {
+    start_data(request, NULL);
+    return PROGRESS_SOME;
+  }
+  if (gate->failure) {
+    return PROGRESS_SOME;
+  }
+  free_plans(request);
+  return PROGRESS_DONE;
+}
+
+enum progress request_advance(struct request *request) {
+  enum progress overall = PROGRESS_NONE;
+  for (enum progress progress; overall != PROGRESS_DONE && (progress = step(request));) {
+    overall = progress;
+  }
+  return overall;
+}

@@ -1,0 +1,23 @@
+// Mapped ranges of this process's heap file, a memfd. The heap's lock guards them.
+#pragma once
+
+#include <sys/queue.h>
+
+#include "base/common.h"
+
+// How much freed memory is kept for reuse. The rest goes back to the system.
+#define SEGMENT_CACHE_BYTES (128 * MIB)
+
+struct segment {
+  TAILQ_ENTRY(segment) by_offset, by_age;
+  char *data;
+  size_t bytes;
+  uint64_t offset;
+};
+
+// With `commit`, the pages are taken now, so that running out is an error and not a kill later.
+struct segment *segment_acquire(size_t bytes, bool commit, struct problem *problem);
+void segment_release(struct segment *segment);
+
+// The heap file, or -1 before the first segment. It never shrinks, so a reader never gets SIGBUS.
+int segment_descriptor(void);

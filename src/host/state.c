@@ -1,0 +1,103 @@
+// The Lua state, with our modules loaded lazily under their own names.
+#include "host/state.h"
+
+#include <lauxlib.h>
+#include <lualib.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "bind/bind.h"
+#include "core/node.h"
+#include "host/interrupt.h"
+#include "host/modules.h"
+
+int luaopen_luv(lua_State *L);
+
+struct entry {
+  int argc;
+  char **argv;
+  int link;
+  int status;
+};
+
+static int load_module(lua_State *L) {
+  const struct module *module = lua_touserdata(L, lua_upvalueindex(1));
+  if (luaL_loadbuffer(L, (const char *)module->bytecode, module->bytes, module->name) != 0) {
+    return lua_error(L);
+  }
+  lua_pushstring(L, module->name);
+  lua_call(L, 1, 1);
+  return 1;
+}
+
+static void preload_modules(lua_State *L) {
+  lua_getglobal(L, "package");
+  lua_getfield(L, -1, "preload");
+  for (const struct module *module = modules; module->name; module++) {
+    lua_pushlightuserdata(L, (void *)module);
+    lua_pushcclosure(L, load_module, 1);
+    lua_setfield(L, -2, module->name);
+  }
+  lua_pushcfunction(L, bind_open);
+  lua_setfield(L, -2, "distrun.native");
+  lua_pushcfunction(L, luaopen_luv);
+  lua_setfield(L, -2, "luv");
+  lua_pop(L, 2);
+}
+
+static int add_traceback(lua_State *L) {
+  lua_getglobal(L, "tostring");
+  lua_insert(L, 1);
+  lua_call(L, 1, 1);
+  luaL_traceback(L, L, lua_tostring(L, 1), 1);
+  return 1;
+}
+
+static int enter(lua_State *L) {
+  struct entry *entry = lua_touserdata(L, 1);
+  luaL_openlibs(L);
+  preload_modules(L);
+  lua_pushcfunction(L, add_traceback);
+  int handler = lua_gettop(L);
+  bind_push_function(L, "distrun.main", "run");
+  lua_createtable(L, entry->argc, 0);
+  for (int i = 0; i < entry->argc; i++) {
+    lua_pushstring(L, entry->argv[i]);
+    lua_rawseti(L, -2, i);
+  }
+  lua_pushinteger(L, entry->link);
+  if (lua_pcall(L, 2, 1, handler) != 0) {
+    return lua_error(L);
+  }
+  entry->status = (int)lua_tointeger(L, -1);
+  return 0;
+}
+
+#ifdef __SANITIZE_ADDRESS__
+// LuaJIT's own allocator would hide userdata, and the pointers in it, from the sanitizer.
+static void *allocate(void *unused, void *memory, size_t old_bytes, size_t bytes) {
+  if (bytes == 0) {
+    free(memory);
+    return NULL;
+  }
+  return realloc(memory, bytes);
+}
+#define luaL_newstate() lua_newstate(allocate, NULL)
+#endif
+
+int state_run(int argc, char **argv, int link) {
+  lua_State *L = luaL_newstate();
+  if (!L) {
+    (void)fputs("distrun: out of memory\n", stderr);
+    return 1;
+  }
+  interrupt_attach(L);
+  struct entry entry = {argc, argv, link, 1};
+  if (lua_cpcall(L, enter, &entry) != 0) {
+    (void)fprintf(stderr, "distrun: internal error: %s\n", lua_tostring(L, -1));
+  }
+  interrupt_attach(NULL);
+  node.ending = true;
+  lua_close(L);
+  return entry.status;
+}

@@ -1,0 +1,36 @@
+// A stream of frames on the supervisor's loop: to the job's owner, or to a rank.
+#pragma once
+
+#include <uv.h>
+
+#include "base/frame.h"
+
+struct link {
+  uv_pipe_t pipe;
+  struct frame_reader reader;
+  bool open;
+  int writes_pending;
+  void (*on_frame)(struct link *link, struct frame *frame);
+  void (*on_close)(struct link *link); // the other side has gone, or has sent nonsense; optional
+  void *context;
+};
+
+// Takes over the descriptor. The callbacks must be set.
+void link_open(struct link *link, int descriptor);
+// Handles all that has arrived, and closes the link.
+void link_finish(struct link *link);
+
+// A frame that several links can send without a copy each.
+struct parcel {
+  struct buffer frame;
+  int references;
+};
+
+// The caller holds the one reference.
+struct parcel *parcel_begin(enum frame_type type);
+void parcel_release(struct parcel *parcel);
+
+// Does nothing on a closed link.
+void link_share(struct link *link, struct parcel *parcel);
+// Also releases the caller's reference.
+void link_send(struct link *link, struct parcel *parcel);

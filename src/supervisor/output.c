@@ -1,0 +1,184 @@
+// Whole, tagged lines. The start of a line is held back until its end comes. It is let out early
+// if it is very long, if its rank ends, or if a terminal would show it as a prompt or a progress
+// bar; then the line stays open, and is ended only if another rank writes in between.
+#include "supervisor/output.h"
+
+#include <errno.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#define LINE_LIMIT MIB
+// Past this many unwritten bytes we stop reading, so that the ranks wait for the reader.
+#define BACKLOG_LIMIT (4 * MIB)
+#define PROMPT_DELAY_MS 40
+
+// The state of the last line in a file. Standard output and error may share one.
+struct cursor {
+  const struct output *owner; // who has left the line open
+  bool returned;              // it ended with a carriage return
+};
+
+struct console {
+  struct destination destination;
+  struct cursor *cursor;
+  bool terminal, tagged;
+};
+
+static struct cursor cursors[2];
+static struct console consoles[2] = {{.destination = {STDOUT_FILENO, "standard output", 0}},
+                                     {.destination = {STDERR_FILENO, "standard error", 0}}};
+static LIST_HEAD(, output) outputs;
+static uv_timer_t prompt_timer;
+static bool holds_lines, paused;
+
+static bool same_file(int a, int b) {
+  struct stat first;
+  struct stat second;
+  return fstat(a, &first) == 0 && fstat(b, &second) == 0 && first.st_dev == second.st_dev &&
+         first.st_ino == second.st_ino;
+}
+
+void output_start(bool whole_lines, bool tag_stdout, bool tag_stderr) {
+  holds_lines = whole_lines;
+  for (int i = 0; i < 2; i++) {
+    consoles[i].cursor = &cursors[same_file(STDOUT_FILENO, STDERR_FILENO) ? 0 : i];
+    consoles[i].terminal = isatty(consoles[i].destination.descriptor);
+    consoles[i].tagged = i == 0 ? tag_stdout : tag_stderr;
+  }
+  uv_timer_init(uv_default_loop(), &prompt_timer);
+}
+
+static void end_open_line(struct console *console) {
+  if (console->cursor->owner && holds_lines) {
+    writer_add(&console->destination, "\n", 1);
+  }
+  *console->cursor = (struct cursor){0};
+}
+
+// The length of the text up to and including the next character after which a tag is due.
+static size_t stretch_length(const struct console *console, const char *data, size_t bytes) {
+  const char *end = console->tagged ? memchr(data, '\n', bytes) : NULL;
+  size_t length = end ? (size_t)(end - data) + 1 : bytes;
+  end = console->tagged && console->terminal ? memchr(data, '\r', length) : NULL;
+  return end ? (size_t)(end - data) + 1 : length;
+}
+
+static void emit(const struct output *output, const char *data, size_t bytes) {
+  struct console *console = output->console;
+  struct cursor *cursor = console->cursor;
+  if (bytes > 0 && cursor->owner != output) {
+    end_open_line(console);
+  }
+  for (size_t length; bytes > 0; data += length, bytes -= length) {
+    length = stretch_length(console, data, bytes);
+    if (console->tagged && (!cursor->owner || (cursor->returned && data[0] != '\n'))) {
+      writer_add(&console->destination, output->tag, strlen(output->tag));
+    }
+    writer_add(&console->destination, data, length);
+    cursor->owner = data[length - 1] == '\n' ? NULL : output;
+    cursor->returned = console->terminal && data[length - 1] == '\r';
+  }
+}
+
+static void emit_unfinished(struct output *output) {
+  if (output->unfinished.length > 0) {
+    emit(output, output->unfinished.data, output->unfinished.length);
+    buffer_free(&output->unfinished);
+  }
+}
+
+static void show_prompts(uv_timer_t *timer) {
+  struct output *output;
+  LIST_FOREACH(output, &outputs, all) {
+    if (output->console && output->console->terminal) {
+      emit_unfinished(output);
+    }
+  }
+}
+
+static void show(struct output *output, const char *data, size_t bytes) {
+  const char *last_end = holds_lines ? memrchr(data, '\n', bytes) : data + bytes - 1;
+  size_t whole = last_end ? (size_t)(last_end - data) + 1 : 0;
+  if (whole > 0) {
+    emit_unfinished(output);
+    emit(output, data, whole);
+  }
+  buffer_append(&output->unfinished, data + whole, bytes - whole);
+  if (output->unfinished.length >= LINE_LIMIT) {
+    emit_unfinished(output);
+  }
+  // A pause in all output, or a carriage return, tells a prompt or a bar from half a line.
+  bool redraws = memchr(data + whole, '\r', bytes - whole) != NULL;
+  if (output->console->terminal && output->unfinished.length > 0 &&
+      !(redraws && uv_is_active((uv_handle_t *)&prompt_timer))) {
+    uv_timer_start(&prompt_timer, show_prompts, PROMPT_DELAY_MS, 0);
+  }
+}
+
+static void close_output(struct output *output) {
+  emit_unfinished(output);
+  LIST_REMOVE(output, all);
+  output->open = false;
+  uv_close((uv_handle_t *)&output->poll, NULL);
+  close(output->descriptor);
+}
+
+// Returns whether there may be more to read right now.
+static bool read_some(struct output *output) {
+  static char data[64 * KIB];
+  ssize_t bytes = read(output->descriptor, data, sizeof data);
+  if (bytes > 0 && output->log) {
+    writer_add(output->log, data, (size_t)bytes);
+  }
+  if (bytes > 0 && output->console) {
+    show(output, data, (size_t)bytes);
+  }
+  if (bytes == 0 || (bytes < 0 && errno != EAGAIN && errno != EINTR)) {
+    close_output(output);
+  }
+  return bytes > 0;
+}
+
+static void on_readable(uv_poll_t *poll, int status, int events) {
+  if (writer_backlog() < BACKLOG_LIMIT) {
+    read_some(poll->data);
+  } else {
+    paused = true;
+    uv_poll_stop(poll);
+  }
+}
+
+void output_open(struct output *output, int descriptor, int standard, int rank, bool shown,
+                 struct destination *log) {
+  *output = (struct output){.descriptor = descriptor,
+                            .open = true,
+                            .console = shown ? &consoles[standard - 1] : NULL,
+                            .log = log};
+  text_format(output->tag, sizeof output->tag, "[%d] ", rank);
+  LIST_INSERT_HEAD(&outputs, output, all);
+  uv_poll_init(uv_default_loop(), &output->poll, descriptor); // also makes it non-blocking
+  output->poll.data = output;
+  uv_poll_start(&output->poll, UV_READABLE, on_readable);
+}
+
+void output_resume(void) {
+  if (paused && writer_backlog() < BACKLOG_LIMIT) {
+    paused = false;
+    struct output *output;
+    LIST_FOREACH(output, &outputs, all) { uv_poll_start(&output->poll, UV_READABLE, on_readable); }
+  }
+}
+
+void output_finish(void) {
+  for (struct output *output; (output = LIST_FIRST(&outputs));) {
+    if (!read_some(output) && output->open) {
+      close_output(output);
+    }
+  }
+  // A report or the shell's prompt may follow there. Piped output gains nothing.
+  end_open_line(&consoles[1]);
+  if (consoles[0].terminal) {
+    end_open_line(&consoles[0]);
+  }
+}

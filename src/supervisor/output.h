@@ -1,0 +1,31 @@
+// Turns what the ranks write into whole, tagged lines on the job's standard output and error.
+#pragma once
+
+#include <sys/queue.h>
+#include <uv.h>
+
+#include "supervisor/writer.h"
+
+struct console;
+
+// One rank's standard output or error.
+struct output {
+  uv_poll_t poll;
+  int descriptor;
+  bool open;
+  struct console *console; // NULL if it is not shown
+  struct destination *log; // or NULL
+  char tag[16];
+  struct buffer unfinished; // the start of a line
+  LIST_ENTRY(output) all;
+};
+
+// With `whole_lines` off, bytes pass as they come.
+void output_start(bool whole_lines, bool tag_stdout, bool tag_stderr);
+// Takes over `descriptor`, the pipe from the rank's descriptor `standard` (1 or 2).
+void output_open(struct output *output, int descriptor, int standard, int rank, bool shown,
+                 struct destination *log);
+// Reads again, if reading had paused for the writer to catch up.
+void output_resume(void);
+// Takes what is left in every pipe, once all processes are gone.
+void output_finish(void);

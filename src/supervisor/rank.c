@@ -1,0 +1,122 @@
+// Starting one rank's process.
+#include "supervisor/rank.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include "base/process.h"
+#include "base/resources.h"
+#include "core/node.h"
+
+static char **read_list(struct frame *frame, size_t most) {
+  struct buffer list = {0};
+  for (char *text = ""; text; most--) {
+    text = most > 0 && frame_has_field(frame) ? memory_copy_text(frame_field(frame).data) : NULL;
+    buffer_append(&list, &text, sizeof text);
+  }
+  return (char **)list.data;
+}
+
+static void free_list(char **list) {
+  for (char **text = list; text && *text; text++) {
+    free(*text);
+  }
+  free(list);
+}
+
+void rank_read_program(struct program *program, struct frame *frame) {
+  free_list(program->arguments);
+  free_list(program->variables);
+  program->is_lua = frame_number(frame);
+  program->arguments = read_list(frame, (size_t)frame_number(frame));
+  program->variables = read_list(frame, SIZE_MAX);
+}
+
+// Reads a list like "0,1,5". Returns false for an empty one.
+static bool read_cpus(const char *list, cpu_set_t *cpus, size_t bytes) {
+  CPU_ZERO_S(bytes, cpus);
+  for (char *end; *list; list = *end ? end + 1 : end) {
+    long cpu = strtol(list, &end, 10);
+    CPU_SET_S(cpu, bytes, cpus);
+  }
+  return CPU_COUNT_S(bytes, cpus) > 0;
+}
+
+static bool open_log(struct rank *rank, const char *path, struct problem *problem) {
+  rank->log.name = memory_copy_text(path);
+  rank->log.descriptor = open(path, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
+  return rank->log.descriptor >= 0 ||
+         problem_set(problem, "cannot write %s: %s", path, strerror(errno));
+}
+
+static int explain(const struct rank *rank, const char *program, struct problem *problem) {
+  int error = errno;
+  const char *hint = error == EMFILE   ? " (each rank takes up to 4 descriptors; see ulimit -Hn)"
+                     : error == EAGAIN ? " (see ulimit -u)"
+                                       : "";
+  problem_set(problem, "cannot start rank %d: %s: %s%s", rank->rank, program, strerror(error), hint);
+  return error == ENOENT ? 127 : error == EACCES || error == ENOEXEC ? 126 : 1;
+}
+
+int rank_start(struct rank *rank, const struct program *program, struct frame *frame, int control,
+               bool piped, struct problem *problem) {
+  rank->rank = (int)frame_number(frame);
+  node.shared->ranks[rank->local_rank].rank = rank->rank;
+  bool shown = frame_number(frame);
+  const char *log = frame_field(frame).data;
+  if (*log && !open_log(rank, log, problem)) {
+    return 1;
+  }
+  piped |= *log || !shown;
+  cpu_set_t cpus[RESOURCES_CPU_LIMIT / CPU_SETSIZE];
+  bool bound = read_cpus(frame_field(frame).data, cpus, sizeof cpus);
+  char **variables = read_list(frame, SIZE_MAX);
+  int pairs[3][2] = {{-1, -1}, {-1, -1}, {-1, -1}}; // link, output, error; ours comes first
+  pid_t pid = -1;
+  if ((!program->is_lua || socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, pairs[0]) == 0) &&
+      (!piped || (pipe2(pairs[1], O_CLOEXEC) == 0 && pipe2(pairs[2], O_CLOEXEC) == 0))) {
+    char marker[80];
+    text_format(marker, sizeof marker, RANK_VARIABLE "=%d,%d,%d", pairs[0][1], control,
+                rank->local_rank);
+    pid = process_start(&(struct process_options){
+        .program = program->is_lua ? PROCESS_SELF : program->arguments[0],
+        .arguments = program->arguments,
+        .changes = {variables, program->variables, (char *[]){program->is_lua ? marker : NULL, NULL}},
+        .standard = {rank->rank == 0 ? STDIN_FILENO : PROCESS_NO_INPUT,
+                     piped ? pairs[1][1] : STDOUT_FILENO, piped ? pairs[2][1] : STDERR_FILENO},
+        .kept = {pairs[0][1], program->is_lua ? control : 0},
+        .group = PROCESS_NEW_GROUP,
+        .death_signal = SIGKILL,
+        .cpus = bound ? cpus : NULL,
+        .cpus_bytes = sizeof cpus});
+  }
+  int status = pid < 0 ? explain(rank, program->arguments[0], problem) : 0;
+  rank->pid = pid < 0 ? 0 : pid;
+  for (int i = 0; i < 3; i++) {
+    if (pairs[i][0] < 0) {
+      continue;
+    }
+    close(pairs[i][1]);
+    if (pid < 0) {
+      close(pairs[i][0]);
+    } else if (i == 0) {
+      link_open(&rank->link, pairs[i][0]);
+    } else {
+      output_open(&rank->outputs[i - 1], pairs[i][0], i, rank->rank, shown,
+                  *log ? &rank->log : NULL);
+    }
+  }
+  free_list(variables);
+  return status;
+}
+
+void rank_signal_group(const struct rank *rank, int number) {
+  // A rank that has moved to another group is not reached through its old one.
+  if (rank->pid && (kill(-rank->pid, number) < 0 || getpgid(rank->pid) != rank->pid)) {
+    kill(rank->pid, number);
+  }
+}

@@ -1,0 +1,112 @@
+-- What the collectives should give, in plain Lua on strings of bytes. It shares no code with them.
+local ffi = require "ffi"
+
+local reference = {}
+
+reference.DTYPES = { "f32", "f64", "f16", "bf16", "i8", "u8", "i32", "u32", "i64", "u64" }
+reference.OPS = { "sum", "prod", "min", "max", "avg" }
+
+-- Inputs repeat after a prime number of elements, so that long ones cost no more to work out.
+local PERIOD = 251
+
+local C_TYPES = {
+  f32 = "float", f64 = "double", f16 = "uint16_t", bf16 = "uint16_t",
+  i8 = "int8_t", u8 = "uint8_t", i32 = "int32_t", u32 = "uint32_t", i64 = "int64_t", u64 = "uint64_t",
+}
+local HALVES = { f16 = { fraction = 10, bias = 15 }, bf16 = { fraction = 7, bias = 127 } }
+
+function reference.size(dtype)
+  return ffi.sizeof(C_TYPES[dtype])
+end
+
+function reference.is_real(dtype)
+  return dtype:find "f" ~= nil
+end
+
+-- The bits of the nearest 16-bit real, with ties to even.
+function reference.to_half(dtype, value)
+  local fraction, bias = HALVES[dtype].fraction, HALVES[dtype].bias
+  local size, infinity = math.abs(value), (2 * bias + 1) * 2 ^ fraction
+  local exponent = size == 0 and 1 - bias or math.max(select(2, math.frexp(size)) - 1, 1 - bias)
+  local steps = size / 2 ^ (exponent - fraction)
+  local rounded = math.floor(steps + 0.5)
+  rounded = rounded - steps == 0.5 and rounded - rounded % 2 or rounded
+  return (1 / value < 0 and 0x8000 or 0) + math.min((exponent + bias - 1) * 2 ^ fraction + rounded, infinity)
+end
+
+function reference.from_half(dtype, bits)
+  local fraction, bias = HALVES[dtype].fraction, HALVES[dtype].bias
+  local field, steps = math.floor(bits % 0x8000 / 2 ^ fraction), bits % 2 ^ fraction
+  local size = (field > 0 and steps + 2 ^ fraction or steps) * 2 ^ (math.max(field, 1) - bias - fraction)
+  return bits >= 0x8000 and -size or size
+end
+
+local function round_to_f32(value)
+  return ffi.new("float[1]", value)[0]
+end
+
+-- Integers fill their whole range, so that sums and products wrap. Reals have both signs and many
+-- digits, so that the order of a sum shows in its bits.
+local function element(dtype, rank, index)
+  local mixed = (index + 1 + rank * 1009ULL) * 0x9e3779b97f4a7c15ULL
+  mixed = bit.bxor(mixed, bit.rshift(mixed, 29)) * 0xbf58476d1ce4e5b9ULL
+  if not reference.is_real(dtype) then
+    return ffi.new(C_TYPES[dtype] .. "[1]", bit.ror(mixed, 24))[0]
+  end
+  local value = tonumber(bit.rshift(mixed, 11)) / 2 ^ 51 - 2
+  if HALVES[dtype] then
+    return reference.from_half(dtype, reference.to_half(dtype, value))
+  end
+  return dtype == "f32" and round_to_f32(value) or value
+end
+
+local function combine(dtype, op, a, b)
+  if op == "min" or op == "max" then
+    return (op == "min") == (b < a) and b or a
+  elseif not reference.is_real(dtype) then
+    return op == "prod" and 1ULL * (0LL + a) * (0LL + b) or 0ULL + (0LL + a) + (0LL + b)
+  end
+  local exact = op == "prod" and a * b or a + b
+  return dtype == "f64" and exact or round_to_f32(exact)
+end
+
+local periods = {}
+
+local function repeated(key, dtype, count, value_at)
+  if not periods[key] then
+    local array = ffi.new(C_TYPES[dtype] .. "[?]", PERIOD)
+    for index = 0, PERIOD - 1 do
+      array[index] = HALVES[dtype] and reference.to_half(dtype, value_at(index)) or value_at(index)
+    end
+    periods[key] = ffi.string(array, ffi.sizeof(array))
+  end
+  return periods[key]:rep(math.floor(count / PERIOD)) .. periods[key]:sub(1, count % PERIOD * reference.size(dtype))
+end
+
+-- The first `count` elements of a world rank's input.
+function reference.input(dtype, rank, count)
+  return repeated(dtype .. " " .. rank, dtype, count, function(index)
+    return element(dtype, rank, index)
+  end)
+end
+
+-- The reduction of the inputs of these world ranks, in their order.
+function reference.reduction(dtype, op, ranks, count)
+  return repeated(dtype .. op .. table.concat(ranks, ","), dtype, count, function(index)
+    local total = element(dtype, ranks[1], index)
+    for i = 2, #ranks do
+      total = combine(dtype, op, total, element(dtype, ranks[i], index))
+    end
+    if op == "avg" then
+      return dtype == "f64" and total / #ranks or round_to_f32(total / #ranks)
+    end
+    return total
+  end)
+end
+
+-- `count` elements of `bytes`, after the first `skip`.
+function reference.slice(dtype, bytes, skip, count)
+  return bytes:sub(skip * reference.size(dtype) + 1, (skip + count) * reference.size(dtype))
+end
+
+return reference

@@ -1,0 +1,186 @@
+-- Driving the real binary. Every run has a deadline, and fails if it leaves a process behind.
+local assert = require "luassert"
+local dist = require "distrun"
+local uv = require "luv"
+
+local helper = {}
+
+helper.binary = uv.exepath()
+helper.build = helper.binary:match "^(.*)/"
+helper.root = uv.cwd()
+
+local DEADLINE = 120
+local runs = 0
+
+function helper.read(path)
+  local file = io.open(path, "rb")
+  local text = file and file:read "*a"
+  return file and file:close() and text
+end
+
+function helper.write(path, text)
+  local file = assert(io.open(path, "wb"))
+  assert(file:write(text))
+  assert(file:close())
+  return path
+end
+
+-- Calls `body` with a fresh folder, which is removed afterwards.
+function helper.in_folder(body)
+  local folder = assert(uv.fs_mkdtemp((os.getenv "TMPDIR" or "/tmp") .. "/distrun-test-XXXXXX"))
+  local ok, problem = pcall(body, folder)
+  dist.run { "rm", "-rf", folder }
+  if not ok then
+    error(problem, 0)
+  end
+end
+
+-- Runs the event loop until `condition` holds. It is also tried every few milliseconds, for
+-- conditions that no event announces.
+function helper.wait_until(condition, what, seconds)
+  local deadline, timer = dist.now() + (seconds or DEADLINE), uv.new_timer()
+  timer:start(5, 5, function() end)
+  while not condition() and dist.now() < deadline do
+    uv.run "once"
+  end
+  timer:close()
+  uv.run "nowait"
+  return condition() or error("gave up waiting for " .. what, 2)
+end
+
+local Process = {}
+Process.__index = Process
+
+-- The living processes that descend from this run, known by a variable that they inherit.
+function Process:descendants()
+  local found, entries = {}, uv.fs_scandir "/proc"
+  for name in uv.fs_scandir_next, entries do
+    local variables = name:find "^%d+$" and helper.read("/proc/" .. name .. "/environ")
+    found[#found + 1] = variables and variables:find(self.mark .. "\0", 1, true) and tonumber(name) or nil
+  end
+  return found
+end
+
+function Process:wait_for(condition, what, seconds)
+  if not pcall(helper.wait_until, condition, what, seconds) then
+    for _, pid in ipairs(self:descendants()) do
+      uv.kill(pid, "sigkill")
+    end
+    error(("gave up waiting for %s\nstdout: %s\nstderr: %s"):format(what, self.stdout, self.stderr), 3)
+  end
+end
+
+-- Waits until standard output has `count` matches of `pattern`.
+function Process:expect(pattern, count)
+  self:wait_for(function()
+    return helper.count(self.stdout, pattern) >= (count or 1)
+  end, pattern)
+  return self
+end
+
+function Process:signal(name)
+  assert(uv.kill(self.pid, name))
+  return self
+end
+
+-- Descendants get `patience` seconds to follow, where distrun was killed and could not wait for them.
+function Process:finish(patience)
+  self:wait_for(function()
+    return self.code
+  end, "the exit")
+  self:wait_for(function()
+    return #self:descendants() == 0
+  end, "the processes that were left behind", patience or 0)
+  self:wait_for(function()
+    return self.open_pipes == 0
+  end, "the end of the output")
+  return self
+end
+
+-- Options: program (distrun), env, cwd, input.
+function helper.start(arguments, options)
+  options = options or {}
+  runs = runs + 1
+  local self = setmetatable({ stdout = "", stderr = "", open_pipes = 2 }, Process)
+  self.mark = ("DISTRUN_TEST_RUN=%d.%d"):format(uv.os_getpid(), runs)
+  local variables = { self.mark }
+  for name, value in pairs(uv.os_environ()) do
+    variables[#variables + 1] = (options.env or {})[name] == nil and name .. "=" .. value or nil
+  end
+  for name, value in pairs(options.env or {}) do
+    variables[#variables + 1] = value and name .. "=" .. value or nil
+  end
+  local pipes, handle = { uv.new_pipe(), uv.new_pipe(), uv.new_pipe() }, nil
+  local spec = { args = arguments, env = variables, cwd = options.cwd, stdio = pipes }
+  handle, self.pid = uv.spawn(options.program or helper.binary, spec, function(code, signal)
+    self.code, self.ended = signal > 0 and 128 + signal or code, dist.now()
+    handle:close()
+  end)
+  assert(handle, self.pid)
+  pipes[1]:write(options.input or "", function()
+    pipes[1]:close()
+  end)
+  for index, name in pairs { [2] = "stdout", [3] = "stderr" } do
+    pipes[index]:read_start(function(_, data)
+      self[name] = self[name] .. (data or "")
+      if not data then
+        self.open_pipes = self.open_pipes - 1
+        pipes[index]:close()
+      end
+    end)
+  end
+  return self
+end
+
+function helper.run(arguments, options)
+  return helper.start(arguments, options):finish()
+end
+
+-- Starts `code` on `count` ranks, or alone for nil. Further arguments are options of distrun.
+function helper.start_code(count, code, ...)
+  local arguments = count and { "-n", tostring(count), ... } or { ... }
+  table.insert(arguments, "-e")
+  table.insert(arguments, code)
+  return helper.start(arguments)
+end
+
+function helper.run_code(...)
+  return helper.start_code(...):finish()
+end
+
+-- Runs a shell command in which $0 is distrun.
+function helper.shell(command, options)
+  return helper.run({ "-c", command, helper.binary }, setmetatable({ program = "bash" }, { __index = options }))
+end
+
+-- Runs a function on fresh ranks, and gives their results.
+function helper.on_ranks(count, body, options)
+  options = options or {}
+  options.nprocs, options.timeout = count, options.timeout or DEADLINE
+  options.env = options.env or {} -- so that a single rank is a process too
+  return dist.spawn(body, options)
+end
+
+function helper.count(text, pattern)
+  return select(2, text:gsub(pattern, ""))
+end
+
+function helper.sorted_lines(text)
+  local lines = {}
+  for line in text:gmatch "[^\n]+" do
+    lines[#lines + 1] = line
+  end
+  table.sort(lines)
+  return lines
+end
+
+-- Asserts a run's status, and that its standard error has each of these texts.
+function helper.expect(run, code, ...)
+  assert.equal(code, run.code, run.stderr)
+  for _, text in ipairs { ... } do
+    assert.matches(text, run.stderr, 1, true)
+  end
+  return run
+end
+
+return helper
