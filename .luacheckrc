@@ -1,4 +1,4 @@
 std = "luajit"
 max_line_length = 120
 files["tests/spec"] = { std = "+busted" }
-files["lua/meta"] = { unused_args = false }
+files["lua/meta"] = { max_line_length = false }

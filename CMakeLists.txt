@@ -32,6 +32,10 @@ elseif(CMAKE_BUILD_TYPE STREQUAL "Release")
   # A small collective crosses several files, and its whole cost is in the calls between them.
   include(CheckIPOSupported)
   check_ipo_supported(RESULT CMAKE_INTERPROCEDURAL_OPTIMIZATION)
+  if(CMAKE_C_COMPILER_ID STREQUAL "GNU" AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+    # GCC clears a small struct with `rep stos`, which takes tens of nanoseconds to start.
+    add_compile_options(-mstringop-strategy=libcall)
+  endif()
 endif()
 
 set(kernels src/core/kernels/kernels.c src/core/kernels/portable.c)

@@ -7,12 +7,7 @@
 #include <string.h>
 
 #define BATCHES 7
-
-static void fill(float *data, int count, float value) {
-  for (int i = 0; i < count; i++) {
-    data[i] = value;
-  }
-}
+#define BYTE 0x3f
 
 // The best batch's seconds for each call, taking the slowest rank's time in each batch.
 static double measure(float *input, float *output, int count, bool rewrites) {
@@ -23,7 +18,7 @@ static double measure(float *input, float *output, int count, bool rewrites) {
     double start = MPI_Wtime();
     for (int call = 0; call < calls; call++) {
       if (rewrites) {
-        fill(input, count, 1);
+        memset(input, BYTE, (size_t)count * sizeof *input);
       }
       MPI_Allreduce(input == output ? MPI_IN_PLACE : input, output, count, MPI_FLOAT, MPI_SUM,
                     MPI_COMM_WORLD);
@@ -49,9 +44,10 @@ int main(int argc, char **argv) {
       return MPI_Abort(MPI_COMM_WORLD, 1);
     }
     float *output = strcmp(argv[1], "in-place") == 0 ? input : input + (bytes + 63) / 64 * 16;
-    fill(input, count, 1);
+    memset(input, BYTE, bytes);
+    float sum = (float)size * input[0];
     double seconds = measure(input, output, count, strcmp(argv[1], "reused") != 0);
-    if (output[count - 1] != (float)size) {
+    if (output[count - 1] != sum) {
       MPI_Abort(MPI_COMM_WORLD, 1);
     }
     if (rank == 0) {

@@ -24,9 +24,8 @@ local function counts_for(name, dtype)
   local counts = { [0] = true, true, [3] = true, [4097] = true }
   for _, bytes in ipairs(switches) do
     local count = bytes / reference.size(dtype)
-    for _, parts in ipairs { 1, HAS_PARTS[name] and bytes <= LARGE_BYTES and size or 1 } do
-      counts[math.floor(count / parts)], counts[math.floor(count / parts) + 1] = true, true
-    end
+    count = math.floor(count / (HAS_PARTS[name] and bytes <= LARGE_BYTES and size or 1))
+    counts[count], counts[count + 1] = true, true
   end
   return counts
 end

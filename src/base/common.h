@@ -10,6 +10,10 @@
 #define MIB ((size_t)1 << 20)
 #define GIB ((size_t)1 << 30)
 #define CACHE_LINE ((size_t)64)
+// A small collective is a long chain of short functions, so those at its top inline all that they
+// call, except what is marked as rare.
+#define HOT __attribute__((flatten))
+#define RARE __attribute__((noinline, cold))
 #define PRINTF_LIKE(format_at) __attribute__((format(printf, format_at, (format_at) + 1)))
 
 static inline size_t size_min(size_t a, size_t b) { return a < b ? a : b; }

@@ -7,7 +7,7 @@
 
 #include "host/modules.h"
 
-void bind_push_function(lua_State *L, const char *module, const char *name) {
+RARE void bind_push_function(lua_State *L, const char *module, const char *name) {
   // Test runners unload modules and scripts replace `require`, so both are kept where they cannot.
   lua_getfield(L, LUA_REGISTRYINDEX, module);
   if (lua_isnil(L, -1)) {
@@ -28,7 +28,7 @@ bool bind_is_our_chunk(const char *source) {
   return strncmp(source, MODULES_CHUNK_PREFIX, strlen(MODULES_CHUNK_PREFIX)) == 0;
 }
 
-void bind_locate(lua_State *L, char *location, size_t capacity) {
+RARE void bind_locate(lua_State *L, char *location, size_t capacity) {
   lua_Debug frame;
   location[0] = '\0';
   for (int level = 1; lua_getstack(L, level, &frame) && lua_getinfo(L, "Sl", &frame); level++) {
@@ -42,7 +42,7 @@ void bind_locate(lua_State *L, char *location, size_t capacity) {
   }
 }
 
-_Noreturn void bind_raise(lua_State *L, const char *format, ...) {
+RARE _Noreturn void bind_raise(lua_State *L, const char *format, ...) {
   char location[256];
   char message[1024];
   bind_locate(L, location, sizeof location);
@@ -55,7 +55,7 @@ _Noreturn void bind_raise(lua_State *L, const char *format, ...) {
   abort();
 }
 
-const char *bind_describe(lua_State *L, int index) {
+RARE const char *bind_describe(lua_State *L, int index) {
   if (lua_isnone(L, index)) {
     return "nothing";
   }

@@ -46,10 +46,8 @@ void *bind_new(lua_State *L, enum bind_tag tag, size_t bytes, int metatable);
 
 static inline void *bind_test(lua_State *L, int index, enum bind_tag tag, size_t bytes) {
   enum bind_tag *found = lua_touserdata(L, index);
-  return found && lua_type(L, index) == LUA_TUSERDATA && lua_objlen(L, index) == bytes &&
-                 *found == tag
-             ? found
-             : NULL;
+  // The length of a light userdata is 0.
+  return found && lua_objlen(L, index) == bytes && *found == tag ? found : NULL;
 }
 
 // A number or a 64-bit integer cdata.

@@ -128,11 +128,14 @@ static void separate(const struct invocation *call, struct request *request,
 
 static void prepare_barrier(struct invocation *call, struct request *request) {}
 
-static void prepare_reduce(struct invocation *call, struct request *request) {
+HOT static void prepare_reduce(struct invocation *call, struct request *request) {
   struct work *work = call->work;
   bool receives = request->call.name == CALL_ALL_REDUCE || read_root(call, request);
-  struct tensor *input = &work->scalar;
-  if (lua_type(call->L, call->first) == LUA_TNUMBER) {
+  struct tensor *input = bind_test_tensor(call->L, call->first);
+  if (input && input->storage) {
+    describe_data(request, input);
+  } else if (lua_type(call->L, call->first) == LUA_TNUMBER) {
+    input = &work->scalar;
     if (call->options.at[OPTION_OUT]) {
       bind_raise(call->L, "%s: a number is reduced to a number, so out cannot be used", call->name);
     }
@@ -142,7 +145,7 @@ static void prepare_reduce(struct invocation *call, struct request *request) {
                 &work->number);
     describe_data(request, input);
   } else {
-    input = read_data(call, request, call->first);
+    bind_refuse_tensor(call->L, call->first, call->name, "the data");
   }
   read_op(call, request);
   request->input = input;
@@ -309,8 +312,8 @@ static inline int invoke(lua_State *L, bool is_method) {
   return work_run(L, call.work);
 }
 
-static int invoke_on_group(lua_State *L) { return invoke(L, true); }
-static int invoke_on_world(lua_State *L) { return invoke(L, false); }
+HOT static int invoke_on_group(lua_State *L) { return invoke(L, true); }
+HOT static int invoke_on_world(lua_State *L) { return invoke(L, false); }
 
 static void bind_all(lua_State *L, const char *section, lua_CFunction function) {
   bind_push_section(L, section);

@@ -5,26 +5,31 @@
 
 #include "base/clock.h"
 
-static const char *keys[OPTION_COUNT];
-static const char *ops[OP_COUNT];
+static const char *const key_names[OPTION_COUNT] = {
+#define X(NAME, name) #name,
+    OPTIONS(X)
+#undef X
+};
+static const void *keys[OPTION_COUNT];
+static const void *ops[OP_COUNT];
 
-static const char *intern(lua_State *L, const char *name) {
+static const void *intern(lua_State *L, const char *name) {
   lua_pushstring(L, name);
-  const char *interned = lua_tostring(L, -1);
+  const void *interned = lua_topointer(L, -1);
   luaL_ref(L, LUA_REGISTRYINDEX);
   return interned;
 }
 
 void bind_open_options(lua_State *L) {
-#define X(NAME, name) keys[OPTION_##NAME] = intern(L, #name);
-  OPTIONS(X)
-#undef X
+  for (int option = 0; option < OPTION_COUNT; option++) {
+    keys[option] = intern(L, key_names[option]);
+  }
   for (int op = 0; op < OP_COUNT; op++) {
     ops[op] = intern(L, op_names[op]);
   }
 }
 
-static _Noreturn void raise_unknown(lua_State *L, int index, const char *call, const char *what,
+RARE static _Noreturn void raise_unknown(lua_State *L, int index, const char *call, const char *what,
                                     const char *const *names, int count, unsigned allowed) {
   bind_push_function(L, "distrun.util.check", "unknown");
   lua_pushstring(L, what);
@@ -59,13 +64,13 @@ void options_read(lua_State *L, int index, unsigned allowed, const char *call,
   }
   lua_pushnil(L);
   while (lua_next(L, index)) {
-    const void *key = lua_type(L, -2) == LUA_TSTRING ? lua_tostring(L, -2) : NULL;
+    const void *key = lua_topointer(L, -2);
     int option = 0;
     while (option < OPTION_COUNT && keys[option] != key) {
       option++;
     }
     if (!(allowed >> option & 1)) {
-      raise_unknown(L, top + 1, call, "option", keys, OPTION_COUNT, allowed);
+      raise_unknown(L, top + 1, call, "option", key_names, OPTION_COUNT, allowed);
     }
     lua_insert(L, -2);
     options->at[option] = ++top;
@@ -73,7 +78,7 @@ void options_read(lua_State *L, int index, unsigned allowed, const char *call,
 }
 
 enum op options_op(lua_State *L, int index, const char *call) {
-  const char *name = lua_type(L, index) == LUA_TSTRING ? lua_tostring(L, index) : NULL;
+  const void *name = lua_topointer(L, index);
   for (int op = 0; op < OP_COUNT; op++) {
     if (ops[op] == name) {
       return (enum op)op;

@@ -11,14 +11,14 @@ static int metatable;
 static const struct device *own_device;
 static size_t least_live_bytes; // since the last collection
 
-_Noreturn void bind_refuse_tensor(lua_State *L, int index, const char *call, const char *what) {
+RARE _Noreturn void bind_refuse_tensor(lua_State *L, int index, const char *call, const char *what) {
   if (bind_test_tensor(L, index)) {
     bind_raise(L, "%s: %s has been freed", call, what);
   }
   bind_raise(L, "%s: expected a tensor as %s, not %s", call, what, bind_describe(L, index));
 }
 
-static void collect(lua_State *L) {
+RARE static void collect(lua_State *L) {
   work_forget_finished(L);
   lua_gc(L, LUA_GCCOLLECT, 0);
   least_live_bytes = tensor_live_bytes();

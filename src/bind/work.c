@@ -121,7 +121,7 @@ struct attendance {
   bool published, raised;
 };
 
-static bool attend(void *context) {
+RARE static bool attend(void *context) {
   struct attendance *attendance = context;
   if (!attendance->published) {
     attendance->published = true;
@@ -150,7 +150,7 @@ static bool wait_for(lua_State *L, struct work *work) {
 }
 
 // Pushes the error value for a failed request, which distrun.failure words from the facts.
-static void push_failure(lua_State *L, const struct work *work, const struct request *request) {
+RARE static void push_failure(lua_State *L, const struct work *work, const struct request *request) {
   const struct failure *failure = request->failure;
   const struct group *group = work->group;
   publish_place(L, work, request);
@@ -239,7 +239,7 @@ static void settle(lua_State *L, int index) {
   lua_settop(L, top);
 }
 
-void work_forget_finished(lua_State *L) {
+RARE void work_forget_finished(lua_State *L) {
   lua_rawgeti(L, LUA_REGISTRYINDEX, pending);
   int table = lua_gettop(L);
   for (lua_pushnil(L); lua_next(L, table); lua_pop(L, 1)) {

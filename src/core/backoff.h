@@ -4,7 +4,7 @@
 #include <sched.h>
 
 #include "base/clock.h"
-#include "core/node.h"
+#include "core/gate.h"
 
 #define BACKOFF_SPIN (20 * CLOCK_MICROSECOND)
 // Waking a sleeper costs tens of microseconds, which stops mattering after about this long.
@@ -29,12 +29,16 @@ static inline void backoff_relax(void) {
 }
 
 // Lets a moment pass. False when it is time to sleep. `no_yields_until` is the thread's memory of
-// slow yields; CLOCK_NEVER forbids yielding.
-static inline bool backoff_pause(struct backoff *backoff, uint64_t *no_yields_until) {
+// slow yields; CLOCK_NEVER forbids yielding. If the wait is for one `gate` alone, the spin watches
+// just the line that is awaited, and so sees it sooner.
+static inline bool backoff_pause(struct backoff *backoff, const struct gate *gate,
+                                 uint64_t *no_yields_until) {
   bool spins = !node.shared->crowded;
-  if (spins && ++backoff->polls % 32 != 0) {
+  while (spins && ++backoff->polls % 64 != 0) {
     backoff_relax();
-    return true;
+    if (!gate || !gate->waiting || gate_area_reached(gate->area, gate->arrived, gate->stamp)) {
+      return true;
+    }
   }
   uint64_t now = clock_now();
   backoff->since = backoff->since ? backoff->since : now;

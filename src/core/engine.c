@@ -96,7 +96,7 @@ static uint64_t watch_all(struct request *awaited) {
 }
 
 // Sleeps until something may have changed, unless something has. Returns whether anything moved.
-static bool rest(struct request *awaited, struct request *direct) {
+RARE static bool rest(struct request *awaited, struct request *direct) {
   uint32_t ticket = node_take_ticket();
   uint64_t again = watch_all(awaited);
   if (advance(direct) || (awaited && atomic_load(&awaited->done))) {
@@ -128,7 +128,7 @@ static void *drive_in_background(void *unused) {
       }
       pthread_mutex_unlock(&inbox_lock);
     }
-    if (advance(NULL) || (!backoff_pause(&backoff, &never_yield) && rest(NULL, NULL))) {
+    if (advance(NULL) || (!backoff_pause(&backoff, NULL, &never_yield) && rest(NULL, NULL))) {
       deadlock_note_moving();
       backoff = (struct backoff){0};
     }
@@ -136,7 +136,7 @@ static void *drive_in_background(void *unused) {
   return NULL;
 }
 
-bool engine_start_background(struct problem *problem) {
+RARE bool engine_start_background(struct problem *problem) {
   if (background_started) {
     return true;
   }
@@ -188,7 +188,7 @@ void engine_wait(struct request *request, engine_attend *attend, void *context) 
   atomic_store_explicit(&script_drives, !direct, memory_order_relaxed);
   for (struct backoff backoff = {0}; !atomic_load_explicit(&request->done, memory_order_acquire);) {
     bool moved = advance(direct);
-    if (!moved && !backoff_pause(&backoff, &no_yields_until)) {
+    if (!moved && !backoff_pause(&backoff, direct ? &direct->lane->gate : NULL, &no_yields_until)) {
       if (attend(context)) {
         moved = rest(request, direct);
       } else {
@@ -225,7 +225,7 @@ static void cancel_in_lane(struct lane *lane, const struct request *last, const 
   pthread_mutex_unlock(&driving);
 }
 
-void engine_cancel(struct request *request, const char *reason) {
+RARE void engine_cancel(struct request *request, const char *reason) {
   if (atomic_load(&request->done)) { // its lane may be gone
     return;
   }

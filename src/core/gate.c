@@ -13,7 +13,7 @@ static void wake_members(const struct gate *gate) {
   }
 }
 
-bool gate_attach(struct gate *gate) {
+RARE bool gate_attach(struct gate *gate) {
   if (!gate_area_try_lock()) {
     return false;
   }
@@ -118,7 +118,7 @@ static void blame_minority(const struct gate *gate, struct failure *failure) {
   }
 }
 
-static void fail_with_mismatch(struct gate *gate) {
+RARE static void fail_with_mismatch(struct gate *gate) {
   struct failure *failure = gate_new_failure(gate, FAILURE_MISMATCH);
   failure->has_calls = true;
   for (int member = 0; member < gate->size; member++) {
@@ -134,11 +134,22 @@ static inline bool failure_applies(const struct gate *gate) {
   return failed_at != 0 && failed_at <= gate->sequence;
 }
 
+static inline void prefetch_to_write(const void *line) {
+#if defined(__x86_64__) // the builtin needs a newer baseline for this; older CPUs ignore it
+  __asm__("prefetchw %0" : : "m"(*(const char *)line));
+#else
+  __builtin_prefetch(line, 1);
+#endif
+}
+
 bool gate_poll(struct gate *gate) {
   if (!all_arrived(gate)) {
     return false;
   }
   gate->waiting = false;
+  // Nobody reads our other line any more. Taking it back now hides that miss behind the work that
+  // comes before our next publication.
+  prefetch_to_write(&gate->slots[gate->member].lines[~gate->stamp & 1]);
   // A member that gave up may have changed its tensor while we read it, but it posted first.
   if (failure_applies(gate) && gate_has_failed(gate)) {
     return false;
@@ -169,14 +180,14 @@ static struct failure *read_posted_failure(const struct gate *gate) {
   return failure_copy(gate_area_failure(gate->area));
 }
 
-bool gate_has_failed(struct gate *gate) {
+RARE bool gate_has_failed(struct gate *gate) {
   if (!gate->failure && gate->area && failure_applies(gate)) {
     gate->failure = read_posted_failure(gate);
   }
   return gate->failure != NULL;
 }
 
-void gate_fail(struct gate *gate, struct failure *failure) {
+RARE void gate_fail(struct gate *gate, struct failure *failure) {
   if (!gate->failure && gate->area && gate_area_fail(gate->area, failure)) {
     gate->failure = failure;
     wake_members(gate);
@@ -187,7 +198,7 @@ void gate_fail(struct gate *gate, struct failure *failure) {
   }
 }
 
-void gate_fail_here(struct gate *gate, enum failure_kind kind, const char *detail) {
+RARE void gate_fail_here(struct gate *gate, enum failure_kind kind, const char *detail) {
   struct failure *failure = gate_new_failure(gate, kind);
   failure_blame(failure, node.self->rank);
   problem_set(&failure->detail, "%s", detail);

@@ -133,7 +133,7 @@ void node_sleep(uint32_t ticket, uint64_t deadline) {
   (void)syscall(SYS_futex, &own_bell()->rings, FUTEX_WAIT_BITSET, ticket, &until, NULL, own_bit());
 }
 
-void node_ring(struct bell *bell, uint32_t ranks) {
+RARE void node_ring(struct bell *bell, uint32_t ranks) {
   atomic_fetch_and(&bell->sleepers, ~ranks);
   atomic_fetch_add(&bell->rings, 1);
   (void)syscall(SYS_futex, &bell->rings, FUTEX_WAKE_BITSET, INT_MAX, NULL, NULL, ranks);

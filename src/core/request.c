@@ -86,7 +86,7 @@ static void free_plans(struct request *request) {
 }
 
 // A failure sticks to a group's collectives. On a channel it costs only the send that it hit.
-static enum progress fail(struct request *request) {
+RARE static enum progress fail(struct request *request) {
   struct lane *lane = request->lane;
   if (request->stage >= STAGE_TERMS) {
     backend_in_use(request)->cancel(&request->transfer);
@@ -120,14 +120,15 @@ static enum progress step(struct request *request) {
   if (gate->failure) {
     return fail(request);
   }
-  if (request->stage == STAGE_ATTACHING) {
+  bool starts = request->stage == STAGE_ATTACHING;
+  if (starts) {
     if (!gate->area && !gate_attach(gate)) {
       return gate->failure ? PROGRESS_SOME : PROGRESS_NONE;
     }
     start(request);
-    return PROGRESS_SOME;
   }
   enum progress progress = backend_in_use(request)->poll(gate, &request->transfer);
+  progress = progress == PROGRESS_NONE && starts ? PROGRESS_SOME : progress;
   if (progress != PROGRESS_DONE) {
     return gate->failure ? PROGRESS_SOME : progress;
   }

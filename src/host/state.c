@@ -11,6 +11,8 @@
 #include "host/interrupt.h"
 #include "host/modules.h"
 
+#define FIRST_COLLECTION_KIB 1024
+
 int luaopen_luv(lua_State *L);
 
 struct entry {
@@ -55,6 +57,10 @@ static int add_traceback(lua_State *L) {
 
 static int enter(lua_State *L) {
   struct entry *entry = lua_touserdata(L, 1);
+  // Start-up makes little garbage, so the first collection is put off until there may be some.
+  lua_gc(L, LUA_GCSETPAUSE, FIRST_COLLECTION_KIB * 100 / lua_gc(L, LUA_GCCOUNT, 0));
+  lua_gc(L, LUA_GCRESTART, -1);
+  lua_gc(L, LUA_GCSETPAUSE, 200);
   luaL_openlibs(L);
   preload_modules(L);
   lua_pushcfunction(L, add_traceback);

@@ -21,7 +21,7 @@ local function tensor_of(case, bytes)
 end
 
 local function junk(case, count)
-  return ("\165"):rep(count * reference.size(case.dtype))
+  return reference.tile("\165", count * reference.size(case.dtype))
 end
 
 local function input_of(case, member, count)

@@ -1,6 +1,8 @@
 -- What the collectives should give, in plain Lua on strings of bytes. It shares no code with them.
 local ffi = require "ffi"
 
+ffi.cdef "void *malloc(size_t); void free(void *);"
+
 local reference = {}
 
 reference.DTYPES = { "f32", "f64", "f16", "bf16", "i8", "u8", "i32", "u32", "i64", "u64" }
@@ -72,6 +74,19 @@ end
 
 local periods = {}
 
+-- `pattern` over and over. string.rep copies byte by byte, which would take most of the suite's time.
+function reference.tile(pattern, bytes)
+  local memory, filled = ffi.C.malloc(bytes + #pattern), #pattern
+  ffi.copy(memory, pattern, filled)
+  while filled < bytes do
+    ffi.copy(ffi.cast("char *", memory) + filled, memory, math.min(filled, bytes - filled))
+    filled = 2 * filled
+  end
+  local tiled = ffi.string(memory, bytes)
+  ffi.C.free(memory)
+  return tiled
+end
+
 local function repeated(key, dtype, count, value_at)
   if not periods[key] then
     local array = ffi.new(C_TYPES[dtype] .. "[?]", PERIOD)
@@ -80,7 +95,7 @@ local function repeated(key, dtype, count, value_at)
     end
     periods[key] = ffi.string(array, ffi.sizeof(array))
   end
-  return periods[key]:rep(math.floor(count / PERIOD)) .. periods[key]:sub(1, count % PERIOD * reference.size(dtype))
+  return reference.tile(periods[key], count * reference.size(dtype))
 end
 
 -- The first `count` elements of a world rank's input.

@@ -1,11 +1,11 @@
 -- Assertions about errors, light enough to load on every rank.
 local raises = {}
 
--- The call must raise a string that has `text` and blames a line of a spec.
+-- The call must raise a string that has `text` and blames the caller: this file, or the spec.
 function raises.misuse(text, body, ...)
   local ok, problem = pcall(body, ...)
   assert(not ok, "no error, where one should say: " .. text)
-  local fits = type(problem) == "string" and problem:find(text, 1, true) and problem:find "^[^:]*_spec%.lua:%d+: "
+  local fits = type(problem) == "string" and problem:find(text, 1, true) and problem:find "^[^:]*tests/[%w_/]+%.lua:%d+: "
   if not fits then
     error(("expected a misuse that says %q, got: %s"):format(text, tostring(problem)), 2)
   end

@@ -99,14 +99,19 @@ end
 ---@return string? refusal
 function parser.parse(arguments)
   local command, ours, rest = split(arguments)
-  if #ours == 0 then -- argparse is a good part of a lone script's start-up
+  -- argparse would be a good part of the start-up, so the two commonest lines do without it.
+  if #ours == 0 then
     return { command = command, options = {}, flags = {}, rest = rest }
   end
-  local parsed, flags = build(command):pparse(ours)
-  if not parsed then
-    return nil, (flags:gsub("\n", "; "):gsub("; D", "; d"))
+  local flags = { nproc = #ours == 1 and ours[1]:match "^%-%-nproc=(.*)" or nil }
+  if not flags.nproc then
+    local parsed
+    parsed, flags = build(command):pparse(ours)
+    if not parsed then
+      return nil, (flags:gsub("\n", "; "):gsub("; D", "; d"))
+    end
+    flags.env = flags.env[1] and flags.env or nil
   end
-  flags.env = flags.env[1] and flags.env or nil
   local given, refusal = require("distrun.launch.options").parse(flags, function(option)
     return option.short or flag_of(option)
   end)

@@ -6,6 +6,8 @@ local runtime = require "distrun.runtime"
 
 local pack = {}
 
+local BY_NAME = { table = true, ["function"] = true, userdata = true }
+
 -- The opcode that reads a global, learned from an example since LuaJIT does not export it.
 local READ_GLOBAL = jit_util.funcbc(assert(loadstring "return example"), 1) % 256
 
@@ -56,7 +58,10 @@ local function index_modules()
         names[value] = names[value] or { "module", module, key }
       end
     end
-    if type(exports) == "table" or type(exports) == "function" or type(exports) == "userdata" then
+    -- A package often gives the table of one of its parts, once it has completed it. The package's
+    -- own name comes first, and is the one to require.
+    local is_named = names[exports] and not names[exports][3]
+    if BY_NAME[type(exports)] and not is_named then
       names[exports] = { "module", module }
     end
   end

@@ -10,7 +10,7 @@
 
 // Above this, reading a tensor where it lies pays for the closing synchronisation. In place it would
 // take two more, so there the whole buffer is used.
-#define COPY_BYTES ((size_t)256)
+#define COPY_BYTES KIB
 
 size_t offer_copy_limit(size_t buffer_bytes, bool in_place) {
   size_t limit = in_place || node.shared->crowded ? buffer_bytes : size_min(buffer_bytes, COPY_BYTES);
@@ -76,7 +76,7 @@ static bool ends_soon(struct gate *gate, int member) {
   return false;
 }
 
-static void fail_to_map(struct gate *gate, int member, const struct problem *problem) {
+RARE static void fail_to_map(struct gate *gate, int member, const struct problem *problem) {
   if (errno == ENOMEM || !ends_soon(gate, member)) {
     gate_fail_here(gate, FAILURE_BACKEND, problem->text);
     return;

@@ -178,7 +178,7 @@ static void publish(struct gate *gate, struct transfer *transfer, const struct c
   offer_publish(&state->offer, gate, in_place, call);
 }
 
-static void shm_start(struct gate *gate, struct transfer *transfer) {
+HOT static void shm_start(struct gate *gate, struct transfer *transfer) {
   struct state *state = state_of(transfer);
   state->phase = PHASE_INPUTS;
   state->slice_bytes = 0;
@@ -216,7 +216,7 @@ static bool publish_next(struct gate *gate, struct transfer *transfer) {
   return true;
 }
 
-static enum progress shm_poll(struct gate *gate, struct transfer *transfer) {
+HOT static enum progress shm_poll(struct gate *gate, struct transfer *transfer) {
   struct state *state = state_of(transfer);
   enum progress progress = PROGRESS_NONE;
   while (!gate->failure && gate_poll(gate)) {

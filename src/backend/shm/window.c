@@ -22,7 +22,7 @@ static struct window {
 static int opened[NODE_RANK_LIMIT]; // local ranks, the oldest first
 static int opened_count;
 
-static void *map_heap(const struct node_rank *owner, size_t bytes) {
+RARE static void *map_heap(const struct node_rank *owner, size_t bytes) {
   char path[64];
   text_format(path, sizeof path, "/proc/%d/fd/%d", owner->pid, owner->heap_descriptor);
   int descriptor = open(path, O_RDONLY | O_CLOEXEC);
@@ -61,7 +61,7 @@ const char *window_open(int local_rank, uint64_t end, struct problem *problem) {
   return data;
 }
 
-static void close_window(int index) {
+RARE static void close_window(int index) {
   struct window *window = &windows[opened[index]];
   munmap(window->data, window->bytes);
   *window = (struct window){0};

@@ -27,7 +27,7 @@ static size_t file_bytes;
 
 int segment_descriptor(void) { return descriptor; }
 
-static void destroy(struct segment *segment) {
+RARE static void destroy(struct segment *segment) {
   munmap(segment->data, segment->bytes);
   (void)fallocate(descriptor, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)segment->offset,
                   (off_t)segment->bytes);
@@ -93,7 +93,7 @@ static bool commit_pages(const struct segment *segment, struct problem *problem)
   return true;
 }
 
-static struct segment *create(size_t bytes, bool commit, struct problem *problem) {
+RARE static struct segment *create(size_t bytes, bool commit, struct problem *problem) {
   // The first gap that fits keeps the file, and so the peers' windows on it, short.
   uint64_t offset = 0;
   struct segment *after = TAILQ_FIRST(&mapped);

@@ -1,0 +1,68 @@
+---@meta distrun.native
+-- The native module, which src/bind/ implements.
+
+---@alias distrun.SignalAction "default"|"ignore"|"exit"|"waits"|"always"
+
+---@class distrun.Link
+---@field send fun(self: distrun.Link, kind: string, fields: any[]): boolean
+---@field receive fun(self: distrun.Link, deadline: number?): string?, any
+---@field close fun(self: distrun.Link)
+
+---@class distrun.Native
+---@field version string
+---@field node_rank_limit integer
+---@field signals table<string, integer> by name, without SIG
+---@field constructors distrun.Constructors
+---@field tensor_methods table<string, function>
+---@field tensor_metatable table
+---@field group_methods table<string, function>
+---@field group_metatable table
+---@field world_functions table<string, function>
+---@field pending_work table<distrun.Work, integer> each with its place in the order of issue
+---@field json_null lightuserdata
+---@field json_object table the metatable that marks an object
+---
+---@field locate fun(): string
+---@field is_tensor fun(value: any): is_tensor: boolean, alive: boolean
+---@field tensor_field fun(tensor: distrun.Tensor, key: any): any
+---@field seed fun(seed: number|ffi.cdata*)
+---
+---@field new_group fun(identity: string, name: string, ranks: integer[], backend: string): distrun.Group
+---@field free_group fun(group: distrun.Group)
+---@field group_name fun(value: any): name: string, alive: boolean
+---@field cancel_work fun(group: distrun.Group, reason: string)
+---@field renew_group fun(group: distrun.Group)
+---@field arrived_ranks fun(group: distrun.Group): integer[]
+---@field exchange fun(group: distrun.Group, call: string, bytes: string?, target: integer, ...: any): string[]
+---@field placement fun(): rank: integer, size: integer, local_rank: integer, local_size: integer
+---@field set_timeout fun(seconds: number)
+---@field set_restricted fun(restricted: boolean)
+---@field set_in_guard fun(inside: boolean)
+---
+---@field open_link fun(descriptor: integer): distrun.Link
+---@field start_supervisor fun(): link: distrun.Link?, pid_or_reason: integer|string
+---@field wait_for_child fun(pid: integer): integer
+---@field run fun(arguments: string[], changes: string[], timeout: number?): integer?, string, any
+---@field set_signal fun(number: integer, action: distrun.SignalAction)
+---@field take_signal fun(): integer?
+---@field raise_signal fun(number: integer)
+---
+---@field now fun(): number
+---@field sleep fun(seconds: number)
+---@field hostname fun(): string
+---@field is_terminal fun(descriptor: integer): boolean
+---@field real_path fun(path: string): string?
+---@field set_variable fun(name: string, value: string): boolean
+---@field random_id fun(): string
+---@field probe_port fun(port: integer): port: integer?, reason: string?
+---@field allowed_cpus fun(): integer[]
+---@field usable_cores fun(): integer
+---@field kernel_sets fun(): current: string, supported: string[]
+---@field list_devices fun(kind: string): devices: distrun.DeviceInfo[]?, reason: string?
+---@field probe_backend fun(name: string): available: boolean?, version_or_reason: string?
+---@field backend_switches fun(name: string, size: integer): integer[]
+---@field json_encode fun(value: any, indent: integer): string
+---@field json_decode fun(text: string): any
+local native = {}
+
+return native

@@ -1,0 +1,47 @@
+---@meta
+-- Tensors, which src/bind/ implements.
+
+---@alias distrun.Shape integer|integer[]
+---@alias distrun.Element number|ffi.cdata* cdata for a 64-bit integer beyond 2^53
+
+---@class distrun.TensorOptions
+---@field dtype? string f32 unless given
+---@field device? string this rank's unless given
+
+---@class distrun.Tensor
+---@field shape integer[]
+---@field dtype string
+---@field device string
+---@field numel fun(self: distrun.Tensor): integer
+---@field nbytes fun(self: distrun.Tensor): integer
+---@field get fun(self: distrun.Tensor, ...: integer): distrun.Element
+---@field set fun(self: distrun.Tensor, ...: distrun.Element): distrun.Tensor
+---@field item fun(self: distrun.Tensor): distrun.Element
+---@field tolist fun(self: distrun.Tensor): any
+---@field bytes fun(self: distrun.Tensor): string
+---@field fill fun(self: distrun.Tensor, value: distrun.Element): distrun.Tensor
+---@field add fun(self: distrun.Tensor, other: distrun.Tensor|distrun.Element): distrun.Tensor
+---@field mul fun(self: distrun.Tensor, other: distrun.Tensor|distrun.Element): distrun.Tensor
+---@field copy fun(self: distrun.Tensor, source: distrun.Tensor): distrun.Tensor
+---@field clone fun(self: distrun.Tensor): distrun.Tensor
+---@field to fun(self: distrun.Tensor, device_or_dtype: string): distrun.Tensor
+---@field view fun(self: distrun.Tensor, shape: distrun.Shape): distrun.Tensor
+---@field narrow fun(self: distrun.Tensor, first: integer, count: integer): distrun.Tensor
+---@field sum fun(self: distrun.Tensor): distrun.Element
+---@field min fun(self: distrun.Tensor): distrun.Element
+---@field max fun(self: distrun.Tensor): distrun.Element
+---@field equal fun(self: distrun.Tensor, other: distrun.Tensor): boolean
+---@field allclose fun(self: distrun.Tensor, other: distrun.Tensor, options?: {rtol: number?, atol: number?}): boolean
+---@field ptr fun(self: distrun.Tensor): ffi.cdata*
+---@field free fun(self: distrun.Tensor)
+
+---@class distrun.Constructors
+---@field tensor fun(data: table|distrun.Element, options?: distrun.TensorOptions): distrun.Tensor
+---@field empty fun(shape: distrun.Shape, options?: distrun.TensorOptions): distrun.Tensor
+---@field zeros fun(shape: distrun.Shape, options?: distrun.TensorOptions): distrun.Tensor
+---@field ones fun(shape: distrun.Shape, options?: distrun.TensorOptions): distrun.Tensor
+---@field rand fun(shape: distrun.Shape, options?: distrun.TensorOptions): distrun.Tensor
+---@field full fun(shape: distrun.Shape, value: distrun.Element, options?: distrun.TensorOptions): distrun.Tensor
+---@field arange fun(count: integer, options?: distrun.TensorOptions): distrun.Tensor
+---@field from_bytes fun(bytes: string, options?: distrun.TensorOptions): distrun.Tensor
+---@field from_pointer fun(pointer: ffi.cdata*, shape: distrun.Shape, options?: distrun.TensorOptions): distrun.Tensor

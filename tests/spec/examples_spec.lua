@@ -1,0 +1,28 @@
+local helper = require "support.helper"
+
+local function output_of(...)
+  return helper.expect(helper.run { ... }, 0).stdout
+end
+
+describe("the example", function()
+  it("hello runs alone and on ranks", function()
+    assert.matches("rank 0 of 1 .* the sum is 1\n", output_of "examples/hello.lua")
+    assert.equal(4, helper.count(output_of("-n", "4", "examples/hello.lua"), "the sum is 10\n"))
+  end)
+
+  it("guard prepares its data once", function()
+    local output = output_of("-n", "3", "examples/guard.lua")
+    assert.same({ 1, 1 }, { helper.count(output, "preparing"), helper.count(output, "the ranks read 500500") })
+  end)
+
+  it("spawn gives the same answer alone and in a launched world", function()
+    assert.matches("^pi is about 3%.14", output_of "examples/spawn.lua")
+    assert.equal(output_of "examples/spawn.lua", output_of("-n", "4", "examples/spawn.lua"))
+  end)
+
+  it("gradient_descent converges on the true weights", function()
+    for _, ranks in ipairs { "1", "4" } do
+      assert.matches("weights 2.000 -3.000 0.500\n", output_of("-n", ranks, "examples/gradient_descent.lua"), 1, true)
+    end
+  end)
+end)

@@ -1,0 +1,211 @@
+local dist = require "distrun"
+local helper = require "support.helper"
+local raises = require "support.raises"
+
+local on_ranks = helper.on_ranks
+
+describe("a mismatch", function()
+  -- Each gets whether this is the odd rank.
+  -- stylua: ignore
+  for name, call in pairs {
+    count = function(odd) dist.all_reduce(dist.ones(odd and 409598 or 409600)) end,
+    emptiness = function(odd) dist.all_gather(dist.ones(odd and 0 or 1)) end,
+    dtype = function(odd) dist.all_reduce(dist.ones(4, { dtype = odd and "i32" or "f32" })) end,
+    op = function(odd) dist.all_reduce(1, { op = odd and "max" or "sum" }) end,
+    root = function(odd) dist.broadcast(dist.ones(1e5), { root = odd and 1 or 0 }) end,
+    call = function(odd) dist[odd and "broadcast" or "all_reduce"](dist.ones(4), { async = true }):wait() end,
+    object = function(odd) dist[odd and "broadcast_object" or "all_gather_object"](1) end,
+    guard = function(odd) (odd and dist.barrier or dist.run_on_rank0)(not odd and os.time or nil) end,
+    counts = function(odd) dist.all_gather(dist.ones(odd and 2 or 1), { counts = { 1, 1, odd and 2 or 1 } }) end,
+  } do
+    it("of the " .. name .. " blames the odd rank on every member, until they reset", function()
+      local messages = on_ranks(3, function()
+        local failure = raises.failure("mismatch", { 2 }, call, dist.rank() == 2)
+        assert.equal(failure.message, raises.failure("mismatch", { 2 }, dist.barrier).message)
+        raises.failure("mismatch", { 2 }, dist.send, dist.ones(1), 0)
+        assert.equal(3, dist.node():all_reduce(1))
+        dist.world():reset()
+        assert.equal(3, dist.all_reduce(1))
+        return "" .. failure
+      end)
+      assert.matches("^ranks disagree on call 1 of group world: ranks 0%-1 called .*; rank 2 called", messages[1])
+      assert.same({ messages[1], messages[1] }, { messages[2], messages[3] })
+    end)
+  end
+
+  it("blames all on a tie, before any data is changed", function()
+    on_ranks(4, function()
+      local t = dist.ones(1e5)
+      raises.failure("mismatch", { 0, 1, 2, 3 }, dist.all_reduce, t, { op = dist.rank() < 2 and "sum" or "prod" })
+      assert.equal(1e5, t:sum())
+    end)
+  end)
+
+  it("of splits reaches the members that it does not concern", function()
+    on_ranks(3, function()
+      local options = { send_counts = { 1, 1, 1 }, recv_counts = { 1, 1, dist.rank() == 1 and 2 or 1 } }
+      local failure = raises.failure("mismatch", { 1, 2 }, dist.all_to_all, dist.ones(3), options)
+      assert.truthy(failure:find "rank 2 sends 1 row to rank 1, which expects 2")
+    end)
+  end)
+
+  it("is found in an out that cannot hold a scatter's part", function()
+    on_ranks(2, function()
+      raises.failure("mismatch", { 1 }, dist.scatter, dist.ones(4), { out = dist.ones(2 + dist.rank()) })
+    end)
+  end)
+
+  it("of a send concerns only that send", function()
+    on_ranks(3, function()
+      local call = ({ dist.send, dist.recv })[dist.rank() + 1]
+      if call then
+        local failure = raises.failure("mismatch", { 0, 1 }, call, dist.ones(1 + dist.rank()), 1 - dist.rank())
+        assert.truthy(failure:find "rank 0 called send%(1 x f32, to 1%); rank 1 called recv%(2 x f32, from 0%)")
+        assert.equal(7, call(dist.full(1, 7 - dist.rank()), 1 - dist.rank()):item())
+      end
+      assert.equal(3, dist.all_reduce(1))
+    end)
+  end)
+end)
+
+describe("a rank that has gone", function()
+  it("fails the calls that need it, and no others", function()
+    on_ranks(3, function()
+      if dist.rank() ~= 1 then
+        raises.failure("peer_exited", { 1 }, dist.recv, dist.ones(1), 1)
+        raises.failure("peer_exited", { 1 }, dist.barrier)
+        assert.equal(2, dist.new_group({ 0, 2 }):all_reduce(1))
+      end
+    end)
+  end)
+
+  for how, code in pairs {
+    raised = "error 'boom'",
+    exited = "os.exit(3)",
+    ["was killed in a call"] = "dist.all_reduce(dist.ones(1e6), { async = true }) require('luv').kill(require('luv').os_getpid(), 'sigkill')",
+  } do
+    it("and " .. how .. " is peer_failed, and the survivors can shrink", function()
+      local run = helper.run_code(4, "if dist.rank() == 2 then " .. code .. [[ end
+        local ok, failure
+        repeat ok, failure = pcall(dist.all_reduce, dist.ones(1e6)) until not ok
+        local group, lost = dist.world():shrink()
+        print(failure.kind, failure.ranks[1], lost[1], #lost, group:all_reduce(dist.rank()))]], "--keep-going")
+      assert.equal(("peer_failed\t2\t2\t1\t4\n"):rep(3), run.stdout)
+    end)
+  end
+
+  it("is seen at once even if it has forked", function()
+    local code = "local ffi = require 'ffi' ffi.cdef 'int fork(void); int pause(void);' "
+      .. "if dist.rank() == 1 then if ffi.C.fork() == 0 then ffi.C.pause() end os.exit(4) end dist.barrier()"
+    helper.expect(helper.run_code(2, code, "--timeout", "0"), 4, "rank 1 exited with status 4")
+  end)
+
+  it("from a group is reported to those who wait in it", function()
+    on_ranks(2, function()
+      local group = dist.new_group { 0, 1 }
+      group:barrier()
+      if dist.rank() == 1 then
+        group:free()
+      else
+        assert.truthy(raises.failure("peer_exited", { 1 }, group.barrier, group):find "has freed the group")
+      end
+      dist.barrier()
+    end)
+  end)
+end)
+
+describe("a timeout", function()
+  it("names the late ranks, which then get the same error", function()
+    on_ranks(2, function()
+      dist.barrier()
+      if dist.rank() == 1 then
+        dist.store:get "gave up"
+      end
+      local failure = raises.failure("timeout", { 1 }, dist.barrier, { timeout = dist.rank() == 0 and "300ms" or 60 })
+      assert.equal("barrier(), call 2 of group world, timed out after 300 ms waiting for rank 1", failure.message)
+      dist.store:set("gave up", true)
+      dist.world():reset()
+      dist.barrier()
+    end)
+  end)
+
+  it("comes from --timeout by default", function()
+    local run = helper.run_code(2, "dist.sleep(dist.rank() * 100) dist.barrier()", "--timeout", "0.1")
+    helper.expect(run, 1, "timed out after 100 ms waiting for rank 1")
+  end)
+
+  it("of a send fails its late receive, and not the next", function()
+    on_ranks(2, function()
+      if dist.rank() == 0 then
+        raises.failure("timeout", { 1 }, dist.send, dist.full(1e4, 1), 1, { timeout = 0.05 })
+        dist.store:set("gave up", true)
+        dist.send(dist.full(1e4, 2), 1)
+      else
+        dist.store:get "gave up"
+        raises.failure("timeout", { 1 }, dist.recv, dist.empty(1e4), 0)
+        assert.equal(2, dist.recv(dist.empty(1e4), 0):min())
+      end
+    end)
+  end)
+end)
+
+describe("a deadlock", function()
+  it("of sends, or across groups, names the ranks in the cycle", function()
+    on_ranks(3, function()
+      local me = dist.rank()
+      raises.failure("deadlock", { 0, 1, 2 }, dist.send, dist.ones(1), (me + 1) % 3)
+      dist.world():reset()
+      local pair = me < 2 and dist.new_group { 0, 1 }
+      raises.failure("deadlock", { 0, 1 }, dist.world().barrier, me == 0 and pair or dist.world())
+    end, { timeout = 0 })
+  end)
+
+  it("is found in a lone process", function()
+    helper.expect(helper.run_code(nil, "dist.recv(dist.ones(1), 0)"), 1, "deadlock: rank 0 waits for itself")
+  end)
+
+  it("is not claimed while a rank is only slow or stopped", function()
+    on_ranks(3, function()
+      local uv = require "luv"
+      local pids, pair = dist.all_gather_object(uv.os_getpid()), dist.new_group { 0, 1 }
+      -- Ranks 0 and 1 wait for each other, but rank 0 has work that would free rank 1 if it ran.
+      if dist.rank() == 0 then
+        pair:all_reduce(dist.ones(1e6), { async = true })
+        dist.recv(dist.ones(1), 1)
+      elseif dist.rank() == 1 then
+        dist.store:get "stopped"
+        pair:all_reduce(dist.ones(1e6))
+        dist.send(dist.ones(1), 0)
+      else
+        dist.sleep(0.2)
+        uv.kill(pids[1], "sigstop")
+        dist.store:set("stopped", true)
+        dist.sleep(1)
+        uv.kill(pids[1], "sigcont")
+      end
+    end)
+  end)
+end)
+
+describe("reset", function()
+  it("cancels pending work", function()
+    on_ranks(2, function()
+      local t = dist.ones(1)
+      local work = dist.recv(t, 1 - dist.rank(), { async = true })
+      dist.world():reset()
+      raises.failure("interrupted", { dist.rank() }, work.wait, work)
+      t:free()
+      assert.equal(1 - dist.rank(), dist.sendrecv(dist.tensor(dist.rank()), 1 - dist.rank(), dist.ones {}, 1 - dist.rank()):item())
+    end)
+  end)
+
+  it("by some members fails the others' call in place of hanging it", function()
+    on_ranks(2, function()
+      dist.barrier()
+      if dist.rank() == 1 then
+        raises.failure("mismatch", { 0 }, dist.barrier)
+      end
+      dist.world():reset()
+    end)
+  end)
+end)
