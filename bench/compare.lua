@@ -48,11 +48,19 @@ end
 
 local function row(name, unit, scale, our_time, their_time)
   local format = "| %-36s | %10.2f %s | %10.2f %s | %6.1f |"
-  print(format:format(name, our_time * scale, unit, their_time * scale, unit, their_time / our_time))
+  print(
+    format:format(name, our_time * scale, unit, their_time * scale, unit, their_time / our_time)
+  )
 end
 
 local cpu = dist.devices("cpu")[1].name
-print(("%s; %s; best of %d rounds\n"):format(cpu, run({ "mpirun.openmpi", "-V" }):match "[^\n]*", rounds))
+print(
+  ("%s; %s; best of %d rounds\n"):format(
+    cpu,
+    run({ "mpirun.openmpi", "-V" }):match "[^\n]*",
+    rounds
+  )
+)
 print(("| %-36s | %13s | %13s | %6s |"):format("Case", "distrun", "Open MPI", "Ratio"))
 print "|---|--:|--:|--:|"
 
@@ -80,4 +88,6 @@ local resident = dist.spawn(function()
   dist.all_reduce(dist.ones(2))
   return tonumber(assert(io.open "/proc/self/status"):read("*a"):match "VmRSS:%s*(%d+)")
 end, { nprocs = 8 })
-print(("\nAn idle rank of 8 has at most %.1f MiB resident."):format(math.max(unpack(resident)) / 1024))
+print(
+  ("\nAn idle rank of 8 has at most %.1f MiB resident."):format(math.max(unpack(resident)) / 1024)
+)

@@ -41,7 +41,11 @@ local function check_sizes(name, dtype, op)
     local bytes = count * reference.size(dtype)
     local is_chosen = (dtype == "f32" or dtype == "u8") and (op or "sum") == "sum"
     local is_large = bytes > LARGE_BYTES
-    if not is_large or is_chosen and (name == "all_reduce" or name == "reduce" or name == "broadcast" or size <= 3) then
+    if
+      not is_large
+      or is_chosen
+        and (name == "all_reduce" or name == "reduce" or name == "broadcast" or size <= 3)
+    then
       for index, placement in ipairs(PLACEMENTS) do
         local function variant(extra)
           extra.dtype, extra.op, extra.count, extra.placement = dtype, op, count, placement
@@ -50,7 +54,10 @@ local function check_sizes(name, dtype, op)
         variant {}
         if is_chosen and not is_large then
           variant { async = true, uneven = TAKES_COUNTS[name] }
-          variant { foreign = dist.device() == "cpu" and (dist.rank() + index) % 3 ~= 0, uneven = TAKES_COUNTS[name] and index > 1 }
+          variant {
+            foreign = dist.device() == "cpu" and (dist.rank() + index) % 3 ~= 0,
+            uneven = TAKES_COUNTS[name] and index > 1,
+          }
         end
       end
     end
@@ -102,7 +109,8 @@ end
 local function random(seed, steps)
   math.randomseed(seed)
   local names = { "barrier", REDUCTIONS[1], REDUCTIONS[2], REDUCTIONS[3], unpack(COPIES) }
-  local groups, unfinished = { dist.world(), dist.world():split(0, -dist.rank()), random_group(), random_group() }, {}
+  local groups, unfinished =
+    { dist.world(), dist.world():split(0, -dist.rank()), random_group(), random_group() }, {}
   for step = 1, steps do
     local name, case, group = pick(names), random_case(), pick(groups)
     if group then

@@ -10,7 +10,9 @@ require "support.helper"
 
 table.insert(arg, 1, "--output=support.summary")
 local names_a_spec = table.concat(arg, " "):find "_spec%.lua"
-arg[#arg + 1] = not names_a_spec and "tests/spec" or nil
+if not names_a_spec then
+  table.insert(arg, "tests/spec")
+end
 
 -- busted raises nil when a test has failed.
 local ok, problem = xpcall(function()

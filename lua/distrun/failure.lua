@@ -58,9 +58,10 @@ end
 local function summarise(facts)
   local who, one = ranks.label(facts.ranks), #facts.ranks == 1
   local where = facts.sequence and ("call %d of group %s"):format(facts.sequence, facts.group)
-  local call = where and ("%s, %s,"):format(facts.call, where) or ("%s in group %s"):format(facts.call, facts.group)
+  local call = where and ("%s, %s,"):format(facts.call, where)
+    or ("%s in group %s"):format(facts.call, facts.group)
   if facts.kind == "mismatch" then
-    local subject = where or "a send in group " .. facts.group
+    local subject = where or ("a send in group " .. facts.group)
     return "ranks disagree on " .. subject .. (facts.detail == "" and "" or ": " .. facts.detail)
   elseif facts.kind == "peer_exited" or facts.kind == "peer_failed" then
     local fate = facts.kind == "peer_failed" and "failed"

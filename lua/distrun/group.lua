@@ -129,7 +129,8 @@ function group.methods.shrink(self, options)
   native.cancel_work(self, "the group was shrunk")
   -- The survivors may differ on how often they have reset, so they meet at a gate apart.
   shrinks[self] = (shrinks[self] or 0) + 1
-  local meeting = open(identities[self] .. " shrink " .. shrinks[self], native.group_name(self), members)
+  local meeting =
+    open(identities[self] .. " shrink " .. shrinks[self], native.group_name(self), members)
   native.exchange(meeting, "shrink", nil, 0, timeout)
   local survivors, lost = native.arrived_ranks(meeting), {}
   native.free_group(meeting)
@@ -151,10 +152,13 @@ function group.methods.free(self)
 end
 
 -- Loaded at first use, since most short jobs need neither.
-for module, names in next, {
-  ["distrun.objects"] = "broadcast_object all_gather_object gather_object scatter_object send_object recv_object",
-  ["distrun.guard"] = "run_on_rank0 run_or_wait_on_rank0 run_on_rank only_on_rank rank0_first",
-} do
+for module, names in
+  next,
+  {
+    ["distrun.objects"] = "broadcast_object all_gather_object gather_object scatter_object send_object recv_object",
+    ["distrun.guard"] = "run_on_rank0 run_or_wait_on_rank0 run_on_rank only_on_rank rank0_first",
+  }
+do
   for name in names:gmatch "%S+" do
     group.methods[name] = function(self, ...)
       if not native.group_name(self) then

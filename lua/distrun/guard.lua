@@ -89,7 +89,11 @@ local function failure_in(group, spec, news)
   return failure.new {
     kind = "guard",
     ranks = culprits,
-    message = ("the guard %s failed on %s: %s"):format(label_of(spec), ranks.label(culprits), first),
+    message = ("the guard %s failed on %s: %s"):format(
+      label_of(spec),
+      ranks.label(culprits),
+      first
+    ),
     location = native.locate(),
   }
 end

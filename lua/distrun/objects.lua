@@ -85,7 +85,11 @@ function objects.scatter_object(group, list, options)
   local root, timeout = read_rooted(group, call, options)
   local is_root = group:rank() == root
   if is_root and (type(list) ~= "table" or table.maxn(list) ~= group:size()) then
-    check.fail("%s: the root needs a list with a value for each of the %d ranks", call, group:size())
+    check.fail(
+      "%s: the root needs a list with a value for each of the %d ranks",
+      call,
+      group:size()
+    )
   end
   local parts, lengths = {}, {}
   for i = 1, group:size() do

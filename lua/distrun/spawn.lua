@@ -13,7 +13,7 @@ local spawn = {}
 
 ---@class distrun.SpawnOptions: distrun.JobOptions
 ---@field nprocs? integer|"auto"
----@field args? any[]
+---@field args? table a list, which may have `n` for its length
 
 local collective_spawns = 0
 
@@ -21,7 +21,10 @@ local collective_spawns = 0
 ---@param text? string the job's report
 local function raise(cause, text)
   cause.report = text
-  cause.message = cause.kind == "error" and report.headline(cause) or cause.message
+  if cause.kind == "error" then
+    cause.message = report.headline(cause)
+    cause.summary = cause.message
+  end
   error(failure.new(cause))
 end
 
@@ -51,7 +54,8 @@ local function gather(ok, result)
     store:set(key, result)
   end
   local bytes = ok and codec.encode("spawn", result, "the result") or ""
-  local met, parts = pcall(native.exchange, meeting, "all_gather_object", bytes, 0, not ok and 1e-9 or nil)
+  local met, parts =
+    pcall(native.exchange, meeting, "all_gather_object", bytes, 0, not ok and 1e-9 or nil)
   native.free_group(meeting)
   if store:add(key .. "/failures", 0) > 0 then
     raise(store:get(key))
@@ -72,7 +76,8 @@ local function in_this_world(body, arguments, given)
   local needy = options.needing_processes(given)
   local count = given.nproc or given.nproc_per_node or "auto"
   if needy or count ~= "auto" and count ~= runtime.world_size then
-    local reason = "spawn: %s needs new processes, but this script already runs on %d launched rank(s)"
+    local reason =
+      "spawn: %s needs new processes, but this script already runs on %d launched rank(s)"
     check.fail(reason, needy and "the option " .. needy or "nprocs = " .. count, runtime.world_size)
   end
   return gather(call_here(body, arguments, given))
@@ -83,7 +88,8 @@ end
 ---@param chosen distrun.JobOptions
 ---@return any[]
 local function in_new_processes(body, arguments, chosen)
-  local plan, refusal = require("distrun.launch.plan").make(chosen, { arguments = { "distrun", "(spawn)" } })
+  local plan, refusal =
+    require("distrun.launch.plan").make(chosen, { arguments = { "distrun", "(spawn)" } })
   if not plan then
     check.fail("spawn: %s", refusal)
   end
@@ -108,7 +114,8 @@ function spawn.spawn(body, spawn_options)
   local given = options.from_script("spawn", spawn_options, { "args" })
   local arguments = spawn_options and spawn_options.args or {}
   check.type("spawn", "args", arguments, "table")
-  arguments = { n = arguments.n or table.maxn(arguments), unpack(arguments, 1, table.maxn(arguments)) }
+  arguments =
+    { n = arguments.n or table.maxn(arguments), unpack(arguments, 1, table.maxn(arguments)) }
   if runtime.launcher then
     return in_this_world(body, arguments, given)
   end

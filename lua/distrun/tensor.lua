@@ -2,7 +2,8 @@
 local check = require "distrun.util.check"
 local native = require "distrun.native"
 
-local methods, metatable, field = native.tensor_methods, native.tensor_metatable, native.tensor_field
+local methods, metatable, field =
+  native.tensor_methods, native.tensor_metatable, native.tensor_field
 
 local SHOWN_ELEMENTS = 8
 

@@ -67,9 +67,14 @@ local function check_placement(call, options)
   local method = options.init_method or "env://"
   check.type(call, "init_method", method, "string")
   if method ~= "env://" and not method:find "^tcp://.+:%d+$" and not method:find "^file://." then
-    check.fail("%s: init_method must be env://, tcp://host:port or file://path, not '%s'", call, method)
+    check.fail(
+      "%s: init_method must be env://, tcp://host:port or file://path, not '%s'",
+      call,
+      method
+    )
   end
-  local size = check.whole(call, "world_size", options.world_size or runtime.world_size, 1, ranks.WORLD_LIMIT)
+  local size =
+    check.whole(call, "world_size", options.world_size or runtime.world_size, 1, ranks.WORLD_LIMIT)
   local rank = check.whole(call, "rank", options.rank or runtime.rank, 0, size - 1)
   if size ~= runtime.world_size or rank ~= runtime.rank then
     local reason = runtime.launcher
@@ -83,7 +88,10 @@ end
 ---@param call string
 ---@param options {backend: string?, device: string?}
 local function check_choices(call, options)
-  for name, choice in pairs { backend = { backend.NAMES, backend.name }, device = { device.TYPES, device.type } } do
+  for name, choice in pairs {
+    backend = { backend.NAMES, backend.name },
+    device = { device.TYPES, device.type },
+  } do
     local wanted = options[name] or "auto"
     check.name(call, name, wanted, { "auto", unpack(choice[1]) })
     local refusal = backend.refusal { [name] = wanted }

@@ -2,6 +2,7 @@
 # Shared by the scripts: where things are, and installing what is missing.
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
+# shellcheck disable=SC2034
 build=${DISTRUN_BUILD_DIR:-$root/build}
 
 say() { printf '%s\n' "$*" >&2; }

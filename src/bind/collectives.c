@@ -199,7 +199,8 @@ static void prepare_gather(struct invocation *call, struct request *request) {
 
 // For scatter and reduce_scatter, whose output is this rank's part of the input.
 static void provide_part(struct invocation *call, struct request *request) {
-  struct layout part = layout_with_rows(&request->input->layout, rows_for_each(call, request->input));
+  struct layout part =
+      layout_with_rows(&request->input->layout, rows_for_each(call, request->input));
   provide_output(call, request, &part);
   separate(call, request, request->output,
            -(ptrdiff_t)(tensor_bytes(request->output) * (size_t)call->group->rank));
@@ -212,9 +213,10 @@ static void prepare_scatter(struct invocation *call, struct request *request) {
     request->device = request->input->storage->device;
     provide_part(call, request);
   } else {
-    request->device = lua_isnil(L, call->first)
-                          ? bind_check_device(L, 0, call->name)
-                          : bind_check_tensor(L, call->first, call->name, "the data")->storage->device;
+    request->device =
+        lua_isnil(L, call->first)
+            ? bind_check_device(L, 0, call->name)
+            : bind_check_tensor(L, call->first, call->name, "the data")->storage->device;
     provide_output(call, request, NULL);
   }
 }

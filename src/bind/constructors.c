@@ -96,8 +96,10 @@ static void store_nested(lua_State *L, struct tensor *tensor, int depth, size_t 
     fits = !lua_next(L, -2);
   }
   if (!fits) {
-    bind_raise(L, "tensor: the lists are ragged: each at depth %d must be a list of %zu, like the "
-               "first", depth + 1, length);
+    bind_raise(L,
+               "tensor: the lists are ragged: each at depth %d must be a list of %zu, like the "
+               "first",
+               depth + 1, length);
   }
   for (size_t i = 1; i <= length; i++) {
     lua_rawgeti(L, -1, (int)i);
@@ -179,9 +181,15 @@ static int from_pointer(lua_State *L) {
 
 void bind_open_constructors(lua_State *L) {
   static const luaL_Reg constructors[] = {
-      {"tensor", from_list}, {"empty", empty},           {"zeros", zeros},
-      {"ones", ones},        {"full", full},             {"rand", random_tensor},
-      {"arange", arange},    {"from_bytes", from_bytes}, {"from_pointer", from_pointer},
+      {"tensor", from_list},
+      {"empty", empty},
+      {"zeros", zeros},
+      {"ones", ones},
+      {"full", full},
+      {"rand", random_tensor},
+      {"arange", arange},
+      {"from_bytes", from_bytes},
+      {"from_pointer", from_pointer},
       {0},
   };
   luaL_register(L, NULL, (luaL_Reg[]){{"seed", seed}, {0}});

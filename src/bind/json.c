@@ -157,7 +157,7 @@ static void push_value(lua_State *L, json_t *value) {
     lua_newtable(L);
     const char *key;
     json_t *member;
-    json_object_foreach(value, key, member) {
+    json_object_foreach (value, key, member) {
       push_value(L, member);
       lua_setfield(L, -2, key);
     }
@@ -174,8 +174,9 @@ static void push_value(lua_State *L, json_t *value) {
   } else if (json_is_string(value)) {
     lua_pushlstring(L, json_string_value(value), json_string_length(value));
   } else if (json_is_number(value)) {
-    bind_push_scalar(L, json_is_real(value) ? scalar_real(json_real_value(value))
-                                            : scalar_integer(true, (uint64_t)json_integer_value(value)));
+    bind_push_scalar(L, json_is_real(value)
+                            ? scalar_real(json_real_value(value))
+                            : scalar_integer(true, (uint64_t)json_integer_value(value)));
   } else if (json_is_null(value)) {
     lua_pushlightuserdata(L, NULL);
   } else {

@@ -88,12 +88,14 @@ static int receive_frame(lua_State *L) {
   uint64_t deadline = clock_from_seconds(luaL_optnumber(L, 2, INFINITY));
   struct frame frame;
   enum frame_status status;
-  while ((status = frame_read(&link->reader, &frame)) == FRAME_INCOMPLETE && link->descriptor >= 0) {
+  while ((status = frame_read(&link->reader, &frame)) == FRAME_INCOMPLETE &&
+         link->descriptor >= 0) {
     int ready = interrupt_poll(&(struct pollfd){link->descriptor, POLLIN, 0}, 1, deadline);
     if (ready <= 0) {
       return interrupt_handle(L) ? push_no_frame(L, ready ? "signal" : "timeout") : lua_error(L);
     }
-    ssize_t bytes = read(link->descriptor, buffer_reserve(&link->reader.bytes, READ_BYTES), READ_BYTES);
+    ssize_t bytes =
+        read(link->descriptor, buffer_reserve(&link->reader.bytes, READ_BYTES), READ_BYTES);
     if (bytes <= 0) {
       break;
     }
@@ -117,7 +119,9 @@ void bind_open_link(lua_State *L) {
   lua_newtable(L);
   luaL_register(L, NULL, (luaL_Reg[]){{"__gc", close_link}, {0}});
   bind_push_section(L, "__index");
-  luaL_register(L, NULL, (luaL_Reg[]){{"send", send_frame}, {"receive", receive_frame}, {"close", close_link}, {0}});
+  luaL_register(
+      L, NULL,
+      (luaL_Reg[]){{"send", send_frame}, {"receive", receive_frame}, {"close", close_link}, {0}});
   lua_pop(L, 1);
   metatable = luaL_ref(L, LUA_REGISTRYINDEX);
 }

@@ -19,7 +19,8 @@ static size_t *push_rows(lua_State *L, int members, int list) {
 }
 
 // exchange(group, name, bytes, target, timeout, lengths) gives the list of strings that the members
-// have for us. `target` is the root or the peer; `lengths` cuts `bytes` into a part for each member.
+// have for us. `target` is the root or the peer; `lengths` cuts `bytes` into a part for each
+// member.
 static int exchange(lua_State *L) {
   lua_settop(L, LENGTHS);
   const char *call = luaL_checkstring(L, NAME);

@@ -29,8 +29,9 @@ void bind_open_options(lua_State *L) {
   }
 }
 
-RARE static _Noreturn void raise_unknown(lua_State *L, int index, const char *call, const char *what,
-                                    const char *const *names, int count, unsigned allowed) {
+RARE static _Noreturn void raise_unknown(lua_State *L, int index, const char *call,
+                                         const char *what, const char *const *names, int count,
+                                         unsigned allowed) {
   bind_push_function(L, "distrun.util.check", "unknown");
   lua_pushstring(L, what);
   lua_pushvalue(L, index);

@@ -37,14 +37,14 @@ static int start_supervisor(lua_State *L) {
   }
   char marker[64];
   text_format(marker, sizeof marker, SUPERVISOR_VARIABLE "=%d", pair[1]);
-  pid_t pid = process_start(&(struct process_options){
-      .program = PROCESS_SELF,
-      .arguments = (char *[]){"distrun", "(supervisor)", NULL},
-      .changes = {(char *[]){marker, NULL}},
-      .standard = {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO},
-      .kept = {pair[1]},
-      .group = PROCESS_NEW_SESSION,
-      .death_signal = SIGHUP});
+  pid_t pid = process_start(
+      &(struct process_options){.program = PROCESS_SELF,
+                                .arguments = (char *[]){"distrun", "(supervisor)", NULL},
+                                .changes = {(char *[]){marker, NULL}},
+                                .standard = {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO},
+                                .kept = {pair[1]},
+                                .group = PROCESS_NEW_SESSION,
+                                .death_signal = SIGHUP});
   int results = pid < 0 ? push_error(L) : 2;
   close(pair[1]);
   if (pid < 0) {
@@ -129,13 +129,13 @@ static int run(lua_State *L) {
   // A group of its own lets a timeout end its children too, but hides it from Ctrl-C.
   bool own_group = deadline != CLOCK_NEVER;
   if (pipe2(output, O_CLOEXEC) == 0 && pipe2(errors, O_CLOEXEC) == 0) {
-    pid = process_start(&(struct process_options){
-        .program = arguments[0],
-        .arguments = arguments,
-        .changes = {variables},
-        .standard = {PROCESS_NO_INPUT, output[1], errors[1]},
-        .group = own_group ? PROCESS_NEW_GROUP : PROCESS_SAME_GROUP,
-        .death_signal = SIGKILL});
+    pid = process_start(
+        &(struct process_options){.program = arguments[0],
+                                  .arguments = arguments,
+                                  .changes = {variables},
+                                  .standard = {PROCESS_NO_INPUT, output[1], errors[1]},
+                                  .group = own_group ? PROCESS_NEW_GROUP : PROCESS_SAME_GROUP,
+                                  .death_signal = SIGKILL});
   }
   int results = pid < 0 ? push_error(L) : 3;
   close_if_open(output[1]);
@@ -184,6 +184,18 @@ static int raise_signal(lua_State *L) {
   return 0;
 }
 
+static const char *signal_name(int number) {
+#define NAMED(NAME) [SIG##NAME] = #NAME
+  static const char *const names[] = {
+      NAMED(HUP),  NAMED(INT),  NAMED(QUIT),  NAMED(ILL),  NAMED(TRAP), NAMED(ABRT),
+      NAMED(BUS),  NAMED(FPE),  NAMED(KILL),  NAMED(USR1), NAMED(SEGV), NAMED(USR2),
+      NAMED(PIPE), NAMED(ALRM), NAMED(TERM),  NAMED(CONT), NAMED(STOP), NAMED(TSTP),
+      NAMED(XCPU), NAMED(XFSZ), NAMED(WINCH), NAMED(SYS),
+  };
+#undef NAMED
+  return (size_t)number < LENGTH(names) ? names[number] : NULL;
+}
+
 void bind_open_process(lua_State *L) {
   static const luaL_Reg functions[] = {
       {"start_supervisor", start_supervisor},
@@ -196,8 +208,10 @@ void bind_open_process(lua_State *L) {
   };
   luaL_register(L, NULL, functions);
   bind_push_section(L, "signals");
-#define X(NAME) bind_set_number(L, #NAME, SIG##NAME);
-  X(HUP) X(INT) X(QUIT) X(ILL) X(TRAP) X(ABRT) X(BUS) X(FPE) X(KILL) X(USR1) X(SEGV) X(USR2) X(PIPE)
-  X(ALRM) X(TERM) X(CONT) X(STOP) X(TSTP) X(XCPU) X(XFSZ) X(WINCH) X(SYS)
-#undef X
+  for (int number = 1; number < SIGRTMIN; number++) {
+    const char *name = signal_name(number);
+    if (name) {
+      bind_set_number(L, name, number);
+    }
+  }
 }

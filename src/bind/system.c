@@ -166,7 +166,8 @@ static int backend_switches(lua_State *L) {
   lua_Integer size = luaL_checkinteger(L, 2);
   size_t bytes[BACKEND_SWITCH_LIMIT];
   struct problem problem;
-  int count = backend && size > 0 && node_ensure(&problem) ? backend->switches((int)size, bytes) : 0;
+  int count =
+      backend && size > 0 && node_ensure(&problem) ? backend->switches((int)size, bytes) : 0;
   lua_createtable(L, count, 0);
   for (int i = 0; i < count; i++) {
     lua_pushnumber(L, (double)bytes[i]);

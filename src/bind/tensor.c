@@ -11,7 +11,8 @@ static int metatable;
 static const struct device *own_device;
 static size_t least_live_bytes; // since the last collection
 
-RARE _Noreturn void bind_refuse_tensor(lua_State *L, int index, const char *call, const char *what) {
+RARE _Noreturn void bind_refuse_tensor(lua_State *L, int index, const char *call,
+                                       const char *what) {
   if (bind_test_tensor(L, index)) {
     bind_raise(L, "%s: %s has been freed", call, what);
   }
@@ -67,13 +68,15 @@ void bind_check_shape(lua_State *L, int index, struct layout *layout, int *infer
   }
   layout->dimensions = (int)dimensions;
   for (int i = 0; i < layout->dimensions; i++) {
-    is_list ? lua_rawgeti(L, index, i + 1) : lua_isnone(L, index) ? lua_pushnil(L)
-                                                                  : lua_pushvalue(L, index);
+    is_list                ? lua_rawgeti(L, index, i + 1)
+    : lua_isnone(L, index) ? lua_pushnil(L)
+                           : lua_pushvalue(L, index);
     if (inferred && *inferred < 0 && lua_tonumber(L, -1) == -1) {
       *inferred = i;
       layout->shape[i] = 1;
     } else {
-      layout->shape[i] = bind_check_whole(L, -1, 0, BIND_WHOLE_LIMIT, call, "a length in the shape");
+      layout->shape[i] =
+          bind_check_whole(L, -1, 0, BIND_WHOLE_LIMIT, call, "a length in the shape");
     }
     lua_pop(L, 1);
   }

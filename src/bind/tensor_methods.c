@@ -7,7 +7,8 @@
 #define LIST_LIMIT ((size_t)1 << 27)
 
 static struct tensor *self(lua_State *L, const char *call) {
-  return bind_check_tensor(L, 1, call, bind_test_tensor(L, 1) ? "the tensor" : "self (use a colon)");
+  return bind_check_tensor(L, 1, call,
+                           bind_test_tensor(L, 1) ? "the tensor" : "self (use a colon)");
 }
 
 static int return_self(lua_State *L) {
@@ -26,7 +27,8 @@ static int nbytes(lua_State *L) {
 }
 
 // The address of the element whose `given` indices start at argument 2.
-static char *locate_element(lua_State *L, const struct tensor *tensor, int given, const char *call) {
+static char *locate_element(lua_State *L, const struct tensor *tensor, int given,
+                            const char *call) {
   const struct layout *layout = &tensor->layout;
   if (given != layout->dimensions || tensor->count == 0) {
     bind_raise(L, "%s: a tensor of shape %s has no element with %d ind%s", call,
@@ -34,12 +36,14 @@ static char *locate_element(lua_State *L, const struct tensor *tensor, int given
   }
   size_t at = 0;
   for (int i = 0; i < given; i++) {
-    at = at * layout->shape[i] + bind_check_whole(L, 2 + i, 1, layout->shape[i], call, "the index") - 1;
+    at = at * layout->shape[i] +
+         bind_check_whole(L, 2 + i, 1, layout->shape[i], call, "the index") - 1;
   }
   return tensor->data + at * dtype_size(layout->dtype);
 }
 
-static int push_element(lua_State *L, const struct tensor *tensor, const char *at, const char *call) {
+static int push_element(lua_State *L, const struct tensor *tensor, const char *at,
+                        const char *call) {
   _Alignas(8) char element[8];
   struct problem problem;
   if (!tensor->storage->device->download(element, at, dtype_size(tensor->layout.dtype), &problem)) {
@@ -160,7 +164,8 @@ static int combine(lua_State *L, enum op op, const char *call) {
   } else if (dtype_is_real(tensor->layout.dtype)) {
     computation.value = scalar_real(scalar_to_f64(value));
   } else if (value.real - trunc(value.real) == 0) {
-    computation.value = scalar_integer(dtype_is_signed(tensor->layout.dtype), scalar_to_bits(value));
+    computation.value =
+        scalar_integer(dtype_is_signed(tensor->layout.dtype), scalar_to_bits(value));
   } else {
     bind_raise(L, "%s: a tensor of %s takes a whole number, not %g", call,
                dtype_names[tensor->layout.dtype], value.real);
@@ -191,7 +196,8 @@ static int clone_tensor(lua_State *L) {
 static int to(lua_State *L) {
   const struct tensor *tensor = self(L, "to");
   lua_settop(L, 2);
-  enum dtype dtype = lua_type(L, 2) == LUA_TSTRING ? dtype_from_name(lua_tostring(L, 2)) : DTYPE_COUNT;
+  enum dtype dtype =
+      lua_type(L, 2) == LUA_TSTRING ? dtype_from_name(lua_tostring(L, 2)) : DTYPE_COUNT;
   const struct device *device = tensor->storage->device;
   if (dtype == DTYPE_COUNT) {
     bind_push_function(L, "distrun.device", "is_name");
@@ -250,7 +256,8 @@ static int summarise(lua_State *L, enum op op) {
     bind_raise(L, "%s: the tensor is empty", call);
   }
   struct computation computation = {.kind = COMPUTE_SUMMARISE, .op = op};
-  bind_push_scalar(L, tensor->count ? bind_compute(L, tensor, NULL, computation, call) : scalar_real(0));
+  bind_push_scalar(L, tensor->count ? bind_compute(L, tensor, NULL, computation, call)
+                                    : scalar_real(0));
   return 1;
 }
 
@@ -298,12 +305,28 @@ static int ptr(lua_State *L) {
 
 void bind_open_tensor_methods(lua_State *L) {
   static const luaL_Reg methods[] = {
-      {"numel", numel}, {"nbytes", nbytes}, {"get", get},           {"set", set},
-      {"item", item},   {"tolist", tolist}, {"bytes", bytes},       {"fill", fill},
-      {"add", add},     {"mul", mul},       {"copy", copy},         {"clone", clone_tensor},
-      {"to", to},       {"view", view},     {"narrow", narrow},     {"sum", sum},
-      {"min", min},     {"max", max},       {"allclose", allclose}, {"equal", equal},
-      {"ptr", ptr},     {0},
+      {"numel", numel},
+      {"nbytes", nbytes},
+      {"get", get},
+      {"set", set},
+      {"item", item},
+      {"tolist", tolist},
+      {"bytes", bytes},
+      {"fill", fill},
+      {"add", add},
+      {"mul", mul},
+      {"copy", copy},
+      {"clone", clone_tensor},
+      {"to", to},
+      {"view", view},
+      {"narrow", narrow},
+      {"sum", sum},
+      {"min", min},
+      {"max", max},
+      {"allclose", allclose},
+      {"equal", equal},
+      {"ptr", ptr},
+      {0},
   };
   bind_push_section(L, "tensor_methods");
   luaL_register(L, NULL, methods);

@@ -150,7 +150,8 @@ static bool wait_for(lua_State *L, struct work *work) {
 }
 
 // Pushes the error value for a failed request, which distrun.failure words from the facts.
-RARE static void push_failure(lua_State *L, const struct work *work, const struct request *request) {
+RARE static void push_failure(lua_State *L, const struct work *work,
+                              const struct request *request) {
   const struct failure *failure = request->failure;
   const struct group *group = work->group;
   publish_place(L, work, request);
@@ -161,8 +162,10 @@ RARE static void push_failure(lua_State *L, const struct work *work, const struc
   bind_set_text(L, "group", work->async ? work->group_name : work->handle->name);
   // It may be an earlier call that failed, and left the group refusing this one.
   bool on_channel = call_is_send(&failure->call);
-  bind_set_text(L, "call", call_describe(on_channel ? &request->call : &failure->call,
-                                         on_channel && request->receiving).text);
+  bind_set_text(
+      L, "call",
+      call_describe(on_channel ? &request->call : &failure->call, on_channel && request->receiving)
+          .text);
   bind_set_text(L, "location", node.self->place.location);
   bind_set_number(L, "seconds", failure->seconds);
   if (!on_channel) {

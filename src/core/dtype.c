@@ -8,8 +8,16 @@ const char *const dtype_names[DTYPE_COUNT + 1] = {"f32", "f64", "f16", "bf16", "
 const char *const op_names[OP_COUNT + 1] = {"sum", "prod", "min", "max", "avg"};
 
 static const char *const torch_names[DTYPE_COUNT][2] = {
-    {"float32", "float"}, {"float64", "double"}, {"float16", "half"}, {"bfloat16"},      {"int8"},
-    {"uint8"},            {"int32", "int"},      {"uint32"},          {"int64", "long"}, {"uint64"},
+    {"float32", "float"},
+    {"float64", "double"},
+    {"float16", "half"},
+    {"bfloat16"},
+    {"int8"},
+    {"uint8"},
+    {"int32", "int"},
+    {"uint32"},
+    {"int64", "long"},
+    {"uint64"},
 };
 
 enum dtype dtype_from_name(const char *name) {

@@ -172,7 +172,8 @@ SPECIALISED struct scalar element_combine(enum dtype dtype, enum op op, struct s
     return (op == OP_MIN ? scalar_less(b, a) : scalar_less(a, b)) || scalar_is_nan(a) ? b : a;
   }
   if (!dtype_is_real(dtype)) {
-    return scalar_integer(dtype_is_signed(dtype), op == OP_PROD ? a.bits * b.bits : a.bits + b.bits);
+    return scalar_integer(dtype_is_signed(dtype),
+                          op == OP_PROD ? a.bits * b.bits : a.bits + b.bits);
   }
   if (dtype == DTYPE_F64) {
     return scalar_real(op == OP_PROD ? a.real * b.real : a.real + b.real);

@@ -85,7 +85,7 @@ static uint64_t watch_all(struct request *awaited) {
   uint64_t again = now + TICK;
   pthread_mutex_lock(&driving);
   struct lane *lane;
-  LIST_FOREACH(lane, &active_lanes, active) {
+  LIST_FOREACH (lane, &active_lanes, active) {
     again = size_min(again, watch_request(STAILQ_FIRST(&lane->queue), now));
   }
   if (awaited && !atomic_load(&awaited->done)) {

@@ -6,7 +6,7 @@
 const char *failure_kind_name(enum failure_kind kind) {
   static const char *const names[] = {
 #define X(NAME, name) #name,
-      FAILURE_KINDS(X)
+    FAILURE_KINDS(X)
 #undef X
   };
   return names[kind];

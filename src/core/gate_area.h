@@ -9,11 +9,12 @@
 // All that a member says at one synchronisation, in one cache line that only it writes.
 struct gate_line {
   alignas(NODE_SPACING) _Atomic uint32_t stamp; // which synchronisation this is; written last
-  uint32_t flags;         // the backend's
+  uint32_t flags;                               // the backend's
   struct call call;
   alignas(8) char payload[GATE_LINE_PAYLOAD];
 };
-_Static_assert(offsetof(struct gate_line, payload) + GATE_LINE_PAYLOAD == CACHE_LINE, "a gate line is one cache line");
+_Static_assert(offsetof(struct gate_line, payload) + GATE_LINE_PAYLOAD == CACHE_LINE,
+               "a gate line is one cache line");
 
 // Members are at most one synchronisation apart, so two lines used in turn are enough.
 struct gate_slot {

@@ -21,7 +21,7 @@ struct place {
   uint64_t calls; // how many it has begun
   struct call call;
   bool receiving;
-  bool inside; // the call has been slow, or has failed, and has not succeeded
+  bool inside;        // the call has been slow, or has failed, and has not succeeded
   char location[256]; // file:line; looked up only for a call that is slow or fails
 };
 

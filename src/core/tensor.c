@@ -120,8 +120,10 @@ void tensor_release(struct tensor *tensor) {
 // For tensors of one dtype.
 static bool copy_bytes(struct tensor *target, const struct tensor *source,
                        struct problem *problem) {
+  // NOLINTBEGIN(clang-analyzer-core.NullDereference): it takes problem_set for able to succeed
   const struct device *to = target->storage->device;
   const struct device *from = source->storage->device;
+  // NOLINTEND(clang-analyzer-core.NullDereference)
   size_t bytes = tensor_bytes(source);
   return to == from            ? to->copy(target->data, source->data, bytes, problem)
          : from == &device_cpu ? to->upload(target->data, source->data, bytes, problem)

@@ -21,7 +21,8 @@ static void fill_standard_descriptors(void) {
   }
 }
 
-// Reads the numbers in a variable, the first of which is a descriptor, and hides both from children.
+// Reads the numbers in a variable, the first of which is a descriptor, and hides both from
+// children.
 static bool take_variable(const char *name, int *numbers, size_t count) {
   char *text = getenv(name);
   if (!text) {

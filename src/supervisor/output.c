@@ -90,7 +90,7 @@ static void emit_unfinished(struct output *output) {
 
 static void show_prompts(uv_timer_t *timer) {
   struct output *output;
-  LIST_FOREACH(output, &outputs, all) {
+  LIST_FOREACH (output, &outputs, all) {
     if (output->console && output->console->terminal) {
       emit_unfinished(output);
     }
@@ -166,7 +166,9 @@ void output_resume(void) {
   if (paused && writer_backlog() < BACKLOG_LIMIT) {
     paused = false;
     struct output *output;
-    LIST_FOREACH(output, &outputs, all) { uv_poll_start(&output->poll, UV_READABLE, on_readable); }
+    LIST_FOREACH (output, &outputs, all) {
+      uv_poll_start(&output->poll, UV_READABLE, on_readable);
+    }
   }
 }
 

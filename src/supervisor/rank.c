@@ -16,7 +16,7 @@ static char **read_list(struct frame *frame, size_t most) {
   struct buffer list = {0};
   for (char *text = ""; text; most--) {
     text = most > 0 && frame_has_field(frame) ? memory_copy_text(frame_field(frame).data) : NULL;
-    buffer_append(&list, &text, sizeof text);
+    buffer_append(&list, &text, sizeof(char *));
   }
   return (char **)list.data;
 }
@@ -58,7 +58,8 @@ static int explain(const struct rank *rank, const char *program, struct problem 
   const char *hint = error == EMFILE   ? " (each rank takes up to 4 descriptors; see ulimit -Hn)"
                      : error == EAGAIN ? " (see ulimit -u)"
                                        : "";
-  problem_set(problem, "cannot start rank %d: %s: %s%s", rank->rank, program, strerror(error), hint);
+  problem_set(problem, "cannot start rank %d: %s: %s%s", rank->rank, program, strerror(error),
+              hint);
   return error == ENOENT ? 127 : error == EACCES || error == ENOEXEC ? 126 : 1;
 }
 
@@ -85,7 +86,8 @@ int rank_start(struct rank *rank, const struct program *program, struct frame *f
     pid = process_start(&(struct process_options){
         .program = program->is_lua ? PROCESS_SELF : program->arguments[0],
         .arguments = program->arguments,
-        .changes = {variables, program->variables, (char *[]){program->is_lua ? marker : NULL, NULL}},
+        .changes = {variables, program->variables,
+                    (char *[]){program->is_lua ? marker : NULL, NULL}},
         .standard = {rank->rank == 0 ? STDIN_FILENO : PROCESS_NO_INPUT,
                      piped ? pairs[1][1] : STDOUT_FILENO, piped ? pairs[2][1] : STDERR_FILENO},
         .kept = {pairs[0][1], program->is_lua ? control : 0},

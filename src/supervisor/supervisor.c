@@ -148,7 +148,8 @@ static void report_exit(const struct rank *rank, int status) {
   frame_add_number(&parcel->frame, WIFSIGNALED(status) ? WTERMSIG(status) : 0);
   frame_add_number(&parcel->frame, rank->stopped_by_us);
   frame_add_number(&parcel->frame, place.inside);
-  frame_add_text(&parcel->frame, place.calls ? call_describe(&place.call, place.receiving).text : "");
+  frame_add_text(&parcel->frame,
+                 place.calls ? call_describe(&place.call, place.receiving).text : "");
   frame_add_text(&parcel->frame, place.location);
   link_send(&job.owner, parcel);
 }

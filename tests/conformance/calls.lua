@@ -64,7 +64,8 @@ local function arrange(case, bytes, result, skip)
   local count, result_count = #bytes / size, result and #result / size
   local input = tensor_of(case, bytes)
   if case.placement ~= "in place" or not result then
-    local out = result and case.placement == "out" and tensor_of(case, junk(case, result_count)) or nil
+    local out = result and case.placement == "out" and tensor_of(case, junk(case, result_count))
+      or nil
     return input, out, { { "the input", input, bytes }, out and { "out", out, result } }
   elseif count >= result_count then
     return input, input:narrow(skip + 1, result_count), {}
@@ -78,10 +79,16 @@ local function reduce(case, name, receives)
   local total = reference.reduction(case.dtype, case.op, case.group:ranks(), case.count)
   local input = tensor_of(case, bytes)
   local out = case.placement ~= "in place" and tensor_of(case, junk(case, case.count)) or nil
-  local options = { op = case.op, out = out, async = case.async, root = name == "reduce" and case.root or nil }
+  local options =
+    { op = case.op, out = out, async = case.async, root = name == "reduce" and case.root or nil }
   local untouched = out and junk(case, case.count) or bytes
   local checks = { { "the input", input, receives and not out and total or bytes } }
-  return finisher(case, case.group[name](case.group, input, options), receives and total or untouched, checks)
+  return finisher(
+    case,
+    case.group[name](case.group, input, options),
+    receives and total or untouched,
+    checks
+  )
 end
 
 function calls.all_reduce(case)
@@ -98,7 +105,12 @@ function calls.reduce_scatter(case)
   local total = reference.reduction(case.dtype, case.op, group:ranks(), whole)
   local result = reference.slice(case.dtype, total, skip, case.count)
   local input, out, checks = arrange(case, input_of(case, group:rank(), whole), result, skip)
-  return finisher(case, group:reduce_scatter(input, { op = case.op, out = out, async = case.async }), result, checks)
+  return finisher(
+    case,
+    group:reduce_scatter(input, { op = case.op, out = out, async = case.async }),
+    result,
+    checks
+  )
 end
 
 function calls.broadcast(case)
@@ -141,7 +153,12 @@ function calls.scatter(case)
   local result = reference.slice(case.dtype, whole, skip, case.count)
   local input, out, checks = arrange(case, whole, result, skip)
   local options = { root = case.root, out = out, async = case.async }
-  return finisher(case, group:scatter(group:rank() == case.root and input or nil, options), result, checks)
+  return finisher(
+    case,
+    group:scatter(group:rank() == case.root and input or nil, options),
+    result,
+    checks
+  )
 end
 
 function calls.all_to_all(case)
@@ -159,7 +176,8 @@ function calls.all_to_all(case)
   end
   local result = table.concat(parts)
   local input, out, checks = arrange(case, input_of(case, me, total), result, 0)
-  local options = { out = out, async = case.async, send_counts = case.uneven and send_counts or nil }
+  local options =
+    { out = out, async = case.async, send_counts = case.uneven and send_counts or nil }
   options.recv_counts = case.uneven and case.placement == "out" and recv_counts or nil
   return finisher(case, group:all_to_all(input, options), result, checks)
 end
@@ -167,11 +185,17 @@ end
 -- Around a ring, by a distance that the root sets.
 function calls.sendrecv(case)
   local group = case.group
-  local to, from = (group:rank() + case.root) % group:size(), (group:rank() - case.root) % group:size()
+  local to, from =
+    (group:rank() + case.root) % group:size(), (group:rank() - case.root) % group:size()
   local result = input_of(case, from, case.count)
   local input, into, checks = arrange(case, input_of(case, group:rank(), case.count), result, 0)
   into = into or tensor_of(case, junk(case, case.count))
-  return finisher(case, group:sendrecv(input, to, into, from, { async = case.async }), result, checks)
+  return finisher(
+    case,
+    group:sendrecv(input, to, into, from, { async = case.async }),
+    result,
+    checks
+  )
 end
 
 -- From the root to the member after it, if that is another one.
@@ -181,7 +205,12 @@ function calls.send(case)
   if to ~= case.root and group:rank() == case.root then
     return finisher(case, group:send(tensor_of(case, bytes), to, options), bytes, {})
   elseif to ~= case.root and group:rank() == to then
-    return finisher(case, group:recv(tensor_of(case, junk(case, case.count)), case.root, options), bytes, {})
+    return finisher(
+      case,
+      group:recv(tensor_of(case, junk(case, case.count)), case.root, options),
+      bytes,
+      {}
+    )
   end
   return function() end
 end

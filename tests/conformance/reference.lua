@@ -12,9 +12,18 @@ reference.OPS = { "sum", "prod", "min", "max", "avg" }
 local PERIOD = 251
 
 local C_TYPES = {
-  f32 = "float", f64 = "double", f16 = "uint16_t", bf16 = "uint16_t",
-  i8 = "int8_t", u8 = "uint8_t", i32 = "int32_t", u32 = "uint32_t", i64 = "int64_t", u64 = "uint64_t",
+  f32 = "float",
+  f64 = "double",
+  f16 = "uint16_t",
+  bf16 = "uint16_t",
+  i8 = "int8_t",
+  u8 = "uint8_t",
+  i32 = "int32_t",
+  u32 = "uint32_t",
+  i64 = "int64_t",
+  u64 = "uint64_t",
 }
+local i64, u64 = ffi.typeof "int64_t", ffi.typeof "uint64_t"
 local HALVES = { f16 = { fraction = 10, bias = 15 }, bf16 = { fraction = 7, bias = 127 } }
 
 function reference.size(dtype)
@@ -33,13 +42,15 @@ function reference.to_half(dtype, value)
   local steps = size / 2 ^ (exponent - fraction)
   local rounded = math.floor(steps + 0.5)
   rounded = rounded - steps == 0.5 and rounded - rounded % 2 or rounded
-  return (1 / value < 0 and 0x8000 or 0) + math.min((exponent + bias - 1) * 2 ^ fraction + rounded, infinity)
+  return (1 / value < 0 and 0x8000 or 0)
+    + math.min((exponent + bias - 1) * 2 ^ fraction + rounded, infinity)
 end
 
 function reference.from_half(dtype, bits)
   local fraction, bias = HALVES[dtype].fraction, HALVES[dtype].bias
   local field, steps = math.floor(bits % 0x8000 / 2 ^ fraction), bits % 2 ^ fraction
-  local size = (field > 0 and steps + 2 ^ fraction or steps) * 2 ^ (math.max(field, 1) - bias - fraction)
+  local size = (field > 0 and steps + 2 ^ fraction or steps)
+    * 2 ^ (math.max(field, 1) - bias - fraction)
   return bits >= 0x8000 and -size or size
 end
 
@@ -50,8 +61,8 @@ end
 -- Integers fill their whole range, so that sums and products wrap. Reals have both signs and many
 -- digits, so that the order of a sum shows in its bits.
 local function element(dtype, rank, index)
-  local mixed = (index + 1 + rank * 1009ULL) * 0x9e3779b97f4a7c15ULL
-  mixed = bit.bxor(mixed, bit.rshift(mixed, 29)) * 0xbf58476d1ce4e5b9ULL
+  local mixed = u64(index + 1 + rank * 1009) * 6364136223846793 * 1442695040888963
+  mixed = bit.bxor(mixed, bit.rshift(mixed, 29)) * 6364136223846793
   if not reference.is_real(dtype) then
     return ffi.new(C_TYPES[dtype] .. "[1]", bit.ror(mixed, 24))[0]
   end
@@ -66,7 +77,7 @@ local function combine(dtype, op, a, b)
   if op == "min" or op == "max" then
     return (op == "min") == (b < a) and b or a
   elseif not reference.is_real(dtype) then
-    return op == "prod" and 1ULL * (0LL + a) * (0LL + b) or 0ULL + (0LL + a) + (0LL + b)
+    return op == "prod" and u64(i64(a)) * i64(b) or u64(i64(a)) + i64(b)
   end
   local exact = op == "prod" and a * b or a + b
   return dtype == "f64" and exact or round_to_f32(exact)

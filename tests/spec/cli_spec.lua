@@ -10,39 +10,65 @@ describe("a script", function()
       local script = helper.write(folder .. "/job.lua", PRINT_ARGUMENTS)
       local line = "job.lua\t-n|9|--help||a 'b' $c\255\t5\n"
       assert.equal(line, helper.run({ script, "-n", "9", "--help", "", "a 'b' $c\255" }).stdout)
-      assert.equal(line:rep(2), helper.run({ "-n2", script, "-n", "9", "--help", "", "a 'b' $c\255" }).stdout)
+      assert.equal(
+        line:rep(2),
+        helper.run({ "-n2", script, "-n", "9", "--help", "", "a 'b' $c\255" }).stdout
+      )
     end)
   end)
 
-  it("runs with a byte-order mark, CRLF and a #! line, in a folder with spaces and accents", function()
-    helper.in_folder(function(folder)
-      folder = folder .. "/mes données; à ?"
-      assert(uv.fs_mkdir(folder, 448))
-      helper.write(folder .. "/beside.lua", "\239\187\191return 'found'\r\n")
-      for _, start in ipairs { "\r\n", "\239\187\191\r\n", "#!/usr/bin/env distrun\r\n", "\239\187\191#!/bin/distrun\r\n" } do
-        local script = helper.write(folder .. "/é job.lua", start .. "print((require 'beside'))\r\nerror 'here'\r\n")
-        for _, arguments in ipairs { { script }, { "-n", "1", script } } do
-          assert.equal("found\n", helper.expect(helper.run(arguments), 1, "é job.lua:3: here").stdout)
+  it(
+    "runs with a byte-order mark, CRLF and a #! line, in a folder with spaces and accents",
+    function()
+      helper.in_folder(function(folder)
+        folder = folder .. "/mes données; à ?"
+        assert(uv.fs_mkdir(folder, 448))
+        helper.write(folder .. "/beside.lua", "\239\187\191return 'found'\r\n")
+        for _, start in ipairs {
+          "\r\n",
+          "\239\187\191\r\n",
+          "#!/usr/bin/env distrun\r\n",
+          "\239\187\191#!/bin/distrun\r\n",
+        } do
+          local script = helper.write(
+            folder .. "/é job.lua",
+            start .. "print((require 'beside'))\r\nerror 'here'\r\n"
+          )
+          for _, arguments in ipairs { { script }, { "-n", "1", script } } do
+            assert.equal(
+              "found\n",
+              helper.expect(helper.run(arguments), 1, "é job.lua:3: here").stdout
+            )
+          end
         end
-      end
-    end)
-  end)
+      end)
+    end
+  )
 
   it("can come from a pipe", function()
-    assert.equal("2\n2\n", helper.shell([[$0 -n 2 <(echo 'print(require("distrun").all_reduce(1))')]]).stdout)
+    assert.equal(
+      "2\n2\n",
+      helper.shell([[$0 -n 2 <(echo 'print(require("distrun").all_reduce(1))')]]).stdout
+    )
   end)
 
   it("can be given with -e, even if it starts with a hyphen", function()
-    assert.equal("1\tx\n", helper.run({ "-e", "-- note\nprint(dist.world_size(), ...)", "x" }).stdout)
+    assert.equal(
+      "1\tx\n",
+      helper.run({ "-e", "-- note\nprint(dist.world_size(), ...)", "x" }).stdout
+    )
   end)
 
   it("has luv, ffi and the system's C modules", function()
-    local code = 'print(type(require("luv").hrtime()), require("ffi").sizeof "int", type(require("lfs").dir))'
+    local code =
+      'print(type(require("luv").hrtime()), require("ffi").sizeof "int", type(require("lfs").dir))'
     assert.equal("number\t4\tfunction\n", helper.run_code(1, code).stdout)
   end)
 
   it("can start a new job from inside a rank", function()
-    local inner = ("io.write(dist.run({%q, '-e', 'print(dist.world_size(), dist.launcher())'}).stdout)"):format(helper.binary)
+    local inner = ("io.write(dist.run({%q, '-e', 'print(dist.world_size(), dist.launcher())'}).stdout)"):format(
+      helper.binary
+    )
     assert.equal(("1\tnil\n"):rep(2), helper.run_code(2, inner).stdout)
   end)
 end)
@@ -54,7 +80,12 @@ describe("wrong usage gets one line and status 2:", function()
     ["tests: Is a directory"] = { "tests" },
     ["run it with: distrun exec /bin/sh"] = { "/bin/sh" },
     ["unknown option '--timeot'; did you mean '--timeout'?"] = { "--timeot", "3", "-e", "" },
-    ["-n must be auto, or a number of ranks from 1 to 1024, the limit on one node, not '0'"] = { "-n", "0", "-e", "" },
+    ["-n must be auto, or a number of ranks from 1 to 1024, the limit on one node, not '0'"] = {
+      "-n",
+      "0",
+      "-e",
+      "",
+    },
     ["not '-1'"] = { "-n", "-1", "-e", "" },
     ["not '1025'"] = { "-n", "1025", "-e", "" },
     ["not '1.5'"] = { "--nproc=1.5", "-e", "" },
@@ -77,37 +108,54 @@ describe("wrong usage gets one line and status 2:", function()
   end
 
   it("a script in UTF-16", function()
-    helper.expect(helper.shell [[$0 <(printf '\xff\xfep\0')]], 2, "is saved as UTF-16; save it as UTF-8")
+    helper.expect(
+      helper.shell [[$0 <(printf '\xff\xfep\0')]],
+      2,
+      "is saved as UTF-16; save it as UTF-8"
+    )
   end)
 end)
 
 describe("a syntax error", function()
   it("is told once, before any rank starts", function()
     local run = helper.expect(helper.run_code(4, "print 'ran'\nx = = 1"), 1)
-    assert.same({ "", "distrun: (command line):2: unexpected symbol near '='\n" }, { run.stdout, run.stderr })
+    assert.same(
+      { "", "distrun: (command line):2: unexpected symbol near '='\n" },
+      { run.stdout, run.stderr }
+    )
   end)
 end)
 
 describe("exec", function()
   it("gives a program torchrun's environment", function()
-    local show = 'echo $RANK $LOCAL_RANK $ROLE_RANK $WORLD_SIZE $LOCAL_WORLD_SIZE $GROUP_RANK $GROUP_WORLD_SIZE '
+    local show = "echo $RANK $LOCAL_RANK $ROLE_RANK $WORLD_SIZE $LOCAL_WORLD_SIZE $GROUP_RANK $GROUP_WORLD_SIZE "
       .. '$MASTER_ADDR $TORCHELASTIC_RESTART_COUNT $TORCHELASTIC_USE_AGENT_STORE $OMP_NUM_THREADS "$A" $B'
     local env = { TORCHELASTIC_USE_AGENT_STORE = "True", OMP_NUM_THREADS = false }
-    local run = helper.run({ "--env", "A=x=$y  z", "exec", "-n", "2", "--env=B=1", "sh", "-c", show }, { env = env })
+    local run = helper.run(
+      { "--env", "A=x=$y  z", "exec", "-n", "2", "--env=B=1", "sh", "-c", show },
+      { env = env }
+    )
     local rest = " 2 2 0 1 127.0.0.1 0 False 1 x=$y  z 1"
     assert.same({ "0 0 0" .. rest, "1 1 1" .. rest }, helper.sorted_lines(run.stdout))
   end)
 
   it("passes on no descriptor, ignored signal or raised limit of ours", function()
-    local show = "ls /proc/$$/fd; grep -E 'Sig(Ign|Blk)' /proc/$$/status; ulimit -Sn"
-    local run = helper.shell('ulimit -Sn 200; sh -c "$SHOW"; echo; $0 -n 2 --show 1 exec sh -c "$SHOW"', { env = { SHOW = show } })
+    local show = "ls /proc/self/fd; grep -E 'Sig(Ign|Blk)' /proc/self/status; ulimit -Sn"
+    local run = helper.shell(
+      'ulimit -Sn 200; sh -c "$SHOW"; echo; $0 -n 2 --show 1 exec sh -c "$SHOW"',
+      { env = { SHOW = show } }
+    )
     local alone, as_rank = run.stdout:match "^(.-)\n\n(.*)\n$"
     assert.matches("200$", as_rank)
     assert.equal(alone, as_rank)
   end)
 
   it("says once that a program is missing", function()
-    local run = helper.expect(helper.run { "-n", "4", "exec", "no-such-program" }, 127, "no-such-program: No such file")
+    local run = helper.expect(
+      helper.run { "-n", "4", "exec", "no-such-program" },
+      127,
+      "no-such-program: No such file"
+    )
     assert.equal(1, helper.count(run.stderr, "\n"))
   end)
 
@@ -124,7 +172,10 @@ describe("ports", function()
   it("are free, so that 20 jobs can run at once", function()
     local jobs = {}
     for i = 1, 20 do
-      jobs[i] = helper.start_code(2, "assert(tonumber(os.getenv 'MASTER_PORT') > 1023) print(dist.all_reduce(1))")
+      jobs[i] = helper.start_code(
+        2,
+        "assert(tonumber(os.getenv 'MASTER_PORT') > 1023) print(dist.all_reduce(1))"
+      )
     end
     for _, job in ipairs(jobs) do
       assert.equal("2\n2\n", helper.expect(job:finish(), 0).stdout)
@@ -139,7 +190,10 @@ describe("ports", function()
     local run = helper.run_code(2, "", "--master-port", port)
     server:close()
     helper.expect(run, 2, "cannot use port " .. port .. ": Address already in use")
-    assert.equal(port .. "\n", helper.run_code(1, "print(os.getenv 'MASTER_PORT')", "--master_port", port).stdout)
+    assert.equal(
+      port .. "\n",
+      helper.run_code(1, "print(os.getenv 'MASTER_PORT')", "--master_port", port).stdout
+    )
   end)
 end)
 
@@ -153,7 +207,10 @@ describe("a job on one node", function()
       pending "namespaces cannot be made here"
     end
     local env = { INSIDE = prepare .. " && " .. JOB:format(count) }
-    assert.equal(("4\n"):rep(4), helper.expect(helper.shell(unshare .. ' sh -c "$INSIDE" $0', { env = env }), 0).stdout)
+    assert.equal(
+      ("4\n"):rep(4),
+      helper.expect(helper.shell(unshare .. ' sh -c "$INSIDE" $0', { env = env }), 0).stdout
+    )
   end
 
   it("needs no network in either family, and no name that resolves", function()
@@ -165,7 +222,8 @@ describe("a job on one node", function()
   end)
 
   it("runs more ranks than cores with no flag", function()
-    local run = helper.shell "taskset -c $(grep -oP 'Cpus_allowed_list:\\s*\\K\\d+' /proc/self/status) $0 -n 16 -e 'print(dist.all_reduce(1))'"
+    local cpu = require("distrun.native").allowed_cpus()[1]
+    local run = helper.shell(("taskset -c %d $0 -n 16 -e 'print(dist.all_reduce(1))'"):format(cpu))
     assert.equal(("16\n"):rep(16), run.stdout)
   end)
 
@@ -182,9 +240,16 @@ describe("other launchers' variables", function()
 
   it("never turn one job into several without a word", function()
     local env = { OMPI_COMM_WORLD_RANK = "1", OMPI_COMM_WORLD_SIZE = "4" }
-    helper.expect(helper.run({ "-e", "" }, { env = env }), 2, "one of 4 started by another launcher (openmpi)")
+    helper.expect(
+      helper.run({ "-e", "" }, { env = env }),
+      2,
+      "one of 4 started by another launcher (openmpi)"
+    )
     helper.expect(helper.run({ "--launcher", "none", "-e", "" }, { env = env }), 0)
-    assert.equal("openmpi", dist.json.decode(helper.run({ "info", "--json" }, { env = env }).stdout).launcher)
+    assert.equal(
+      "openmpi",
+      dist.json.decode(helper.run({ "info", "--json" }, { env = env }).stdout).launcher
+    )
   end)
 end)
 
@@ -200,7 +265,10 @@ describe("--bind", function()
       local plan = helper.run_code(3, "print 'ran'", "--bind", how, "--dry-run").stdout
       assert.not_matches("ran\n", plan)
       local planned = plan:gsub("^[^\n]*\n", ""):gsub("rank (%d): [^\n]*cpus ", "[%1] ")
-      assert.same(helper.sorted_lines(planned), helper.sorted_lines(helper.run_code(3, CPUS, "--bind", how, "--tag").stdout))
+      assert.same(
+        helper.sorted_lines(planned),
+        helper.sorted_lines(helper.run_code(3, CPUS, "--bind", how, "--tag").stdout)
+      )
     end
   end)
 
@@ -212,7 +280,10 @@ describe("--bind", function()
       helper.expect(helper.shell(make, { cwd = folder }), 0)
       local assign, allowed = require("distrun.launch.binding").assign, { 1, 2, 3, 5, 6 }
       assert.same({ { 1, 5 }, { 2, 6 }, { 3 }, { 1, 5 } }, assign("core", 4, allowed, folder))
-      assert.same({ { 1, 5 }, { 1, 5 }, { 2, 3, 6 }, { 2, 3, 6 } }, assign("numa", 4, allowed, folder))
+      assert.same(
+        { { 1, 5 }, { 1, 5 }, { 2, 3, 6 }, { 2, 3, 6 } },
+        assign("numa", 4, allowed, folder)
+      )
     end)
   end)
 end)
@@ -220,23 +291,35 @@ end)
 describe("distrun", function()
   it("has --version and --help", function()
     assert.equal("distrun " .. dist.version .. "\n", helper.run({ "--version" }).stdout)
-    assert.matches("^Usage: distrun.*%-%-dry%-run", helper.expect(helper.run { "--help" }, 0).stdout)
+    assert.matches(
+      "^Usage: distrun.*%-%-dry%-run",
+      helper.expect(helper.run { "--help" }, 0).stdout
+    )
   end)
 
   it("has info, with a reason for each missing backend", function()
     local info = dist.json.decode(helper.run({ "--device", "cpu", "info", "--json" }).stdout)
-    assert.same({ "cpu", 1, "shm", true }, { info.device_type, info.device_count, info.backend, info.backends.shm.available })
+    assert.same(
+      { "cpu", 1, "shm", true },
+      { info.device_type, info.device_count, info.backend, info.backends.shm.available }
+    )
     local text = helper.run({ "info" }).stdout
     for name, backend in pairs(info.backends) do
       assert.matches(name .. " +" .. (backend.available and "version" or "not available: %a"), text)
     end
-    assert.equal(info.cores, helper.count(helper.run_code("auto", "print()", "--device", "cpu").stdout, "\n"))
+    assert.equal(
+      info.cores,
+      helper.count(helper.run_code("auto", "print()", "--device", "cpu").stdout, "\n")
+    )
   end)
 
   it("runs a job when installed, from another folder #unsanitized", function()
     helper.in_folder(function(folder)
       assert.equal(0, dist.run({ "cmake", "--install", helper.build, "--prefix", folder }).code)
-      local run = helper.run({ "-n", "2", "share/doc/distrun/examples/hello.lua" }, { program = folder .. "/bin/distrun", cwd = folder })
+      local run = helper.run(
+        { "-n", "2", "share/doc/distrun/examples/hello.lua" },
+        { program = folder .. "/bin/distrun", cwd = folder }
+      )
       assert.equal(2, helper.count(run.stdout, "the sum is 3"))
       assert.is_nil(helper.read(folder .. "/bin/distrun"):find(helper.root .. "/lua", 1, true))
     end)

@@ -26,7 +26,10 @@ describe("collectives", function()
     on_ranks(3, function()
       assert.equal(0.1 + 0.1 + 0.1, dist.all_reduce(0.1))
       assert.equal(1, dist.all_reduce(dist.rank(), { op = "avg", async = true }):wait())
-      assert.equal(dist.rank() == 1 and 2 or dist.rank(), dist.reduce(dist.rank(), { op = "max", root = 1 }))
+      assert.equal(
+        dist.rank() == 1 and 2 or dist.rank(),
+        dist.reduce(dist.rank(), { op = "max", root = 1 })
+      )
     end)
   end)
 
@@ -91,12 +94,24 @@ describe("objects", function()
   it("travel in every pattern", function()
     on_ranks(3, function()
       local me = dist.rank()
-      local value = { 1.5, "a\0b", [true] = { deep = { false } }, big = 2ULL ^ 63, long = ("x"):rep(1e6) }
+      local value = {
+        1.5,
+        "a\0b",
+        [true] = { deep = { false } },
+        big = require("ffi").new("uint64_t", 2 ^ 63),
+        long = ("x"):rep(1e6),
+      }
       assert.same(value, dist.broadcast_object(me == 2 and value or nil, { root = 2 }))
       assert.is_nil(dist.broadcast_object(nil))
       assert.same({ 0, false, 2 }, dist.all_gather_object(me ~= 1 and me or nil))
-      assert.same(me == 1 and { "", "x", "xx" } or nil, dist.gather_object(("x"):rep(me), { root = 1 }))
-      assert.same(({ "a", {}, false })[me + 1], dist.scatter_object(me == 0 and { "a", {}, false } or nil))
+      assert.same(
+        me == 1 and { "", "x", "xx" } or nil,
+        dist.gather_object(("x"):rep(me), { root = 1 })
+      )
+      assert.same(
+        ({ "a", {}, false })[me + 1],
+        dist.scatter_object(me == 0 and { "a", {}, false } or nil)
+      )
       if me == 2 then
         dist.send_object({ t = dist.ones({ 2, 1 }, { dtype = "bf16" }) }, 0)
       elseif me == 0 then
@@ -124,7 +139,13 @@ describe("groups", function()
   it("are made by their members alone", function()
     local results = on_ranks(4, function()
       local group = dist.rank() ~= 1 and dist.new_group { 3, 0 } or nil
-      return group and { group:rank(), group:size(), group:ranks(), group:broadcast_object(dist.rank(), { root = 1 }) }
+      return group
+        and {
+          group:rank(),
+          group:size(),
+          group:ranks(),
+          group:broadcast_object(dist.rank(), { root = 1 }),
+        }
     end)
     assert.same({ { 0, 2, { 0, 3 }, 3 }, false, false, { 1, 2, { 0, 3 }, 3 } }, results)
   end)
@@ -153,8 +174,12 @@ describe("groups", function()
 
   it("can be made and freed without end #unsanitized", function()
     -- The address space leaves room for some thousands at a time.
-    local code = "for _ = 1, 3e4 do local g = dist.new_group {0, 1} g:sendrecv(dist.ones(1), 1 - g:rank(), dist.ones(1), 1 - g:rank()) g:barrier() g:free() end"
-    helper.expect(helper.shell('ulimit -v 500000; $0 -n 2 -e "$CODE"', { env = { CODE = code } }), 0)
+    local code = "for _ = 1, 3e4 do local g = dist.new_group {0, 1} "
+      .. "g:sendrecv(dist.ones(1), 1 - g:rank(), dist.ones(1), 1 - g:rank()) g:barrier() g:free() end"
+    helper.expect(
+      helper.shell('ulimit -v 500000; $0 -n 2 -e "$CODE"', { env = { CODE = code } }),
+      0
+    )
   end)
 end)
 
@@ -180,7 +205,10 @@ describe("async work", function()
       local sends, receives = {}, {}
       for peer = 0, 2 do
         for number = 1, 3 do
-          table.insert(sends, dist.send(dist.full(10 ^ number, dist.rank()), peer, { async = true }))
+          table.insert(
+            sends,
+            dist.send(dist.full(10 ^ number, dist.rank()), peer, { async = true })
+          )
         end
       end
       for peer = 2, 0, -1 do
@@ -211,20 +239,25 @@ describe("async work", function()
   end)
 
   it("is finished for the peers' sake even if the script drops it and ends", function()
-    local run = helper.run_code(2, [[
+    local run = helper.run_code(
+      2,
+      [[
       if dist.rank() == 0 then dist.all_reduce(dist.ones(1e5), { async = true }) collectgarbage() dist.store:set("gone", 1)
-      else dist.store:get "gone" print(dist.all_reduce(dist.ones(1e5)):sum()) end]])
+      else dist.store:get "gone" print(dist.all_reduce(dist.ones(1e5)):sum()) end]]
+    )
     assert.equal("200000\n", helper.expect(run, 0).stdout)
     run = helper.run_code(2, "dist.recv(dist.ones(1), 1 - dist.rank(), { async = true })")
     helper.expect(run, 0, "warning: (command line):1: async work was never waited for")
   end)
 end)
 
-describe("misuse of a collective blames the caller's line, and leaves the group healthy:", function()
-  it("in every case", function()
-    on_ranks(2, function()
-      local t, freed = dist.ones(3), dist.new_group { 0, 1 }
-      freed:free()
+describe(
+  "misuse of a collective blames the caller's line, and leaves the group healthy:",
+  function()
+    it("in every case", function()
+      on_ranks(2, function()
+        local t, freed = dist.ones(3), dist.new_group { 0, 1 }
+        freed:free()
       -- stylua: ignore
       for text, case in pairs {
         ["all_reduce: unknown option 'root'; did you mean 'out'?"] = { dist.all_reduce, t, { root = 0 } },
@@ -233,7 +266,8 @@ describe("misuse of a collective blames the caller's line, and leaves the group 
         ["avg is not defined for i32"] = { dist.all_reduce, t:to "i32", { op = "avg" } },
         ["expected a tensor as the data, not a table"] = { dist.all_reduce, { 1, 2 } },
         ["expected a tensor as the data, not nil"] = { dist.broadcast },
-        ["out is f32 of shape {2}, but the result is f32 of shape {3}"] = { dist.all_reduce, t, { out = dist.ones(2) } },
+        ["out is f32 of shape {2}, but the result is f32 of shape {3}"] =
+          { dist.all_reduce, t, { out = dist.ones(2) } },
         ["timeout must be seconds, or a duration"] = { dist.barrier, { timeout = -1 } },
         ["async must be true or false"] = { dist.barrier, { async = 1 } },
         ["root must be a whole number from 0 to 1, not 2"] = { dist.broadcast, t, { root = 2 } },
@@ -252,7 +286,8 @@ describe("misuse of a collective blames the caller's line, and leaves the group 
       } do
         raises.misuse(text, unpack(case))
       end
-      assert.equal(2, dist.all_reduce(1))
+        assert.equal(2, dist.all_reduce(1))
+      end)
     end)
-  end)
-end)
+  end
+)

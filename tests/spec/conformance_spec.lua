@@ -2,7 +2,8 @@ local dist = require "distrun"
 local helper = require "support.helper"
 
 local function conforms(backend, ranks, least_calls, arguments, env)
-  local command = { "-n", tostring(ranks), "--backend", backend, "--timeout", "60", "tests/conformance.lua" }
+  local command =
+    { "-n", tostring(ranks), "--backend", backend, "--timeout", "60", "tests/conformance.lua" }
   for _, argument in ipairs(arguments) do
     command[#command + 1] = tostring(argument)
   end

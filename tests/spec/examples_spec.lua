@@ -12,7 +12,10 @@ describe("the example", function()
 
   it("guard prepares its data once", function()
     local output = output_of("-n", "3", "examples/guard.lua")
-    assert.same({ 1, 1 }, { helper.count(output, "preparing"), helper.count(output, "the ranks read 500500") })
+    assert.same(
+      { 1, 1 },
+      { helper.count(output, "preparing"), helper.count(output, "the ranks read 500500") }
+    )
   end)
 
   it("spawn gives the same answer alone and in a launched world", function()
@@ -22,7 +25,12 @@ describe("the example", function()
 
   it("gradient_descent converges on the true weights", function()
     for _, ranks in ipairs { "1", "4" } do
-      assert.matches("weights 2.000 -3.000 0.500\n", output_of("-n", ranks, "examples/gradient_descent.lua"), 1, true)
+      assert.matches(
+        "weights 2.000 -3.000 0.500\n",
+        output_of("-n", ranks, "examples/gradient_descent.lua"),
+        1,
+        true
+      )
     end
   end)
 end)

@@ -36,14 +36,21 @@ describe("a mismatch", function()
   it("blames all on a tie, before any data is changed", function()
     on_ranks(4, function()
       local t = dist.ones(1e5)
-      raises.failure("mismatch", { 0, 1, 2, 3 }, dist.all_reduce, t, { op = dist.rank() < 2 and "sum" or "prod" })
+      raises.failure(
+        "mismatch",
+        { 0, 1, 2, 3 },
+        dist.all_reduce,
+        t,
+        { op = dist.rank() < 2 and "sum" or "prod" }
+      )
       assert.equal(1e5, t:sum())
     end)
   end)
 
   it("of splits reaches the members that it does not concern", function()
     on_ranks(3, function()
-      local options = { send_counts = { 1, 1, 1 }, recv_counts = { 1, 1, dist.rank() == 1 and 2 or 1 } }
+      local options =
+        { send_counts = { 1, 1, 1 }, recv_counts = { 1, 1, dist.rank() == 1 and 2 or 1 } }
       local failure = raises.failure("mismatch", { 1, 2 }, dist.all_to_all, dist.ones(3), options)
       assert.truthy(failure:find "rank 2 sends 1 row to rank 1, which expects 2")
     end)
@@ -51,7 +58,13 @@ describe("a mismatch", function()
 
   it("is found in an out that cannot hold a scatter's part", function()
     on_ranks(2, function()
-      raises.failure("mismatch", { 1 }, dist.scatter, dist.ones(4), { out = dist.ones(2 + dist.rank()) })
+      raises.failure(
+        "mismatch",
+        { 1 },
+        dist.scatter,
+        dist.ones(4),
+        { out = dist.ones(2 + dist.rank()) }
+      )
     end)
   end)
 
@@ -59,8 +72,11 @@ describe("a mismatch", function()
     on_ranks(3, function()
       local call = ({ dist.send, dist.recv })[dist.rank() + 1]
       if call then
-        local failure = raises.failure("mismatch", { 0, 1 }, call, dist.ones(1 + dist.rank()), 1 - dist.rank())
-        assert.truthy(failure:find "rank 0 called send%(1 x f32, to 1%); rank 1 called recv%(2 x f32, from 0%)")
+        local failure =
+          raises.failure("mismatch", { 0, 1 }, call, dist.ones(1 + dist.rank()), 1 - dist.rank())
+        assert.truthy(
+          failure:find "rank 0 called send%(1 x f32, to 1%); rank 1 called recv%(2 x f32, from 0%)"
+        )
         assert.equal(7, call(dist.full(1, 7 - dist.rank()), 1 - dist.rank()):item())
       end
       assert.equal(3, dist.all_reduce(1))
@@ -82,14 +98,21 @@ describe("a rank that has gone", function()
   for how, code in pairs {
     raised = "error 'boom'",
     exited = "os.exit(3)",
-    ["was killed in a call"] = "dist.all_reduce(dist.ones(1e6), { async = true }) require('luv').kill(require('luv').os_getpid(), 'sigkill')",
+    ["was killed in a call"] = "dist.all_reduce(dist.ones(1e6), { async = true }) "
+      .. "require('luv').kill(require('luv').os_getpid(), 'sigkill')",
   } do
     it("and " .. how .. " is peer_failed, and the survivors can shrink", function()
-      local run = helper.run_code(4, "if dist.rank() == 2 then " .. code .. [[ end
+      local run = helper.run_code(
+        4,
+        "if dist.rank() == 2 then "
+          .. code
+          .. [[ end
         local ok, failure
         repeat ok, failure = pcall(dist.all_reduce, dist.ones(1e6)) until not ok
         local group, lost = dist.world():shrink()
-        print(failure.kind, failure.ranks[1], lost[1], #lost, group:all_reduce(dist.rank()))]], "--keep-going")
+        print(failure.kind, failure.ranks[1], lost[1], #lost, group:all_reduce(dist.rank()))]],
+        "--keep-going"
+      )
       assert.equal(("peer_failed\t2\t2\t1\t4\n"):rep(3), run.stdout)
     end)
   end
@@ -107,7 +130,9 @@ describe("a rank that has gone", function()
       if dist.rank() == 1 then
         group:free()
       else
-        assert.truthy(raises.failure("peer_exited", { 1 }, group.barrier, group):find "has freed the group")
+        assert.truthy(
+          raises.failure("peer_exited", { 1 }, group.barrier, group):find "has freed the group"
+        )
       end
       dist.barrier()
     end)
@@ -121,8 +146,16 @@ describe("a timeout", function()
       if dist.rank() == 1 then
         dist.store:get "gave up"
       end
-      local failure = raises.failure("timeout", { 1 }, dist.barrier, { timeout = dist.rank() == 0 and "300ms" or 60 })
-      assert.equal("barrier(), call 2 of group world, timed out after 300 ms waiting for rank 1", failure.message)
+      local failure = raises.failure(
+        "timeout",
+        { 1 },
+        dist.barrier,
+        { timeout = dist.rank() == 0 and "300ms" or 60 }
+      )
+      assert.equal(
+        "barrier(), call 2 of group world, timed out after 300 ms waiting for rank 1",
+        failure.message
+      )
       dist.store:set("gave up", true)
       dist.world():reset()
       dist.barrier()
@@ -130,7 +163,8 @@ describe("a timeout", function()
   end)
 
   it("comes from --timeout by default", function()
-    local run = helper.run_code(2, "dist.sleep(dist.rank() * 100) dist.barrier()", "--timeout", "0.1")
+    local run =
+      helper.run_code(2, "dist.sleep(dist.rank() * 100) dist.barrier()", "--timeout", "0.1")
     helper.expect(run, 1, "timed out after 100 ms waiting for rank 1")
   end)
 
@@ -161,7 +195,11 @@ describe("a deadlock", function()
   end)
 
   it("is found in a lone process", function()
-    helper.expect(helper.run_code(nil, "dist.recv(dist.ones(1), 0)"), 1, "deadlock: rank 0 waits for itself")
+    helper.expect(
+      helper.run_code(nil, "dist.recv(dist.ones(1), 0)"),
+      1,
+      "deadlock: rank 0 waits for itself"
+    )
   end)
 
   it("is not claimed while a rank is only slow or stopped", function()
@@ -195,7 +233,12 @@ describe("reset", function()
       dist.world():reset()
       raises.failure("interrupted", { dist.rank() }, work.wait, work)
       t:free()
-      assert.equal(1 - dist.rank(), dist.sendrecv(dist.tensor(dist.rank()), 1 - dist.rank(), dist.ones {}, 1 - dist.rank()):item())
+      assert.equal(
+        1 - dist.rank(),
+        dist
+          .sendrecv(dist.tensor(dist.rank()), 1 - dist.rank(), dist.ones {}, 1 - dist.rank())
+          :item()
+      )
     end)
   end)
 

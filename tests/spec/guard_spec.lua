@@ -13,9 +13,11 @@ end
 describe("run_on_rank0", function()
   it("runs once while the others wait, and gives its results there", function()
     on_ranks(3, function()
-      local results = { dist.run_on_rank0("label", function(a, b)
-        return slowly_count "runs", a, b
-      end, nil, 3) }
+      local results = {
+        dist.run_on_rank0("label", function(a, b)
+          return slowly_count "runs", a, b
+        end, nil, 3),
+      }
       assert.same(dist.rank() == 0 and { 1, nil, 3 } or {}, results)
       assert.equal(1, dist.store:add("runs", 0))
     end)
@@ -30,8 +32,13 @@ describe("run_on_rank0", function()
         local failure = raises.failure("guard", { 0 }, dist.run_on_rank0, "download", error)
         assert.equal("the guard 'download' failed on rank 0: no data", failure.message)
       end
-      local _, problem = pcall(dist.run_on_rank0, function() error "boom" end)
-      assert.matches(dist.rank() == 0 and "boom$" or "^the guard at .*guard_spec.lua:%d+ failed", tostring(problem))
+      local _, problem = pcall(dist.run_on_rank0, function()
+        error "boom"
+      end)
+      assert.matches(
+        dist.rank() == 0 and "boom$" or "^the guard at .*guard_spec.lua:%d+ failed",
+        tostring(problem)
+      )
       assert.equal(3, dist.all_reduce(1))
     end)
   end)
@@ -68,10 +75,13 @@ end)
 describe("run_or_wait_on_rank0", function()
   it("runs everywhere, and passes on only rank 0's error", function()
     on_ranks(3, function()
-      assert.equal(dist.rank() == 0, dist.run_or_wait_on_rank0(function(is_rank0)
-        dist.barrier()
-        return is_rank0
-      end))
+      assert.equal(
+        dist.rank() == 0,
+        dist.run_or_wait_on_rank0(function(is_rank0)
+          dist.barrier()
+          return is_rank0
+        end)
+      )
       local function fails_on(rank)
         local _, problem = pcall(dist.run_or_wait_on_rank0, function()
           return dist.rank() == rank and error("boom", 0) or nil
@@ -104,8 +114,18 @@ describe("run_on_rank", function()
       end, { sync_before = false, sync_after = false })
       dist.store:set("rank 1 went on", true)
       assert.equal(tostring(dist.rank() == 1), dist.run_on_rank(1, tostring, { all = true }))
-      raises.misuse("unknown option 'sync_afer'; did you mean 'sync_after'?", dist.run_on_rank, print, { sync_afer = true })
-      raises.misuse("the rank must be a whole number from 0 to 1, not 2", dist.run_on_rank, 2, print)
+      raises.misuse(
+        "unknown option 'sync_afer'; did you mean 'sync_after'?",
+        dist.run_on_rank,
+        print,
+        { sync_afer = true }
+      )
+      raises.misuse(
+        "the rank must be a whole number from 0 to 1, not 2",
+        dist.run_on_rank,
+        2,
+        print
+      )
       raises.misuse("the body must be a function", dist.run_on_rank, 1)
     end)
   end)
@@ -113,9 +133,12 @@ end)
 
 describe("only_on_rank", function()
   it("wraps a function, and waits for nobody", function()
-    assert.same({ false, 5, false }, on_ranks(3, function()
-      return dist.rank() > 0 and dist.only_on_rank(1, math.max)(2, 5)
-    end))
+    assert.same(
+      { false, 5, false },
+      on_ranks(3, function()
+        return dist.rank() > 0 and dist.only_on_rank(1, math.max)(2, 5)
+      end)
+    )
   end)
 end)
 

@@ -3,23 +3,32 @@ local helper = require "support.helper"
 -- Starts a job on a pseudo-terminal.
 local function on_terminal(code)
   local env = { BINARY = helper.binary, CODE = code, SHELL = "/bin/sh" }
-  return helper.start({ "-qec", 'exec "$BINARY" -n 2 -e "$CODE"', "/dev/null" }, { program = "script", env = env })
+  return helper.start(
+    { "-qec", 'exec "$BINARY" -n 2 -e "$CODE"', "/dev/null" },
+    { program = "script", env = env }
+  )
 end
 
 describe("output", function()
-  it("arrives in whole lines, in each rank's order, and so does a last one with no newline", function()
-    local run = helper.run_code(8, [[
+  it(
+    "arrives in whole lines, in each rank's order, and so does a last one with no newline",
+    function()
+      local run = helper.run_code(
+        8,
+        [[
       io.stdout:setvbuf "no"
       for i = 1, 1000 do io.write("rank " .. dist.rank()) io.write(" line " .. i .. "\n") end
-      io.write("rank " .. dist.rank() .. " line 1001")]])
-    local last = {}
-    for line in run.stdout:gmatch "[^\n]+" do
-      local rank, number = line:match "^rank (%d) line (%d+)$"
-      assert.equal((last[rank] or 0) + 1, tonumber(number), line)
-      last[rank] = tonumber(number)
+      io.write("rank " .. dist.rank() .. " line 1001")]]
+      )
+      local last = {}
+      for line in run.stdout:gmatch "[^\n]+" do
+        local rank, number = line:match "^rank (%d) line (%d+)$"
+        assert.equal((last[rank] or 0) + 1, tonumber(number), line)
+        last[rank] = tonumber(number)
+      end
+      assert.equal(8, helper.count(run.stdout, "line 1001"))
     end
-    assert.equal(8, helper.count(run.stdout, "line 1001"))
-  end)
+  )
 
   it("is tagged on standard error, and on standard output when asked", function()
     local code = "if dist.rank() == 1 then print 'out' io.stderr:write 'err' end"
@@ -39,11 +48,15 @@ describe("output", function()
   end)
 
   it("keeps a very long line", function()
-    assert.equal(("x"):rep(3e6) .. "\n", helper.run_code(2, "if dist.rank() == 0 then print(('x'):rep(3e6)) end").stdout)
+    assert.equal(
+      ("x"):rep(3e6) .. "\n",
+      helper.run_code(2, "if dist.rank() == 0 then print(('x'):rep(3e6)) end").stdout
+    )
   end)
 
   it("waits for a slow reader and loses nothing", function()
-    local run = helper.shell [[$0 -n 2 -e 'for i = 1, 1e4 do print(("x"):rep(999)) end' | (sleep 0.3; wc -c)]]
+    local run =
+      helper.shell [[$0 -n 2 -e 'for i = 1, 1e4 do print(("x"):rep(999)) end' | (sleep 0.3; wc -c)]]
     assert.equal(2e7, tonumber(run.stdout))
   end)
 
@@ -54,22 +67,30 @@ describe("output", function()
 
   it("ends the job when its reader has gone", function()
     for _, ranks in ipairs { "", "-n 1", "-n 2" } do
-      local run = helper.shell("set -o pipefail; $0 " .. ranks .. " -e 'while true do print(1) end' | head -1")
+      local run = helper.shell(
+        "set -o pipefail; $0 " .. ranks .. " -e 'while true do print(1) end' | head -1"
+      )
       helper.expect(run, 141, "cannot write standard output: Broken pipe")
     end
   end)
 
   it("goes to --log-dir too, also for ranks that are not shown", function()
     helper.in_folder(function(folder)
-      local run = helper.run_code(2, "print(dist.rank())", "--show", "0", "--log-dir", folder .. "/new/logs")
+      local run =
+        helper.run_code(2, "print(dist.rank())", "--show", "0", "--log-dir", folder .. "/new/logs")
       assert.equal("0\n", run.stdout)
       assert.equal("1\n", helper.read(folder .. "/new/logs/main/attempt-0/rank-1.log"))
     end)
-    helper.expect(helper.run_code(2, "", "--log-dir", "/dev/null/logs"), 1, "cannot make the log folder")
+    helper.expect(
+      helper.run_code(2, "", "--log-dir", "/dev/null/logs"),
+      1,
+      "cannot make the log folder"
+    )
   end)
 
   it("shows tags, prompts and progress bars on a terminal", function()
-    local job = on_terminal [[if dist.rank() == 1 then print "line" io.write "10%\r20%\rname? " end dist.sleep(100)]]
+    local job =
+      on_terminal [[if dist.rank() == 1 then print "line" io.write "10%\r20%\rname? " end dist.sleep(100)]]
     job:expect "%[1%] line\r\n%[1%] 10%%\r%[1%] 20%%\r%[1%] name%? "
     job:signal("sigkill"):finish(5)
   end)
@@ -77,11 +98,17 @@ end)
 
 describe("standard input", function()
   it("is rank 0's alone", function()
-    local run = helper.run({ "-n", "3", "-e", "print(dist.rank(), io.read '*a')" }, { input = "data" })
+    local run = helper.run(
+      { "-n", "3", "-e", "print(dist.rank(), io.read '*a')" },
+      { input = "data" }
+    )
     assert.same({ "0\tdata", "1\t", "2\t" }, helper.sorted_lines(run.stdout))
   end)
 
   it("is not read unasked", function()
-    assert.equal("kept", helper.shell("$0 -n 2 -e 'dist.barrier()'; cat", { input = "kept" }).stdout)
+    assert.equal(
+      "kept",
+      helper.shell("$0 -n 2 -e 'dist.barrier()'; cat", { input = "kept" }).stdout
+    )
   end)
 end)

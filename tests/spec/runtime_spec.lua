@@ -6,7 +6,14 @@ local uv = require "luv"
 
 describe("identity", function()
   local function identity()
-    local numbers = { dist.rank(), dist.world_size(), dist.local_rank(), dist.local_world_size(), dist.node_rank(), dist.node_count() }
+    local numbers = {
+      dist.rank(),
+      dist.world_size(),
+      dist.local_rank(),
+      dist.local_world_size(),
+      dist.node_rank(),
+      dist.node_count(),
+    }
     return table.concat(numbers, " ") .. " " .. tostring(dist.launcher())
   end
 
@@ -19,7 +26,13 @@ describe("identity", function()
   it("includes the device and the backend", function()
     helper.on_ranks(1, function()
       dist.set_device(0)
-      assert.same({ "cpu", "cpu", 1, 0, "shm" }, { dist.device_type(), dist.device(), dist.device_count(), dist.device_count "mps", dist.backend() })
+      assert.same({ "cpu", "cpu", 1, 0, "shm" }, {
+        dist.device_type(),
+        dist.device(),
+        dist.device_count(),
+        dist.device_count "mps",
+        dist.backend(),
+      })
       assert.same(dist.devices()[1], dist.device_info())
       assert.equal(uv.get_total_memory(), dist.device_info().memory)
       raises.misuse("the index must be a whole number from 0 to 0", dist.set_device, 1)
@@ -39,18 +52,25 @@ end)
 
 describe("joining", function()
   it("is by hand in a lone process, and works again after destroy", function()
-    local run = helper.run_code(nil, [[
+    local run = helper.run_code(
+      nil,
+      [[
       local function show() io.write(tostring(dist.is_initialized()), " ") end
       dist.barrier() show() dist.init { rank = 0, world_size = 1, backend = "shm" } show() dist.destroy() show()
       print(pcall(dist.with_group, {}, function(a) show() error(a, 0) end, "boom")) show()
-      dist.init() print(dist.with_group(nil, dist.all_reduce, 2)) show()]])
+      dist.init() print(dist.with_group(nil, dist.all_reduce, 2)) show()]]
+    )
     assert.equal("false true false true false\tboom\nfalse 2\ntrue ", run.stdout)
   end)
 
   it("is done in a launched rank, which refuses what it cannot honour", function()
     helper.on_ranks(2, function()
       assert.is_true(dist.is_initialized())
-      raises.misuse("cannot be rank 0 of 3: it was launched as", dist.init, { rank = 0, world_size = 3 })
+      raises.misuse(
+        "cannot be rank 0 of 3: it was launched as",
+        dist.init,
+        { rank = 0, world_size = 3 }
+      )
       raises.misuse("backend hccl is not available", dist.init, { backend = "hccl" })
       raises.misuse("init_method must be env://", dist.init, { init_method = "ftp://x" })
       local old = dist.world()
@@ -92,7 +112,10 @@ end)
 
 describe("run", function()
   it("collects a program's status and output, with no shell between", function()
-    local result = dist.run({ "sh", "-c", 'printf %s "$0$A"; head -c 200000 /dev/zero >&2; exit 3', "$(x) " }, { env = { A = 1 } })
+    local result = dist.run(
+      { "sh", "-c", 'printf %s "$0$A"; head -c 200000 /dev/zero >&2; exit 3', "$(x) " },
+      { env = { A = 1 } }
+    )
     assert.same({ 3, "$(x) 1", 200000 }, { result.code, result.stdout, #result.stderr })
     assert.equal(127, dist.run({ "no-such-program" }).code)
     assert.equal(137, dist.run({ "sh", "-c", "kill -9 $$" }).code)
@@ -100,15 +123,25 @@ describe("run", function()
   end)
 
   it("ends the program and its children at the timeout", function()
-    local job = helper.start_code(nil, "print(dist.run({ 'sh', '-c', 'sleep 1000 & sleep 1000' }, { timeout = '100ms' }).code)")
+    local job = helper.start_code(
+      nil,
+      "print(dist.run({ 'sh', '-c', 'sleep 1000 & sleep 1000' }, { timeout = '100ms' }).code)"
+    )
     assert.equal("124\n", job:finish(2).stdout)
   end)
 end)
 
 describe("json", function()
   it("keeps every digit and every character, with sorted keys", function()
-    local value = { z = { 1, 2.5, dist.json.null }, a = '"é"\n\0', big = 9007199254740993LL, none = dist.json.object(), list = {} }
-    local text = [[{"a":"\"é\"\n\u0000","big":9007199254740993,"list":[],"none":{},"z":[1,2.5,null]}]]
+    local value = {
+      z = { 1, 2.5, dist.json.null },
+      a = '"é"\n\0',
+      big = helper.integer "9007199254740993LL",
+      none = dist.json.object(),
+      list = {},
+    }
+    local text =
+      [[{"a":"\"é\"\n\u0000","big":9007199254740993,"list":[],"none":{},"z":[1,2.5,null]}]]
     assert.equal(text, dist.json.encode(value))
     assert.equal(text, dist.json.encode(dist.json.decode("\239\187\191" .. text .. "\r\n")))
     assert.equal("0.1", dist.json.encode(0.1))
@@ -129,7 +162,10 @@ end)
 describe("time and ports", function()
   it("reads durations", function()
     local parse = require("distrun.util.duration").parse
-    assert.same({ 0.25, 30, 300, 7200, 1.5, 0.001 }, { parse "250ms", parse "30", parse "5M", parse "2 h", parse(1.5), (parse "1e-3s") })
+    assert.same(
+      { 0.25, 30, 300, 7200, 1.5, 0.001 },
+      { parse "250ms", parse "30", parse "5M", parse "2 h", parse(1.5), (parse "1e-3s") }
+    )
     for _, wrong in ipairs { "", "-1", "5 days", "1.2.3s", 0 / 0, true } do
       assert.is_nil((parse(wrong)))
     end

@@ -14,13 +14,16 @@ describe("spawn", function()
 
   it("runs one rank in the caller, unless an option needs a process", function()
     assert.same({ uv.os_getpid() }, dist.spawn(uv.os_getpid, { device = "cpu" }))
-    assert.same({ "x y" }, dist.spawn(os.getenv, { nprocs = 1, args = { "A" }, env = { A = "x y" } }))
+    assert.same(
+      { "x y" },
+      dist.spawn(os.getenv, { nprocs = 1, args = { "A" }, env = { A = "x y" } })
+    )
     raises.failure("error", { 0 }, dist.spawn, error, { nprocs = 1 })
   end)
 
   it("carries upvalues: data, tensors, functions, classes and modules, still shared", function()
     local count, floor, weights = 0, math.floor, dist.arange(3)
-    local Class = { big = 2LL ^ 60 }
+    local Class = { big = helper.integer "7LL" }
     Class.__index = Class
     local object = setmetatable({ weights = weights }, Class)
     local function bump()
@@ -31,7 +34,15 @@ describe("spawn", function()
     end
     local results = dist.spawn(function()
       bump()
-      return { count, floor(2.5), factorial(4), object.big == 2LL ^ 60, object.weights == weights, weights:sum(), uv == require "luv" }
+      return {
+        count,
+        floor(2.5),
+        factorial(4),
+        tostring(object.big) == "7LL",
+        object.weights == weights,
+        weights:sum(),
+        uv == require "luv",
+      }
     end, { nprocs = 2 })
     assert.same({ 1, 2, 24, true, true, 3, true }, results[2])
   end)
@@ -39,14 +50,17 @@ describe("spawn", function()
   it("carries the script's globals, and finds modules beside it", function()
     helper.in_folder(function(folder)
       helper.write(folder .. "/beside.lua", "return { pid = require('luv').os_getpid() }")
-      local script = helper.write(folder .. "/job.lua", [[
+      local script = helper.write(
+        folder .. "/job.lua",
+        [[
         dist, beside, scale, indirect, unused = require "distrun", require "beside", 3, 4, io.tmpfile()
         function string.twice(s) return s .. s end
         local twice = string.twice
         function scaled(n) return (function() return n * scale + _G.indirect end)() end
         print(unpack(dist.spawn(function()
           return beside.pid == require("luv").os_getpid() and twice(arg[1]) .. scaled(dist.rank())
-        end, { nprocs = 2 })))]])
+        end, { nprocs = 2 })))]]
+      )
       assert.equal("aa4\taa7\n", helper.expect(helper.run { script, "a" }, 0).stdout)
     end)
   end)
@@ -66,10 +80,16 @@ describe("spawn", function()
       raises.misuse(text, dist.spawn, unpack(case))
     end
     log:close()
-    helper.expect(helper.run_code(nil, "f = io.tmpfile() dist.spawn(function() return f end, { nprocs = 2 })"), 1, "the global 'f' is a file")
-    assert.truthy(raises.failure("error", { 1 }, dist.spawn, function()
-      return dist.rank() == 1 and print
-    end, { nprocs = 2 }):find "the result is a function")
+    helper.expect(
+      helper.run_code(nil, "f = io.tmpfile() dist.spawn(function() return f end, { nprocs = 2 })"),
+      1,
+      "the global 'f' is a file"
+    )
+    assert.truthy(raises
+      .failure("error", { 1 }, dist.spawn, function()
+        return dist.rank() == 1 and print
+      end, { nprocs = 2 })
+      :find "the result is a function")
   end)
 
   it("raises the first failure", function()
@@ -84,19 +104,32 @@ describe("spawn", function()
   end)
 
   it("ends its script with the job's one report and status", function()
-    local run = helper.run_code(nil, "dist.spawn(function() if dist.rank() == 1 then os.exit(6) end dist.barrier() end, { nprocs = 2 })")
-    assert.equal(1, helper.count(helper.expect(run, 6, "job failed: rank 1 exited with status 6").stderr, "distrun:"))
+    local run = helper.run_code(
+      nil,
+      "dist.spawn(function() if dist.rank() == 1 then os.exit(6) end dist.barrier() end, { nprocs = 2 })"
+    )
+    assert.equal(
+      1,
+      helper.count(
+        helper.expect(run, 6, "job failed: rank 1 exited with status 6").stderr,
+        "distrun:"
+      )
+    )
   end)
 
   it("takes its defaults from the command line", function()
     local code = [[print(unpack(dist.spawn(function()
       return os.getenv "A" .. os.getenv "B" .. select(2, pcall(dist.store.get, dist.store, "unset")).kind
     end, { nprocs = 2, env = { B = 3 } })))]]
-    assert.equal("13timeout\t13timeout\n", helper.run_code(nil, code, "--env", "A=1", "--env", "B=2", "--timeout", "50ms").stdout)
+    assert.equal(
+      "13timeout\t13timeout\n",
+      helper.run_code(nil, code, "--env", "A=1", "--env", "B=2", "--timeout", "50ms").stdout
+    )
   end)
 
   it("stops all ranks on Ctrl-C, which pcall does not swallow", function()
-    local code = "pcall(dist.spawn, function() print 'ready' while true do end end, { nprocs = 2 }) print 'went on'"
+    local code =
+      "pcall(dist.spawn, function() print 'ready' while true do end end, { nprocs = 2 }) print 'went on'"
     local job = helper.start_code(nil, code):expect("ready", 2):signal("sigint"):finish()
     assert.not_matches("went on", helper.expect(job, 130).stdout)
   end)
@@ -127,7 +160,13 @@ describe("spawn in a launched world", function()
   end)
 
   it("reports a rank's error, though the others wait for it inside the function", function()
-    local run = helper.run_code(3, "dist.spawn(function() assert(dist.rank() ~= 1, 'boom') dist.barrier() end)")
-    assert.matches("^distrun: job failed: rank 1 raised an error: %(command line%):1: boom\n", run.stderr)
+    local run = helper.run_code(
+      3,
+      "dist.spawn(function() assert(dist.rank() ~= 1, 'boom') dist.barrier() end)"
+    )
+    assert.matches(
+      "^distrun: job failed: rank 1 raised an error: %(command line%):1: boom\n",
+      run.stderr
+    )
   end)
 end)

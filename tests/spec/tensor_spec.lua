@@ -7,11 +7,19 @@ local reference = require "conformance.reference"
 describe("a tensor", function()
   it("has a shape, a dtype and a device", function()
     local t = dist.tensor({ { 1, 2, 3 }, { 4, 5, 6 } }, { dtype = "torch.float64", device = "cpu" })
-    assert.same({ { 2, 3 }, "f64", "cpu", 6, 48 }, { t.shape, t.dtype, t.device, t:numel(), t:nbytes() })
+    assert.same(
+      { { 2, 3 }, "f64", "cpu", 6, 48 },
+      { t.shape, t.dtype, t.device, t:numel(), t:nbytes() }
+    )
     assert.equal(9, t:set(2, 1, 9):get(2, 1))
     assert.same({ { 1, 2, 3 }, { 9, 5, 6 } }, t:tolist())
     assert.equal("tensor({2, 3}, f64, cpu) [1, 2, 3, 9, 5, 6]", tostring(t))
-    assert.same({ {}, 7, { 0 }, { {}, {} } }, { dist.tensor(7).shape, dist.tensor(7):item(), dist.tensor({}).shape, dist.ones({ 2, 0 }):tolist() })
+    assert.same({ {}, 7, { 0 }, { {}, {} } }, {
+      dist.tensor(7).shape,
+      dist.tensor(7):item(),
+      dist.tensor({}).shape,
+      dist.ones({ 2, 0 }):tolist(),
+    })
   end)
 
   for _, dtype in ipairs(reference.DTYPES) do
@@ -39,7 +47,9 @@ describe("a tensor", function()
         end
       end
       local halves = dist.tensor(values):to(dtype)
-      assert.is_true(halves:bytes() == ffi.string(ffi.new("uint16_t[?]", #expected, expected), 2 * #expected))
+      assert.is_true(
+        halves:bytes() == ffi.string(ffi.new("uint16_t[?]", #expected, expected), 2 * #expected)
+      )
       assert.is_true(halves:to("f32"):to(dtype):equal(halves))
     end
     assert.same({ math.huge, -math.huge }, dist.tensor({ 65520, -1e9 }, { dtype = "f16" }):tolist())
@@ -47,13 +57,24 @@ describe("a tensor", function()
 
   it("wraps integers, and keeps all 64 bits", function()
     assert.same({ -128, 44, -1 }, dist.tensor({ 128, 300, -1.9 }, { dtype = "i8" }):tolist())
-    local big = dist.tensor({ 2 ^ 53, 9007199254740993LL, -9007199254740993LL }, { dtype = "i64" })
-    assert.equal("9.007199254741e+15 9007199254740993LL -9007199254740993LL", ("%s %s %s"):format(unpack(big:tolist())))
-    assert.equal("18446744073709551615ULL", tostring(dist.zeros(1, { dtype = "u64" }):add(-1):item()))
+    local odd = helper.integer "9007199254740993LL"
+    local big = dist.tensor({ 2 ^ 53, odd, -odd }, { dtype = "i64" })
+    assert.equal(
+      "9.007199254741e+15 9007199254740993LL -9007199254740993LL",
+      ("%s %s %s"):format(unpack(big:tolist()))
+    )
+    assert.equal(
+      "18446744073709551615ULL",
+      tostring(dist.zeros(1, { dtype = "u64" }):add(-1):item())
+    )
   end)
 
   it("gives NaN for min and max if any element is one, whatever its bits", function()
-    for _, t in ipairs { dist.tensor { 0 / 0, 1 }, dist.tensor { 1, 0 / 0 }, dist.from_bytes(("\255"):rep(8), { dtype = "f64" }) } do
+    for _, t in ipairs {
+      dist.tensor { 0 / 0, 1 },
+      dist.tensor { 1, 0 / 0 },
+      dist.from_bytes(("\255"):rep(8), { dtype = "f64" }),
+    } do
       assert.equal("nan nan", t:min() .. " " .. t:max())
       assert.is_false(t:equal(t))
     end
@@ -82,7 +103,9 @@ describe("a tensor", function()
   end)
 
   it("works with FFI memory", function()
-    local t = dist.from_pointer(ffi.new("int32_t[3]", 1, 2, 3), 3, { dtype = "i32", device = "cpu" }):view { 3, 1 }
+    local t = dist
+      .from_pointer(ffi.new("int32_t[3]", 1, 2, 3), 3, { dtype = "i32", device = "cpu" })
+      :view { 3, 1 }
     collectgarbage()
     ffi.cast("int32_t *", t:ptr())[1] = 7
     assert.same({ { 1 }, { 7 }, { 3 } }, t:tolist())
@@ -91,9 +114,14 @@ describe("a tensor", function()
   it("is random by the seed, within [0, 1)", function()
     for _, dtype in ipairs { "f32", "f64", "f16", "bf16" } do
       dist.manual_seed(5)
-      local first, second, drawn = dist.rand(1e4, { dtype = dtype }), dist.rand(1e4, { dtype = dtype }), math.random()
+      local first, second, drawn =
+        dist.rand(1e4, { dtype = dtype }), dist.rand(1e4, { dtype = dtype }), math.random()
       dist.manual_seed(5)
-      assert.is_true(first:equal(dist.rand(1e4, { dtype = dtype })) and not first:equal(second) and drawn == math.random())
+      assert.is_true(
+        first:equal(dist.rand(1e4, { dtype = dtype }))
+          and not first:equal(second)
+          and drawn == math.random()
+      )
       assert.is_true(first:min() >= 0 and first:max() < 1)
       assert.near(0.5, first:sum() / 1e4, 0.02)
     end
@@ -101,12 +129,21 @@ describe("a tensor", function()
 
   it("is collected when dropped, so that a loop runs in bounded memory #unsanitized", function()
     -- Together they would take 16 times the address space that the rank may have.
-    local code = "for _ = 1, 1000 do dist.all_gather(dist.empty(2 ^ 20)) end for _ = 1, 1e5 do dist.empty(1e4) end print 'ok'"
-    assert.equal("ok\nok\n", helper.shell('ulimit -v 1000000; $0 -n 2 -e "$CODE"', { env = { CODE = code } }).stdout)
+    local code =
+      "for _ = 1, 1000 do dist.all_gather(dist.empty(2 ^ 20)) end for _ = 1, 1e5 do dist.empty(1e4) end print 'ok'"
+    assert.equal(
+      "ok\nok\n",
+      helper.shell('ulimit -v 1000000; $0 -n 2 -e "$CODE"', { env = { CODE = code } }).stdout
+    )
   end)
 
   it("names the limit that it would pass #unsanitized", function()
-    helper.expect(helper.shell "ulimit -v 500000; $0 -e 'dist.zeros(2 ^ 28)'", 1, "out of memory for a tensor of 1 GiB", "ulimit -v")
+    helper.expect(
+      helper.shell "ulimit -v 500000; $0 -e 'dist.zeros(2 ^ 28)'",
+      1,
+      "out of memory for a tensor of 1 GiB",
+      "ulimit -v"
+    )
     helper.expect(helper.shell "ulimit -f 1000; $0 -e 'dist.zeros(2 ^ 20)'", 1, "ulimit -f")
   end)
 end)

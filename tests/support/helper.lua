@@ -56,7 +56,8 @@ function Process:descendants()
   local found, entries = {}, uv.fs_scandir "/proc"
   for name in uv.fs_scandir_next, entries do
     local variables = name:find "^%d+$" and helper.read("/proc/" .. name .. "/environ")
-    found[#found + 1] = variables and variables:find(self.mark .. "\0", 1, true) and tonumber(name) or nil
+    found[#found + 1] = variables and variables:find(self.mark .. "\0", 1, true) and tonumber(name)
+      or nil
   end
   return found
 end
@@ -66,7 +67,10 @@ function Process:wait_for(condition, what, seconds)
     for _, pid in ipairs(self:descendants()) do
       uv.kill(pid, "sigkill")
     end
-    error(("gave up waiting for %s\nstdout: %s\nstderr: %s"):format(what, self.stdout, self.stderr), 3)
+    error(
+      ("gave up waiting for %s\nstdout: %s\nstderr: %s"):format(what, self.stdout, self.stderr),
+      3
+    )
   end
 end
 
@@ -150,7 +154,10 @@ end
 
 -- Runs a shell command in which $0 is distrun.
 function helper.shell(command, options)
-  return helper.run({ "-c", command, helper.binary }, setmetatable({ program = "bash" }, { __index = options }))
+  return helper.run(
+    { "-c", command, helper.binary },
+    setmetatable({ program = "bash" }, { __index = options })
+  )
 end
 
 -- Runs a function on fresh ranks, and gives their results.
@@ -159,6 +166,11 @@ function helper.on_ranks(count, body, options)
   options.nprocs, options.timeout = count, options.timeout or DEADLINE
   options.env = options.env or {} -- so that a single rank is a process too
   return dist.spawn(body, options)
+end
+
+-- The value of a literal like 1LL, which StyLua cannot parse.
+function helper.integer(literal)
+  return loadstring("return " .. literal)()
 end
 
 function helper.count(text, pattern)

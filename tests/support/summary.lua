@@ -30,7 +30,13 @@ return function()
     list("FAILED", handler.failures)
     list("FAILED", handler.errors)
     local failed = handler.failuresCount + handler.errorsCount
-    print(("\n%d passed, %d failed, %d skipped"):format(handler.successesCount, failed, handler.pendingsCount))
+    print(
+      ("\n%d passed, %d failed, %d skipped"):format(
+        handler.successesCount,
+        failed,
+        handler.pendingsCount
+      )
+    )
     if handler.successesCount + failed + handler.pendingsCount == 0 then
       os.exit(1)
     end

@@ -19,7 +19,8 @@ static uint64_t next_random(void) {
 
 static void fill(unsigned char *data, enum dtype dtype) {
   // The top 16 bits of zeros, infinities and NaNs in each real type.
-  static const uint16_t tops[] = {0, 0x8000, 0x7c00, 0x7e01, 0x7f80, 0xff80, 0xffc1, 0x7ff0, 0xfff8};
+  static const uint16_t tops[] = {0,      0x8000, 0x7c00, 0x7e01, 0x7f80,
+                                  0xff80, 0xffc1, 0x7ff0, 0xfff8};
   size_t size = dtype_size(dtype);
   for (size_t at = 0; at + size <= sizeof inputs[0]; at += size) {
     uint64_t bits = next_random();

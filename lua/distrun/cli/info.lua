@@ -42,7 +42,12 @@ local function show(facts)
   print(("distrun %s (%s) on %s"):format(facts.version, facts.lua, facts.hostname))
   row("launcher", "%s", facts.launcher or "none")
   row("cores", "%d usable", facts.cores)
-  row("vectors", "%s (this CPU runs %s)", facts.kernels, table.concat(facts.supported_kernels, ", "))
+  row(
+    "vectors",
+    "%s (this CPU runs %s)",
+    facts.kernels,
+    table.concat(facts.supported_kernels, ", ")
+  )
   print("devices (default: " .. facts.device_type .. ")")
   for _, info in ipairs(facts.devices) do
     local name = info.type == "cpu" and "cpu" or info.type .. ":" .. info.index
@@ -56,7 +61,11 @@ local function show(facts)
   print("backends (default: " .. facts.backend .. ")")
   for _, name in ipairs(backend.NAMES) do
     local info = facts.backends[name]
-    row(name, "%s", info.available and "version " .. info.version or "not available: " .. info.reason)
+    row(
+      name,
+      "%s",
+      info.available and "version " .. info.version or "not available: " .. info.reason
+    )
   end
 end
 

@@ -58,7 +58,8 @@ local function flags_with_values()
   local flags = { ["-e"] = "--eval", ["--eval"] = "--eval" }
   for _, option in ipairs(require("distrun.launch.options").SCHEMA) do
     if option.value then
-      flags[flag_of(option)], flags[option.short or flag_of(option)] = flag_of(option), flag_of(option)
+      flags[flag_of(option)], flags[option.short or flag_of(option)] =
+        flag_of(option), flag_of(option)
     end
   end
   return flags

@@ -25,7 +25,12 @@ end
 local function script_of(line)
   if line.flags.eval then
     local arguments = { [0] = "-e", unpack(line.rest) }
-    return { name = "=(command line)", text = line.flags.eval, arguments = arguments, is_inline = true }
+    return {
+      name = "=(command line)",
+      text = line.flags.eval,
+      arguments = arguments,
+      is_inline = true,
+    }
   elseif not line.rest[1] then
     return nil, "no script was given (see distrun --help)"
   end
@@ -35,8 +40,16 @@ end
 ---@param plan distrun.Plan
 local function print_plan(plan)
   local ranks = require "distrun.util.ranks"
-  local command = plan.program.is_command and plan.program.arguments or { unpack(plan.program.arguments, 2) }
-  print(("%d rank%s of %s, backend %s"):format(#plan.ranks, #plan.ranks == 1 and "" or "s", command[1], plan.backend))
+  local command = plan.program.is_command and plan.program.arguments
+    or { unpack(plan.program.arguments, 2) }
+  print(
+    ("%d rank%s of %s, backend %s"):format(
+      #plan.ranks,
+      #plan.ranks == 1 and "" or "s",
+      command[1],
+      plan.backend
+    )
+  )
   for _, rank in ipairs(plan.ranks) do
     local row = "rank %d: host %s, local rank %d, device %s, cpus %s"
     local cpus = ranks.format(rank.cpus or native.allowed_cpus())

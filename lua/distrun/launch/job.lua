@@ -54,7 +54,7 @@ local function send_plan(link, plan)
     tags and (options.tag or native.is_terminal(1)),
     tags,
   })
-  local program = { not plan.program.is_command, #plan.program.arguments }
+  local program = { not plan.program.is_command, #plan.program.arguments } ---@type any[]
   for i, argument in ipairs(plan.program.arguments) do
     program[2 + i] = argument
   end
@@ -161,7 +161,15 @@ function Job:signal_handlers()
     native.raise_signal(native.signals.STOP)
     self:send("suspend", { false })
   end
-  return { INT = stop, TERM = stop, HUP = stop, QUIT = stop, USR1 = pass_on, USR2 = pass_on, TSTP = suspend }
+  return {
+    INT = stop,
+    TERM = stop,
+    HUP = stop,
+    QUIT = stop,
+    USR1 = pass_on,
+    USR2 = pass_on,
+    TSTP = suspend,
+  }
 end
 
 ---Runs a job to its end, passing this process's signals on to it.

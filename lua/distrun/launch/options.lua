@@ -45,7 +45,12 @@ local options = {}
 ---@return integer?
 local function whole(value, least, most)
   local number = type(value) == "string" and tonumber(value:match "^%s*%d+%s*$") or value
-  return type(number) == "number" and number % 1 == 0 and number >= least and number <= most and number or nil
+  return type(number) == "number"
+      and number % 1 == 0
+      and number >= least
+      and number <= most
+      and number
+    or nil
 end
 
 ---@type distrun.OptionParser

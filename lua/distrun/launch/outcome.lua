@@ -48,7 +48,8 @@ local function failure_of_exit(rank)
     message = ("rank %d was killed by SIG%s"):format(rank.rank, signal.name(rank.signal))
   end
   if rank.signal == native.signals.KILL then
-    message = message .. ", which distrun did not send; check whether it ran out of memory (see dmesg)"
+    message = message
+      .. ", which distrun did not send; check whether it ran out of memory (see dmesg)"
   end
   return { kind = rank.signal and "signal" or "exit", ranks = { rank.rank }, message = message }
 end
@@ -81,9 +82,15 @@ function Outcome:record(event)
   elseif event.kind == "stopping" then
     local message = "distrun received SIG" .. signal.name(number)
     self.stopped_by = self.stopped_by or number
-    table.insert(self.failures, { failure = { kind = "signal", ranks = {}, message = message }, exit_code = 128 + number })
+    table.insert(
+      self.failures,
+      { failure = { kind = "signal", ranks = {}, message = message }, exit_code = 128 + number }
+    )
   else
-    table.insert(self.failures, { failure = { kind = "error", ranks = {}, message = fields[2] }, exit_code = number })
+    table.insert(
+      self.failures,
+      { failure = { kind = "error", ranks = {}, message = fields[2] }, exit_code = number }
+    )
   end
 end
 

@@ -83,7 +83,12 @@ end
 ---@param rank distrun.RankPlan
 ---@return table<string, integer>
 function plan.variables_of(rank)
-  return { RANK = rank.rank, ROLE_RANK = rank.rank, LOCAL_RANK = rank.local_rank, GROUP_RANK = rank.node_rank }
+  return {
+    RANK = rank.rank,
+    ROLE_RANK = rank.rank,
+    LOCAL_RANK = rank.local_rank,
+    GROUP_RANK = rank.node_rank,
+  }
 end
 
 ---@param options distrun.JobOptions
@@ -108,8 +113,10 @@ function plan.make(options, program)
   if options.bind == "core" or options.bind == "numa" then
     cpus = require("distrun.launch.binding").assign(options.bind, count, native.allowed_cpus())
   end
-  local made = { program = program, options = options, role = "main", attempt = 0, cores = cores, ranks = {} }
-  local logs = options.log_dir and ("%s/%s/attempt-%d"):format(options.log_dir, made.role, made.attempt)
+  local made =
+    { program = program, options = options, role = "main", attempt = 0, cores = cores, ranks = {} }
+  local logs = options.log_dir
+    and ("%s/%s/attempt-%d"):format(options.log_dir, made.role, made.attempt)
   for rank = 0, count - 1 do
     made.ranks[rank + 1] = {
       rank = rank,

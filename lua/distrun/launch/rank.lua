@@ -35,7 +35,8 @@ end
 ---@return integer status
 function rank.serve(link)
   runtime.launcher, runtime.link = "distrun", link
-  runtime.rank, runtime.world_size, runtime.local_rank, runtime.local_world_size = native.placement()
+  runtime.rank, runtime.world_size, runtime.local_rank, runtime.local_world_size =
+    native.placement()
   require("distrun.signal").set_default("ignore", "USR1", "USR2")
   script.prepare()
   while true do

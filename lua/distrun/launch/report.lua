@@ -36,8 +36,10 @@ local function describe(rank, cause)
   local at = rank.location and "  " .. rank.location or ""
   if failure and failure.kind == "error" then
     -- Such errors differ in a number, like the free memory that each rank saw.
-    local is_alike = failure.message:gsub("[%d.]+ ?%a*", "") == cause.message:gsub("[%d.]+ ?%a*", "")
-    return is_alike and "raised a like error" or "raised an error: " .. failure.message:match "[^\n]*"
+    local is_alike = failure.message:gsub("[%d.]+ ?%a*", "")
+      == cause.message:gsub("[%d.]+ ?%a*", "")
+    return is_alike and "raised a like error"
+      or "raised an error: " .. failure.message:match "[^\n]*"
   elseif failure and failure.kind == "guard" then
     return "waited for the guard  " .. failure.location
   elseif failure and failure.location then
@@ -52,7 +54,8 @@ local function describe(rank, cause)
   local fate = rank.stopped and "stopped by distrun"
     or rank.signal and "killed by SIG" .. signal.name(rank.signal)
     or "exited with status " .. rank.exit_code
-  return rank.last_call and fate .. (rank.inside and " in " or " after ") .. rank.last_call .. at or fate
+  return rank.last_call and fate .. (rank.inside and " in " or " after ") .. rank.last_call .. at
+    or fate
 end
 
 ---@param outcome distrun.Outcome

@@ -29,7 +29,8 @@ function script.read(path, arguments)
   elseif text:find "^\255\254" or text:find "^\254\255" then
     return nil, ("the script %s is saved as UTF-16; save it as UTF-8"):format(path)
   elseif text:find "^\127ELF" then
-    return nil, ("%s is a program and not a Lua script; run it with: distrun exec %s"):format(path, path)
+    return nil,
+      ("%s is a program and not a Lua script; run it with: distrun exec %s"):format(path, path)
   end
   arguments[0] = path
   local folder = (native.real_path(path) or ""):match "^(.*)/"
@@ -74,8 +75,13 @@ end
 local function user_traceback()
   local lines = {}
   for line in debug.traceback("", 3):gmatch "\n\t([^\n]*)" do
-    local is_ours = line:find "^%[distrun%] " or line:find "^%[C%]: at 0x"
-    lines[#lines + 1] = not is_ours and "  " .. line or nil
+    if not line:find "^%[distrun%] " then
+      lines[#lines + 1] = "  " .. line
+    elseif lines[1] and lines[#lines]:find "^  %[C%]" then -- we called it, and not the user
+      lines[#lines] = nil
+    elseif lines[1] then -- the name that our variable has for the script means nothing to the user
+      lines[#lines] = lines[#lines]:gsub("in function 'chunk'$", "in main chunk")
+    end
   end
   while #lines > 0 and lines[#lines]:find "^  %[C%]" do
     lines[#lines] = nil
@@ -120,7 +126,12 @@ function script.finish_work()
   end
   for _, work in pairs(works) do
     local ok, problem = pcall(work.wait, work)
-    if not ok and failure.is(problem) and problem.kind ~= "mismatch" and problem.kind ~= "backend" then
+    if
+      not ok
+      and failure.is(problem)
+      and problem.kind ~= "mismatch"
+      and problem.kind ~= "backend"
+    then
       local warning = "distrun: warning: %s: async work was never waited for: %s\n"
       io.stderr:write(warning:format(problem.location, problem.message))
     elseif not ok then

@@ -12,7 +12,10 @@ end
 
 ---@return distrun.Launcher?
 return function()
-  if os.getenv "DISTRUN_INSIDE_JOB" and os.getenv "DISTRUN_INSIDE_JOB" == os.getenv "TORCHELASTIC_RUN_ID" then
+  if
+    os.getenv "DISTRUN_INSIDE_JOB"
+    and os.getenv "DISTRUN_INSIDE_JOB" == os.getenv "TORCHELASTIC_RUN_ID"
+  then
     return nil -- the variables belong to the Lua rank that started us, and this is a new job
   end
   local by_hand = number "RANK" and os.getenv "MASTER_ADDR" and number "WORLD_SIZE"

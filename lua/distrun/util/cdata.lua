@@ -45,7 +45,7 @@ function cdata.check_pointer(value, bytes)
   if pointer == nil then
     check.fail "from_pointer: the pointer is NULL"
   end
-  return pointer
+  return pointer --[[@as ffi.cdata*]]
 end
 
 return cdata

@@ -128,7 +128,14 @@ end
 function check.whole(call, what, value, least, most)
   if type(value) ~= "number" or value % 1 ~= 0 or value < least or value > most then
     local shown = check.describe(value)
-    check.fail("%s: %s must be a whole number from %d to %d, not %s", call, what, least, most, shown)
+    check.fail(
+      "%s: %s must be a whole number from %d to %d, not %s",
+      call,
+      what,
+      least,
+      most,
+      shown
+    )
   end
   return value
 end

@@ -8,12 +8,13 @@
 #include "device/cpu/heap.h"
 #include "device/cpu/segment.h"
 
-// Above this, reading a tensor where it lies pays for the closing synchronisation. In place it would
-// take two more, so there the whole buffer is used.
+// Above this, reading a tensor where it lies pays for the closing synchronisation. In place it
+// would take two more, so there the whole buffer is used.
 #define COPY_BYTES KIB
 
 size_t offer_copy_limit(size_t buffer_bytes, bool in_place) {
-  size_t limit = in_place || node.shared->crowded ? buffer_bytes : size_min(buffer_bytes, COPY_BYTES);
+  size_t limit =
+      in_place || node.shared->crowded ? buffer_bytes : size_min(buffer_bytes, COPY_BYTES);
   return size_max(limit, GATE_LINE_PAYLOAD);
 }
 

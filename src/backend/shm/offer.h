@@ -35,7 +35,8 @@ struct range {
   size_t begin, end;
 };
 
-// The part of `wanted`, a range in any member's offer, that the round just passed has made readable.
+// The part of `wanted`, a range in any member's offer, that the round just passed has made
+// readable.
 static inline struct range offer_readable(const struct offer *offer, const struct gate *gate,
                                           struct range wanted) {
   size_t begin = offer->round * OFFER_ROUND_BYTES;

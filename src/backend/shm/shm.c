@@ -82,14 +82,14 @@ static void reduce(struct gate *gate, struct transfer *transfer, struct range wa
   }
   output += range.begin - wanted.begin;
   size_t bytes = range.end - range.begin;
-  kernels_reduce(&(struct reduction){
-      .dtype = transfer->dtype,
-      .op = transfer->op,
-      .output = output,
-      .inputs = inputs,
-      .input_count = gate->size,
-      .bytes = bytes,
-      .bypass_cache = bytes > BYPASS_CACHE_BYTES && output != inputs[gate->member]});
+  kernels_reduce(&(struct reduction){.dtype = transfer->dtype,
+                                     .op = transfer->op,
+                                     .output = output,
+                                     .inputs = inputs,
+                                     .input_count = gate->size,
+                                     .bytes = bytes,
+                                     .bypass_cache = bytes > BYPASS_CACHE_BYTES &&
+                                                     output != inputs[gate->member]});
 }
 
 // Copies the range `wanted` of a member's offer to `target`, as far as this round allows.
@@ -121,8 +121,8 @@ static void pull_from_all(struct gate *gate, struct transfer *transfer) {
                           .remote_offset = even_offset};
     if (slices) {
       struct range slice = slice_of(transfer, member);
-      piece = (struct piece){.receive_offset = slice.begin,
-                             .receive_bytes = slice.end - slice.begin};
+      piece =
+          (struct piece){.receive_offset = slice.begin, .receive_bytes = slice.end - slice.begin};
     } else if (transfer->pieces) {
       piece = transfer->pieces[member];
     }

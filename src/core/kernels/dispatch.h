@@ -34,7 +34,7 @@ DTYPES(X)
 static void reduce(const struct reduction *reduction, size_t begin, size_t end) {
   static void (*const by_dtype[])(const struct reduction *, size_t, size_t) = {
 #define X(NAME) [DTYPE_##NAME] = reduce_##NAME,
-      DTYPES(X)
+    DTYPES(X)
 #undef X
   };
   by_dtype[reduction->dtype](reduction, begin, end);

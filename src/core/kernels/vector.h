@@ -45,7 +45,9 @@ SPECIALISED struct total load(enum dtype dtype, const void *input, size_t at) {
   return (struct total){lanes, lanes};
 }
 
-SPECIALISED vector choose(vector mask, vector yes, vector no) { return (mask & yes) | (~mask & no); }
+SPECIALISED vector choose(vector mask, vector yes, vector no) {
+  return (mask & yes) | (~mask & no);
+}
 
 SPECIALISED vector less(enum dtype dtype, vector a, vector b) {
   switch (dtype) {
@@ -144,7 +146,8 @@ SPECIALISED size_t reduce_blocks(enum dtype dtype, enum op op, const struct redu
     for (int input = 2; input < count; input++) {
 #pragma GCC unroll 4
       for (size_t i = 0; i < width; i++) {
-        totals[i] = combine(dtype, op, totals[i], load(dtype, inputs[input], at + i * VECTOR_BYTES));
+        totals[i] =
+            combine(dtype, op, totals[i], load(dtype, inputs[input], at + i * VECTOR_BYTES));
       }
     }
 #pragma GCC unroll 4

@@ -118,7 +118,7 @@ static bool cpu_compute(const struct computation *job, struct scalar *result,
                         struct problem *problem) {
   static void (*const by_dtype[])(const struct computation *, struct scalar *) = {
 #define X(NAME) [DTYPE_##NAME] = compute_##NAME,
-      DTYPES(X)
+    DTYPES(X)
 #undef X
   };
   if (job->kind == COMPUTE_COMBINE && job->source) {

@@ -128,7 +128,7 @@ RARE static struct segment *create(size_t bytes, bool commit, struct problem *pr
 struct segment *segment_acquire(size_t bytes, bool commit, struct problem *problem) {
   bytes = size_round_up(bytes, GRANULE);
   struct segment *segment;
-  TAILQ_FOREACH(segment, &cached, by_age) {
+  TAILQ_FOREACH (segment, &cached, by_age) {
     if (segment->bytes >= bytes && segment->bytes - bytes <= bytes / 4) {
       uncache(segment);
       return segment;
