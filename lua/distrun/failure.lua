@@ -96,6 +96,46 @@ function failure.from_facts(facts)
   }
 end
 
+---The error that a call of ours has caught in order to raise it again, and where it came from.
+---@type {value: any, traceback: string}?
+local passing
+
+---The traceback of the error being raised, without our own frames.
+---@param value any the error
+---@return string
+function failure.traceback(value)
+  if passing and rawequal(passing.value, value) then
+    return passing.traceback
+  end
+  local lines = {}
+  for line in debug.traceback("", 3):gmatch "\n\t([^\n]*)" do
+    if not line:find "^%[distrun%] " then
+      lines[#lines + 1] = "  " .. line
+    elseif lines[1] and lines[#lines]:find "^  %[C%]" then -- we called it, and not the user
+      lines[#lines] = nil
+    elseif lines[1] then -- the name that our variable has for the script means nothing to the user
+      lines[#lines] = lines[#lines]:gsub("in function 'chunk'$", "in main chunk")
+    end
+  end
+  while #lines > 0 and lines[#lines]:find "^  %[C%]" do
+    lines[#lines] = nil
+  end
+  return #lines > 0 and "stack traceback:\n" .. table.concat(lines, "\n") or ""
+end
+
+---Like pcall, for an error that will be raised again and should keep its traceback.
+---@param body function
+---@param ... any
+---@return boolean ok
+---@return any ...
+function failure.pass(body, ...)
+  passing = nil
+  return xpcall(body, function(value)
+    passing = { value = value, traceback = failure.traceback(value) }
+    return value
+  end, ...)
+end
+
 ---Any error value as text.
 ---@param value any
 ---@return string

@@ -113,6 +113,7 @@ end
 function group.methods.reset(self, options)
   local timeout = check.options("reset", options, { "timeout" }).timeout
   require("distrun.restriction").check("reset", self:ranks())
+  native.cancel_work(self, "the group was reset")
   native.renew_group(self)
   native.exchange(self, "reset", nil, 0, timeout)
 end
@@ -143,11 +144,9 @@ end
 ---Never waits. Pending work goes on.
 ---@param self distrun.Group
 function group.methods.free(self)
-  local name = native.group_name(self)
-  if name == "world" then
+  if native.group_name(self) == "world" then
     check.fail "free: the world is freed with dist.destroy()"
   end
-  check.type("free", "self (use a colon)", self, "userdata")
   native.free_group(self)
 end
 
@@ -161,16 +160,21 @@ for module, names in
 do
   for name in names:gmatch "%S+" do
     group.methods[name] = function(self, ...)
-      if not native.group_name(self) then
-        check.fail("%s: expected a group as self (use a colon), not %s", name, check.describe(self))
-      end
       return require(module)[name](self, ...)
     end
   end
 end
 
-for name, method in next, group.methods do
-  native.group_methods[name] = method
+for call, method in next, group.methods do
+  native.group_methods[call] = function(self, ...)
+    local name, alive = native.group_name(self)
+    if not name then
+      check.fail("%s: expected a group as self (use a colon), not %s", call, check.describe(self))
+    elseif not alive and call ~= "free" then
+      check.fail("%s: group %s has been freed", call, name)
+    end
+    return method(self, ...)
+  end
 end
 native.group_metatable.__index = native.group_methods
 

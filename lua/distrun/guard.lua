@@ -64,7 +64,7 @@ local function run_body(group, spec, ...)
   if others_wait then
     restriction.push { label = label_of(spec), waiting = waiting_ranks(group, spec) }
   end
-  local outcome = pack(pcall(spec.body, ...))
+  local outcome = pack(failure.pass(spec.body, ...))
   if others_wait then
     restriction.pop()
   end
@@ -201,6 +201,9 @@ function guard.run_on_rank(group, ...)
   local rank, body, options = optional("number", ...)
   options = check.options(call, options, { "sync_before", "sync_after", "label", "all", "timeout" })
   check.type(call, "label", options.label or "", "string")
+  for _, name in ipairs { "sync_before", "sync_after", "all" } do
+    check.type(call, name, options[name] or false, "boolean")
+  end
   local spec = {
     call = call,
     leader = check.whole(call, "the rank", rank or 0, 0, group:size() - 1),

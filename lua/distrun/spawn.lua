@@ -15,6 +15,9 @@ local spawn = {}
 ---@field nprocs? integer|"auto"
 ---@field args? table a list, which may have `n` for its length
 
+local FAILED_RANK_WAITS = 0.5 -- seconds
+local ARGUMENT_LIMIT = 250
+
 local collective_spawns = 0
 
 ---@param cause distrun.Failure
@@ -40,8 +43,8 @@ local function call_here(body, arguments, given)
 end
 
 ---Gathers the results of a world in which every rank has called the function. A rank that has
----failed must not wait, since the others may be waiting for it inside the function: it leaves its
----error in the store, and fails the gathering.
+---failed leaves its error in the store, and fails the world, since the others may be waiting for it
+---inside the function. If they all come in time, the world is reset, and the script may go on.
 ---@param ok boolean
 ---@param result any
 ---@return any[]
@@ -50,14 +53,25 @@ local function gather(ok, result)
   collective_spawns = collective_spawns + 1
   local key = "distrun/spawn/" .. collective_spawns
   local meeting = require("distrun.group").create(world.world():ranks(), "spawn")
-  if not ok and store:add(key .. "/failures", 1) == 1 then
-    store:set(key, result)
+  local bytes = ""
+  if ok then
+    ok, result = script.protect(codec.encode, "spawn", result, "the result")
+    bytes = ok and result or bytes
   end
-  local bytes = ok and codec.encode("spawn", result, "the result") or ""
+  if not ok then
+    if store:add(key .. "/failures", 1) == 1 then
+      store:set(key, result)
+    end
+    native.cancel_work(world.world(), "the spawned function raised an error")
+    native.fail_group(world.world())
+  end
   local met, parts =
-    pcall(native.exchange, meeting, "all_gather_object", bytes, 0, not ok and 1e-9 or nil)
+    pcall(native.exchange, meeting, "all_gather_object", bytes, 0, ok and 0 or FAILED_RANK_WAITS)
   native.free_group(meeting)
   if store:add(key .. "/failures", 0) > 0 then
+    if met then
+      require("distrun.group").methods.reset(world.world())
+    end
     raise(store:get(key))
   elseif not met then
     error(parts, 0)
@@ -105,6 +119,17 @@ local function in_new_processes(body, arguments, chosen)
   return outcome.results
 end
 
+---@param list any
+---@return table arguments with their count as `n`
+local function read_arguments(list)
+  check.type("spawn", "args", list, "table")
+  for key in next, list do
+    check.whole("spawn", "a key of the list args", key == "n" and 1 or key, 1, ARGUMENT_LIMIT)
+  end
+  local count = check.whole("spawn", "args.n", list.n or table.maxn(list), 0, ARGUMENT_LIMIT)
+  return { n = count, unpack(list, 1, count) }
+end
+
 ---Calls `body` on each of `nprocs` ranks.
 ---@param body function
 ---@param spawn_options? distrun.SpawnOptions
@@ -112,10 +137,7 @@ end
 function spawn.spawn(body, spawn_options)
   check.type("spawn", "the first argument", body, "function")
   local given = options.from_script("spawn", spawn_options, { "args" })
-  local arguments = spawn_options and spawn_options.args or {}
-  check.type("spawn", "args", arguments, "table")
-  arguments =
-    { n = arguments.n or table.maxn(arguments), unpack(arguments, 1, table.maxn(arguments)) }
+  local arguments = read_arguments(spawn_options and spawn_options.args or {})
   if runtime.launcher then
     return in_this_world(body, arguments, given)
   end
@@ -124,7 +146,7 @@ function spawn.spawn(body, spawn_options)
     local device = require "distrun.device"
     chosen.nproc = device.count(device.resolve(chosen.device))
   end
-  if chosen.nproc ~= 1 or options.needing_processes(given) then
+  if chosen.nproc ~= 1 or chosen.log_dir or options.needing_processes(given) then
     return in_new_processes(body, arguments, chosen)
   end
   local ok, result = call_here(body, arguments, given)

@@ -142,7 +142,7 @@ function world.with_group(options, body, ...)
     end
     return ...
   end
-  return finish(pcall(body, ...))
+  return finish(require("distrun.failure").pass(body, ...))
 end
 
 return world

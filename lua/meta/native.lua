@@ -32,6 +32,7 @@
 ---@field group_name fun(value: any): name: string, alive: boolean
 ---@field cancel_work fun(group: distrun.Group, reason: string)
 ---@field renew_group fun(group: distrun.Group)
+---@field fail_group fun(group: distrun.Group)
 ---@field arrived_ranks fun(group: distrun.Group): integer[]
 ---@field exchange fun(group: distrun.Group, call: string, bytes: string?, target: integer, ...: any): string[]
 ---@field placement fun(): rank: integer, size: integer, local_rank: integer, local_size: integer

@@ -74,6 +74,14 @@ void *bind_new(lua_State *L, enum bind_tag tag, size_t bytes, int metatable) {
   return object;
 }
 
+size_t bind_count_entries(lua_State *L, int table) {
+  size_t entries = 0;
+  for (lua_pushnil(L); lua_next(L, table); lua_pop(L, 1)) {
+    entries++;
+  }
+  return entries;
+}
+
 bool bind_to_scalar(lua_State *L, int index, struct scalar *scalar) {
   int type = lua_type(L, index);
   if (type != BIND_TYPE_CDATA) {

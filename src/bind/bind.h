@@ -50,6 +50,8 @@ static inline void *bind_test(lua_State *L, int index, enum bind_tag tag, size_t
   return found && lua_objlen(L, index) == bytes && *found == tag ? found : NULL;
 }
 
+size_t bind_count_entries(lua_State *L, int table);
+
 // A number or a 64-bit integer cdata.
 bool bind_to_scalar(lua_State *L, int index, struct scalar *scalar);
 // A number where that is exact, and else a 64-bit integer cdata.

@@ -90,15 +90,10 @@ static void store_nested(lua_State *L, struct tensor *tensor, int depth, size_t 
     return;
   }
   size_t length = layout->shape[depth];
-  bool fits = lua_istable(L, -1) && lua_objlen(L, -1) == length;
-  if (fits && length == 0) { // a table with named fields is not an empty list
-    lua_pushnil(L);
-    fits = !lua_next(L, -2);
-  }
-  if (!fits) {
+  if (!lua_istable(L, -1) || bind_count_entries(L, lua_gettop(L)) != length) {
     bind_raise(L,
-               "tensor: the lists are ragged: each at depth %d must be a list of %zu, like the "
-               "first",
+               "tensor: the lists are ragged: each at depth %d must have the entries 1 to %zu, and "
+               "no others",
                depth + 1, length);
   }
   for (size_t i = 1; i <= length; i++) {

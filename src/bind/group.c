@@ -3,6 +3,7 @@
 
 #include "base/clock.h"
 #include "bind/options.h"
+#include "bind/work.h"
 #include "core/engine.h"
 
 static int metatable;
@@ -118,14 +119,27 @@ static int group_name(lua_State *L) {
 }
 
 static int cancel_work(lua_State *L) {
-  engine_cancel_group(bind_check_group(L, 1, "reset")->group, luaL_checkstring(L, 2));
+  struct group *group = bind_check_group(L, 1, "reset")->group;
+  engine_cancel_group(group, luaL_checkstring(L, 2));
+  work_forget_finished(L, group);
   return 0;
 }
 
+// No work may be pending.
 static int renew_group(lua_State *L) {
-  struct group *group = bind_check_group(L, 1, "reset")->group;
-  engine_cancel_group(group, "the group was reset");
-  group_renew(group);
+  group_renew(bind_check_group(L, 1, "reset")->group);
+  return 0;
+}
+
+// Fails the group's next call for every member, as if this rank had died. No work may be pending.
+static int fail_group(lua_State *L) {
+  struct gate *gate = &bind_check_group(L, 1, "spawn")->group->collectives.gate;
+  uint64_t deadline = clock_now() + CLOCK_SECOND;
+  while (!gate->area && !gate->failure && !gate_attach(gate) && clock_now() < deadline) {
+    sched_yield();
+  }
+  gate->sequence++;
+  gate_fail_here(gate, FAILURE_PEER_FAILED, "");
   return 0;
 }
 
@@ -172,17 +186,12 @@ static int set_in_guard(lua_State *L) {
 
 void bind_open_group(lua_State *L) {
   static const luaL_Reg functions[] = {
-      {"new_group", new_group},
-      {"free_group", free_group},
-      {"group_name", group_name},
-      {"cancel_work", cancel_work},
-      {"renew_group", renew_group},
-      {"arrived_ranks", arrived_ranks},
-      {"placement", placement},
-      {"set_timeout", set_timeout},
-      {"set_restricted", set_restricted},
-      {"set_in_guard", set_in_guard},
-      {0},
+      {"new_group", new_group},       {"free_group", free_group},
+      {"group_name", group_name},     {"cancel_work", cancel_work},
+      {"renew_group", renew_group},   {"arrived_ranks", arrived_ranks},
+      {"fail_group", fail_group},     {"placement", placement},
+      {"set_timeout", set_timeout},   {"set_restricted", set_restricted},
+      {"set_in_guard", set_in_guard}, {0},
   };
   luaL_register(L, NULL, functions);
   bind_push_section(L, "group_methods");

@@ -79,6 +79,10 @@ static bool encode_member(struct encoder *encoder, json_t *object, int depth) {
   lua_pushvalue(L, -2); // turning the key itself into text would derail lua_next
   size_t length;
   const char *key = lua_tolstring(L, -1, &length);
+  if (value && json_object_getn(object, key, length)) {
+    json_decref(value);
+    value = refuse(encoder, "the same key as a number and as a string");
+  }
   bool added = value && (json_object_setn_new(object, key, length, value) == 0 ||
                          refuse(encoder, "a key that is not UTF-8"));
   lua_pop(L, 1);

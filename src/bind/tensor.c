@@ -20,7 +20,7 @@ RARE _Noreturn void bind_refuse_tensor(lua_State *L, int index, const char *call
 }
 
 RARE static void collect(lua_State *L) {
-  work_forget_finished(L);
+  work_forget_finished(L, NULL);
   lua_gc(L, LUA_GCCOLLECT, 0);
   least_live_bytes = tensor_live_bytes();
 }
@@ -58,12 +58,7 @@ void bind_check_shape(lua_State *L, int index, struct layout *layout, int *infer
     bind_raise(L, "%s: a tensor has at most %d dimensions, not %zu", call, TENSOR_DIMENSION_LIMIT,
                dimensions);
   }
-  size_t entries = 0;
-  for (lua_pushnil(L); is_list && lua_next(L, index); lua_pop(L, 1)) {
-    entries++;
-  }
-  lua_pop(L, !is_list);
-  if (is_list && entries != dimensions) {
+  if (is_list && bind_count_entries(L, index) != dimensions) {
     bind_raise(L, "%s: a shape is a number or a list of numbers; options go after it", call);
   }
   layout->dimensions = (int)dimensions;

@@ -7,6 +7,8 @@
 #include "core/engine.h"
 #include "host/interrupt.h"
 
+#define OTHER_HALF_FAILED "the other half of its sendrecv failed"
+
 static int metatable;
 // Async work that holds its tensors, mapped to its number in the order of issue. It keeps them
 // alive even if the script drops the work.
@@ -84,13 +86,17 @@ static bool is_done(const struct work *work) {
          atomic_load(&work->requests[work->request_count - 1].done);
 }
 
+// Of a sendrecv's two failures, the one that made us cancel the other half.
 static const struct request *failed_request(const struct work *work) {
+  const struct request *failed = NULL;
   for (int i = 0; i < work->request_count; i++) {
-    if (work->requests[i].failure) {
-      return &work->requests[i];
+    const struct request *request = &work->requests[i];
+    if (atomic_load(&request->done) && request->failure &&
+        (!failed || failed->failure->kind == FAILURE_INTERRUPTED)) {
+      failed = request;
     }
   }
-  return NULL;
+  return failed;
 }
 
 static void free_failures(struct work *work) {
@@ -121,7 +127,7 @@ struct attendance {
   bool published, raised;
 };
 
-RARE static bool attend(void *context) {
+RARE static const char *attend(void *context) {
   struct attendance *attendance = context;
   if (!attendance->published) {
     attendance->published = true;
@@ -131,7 +137,9 @@ RARE static bool attend(void *context) {
     }
   }
   attendance->raised = !interrupt_handle(attendance->L);
-  return !attendance->raised;
+  return attendance->raised                 ? "a signal handler raised an error"
+         : failed_request(attendance->work) ? OTHER_HALF_FAILED
+                                            : NULL;
 }
 
 // Returns false, with the error on the stack, if a signal handler raised. The work is done anyway.
@@ -140,7 +148,7 @@ static bool wait_for(lua_State *L, struct work *work) {
   for (int i = 0; i < work->request_count; i++) {
     struct attendance attendance = {L, work, &work->requests[i], false, false};
     if (raised || (i > 0 && work->requests[0].failure)) {
-      engine_cancel(&work->requests[i], "the other half of its sendrecv failed");
+      engine_cancel(&work->requests[i], OTHER_HALF_FAILED);
     } else {
       engine_wait(&work->requests[i], attend, &attendance);
     }
@@ -242,12 +250,12 @@ static void settle(lua_State *L, int index) {
   lua_settop(L, top);
 }
 
-RARE void work_forget_finished(lua_State *L) {
+RARE void work_forget_finished(lua_State *L, const struct group *recovered) {
   lua_rawgeti(L, LUA_REGISTRYINDEX, pending);
   int table = lua_gettop(L);
   for (lua_pushnil(L); lua_next(L, table); lua_pop(L, 1)) {
     const struct work *work = lua_touserdata(L, -2);
-    if (is_done(work) && !failed_request(work)) { // a failure waits until somebody asks
+    if (is_done(work) && (work->group == recovered || !failed_request(work))) {
       settle(L, table + 1);
     }
   }
@@ -257,7 +265,7 @@ RARE void work_forget_finished(lua_State *L) {
 
 static int start_async(lua_State *L, struct work *work) {
   if (pending_count >= 2 * pending_after_forgetting + 1024) {
-    work_forget_finished(L);
+    work_forget_finished(L, NULL);
   }
   bind_locate(L, work->location, sizeof work->location);
   memcpy(work->group_name, work->handle->name, sizeof work->group_name);

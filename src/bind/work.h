@@ -38,5 +38,6 @@ struct request *work_add(lua_State *L, struct work *work, enum call_name name, i
 // Runs the work. Pushes its results, or the work itself if async, and returns how many.
 int work_run(lua_State *L, struct work *work);
 
-// Lets go of async work that has finished but that the script has not waited for.
-void work_forget_finished(lua_State *L);
+// Lets go of async work that has finished but that the script has not waited for. Work that
+// has failed is kept until somebody asks, unless its group is `recovered`.
+void work_forget_finished(lua_State *L, const struct group *recovered);

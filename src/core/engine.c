@@ -189,10 +189,11 @@ void engine_wait(struct request *request, engine_attend *attend, void *context) 
   for (struct backoff backoff = {0}; !atomic_load_explicit(&request->done, memory_order_acquire);) {
     bool moved = advance(direct);
     if (!moved && !backoff_pause(&backoff, direct ? &direct->lane->gate : NULL, &no_yields_until)) {
-      if (attend(context)) {
-        moved = rest(request, direct);
+      const char *reason = attend(context);
+      if (reason) {
+        engine_cancel(request, reason);
       } else {
-        engine_cancel(request, "a signal handler raised an error");
+        moved = rest(request, direct);
       }
     }
     if (moved) {

@@ -9,8 +9,8 @@ bool engine_start_background(struct problem *problem);
 // Queues a request behind those of its lane. Without `background`, the caller waits for it next.
 void engine_submit(struct request *request, bool background);
 
-// Called before each sleep. Returning false cancels the request, as interrupted.
-typedef bool engine_attend(void *context);
+// Called before each sleep. Returning a reason cancels the request, as interrupted.
+typedef const char *engine_attend(void *context);
 
 // Returns when the request is done, and advances all other work meanwhile. Submits it if need be.
 void engine_wait(struct request *request, engine_attend *attend, void *context);

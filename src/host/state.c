@@ -88,6 +88,9 @@ static void *allocate(void *unused, void *memory, size_t old_bytes, size_t bytes
   }
   return realloc(memory, bytes);
 }
+// LuaJIT points into the middle of its compiler's buffers, or before them.
+const char *__lsan_default_suppressions(void) { return "leak:lj_mem_realloc"; }
+const char *__lsan_default_options(void) { return "print_suppressions=0"; }
 #define luaL_newstate() lua_newstate(allocate, NULL)
 #endif
 
@@ -105,5 +108,9 @@ int state_run(int argc, char **argv, int link) {
   interrupt_attach(NULL);
   node.ending = true;
   lua_close(L);
+  if (entry.status == 0 && (fflush(stdout) != 0 || ferror(stdout))) { // print does not tell
+    (void)fputs("distrun: cannot write standard output\n", stderr);
+    return 1;
+  }
   return entry.status;
 }

@@ -242,7 +242,8 @@ describe("async work", function()
     local run = helper.run_code(
       2,
       [[
-      if dist.rank() == 0 then dist.all_reduce(dist.ones(1e5), { async = true }) collectgarbage() dist.store:set("gone", 1)
+      if dist.rank() == 0 then dist.all_reduce(dist.ones(1e5), { async = true })
+        collectgarbage() dist.store:set("gone", 1)
       else dist.store:get "gone" print(dist.all_reduce(dist.ones(1e5)):sum()) end]]
     )
     assert.equal("200000\n", helper.expect(run, 0).stdout)

@@ -117,6 +117,17 @@ describe("a rank that has gone", function()
     end)
   end
 
+  it("fails a sendrecv through either half, while the other is still waiting", function()
+    on_ranks(3, function()
+      if dist.rank() == 0 then
+        raises.failure("peer_exited", { 2 }, dist.sendrecv, dist.ones(1), 1, dist.ones(1), 2)
+        dist.store:set("through", true)
+      elseif dist.rank() == 1 then
+        dist.store:get "through"
+      end
+    end)
+  end)
+
   it("is seen at once even if it has forked", function()
     local code = "local ffi = require 'ffi' ffi.cdef 'int fork(void); int pause(void);' "
       .. "if dist.rank() == 1 then if ffi.C.fork() == 0 then ffi.C.pause() end os.exit(4) end dist.barrier()"
@@ -239,6 +250,16 @@ describe("reset", function()
           .sendrecv(dist.tensor(dist.rank()), 1 - dist.rank(), dist.ones {}, 1 - dist.rank())
           :item()
       )
+    end)
+  end)
+
+  it("lets go of failed work that nobody waits for", function()
+    on_ranks(2, function()
+      local t = dist.ones(1 + dist.rank())
+      dist.all_reduce(t, { async = true })
+      raises.failure("mismatch", { 0, 1 }, dist.barrier)
+      dist.world():reset()
+      t:free()
     end)
   end)
 

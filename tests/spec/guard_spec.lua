@@ -154,3 +154,10 @@ describe("rank0_first", function()
     assert.same({ 1, 5 }, { turns[1], turns[2] + turns[3] })
   end)
 end)
+
+describe("an error in a guard", function()
+  it("keeps its traceback", function()
+    local code = "local function inner() error 'deep' end dist.run_on_rank0(function() inner() end)"
+    helper.expect(helper.run_code(2, code), 1, "in function 'inner'")
+  end)
+end)

@@ -74,6 +74,16 @@ describe("output", function()
     end
   end)
 
+  it("fails the job when it cannot be written", function()
+    for _, ranks in ipairs { "", "-n 2" } do
+      helper.expect(
+        helper.shell("$0 " .. ranks .. " -e 'print(1)' >/dev/full"),
+        1,
+        "cannot write standard output"
+      )
+    end
+  end)
+
   it("goes to --log-dir too, also for ranks that are not shown", function()
     helper.in_folder(function(folder)
       local run =

@@ -75,6 +75,7 @@ describe("spawn", function()
       ["nprocs must be auto, or a number of ranks from 1"] = { print, { nprocs = 0 } },
       ["unknown option 'nporcs'; did you mean 'nprocs'?"] = { print, { nporcs = 2 } },
       ["backend hccl is not available"] = { print, { nprocs = 2, backend = "hccl" } },
+      ["a key of the list args must be a whole number"] = { print, { args = { rate = 1 } } },
       ["the first argument must be a function"] = { "job.lua" },
     } do
       raises.misuse(text, dist.spawn, unpack(case))
@@ -136,8 +137,13 @@ describe("spawn", function()
 
   it("leaves no descriptor behind", function()
     local function descriptors()
-      return helper.count(dist.run({ "ls", "/proc/" .. uv.os_getpid() .. "/fd" }).stdout, "\n")
+      local count = 0
+      for _ in uv.fs_scandir_next, uv.fs_scandir "/proc/self/fd" do
+        count = count + 1
+      end
+      return count
     end
+    collectgarbage()
     local before = descriptors()
     for _ = 1, 10 do
       dist.spawn(dist.barrier, { nprocs = 2 })
@@ -155,8 +161,25 @@ describe("spawn in a launched world", function()
       raises.failure("error", { 1 }, dist.spawn, function()
         assert(dist.rank() ~= 1)
       end)
+      dist.world():reset() -- in case a rank was too slow for that to have been done
       assert.same({ 3, 3, 3 }, dist.spawn(dist.all_reduce, { nprocs = 3, args = { 1 } }))
     end)
+  end)
+
+  it("never pairs a call inside the function with one after it", function()
+    helper.on_ranks(2, function()
+      raises.failure("error", { 0 }, dist.spawn, function()
+        return dist.rank() == 0 and error "boom" or dist.store:set("inside", dist.all_reduce(1))
+      end)
+      pcall(dist.all_reduce, 100)
+      assert.equal(0, dist.store:add("inside", 0))
+    end)
+  end)
+
+  it("has no timeout for ranks that only finish at different times", function()
+    helper.on_ranks(2, function()
+      dist.spawn(dist.sleep, { args = { dist.rank() * 0.3 } })
+    end, { timeout = 0.05 })
   end)
 
   it("reports a rank's error, though the others wait for it inside the function", function()

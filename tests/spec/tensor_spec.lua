@@ -166,6 +166,7 @@ describe("misuse of a tensor blames the caller's line:", function()
     ["out of memory for a tensor of 16 TiB on cpu: only"] = { dist.zeros, 2 ^ 42 },
     ["too large for any memory"] = { dist.zeros, { 2 ^ 40, 2 ^ 40 } },
     ["the lists are ragged"] = { dist.tensor, { { 1, 2 }, { 3 } } },
+    ["must have the entries 1 to"] = { dist.tensor, { 1, [3] = 3 } },
     ["each element must be a number, not '2'"] = { dist.tensor, { 1, "2" } },
     ["full: the value must be a number"] = { dist.full, 2 },
     ["which i32 cannot hold"] = { dist.rand, 2, { dtype = "i32" } },

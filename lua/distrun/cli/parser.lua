@@ -43,7 +43,10 @@ local function build(command)
       built:flag("--no-" .. option.name, option.opposite):target(option.name):action "store_false"
     end
   end
-  built:option("-e --eval", "Run this code in place of a script, with dist loaded."):argname "CODE"
+  built
+    :option("-e --eval", "Run this code in place of a script, with dist loaded.")
+    :argname("CODE")
+    :overwrite(false)
   built:flag("--dry-run", "Print where each rank would run, and start nothing.")
   if command == "info" then
     built:flag("--json", "Print JSON.")

@@ -39,7 +39,11 @@ local function globals_of(body)
   local names, constants, used = {}, {}, {}
   scan(body, names, constants)
   local globals = getfenv(body)
-  for name in pairs(names._G and constants or names) do -- as in _G.name
+  local indexes_globals = names._G -- as in _G.name
+  for index = 1, debug.getinfo(body, "u").nups do
+    indexes_globals = indexes_globals or rawequal(select(2, debug.getupvalue(body, index)), _G)
+  end
+  for name in pairs(indexes_globals and constants or names) do
     local ok, value = pcall(function() -- a strict environment raises for an unset name
       return globals[name]
     end)

@@ -70,25 +70,6 @@ function script.prepare()
   runtime.seed = runtime.rank
 end
 
----The traceback of the error being raised, without our own frames.
----@return string
-local function user_traceback()
-  local lines = {}
-  for line in debug.traceback("", 3):gmatch "\n\t([^\n]*)" do
-    if not line:find "^%[distrun%] " then
-      lines[#lines + 1] = "  " .. line
-    elseif lines[1] and lines[#lines]:find "^  %[C%]" then -- we called it, and not the user
-      lines[#lines] = nil
-    elseif lines[1] then -- the name that our variable has for the script means nothing to the user
-      lines[#lines] = lines[#lines]:gsub("in function 'chunk'$", "in main chunk")
-    end
-  end
-  while #lines > 0 and lines[#lines]:find "^  %[C%]" do
-    lines[#lines] = nil
-  end
-  return #lines > 0 and "stack traceback:\n" .. table.concat(lines, "\n") or ""
-end
-
 ---Turns any error into plain data.
 ---@param value any
 ---@return distrun.Failure
@@ -101,7 +82,7 @@ local function capture(value)
   elseif type(value) ~= "string" and require("distrun.util.codec").try_encode(value) then
     captured.value = value
   end
-  captured.traceback = captured.traceback or user_traceback()
+  captured.traceback = captured.traceback or failure.traceback(value)
   return captured
 end
 
