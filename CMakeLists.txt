@@ -54,7 +54,8 @@ set_target_properties(distrun_kernels PROPERTIES INTERPROCEDURAL_OPTIMIZATION OF
 
 file(GLOB core CONFIGURE_DEPENDS src/base/*.c src/core/*.c src/device/*.c src/device/*/*.c
      src/backend/*.c src/backend/*/*.c)
-add_library(distrun_core OBJECT ${core})
+include(scripts/cmake/ptx.cmake)
+add_library(distrun_core OBJECT ${core} ${ptx_source})
 target_link_libraries(distrun_core PUBLIC Threads::Threads m ${CMAKE_DL_LIBS})
 
 include(scripts/cmake/embed.cmake)
@@ -64,12 +65,21 @@ target_link_libraries(distrun PRIVATE distrun_core distrun_kernels luv luajit uv
 # C modules that scripts load take the Lua API from us.
 target_link_options(distrun PRIVATE "LINKER:--dynamic-list=${PROJECT_SOURCE_DIR}/scripts/cmake/exports.list")
 
+if(DISTRUN_STATIC AND NOT DISTRUN_SANITIZE)
+  target_link_options(distrun PRIVATE -static-libgcc) # so that it needs only glibc
+endif()
+
+# The plain NCCL loop that scripts/gpu-check times. Only the archive has it.
+add_executable(nccl_all_reduce bench/nccl_all_reduce.c)
+target_link_libraries(nccl_all_reduce PRIVATE ${CMAKE_DL_LIBS})
+
 install(TARGETS distrun)
 install(DIRECTORY docs examples DESTINATION ${CMAKE_INSTALL_DOCDIR})
 install(FILES README.md DESTINATION ${CMAKE_INSTALL_DOCDIR})
 
 if(DISTRUN_TESTS)
   add_subdirectory(tests/unit)
+  add_subdirectory(tests/doubles)
 endif()
 
 if(DISTRUN_PEERS)

@@ -1,8 +1,9 @@
 -- The conformance suite, for any backend and any number of ranks:
---   distrun -n RANKS --backend NAME tests/conformance.lua [matrix | random SEED STEPS]
+--   distrun -n RANKS --backend NAME tests/conformance.lua [matrix | random SEED STEPS | tensors]
 -- "matrix" checks every collective, dtype and op against the reference, in place and out of place,
 -- on both sides of each size at which the backend changes its algorithm. "random" checks a seeded
--- sequence of calls on several groups, some of them async. Rank 0 prints how many calls it checked.
+-- sequence of calls on several groups, some of them async. "tensors" holds the device's local
+-- operations to the CPU's. Rank 0 prints how many calls it checked.
 local calls = require "conformance.calls"
 local dist = require "distrun"
 local native = require "distrun.native"
@@ -33,6 +34,7 @@ end
 local function check(name, case)
   checked = checked + 1
   case.name, case.group, case.root = name, case.group or dist.world(), case.root or checked % size
+  case.coarse = dist.backend() ~= "shm" and name:find "reduce" ~= nil -- only shm promises an order
   return calls[name](case)
 end
 
@@ -135,6 +137,8 @@ end
 
 if arg[1] == "random" then
   random(tonumber(arg[2]), tonumber(arg[3]))
+elseif arg[1] == "tensors" then
+  checked = require "conformance.tensors"(switches)
 else
   matrix()
 end

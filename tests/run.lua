@@ -7,6 +7,8 @@ for name in pairs(package.preload) do
   end
 end
 require "support.helper"
+-- The specs are for the CPU and the doubles, on a machine with GPUs too.
+require("distrun.native").set_variable("CUDA_VISIBLE_DEVICES", "")
 
 table.insert(arg, 1, "--output=support.summary")
 local names_a_spec = table.concat(arg, " "):find "_spec%.lua"

@@ -1,6 +1,7 @@
 -- Making, splitting and recovering groups. Their calls on tensors are native.
 local backend = require "distrun.backend"
 local check = require "distrun.util.check"
+local device = require "distrun.device"
 local native = require "distrun.native"
 local ranks = require "distrun.util.ranks"
 local runtime = require "distrun.runtime"
@@ -23,6 +24,7 @@ local shrinks = setmetatable({}, { __mode = "k" })
 ---@param members integer[]
 ---@return distrun.Group
 local function open(identity, name, members)
+  device.settle()
   local made = native.new_group(identity, name, members, backend.name())
   identities[made] = identity
   return made

@@ -19,8 +19,9 @@ local dist = {
   device = device.name,
   device_info = device.info,
   set_device = device.set,
-  backend = backend.name,
-  backends = backend.all,
+  stream = native.stream,
+  synchronize = native.synchronize,
+  empty_cache = native.empty_cache,
   hostname = native.hostname,
 
   init = world.init,
@@ -58,14 +59,16 @@ dist.node_count = getter "node_count" ---@type fun(): integer
 dist.launcher = getter "launcher" ---@type fun(): string?
 dist.initial_seed = getter "seed" ---@type fun(): number
 
----The device's stream, for a script's own FFI calls. The CPU has none.
----@return ffi.cdata*?
-function dist.stream()
-  return nil
+---The backend that moves tensors on this rank's device.
+---@return string
+function dist.backend()
+  return backend.name()
 end
 
----Waits for the device's stream. On the CPU every operation has finished when it returns.
-function dist.synchronize() end
+---@return table<string, distrun.BackendInfo>
+function dist.backends()
+  return backend.all()
+end
 
 ---Calls `body` on each of `nprocs` ranks.
 ---@param body function

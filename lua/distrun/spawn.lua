@@ -1,6 +1,8 @@
 -- Running a function on several ranks, from a script.
+local backend = require "distrun.backend"
 local check = require "distrun.util.check"
 local codec = require "distrun.util.codec"
+local device = require "distrun.device"
 local failure = require "distrun.failure"
 local native = require "distrun.native"
 local options = require "distrun.launch.options"
@@ -142,11 +144,18 @@ function spawn.spawn(body, spawn_options)
     return in_this_world(body, arguments, given)
   end
   local chosen = options.merge(runtime.options, given)
-  if not chosen.nproc and not chosen.nproc_per_node then
-    local device = require "distrun.device"
-    chosen.nproc = device.count(device.resolve(chosen.device))
+  local kind, refusal = backend.choose_device(chosen)
+  if not kind then
+    check.fail("spawn: %s", refusal)
+  elseif not chosen.nproc and not chosen.nproc_per_node then
+    chosen.nproc = #device.discover(kind, chosen.env)
   end
-  if chosen.nproc ~= 1 or chosen.log_dir or options.needing_processes(given) then
+  if
+    chosen.nproc ~= 1
+    or chosen.log_dir
+    or options.needing_processes(given)
+    or not backend.is_automatic(given) and kind ~= select(2, pcall(device.type))
+  then
     return in_new_processes(body, arguments, chosen)
   end
   local ok, result = call_here(body, arguments, given)

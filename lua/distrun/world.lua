@@ -84,22 +84,21 @@ local function check_placement(call, options)
   end
 end
 
----Raises unless the world can have the device and backend that the options name.
+---Gives the world the device and backend that the options name.
 ---@param call string
----@param options {backend: string?, device: string?}
-local function check_choices(call, options)
-  for name, choice in pairs {
-    backend = { backend.NAMES, backend.name },
-    device = { device.TYPES, device.type },
-  } do
-    local wanted = options[name] or "auto"
-    check.name(call, name, wanted, { "auto", unpack(choice[1]) })
-    local refusal = backend.refusal { [name] = wanted }
-    if refusal then
-      check.fail("%s: %s", call, refusal)
-    elseif wanted ~= "auto" and wanted ~= choice[2]() then
-      check.fail("%s: the %s is already %s, and cannot become %s", call, name, choice[2](), wanted)
-    end
+---@param options table
+local function apply_choices(call, options)
+  check.name(call, "backend", options.backend or "auto", { "auto", unpack(backend.NAMES) })
+  check.name(call, "device", options.device or "auto", { "auto", unpack(device.TYPES) })
+  if backend.is_automatic(options) then
+    return
+  end
+  local kind, refusal = backend.choose_device(options)
+  if not kind then
+    check.fail("%s: %s", call, refusal)
+  elseif not device.prefer(kind) then
+    local reason = "%s: the device is already %s, with backend %s, and cannot become %s"
+    check.fail(reason, call, device.type(), backend.name(), kind)
   end
 end
 
@@ -108,7 +107,7 @@ end
 function world.init(options)
   options = check.options("init", options, INIT_OPTIONS)
   check_placement("init", options)
-  check_choices("init", options)
+  apply_choices("init", options)
   if options.timeout then
     set_timeout(check.duration("init", "timeout", options.timeout))
   end
@@ -119,6 +118,7 @@ end
 ---Cancels pending work and frees every group, without waiting for other ranks.
 function world.destroy()
   group.free_all()
+  device.unsettle()
   world_group, node_group, initialized = nil, nil, false
   set_timeout(runtime.options.timeout or DEFAULT_TIMEOUT)
 end

@@ -59,11 +59,19 @@
 ---@field allowed_cpus fun(): integer[]
 ---@field usable_cores fun(): integer
 ---@field kernel_sets fun(): current: string, supported: string[]
----@field list_devices fun(kind: string): devices: distrun.DeviceInfo[]?, reason: string?
----@field probe_backend fun(name: string): available: boolean?, version_or_reason: string?
----@field backend_switches fun(name: string, size: integer): integer[]
 ---@field json_encode fun(value: any, indent: integer): string
 ---@field json_decode fun(text: string): any
+---
+---@field is_installed fun(kind: string): installed: boolean?, missing: string?
+---@field list_devices fun(kind: string): devices: distrun.DeviceInfo[]|false|nil, reason: string?
+---@field forget_default_device fun()
+---@field stream fun(): ffi.cdata*? the device's, for a script's own FFI calls; the CPU has none
+---@field synchronize fun() waits for the device's stream
+---@field empty_cache fun() gives cached device memory back to the driver
+---@field has_kernels fun(): boolean
+---@field has_backend fun(name: string): boolean
+---@field probe_backend fun(name: string): distrun.BackendInfo
+---@field backend_switches fun(name: string, size: integer): integer[]
 local native = {}
 
 return native

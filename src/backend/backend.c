@@ -3,7 +3,7 @@
 
 #include <string.h>
 
-const struct backend *const backend_all[] = {&backend_shm, NULL};
+const struct backend *const backend_all[] = {&backend_shm, &backend_nccl, NULL};
 
 const struct backend *backend_find(const char *name) {
   const struct backend *const *backend = backend_all;
@@ -11,4 +11,12 @@ const struct backend *backend_find(const char *name) {
     backend++;
   }
   return *backend;
+}
+
+bool backend_finish_all(void) {
+  bool finished = true;
+  for (const struct backend *const *backend = backend_all; *backend; backend++) {
+    finished &= !(*backend)->finish || (*backend)->finish();
+  }
+  return finished;
 }

@@ -46,21 +46,32 @@ struct transfer {
 
 #define BACKEND_SWITCH_LIMIT 8
 
+struct backend_status {
+  char version[24];    // empty if it did not load
+  const char *library; // the file that did, if it has one
+  struct problem reason;
+};
+
 struct backend {
   const char *name;
-  // Whether it can be used here. Gives its version, or else the reason.
-  bool (*probe)(struct problem *text);
+  // Whether it can be used here, given a device for it.
+  bool (*probe)(struct backend_status *status);
   void (*start)(struct gate *gate, struct transfer *transfer);
   // Never waits. Reports a failure through gate_fail.
   enum progress (*poll)(struct gate *gate, struct transfer *transfer);
   // Ends a transfer whose gate has failed. Its buffers are not touched afterwards.
-  void (*cancel)(struct transfer *transfer);
+  void (*cancel)(struct gate *gate, struct transfer *transfer);
+  // Optional, for the end of the process. False if a thread is stuck in the library.
+  bool (*finish)(void);
   // The sizes in bytes past which a group of `size` changes its algorithm. Returns how many.
   int (*switches)(int size, size_t bytes[BACKEND_SWITCH_LIMIT]);
 };
 
-extern const struct backend backend_shm;
+extern const struct backend backend_shm, backend_nccl;
 
 // Ends with NULL.
 extern const struct backend *const backend_all[];
 const struct backend *backend_find(const char *name);
+
+// False if the process must end without running the libraries' exit handlers.
+bool backend_finish_all(void);

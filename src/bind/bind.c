@@ -115,6 +115,12 @@ void bind_push_scalar(lua_State *L, struct scalar scalar) {
   lua_call(L, 2, 1);
 }
 
+void bind_push_pointer(lua_State *L, const void *pointer) {
+  bind_push_function(L, "distrun.util.cdata", "pointer");
+  lua_pushlstring(L, (const char *)&pointer, sizeof pointer);
+  lua_call(L, 1, 1);
+}
+
 size_t bind_check_whole(lua_State *L, int index, size_t least, size_t most, const char *call,
                         const char *what) {
   struct scalar scalar;
@@ -142,6 +148,7 @@ int bind_open(lua_State *L) {
       bind_open_options, bind_open_tensor,      bind_open_tensor_methods, bind_open_constructors,
       bind_open_group,   bind_open_collectives, bind_open_objects,        bind_open_work,
       bind_open_link,    bind_open_process,     bind_open_system,         bind_open_json,
+      bind_open_device,
   };
   lua_createtable(L, 0, 64);
   int module = lua_gettop(L);

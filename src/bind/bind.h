@@ -23,6 +23,7 @@ void bind_open_work(lua_State *L);
 void bind_open_link(lua_State *L);
 void bind_open_process(lua_State *L);
 void bind_open_system(lua_State *L);
+void bind_open_device(lua_State *L);
 void bind_open_json(lua_State *L);
 
 // Pushes require(module)[name].
@@ -56,6 +57,8 @@ size_t bind_count_entries(lua_State *L, int table);
 bool bind_to_scalar(lua_State *L, int index, struct scalar *scalar);
 // A number where that is exact, and else a 64-bit integer cdata.
 void bind_push_scalar(lua_State *L, struct scalar scalar);
+// As a void * cdata.
+void bind_push_pointer(lua_State *L, const void *pointer);
 // A whole number from `least` to `most`, or raises "`call`: `what` must be...".
 size_t bind_check_whole(lua_State *L, int index, size_t least, size_t most, const char *call,
                         const char *what);
@@ -69,4 +72,10 @@ static inline void bind_set_number(lua_State *L, const char *key, double number)
 static inline void bind_set_text(lua_State *L, const char *key, const char *text) {
   lua_pushstring(L, text);
   lua_setfield(L, -2, key);
+}
+
+static inline int bind_push_nil_and(lua_State *L, const char *reason) {
+  lua_pushnil(L);
+  lua_pushstring(L, reason);
+  return 2;
 }

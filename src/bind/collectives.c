@@ -44,6 +44,7 @@ static void describe_data(struct request *request, const struct tensor *tensor) 
   request->call.dtype = (uint8_t)tensor->layout.dtype;
   request->call.count = tensor->count;
   request->device = tensor->storage->device;
+  request->call.on_accelerator = request->device != &device_cpu;
 }
 
 static struct tensor *read_data(const struct invocation *call, struct request *request, int index) {
@@ -105,6 +106,10 @@ static void provide_output(const struct invocation *call, struct request *reques
                dtype_names[output->layout.dtype], layout_shape_text(&output->layout).text,
                dtype_names[layout->dtype], layout_shape_text(layout).text);
   }
+  if (at && request->input && output->storage->device != request->device) {
+    bind_raise(L, "%s: out is on %s, but the data is on %s", call->name,
+               output->storage->device->type, request->device->type);
+  }
   request->output = output;
   call->work->result = at ? at : lua_gettop(L);
 }
@@ -126,7 +131,12 @@ static void separate(const struct invocation *call, struct request *request,
 }
 #define NEVER_IN_PLACE PTRDIFF_MAX
 
-static void prepare_barrier(struct invocation *call, struct request *request) {}
+// As in torch, a rank arrives when its device has done what it was given.
+static void prepare_barrier(struct invocation *call, struct request *request) {
+  if (!call->work->async) {
+    bind_synchronize(call->L, call->name);
+  }
+}
 
 HOT static void prepare_reduce(struct invocation *call, struct request *request) {
   struct work *work = call->work;
@@ -213,10 +223,10 @@ static void prepare_scatter(struct invocation *call, struct request *request) {
     request->device = request->input->storage->device;
     provide_part(call, request);
   } else {
-    request->device =
-        lua_isnil(L, call->first)
-            ? bind_check_device(L, 0, call->name)
-            : bind_check_tensor(L, call->first, call->name, "the data")->storage->device;
+    if (!lua_isnil(L, call->first)) {
+      bind_check_tensor(L, call->first, call->name, "the data");
+    }
+    request->device = bind_check_device(L, 0, call->name); // unless the root's is the CPU
     provide_output(call, request, NULL);
   }
 }
@@ -294,6 +304,10 @@ static const struct collective collectives[] = {
     {"sendrecv", CALL_SEND, 4, 0, prepare_sendrecv},
 };
 
+static bool is_off_cpu(const struct request *request) {
+  return request->device && request->device != &device_cpu;
+}
+
 static inline int invoke(lua_State *L, bool is_method) {
   const struct collective *collective = lua_touserdata(L, lua_upvalueindex(1));
   const char *name = collective->name;
@@ -311,6 +325,11 @@ static inline int invoke(lua_State *L, bool is_method) {
   collective->prepare(&call, collective->call == CALL_SEND
                                  ? NULL
                                  : work_add(L, call.work, collective->call, -1, false, name));
+  const struct request *last = &call.work->requests[call.work->request_count - 1];
+  if (call.group->backend == &backend_shm &&
+      (is_off_cpu(call.work->requests) || is_off_cpu(last))) {
+    bind_raise(L, "%s: this group's backend, shm, moves only CPU tensors; see --device", name);
+  }
   return work_run(L, call.work);
 }
 

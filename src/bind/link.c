@@ -76,12 +76,6 @@ static int push_frame(lua_State *L, struct frame *frame) {
   return 2;
 }
 
-static int push_no_frame(lua_State *L, const char *reason) {
-  lua_pushnil(L);
-  lua_pushstring(L, reason);
-  return 2;
-}
-
 // link:receive([deadline]) gives a type and its fields, or nil and "timeout", "signal" or "closed".
 static int receive_frame(lua_State *L) {
   struct link_handle *link = check_link(L);
@@ -92,7 +86,8 @@ static int receive_frame(lua_State *L) {
          link->descriptor >= 0) {
     int ready = interrupt_poll(&(struct pollfd){link->descriptor, POLLIN, 0}, 1, deadline);
     if (ready <= 0) {
-      return interrupt_handle(L) ? push_no_frame(L, ready ? "signal" : "timeout") : lua_error(L);
+      return interrupt_handle(L) ? bind_push_nil_and(L, ready ? "signal" : "timeout")
+                                 : lua_error(L);
     }
     ssize_t bytes =
         read(link->descriptor, buffer_reserve(&link->reader.bytes, READ_BYTES), READ_BYTES);
@@ -101,7 +96,7 @@ static int receive_frame(lua_State *L) {
     }
     link->reader.bytes.length += (size_t)bytes;
   }
-  return status == FRAME_READY ? push_frame(L, &frame) : push_no_frame(L, "closed");
+  return status == FRAME_READY ? push_frame(L, &frame) : bind_push_nil_and(L, "closed");
 }
 
 static int close_link(lua_State *L) {

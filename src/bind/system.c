@@ -1,4 +1,4 @@
-// What Lua needs to know about the machine, its devices and its backends.
+// What Lua needs to know about the machine.
 #include <errno.h>
 #include <netinet/in.h>
 #include <stdlib.h>
@@ -6,19 +6,12 @@
 #include <sys/utsname.h>
 #include <unistd.h>
 
-#include "backend/backend.h"
 #include "base/clock.h"
 #include "base/resources.h"
 #include "bind/bind.h"
 #include "core/kernels/kernels.h"
-#include "device/device.h"
+#include "core/node.h"
 #include "host/interrupt.h"
-
-static int push_nil_and(lua_State *L, const char *reason) {
-  lua_pushnil(L);
-  lua_pushstring(L, reason);
-  return 2;
-}
 
 static int now(lua_State *L) {
   lua_pushnumber(L, (double)clock_now() / 1e9);
@@ -84,7 +77,7 @@ static int probe_port(lua_State *L) {
     descriptor = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
   }
   if (descriptor < 0) {
-    return push_nil_and(L, strerror(errno));
+    return bind_push_nil_and(L, strerror(errno));
   }
   // As servers do, so that the closing connections of an earlier job do not count.
   setsockopt(descriptor, SOL_SOCKET, SO_REUSEADDR, &(int){port != 0}, sizeof(int));
@@ -93,7 +86,7 @@ static int probe_port(lua_State *L) {
   const char *reason = strerror(errno);
   close(descriptor);
   lua_pushinteger(L, ntohs(address.four.sin_port));
-  return bound ? 1 : push_nil_and(L, reason);
+  return bound ? 1 : bind_push_nil_and(L, reason);
 }
 
 static int allowed_cpus(lua_State *L) {
@@ -123,59 +116,6 @@ static int kernel_sets(lua_State *L) {
   return 2;
 }
 
-// Gives the devices of a type; nothing if this build has no such type; or nil and the reason.
-static int list_devices(lua_State *L) {
-  const struct device *device = device_find(luaL_checkstring(L, 1));
-  struct problem problem;
-  int count;
-  if (!device || !device->count(&count, &problem)) {
-    return device ? push_nil_and(L, problem.text) : 0;
-  }
-  lua_createtable(L, count, 0);
-  for (int index = 0; index < count; index++) {
-    struct device_description description;
-    if (!device->describe(index, &description, &problem)) {
-      return push_nil_and(L, problem.text);
-    }
-    lua_newtable(L);
-    bind_set_text(L, "type", device->type);
-    bind_set_number(L, "index", index);
-    bind_set_text(L, "name", description.name);
-    bind_set_number(L, "memory", (double)description.memory);
-    bind_set_text(L, "uuid", *description.uuid ? description.uuid : NULL);
-    bind_set_text(L, "pci", *description.pci ? description.pci : NULL);
-    lua_rawseti(L, -2, index + 1);
-  }
-  return 1;
-}
-
-// Gives whether a backend works, and its version or the reason; nothing if this build lacks it.
-static int probe_backend(lua_State *L) {
-  const struct backend *backend = backend_find(luaL_checkstring(L, 1));
-  if (!backend) {
-    return 0;
-  }
-  struct problem text;
-  lua_pushboolean(L, backend->probe(&text));
-  lua_pushstring(L, text.text);
-  return 2;
-}
-
-static int backend_switches(lua_State *L) {
-  const struct backend *backend = backend_find(luaL_checkstring(L, 1));
-  lua_Integer size = luaL_checkinteger(L, 2);
-  size_t bytes[BACKEND_SWITCH_LIMIT];
-  struct problem problem;
-  int count =
-      backend && size > 0 && node_ensure(&problem) ? backend->switches((int)size, bytes) : 0;
-  lua_createtable(L, count, 0);
-  for (int i = 0; i < count; i++) {
-    lua_pushnumber(L, (double)bytes[i]);
-    lua_rawseti(L, -2, i + 1);
-  }
-  return 1;
-}
-
 void bind_open_system(lua_State *L) {
   static const luaL_Reg functions[] = {
       {"now", now},
@@ -189,9 +129,6 @@ void bind_open_system(lua_State *L) {
       {"allowed_cpus", allowed_cpus},
       {"usable_cores", usable_cores},
       {"kernel_sets", kernel_sets},
-      {"list_devices", list_devices},
-      {"probe_backend", probe_backend},
-      {"backend_switches", backend_switches},
       {0},
   };
   luaL_register(L, NULL, functions);

@@ -8,7 +8,6 @@
 #define COLLECT_EVERY_BYTES (32 * MIB)
 
 static int metatable;
-static const struct device *own_device;
 static size_t least_live_bytes; // since the last collection
 
 RARE _Noreturn void bind_refuse_tensor(lua_State *L, int index, const char *call,
@@ -85,23 +84,6 @@ struct scalar bind_check_scalar(lua_State *L, int index, const char *call, const
   return scalar;
 }
 
-const struct device *bind_check_device(lua_State *L, int index, const char *call) {
-  if (!index && own_device) {
-    return own_device;
-  }
-  if (index && lua_type(L, index) == LUA_TSTRING && strcmp(lua_tostring(L, index), "cpu") == 0) {
-    return &device_cpu;
-  }
-  bind_push_function(L, "distrun.device", "use");
-  lua_pushstring(L, call);
-  index ? lua_pushvalue(L, index) : lua_pushnil(L);
-  lua_call(L, 2, 1);
-  const struct device *device = device_find(lua_tostring(L, -1));
-  lua_pop(L, 1);
-  own_device = index ? own_device : device;
-  return device;
-}
-
 struct scalar bind_compute(lua_State *L, struct tensor *target, const struct tensor *source,
                            struct computation computation, const char *call) {
   struct scalar result = {0};
@@ -145,9 +127,10 @@ static int field(lua_State *L) {
       lua_pushnumber(L, (double)tensor->layout.shape[i]);
       lua_rawseti(L, -2, i + 1);
     }
+  } else if (strcmp(key, "dtype") == 0) {
+    lua_pushstring(L, dtype_names[tensor->layout.dtype]);
   } else {
-    lua_pushstring(L, strcmp(key, "dtype") == 0 ? dtype_names[tensor->layout.dtype]
-                                                : tensor->storage->device->type);
+    bind_push_device_name(L, tensor->storage->device);
   }
   return 1;
 }

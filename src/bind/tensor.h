@@ -41,6 +41,11 @@ struct scalar bind_check_scalar(lua_State *L, int index, const char *call, const
 // The device named at `index`, or this rank's for 0.
 const struct device *bind_check_device(lua_State *L, int index, const char *call);
 
+// Waits for this rank's accelerator, if it has used one.
+void bind_synchronize(lua_State *L, const char *call);
+// Like "cuda:1" or "cpu".
+void bind_push_device_name(lua_State *L, const struct device *device);
+
 // tensor_compute, raising on failure.
 struct scalar bind_compute(lua_State *L, struct tensor *target, const struct tensor *source,
                            struct computation computation, const char *call);

@@ -296,10 +296,7 @@ static int allclose(lua_State *L) {
 }
 
 static int ptr(lua_State *L) {
-  const struct tensor *tensor = self(L, "ptr");
-  bind_push_function(L, "distrun.util.cdata", "pointer");
-  lua_pushlstring(L, (const char *)&tensor->data, sizeof tensor->data);
-  lua_call(L, 1, 1);
+  bind_push_pointer(L, self(L, "ptr")->data);
   return 1;
 }
 

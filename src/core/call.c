@@ -45,6 +45,9 @@ struct call_text call_describe(const struct call *call, bool receiving) {
     ADD("%s%" PRIu64 " x %s", call->uneven ? "rows of " : "", call->count,
         dtype_names[call->dtype]);
   }
+  if (call->on_accelerator) {
+    at += text_format(list + at, sizeof list - at, " on the device");
+  }
   if (call->uneven && call->counts_digest) {
     ADD("counts #%06" PRIx64, call->counts_digest & 0xffffff);
   }

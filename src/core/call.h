@@ -39,7 +39,8 @@ struct call {
   uint8_t name;
   uint8_t dtype;
   uint8_t op;
-  uint8_t uneven; // the call was given counts
+  uint8_t uneven : 1; // the call was given counts
+  uint8_t on_accelerator : 7;
   int32_t root;   // of a send: the receiver
   uint64_t count; // elements; with counts, those of one row
   union {

@@ -5,7 +5,9 @@
 #include <stddef.h>
 
 // For functions that a constant dtype or op should specialise.
+#ifndef SPECIALISED
 #define SPECIALISED static inline __attribute__((always_inline))
+#endif
 
 #define DTYPES(X) X(F32) X(F64) X(F16) X(BF16) X(I8) X(U8) X(I32) X(U32) X(I64) X(U64)
 

@@ -3,8 +3,7 @@
 // script's while it waits, and else the background thread.
 #include "core/engine.h"
 
-#include <signal.h>
-
+#include "base/thread.h"
 #include "core/backoff.h"
 #include "core/deadlock.h"
 #include "core/watch.h"
@@ -95,6 +94,14 @@ static uint64_t watch_all(struct request *awaited) {
   return again;
 }
 
+static bool any_lane_is_busy(void) {
+  struct lane *lane = LIST_FIRST(&active_lanes);
+  while (lane && !lane->gate.busy) {
+    lane = LIST_NEXT(lane, active);
+  }
+  return lane != NULL;
+}
+
 // Sleeps until something may have changed, unless something has. Returns whether anything moved.
 RARE static bool rest(struct request *awaited, struct request *direct) {
   uint32_t ticket = node_take_ticket();
@@ -104,7 +111,11 @@ RARE static bool rest(struct request *awaited, struct request *direct) {
   }
   if (awaited) {
     pthread_mutex_lock(&driving);
-    deadlock_note_blocked(&awaited->lane->gate);
+    if (any_lane_is_busy() || awaited->lane->gate.busy) {
+      deadlock_note_moving();
+    } else {
+      deadlock_note_blocked(&awaited->lane->gate);
+    }
     pthread_mutex_unlock(&driving);
     if (!node.shared->supervised) {
       deadlock_search();
@@ -137,22 +148,8 @@ static void *drive_in_background(void *unused) {
 }
 
 RARE bool engine_start_background(struct problem *problem) {
-  if (background_started) {
-    return true;
-  }
-  sigset_t all;
-  sigset_t before;
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &before);
-  pthread_t thread;
-  int error = pthread_create(&thread, NULL, drive_in_background, NULL);
-  pthread_sigmask(SIG_SETMASK, &before, NULL);
-  if (error) {
-    return problem_set(problem, "cannot start the thread for async work: %s", strerror(error));
-  }
-  pthread_detach(thread);
-  background_started = true;
-  return true;
+  background_started = background_started || thread_start(drive_in_background, NULL, problem);
+  return background_started;
 }
 
 // It waits either for work, or on our bell for peers.
@@ -160,8 +157,7 @@ static void rouse_background(void) {
   pthread_mutex_lock(&inbox_lock);
   pthread_cond_signal(&background_needed);
   pthread_mutex_unlock(&inbox_lock);
-  atomic_thread_fence(memory_order_seq_cst);
-  node_wake(node.local_rank / 32, UINT32_C(1) << node.local_rank % 32);
+  node_wake_self();
 }
 
 void engine_submit(struct request *request, bool background) {

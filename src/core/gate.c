@@ -39,6 +39,9 @@ void gate_detach(struct gate *gate, enum gate_departure departure) {
     gate_area_release(gate->area, gate->member, departure);
     wake_members(gate);
   }
+  if (gate->backend_state) {
+    gate->close_backend_state(gate->backend_state);
+  }
   free(gate->failure);
   *gate = (struct gate){.key = gate->key,
                         .size = gate->size,
@@ -203,4 +206,23 @@ RARE void gate_fail_here(struct gate *gate, enum failure_kind kind, const char *
   failure_blame(failure, node.self->rank);
   problem_set(&failure->detail, "%s", detail);
   gate_fail(gate, failure);
+}
+
+// A dying process closes its descriptors a moment before its supervisor can see that it has ended.
+RARE void gate_fail_unless_died(struct gate *gate, const char *detail) {
+  uint64_t deadline = clock_now() + 200 * CLOCK_MILLISECOND;
+  while (gate->size > 1 && !gate_has_failed(gate) && clock_now() < deadline) {
+    for (int member = 0; member < gate->size; member++) {
+      int state = atomic_load(&gate_rank(gate, member)->state);
+      if (state != RANK_RUNNING) {
+        struct failure *failure = gate_new_failure(
+            gate, state == RANK_EXITED ? FAILURE_PEER_EXITED : FAILURE_PEER_FAILED);
+        failure_blame(failure, gate_rank(gate, member)->rank);
+        gate_fail(gate, failure);
+        return;
+      }
+    }
+    nanosleep(&(struct timespec){.tv_nsec = CLOCK_MILLISECOND}, NULL);
+  }
+  gate_fail_here(gate, FAILURE_BACKEND, detail);
 }

@@ -29,6 +29,11 @@ struct gate {
   int arrived;    // the members before this one have reached it
   uint32_t flags; // the union of their flags
 
+  // A backend is at work between two synchronisations, and nobody will ring when it is through.
+  bool busy;
+  void *backend_state; // lasts until we detach
+  void (*close_backend_state)(void *state);
+
   struct failure *failure; // once set, the gate is of no more use
 };
 
@@ -75,5 +80,7 @@ struct failure *gate_new_failure(const struct gate *gate, enum failure_kind kind
 void gate_fail(struct gate *gate, struct failure *failure);
 // Fails it, with this rank as the culprit.
 void gate_fail_here(struct gate *gate, enum failure_kind kind, const char *detail);
+// The same for a backend's error, unless that turns out to follow from a member's death.
+void gate_fail_unless_died(struct gate *gate, const char *detail);
 // Takes over a failure that somebody else has posted, and tells whether there is one.
 bool gate_has_failed(struct gate *gate);

@@ -39,6 +39,7 @@ static void initialise(size_t bytes, size_t header_bytes, int size, int usable_c
   shared->bytes = bytes;
   shared->size = size;
   shared->world_size = size;
+  shared->grace = 10 * CLOCK_SECOND;
   shared->crowded = size > usable_cores;
   shared->gates.untouched = header_bytes;
   for (int i = 0; i < size; i++) {
@@ -144,4 +145,9 @@ void node_wake_all(void) {
   for (int bell = 0; bell * 32 < node.shared->size; bell++) {
     node_wake(bell, UINT32_MAX);
   }
+}
+
+void node_wake_self(void) {
+  atomic_thread_fence(memory_order_seq_cst);
+  node_wake(node.local_rank / 32, own_bit());
 }

@@ -43,6 +43,8 @@ struct node_rank {
   int heap_descriptor;
   _Atomic uint64_t guard_until; // CLOCK_NEVER while it runs or waits for a guard
 
+  alignas(NODE_SPACING) _Atomic uint64_t device_turn; // see backend/stream/turn.h
+
   alignas(NODE_SPACING) struct blockage blockage;
   struct place place;
 };
@@ -66,6 +68,7 @@ struct node {
   int world_size;
   bool crowded;                  // ranks outnumber usable cores, so spinning only steals time
   bool supervised;               // somebody else searches for deadlocks
+  uint64_t grace;                // how long a failed collective may take to abort
   _Atomic uint64_t paused_until; // CLOCK_NEVER while the job is suspended
   struct bell bells[NODE_BELLS];
   struct gate_table gates;
@@ -96,6 +99,8 @@ uint32_t node_take_ticket(void);
 void node_sleep(uint32_t ticket, uint64_t deadline);
 void node_ring(struct bell *bell, uint32_t ranks);
 void node_wake_all(void);
+// Wakes this rank's own threads.
+void node_wake_self(void);
 
 // Wakes those of a bell's `ranks` that sleep. A full fence must follow the change they wait for.
 static inline void node_wake(int bell_index, uint32_t ranks) {

@@ -28,9 +28,11 @@ static const enum pattern patterns[CALL_NAME_COUNT] = {
     [CALL_SHRINK] = PATTERN_BARRIER,
 };
 
-// Terms are host memory, whatever the group's backend.
+// Terms, objects and CPU tensors are host memory, whatever the group's backend.
 static const struct backend *backend_in_use(const struct request *request) {
-  return request->stage == STAGE_TERMS ? &backend_shm : request->group->backend;
+  return request->stage == STAGE_DATA && request->device && request->device->accelerator
+             ? request->group->backend
+             : &backend_shm;
 }
 
 static struct span span_of(const struct tensor *tensor) {
@@ -63,7 +65,7 @@ static void start_data(struct request *request, const struct call *to_compare) {
   transfer->pieces = request->pieces;
   transfer->call = to_compare;
   request->stage = STAGE_DATA;
-  request->group->backend->start(gate, transfer);
+  backend_in_use(request)->start(gate, transfer);
 }
 
 static void start(struct request *request) {
@@ -89,7 +91,7 @@ static void free_plans(struct request *request) {
 RARE static enum progress fail(struct request *request) {
   struct lane *lane = request->lane;
   if (request->stage >= STAGE_TERMS) {
-    backend_in_use(request)->cancel(&request->transfer);
+    backend_in_use(request)->cancel(&lane->gate, &request->transfer);
   }
   free_plans(request);
   // The peer may have given up on an earlier send just as that succeeded here.

@@ -16,7 +16,7 @@ struct request {
   // NULL where it takes nothing. Without storage, it is allocated once its size is known, with the
   // dtype and the rows of its layout.
   struct tensor *output;
-  const struct device *device; // for such an output
+  const struct device *device; // of the data; NULL if there is none
   // For each member, or NULL for equal parts. Receive rows of REQUEST_UNKNOWN_ROWS are learned.
   const size_t *send_rows;
   size_t *receive_rows;

@@ -171,7 +171,9 @@ bool tensor_compute(struct tensor *target, const struct tensor *source,
 }
 
 bool tensor_copy(struct tensor *target, const struct tensor *source, struct problem *problem) {
-  if (target->layout.dtype == source->layout.dtype) {
+  bool may_overlap = target->storage->device == &device_cpu;
+  if (target->layout.dtype == source->layout.dtype &&
+      (may_overlap || !tensor_overlaps(target, source))) {
     return copy_bytes(target, source, problem);
   }
   return tensor_compute(target, source, (struct computation){.kind = COMPUTE_CONVERT}, NULL,

@@ -13,14 +13,20 @@ static struct span private_span(void *data, size_t bytes) {
 
 static bool is_pairwise(const struct request *request) { return request->send_rows != NULL; }
 
+// What the root of a scatter tells.
+struct announcement {
+  struct layout layout;
+  bool on_accelerator;
+};
+
 static void describe_layout(struct request *request) {
-  struct layout *layout = request->terms = memory_zeroed(1, sizeof *layout);
+  struct announcement *terms = request->terms = memory_zeroed(1, sizeof *terms);
   struct transfer *transfer = &request->transfer;
   transfer->pattern = PATTERN_BROADCAST;
   if (request->input) {
-    *layout = request->input->layout;
+    *terms = (struct announcement){request->input->layout, request->device != &device_cpu};
   }
-  *(request->input ? &transfer->input : &transfer->output) = private_span(layout, sizeof *layout);
+  *(request->input ? &transfer->input : &transfer->output) = private_span(terms, sizeof *terms);
 }
 
 // The shares that we receive come first, and then those that we send.
@@ -109,7 +115,15 @@ bool terms_settle(struct request *request) {
   if (request->call.name != CALL_SCATTER) {
     return settle_shares(request);
   }
-  const struct layout *whole = request->terms;
+  const struct announcement *terms = request->terms;
+  const struct layout *whole = &terms->layout;
+  request->device = terms->on_accelerator ? request->device : &device_cpu;
+  const struct storage *out = request->output->storage;
+  if (terms->on_accelerator != ((out ? out->device : request->device) != &device_cpu)) {
+    gate_fail_here(&request->lane->gate, FAILURE_MISMATCH,
+                   "the root's tensor and this rank's out are not both on the CPU or both off it");
+    return false;
+  }
   struct layout part = layout_with_rows(whole, layout_rows(whole) / (size_t)request->group->size);
   return provide_output(request, &part);
 }

@@ -5,17 +5,19 @@
 
 #include "base/clock.h"
 
+#define LONGEST_NAP (5 * CLOCK_MILLISECOND)
+
 // Why a member has not arrived. A graver reason comes later, and hides the lesser ones.
 enum absence { ARRIVED, LATE, FREED, RESET, EXITED, FAILED };
 
 static enum absence absence_of(const struct gate *gate, int member) {
-  if (!gate->waiting) {
+  if (!gate->waiting && !gate->busy) {
     return ARRIVED;
   }
   int state = atomic_load(&gate_rank(gate, member)->state);
   int departure = atomic_load(&gate_area_members(gate->area)[member].departure);
   // Read last, since a member may do its part and then leave.
-  if (gate_area_reached(gate->area, member, gate->stamp)) {
+  if (gate_area_reached(gate->area, member, gate->stamp + gate->busy)) {
     return ARRIVED;
   }
   if (state != RANK_RUNNING) {
@@ -39,7 +41,7 @@ static void fail_for(struct gate *gate, enum absence absence, double seconds) {
   problem_set(&failure->detail, "%s", verdicts[absence].detail);
   failure->seconds = seconds;
   bool blamed = false;
-  for (int member = gate->arrived; member < gate->size; member++) {
+  for (int member = gate->busy ? 0 : gate->arrived; member < gate->size; member++) {
     if (absence_of(gate, member) == absence) {
       failure_blame(failure, gate_rank(gate, member)->rank);
       blamed = true;
@@ -59,7 +61,7 @@ uint64_t watch_request(struct request *request, uint64_t now) {
   }
   enum absence gravest = LATE;
   uint64_t paused_until = atomic_load(&node.shared->paused_until);
-  for (int member = gate->arrived; member < gate->size; member++) {
+  for (int member = gate->busy ? 0 : gate->arrived; member < gate->size; member++) {
     enum absence absence = absence_of(gate, member);
     gravest = absence > gravest ? absence : gravest;
     if (absence == LATE) {
@@ -74,6 +76,9 @@ uint64_t watch_request(struct request *request, uint64_t now) {
   if (gravest > LATE || now >= deadline) {
     fail_for(gate, gravest, (double)request->timeout / 1e9);
   }
-  // Nobody rings when the table of gates is free again.
-  return gate->area ? deadline : size_min(deadline, now + CLOCK_MILLISECOND);
+  if (gate->area && !gate->busy) {
+    return deadline;
+  }
+  // Nobody rings for a device, or for the table of gates. Naps add a small share to the wait.
+  return size_min(deadline, now + size_min((now - request->waiting_since) / 16, LONGEST_NAP));
 }

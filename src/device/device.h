@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/common.h"
-#include "core/element.h"
+#include "device/computation.h"
 
 #define DEVICE_NOT_SHARED UINT64_MAX
 
@@ -20,32 +20,29 @@ struct allocation {
   void *owner;          // the allocator's own
 };
 
-enum computation_kind {
-  COMPUTE_FILL,      // target = value
-  COMPUTE_ARANGE,    // target = 0, 1, 2...
-  COMPUTE_RANDOM,    // target = numbers `first`... of the stream `seed`
-  COMPUTE_CONVERT,   // target = source, which has `source_dtype`
-  COMPUTE_COMBINE,   // target = target `op` source, or `op` value where there is no source
-  COMPUTE_SUMMARISE, // result = `op` over target, which is not empty
-  COMPUTE_COMPARE,   // result = how many elements of target are not close to source's
+// What a device other than the CPU has besides. A rank uses one of them.
+struct accelerator {
+  // Whether its driver is there at all, without starting it. If not, `problem` says what is
+  // missing.
+  bool (*is_installed)(struct problem *problem);
+  void (*select)(int index);              // before first use
+  bool (*enter)(struct problem *problem); // readies this thread for a library that uses the device
+  void (*empty_cache)(void);
+  bool (*has_kernels)(void); // once entered; without them, local operations go through the host
+  bool (*stream)(void **stream, struct problem *problem);
+  bool (*synchronize)(struct problem *problem);
+  // Gives the stream for collectives, ordered after all that is on the main stream now.
+  bool (*begin_collective)(void **stream, struct problem *problem);
+  bool (*poll_collective)(bool *done, struct problem *problem);
+  size_t staging_bytes; // copies to and from the host go in steps of this size
 };
 
-// An operation on `count` elements of one device. Source and target are the same or apart.
-struct computation {
-  enum computation_kind kind;
-  enum dtype dtype, source_dtype;
-  enum op op;
-  void *target;
-  const void *source;
-  size_t count;
-  struct scalar value;
-  uint64_t seed, first;
-  double rtol, atol;
-};
-
-// Every call has finished when it returns. `allocate` and `release` may come from any thread.
+// Calls take effect in order. They may return before the device has finished, but not before they
+// are through with host memory. `allocate` and `release` may come from any thread. Only on the CPU
+// may the two sides of `copy` overlap.
 struct device {
   const char *type;
+  const struct accelerator *accelerator; // NULL for the CPU
   bool (*count)(int *count, struct problem *problem);
   bool (*describe)(int index, struct device_description *description, struct problem *problem);
   bool (*allocate)(struct allocation *allocation, size_t bytes, struct problem *problem);
@@ -57,7 +54,11 @@ struct device {
                   struct problem *problem);
 };
 
-extern const struct device device_cpu;
+extern const struct device device_cpu, device_cuda;
 
 // NULL for a type that this build has no table for.
 const struct device *device_find(const char *type);
+
+// A device's `compute` where it has no kernels.
+bool device_compute_through_host(const struct device *device, const struct computation *job,
+                                 struct scalar *result, struct problem *problem);

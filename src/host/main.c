@@ -5,6 +5,7 @@
 #include <sys/prctl.h>
 #include <unistd.h>
 
+#include "backend/backend.h"
 #include "core/kernels/kernels.h"
 #include "core/node.h"
 #include "host/interrupt.h"
@@ -60,5 +61,10 @@ int main(int argc, char **argv) {
   }
   // A process that is killed must not take finished lines with it.
   (void)setvbuf(stdout, NULL, _IOLBF, BUFSIZ);
-  return state_run(argc, argv, numbers[0]);
+  int status = state_run(argc, argv, numbers[0]);
+  if (!backend_finish_all()) {
+    (void)fflush(NULL);
+    _exit(status);
+  }
+  return status;
 }

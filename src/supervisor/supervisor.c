@@ -212,6 +212,7 @@ static void begin_job(struct frame *frame) {
     return;
   }
   node.shared->supervised = true;
+  node.shared->grace = job.grace_ms * CLOCK_MILLISECOND;
   uv_timer_start(&job.deadlock_timer, search_for_deadlock, DEADLOCK_SEARCH_MS, DEADLOCK_SEARCH_MS);
 }
 

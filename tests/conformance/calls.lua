@@ -2,7 +2,8 @@
 -- that finishes it and compares every tensor involved with the reference.
 --
 -- A case has group, dtype, count (for each rank's part), and optionally op, root, async, uneven,
--- foreign (this rank's tensors are memory from the FFI) and placement: "new", "out" or "in place".
+-- coarse (see the reference), foreign (this rank's tensors are memory from the FFI) and
+-- placement: "new", "out" or "in place".
 local dist = require "distrun"
 local ffi = require "ffi"
 local reference = require "conformance.reference"
@@ -25,12 +26,16 @@ local function junk(case, count)
 end
 
 local function input_of(case, member, count)
-  return reference.input(case.dtype, case.group:ranks()[member + 1], count)
+  return reference.input(case.dtype, case.group:ranks()[member + 1], count, case.coarse)
 end
 
 local function expect(case, what, tensor, bytes)
   local got = tensor and tensor:bytes()
-  if got ~= bytes then
+  local is_rounded = case.coarse and case.op == "avg" and got and bytes
+  if
+    got ~= bytes
+    and not (is_rounded and reference.are_close(case.dtype, got, bytes, dist.world_size()))
+  then
     local at = 1
     while got and bytes and got:byte(at) == bytes:byte(at) do
       at = at + 1
@@ -76,7 +81,8 @@ end
 
 local function reduce(case, name, receives)
   local bytes = input_of(case, case.group:rank(), case.count)
-  local total = reference.reduction(case.dtype, case.op, case.group:ranks(), case.count)
+  local total =
+    reference.reduction(case.dtype, case.op, case.group:ranks(), case.count, case.coarse)
   local input = tensor_of(case, bytes)
   local out = case.placement ~= "in place" and tensor_of(case, junk(case, case.count)) or nil
   local options =
@@ -102,7 +108,7 @@ end
 function calls.reduce_scatter(case)
   local group, skip = case.group, case.group:rank() * case.count
   local whole = case.count * group:size()
-  local total = reference.reduction(case.dtype, case.op, group:ranks(), whole)
+  local total = reference.reduction(case.dtype, case.op, group:ranks(), whole, case.coarse)
   local result = reference.slice(case.dtype, total, skip, case.count)
   local input, out, checks = arrange(case, input_of(case, group:rank(), whole), result, skip)
   return finisher(

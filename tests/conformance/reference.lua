@@ -23,6 +23,7 @@ local C_TYPES = {
   i64 = "int64_t",
   u64 = "uint64_t",
 }
+local COARSE = { 0.5, 1, 2, -0.5, -1, -2 }
 local i64, u64 = ffi.typeof "int64_t", ffi.typeof "uint64_t"
 local HALVES = { f16 = { fraction = 10, bias = 15 }, bf16 = { fraction = 7, bias = 127 } }
 
@@ -59,12 +60,15 @@ local function round_to_f32(value)
 end
 
 -- Integers fill their whole range, so that sums and products wrap. Reals have both signs and many
--- digits, so that the order of a sum shows in its bits.
-local function element(dtype, rank, index)
+-- digits, so that the order of a sum shows in its bits. `coarse` reals are for backends that promise
+-- no order: their sums and products are exact in any.
+local function element(dtype, rank, index, coarse)
   local mixed = u64(index + 1 + rank * 1009) * 6364136223846793 * 1442695040888963
   mixed = bit.bxor(mixed, bit.rshift(mixed, 29)) * 6364136223846793
   if not reference.is_real(dtype) then
     return ffi.new(C_TYPES[dtype] .. "[1]", bit.ror(mixed, 24))[0]
+  elseif coarse then
+    return COARSE[tonumber(bit.rshift(mixed, 40)) % #COARSE + 1]
   end
   local value = tonumber(bit.rshift(mixed, 11)) / 2 ^ 51 - 2
   if HALVES[dtype] then
@@ -110,24 +114,42 @@ local function repeated(key, dtype, count, value_at)
 end
 
 -- The first `count` elements of a world rank's input.
-function reference.input(dtype, rank, count)
-  return repeated(dtype .. " " .. rank, dtype, count, function(index)
-    return element(dtype, rank, index)
+function reference.input(dtype, rank, count, coarse)
+  return repeated(dtype .. (coarse and " coarse " or " ") .. rank, dtype, count, function(index)
+    return element(dtype, rank, index, coarse)
   end)
 end
 
 -- The reduction of the inputs of these world ranks, in their order.
-function reference.reduction(dtype, op, ranks, count)
-  return repeated(dtype .. op .. table.concat(ranks, ","), dtype, count, function(index)
-    local total = element(dtype, ranks[1], index)
+function reference.reduction(dtype, op, ranks, count, coarse)
+  local key = dtype .. op .. (coarse and " coarse " or " ") .. table.concat(ranks, ",")
+  return repeated(key, dtype, count, function(index)
+    local total = element(dtype, ranks[1], index, coarse)
     for i = 2, #ranks do
-      total = combine(dtype, op, total, element(dtype, ranks[i], index))
+      total = combine(dtype, op, total, element(dtype, ranks[i], index, coarse))
     end
     if op == "avg" then
       return dtype == "f64" and total / #ranks or round_to_f32(total / #ranks)
     end
     return total
   end)
+end
+
+-- Whether two averages of `size` coarse inputs differ by no more than rounding each step can cause.
+function reference.are_close(dtype, a, b, size)
+  local fraction = HALVES[dtype] and HALVES[dtype].fraction or dtype == "f32" and 23 or 52
+  local pointer = ffi.typeof("const " .. C_TYPES[dtype] .. " *")
+  local left, right = ffi.cast(pointer, a), ffi.cast(pointer, b)
+  for i = 0, math.min(#a, #b) / reference.size(dtype) - 1 do
+    local x, y = left[i], right[i]
+    if HALVES[dtype] then
+      x, y = reference.from_half(dtype, x), reference.from_half(dtype, y)
+    end
+    if x ~= x or math.abs(x - y) > (size + 2) * 2 ^ -fraction then
+      return false
+    end
+  end
+  return #a == #b
 end
 
 -- `count` elements of `bytes`, after the first `skip`.

@@ -4,9 +4,9 @@ local device = require "distrun.device"
 local native = require "distrun.native"
 
 ---@param options distrun.JobOptions
+---@param kind? string nil if an accelerator is installed but broken
 ---@return table
-local function gather(options)
-  local kind = device.resolve(options.device)
+local function gather(options, kind)
   local launcher = options.launcher ~= "none" and require "distrun.rendezvous.detect"()
   local kernels, supported = native.kernel_sets()
   local facts = {
@@ -17,15 +17,15 @@ local function gather(options)
     cores = native.usable_cores(),
     kernels = kernels,
     supported_kernels = supported,
-    device_type = kind,
-    device_count = device.count(kind),
+    device_type = kind or native.json_null,
+    device_count = kind and #device.discover(kind, options.env) or 0,
     devices = {},
     missing_devices = {},
-    backend = backend.resolve(options),
-    backends = backend.all(),
+    backend = kind and backend.name(kind) or native.json_null,
+    backends = backend.all(options.env),
   }
   for _, each in ipairs(device.ALL_TYPES) do
-    local found, reason = device.discover(each)
+    local found, reason = device.discover(each, options.env)
     for _, info in ipairs(found) do
       table.insert(facts.devices, info)
     end
@@ -48,24 +48,27 @@ local function show(facts)
     facts.kernels,
     table.concat(facts.supported_kernels, ", ")
   )
-  print("devices (default: " .. facts.device_type .. ")")
+  local function heading(title, default)
+    print(("%s (default: %s)"):format(title, default == native.json_null and "none" or default))
+  end
+  heading("devices", facts.device_type)
   for _, info in ipairs(facts.devices) do
     local name = info.type == "cpu" and "cpu" or info.type .. ":" .. info.index
-    row(name, "%s, %.1f GiB", info.name, info.memory / 2 ^ 30)
+    local address = info.pci and (", %s, %s"):format(info.pci, info.uuid) or ""
+    row(name, "%s, %.1f GiB%s", info.name, info.memory / 2 ^ 30, address)
   end
   for _, kind in ipairs(device.ALL_TYPES) do
     if facts.missing_devices[kind] then
       row(kind, "not available: %s", facts.missing_devices[kind])
     end
   end
-  print("backends (default: " .. facts.backend .. ")")
+  heading("backends", facts.backend)
   for _, name in ipairs(backend.NAMES) do
-    local info = facts.backends[name]
-    row(
-      name,
-      "%s",
-      info.available and "version " .. info.version or "not available: " .. info.reason
-    )
+    local info, parts = facts.backends[name], {}
+    parts[#parts + 1] = info.version and "version " .. info.version
+    parts[#parts + 1] = info.library
+    parts[#parts + 1] = info.reason and "not available: " .. info.reason
+    row(name, "%s", table.concat(parts, ", "))
   end
 end
 
@@ -73,12 +76,14 @@ end
 ---@return integer? status
 ---@return string? refusal
 return function(line)
-  local refusal = line.rest[1] and ("info takes no arguments, but got '%s'"):format(line.rest[1])
-    or backend.refusal(line.options)
-  if refusal then
+  if line.rest[1] then
+    return nil, ("info takes no arguments, but got '%s'"):format(line.rest[1])
+  end
+  local kind, refusal = backend.choose_device(line.options)
+  if not kind and not backend.is_automatic(line.options) then
     return nil, refusal
   end
-  local facts = gather(line.options)
+  local facts = gather(line.options, kind)
   if line.flags.json then
     print(require("distrun.json").encode(facts, { indent = 2 }))
   else

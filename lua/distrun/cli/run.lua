@@ -113,6 +113,20 @@ local function refuse_other_launchers(options)
   return nil
 end
 
+---A lone script that names nothing looks for devices only once it needs one.
+---@param options distrun.JobOptions
+---@return string? refusal
+local function prefer_named_device(options)
+  if not options.device and not options.backend then
+    return nil
+  end
+  local kind, refusal = require("distrun.backend").choose_device(options)
+  if kind then
+    require("distrun.device").prefer(kind)
+  end
+  return refusal
+end
+
 ---@param line distrun.CommandLine
 ---@return integer? status
 ---@return string? refusal
@@ -135,7 +149,7 @@ return function(line)
   elseif options.nproc or options.nproc_per_node or line.flags.dry_run then
     return run_job(line, { arguments = { "distrun", source.arguments[0] } }, source)
   end
-  refusal = refuse_other_launchers(options) or require("distrun.backend").refusal(options)
+  refusal = refuse_other_launchers(options) or prefer_named_device(options)
   if refusal then
     return nil, refusal
   end

@@ -60,4 +60,19 @@ function binding.assign(how, count, allowed, system)
   return cpus
 end
 
+---The allowed CPUs of a PCI device's NUMA node; nil if that is none of them, or all.
+---@param address string like 0000:3B:00.0
+---@param allowed integer[]
+---@param devices? string in place of /sys/bus/pci/devices
+---@return integer[]?
+function binding.near(address, allowed, devices)
+  local near =
+    read_list(("%s/%s/local_cpulist"):format(devices or "/sys/bus/pci/devices", address:lower()))
+  local cpus = {}
+  for _, cpu in ipairs(allowed) do
+    cpus[#cpus + 1] = near[cpu] and cpu or nil
+  end
+  return #cpus > 0 and #cpus < #allowed and cpus or nil
+end
+
 return binding

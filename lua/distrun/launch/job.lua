@@ -3,7 +3,6 @@ local Outcome = require "distrun.launch.outcome"
 local codec = require "distrun.util.codec"
 local environment = require "distrun.util.environment"
 local native = require "distrun.native"
-local plans = require "distrun.launch.plan"
 local runtime = require "distrun.runtime"
 local signal = require "distrun.signal"
 
@@ -61,7 +60,7 @@ local function send_plan(link, plan)
   link:send("program", environment.changes(plan.variables, program))
   for _, rank in ipairs(plan.ranks) do
     local fields = { rank.rank, rank.shown, rank.log or "", table.concat(rank.cpus or {}, ",") }
-    link:send("rank", environment.changes(plans.variables_of(rank), fields))
+    link:send("rank", environment.changes(rank.variables, fields))
   end
 end
 
@@ -96,9 +95,9 @@ end
 ---@param request distrun.Request
 ---@param rank? integer
 function Job:run(request, rank)
-  local options = self.plan.options
   local context = {
-    options = { timeout = options.timeout, device = options.device, backend = options.backend },
+    options = { timeout = self.plan.options.timeout },
+    device = self.plan.device,
     script_folder = runtime.script_folder,
     path = package.path,
     cpath = package.cpath,

@@ -14,6 +14,7 @@ local options = {}
 ---@field nproc_per_node? integer|"auto"
 ---@field device? string
 ---@field backend? string
+---@field share_devices? boolean
 ---@field timeout? number
 ---@field grace? number
 ---@field keep_going? boolean
@@ -104,6 +105,8 @@ options.SCHEMA = {
     help = "Where tensors live by default. See distrun info." },
   { name = "backend", value = "NAME", parse = one_of("auto", unpack(backend.NAMES)), in_process = true,
     help = "What moves them. A named device or backend never falls back." },
+  { name = "share_devices", parse = switch, in_process = true,
+    help = "Allow more ranks than accelerators." },
   { name = "timeout", value = "T", parse = duration.parse, in_process = true,
     help = "The longest wait in one collective (600s); 0 is none." },
   { name = "grace", value = "T", parse = duration.parse, in_process = true,
@@ -183,6 +186,9 @@ function options.merge(defaults, given)
     for name, value in next, layer.env or {} do
       merged.env[name] = value
     end
+  end
+  if given.device or given.backend then -- they are one choice
+    merged.device, merged.backend = given.device, given.backend
   end
   return merged
 end

@@ -14,7 +14,8 @@ local plan = {}
 ---@field local_rank integer
 ---@field node_rank integer
 ---@field host string
----@field device string
+---@field device string like "cuda:1" or "cpu"
+---@field variables table<string, string|number> what this rank alone gets
 ---@field cpus? integer[]
 ---@field shown boolean
 ---@field log? string
@@ -24,24 +25,37 @@ local plan = {}
 ---@field options distrun.JobOptions
 ---@field role string
 ---@field attempt integer
+---@field id string
+---@field device string the type
 ---@field backend string
+---@field shares_devices boolean
 ---@field cores integer
 ---@field ranks distrun.RankPlan[]
 ---@field variables table<string, string|number|false> what all ranks get
 
+-- NCCL refuses two ranks of a host on one GPU. So each poses as a host, and they talk over loopback.
+local SHARING =
+  { NCCL_SOCKET_IFNAME = "lo", NCCL_IB_DISABLE = 1, NCCL_NVLS_ENABLE = 0, NCCL_RAS_ENABLE = 0 }
+
 ---@param options distrun.JobOptions
----@param kind string
+---@param accelerators distrun.DeviceInfo[] none in a CPU job
 ---@param cores integer
 ---@return integer? count
 ---@return string? refusal
-local function count_ranks(options, kind, cores)
-  local automatic = math.min(kind == "cpu" and cores or device.count(kind), native.node_rank_limit)
+local function count_ranks(options, accelerators, cores)
+  local automatic = math.min(accelerators[1] and #accelerators or cores, native.node_rank_limit)
   local total = options.nproc == "auto" and automatic or options.nproc
   local per_node = options.nproc_per_node == "auto" and automatic or options.nproc_per_node
   if total and per_node and total ~= per_node then
     return nil, ("%d ranks do not fit one node of %d ranks"):format(total, per_node)
   end
   local count = total or per_node or 1 ---@cast count integer
+  if accelerators[1] and count > #accelerators and not options.share_devices then
+    local refusal = "%d ranks need a device each, but only %d %s device%s visible; "
+      .. "--share-devices lets them share, and --device cpu runs them on the CPU"
+    local plural = #accelerators == 1 and " is" or "s are"
+    return nil, refusal:format(count, #accelerators, accelerators[1].type, plural)
+  end
   for rank in pairs(options.show or {}) do
     if rank >= count then
       return nil, ("cannot show rank %d: the last rank is %d"):format(rank, count - 1)
@@ -55,7 +69,7 @@ end
 ---@param port integer
 ---@return table<string, string|number|false>
 local function shared_variables(made, port)
-  local size, id = #made.ranks, native.random_id()
+  local size, id = #made.ranks, made.id
   local variables = {
     WORLD_SIZE = size,
     LOCAL_WORLD_SIZE = size,
@@ -73,22 +87,33 @@ local function shared_variables(made, port)
     -- Tells a distrun inside a Lua rank that these variables are not meant for it.
     DISTRUN_INSIDE_JOB = not made.program.is_command and id,
   }
+  for name, value in next, made.shares_devices and SHARING or {} do
+    variables[name] = value
+  end
   for name, value in next, made.options.env or {} do
     variables[name] = value
   end
   return variables
 end
 
----The variables that differ between ranks.
----@param rank distrun.RankPlan
----@return table<string, integer>
-function plan.variables_of(rank)
-  return {
-    RANK = rank.rank,
-    ROLE_RANK = rank.rank,
-    LOCAL_RANK = rank.local_rank,
-    GROUP_RANK = rank.node_rank,
-  }
+---@param options distrun.JobOptions
+---@param count integer
+---@param accelerators distrun.DeviceInfo[]
+---@return integer[][] cpus by local rank + 1; nil for a rank that is not bound
+local function bind_ranks(options, count, accelerators)
+  local how = options.bind or "auto"
+  if how == "none" or how == "auto" and not accelerators[1] then
+    return {}
+  end
+  local binding = require "distrun.launch.binding"
+  if how ~= "auto" then
+    return binding.assign(how, count, native.allowed_cpus())
+  end
+  local cpus = {}
+  for rank = 0, count - 1 do
+    cpus[rank + 1] = binding.near(accelerators[rank % #accelerators + 1].pci, native.allowed_cpus())
+  end
+  return cpus
 end
 
 ---@param options distrun.JobOptions
@@ -96,12 +121,13 @@ end
 ---@return distrun.Plan? plan
 ---@return string? refusal
 function plan.make(options, program)
-  local refusal = backend.refusal(options)
-  if refusal then
+  local kind, refusal = backend.choose_device(options)
+  if not kind then
     return nil, refusal
   end
-  local kind, cores = device.resolve(options.device), native.usable_cores()
-  local count, miscount = count_ranks(options, kind, cores)
+  local accelerators = kind == "cpu" and {} or device.discover(kind, options.env)
+  local cores = native.usable_cores()
+  local count, miscount = count_ranks(options, accelerators, cores)
   if not count then
     return nil, miscount
   end
@@ -109,12 +135,19 @@ function plan.make(options, program)
   if not port then
     return nil, ("cannot use port %d: %s"):format(options.master_port or 0, reason)
   end
-  local cpus = {}
-  if options.bind == "core" or options.bind == "numa" then
-    cpus = require("distrun.launch.binding").assign(options.bind, count, native.allowed_cpus())
-  end
-  local made =
-    { program = program, options = options, role = "main", attempt = 0, cores = cores, ranks = {} }
+  local cpus = bind_ranks(options, count, accelerators)
+  local made = {
+    program = program,
+    options = options,
+    id = native.random_id(),
+    role = "main",
+    attempt = 0,
+    device = kind,
+    backend = backend.name(kind),
+    shares_devices = kind ~= "cpu" and count > 1 and options.share_devices == true,
+    cores = cores,
+    ranks = {},
+  }
   local logs = options.log_dir
     and ("%s/%s/attempt-%d"):format(options.log_dir, made.role, made.attempt)
   for rank = 0, count - 1 do
@@ -123,13 +156,19 @@ function plan.make(options, program)
       local_rank = rank,
       node_rank = 0,
       host = native.hostname(),
-      device = kind,
+      device = kind == "cpu" and kind or kind .. ":" .. rank % #accelerators,
+      variables = {
+        RANK = rank,
+        ROLE_RANK = rank,
+        LOCAL_RANK = rank,
+        GROUP_RANK = 0,
+        NCCL_HOSTID = made.shares_devices and made.id .. "-" .. rank or nil,
+      },
       cpus = cpus[rank + 1],
       shown = not options.show or options.show[rank] == true,
       log = logs and ("%s/rank-%d.log"):format(logs, rank),
     }
   end
-  made.backend = backend.resolve(options)
   made.variables = shared_variables(made, port)
   return made
 end

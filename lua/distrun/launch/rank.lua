@@ -25,6 +25,7 @@ end
 ---@param context table what the owner's process knows and a rank should share
 local function adopt(context)
   runtime.options, runtime.script_folder = context.options, context.script_folder
+  require("distrun.device").prefer(context.device)
   package.path, package.cpath = context.path, context.cpath
   if context.unbuffered then -- so that prompts and progress bars reach the terminal
     io.stdout:setvbuf "no"

@@ -45,13 +45,10 @@ function script.compile(source)
 end
 
 ---A searcher of its own, since package.path cannot hold a folder with `;` or `?` in its name.
+---@param folder string
 ---@param module string
----@return function|string|nil
-local function search_beside_script(module)
-  local folder = runtime.script_folder
-  if not folder then
-    return nil
-  end
+---@return function|string
+local function search_folder(folder, module)
   local stem = folder .. "/" .. module:gsub("%.", "/")
   for _, path in ipairs { stem .. ".lua", stem .. "/init.lua" } do
     if native.real_path(path) then
@@ -62,9 +59,31 @@ local function search_beside_script(module)
   return ("\n\tno file '%s.lua'"):format(stem)
 end
 
+---@param module string
+---@return function|string|nil
+local function search_beside_script(module)
+  return runtime.script_folder and search_folder(runtime.script_folder, module)
+end
+
+---The archive carries busted and what it needs. They come last, after the user's own.
+---@param module string
+---@return function|string|nil
+local function search_archive(module)
+  local top = (native.real_path "/proc/self/exe" or ""):match "^(.*)/bin/[^/]*$"
+  if not top then
+    return nil
+  end
+  local library = ("%s/lib/distrun/%s.so"):format(top, module:gsub("%.", "/"))
+  if native.real_path(library) then
+    return assert(package.loadlib(library, "luaopen_" .. module:gsub("%.", "_")))
+  end
+  return search_folder(top .. "/share/distrun/lua", module)
+end
+
 ---Readies this process for the user's code. Its place in the job must be known.
 function script.prepare()
   table.insert(package.loaders, 2, search_beside_script)
+  table.insert(package.loaders, search_archive)
   native.seed(runtime.rank)
   math.randomseed(runtime.rank)
   runtime.seed = runtime.rank

@@ -1,10 +1,7 @@
 // How a member's bytes become readable by the others.
 #include "backend/shm/offer.h"
 
-#include <errno.h>
-
 #include "backend/shm/window.h"
-#include "base/clock.h"
 #include "device/cpu/heap.h"
 #include "device/cpu/segment.h"
 
@@ -66,29 +63,6 @@ void offer_end(struct offer *offer) {
   }
 }
 
-// A dying process closes its descriptors a moment before its supervisor can see that it has ended.
-static bool ends_soon(struct gate *gate, int member) {
-  for (uint64_t deadline = clock_now() + CLOCK_SECOND; clock_now() < deadline;) {
-    if (gate_has_failed(gate) || atomic_load(&gate_rank(gate, member)->state) != RANK_RUNNING) {
-      return true;
-    }
-    nanosleep(&(struct timespec){.tv_nsec = CLOCK_MILLISECOND}, NULL);
-  }
-  return false;
-}
-
-RARE static void fail_to_map(struct gate *gate, int member, const struct problem *problem) {
-  if (errno == ENOMEM || !ends_soon(gate, member)) {
-    gate_fail_here(gate, FAILURE_BACKEND, problem->text);
-    return;
-  }
-  const struct node_rank *owner = gate_rank(gate, member);
-  struct failure *failure = gate_new_failure(
-      gate, atomic_load(&owner->state) == RANK_EXITED ? FAILURE_PEER_EXITED : FAILURE_PEER_FAILED);
-  failure_blame(failure, owner->rank);
-  gate_fail(gate, failure);
-}
-
 const char *offer_locate(const struct offer *offer, struct gate *gate, int member,
                          struct range range) {
   const struct gate_line *line = gate_line(gate, member);
@@ -102,7 +76,7 @@ const char *offer_locate(const struct offer *offer, struct gate *gate, int membe
   const char *heap =
       window_open(gate->local_ranks[member], offset + range.end - range.begin, &problem);
   if (!heap) {
-    fail_to_map(gate, member, &problem);
+    gate_fail_unless_died(gate, problem.text);
     return NULL;
   }
   return heap + offset;

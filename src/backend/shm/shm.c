@@ -237,13 +237,13 @@ HOT static enum progress shm_poll(struct gate *gate, struct transfer *transfer) 
   return progress;
 }
 
-static void shm_cancel(struct transfer *transfer) {
+static void shm_cancel(struct gate *gate, struct transfer *transfer) {
   release(state_of(transfer));
   window_close_ended();
 }
 
-static bool shm_probe(struct problem *text) {
-  problem_set(text, "%s", DISTRUN_VERSION);
+static bool shm_probe(struct backend_status *status) {
+  *status = (struct backend_status){.version = DISTRUN_VERSION};
   return true;
 }
 

@@ -48,10 +48,8 @@ const char *window_open(int local_rank, uint64_t end, struct problem *problem) {
   void *data = window->data ? mremap(window->data, window->bytes, bytes, MREMAP_MAYMOVE)
                             : map_heap(owner, bytes);
   if (data == MAP_FAILED) {
-    int error = errno;
     problem_set(problem, "cannot map the tensors of rank %d through /proc/%d/fd: %s", owner->rank,
-                owner->pid, strerror(error));
-    errno = error;
+                owner->pid, strerror(errno));
     return NULL;
   }
   if (!window->data) {

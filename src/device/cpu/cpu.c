@@ -73,7 +73,7 @@ SPECIALISED void compute_as(enum dtype dtype, struct computation job, struct sca
     break;
   case COMPUTE_ARANGE:
     for (size_t i = 0; i < job.count; i++) {
-      element_store(dtype, job.target, i, scalar_integer(true, i));
+      element_store(dtype, job.target, i, scalar_integer(true, job.first + i));
     }
     break;
   case COMPUTE_RANDOM:

@@ -7,9 +7,10 @@
 #include <sys/queue.h>
 
 #include "device/cpu/segment.h"
+#include "device/size_class.h"
 
 #define LARGEST_BLOCK (512 * KIB)
-// Four sizes for each doubling from 256 B to LARGEST_BLOCK, after 64, 128, 192 and 256.
+// Those up to LARGEST_BLOCK.
 #define SIZE_CLASSES 48
 
 struct slab {
@@ -23,24 +24,12 @@ struct slab {
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static LIST_HEAD(, slab) slabs_with_room[SIZE_CLASSES];
 
-struct size_class {
-  size_t index;
-  size_t block_bytes;
-};
-
-static struct size_class classify(size_t bytes) {
-  size_t last = size_max(bytes, 1) - 1;
-  size_t shift = last < 256 ? 6 : 61 - (size_t)__builtin_clzl(last);
-  size_t steps = last >> shift;
-  return (struct size_class){(shift - 6) * 4 + steps, (steps + 1) << shift};
-}
-
 static bool has_room(const struct slab *slab, struct size_class class) {
   return slab->freed || slab->segment->bytes - slab->untouched >= class.block_bytes;
 }
 
 static bool allocate_block(struct allocation *allocation, struct problem *problem) {
-  struct size_class class = classify(allocation->bytes);
+  struct size_class class = size_class_of(allocation->bytes);
   struct slab *slab = LIST_FIRST(&slabs_with_room[class.index]);
   if (!slab) {
     size_t slab_bytes = class.block_bytes <= 16 * KIB ? 256 * KIB : 4 * MIB;
@@ -70,7 +59,7 @@ static bool allocate_block(struct allocation *allocation, struct problem *proble
 }
 
 static void release_block(const struct allocation *allocation) {
-  struct size_class class = classify(allocation->bytes);
+  struct size_class class = size_class_of(allocation->bytes);
   struct slab *slab = allocation->owner;
   if (!has_room(slab, class)) {
     LIST_INSERT_HEAD(&slabs_with_room[class.index], slab, with_room);

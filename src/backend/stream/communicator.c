@@ -1,0 +1,196 @@
+// The library's communicator for one gate. Communicators are blocking, since NCCL's non-blocking
+// ones start a thread for every operation. The calls that wait for peers on the host are errands
+// instead.
+#include "backend/stream/communicator.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+
+// Closing may wait for peers that are still at work, and they may be waiting to hear that we ended.
+#define CLOSE_AT_EXIT (500 * CLOCK_MILLISECOND)
+
+static pthread_mutex_t closing_lock = PTHREAD_MUTEX_INITIALIZER;
+static LIST_HEAD(, communicator) closing;
+
+struct communicator *communicator_new(const struct adapter *adapter, int size, int member) {
+  struct communicator *communicator = memory_zeroed(1, sizeof *communicator);
+  communicator->adapter = adapter;
+  communicator->size = size;
+  communicator->member = member;
+  communicator->pieces = memory_zeroed((size_t)size, sizeof *communicator->pieces);
+  return communicator;
+}
+
+static bool enter(const struct communicator *communicator, struct problem *problem) {
+  return communicator->adapter->device->accelerator->enter(problem);
+}
+
+static bool run_connect(void *argument, struct problem *problem) {
+  struct communicator *self = argument;
+  return enter(self, problem) &&
+         self->adapter->connect(&self->handle, self->id, self->size, self->member, problem);
+}
+
+void communicator_connect(struct communicator *communicator) {
+  errand_start(&communicator->errand, run_connect, communicator);
+}
+
+// The patterns that the libraries lack, or that have uneven parts, become sends and receives.
+static void lay_out_exchange(struct communicator *self, const struct transfer *transfer) {
+  size_t part = transfer->part;
+  bool cuts_input = transfer->pattern == PATTERN_SCATTER || transfer->pattern == PATTERN_ALL_TO_ALL;
+  for (int peer = 0; peer < self->size; peer++) {
+    size_t offset = (size_t)peer * part;
+    struct piece *piece = &self->pieces[peer];
+    *piece = transfer->pieces ? transfer->pieces[peer]
+                              : (struct piece){cuts_input ? offset : 0, part, offset, part, 0};
+    if (transfer->pattern == PATTERN_GATHER) {
+      piece->send_bytes *= peer == transfer->root;
+      piece->receive_bytes *= self->member == transfer->root;
+    } else if (transfer->pattern == PATTERN_SCATTER) {
+      piece->send_bytes *= self->member == transfer->root;
+      piece->receive_bytes *= peer == transfer->root;
+      piece->receive_offset = 0;
+    }
+  }
+  struct piece *own = &self->pieces[self->member];
+  if (own->send_bytes > 0 &&
+      transfer->input.data + own->send_offset == transfer->output.data + own->receive_offset) {
+    own->send_bytes = own->receive_bytes = 0;
+  }
+}
+
+static void describe(struct communicator *self, const struct transfer *transfer) {
+  enum pattern pattern = transfer->pattern;
+  bool reduces = pattern == PATTERN_ALL_REDUCE || pattern == PATTERN_REDUCE ||
+                 pattern == PATTERN_REDUCE_SCATTER;
+  struct operation *operation = &self->operation;
+  *operation = (struct operation){.pattern = pattern,
+                                  .input = transfer->input.data,
+                                  .output = transfer->output.data,
+                                  .count = transfer->part,
+                                  .dtype = reduces ? transfer->dtype : DTYPE_U8,
+                                  // NCCL before 2.29.7 drops the tail of a one-rank average.
+                                  .op = self->size == 1 ? OP_SUM : transfer->op,
+                                  .root = transfer->root};
+  if (pattern == PATTERN_BROADCAST) { // in place, on every member
+    struct span both = self->member == transfer->root ? transfer->input : transfer->output;
+    operation->input = operation->output = both.data;
+    operation->count = both.bytes;
+  }
+  operation->count /= dtype_size(operation->dtype);
+  self->exchanges = transfer->pieces || pattern == PATTERN_GATHER || pattern == PATTERN_SCATTER ||
+                    pattern == PATTERN_ALL_TO_ALL;
+  if (self->exchanges) {
+    lay_out_exchange(self, transfer);
+  }
+}
+
+static bool run_enqueue(void *argument, struct problem *problem) {
+  struct communicator *self = argument;
+  const struct operation *operation = &self->operation;
+  if (!enter(self, problem)) {
+    return false;
+  }
+  return self->exchanges
+             ? self->adapter->exchange(self->handle, operation->input, operation->output,
+                                       self->pieces, self->size, self->stream, problem)
+             : self->adapter->enqueue(self->handle, operation, self->stream, problem);
+}
+
+// A library connects to peers when it first needs to, and its choice of algorithm goes by the size.
+// So a call can block on the host only if it is the first of its kind, or if its peers vary.
+static bool may_block(struct communicator *self, const struct transfer *transfer) {
+  size_t bytes = self->operation.count * dtype_size(self->operation.dtype);
+  uint64_t size_bit = UINT64_C(1) << (bytes ? 64 - __builtin_clzl(bytes) : 0);
+  bool is_first = !(self->tried[transfer->pattern] & size_bit);
+  self->tried[transfer->pattern] |= transfer->pieces ? 0 : size_bit;
+  return is_first ||
+         (self->exchanges && (transfer->pieces || transfer->pattern != PATTERN_ALL_TO_ALL));
+}
+
+void communicator_enqueue(struct communicator *self, const struct transfer *transfer) {
+  struct errand *errand = &self->errand;
+  describe(self, transfer);
+  if (!self->adapter->device->accelerator->begin_collective(&self->stream, &errand->problem)) {
+    errand->succeeded = false;
+  } else if (may_block(self, transfer)) {
+    errand_start(errand, run_enqueue, self);
+  } else {
+    errand->succeeded = run_enqueue(self, &errand->problem);
+  }
+}
+
+static bool run_abort(void *argument, struct problem *problem) {
+  struct communicator *self = argument;
+  if (enter(self, problem)) {
+    self->adapter->close(self->handle, true);
+  }
+  self->handle = NULL;
+  bool idle = !self->has_stream;
+  while (self->adapter->device->accelerator->poll_collective(&idle, problem) && !idle) {
+    nanosleep(&(struct timespec){.tv_nsec = 100 * CLOCK_MICROSECOND}, NULL);
+  }
+  return true;
+}
+
+void communicator_abort(struct communicator *self, bool has_stream) {
+  self->has_stream = has_stream;
+  uint64_t deadline = clock_add(clock_now(), node.shared->grace);
+  // Aborting frees what a thread that is still inside a call uses, so that call must end first.
+  if (errand_wait(&self->errand, deadline)) {
+    errand_start(&self->errand, run_abort, self);
+  }
+  if (!errand_wait(&self->errand, deadline) || !self->errand.succeeded) {
+    (void)fprintf(stderr,
+                  "distrun: rank %d ends, since its failed collective could not be aborted "
+                  "within the grace period\n",
+                  node.self->rank);
+    (void)fflush(stdout);
+    _exit(1);
+  }
+}
+
+static bool run_close(void *argument, struct problem *problem) {
+  struct communicator *self = argument;
+  if (enter(self, problem)) {
+    self->adapter->close(self->handle, false);
+  }
+  return true;
+}
+
+// Frees those that have closed by `deadline`, and tells whether that was all of them.
+static bool reap(uint64_t deadline) {
+  pthread_mutex_lock(&closing_lock);
+  for (struct communicator *self = LIST_FIRST(&closing), *next; self; self = next) {
+    next = LIST_NEXT(self, closing);
+    if (errand_wait(&self->errand, deadline)) {
+      LIST_REMOVE(self, closing);
+      free(self->pieces);
+      free(self);
+    }
+  }
+  bool none_left = LIST_EMPTY(&closing);
+  pthread_mutex_unlock(&closing_lock);
+  return none_left;
+}
+
+void communicator_close(void *communicator) {
+  struct communicator *self = communicator;
+  if (!self) {
+    return;
+  }
+  // One that is still connecting, to a peer that will never come, is left to that thread.
+  if (!atomic_load(&self->errand.running) && self->handle) {
+    errand_start(&self->errand, run_close, self);
+  }
+  pthread_mutex_lock(&closing_lock);
+  LIST_INSERT_HEAD(&closing, self, closing);
+  pthread_mutex_unlock(&closing_lock);
+  reap(0);
+}
+
+bool communicator_finish_all(void) { return reap(clock_now() + CLOSE_AT_EXIT); }

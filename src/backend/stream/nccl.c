@@ -1,0 +1,181 @@
+// NCCL, as an adapter of the stream backend.
+#include <stdlib.h>
+
+#include "backend/stream/communicator.h"
+#include "backend/stream/nccl_api.h"
+#include "backend/stream/stream.h"
+#include "base/clock.h"
+#include "base/library.h"
+
+#define OLDEST_VERSION 21003 // the first with avg and bf16
+
+static struct {
+#define X(result, name, parameters, optional) result(*name) parameters;
+  NCCL_FUNCTIONS(X)
+#undef X
+} nccl;
+
+static const struct library_symbol symbols[] = {
+#define X(result, name, parameters, optional) {#name, &nccl.name, optional},
+    NCCL_FUNCTIONS(X)
+#undef X
+        {0}};
+
+static const char *const folders[] = {"lib", "lib64", "lib/python3*/*-packages/nvidia/nccl/lib",
+                                      NULL};
+
+static struct library library = {.soname = "libnccl.so.2",
+                                 .variable = "DISTRUN_NCCL_LIBRARY",
+                                 .folders = folders,
+                                 .symbols = symbols};
+
+static bool nccl_probe(struct backend_status *status) {
+  int code = 0;
+  if (!library_load(&library, &status->reason)) {
+    return false;
+  }
+  nccl.ncclGetVersion(&code);
+  int major_unit = code < 10000 ? 1000 : 10000;
+  text_format(status->version, sizeof status->version, "%d.%d.%d", code / major_unit,
+              code % major_unit / 100, code % 100);
+  status->library = library.path;
+  return code >= OLDEST_VERSION ||
+         problem_set(&status->reason, "%s is NCCL %s, but 2.10.3 or later is needed", library.path,
+                     status->version);
+}
+
+static bool explain(ncclResult_t result, const char *call, struct problem *problem) {
+  if (result == ncclSuccess) {
+    return true;
+  }
+  const char *detail = nccl.ncclGetLastError ? nccl.ncclGetLastError(NULL) : NULL;
+  return problem_set(problem, "%s failed: %s%s%s", call, nccl.ncclGetErrorString(result),
+                     detail && *detail ? ": " : "", detail ? detail : "");
+}
+
+// NCCL_COMM_BLOCKING=0 makes any call return early, and it must be seen through before the next.
+static bool complete(ncclResult_t result, ncclComm_t communicator, const char *call,
+                     struct problem *problem) {
+  while (result == ncclInProgress && communicator) {
+    sched_yield();
+    ncclResult_t asked = nccl.ncclCommGetAsyncError(communicator, &result);
+    result = asked == ncclSuccess ? result : asked;
+  }
+  return explain(result, call, problem);
+}
+#define NCCL(name, ...) complete(nccl.name(__VA_ARGS__), communicator, #name, problem)
+
+static bool is_usable(struct problem *problem) {
+  struct backend_status status;
+  return nccl_probe(&status) || problem_set(problem, "%s", status.reason.text);
+}
+
+static bool nccl_new_id(char bytes[ADAPTER_ID_BYTES], struct problem *problem) {
+  return is_usable(problem) &&
+         explain(nccl.ncclGetUniqueId((ncclUniqueId *)bytes), "ncclGetUniqueId", problem);
+}
+
+static bool nccl_connect(void **handle, const char bytes[ADAPTER_ID_BYTES], int size, int member,
+                         struct problem *problem) {
+  if (!is_usable(problem)) {
+    return false;
+  }
+  ncclUniqueId id;
+  memcpy(&id, bytes, sizeof id);
+  ncclComm_t communicator = NULL;
+  ncclResult_t result = nccl.ncclCommInitRank(&communicator, size, id, member);
+  bool connected = complete(result, communicator, "ncclCommInitRank", problem);
+  *handle = connected ? communicator : NULL;
+  return connected;
+}
+
+static bool nccl_enqueue(void *communicator, const struct operation *operation, void *stream,
+                         struct problem *problem) {
+  static const ncclDataType_t dtypes[DTYPE_COUNT] = {
+      [DTYPE_F32] = ncclFloat32,   [DTYPE_F64] = ncclFloat64, [DTYPE_F16] = ncclFloat16,
+      [DTYPE_BF16] = ncclBfloat16, [DTYPE_I8] = ncclInt8,     [DTYPE_U8] = ncclUint8,
+      [DTYPE_I32] = ncclInt32,     [DTYPE_U32] = ncclUint32,  [DTYPE_I64] = ncclInt64,
+      [DTYPE_U64] = ncclUint64};
+  static const ncclRedOp_t ops[OP_COUNT] = {[OP_SUM] = ncclSum,
+                                            [OP_PROD] = ncclProd,
+                                            [OP_MIN] = ncclMin,
+                                            [OP_MAX] = ncclMax,
+                                            [OP_AVG] = ncclAvg};
+#define DATA operation->input, operation->output, operation->count, dtypes[operation->dtype]
+  switch (operation->pattern) {
+  case PATTERN_ALL_REDUCE:
+    return NCCL(ncclAllReduce, DATA, ops[operation->op], communicator, stream);
+  case PATTERN_REDUCE:
+    return NCCL(ncclReduce, DATA, ops[operation->op], operation->root, communicator, stream);
+  case PATTERN_REDUCE_SCATTER:
+    return NCCL(ncclReduceScatter, DATA, ops[operation->op], communicator, stream);
+  case PATTERN_BROADCAST:
+    return NCCL(ncclBroadcast, DATA, operation->root, communicator, stream);
+  default:
+    return NCCL(ncclAllGather, DATA, communicator, stream);
+  }
+#undef DATA
+}
+
+static bool nccl_exchange(void *communicator, const char *input, char *output,
+                          const struct piece *pieces, int size, void *stream,
+                          struct problem *problem) {
+  if (!explain(nccl.ncclGroupStart(), "ncclGroupStart", problem)) {
+    return false;
+  }
+  bool going = true;
+  for (int peer = 0; going && peer < size; peer++) {
+    const struct piece *piece = &pieces[peer];
+    going = (piece->send_bytes == 0 || NCCL(ncclSend, input + piece->send_offset, piece->send_bytes,
+                                            ncclUint8, peer, communicator, stream)) &&
+            (piece->receive_bytes == 0 ||
+             NCCL(ncclRecv, output + piece->receive_offset, piece->receive_bytes, ncclUint8, peer,
+                  communicator, stream));
+  }
+  ncclResult_t result = nccl.ncclGroupEnd();
+  return going && complete(result, communicator, "ncclGroupEnd", problem);
+}
+
+static bool nccl_check(void *communicator, struct problem *problem) {
+  ncclResult_t state = ncclSuccess;
+  return NCCL(ncclCommGetAsyncError, communicator, &state) && explain(state, "NCCL", problem);
+}
+
+static void nccl_close(void *communicator, bool abort) {
+  struct problem *problem = &(struct problem){0};
+  if (abort || (nccl.ncclCommFinalize && !NCCL(ncclCommFinalize, communicator))) {
+    nccl.ncclCommAbort(communicator);
+  } else {
+    nccl.ncclCommDestroy(communicator);
+  }
+}
+
+static const struct adapter adapter = {
+    .device = &device_cuda,
+    .new_id = nccl_new_id,
+    .connect = nccl_connect,
+    .enqueue = nccl_enqueue,
+    .exchange = nccl_exchange,
+    .check = nccl_check,
+    .close = nccl_close,
+};
+
+static void nccl_start(struct gate *gate, struct transfer *transfer) {
+  stream_start(&adapter, gate, transfer);
+}
+
+// NCCL's own choices are not ours to test, but the copies to and from the device are.
+static int nccl_switches(int size, size_t bytes[BACKEND_SWITCH_LIMIT]) {
+  bytes[0] = device_cuda.accelerator->staging_bytes;
+  return 1;
+}
+
+const struct backend backend_nccl = {
+    .name = "nccl",
+    .probe = nccl_probe,
+    .start = nccl_start,
+    .poll = stream_poll,
+    .cancel = stream_cancel,
+    .finish = communicator_finish_all,
+    .switches = nccl_switches,
+};

@@ -1,0 +1,173 @@
+// A transfer through a library on the device. The library is entered only once every member is
+// known to be there with the same call, so a mismatch, a deadlock or a late rank never happens
+// inside it.
+#include "backend/stream/stream.h"
+
+#include "backend/stream/communicator.h"
+#include "backend/stream/turn.h"
+
+enum phase {
+  PHASE_GATE,       // the members compare their calls
+  PHASE_TAKING,     // member 0 takes the devices' turns...
+  PHASE_TOLD,       // ...and tells the others
+  PHASE_SHARING_ID, // these two only in a gate's first transfer
+  PHASE_CONNECTING,
+  PHASE_ENQUEUING,
+  PHASE_RUNNING,
+  PHASE_CLOSING, // so that any member that ends before this is known to have failed
+};
+
+struct state {
+  enum phase phase;
+  int next_turn;
+};
+
+// The gate whose transfer has the collective stream. Turns alone would do, but for a gate that has
+// failed on another member, who gave its turns back, before this rank has noticed.
+static const struct gate *stream_user;
+
+static struct state *state_of(struct transfer *transfer) { return (struct state *)transfer->state; }
+
+void stream_start(const struct adapter *adapter, struct gate *gate, struct transfer *transfer) {
+  if (!gate->backend_state) {
+    gate->backend_state = communicator_new(adapter, gate->size, gate->member);
+    gate->close_backend_state = communicator_close;
+  }
+  *state_of(transfer) = (struct state){PHASE_GATE, 0};
+  memcpy(gate_next_payload(gate), &transfer->input.data, sizeof transfer->input.data);
+  // A member may have found the terms wrong, so even after those they meet once more.
+  gate_publish(gate, 0, transfer->call);
+}
+
+// Every id serves one communicator, and its maker stays alive as a member.
+static void share_id(struct gate *gate, struct communicator *communicator) {
+  struct problem problem;
+  if (gate->member == 0 && (!communicator->adapter->device->accelerator->enter(&problem) ||
+                            !communicator->adapter->new_id(communicator->id, &problem))) {
+    gate_fail_here(gate, FAILURE_BACKEND, problem.text);
+  }
+  struct span id = {communicator->id, sizeof communicator->id, DEVICE_NOT_SHARED};
+  struct transfer *transfer = &communicator->id_transfer;
+  *transfer = (struct transfer){.pattern = PATTERN_BROADCAST};
+  *(gate->member == 0 ? &transfer->input : &transfer->output) = id;
+  if (!gate->failure) {
+    backend_shm.start(gate, transfer);
+  }
+}
+
+static bool errand_has_succeeded(struct gate *gate, struct errand *errand) {
+  if (atomic_load(&errand->running)) {
+    return false;
+  }
+  if (!errand->succeeded) {
+    gate_fail_unless_died(gate, errand->problem.text);
+  }
+  return errand->succeeded;
+}
+
+static bool has_run(struct gate *gate, struct communicator *communicator) {
+  const struct adapter *adapter = communicator->adapter;
+  struct problem problem;
+  bool done = false;
+  // In this order, since an error may end the device's work early.
+  if (!adapter->device->accelerator->poll_collective(&done, &problem) ||
+      !adapter->check(communicator->handle, &problem)) {
+    gate_fail_unless_died(gate, problem.text);
+    return false;
+  }
+  return done;
+}
+
+// Whether the phase is over.
+static bool has_passed(struct gate *gate, struct state *state, struct communicator *communicator) {
+  switch (state->phase) {
+  case PHASE_TAKING:
+    return gate->member != 0 || turn_take_all(gate, &state->next_turn);
+  case PHASE_TOLD:
+    return (!gate->waiting || gate_poll(gate)) && !stream_user;
+  case PHASE_SHARING_ID:
+    return backend_shm.poll(gate, &communicator->id_transfer) == PROGRESS_DONE;
+  case PHASE_CONNECTING:
+  case PHASE_ENQUEUING:
+    return errand_has_succeeded(gate, &communicator->errand);
+  case PHASE_RUNNING:
+    return has_run(gate, communicator);
+  default:
+    return gate_poll(gate);
+  }
+}
+
+// Both ends of a send to oneself are in this process, which needs no library.
+static bool is_to_self(const struct gate *gate) {
+  return gate->size == 2 && gate->local_ranks[0] == gate->local_ranks[1];
+}
+
+static void copy_from_self(struct gate *gate, const struct device *device, struct span output) {
+  const char *input;
+  memcpy(&input, gate_line(gate, 0)->payload, sizeof input);
+  struct problem problem;
+  if (input != output.data && (!device->copy(output.data, input, output.bytes, &problem) ||
+                               !device->accelerator->synchronize(&problem))) {
+    gate_fail_here(gate, FAILURE_BACKEND, problem.text);
+  }
+}
+
+static void begin_next_phase(struct gate *gate, struct transfer *transfer) {
+  struct state *state = state_of(transfer);
+  struct communicator *communicator = gate->backend_state;
+  if (is_to_self(gate)) {
+    if (gate->member == 1) {
+      copy_from_self(gate, communicator->adapter->device, transfer->output);
+    }
+    state->phase = PHASE_CLOSING;
+    gate_publish(gate, 0, NULL);
+    return;
+  }
+  bool skips = state->phase == PHASE_TOLD && communicator->handle;
+  state->phase = skips ? PHASE_ENQUEUING : state->phase + 1;
+  if (state->phase == PHASE_CLOSING) {
+    stream_user = NULL;
+    turn_give_back(gate, gate->member);
+  } else if (state->phase > PHASE_TOLD) {
+    stream_user = gate;
+  }
+  if (state->phase == PHASE_TOLD || state->phase == PHASE_CLOSING) {
+    gate_publish(gate, 0, NULL);
+  } else if (state->phase == PHASE_SHARING_ID) {
+    share_id(gate, communicator);
+  } else if (state->phase == PHASE_CONNECTING) {
+    communicator_connect(communicator);
+  } else if (state->phase == PHASE_ENQUEUING) {
+    communicator_enqueue(communicator, transfer);
+  }
+}
+
+enum progress stream_poll(struct gate *gate, struct transfer *transfer) {
+  struct state *state = state_of(transfer);
+  enum progress progress = PROGRESS_NONE;
+  while (progress != PROGRESS_DONE && !gate->failure &&
+         has_passed(gate, state, gate->backend_state)) {
+    progress = state->phase == PHASE_CLOSING ? PROGRESS_DONE : PROGRESS_SOME;
+    if (progress != PROGRESS_DONE) {
+      begin_next_phase(gate, transfer);
+    }
+  }
+  gate->busy = progress != PROGRESS_DONE && !gate->waiting;
+  return progress;
+}
+
+void stream_cancel(struct gate *gate, struct transfer *transfer) {
+  enum phase phase = state_of(transfer)->phase;
+  struct communicator *communicator = gate->backend_state;
+  if (phase == PHASE_SHARING_ID) {
+    backend_shm.cancel(gate, &communicator->id_transfer);
+  } else if (phase >= PHASE_ENQUEUING &&
+             !is_to_self(gate)) { // even if we are through, a peer may not be
+    communicator_abort(communicator, stream_user == gate);
+  }
+  stream_user = stream_user == gate ? NULL : stream_user;
+  gate->busy = false;
+  for (int member = 0; member < gate->size; member++) {
+    turn_give_back(gate, member);
+  }
+}

@@ -1,0 +1,9 @@
+// The backend for libraries that enqueue collectives on a device's stream. Each such library is a
+// `struct backend` whose `start` calls stream_start with its adapter, and whose rest is shared.
+#pragma once
+
+#include "backend/stream/adapter.h"
+
+void stream_start(const struct adapter *adapter, struct gate *gate, struct transfer *transfer);
+enum progress stream_poll(struct gate *gate, struct transfer *transfer);
+void stream_cancel(struct gate *gate, struct transfer *transfer);

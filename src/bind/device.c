@@ -1,0 +1,171 @@
+// Devices and backends for Lua, and which device is this rank's.
+#include "backend/backend.h"
+#include "bind/tensor.h"
+
+static const struct device *default_device; // once it is in use
+static const struct device *own_device;     // the accelerator, once it is in use
+static int own_index;
+
+const struct device *bind_check_device(lua_State *L, int index, const char *call) {
+  if (!index && default_device) {
+    return default_device;
+  }
+  if (index && lua_type(L, index) == LUA_TSTRING && strcmp(lua_tostring(L, index), "cpu") == 0) {
+    return &device_cpu;
+  }
+  bind_push_function(L, "distrun.device", "use");
+  lua_pushstring(L, call);
+  index ? lua_pushvalue(L, index) : lua_pushnil(L);
+  lua_call(L, 2, 2);
+  const struct device *device = device_find(lua_tostring(L, -2));
+  if (device->accelerator && !own_device) {
+    own_device = device;
+    own_index = (int)lua_tointeger(L, -1);
+    device->accelerator->select(own_index);
+  }
+  lua_pop(L, 2);
+  default_device = index ? default_device : device;
+  return device;
+}
+
+static int forget_default_device(lua_State *L) {
+  default_device = NULL;
+  return 0;
+}
+
+void bind_push_device_name(lua_State *L, const struct device *device) {
+  lua_pushfstring(L, device->accelerator ? "%s:%d" : "%s", device->type, own_index);
+}
+
+void bind_synchronize(lua_State *L, const char *call) {
+  struct problem problem;
+  if (own_device && !own_device->accelerator->synchronize(&problem)) {
+    bind_raise(L, "%s: %s", call, problem.text);
+  }
+}
+
+static int synchronize(lua_State *L) {
+  bind_synchronize(L, "synchronize");
+  return 0;
+}
+
+static int stream(lua_State *L) {
+  const struct accelerator *accelerator = bind_check_device(L, 0, "stream")->accelerator;
+  struct problem problem;
+  void *handle = NULL;
+  if (accelerator && !accelerator->stream(&handle, &problem)) {
+    bind_raise(L, "stream: %s", problem.text);
+  }
+  accelerator ? bind_push_pointer(L, handle) : lua_pushnil(L);
+  return 1;
+}
+
+static int has_kernels(lua_State *L) {
+  const struct accelerator *accelerator = bind_check_device(L, 0, "has_kernels")->accelerator;
+  lua_pushboolean(L, accelerator && accelerator->enter(&(struct problem){0}) &&
+                         accelerator->has_kernels());
+  return 1;
+}
+
+static int empty_cache(lua_State *L) {
+  if (own_device) {
+    own_device->accelerator->empty_cache();
+  }
+  return 0;
+}
+
+// Gives whether a device type's driver is there, and if not what is missing; nothing if this build
+// has no such type.
+static int is_installed(lua_State *L) {
+  const struct device *device = device_find(luaL_checkstring(L, 1));
+  if (!device) {
+    return 0;
+  }
+  struct problem problem = {""};
+  lua_pushboolean(L, !device->accelerator || device->accelerator->is_installed(&problem));
+  lua_pushstring(L, problem.text);
+  return 2;
+}
+
+// Gives the devices of a type; false and what is missing, if it is not installed; or nil and why it
+// fails to start.
+static int list_devices(lua_State *L) {
+  const struct device *device = device_find(luaL_checkstring(L, 1));
+  struct problem problem;
+  int count;
+  luaL_argcheck(L, device, 1, "no such device");
+  if (device->accelerator && !device->accelerator->is_installed(&problem)) {
+    return is_installed(L);
+  }
+  if (!device->count(&count, &problem)) {
+    return bind_push_nil_and(L, problem.text);
+  }
+  lua_createtable(L, count, 0);
+  for (int index = 0; index < count; index++) {
+    struct device_description description;
+    if (!device->describe(index, &description, &problem)) {
+      return bind_push_nil_and(L, problem.text);
+    }
+    lua_newtable(L);
+    bind_set_text(L, "type", device->type);
+    bind_set_number(L, "index", index);
+    bind_set_text(L, "name", description.name);
+    bind_set_number(L, "memory", (double)description.memory);
+    bind_set_text(L, "uuid", *description.uuid ? description.uuid : NULL);
+    bind_set_text(L, "pci", *description.pci ? description.pci : NULL);
+    lua_rawseti(L, -2, index + 1);
+  }
+  return 1;
+}
+
+static int has_backend(lua_State *L) {
+  lua_pushboolean(L, backend_find(luaL_checkstring(L, 1)) != NULL);
+  return 1;
+}
+
+// Gives {available, version, library, reason}.
+static int probe_backend(lua_State *L) {
+  const struct backend *backend = backend_find(luaL_checkstring(L, 1));
+  luaL_argcheck(L, backend, 1, "no such backend");
+  struct backend_status status = {0};
+  bool available = backend->probe(&status);
+  lua_newtable(L);
+  lua_pushboolean(L, available);
+  lua_setfield(L, -2, "available");
+  bind_set_text(L, "version", *status.version ? status.version : NULL);
+  bind_set_text(L, "library", status.library);
+  bind_set_text(L, "reason", available ? NULL : status.reason.text);
+  return 1;
+}
+
+static int backend_switches(lua_State *L) {
+  const struct backend *backend = backend_find(luaL_checkstring(L, 1));
+  lua_Integer size = luaL_checkinteger(L, 2);
+  size_t bytes[BACKEND_SWITCH_LIMIT];
+  struct problem problem;
+  int count =
+      backend && size > 0 && node_ensure(&problem) ? backend->switches((int)size, bytes) : 0;
+  lua_createtable(L, count, 0);
+  for (int i = 0; i < count; i++) {
+    lua_pushnumber(L, (double)bytes[i]);
+    lua_rawseti(L, -2, i + 1);
+  }
+  return 1;
+}
+
+void bind_open_device(lua_State *L) {
+  static const luaL_Reg functions[] = {
+      {"forget_default_device", forget_default_device},
+      {"has_backend", has_backend},
+      {"synchronize", synchronize},
+      {"stream", stream},
+      {"has_kernels", has_kernels},
+      {"empty_cache", empty_cache},
+      {"is_installed", is_installed},
+      {"list_devices", list_devices},
+      {"probe_backend", probe_backend},
+      {"backend_switches", backend_switches},
+      {0},
+  };
+  luaL_register(L, NULL, functions);
+}

@@ -1,0 +1,47 @@
+// A local operation on tensors, as every device and its kernels are given it.
+#pragma once
+
+#include "core/element.h"
+
+enum computation_kind {
+  COMPUTE_FILL,      // target = value
+  COMPUTE_ARANGE,    // target = `first`, `first` + 1...
+  COMPUTE_RANDOM,    // target = numbers `first`... of the stream `seed`
+  COMPUTE_CONVERT,   // target = source, which has `source_dtype`
+  COMPUTE_COMBINE,   // target = target `op` source, or `op` value where there is no source
+  COMPUTE_SUMMARISE, // result = `op` over target, which is not empty
+  COMPUTE_COMPARE,   // result = how many elements of target are not close to source's
+};
+
+// An operation on `count` elements of one device. Source and target are the same or apart.
+struct computation {
+  enum computation_kind kind;
+  enum dtype dtype, source_dtype;
+  enum op op;
+  void *target;
+  const void *source;
+  size_t count;
+  struct scalar value;
+  uint64_t seed, first;
+  double rtol, atol;
+};
+
+SPECIALISED bool computation_gives_result(const struct computation *job) {
+  return job->kind == COMPUTE_SUMMARISE || job->kind == COMPUTE_COMPARE;
+}
+
+// For those kinds: the result over element `i` alone, and the result over two parts from theirs.
+SPECIALISED struct scalar computation_term(const struct computation *job, size_t i) {
+  struct scalar element = element_load(job->dtype, job->target, i);
+  if (job->kind == COMPUTE_SUMMARISE) {
+    return element;
+  }
+  struct scalar other = element_load(job->dtype, job->source, i);
+  return scalar_integer(false, !element_close(element, other, job->rtol, job->atol));
+}
+
+SPECIALISED struct scalar computation_merge(const struct computation *job, struct scalar a,
+                                            struct scalar b) {
+  return job->kind == COMPUTE_SUMMARISE ? element_summarise(job->dtype, job->op, a, b)
+                                        : scalar_integer(false, a.bits + b.bits);
+}

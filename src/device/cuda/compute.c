@@ -1,0 +1,65 @@
+// Local operations on CUDA tensors: by our kernels, or through the host if this build has none or
+// the driver is older than the nvcc that made them.
+#include "device/cuda/compute.h"
+
+#include <stdlib.h>
+
+#include "device/cuda/driver.h"
+
+#define BLOCK_THREADS ((size_t)256)
+#define MAP_THREADS (4096 * BLOCK_THREADS)
+// Each leaves a partial result, which the host fetches.
+#define FOLD_THREADS (128 * BLOCK_THREADS)
+#define FOLD_ELEMENTS_EACH 64
+
+static CUfunction map_kernel, fold_kernel;
+
+bool cuda_has_kernels(void) {
+  static bool tried;
+  CUmodule module;
+  if (!tried && *cuda_ptx && driver.cuModuleLoadData(&module, cuda_ptx) == CUDA_SUCCESS &&
+      driver.cuModuleGetFunction(&map_kernel, module, "distrun_map") == CUDA_SUCCESS) {
+    driver.cuModuleGetFunction(&fold_kernel, module, "distrun_fold");
+  }
+  tried = true;
+  return fold_kernel != NULL;
+}
+
+static bool launch(CUfunction kernel, size_t threads, void **parameters, struct problem *problem) {
+  return DRIVER(problem, cuLaunchKernel, kernel, (unsigned)(threads / BLOCK_THREADS), 1, 1,
+                BLOCK_THREADS, 1, 1, 0, driver.stream, parameters, NULL);
+}
+
+static bool fold(const struct computation *job, struct scalar *result, struct problem *problem) {
+  size_t threads =
+      size_min(size_round_up(job->count / FOLD_ELEMENTS_EACH + 1, BLOCK_THREADS), FOLD_THREADS);
+  size_t used = size_min(threads, job->count);
+  struct allocation on_device;
+  if (!device_cuda.allocate(&on_device, used * sizeof *result, problem)) {
+    return false;
+  }
+  struct scalar *partials = memory_zeroed(used, sizeof *partials);
+  bool done = launch(fold_kernel, threads, (void *[]){(void *)job, &on_device.data}, problem) &&
+              device_cuda.download(partials, on_device.data, on_device.bytes, problem);
+  *result = partials[0];
+  for (size_t i = 1; i < used; i++) {
+    *result = computation_merge(job, *result, partials[i]);
+  }
+  free(partials);
+  device_cuda.release(&on_device);
+  return done;
+}
+
+bool cuda_compute(const struct computation *job, struct scalar *result, struct problem *problem) {
+  if (job->count == 0 || !driver_enter(problem)) {
+    return job->count == 0;
+  }
+  if (!cuda_has_kernels()) {
+    return device_compute_through_host(&device_cuda, job, result, problem);
+  }
+  if (computation_gives_result(job)) {
+    return fold(job, result, problem);
+  }
+  return launch(map_kernel, size_min(size_round_up(job->count, BLOCK_THREADS), MAP_THREADS),
+                (void *[]){(void *)job}, problem);
+}

@@ -1,0 +1,11 @@
+// Local operations on CUDA tensors.
+#pragma once
+
+#include "device/device.h"
+
+// The kernels as PTX, which the build generates. Empty if it had no nvcc.
+extern const char cuda_ptx[];
+
+// Needs the context.
+bool cuda_has_kernels(void);
+bool cuda_compute(const struct computation *job, struct scalar *result, struct problem *problem);

@@ -1,0 +1,32 @@
+// The kernels of the local tensor operations. They are plain grid-stride loops over the same
+// element functions as the CPU's, so the test double of the driver runs this very source on the
+// host. The including file defines KERNEL, THREAD_INDEX and THREAD_COUNT.
+#pragma once
+
+#include "device/computation.h"
+
+// For the kinds that write the target.
+KERNEL void distrun_map(struct computation job) {
+  for (size_t i = THREAD_INDEX; i < job.count; i += THREAD_COUNT) {
+    struct scalar value = job.source ? element_load(job.source_dtype, job.source, i) : job.value;
+    if (job.kind == COMPUTE_ARANGE) {
+      value = scalar_integer(true, job.first + i);
+    } else if (job.kind == COMPUTE_RANDOM) {
+      value = element_random(job.dtype, job.seed, job.first + i);
+    } else if (job.kind == COMPUTE_COMBINE) {
+      value = element_combine(job.dtype, job.op, element_load(job.dtype, job.target, i), value);
+    }
+    element_store(job.dtype, job.target, i, value);
+  }
+}
+
+// For the kinds that give a result. Each thread with any elements leaves the result over its own.
+KERNEL void distrun_fold(struct computation job, struct scalar *partials) {
+  for (size_t i = THREAD_INDEX; i < job.count;) {
+    struct scalar total = computation_term(&job, i);
+    for (i += THREAD_COUNT; i < job.count; i += THREAD_COUNT) {
+      total = computation_merge(&job, total, computation_term(&job, i));
+    }
+    partials[THREAD_INDEX] = total;
+  }
+}

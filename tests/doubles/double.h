@@ -1,0 +1,51 @@
+// What the doubles of the vendors' libraries share: device memory that the host cannot read,
+// streams that run on threads, the callers' rules, and faults on demand. They exist for tests
+// alone.
+//
+// DOUBLE_DEVICES is the number of devices (1). DOUBLE_FAULTS is a list like "cuInit=803
+// ncclReduce=hang@1": that function, on that rank or on all, does nothing but return the number, or
+// never returns. "kill" kills the process there.
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+
+#include "base/common.h"
+
+// Ends the process with a message if the caller has broken a rule.
+#define RULE(condition, ...) ((condition) ? (void)0 : double_violation(__VA_ARGS__))
+_Noreturn void double_violation(const char *format, ...) PRINTF_LIKE(1);
+
+// The number that `name` must return in place of working, or -1.
+int double_fault(const char *name);
+#define MAY_FAIL()                                                                                 \
+  do {                                                                                             \
+    int injected = double_fault(__func__);                                                         \
+    if (injected >= 0) {                                                                           \
+      return (unsigned)injected;                                                                   \
+    }                                                                                              \
+  } while (0)
+
+// Lets others run while we wait for them.
+void double_pause(unsigned *polls);
+
+// The physical device of this thread's context, or -1.
+int double_current_device(void);
+void double_set_current_device(int device);
+
+#define DOUBLE_DEVICE_BYTES GIB
+// NULL when the device is full.
+void *double_allocate(size_t bytes);
+void double_free(void *pointer);
+size_t double_bytes_free(void);
+// Where the device sees a range of its memory. Any other range breaks a rule.
+void *double_reach(const void *pointer, size_t bytes, const char *what);
+
+struct double_stream;
+struct double_stream *double_new_stream(void);
+// Runs `body` on a copy of `bytes` of `argument`, later and in order. Returns its number, from 1.
+size_t double_enqueue(struct double_stream *stream, void (*body)(void *), const void *argument,
+                      size_t bytes);
+size_t double_enqueued(struct double_stream *stream);
+bool double_has_run(struct double_stream *stream, size_t number);
+void double_wait(struct double_stream *stream, size_t number);

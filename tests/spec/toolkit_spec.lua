@@ -1,0 +1,40 @@
+-- Holds what we declare and generate to the installed CUDA toolkit.
+local helper = require "support.helper"
+
+local TOOLKIT = os.getenv "CUDA_HOME" or "/usr/local/cuda"
+
+local function shell(command, needed)
+  if not helper.read(TOOLKIT .. needed) then
+    pending("it needs " .. TOOLKIT .. needed)
+  end
+  local run
+  helper.in_folder(function(folder)
+    run = helper.shell(
+      command,
+      { env = { TOOLKIT = TOOLKIT, OUT = folder .. "/out", BUILD = helper.build } }
+    )
+  end)
+  return run
+end
+
+describe("the CUDA toolkit #unsanitized", function()
+  local COMPILE =
+    [[cc -std=c11 -Werror -I"$TOOLKIT/include" -Isrc -o "$OUT" -L"$TOOLKIT/lib64/stubs" \
+    -L"$TOOLKIT/lib64" -xc - -lcuda -l:libnccl.so.2 -Wl,--allow-shlib-undefined]]
+
+  it("has the declarations and symbols that we use", function()
+    helper.expect(shell(COMPILE .. " <tests/toolkit/declarations.c", "/include/nccl.h"), 0)
+  end)
+
+  it("would refuse a wrong declaration", function()
+    local wrong = [[sed 's/^CUDA_FUNCTIONS(X)/X(cuInit, (long))/' tests/toolkit/declarations.c | ]]
+    helper.expect(shell(wrong .. COMPILE, "/include/nccl.h"), 1, "incompatible")
+  end)
+
+  for _, target in ipairs { "sm_80", "sm_90" } do
+    it("assembles our PTX for " .. target, function()
+      local command = [["$TOOLKIT/bin/ptxas" -Werror -arch %s -o "$OUT" "$BUILD/kernels.ptx"]]
+      helper.expect(shell(command:format(target), "/bin/ptxas"), 0)
+    end)
+  end
+end)
