@@ -7,6 +7,7 @@ local failure = {}
 ---@class distrun.Failure
 ---@field kind string
 ---@field ranks integer[] the culprits, as world ranks
+---@field origins? integer[] of a timeout: the ranks that hold the culprits up, or they themselves
 ---@field message string
 ---@field summary? string the message without what a report shows for each rank anyway
 ---@field location? string file:line of this rank's call
@@ -45,6 +46,7 @@ end
 ---@class distrun.FailureFacts
 ---@field kind string
 ---@field ranks integer[]
+---@field origins integer[]
 ---@field detail string
 ---@field group string
 ---@field call string
@@ -72,6 +74,8 @@ local function summarise(facts)
     return ("deadlock: %s %s"):format(who, one and "waits for itself" or "wait for each other")
   elseif facts.kind == "timeout" then
     local awaited = #facts.ranks > 0 and " waiting for " .. who or ""
+    local origins = ranks.label(facts.origins)
+    awaited = awaited .. (facts.origins[1] and origins ~= who and ", held up by " .. origins or "")
     return ("%s timed out after %s%s"):format(call, duration.format(facts.seconds), awaited)
   end
   local verb = facts.kind == "interrupted" and "was interrupted" or "failed"
@@ -90,6 +94,7 @@ function failure.from_facts(facts)
   return failure.new {
     kind = facts.kind,
     ranks = facts.ranks,
+    origins = facts.origins[1] and facts.origins,
     summary = summary,
     message = #sides > 0 and summary .. ": " .. table.concat(sides, "; ") or summary,
     location = facts.location,

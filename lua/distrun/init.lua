@@ -57,6 +57,7 @@ dist.local_world_size = getter "local_world_size" ---@type fun(): integer
 dist.node_rank = getter "node_rank" ---@type fun(): integer
 dist.node_count = getter "node_count" ---@type fun(): integer
 dist.launcher = getter "launcher" ---@type fun(): string?
+dist.restart_count = getter "attempt" ---@type fun(): integer
 dist.initial_seed = getter "seed" ---@type fun(): number
 
 ---The backend that moves tensors on this rank's device.

@@ -8,7 +8,11 @@
 ---@field node_rank integer
 ---@field node_count integer
 ---@field launcher? string nil in a lone process
----@field link? distrun.Link to the supervisor
+---@field link? distrun.Link to the supervisor, which a lone process may have too
+---@field attempt integer how often the job has been restarted
+---@field deadline? number of a lone script with a time limit, for its spawns
+---@field time_limit? number the seconds that led to it
+---@field log? string the file in which a lone script's output is logged
 ---@field options distrun.JobOptions as given, without defaults
 ---@field script_name? string the running script's chunk name
 ---@field script_folder? string where `require` looks first
@@ -21,6 +25,7 @@ local runtime = {
   local_world_size = 1,
   node_rank = 0,
   node_count = 1,
+  attempt = 0,
   options = {},
   builtins = {},
   seed = 0,

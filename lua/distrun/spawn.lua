@@ -99,21 +99,54 @@ local function in_this_world(body, arguments, given)
   return gather(call_here(body, arguments, given))
 end
 
+---A lone script that has a supervisor tells it of the job, which is what its user wants to hear of.
+---@param plan distrun.Plan
+---@param request distrun.Request
+---@return distrun.Outcome
+local function run_job(plan, request)
+  local link = runtime.link
+  if link then
+    link:send("spawn", {})
+  end
+  local ok, outcome, problem = pcall(require("distrun.launch.attempts").run, plan, request)
+  if link then
+    local record = ok and outcome and require("distrun.launch.record").describe(outcome)
+    local ends_script = record
+      and outcome
+      and not outcome.ok
+      and (outcome.stopped_by or native.now() >= (runtime.deadline or math.huge))
+    link:send("spawn", {
+      require("distrun.json").encode(record or {}),
+      ends_script and report.format(assert(outcome)) or nil,
+    })
+  end
+  if not ok then
+    error(outcome, 0)
+  elseif not outcome then
+    check.fail("spawn: %s", problem)
+  end
+  return outcome --[[@as distrun.Outcome]]
+end
+
 ---@param body function
 ---@param arguments table
 ---@param chosen distrun.JobOptions
 ---@return any[]
 local function in_new_processes(body, arguments, chosen)
-  local plan, refusal =
-    require("distrun.launch.plan").make(chosen, { arguments = { "distrun", "(spawn)" } })
+  local title = "spawn at " .. native.locate()
+  local plan, refusal = require("distrun.launch.plan").make(
+    chosen,
+    { arguments = { "distrun", "(spawn)" }, title = title }
+  )
   if not plan then
     check.fail("spawn: %s", refusal)
   end
   local closure = require("distrun.launch.pack").pack("spawn", body, arguments)
-  local outcome = require("distrun.launch.job").run(assert(plan), { closure = closure })
+  local outcome = run_job(assert(plan), { closure = closure })
   if outcome.stopped_by and not require("distrun.signal").deliver(outcome.stopped_by) then
-    io.stderr:write(report.format(outcome))
-    os.exit(outcome.exit_code) -- as it would have without the job; pcall must not swallow Ctrl-C
+    io.stderr:write(not runtime.link and not outcome.ok and report.format(outcome) or "")
+    -- As it would have without the job; pcall must not swallow Ctrl-C.
+    os.exit(outcome.ok and 128 + outcome.stopped_by or outcome.exit_code)
   elseif not outcome.ok then
     outcome.cause.exit_code = outcome.exit_code
     raise(outcome.cause, report.format(outcome))
@@ -152,7 +185,6 @@ function spawn.spawn(body, spawn_options)
   end
   if
     chosen.nproc ~= 1
-    or chosen.log_dir
     or options.needing_processes(given)
     or not backend.is_automatic(given) and kind ~= select(2, pcall(device.type))
   then

@@ -66,7 +66,7 @@ end
 ---@param value any plain data
 function store:set(key, value)
   check_key(self, "store:set", key)
-  if runtime.link then
+  if runtime.launcher then
     ask("store_set", key, encode("store:set", value))
   else
     own[key] = encode("store:set", value)
@@ -83,14 +83,14 @@ function store:get(key, options)
   timeout = timeout and check.duration("store:get", "timeout", timeout)
   local kind, reason = "deadlock", "which is not set, and there is no other rank to set it"
   local bytes = own[key] ---@type string?
-  if runtime.link then
+  if runtime.launcher then
     local seconds = timeout or require("distrun.world").timeout()
     bytes = (ask("store_get", key, nil, seconds) or {})[2]
     reason = "and timed out after " .. require("distrun.util.duration").format(seconds)
   end
   if not bytes then
     local message = ("store:get waited for the key %s, %s"):format(check.describe(key), reason)
-    kind = (runtime.link or timeout) and "timeout" or kind
+    kind = (runtime.launcher or timeout) and "timeout" or kind
     error(failure.new { kind = kind, ranks = {}, message = message, location = native.locate() })
   end
   return decode(bytes)
@@ -104,7 +104,7 @@ function store:add(key, amount)
   check_key(self, "store:add", key)
   check.type("store:add", "the amount", amount, "number")
   local total
-  if runtime.link then
+  if runtime.launcher then
     total = tonumber(assert(ask("store_add", key, encode("store:add", amount)))[2])
   elseif tonumber(own[key] or 0) then
     total = tonumber(own[key] or 0) + amount

@@ -41,6 +41,12 @@
 ---@field set_in_guard fun(inside: boolean)
 ---
 ---@field open_link fun(descriptor: integer): distrun.Link
+---@field connect_link fun(name: string): link: distrun.Link?, reason: string?
+---@field start_witness fun() answers the supervisor's questions from now on
+---@field note_end fun() leaves the supervisor word of where the script is
+---@field instrument fun(has_faults: boolean)
+---@field process_ids fun(): pid: integer, user: integer
+---@field repair_utf8 fun(text: string): string
 ---@field start_supervisor fun(): link: distrun.Link?, pid_or_reason: integer|string
 ---@field wait_for_child fun(pid: integer): integer
 ---@field run fun(arguments: string[], changes: string[], timeout: number?): integer?, string, any

@@ -25,6 +25,36 @@ size_t text_format(char *text, size_t capacity, const char *format, ...) {
   return length < 0 ? 0 : size_min((size_t)length, capacity - 1);
 }
 
+// The length of the character at the start of `bytes`, or 0 if it is malformed.
+static size_t utf8_length(const unsigned char *bytes, size_t left) {
+  static const uint32_t least[] = {0, 0, 0x80, 0x800, 0x10000};
+  if (bytes[0] < 0x80) {
+    return 1;
+  }
+  size_t length = bytes[0] >= 0xf8 ? 0 : bytes[0] >= 0xf0 ? 4 : bytes[0] >= 0xe0 ? 3 : 2;
+  if (bytes[0] < 0xc0 || length == 0 || length > left) {
+    return 0;
+  }
+  uint32_t code = bytes[0] & 0x7fU >> length;
+  for (size_t i = 1; i < length; i++) {
+    if ((bytes[i] & 0xc0) != 0x80) {
+      return 0;
+    }
+    code = code << 6 | (bytes[i] & 0x3fU);
+  }
+  return code >= least[length] && code <= 0x10ffff && (code < 0xd800 || code > 0xdfff) ? length : 0;
+}
+
+void text_repair_utf8(char *text, size_t length) {
+  for (size_t at = 0; at < length;) {
+    size_t step = utf8_length((const unsigned char *)text + at, length - at);
+    if (step == 0) {
+      text[at] = '?';
+    }
+    at += size_max(step, 1);
+  }
+}
+
 struct size_text text_size(double bytes) {
   static const char *const units[] = {"B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"};
   size_t unit = 0;

@@ -40,6 +40,9 @@ bool problem_set(struct problem *problem, const char *format, ...) PRINTF_LIKE(2
 // Formats into a fixed buffer, cutting what does not fit. Returns the length written.
 size_t text_format(char *text, size_t capacity, const char *format, ...) PRINTF_LIKE(3);
 
+// Turns each byte that is not part of valid UTF-8 into a question mark.
+void text_repair_utf8(char *text, size_t length);
+
 struct size_text {
   char text[24];
 };

@@ -93,3 +93,10 @@ void frame_add_number(struct buffer *buffer, long long number) {
   char text[24];
   frame_add(buffer, text, text_format(text, sizeof text, "%lld", number));
 }
+
+void frame_add_rest(struct buffer *buffer, struct frame *source) {
+  while (frame_has_field(source)) {
+    struct field field = frame_field(source);
+    frame_add(buffer, field.data, field.length);
+  }
+}

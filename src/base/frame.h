@@ -14,21 +14,31 @@
 // Each type, with its fields.
 #define FRAME_TYPES(X)                                                                             \
   /* From the owner to the supervisor. */                                                          \
-  X(JOB, job)         /* ranks, cores, grace ms, keep going, tag stdout, tag stderr */             \
+  X(JOB, job) /* ranks, cores, grace ms, keep going, tag stdout, tag stderr, notice ms, is a lone  \
+                 script, trace file */                                                             \
+  X(ABOUT, about) /* a socket's name, and then what visitors to it get: id, owner's pid, ranks,    \
+                     attempt, start time, title */                                                 \
   X(PROGRAM, program) /* is Lua, argument count, arguments..., variables...; for later ranks */    \
-  X(RANK, rank)       /* rank, shown, log file, CPU list, variables... */                          \
+  X(RANK, rank)       /* rank, shown, log file, whether to append to it, CPU list, variables... */ \
   X(RUN, run)         /* rank or -1 for all, request; the rank gets the request alone */           \
-  X(SIGNAL, signal)   /* number, whether it ends the job */                                        \
+  X(SIGNAL, signal)   /* number, whether it ends the job, the reason unless that is the signal */  \
   X(SUSPEND, suspend) /* 1 to suspend, 0 to resume */                                              \
   X(KILL, kill)                                                                                    \
   /* From a rank to the supervisor, which passes it to the owner with the rank in front. */        \
   X(RESULT, result) /* packed value */                                                             \
   X(ERROR, error)   /* packed error */                                                             \
-  /* From the supervisor to the owner. */                                                          \
-  X(EXITED, exited)     /* rank, pid, code, signal, stopped by us, in a call, call, location */    \
-  X(STOPPING, stopping) /* the signal that ends the job */                                         \
+  X(SPAWN,                                                                                         \
+    spawn) /* from a lone script: nothing as its spawn starts, and its packed outcome after */     \
+  /* From the supervisor to the owner. A place is: in a call, call, its location, and then the */  \
+  /* script's function, location and traceback. */                                                 \
+  X(WHERE, where)       /* rank, pid, state, waited ms, awaited ranks, place */                    \
+  X(SURVEYED, surveyed) /* after the last "where": "late" for a notice, or "end" */                \
+  X(EXITED, exited)     /* rank, pid, code, signal, stopped by us, place */                        \
+  X(STOPPING, stopping) /* the signal that ends the job, and the owner's reason */                 \
   X(PROBLEM, problem)   /* exit status, text */                                                    \
   X(DONE, done)                                                                                    \
+  /* From a visitor, who gets each "where" and then "done". */                                     \
+  X(SURVEY, survey)                                                                                \
   /* Between a rank and the supervisor's store. */                                                 \
   X(STORE_SET, store_set)     /* ticket, key, value */                                             \
   X(STORE_GET, store_get)     /* ticket, key */                                                    \
@@ -77,3 +87,5 @@ void frame_begin(struct buffer *buffer, enum frame_type type);
 void frame_add(struct buffer *buffer, const void *data, size_t length);
 void frame_add_text(struct buffer *buffer, const char *text);
 void frame_add_number(struct buffer *buffer, long long number);
+// Adds the fields of `source` that have not been read.
+void frame_add_rest(struct buffer *buffer, struct frame *source);

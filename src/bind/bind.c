@@ -28,15 +28,23 @@ bool bind_is_our_chunk(const char *source) {
   return strncmp(source, MODULES_CHUNK_PREFIX, strlen(MODULES_CHUNK_PREFIX)) == 0;
 }
 
+bool bind_is_users_frame(const lua_Debug *frame) {
+  return frame->currentline > 0 && !bind_is_our_chunk(frame->source);
+}
+
+void bind_format_location(const lua_Debug *frame, char *location, size_t capacity) {
+  // The short name loses the start of any path over 60 bytes.
+  bool whole = frame->source[0] == '@' && strlen(frame->source) + 16 < capacity;
+  text_format(location, capacity, "%s:%d", whole ? frame->source + 1 : frame->short_src,
+              frame->currentline);
+}
+
 RARE void bind_locate(lua_State *L, char *location, size_t capacity) {
   lua_Debug frame;
   location[0] = '\0';
   for (int level = 1; lua_getstack(L, level, &frame) && lua_getinfo(L, "Sl", &frame); level++) {
-    if (frame.currentline > 0 && !bind_is_our_chunk(frame.source)) {
-      // The short name loses the start of any path over 60 bytes.
-      bool whole = frame.source[0] == '@' && strlen(frame.source) + 16 < capacity;
-      text_format(location, capacity, "%s:%d", whole ? frame.source + 1 : frame.short_src,
-                  frame.currentline);
+    if (bind_is_users_frame(&frame)) {
+      bind_format_location(&frame, location, capacity);
       return;
     }
   }
@@ -148,7 +156,7 @@ int bind_open(lua_State *L) {
       bind_open_options, bind_open_tensor,      bind_open_tensor_methods, bind_open_constructors,
       bind_open_group,   bind_open_collectives, bind_open_objects,        bind_open_work,
       bind_open_link,    bind_open_process,     bind_open_system,         bind_open_json,
-      bind_open_device,
+      bind_open_device,  bind_open_instrument,
   };
   lua_createtable(L, 0, 64);
   int module = lua_gettop(L);

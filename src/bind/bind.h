@@ -25,6 +25,7 @@ void bind_open_process(lua_State *L);
 void bind_open_system(lua_State *L);
 void bind_open_device(lua_State *L);
 void bind_open_json(lua_State *L);
+void bind_open_instrument(lua_State *L);
 
 // Pushes require(module)[name].
 void bind_push_function(lua_State *L, const char *module, const char *name);
@@ -32,6 +33,9 @@ void bind_push_function(lua_State *L, const char *module, const char *name);
 void bind_push_section(lua_State *L, const char *name);
 
 bool bind_is_our_chunk(const char *source);
+// These two take a frame with "Sl" filled in, and allocate nothing.
+bool bind_is_users_frame(const lua_Debug *frame);
+void bind_format_location(const lua_Debug *frame, char *location, size_t capacity);
 // The file and line of the innermost frame that is the user's; empty if there is none.
 void bind_locate(lua_State *L, char *location, size_t capacity);
 // Raises a string that blames that frame.

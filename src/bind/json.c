@@ -201,8 +201,20 @@ static int decode(lua_State *L) {
   return 1;
 }
 
+static int repair_utf8(lua_State *L) {
+  size_t length;
+  const char *text = luaL_checklstring(L, 1, &length);
+  char *copy = memcpy(lua_newuserdata(L, length), text, length);
+  text_repair_utf8(copy, length);
+  lua_pushlstring(L, copy, length);
+  return 1;
+}
+
 void bind_open_json(lua_State *L) {
-  luaL_register(L, NULL, (luaL_Reg[]){{"json_encode", encode}, {"json_decode", decode}, {0}});
+  luaL_register(
+      L, NULL,
+      (luaL_Reg[]){
+          {"json_encode", encode}, {"json_decode", decode}, {"repair_utf8", repair_utf8}, {0}});
   lua_pushlightuserdata(L, NULL);
   lua_setfield(L, -2, "json_null");
   bind_push_section(L, "json_object");

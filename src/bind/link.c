@@ -7,6 +7,7 @@
 
 #include "base/clock.h"
 #include "base/frame.h"
+#include "base/local_socket.h"
 #include "host/interrupt.h"
 
 #define READ_BYTES (64 * KIB)
@@ -34,6 +35,16 @@ static struct link_handle *check_link(lua_State *L) {
 
 static int open_link(lua_State *L) {
   bind_push_link(L, (int)luaL_checkinteger(L, 1));
+  return 1;
+}
+
+// Gives a link to the supervisor that listens under an abstract name, or nil and the reason.
+static int connect_link(lua_State *L) {
+  int descriptor = local_socket_connect(luaL_checkstring(L, 1));
+  if (descriptor < 0) {
+    return bind_push_nil_and(L, strerror(errno));
+  }
+  bind_push_link(L, descriptor);
   return 1;
 }
 
@@ -110,7 +121,8 @@ static int close_link(lua_State *L) {
 }
 
 void bind_open_link(lua_State *L) {
-  luaL_register(L, NULL, (luaL_Reg[]){{"open_link", open_link}, {0}});
+  luaL_register(L, NULL,
+                (luaL_Reg[]){{"open_link", open_link}, {"connect_link", connect_link}, {0}});
   lua_newtable(L);
   luaL_register(L, NULL, (luaL_Reg[]){{"__gc", close_link}, {0}});
   bind_push_section(L, "__index");

@@ -11,6 +11,7 @@
 #include "base/clock.h"
 #include "bind/link.h"
 #include "host/interrupt.h"
+#include "host/witness.h"
 #include "supervisor/supervisor.h"
 
 #define RUN_OUTPUT_LIMIT GIB
@@ -184,6 +185,16 @@ static int raise_signal(lua_State *L) {
   return 0;
 }
 
+static int start_witness(lua_State *L) {
+  witness_start();
+  return 0;
+}
+
+static int note_end(lua_State *L) {
+  witness_note_end(L);
+  return 0;
+}
+
 static const char *signal_name(int number) {
 #define NAMED(NAME) [SIG##NAME] = #NAME
   static const char *const names[] = {
@@ -204,6 +215,8 @@ void bind_open_process(lua_State *L) {
       {"set_signal", set_signal},
       {"take_signal", take_signal},
       {"raise_signal", raise_signal},
+      {"start_witness", start_witness},
+      {"note_end", note_end},
       {0},
   };
   luaL_register(L, NULL, functions);

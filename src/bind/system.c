@@ -34,6 +34,12 @@ static int hostname(lua_State *L) {
   return 1;
 }
 
+static int process_ids(lua_State *L) {
+  lua_pushinteger(L, getpid());
+  lua_pushnumber(L, geteuid());
+  return 2;
+}
+
 static int is_terminal(lua_State *L) {
   lua_pushboolean(L, isatty((int)luaL_checkinteger(L, 1)));
   return 1;
@@ -121,6 +127,7 @@ void bind_open_system(lua_State *L) {
       {"now", now},
       {"sleep", sleep_for},
       {"hostname", hostname},
+      {"process_ids", process_ids},
       {"is_terminal", is_terminal},
       {"real_path", real_path},
       {"set_variable", set_variable},

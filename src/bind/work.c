@@ -3,6 +3,8 @@
 
 #include <stdlib.h>
 
+#include "base/clock.h"
+#include "bind/instrument.h"
 #include "bind/options.h"
 #include "core/engine.h"
 #include "host/interrupt.h"
@@ -106,8 +108,7 @@ static void free_failures(struct work *work) {
   }
 }
 
-// Tells the supervisor where the script is. Looking the line up would double the time of a fast
-// call, so this waits until the call is slow or has failed.
+// Tells the supervisor where the script is, in a call that is slow or has failed.
 static void publish_place(lua_State *L, const struct work *work, const struct request *request) {
   struct place *place = &node.self->place;
   place->call = request->call;
@@ -132,6 +133,7 @@ RARE static const char *attend(void *context) {
   if (!attendance->published) {
     attendance->published = true;
     publish_place(attendance->L, attendance->work, attendance->request);
+    atomic_store(&node.self->place.waiting_since, clock_now());
     if (!attendance->work->holding) { // only a signal handler can free what a blocking call uses
       hold(attendance->work);
     }
@@ -152,9 +154,24 @@ static bool wait_for(lua_State *L, struct work *work) {
     } else {
       engine_wait(&work->requests[i], attend, &attendance);
     }
+    if (attendance.published) {
+      atomic_store(&node.self->place.waiting_since, 0);
+    }
     raised |= attendance.raised;
   }
   return !raised;
+}
+
+static void set_ranks(lua_State *L, const char *key, const struct failure *failure,
+                      enum failure_set set) {
+  lua_newtable(L);
+  for (int rank = 0, count = 0; rank < failure->world_size; rank++) {
+    if (failure_has(failure, set, rank)) {
+      lua_pushinteger(L, rank);
+      lua_rawseti(L, -2, ++count);
+    }
+  }
+  lua_setfield(L, -2, key);
 }
 
 // Pushes the error value for a failed request, which distrun.failure words from the facts.
@@ -179,14 +196,8 @@ RARE static void push_failure(lua_State *L, const struct work *work,
   if (!on_channel) {
     bind_set_number(L, "sequence", (double)failure->sequence);
   }
-  lua_newtable(L);
-  for (int rank = 0, count = 0; rank < failure->world_size; rank++) {
-    if (failure_blames(failure, rank)) {
-      lua_pushinteger(L, rank);
-      lua_rawseti(L, -2, ++count);
-    }
-  }
-  lua_setfield(L, -2, "ranks");
+  set_ranks(L, "ranks", failure, FAILURE_CULPRITS);
+  set_ranks(L, "origins", failure, FAILURE_ORIGINS);
   lua_newtable(L);
   for (int i = 0; failure->has_calls && i < failure->members; i++) {
     const struct call *call = &failure->calls[i];
@@ -232,6 +243,9 @@ static void settle(lua_State *L, int index) {
   lua_rawgeti(L, top + 1, work->result);
   lua_createtable(L, 2, 1);
   const struct request *failed = failed_request(work);
+  if (instrument_is_on) {
+    instrument_after(work, failed ? failed->failure : NULL);
+  }
   if (failed) {
     push_failure(L, work, failed);
     lua_setfield(L, top + 3, "error");
@@ -263,12 +277,17 @@ RARE void work_forget_finished(lua_State *L, const struct group *recovered) {
   pending_after_forgetting = pending_count;
 }
 
+void work_note_origin(lua_State *L, struct work *work) {
+  bind_locate(L, work->location, sizeof work->location);
+  memcpy(work->group_name, work->handle->name, sizeof work->group_name);
+}
+
 static int start_async(lua_State *L, struct work *work) {
   if (pending_count >= 2 * pending_after_forgetting + 1024) {
     work_forget_finished(L, NULL);
   }
-  bind_locate(L, work->location, sizeof work->location);
-  memcpy(work->group_name, work->handle->name, sizeof work->group_name);
+  work_note_origin(L, work);
+  memcpy(node.self->place.location, work->location, sizeof work->location);
   int top = lua_gettop(L);
   int index = 0;
   lua_createtable(L, top, 0); // everything that the requests point to is on the stack
@@ -302,6 +321,13 @@ int work_run(lua_State *L, struct work *work) {
   place->receiving = work->requests[0].receiving;
   place->inside = false;
   place->location[0] = '\0';
+  int lookups_left = atomic_load_explicit(&place->lookups_left, memory_order_relaxed);
+  if (instrument_is_on) {
+    instrument_before(L, work);
+  } else if (lookups_left > 0 && !work->async) {
+    atomic_store_explicit(&place->lookups_left, lookups_left - 1, memory_order_relaxed);
+    bind_locate(L, place->location, sizeof place->location);
+  }
   if (work->async) {
     return start_async(L, work);
   }
@@ -311,6 +337,9 @@ int work_run(lua_State *L, struct work *work) {
   int group_size = work->group->size;
   bool undisturbed = wait_for(L, work);
   const struct request *failed = failed_request(work);
+  if (instrument_is_on) {
+    instrument_after(work, failed ? failed->failure : NULL);
+  }
   if (failed && undisturbed) {
     push_failure(L, work, failed);
   }

@@ -22,8 +22,10 @@ struct work {
   struct tensor scalar; // wraps the number, or an object's bytes
   struct storage scalar_storage;
   struct storage *held[4];
-  char group_name[NODE_GROUP_NAME_BYTES]; // these two are set only for async work
+  char group_name[NODE_GROUP_NAME_BYTES]; // these two are set by work_note_origin
   char location[256];
+  uint64_t ordinal, began; // these three by bind/instrument.c
+  bool corrupts;
   struct request requests[2];
 };
 
@@ -34,6 +36,9 @@ struct work *work_begin(lua_State *L, struct work *blocking, struct group_handle
 // Adds a collective, or with a `peer` of 0 or more a send or a receive.
 struct request *work_add(lua_State *L, struct work *work, enum call_name name, int peer,
                          bool receiving, const char *call);
+
+// Keeps the group's name and the caller's line, for when the call has returned.
+void work_note_origin(lua_State *L, struct work *work);
 
 // Runs the work. Pushes its results, or the work itself if async, and returns how many.
 int work_run(lua_State *L, struct work *work);

@@ -41,7 +41,11 @@ void deadlock_note_moving(void) {
 
 static struct blockage *blockage_of(int rank) { return &node.shared->ranks[rank].blockage; }
 
-static bool reaches(int from, int to) { return vertices[from].reaches[to / 64] >> to % 64 & 1; }
+static bool has_edge(const struct vertex *from, int to) {
+  return from->reaches[to / 64] >> to % 64 & 1;
+}
+
+static bool reaches(int from, int to) { return has_edge(&vertices[from], to); }
 
 static bool in_cycle_with(int a, int b) { return reaches(a, b) && reaches(b, a); }
 
@@ -50,8 +54,9 @@ static bool is_blocked(int rank) {
          atomic_load(&node.shared->ranks[rank].state) == RANK_RUNNING;
 }
 
-static void read_edges(int rank) {
-  struct vertex *vertex = &vertices[rank];
+// Without the table's lock, the area may be reused meanwhile. That gives wrong edges for a rank
+// that has just moved, which will do for a message but not for a proof.
+static void read_edges(struct vertex *vertex, int rank, bool only_to_blocked) {
   struct blockage *blockage = blockage_of(rank);
   vertex->version = atomic_load(&blockage->version);
   vertex->gate = blockage->gate;
@@ -64,8 +69,62 @@ static void read_edges(int rank) {
   struct gate_area *area = gate_area_at(vertex->gate);
   for (int member = 0; member < area->size && !atomic_load(&area->failed_at); member++) {
     int awaited = gate_area_members(area)[member].local_rank;
-    if (!gate_area_reached(area, member, stamp) && is_blocked(awaited)) {
+    if (awaited >= 0 && awaited < node.shared->size && !gate_area_reached(area, member, stamp) &&
+        (!only_to_blocked || is_blocked(awaited))) {
       vertex->reaches[awaited / 64] |= UINT64_C(1) << awaited % 64;
+    }
+  }
+}
+
+int deadlock_list_awaited(int local_rank, int awaited[NODE_RANK_LIMIT]) {
+  struct vertex vertex = {0};
+  if (is_blocked(local_rank)) {
+    read_edges(&vertex, local_rank, false);
+  }
+  int count = 0;
+  for (int rank = 0; rank < node.shared->size; rank++) {
+    if (has_edge(&vertex, rank)) {
+      awaited[count++] = node.shared->ranks[rank].rank;
+    }
+  }
+  return count;
+}
+
+static bool is_stopped(int rank) {
+  return atomic_load(&node.shared->ranks[rank].stopped_since) != 0;
+}
+
+void deadlock_add_origins(struct failure *timeout) {
+  int size = node.shared->size;
+  int queue[NODE_RANK_LIMIT];
+  bool queued[NODE_RANK_LIMIT];
+  int count = 0;
+  for (int rank = 0; rank < size; rank++) {
+    queued[rank] = failure_has(timeout, FAILURE_CULPRITS, node.shared->ranks[rank].rank);
+    queue[count] = rank;
+    count += queued[rank];
+  }
+  bool found = false;
+  for (int next = 0; next < count; next++) {
+    int rank = queue[next];
+    struct vertex vertex = {0};
+    if (is_blocked(rank) && !is_stopped(rank)) {
+      read_edges(&vertex, rank, false);
+    } else if (rank != node.local_rank) {
+      failure_add(timeout, FAILURE_ORIGINS, node.shared->ranks[rank].rank);
+      found = true;
+    }
+    for (int awaited = 0; awaited < size; awaited++) {
+      if (has_edge(&vertex, awaited) && !queued[awaited]) {
+        queued[awaited] = true;
+        queue[count++] = awaited;
+      }
+    }
+  }
+  // A stopped rank may hold what is no gate: the table's lock, or a device's turn.
+  for (int rank = 0; rank < size && !found; rank++) {
+    if (is_stopped(rank)) {
+      failure_add(timeout, FAILURE_ORIGINS, node.shared->ranks[rank].rank);
     }
   }
 }
@@ -143,7 +202,7 @@ void deadlock_search(void) {
   for (int rank = 0; rank < size; rank++) {
     memset(vertices[rank].reaches, 0, sizeof vertices[rank].reaches);
     if (is_blocked(rank)) {
-      read_edges(rank);
+      read_edges(&vertices[rank], rank, true);
     }
   }
   close_over_edges(size);

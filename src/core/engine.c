@@ -6,6 +6,7 @@
 #include "base/thread.h"
 #include "core/backoff.h"
 #include "core/deadlock.h"
+#include "core/trace.h"
 #include "core/watch.h"
 
 // How often a sleeper looks around by itself, which the proof of deadlock needs.
@@ -50,6 +51,7 @@ static bool advance_lane(struct lane *lane) {
     if (!more) {
       LIST_REMOVE(lane, active);
     }
+    request->ended = trace_is_on() ? clock_now() : 0;
     atomic_fetch_sub(&pending, 1);
     atomic_store(&request->done, true); // the script may now free it, and an idle lane
   }

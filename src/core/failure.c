@@ -14,7 +14,7 @@ const char *failure_kind_name(enum failure_kind kind) {
 
 size_t failure_bytes(int members, int world_size) {
   return sizeof(struct failure) + (size_t)members * sizeof(struct call) +
-         ((size_t)world_size + 7) / 8;
+         ((size_t)world_size * FAILURE_SETS + 7) / 8;
 }
 
 struct failure *failure_new(enum failure_kind kind, int members, int world_size) {
@@ -30,12 +30,14 @@ struct failure *failure_copy(const struct failure *failure) {
   return memcpy(memory_zeroed(1, bytes), failure, bytes);
 }
 
-void failure_blame(struct failure *failure, int world_rank) {
+void failure_add(struct failure *failure, enum failure_set set, int world_rank) {
   uint8_t *bits = (uint8_t *)&failure->calls[failure->members];
-  bits[world_rank / 8] |= (uint8_t)(1 << world_rank % 8);
+  int bit = (int)set * failure->world_size + world_rank;
+  bits[bit / 8] |= (uint8_t)(1 << bit % 8);
 }
 
-bool failure_blames(const struct failure *failure, int world_rank) {
+bool failure_has(const struct failure *failure, enum failure_set set, int world_rank) {
   const uint8_t *bits = (const uint8_t *)&failure->calls[failure->members];
-  return bits[world_rank / 8] >> world_rank % 8 & 1;
+  int bit = (int)set * failure->world_size + world_rank;
+  return bits[bit / 8] >> bit % 8 & 1;
 }

@@ -26,7 +26,7 @@ struct failure {
   struct call call;      // as the member that failed it made it
   double seconds;        // the timeout that ran out
   struct problem detail; // empty where the kind says it all
-  struct call calls[];   // what each member called, if has_calls; then a bit for each world rank
+  struct call calls[];   // what each member called, if has_calls; then the sets of world ranks
 };
 
 const char *failure_kind_name(enum failure_kind kind);
@@ -36,5 +36,13 @@ size_t failure_bytes(int members, int world_size);
 struct failure *failure_new(enum failure_kind kind, int members, int world_size);
 struct failure *failure_copy(const struct failure *failure);
 
-void failure_blame(struct failure *failure, int world_rank);
-bool failure_blames(const struct failure *failure, int world_rank);
+// The origins of a timeout are the ranks that its culprits wait for in turn, or else they
+// themselves.
+enum failure_set { FAILURE_CULPRITS, FAILURE_ORIGINS, FAILURE_SETS };
+
+void failure_add(struct failure *failure, enum failure_set set, int world_rank);
+bool failure_has(const struct failure *failure, enum failure_set set, int world_rank);
+
+static inline void failure_blame(struct failure *failure, int world_rank) {
+  failure_add(failure, FAILURE_CULPRITS, world_rank);
+}

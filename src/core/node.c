@@ -54,8 +54,8 @@ static void initialise(size_t bytes, size_t header_bytes, int size, int usable_c
 }
 
 int node_create(int size, int usable_cores, struct problem *problem) {
-  size_t header_bytes =
-      size_round_up(sizeof(struct node) + (size_t)size * sizeof(struct node_rank), 4 * KIB);
+  size_t rank_bytes = sizeof(struct node_rank) + sizeof(struct whereabouts);
+  size_t header_bytes = size_round_up(sizeof(struct node) + (size_t)size * rank_bytes, 4 * KIB);
   size_t bytes = choose_size(size);
   if (bytes < header_bytes) {
     problem_set(problem, "the limit on file size (ulimit -f) leaves no room for shared memory");

@@ -7,6 +7,7 @@
 #include <stdatomic.h>
 
 #include "core/call.h"
+#include "core/whereabouts.h"
 
 #define NODE_RANK_LIMIT 1024
 #define NODE_BELLS (NODE_RANK_LIMIT / 32)
@@ -21,8 +22,12 @@ struct place {
   uint64_t calls; // how many it has begun
   struct call call;
   bool receiving;
-  bool inside;        // the call has been slow, or has failed, and has not succeeded
-  char location[256]; // file:line; looked up only for a call that is slow or fails
+  bool inside;                    // the call has been slow, or has failed, and has not succeeded
+  _Atomic uint64_t waiting_since; // when the call turned slow; 0 once it has ended
+  // Looking a line up would double the time of a fast call. So it is done for calls that are slow
+  // or fail, and for as many others as the supervisor allows in each of its ticks.
+  _Atomic int lookups_left;
+  char location[256]; // file:line
 };
 
 // Where a rank's script is blocked, for the wait graph.
@@ -41,7 +46,8 @@ struct node_rank {
   int rank; // in the world
   int pid;
   int heap_descriptor;
-  _Atomic uint64_t guard_until; // CLOCK_NEVER while it runs or waits for a guard
+  _Atomic uint64_t stopped_since; // by a signal like SIGSTOP; or 0
+  _Atomic uint64_t guard_until;   // CLOCK_NEVER while it runs or waits for a guard
 
   alignas(NODE_SPACING) _Atomic uint64_t device_turn; // see backend/stream/turn.h
 
@@ -70,9 +76,10 @@ struct node {
   bool supervised;               // somebody else searches for deadlocks
   uint64_t grace;                // how long a failed collective may take to abort
   _Atomic uint64_t paused_until; // CLOCK_NEVER while the job is suspended
+  uint64_t trace_rings;          // an offset, or 0; see core/trace.h
   struct bell bells[NODE_BELLS];
   struct gate_table gates;
-  struct node_rank ranks[];
+  struct node_rank ranks[]; // followed by their whereabouts, which peers never touch
 };
 
 // This process's view. `self` is NULL in the supervisor.
@@ -82,6 +89,10 @@ extern struct node_view {
   int local_rank;
   bool ending; // the process is about to exit, which peers should hear of in place of its details
 } node;
+
+static inline struct whereabouts *node_whereabouts(int local_rank) {
+  return (struct whereabouts *)&node.shared->ranks[node.shared->size] + local_rank;
+}
 
 // Makes and maps the memory, and returns its descriptor, or -1.
 int node_create(int size, int usable_cores, struct problem *problem);

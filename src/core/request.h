@@ -25,6 +25,7 @@ struct request {
 
   enum request_stage stage;
   uint64_t waiting_since; // 0 until it first has to wait
+  uint64_t ended;         // set only for queued requests, and only under --trace
   struct piece *pieces;
   void *terms;
   struct failure *failure; // the outcome, for the caller to free

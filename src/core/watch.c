@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "base/clock.h"
+#include "core/deadlock.h"
 
 #define LONGEST_NAP (5 * CLOCK_MILLISECOND)
 
@@ -46,6 +47,9 @@ static void fail_for(struct gate *gate, enum absence absence, double seconds) {
       failure_blame(failure, gate_rank(gate, member)->rank);
       blamed = true;
     }
+  }
+  if (absence == LATE) {
+    deadlock_add_origins(failure);
   }
   if (blamed || !gate->area) {
     gate_fail(gate, failure);

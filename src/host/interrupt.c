@@ -12,10 +12,15 @@
 
 #include "base/clock.h"
 #include "bind/bind.h"
+#include "host/witness.h"
 
 static lua_State *volatile state;
 static pthread_t script_thread;
 static bool profiling;
+static struct {
+  lua_Hook function;
+  int mask, count;
+} scripts_hook;                  // a debugger's, or a coverage tool's
 static _Atomic uint64_t pending; // bit n - 1 for signal n
 static volatile sig_atomic_t actions[NSIG];
 static enum { UNSEEN, WAS_DEFAULT, WAS_IGNORED } inherited[NSIG];
@@ -23,6 +28,14 @@ static enum { UNSEEN, WAS_DEFAULT, WAS_IGNORED } inherited[NSIG];
 void interrupt_attach(lua_State *L) {
   state = L;
   script_thread = pthread_self();
+}
+
+lua_State *interrupt_state(void) { return state; }
+
+bool interrupt_is_on_script_thread(void) { return pthread_equal(pthread_self(), script_thread); }
+
+bool interrupt_pass_to_script_thread(int number) {
+  return !interrupt_is_on_script_thread() && pthread_kill(script_thread, number) == 0;
 }
 
 bool interrupt_is_pending(void) { return atomic_load(&pending) != 0; }
@@ -44,13 +57,30 @@ bool interrupt_handle(lua_State *L) {
 }
 
 static void between_statements(lua_State *L, lua_Debug *where) {
+  witness_answer(L);
   // Our own modules are not written to be re-entered; the hook stays until the script is back.
   if (lua_getinfo(L, "S", where) && bind_is_our_chunk(where->source) && interrupt_is_pending()) {
     return;
   }
-  lua_sethook(L, NULL, 0, 0);
+  lua_sethook(L, scripts_hook.function, scripts_hook.mask, scripts_hook.count);
   if (!interrupt_handle(L)) {
     lua_error(L);
+  }
+}
+
+void interrupt_soon(void) {
+  lua_State *L = state;
+  if (!L) {
+    return;
+  }
+  if (lua_gethook(L) != between_statements) {
+    scripts_hook.function = lua_gethook(L);
+    scripts_hook.mask = lua_gethookmask(L);
+    scripts_hook.count = lua_gethookcount(L);
+  }
+  lua_sethook(L, between_statements, LUA_MASKCOUNT, 1);
+  if (profiling) {
+    (void)raise(SIGPROF);
   }
 }
 
@@ -60,13 +90,10 @@ static void on_signal(int number) {
     _exit(128 + number);
   } else if (actions[number] == INTERRUPT_IGNORE) {
     return;
-  } else if (!pthread_equal(pthread_self(), script_thread)) {
-    pthread_kill(script_thread, number);
-  } else {
+  } else if (!interrupt_pass_to_script_thread(number)) {
     atomic_fetch_or(&pending, UINT64_C(1) << (number - 1));
-    if (actions[number] == INTERRUPT_ALWAYS && state) {
-      lua_sethook(state, between_statements, LUA_MASKCOUNT, 1);
-      (void)raise(SIGPROF);
+    if (actions[number] == INTERRUPT_ALWAYS) {
+      interrupt_soon();
     }
   }
   errno = saved_errno;
@@ -78,14 +105,23 @@ static void install(int number, void (*handler)(int)) {
 
 static void ignore_sample(void *unused, lua_State *L, int samples, int vm_state) {}
 
+static void do_nothing(int number) {}
+
+void interrupt_reach_compiled_code(void) {
+  if (!profiling) {
+    install(SIGPROF, do_nothing); // what is left if a script's own profiler replaces ours and stops
+    luaJIT_profile_start(state, "li2000000000", ignore_sample, NULL);
+    profiling = true;
+  }
+}
+
 void interrupt_set(int number, enum interrupt_action action) {
   struct sigaction before;
   if (inherited[number] == UNSEEN && sigaction(number, NULL, &before) == 0) {
     inherited[number] = before.sa_handler == SIG_IGN ? WAS_IGNORED : WAS_DEFAULT;
   }
-  if (action == INTERRUPT_ALWAYS && !profiling) {
-    luaJIT_profile_start(state, "li2000000000", ignore_sample, NULL);
-    profiling = true;
+  if (action == INTERRUPT_ALWAYS) {
+    interrupt_reach_compiled_code();
   }
   actions[number] = (sig_atomic_t)action;
   // A shell starts background jobs with INT and QUIT ignored, but `kill -INT` must still work.
@@ -93,8 +129,6 @@ void interrupt_set(int number, enum interrupt_action action) {
                        number != SIGINT && number != SIGQUIT;
   install(number, stays_ignored ? SIG_IGN : action == INTERRUPT_DEFAULT ? SIG_DFL : on_signal);
 }
-
-static void do_nothing(int number) {}
 
 static void exit_if_output_is_closed(int number) {
   static const char message[] = "distrun: cannot write standard output: Broken pipe\n";

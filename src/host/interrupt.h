@@ -9,6 +9,17 @@
 // Names the state to interrupt, from its thread; NULL before it closes.
 void interrupt_attach(lua_State *L);
 
+// These four are for signal handlers. The state is NULL once it closes.
+lua_State *interrupt_state(void);
+bool interrupt_is_on_script_thread(void);
+// Unless this is the script's thread, sends the signal there and returns true.
+bool interrupt_pass_to_script_thread(int number);
+// Stops the script before its next statement, to handle signals and answer the supervisor.
+void interrupt_soon(void);
+
+// Lets interrupt_soon stop compiled code too.
+void interrupt_reach_compiled_code(void);
+
 // Makes a write to a closed pipe fail in place of killing us. With `unless_output`, the process
 // still ends if that pipe is its standard output, since Lua's print would never notice.
 void interrupt_survive_broken_pipes(bool unless_output);

@@ -26,10 +26,17 @@ void parcel_release(struct parcel *parcel) {
   }
 }
 
+static void on_closed(uv_handle_t *handle) {
+  struct link *link = handle->data;
+  if (link->frees_itself) {
+    free(link);
+  }
+}
+
 static void close_link(struct link *link) {
   if (link->open) {
     link->open = false;
-    uv_close((uv_handle_t *)&link->pipe, NULL);
+    uv_close((uv_handle_t *)&link->pipe, on_closed);
     buffer_free(&link->reader.bytes);
     if (link->on_close) {
       link->on_close(link);

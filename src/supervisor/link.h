@@ -9,6 +9,7 @@ struct link {
   uv_pipe_t pipe;
   struct frame_reader reader;
   bool open;
+  bool frees_itself; // once it has closed
   int writes_pending;
   void (*on_frame)(struct link *link, struct frame *frame);
   void (*on_close)(struct link *link); // the other side has gone, or has sent nonsense; optional

@@ -9,8 +9,6 @@
 #include <unistd.h>
 
 #define LINE_LIMIT MIB
-// Past this many unwritten bytes we stop reading, so that the ranks wait for the reader.
-#define BACKLOG_LIMIT (4 * MIB)
 #define PROMPT_DELAY_MS 40
 
 // The state of the last line in a file. Standard output and error may share one.
@@ -141,7 +139,7 @@ static bool read_some(struct output *output) {
 }
 
 static void on_readable(uv_poll_t *poll, int status, int events) {
-  if (writer_backlog() < BACKLOG_LIMIT) {
+  if (!writer_is_behind()) {
     read_some(poll->data);
   } else {
     paused = true;
@@ -163,7 +161,7 @@ void output_open(struct output *output, int descriptor, int standard, int rank, 
 }
 
 void output_resume(void) {
-  if (paused && writer_backlog() < BACKLOG_LIMIT) {
+  if (paused && !writer_is_behind()) {
     paused = false;
     struct output *output;
     LIST_FOREACH (output, &outputs, all) {

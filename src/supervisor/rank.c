@@ -46,9 +46,10 @@ static bool read_cpus(const char *list, cpu_set_t *cpus, size_t bytes) {
   return CPU_COUNT_S(bytes, cpus) > 0;
 }
 
-static bool open_log(struct rank *rank, const char *path, struct problem *problem) {
+static bool open_log(struct rank *rank, const char *path, bool appends, struct problem *problem) {
   rank->log.name = memory_copy_text(path);
-  rank->log.descriptor = open(path, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
+  rank->log.descriptor =
+      open(path, O_WRONLY | O_CREAT | O_CLOEXEC | (appends ? O_APPEND : O_TRUNC), 0666);
   return rank->log.descriptor >= 0 ||
          problem_set(problem, "cannot write %s: %s", path, strerror(errno));
 }
@@ -69,7 +70,8 @@ int rank_start(struct rank *rank, const struct program *program, struct frame *f
   node.shared->ranks[rank->local_rank].rank = rank->rank;
   bool shown = frame_number(frame);
   const char *log = frame_field(frame).data;
-  if (*log && !open_log(rank, log, problem)) {
+  bool appends = frame_number(frame);
+  if (*log && !open_log(rank, log, appends, problem)) {
     return 1;
   }
   piped |= *log || !shown;
@@ -98,6 +100,7 @@ int rank_start(struct rank *rank, const struct program *program, struct frame *f
   }
   int status = pid < 0 ? explain(rank, program->arguments[0], problem) : 0;
   rank->pid = pid < 0 ? 0 : pid;
+  rank->has_started = pid >= 0;
   for (int i = 0; i < 3; i++) {
     if (pairs[i][0] < 0) {
       continue;

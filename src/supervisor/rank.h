@@ -1,6 +1,7 @@
 // One rank's process, as the supervisor sees it.
 #pragma once
 
+#include "core/node.h"
 #include "supervisor/link.h"
 #include "supervisor/output.h"
 
@@ -18,11 +19,18 @@ struct rank {
   int rank; // in the world
   int local_rank;
   pid_t pid; // 0 unless it is running
-  bool stopped_by_us;
+  bool has_started;
+  bool stopped_by_us;               // we have told it to end
+  bool found_stopped, found_asleep; // by the latest survey
+  uint64_t noticed_at;              // see lateness.h
   struct link link;
   struct output outputs[2];
   struct destination log;
 };
+
+static inline struct node_rank *rank_shared(const struct rank *rank) {
+  return &node.shared->ranks[rank->local_rank];
+}
 
 // Reads a FRAME_PROGRAM, in place of what `program` held.
 void rank_read_program(struct program *program, struct frame *frame);

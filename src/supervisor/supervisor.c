@@ -12,17 +12,23 @@
 #include "base/clock.h"
 #include "base/process.h"
 #include "core/deadlock.h"
+#include "supervisor/lateness.h"
 #include "supervisor/rank.h"
 #include "supervisor/store.h"
+#include "supervisor/survey.h"
 #include "supervisor/sweep.h"
+#include "supervisor/timeline.h"
+#include "supervisor/visitor.h"
 
 // After a failure, the other ranks get this long to meet it and tell where they are.
 #define SETTLE_MS 200
-#define DEADLOCK_SEARCH_MS 100
+#define TICK_MS 100
+// How many fast calls of a rank get their line looked up in one tick; see struct place.
+#define LOOKUPS_PER_TICK 256
 // How long we wait for killed processes, and in a stopped job for the reader of the output.
 #define LINGER_MS 2000
 
-enum phase { RUNNING, SETTLING, STOPPING, KILLING, FLUSHING, DONE };
+enum phase { RUNNING, SETTLING, SURVEYING, STOPPING, KILLING, FLUSHING, DONE };
 
 static struct {
   enum phase phase;
@@ -33,9 +39,12 @@ static struct {
   struct rank *ranks;
   int size, announced, running;
   uint64_t grace_ms;
+  uint64_t notice_after; // 0 for never
+  int stop_signal;
   bool keep_going;
+  bool is_lone;     // one script that may run a job of its own
   bool interrupted; // by a signal or by the owner, who then wants an end more than all output
-  uv_timer_t phase_timer, deadlock_timer;
+  uv_timer_t phase_timer, tick_timer;
 } job;
 
 static void enter(enum phase phase, uv_timer_cb on_time_up, uint64_t milliseconds) {
@@ -76,6 +85,7 @@ static void stop_ranks(int number) {
   }
   signal_ranks(number);
   signal_ranks(SIGCONT); // a stopped process does not act on signals
+  survey_release();
 }
 
 static void sweep(void) {
@@ -88,6 +98,7 @@ static void sweep(void) {
 static void kill_all(uv_timer_t *timer) {
   if (job.phase < KILLING) {
     enter(KILLING, flush_output, LINGER_MS);
+    survey_cancel(&job.owner);
     stop_ranks(SIGKILL);
     sweep();
   }
@@ -99,10 +110,27 @@ static void finish_if_empty(void) {
   }
 }
 
-static void stop_with(int number) {
-  if (job.phase < STOPPING) {
+static void say_surveyed(const char *purpose) {
+  struct parcel *parcel = parcel_begin(FRAME_SURVEYED);
+  frame_add_text(&parcel->frame, purpose);
+  link_send(&job.owner, parcel);
+}
+
+static void on_last_survey(struct link *owner) {
+  if (job.phase == SURVEYING) {
+    say_surveyed("end");
     enter(STOPPING, kill_all, job.grace_ms);
-    stop_ranks(number);
+    stop_ranks(job.stop_signal);
+  }
+}
+
+static void stop_with(int number) {
+  if (job.phase < SURVEYING) {
+    enter(SURVEYING, NULL, 0);
+    job.stop_signal = number;
+    if (job.running > 0) {
+      survey_start(&job.owner, true, on_last_survey);
+    }
     finish_if_empty();
   }
 }
@@ -116,9 +144,10 @@ static void note_interruption(void) {
   job.interrupted = true;
 }
 
-static void interrupt(int number) {
+static void interrupt(int number, const char *reason) {
   struct parcel *parcel = parcel_begin(FRAME_STOPPING);
   frame_add_number(&parcel->frame, number);
+  frame_add_text(&parcel->frame, reason);
   link_send(&job.owner, parcel);
   note_interruption();
   stop_with(number);
@@ -139,18 +168,13 @@ static void on_output_error(const struct destination *destination) {
 }
 
 static void report_exit(const struct rank *rank, int status) {
-  struct place place = node.shared->ranks[rank->local_rank].place;
-  place.location[sizeof place.location - 1] = '\0';
   struct parcel *parcel = parcel_begin(FRAME_EXITED);
   frame_add_number(&parcel->frame, rank->rank);
   frame_add_number(&parcel->frame, rank->pid);
   frame_add_number(&parcel->frame, process_exit_code(status));
   frame_add_number(&parcel->frame, WIFSIGNALED(status) ? WTERMSIG(status) : 0);
   frame_add_number(&parcel->frame, rank->stopped_by_us);
-  frame_add_number(&parcel->frame, place.inside);
-  frame_add_text(&parcel->frame,
-                 place.calls ? call_describe(&place.call, place.receiving).text : "");
-  frame_add_text(&parcel->frame, place.location);
+  survey_add_last_place(&parcel->frame, rank->local_rank);
   link_send(&job.owner, parcel);
 }
 
@@ -158,6 +182,7 @@ static void report_exit(const struct rank *rank, int status) {
 static void on_rank_exit(struct rank *rank, int status) {
   link_finish(&rank->link);
   report_exit(rank, status);
+  timeline_finish_rank(rank->local_rank);
   rank->pid = 0;
   job.running--;
   atomic_store(&node.shared->ranks[rank->local_rank].state, status ? RANK_FAILED : RANK_EXITED);
@@ -169,9 +194,13 @@ static void on_rank_exit(struct rank *rank, int status) {
 
 static void reap(uv_signal_t *handle, int number) {
   int status;
-  for (pid_t pid; (pid = waitpid(-1, &status, WNOHANG)) > 0;) {
+  for (pid_t pid; (pid = waitpid(-1, &status, WNOHANG | WUNTRACED | WCONTINUED)) > 0;) {
     for (int i = 0; i < job.announced; i++) {
-      if (job.ranks[i].pid == pid) {
+      if (job.ranks[i].pid != pid) {
+        continue;
+      }
+      atomic_store(&node.shared->ranks[i].stopped_since, WIFSTOPPED(status) ? clock_now() : 0);
+      if (WIFEXITED(status) || WIFSIGNALED(status)) {
         on_rank_exit(&job.ranks[i], status);
       }
     }
@@ -184,18 +213,35 @@ static void reap(uv_signal_t *handle, int number) {
 }
 
 static void on_rank_frame(struct link *link, struct frame *frame) {
-  if (frame->type == FRAME_RESULT || frame->type == FRAME_ERROR) {
-    struct field value = frame_field(frame);
+  if (frame->type == FRAME_RESULT || frame->type == FRAME_ERROR || frame->type == FRAME_SPAWN) {
     struct parcel *parcel = parcel_begin(frame->type);
     frame_add_number(&parcel->frame, ((const struct rank *)link->context)->rank);
-    frame_add(&parcel->frame, value.data, value.length);
+    frame_add_rest(&parcel->frame, frame);
     link_send(&job.owner, parcel);
   } else if (frame->type >= FRAME_STORE_SET && frame->type <= FRAME_STORE_ADD) {
     store_serve(link, frame);
   }
 }
 
-static void search_for_deadlock(uv_timer_t *timer) { deadlock_search(); }
+static void allow_lookups(void) {
+  for (int i = 0; i < job.size; i++) {
+    atomic_store(&node.shared->ranks[i].place.lookups_left, LOOKUPS_PER_TICK);
+  }
+}
+
+static void on_late_survey(struct link *owner) {
+  if (job.phase == RUNNING) {
+    say_surveyed("late");
+  }
+}
+
+static void tick(uv_timer_t *timer) {
+  deadlock_search();
+  allow_lookups();
+  if (job.phase == RUNNING && job.notice_after && lateness_is_due(job.ranks, job.notice_after)) {
+    survey_start(&job.owner, false, on_late_survey);
+  }
+}
 
 static void begin_job(struct frame *frame) {
   job.size = (int)frame_number(frame);
@@ -204,16 +250,21 @@ static void begin_job(struct frame *frame) {
   job.keep_going = frame_number(frame);
   bool tag_stdout = frame_number(frame);
   output_start(job.size > 1, tag_stdout, frame_number(frame));
+  job.notice_after = (uint64_t)frame_number(frame) * CLOCK_MILLISECOND;
+  job.is_lone = frame_number(frame);
+  const char *trace = frame_field(frame).data;
   job.ranks = memory_zeroed((size_t)job.size, sizeof *job.ranks);
+  survey_prepare(job.ranks, &job.program);
   struct problem problem;
   job.control = node_create(job.size, usable_cores, &problem);
-  if (job.control < 0) {
+  if (job.control < 0 || (*trace && !timeline_start(trace, &problem))) {
     abort_job(1, problem.text);
     return;
   }
   node.shared->supervised = true;
   node.shared->grace = job.grace_ms * CLOCK_MILLISECOND;
-  uv_timer_start(&job.deadlock_timer, search_for_deadlock, DEADLOCK_SEARCH_MS, DEADLOCK_SEARCH_MS);
+  allow_lookups();
+  uv_timer_start(&job.tick_timer, tick, TICK_MS, TICK_MS);
 }
 
 static void add_rank(struct frame *frame) {
@@ -234,9 +285,8 @@ static void add_rank(struct frame *frame) {
 
 static void pass_run(struct frame *frame) {
   long long target = frame_number(frame);
-  struct field request = frame_field(frame);
   struct parcel *parcel = parcel_begin(FRAME_RUN);
-  frame_add(&parcel->frame, request.data, request.length);
+  frame_add_rest(&parcel->frame, frame);
   for (int i = 0; i < job.announced; i++) {
     if (target < 0 || target == job.ranks[i].rank) {
       link_share(&job.ranks[i].link, parcel);
@@ -248,7 +298,7 @@ static void pass_run(struct frame *frame) {
 static void pass_signal(struct frame *frame) {
   int number = (int)frame_number(frame);
   if (frame_number(frame)) {
-    interrupt(number);
+    interrupt(number, frame_field(frame).data);
     return;
   }
   // Not to the group: a rank's helpers would die of a warning that is meant for the rank.
@@ -262,7 +312,8 @@ static void pass_signal(struct frame *frame) {
 static void suspend(bool suspended) {
   if (node.shared) {
     atomic_store(&node.shared->paused_until, suspended ? CLOCK_NEVER : clock_now());
-    signal_ranks(suspended ? SIGSTOP : SIGCONT);
+    // A lone script must get the chance to suspend its own job.
+    signal_ranks(!suspended ? SIGCONT : job.is_lone ? SIGTSTP : SIGSTOP);
   }
 }
 
@@ -275,6 +326,11 @@ static void on_owner_frame(struct link *owner, struct frame *frame) {
   switch (frame->type) {
   case FRAME_JOB:
     begin_job(frame);
+    break;
+  case FRAME_ABOUT:
+    if (node.shared) {
+      visitor_listen(frame_field(frame).data, frame);
+    }
     break;
   case FRAME_PROGRAM:
     rank_read_program(&job.program, frame);
@@ -304,7 +360,7 @@ static void on_signal(uv_signal_t *handle, int number) {
   if (getppid() != job.owner_pid) {
     abandon(NULL);
   } else if (number != SIGUSR1 && number != SIGUSR2) { // the owner passes those on, once
-    interrupt(number);
+    interrupt(number, "");
   }
 }
 
@@ -322,7 +378,7 @@ _Noreturn void supervisor_run(int owner_descriptor) {
   prctl(PR_SET_CHILD_SUBREAPER, 1);
   process_raise_descriptor_limit();
   uv_timer_init(uv_default_loop(), &job.phase_timer);
-  uv_timer_init(uv_default_loop(), &job.deadlock_timer);
+  uv_timer_init(uv_default_loop(), &job.tick_timer);
   watch_signals();
   writer_start((struct writer_events){on_output_error, on_output_progress});
   job.owner = (struct link){.on_frame = on_owner_frame, .on_close = abandon};

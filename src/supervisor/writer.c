@@ -6,6 +6,8 @@
 #include <string.h>
 #include <uv.h>
 
+#define BACKLOG_LIMIT (4 * MIB)
+
 // A run of bytes for one destination. Only the pool's thread touches those of the batch in flight.
 struct run {
   struct destination *destination;
@@ -81,3 +83,5 @@ void writer_add(struct destination *destination, const char *data, size_t bytes)
 }
 
 size_t writer_backlog(void) { return filling.data.length + in_flight.data.length; }
+
+bool writer_is_behind(void) { return writer_backlog() >= BACKLOG_LIMIT; }

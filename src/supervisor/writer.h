@@ -19,3 +19,5 @@ void writer_start(struct writer_events events);
 void writer_add(struct destination *destination, const char *data, size_t bytes);
 // The bytes that are still to be written.
 size_t writer_backlog(void);
+// Whether that is so much that the ranks should wait for the reader.
+bool writer_is_behind(void);

@@ -305,7 +305,10 @@ describe("distrun", function()
     )
     local text = helper.run({ "info" }).stdout
     for name, backend in pairs(info.backends) do
-      assert.matches(name .. " +" .. (backend.available and "version" or "not available: %a"), text)
+      assert.matches(
+        name .. " [^\n]*" .. (backend.available and "version" or "not available: %a"),
+        text
+      )
     end
     assert.equal(
       info.cores,

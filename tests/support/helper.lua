@@ -74,10 +74,10 @@ function Process:wait_for(condition, what, seconds)
   end
 end
 
--- Waits until standard output has `count` matches of `pattern`.
-function Process:expect(pattern, count)
+-- Waits until standard output, or the named stream, has `count` matches of `pattern`.
+function Process:expect(pattern, count, stream)
   self:wait_for(function()
-    return helper.count(self.stdout, pattern) >= (count or 1)
+    return helper.count(self[stream or "stdout"], pattern) >= (count or 1)
   end, pattern)
   return self
 end
@@ -150,6 +150,20 @@ end
 
 function helper.run_code(...)
   return helper.start_code(...):finish()
+end
+
+-- Runs `text` as the file job.lua, with these options. The run also gets what it wrote to report.json.
+function helper.run_script(text, options, env)
+  local run
+  helper.in_folder(function(folder)
+    helper.write(folder .. "/job.lua", 'local dist = require "distrun" ' .. text)
+    local arguments = { unpack(options) }
+    arguments[#arguments + 1] = "job.lua"
+    run = helper.run(arguments, { cwd = folder, env = env })
+    local report = helper.read(folder .. "/report.json")
+    run.report = report and dist.json.decode(report)
+  end)
+  return run
 end
 
 -- Runs a shell command in which $0 is distrun.

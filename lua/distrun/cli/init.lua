@@ -20,7 +20,7 @@ local function dispatch(arguments)
     io.stderr:write(parser.help())
     return WRONG_USAGE
   end
-  return require("distrun.cli." .. (line.command == "info" and "info" or "run"))(line)
+  return require("distrun.cli." .. (line.command ~= "exec" and line.command or "run"))(line)
 end
 
 ---@param arguments string[]

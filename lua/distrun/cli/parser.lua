@@ -9,18 +9,21 @@ local parser = {}
 ---@field flags table the switches and values that are not a job's options
 ---@field rest string[] the script or program, and its own arguments
 
-local COMMANDS = { exec = true, info = true }
+local COMMANDS = { exec = true, info = true, ps = true, status = true }
 
 local USAGE = [=[
 Usage: distrun [options] job.lua [args...]
        distrun [options] -e CODE [args...]
        distrun [options] exec PROGRAM [args...]
        distrun [options] train.py [args...]
-       distrun info [--json]]=]
+       distrun info [--json]
+       distrun ps [--json]
+       distrun status [JOB] [--json]]=]
 
 local DESCRIPTION = [[
 Runs a Lua script as a job: once, or with -n on several ranks. exec runs any program as
-ranks, with torchrun's environment. info shows this machine's devices and backends.]]
+ranks, with torchrun's environment. info shows this machine's devices and backends.
+ps lists your running jobs on this node, and status shows where their ranks are now.]]
 
 local EPILOG = "Durations (T) are seconds, or like 250ms, 30s, 5m and 2h."
 
@@ -48,7 +51,7 @@ local function build(command)
     :argname("CODE")
     :overwrite(false)
   built:flag("--dry-run", "Print where each rank would run, and start nothing.")
-  if command == "info" then
+  if command and command ~= "exec" then
     built:flag("--json", "Print JSON.")
   end
   built:flag("--version", "Print the version.")
@@ -75,7 +78,7 @@ end
 ---@return string[] ours
 ---@return string[] rest
 local function split(arguments)
-  local command, ours, at = nil, {}, 1
+  local command, ours, rest, at = nil, {}, {}, 1
   while arguments[at] do
     local word = arguments[at]
     if word == "--" then
@@ -90,12 +93,17 @@ local function split(arguments)
       local long = arguments[at + 1] and flags_with_values()[word]
       at = at + (long and 1 or 0)
       ours[#ours + 1] = long and long .. "=" .. arguments[at] or word
+    elseif command and command ~= "exec" then -- its options may follow its arguments
+      rest[#rest + 1] = word
     else
       break
     end
     at = at + 1
   end
-  return command, ours, { unpack(arguments, at) }
+  for i = at, #arguments do
+    rest[#rest + 1] = arguments[i]
+  end
+  return command, ours, rest
 end
 
 ---@param arguments string[]
@@ -114,7 +122,7 @@ function parser.parse(arguments)
     if not parsed then
       return nil, (flags:gsub("\n", "; "):gsub("; D", "; d"))
     end
-    flags.env = flags.env[1] and flags.env or nil
+    flags.env, flags.inject = flags.env[1] and flags.env, flags.inject[1] and flags.inject
   end
   local given, refusal = require("distrun.launch.options").parse(flags, function(option)
     return option.short or flag_of(option)

@@ -1,6 +1,5 @@
 -- Running a script or a program: in this process, or as a job of ranks.
 local native = require "distrun.native"
-local runtime = require "distrun.runtime"
 local script = require "distrun.launch.script"
 
 ---@param line distrun.CommandLine
@@ -59,15 +58,13 @@ end
 
 ---@param source distrun.Script
 ---@param options distrun.JobOptions
----@return integer status
+---@return integer? status
+---@return string? refusal
 local function run_here(source, options)
-  runtime.options = options
-  for name, value in next, options.env or {} do
-    native.set_variable(name, value --[[@as string]])
+  local refusal = script.prepare_lone(options)
+  if refusal then
+    return nil, refusal
   end
-  local signal = require "distrun.signal"
-  signal.set_default("exit", "INT", "TERM", "HUP")
-  signal.set_default("ignore", "USR1", "USR2")
   script.prepare()
   local ok, failure = script.protect(function()
     script.run(source)
@@ -93,8 +90,11 @@ local function run_job(line, program, source)
     print_plan(plan)
     return 0
   end
-  local outcome = require("distrun.launch.job").run(plan, source and { script = source })
-  if not outcome.ok then
+  local outcome, problem =
+    require("distrun.launch.attempts").run(plan, source and { script = source })
+  if not outcome then
+    return nil, problem
+  elseif not outcome.ok then
     io.stderr:write(require("distrun.launch.report").format(outcome))
   end
   return outcome.exit_code
@@ -113,20 +113,6 @@ local function refuse_other_launchers(options)
   return nil
 end
 
----A lone script that names nothing looks for devices only once it needs one.
----@param options distrun.JobOptions
----@return string? refusal
-local function prefer_named_device(options)
-  if not options.device and not options.backend then
-    return nil
-  end
-  local kind, refusal = require("distrun.backend").choose_device(options)
-  if kind then
-    require("distrun.device").prefer(kind)
-  end
-  return refusal
-end
-
 ---@param line distrun.CommandLine
 ---@return integer? status
 ---@return string? refusal
@@ -136,7 +122,10 @@ return function(line)
   if refusal then
     return nil, refusal
   elseif command then
-    return run_job(line, { arguments = command, is_command = true })
+    return run_job(
+      line,
+      { arguments = command, title = table.concat(command, " "), is_command = true }
+    )
   end
   local source, problem = script_of(line)
   if not source then
@@ -146,12 +135,23 @@ return function(line)
   if not chunk then
     io.stderr:write("distrun: ", syntax_error, "\n")
     return 1
-  elseif options.nproc or options.nproc_per_node or line.flags.dry_run then
-    return run_job(line, { arguments = { "distrun", source.arguments[0] } }, source)
   end
-  refusal = refuse_other_launchers(options) or prefer_named_device(options)
+  local title = table.concat(source.arguments, " ", 0)
+  local program = { arguments = { "distrun", source.arguments[0] }, title = title }
+  if options.nproc or options.nproc_per_node or line.flags.dry_run then
+    return run_job(line, program, source)
+  end
+  refusal = refuse_other_launchers(options)
+  if refusal then
+    return nil, refusal
+  elseif not next(options) or not require("distrun.launch.options").need_supervisor(options) then
+    return run_here(source, options)
+  elseif options.device or options.backend then
+    refusal = select(2, require("distrun.backend").choose_device(options))
+  end
   if refusal then
     return nil, refusal
   end
-  return run_here(source, options)
+  program.is_lone = true
+  return run_job(line, program, source)
 end

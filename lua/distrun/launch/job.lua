@@ -1,5 +1,4 @@
 -- The handle of a running job: its owner's side of the link to the supervisor.
-local Outcome = require "distrun.launch.outcome"
 local codec = require "distrun.util.codec"
 local environment = require "distrun.util.environment"
 local native = require "distrun.native"
@@ -8,7 +7,13 @@ local signal = require "distrun.signal"
 
 local job = {}
 
-local DEFAULT_GRACE = 10
+local DEFAULT_GRACE, DEFAULT_NOTICE = 10, 30
+-- A lone script gets this much longer, so that it can give its own job the grace period.
+local LONE_GRACE = 1
+
+---The logs that this process has begun, to which a later spawn adds.
+---@type table<string, true>
+local begun_logs = {}
 
 ---What a Lua rank is asked to run: a script, or a packed closure.
 ---@class distrun.Request
@@ -17,13 +22,14 @@ local DEFAULT_GRACE = 10
 ---@field stays? boolean the rank then waits for another request, in place of ending
 
 ---@class distrun.Event
----@field kind "result"|"error"|"exited"|"stopping"|"problem"
+---@field kind "result"|"error"|"exited"|"stopping"|"problem"|"where"|"surveyed"|"spawn"|"deadline"
 ---@field fields string[] as src/base/frame.h lists them
 
 ---@class distrun.Job
 ---@field plan distrun.Plan
 ---@field link? distrun.Link nil once the job has ended
 ---@field pid integer the supervisor's
+---@field stopped_by? integer the signal of ours that has ended it
 ---@field problem? string why the job never started
 local Job = {}
 Job.__index = Job
@@ -41,17 +47,47 @@ local function make_folders_for(path)
   return nil
 end
 
+---@param plan distrun.Plan
+---@return string? problem
+local function prepare_logs(plan)
+  local first = plan.ranks[1].log
+  if first and first == runtime.log then -- a lone script makes way for its ranks
+    runtime.log = first:gsub("[^/]*$", "script.log", 1)
+    os.rename(first, runtime.log)
+  end
+  return first and make_folders_for(first)
+end
+
+---@param seconds number
+---@return integer
+local function milliseconds(seconds)
+  return math.ceil(math.min(seconds, 1e9) * 1000)
+end
+
 ---@param link distrun.Link
 ---@param plan distrun.Plan
 local function send_plan(link, plan)
   local options, tags = plan.options, #plan.ranks > 1 and plan.options.tag ~= false
+  local is_lone = plan.program.is_lone == true
   link:send("job", {
     #plan.ranks,
     plan.cores,
-    math.ceil(math.min(options.grace or DEFAULT_GRACE, 1e9) * 1000),
+    milliseconds((options.grace or DEFAULT_GRACE) + (is_lone and LONE_GRACE or 0)),
     options.keep_going == true,
     tags and (options.tag or native.is_terminal(1)),
     tags,
+    milliseconds(options.notice or DEFAULT_NOTICE),
+    is_lone,
+    options.trace or "",
+  })
+  link:send("about", {
+    require("distrun.launch.visit").socket_name(plan.id),
+    plan.id,
+    (native.process_ids()),
+    #plan.ranks,
+    plan.attempt,
+    plan.started,
+    plan.program.title,
   })
   local program = { not plan.program.is_command, #plan.program.arguments } ---@type any[]
   for i, argument in ipairs(plan.program.arguments) do
@@ -59,7 +95,10 @@ local function send_plan(link, plan)
   end
   link:send("program", environment.changes(plan.variables, program))
   for _, rank in ipairs(plan.ranks) do
-    local fields = { rank.rank, rank.shown, rank.log or "", table.concat(rank.cpus or {}, ",") }
+    local log = rank.log or ""
+    local fields =
+      { rank.rank, rank.shown, log, begun_logs[log] or false, table.concat(rank.cpus or {}, ",") }
+    begun_logs[log] = true
     link:send("rank", environment.changes(rank.variables, fields))
   end
 end
@@ -70,7 +109,7 @@ end
 function job.start(plan)
   io.stdout:flush()
   local self = setmetatable({ plan = plan }, Job)
-  self.problem = plan.ranks[1].log and make_folders_for(plan.ranks[1].log)
+  self.problem = prepare_logs(plan)
   if not self.problem then
     local link, pid = native.start_supervisor()
     if link then
@@ -95,9 +134,14 @@ end
 ---@param request distrun.Request
 ---@param rank? integer
 function Job:run(request, rank)
+  local plan = self.plan
+  local options = plan.options
   local context = {
-    options = { timeout = self.plan.options.timeout },
-    device = self.plan.device,
+    options = { timeout = options.timeout, inject = options.inject, trace = options.trace },
+    lone = plan.program.is_lone
+      and { options = options, deadline = plan.deadline, log = plan.ranks[1].log },
+    attempt = plan.attempt,
+    device = plan.device,
     script_folder = runtime.script_folder,
     path = package.path,
     cpath = package.cpath,
@@ -114,15 +158,19 @@ end
 
 ---Ends the job: with a signal and then, after the grace period, SIGKILL; or with SIGKILL at once.
 ---@param number? integer
-function Job:stop(number)
-  self:send(number and "signal" or "kill", { number or 0, true })
+---@param reason? "time_limit"|"late" unless it is that we got the signal
+function Job:stop(number, reason)
+  self:send(number and "signal" or "kill", { number or 0, true, reason or "" })
 end
 
+---@param deadline? number
 ---@return distrun.Event? event nil once the job and all its processes are gone
-function Job:next_event()
+function Job:next_event(deadline)
   while self.link do
-    local kind, fields = self.link:receive()
-    if kind == "done" or fields == "closed" then
+    local kind, fields = self.link:receive(deadline)
+    if fields == "timeout" then
+      return { kind = "deadline", fields = {} }
+    elseif kind == "done" or fields == "closed" then
       self.link:close()
       self.link = nil
       local status = native.wait_for_child(self.pid)
@@ -136,12 +184,6 @@ function Job:next_event()
   return problem and { kind = "problem", fields = { "1", problem } }
 end
 
----@return fun(job: distrun.Job): distrun.Event?
----@return distrun.Job
-function Job:events()
-  return self.next_event, self
-end
-
 ---What this process's signals do to the job.
 ---@return table<string, fun(number: integer)>
 function Job:signal_handlers()
@@ -149,7 +191,7 @@ function Job:signal_handlers()
   local function stop(number)
     local is_interrupt = number == native.signals.INT
     self:stop(not (interrupted and is_interrupt) and number or nil)
-    interrupted = interrupted or is_interrupt
+    interrupted, self.stopped_by = interrupted or is_interrupt, self.stopped_by or number
   end
   local function pass_on(number)
     self:interrupt(number)
@@ -169,34 +211,6 @@ function Job:signal_handlers()
     USR2 = pass_on,
     TSTP = suspend,
   }
-end
-
----Runs a job to its end, passing this process's signals on to it.
----@param plan distrun.Plan
----@param request? distrun.Request for Lua ranks
----@return distrun.Outcome
-function job.run(plan, request)
-  local outcome = Outcome.new(plan)
-  local self = job.start(plan)
-  local restore = signal.intercept(self:signal_handlers())
-  local ok, problem = pcall(function()
-    if request then
-      self:run(request)
-    end
-    for event in self:events() do
-      outcome:record(event)
-    end
-  end)
-  if not ok then
-    self:stop()
-    repeat
-    until not self:next_event()
-  end
-  restore()
-  if not ok then
-    error(problem, 0)
-  end
-  return outcome:conclude()
 end
 
 return job

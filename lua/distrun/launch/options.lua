@@ -17,6 +17,12 @@ local options = {}
 ---@field share_devices? boolean
 ---@field timeout? number
 ---@field grace? number
+---@field time_limit? number
+---@field notice? number
+---@field max_restarts? integer
+---@field report? string
+---@field trace? string
+---@field inject? distrun.Fault[]
 ---@field keep_going? boolean
 ---@field bind? string
 ---@field env? table<string, string|false>
@@ -39,31 +45,18 @@ local options = {}
 ---@field repeatable? boolean
 ---@field opposite? string the help of its --no- form
 ---@field in_process? boolean a process can honour it for itself, without a supervisor
-
----@param value any
----@param least integer
----@param most integer
----@return integer?
-local function whole(value, least, most)
-  local number = type(value) == "string" and tonumber(value:match "^%s*%d+%s*$") or value
-  return type(number) == "number"
-      and number % 1 == 0
-      and number >= least
-      and number <= most
-      and number
-    or nil
-end
+---@field supervises? boolean a lone script gets a supervisor for it
 
 ---@type distrun.OptionParser
 local function rank_count(value)
   local limit = native.node_rank_limit
-  return value == "auto" and value or whole(value, 1, limit),
+  return value == "auto" and value or check.to_whole(value, 1, limit),
     ("auto, or a number of ranks from 1 to %d, the limit on one node"):format(limit)
 end
 
 ---@type distrun.OptionParser
 local function port(value)
-  return whole(value, 1, 65535), "a port from 1 to 65535"
+  return check.to_whole(value, 1, 65535), "a port from 1 to 65535"
 end
 
 ---@type distrun.OptionParser
@@ -83,6 +76,16 @@ end
 local function rank_set(value)
   local ok, listed = pcall(table.concat, type(value) == "table" and value or { value }, ",")
   return ok and ranks.parse(listed) or nil, "ranks like 0,2-5"
+end
+
+---@type distrun.OptionParser
+local function count(value)
+  return check.to_whole(value, 0, 1e9), "a whole number from 0"
+end
+
+---@type distrun.OptionParser
+local function faults(value)
+  return require("distrun.fault").parse(value)
 end
 
 ---@param ... string
@@ -109,6 +112,12 @@ options.SCHEMA = {
     help = "Allow more ranks than accelerators." },
   { name = "timeout", value = "T", parse = duration.parse, in_process = true,
     help = "The longest wait in one collective (600s); 0 is none." },
+  { name = "time_limit", value = "T", parse = duration.parse, supervises = true,
+    help = "For the whole job. It then says where every rank is, and exits with 124." },
+  { name = "notice", value = "T", parse = duration.parse, in_process = true,
+    help = "Say who is awaited once a wait has lasted this long (30s); 0 is never." },
+  { name = "max_restarts", value = "N", parse = count, supervises = true,
+    help = "Start all ranks afresh after a failure, up to N times." },
   { name = "grace", value = "T", parse = duration.parse, in_process = true,
     help = "From SIGTERM to SIGKILL (10s)." },
   { name = "keep_going", parse = switch, in_process = true,
@@ -122,8 +131,14 @@ options.SCHEMA = {
     opposite = "Tag no lines, not even on standard error." },
   { name = "show", value = "RANKS", parse = rank_set,
     help = "Show the output of these ranks only, like 0,2-5." },
-  { name = "log_dir", value = "DIR", parse = text,
-    help = "Also write DIR/main/attempt-0/rank-N.log." },
+  { name = "log_dir", value = "DIR", parse = text, supervises = true,
+    help = "Also write DIR/main/attempt-K/rank-N.log." },
+  { name = "report", value = "FILE", parse = text, supervises = true,
+    help = "Write the outcome as JSON." },
+  { name = "trace", value = "FILE", parse = text, supervises = true,
+    help = "Write every collective of every rank as a timeline for Perfetto." },
+  { name = "inject", value = "SPEC", parse = faults, repeatable = true, supervises = true,
+    help = "A fault on purpose, like rank=1,call=3,action=kill. Repeatable." },
   { name = "master_addr", value = "HOST", parse = text,
     help = "The ranks' MASTER_ADDR (127.0.0.1)." },
   { name = "master_port", value = "PORT", parse = port,
@@ -191,6 +206,18 @@ function options.merge(defaults, given)
     merged.device, merged.backend = given.device, given.backend
   end
   return merged
+end
+
+---Whether a lone script needs a supervisor for any of these.
+---@param given distrun.JobOptions
+---@return boolean
+function options.need_supervisor(given)
+  for _, option in ipairs(options.SCHEMA) do
+    if option.supervises and given[option.name] ~= nil and given[option.name] ~= 0 then
+      return true
+    end
+  end
+  return false
 end
 
 ---The first of the given options that a process cannot honour for itself.

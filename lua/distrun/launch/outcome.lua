@@ -1,6 +1,8 @@
 -- From a job's events to how it ended: each rank's fate, and the first cause of a failure.
+local check = require "distrun.util.check"
 local codec = require "distrun.util.codec"
 local native = require "distrun.native"
+local place = require "distrun.launch.place"
 local signal = require "distrun.signal"
 
 ---@class distrun.RankOutcome
@@ -9,30 +11,37 @@ local signal = require "distrun.signal"
 ---@field pid? integer absent if it never started, or its end was not seen
 ---@field exit_code? integer
 ---@field signal? integer
----@field last_call? string
----@field location? string
----@field inside? boolean it was in that call when it ended
+---@field last? distrun.Place where it ended
+---@field seen? distrun.Sighting where it was when the job was told to end
 ---@field stopped? boolean we ended it
 ---@field failure? distrun.Failure
+---@field raised? boolean the failure is an error of its script
 
 ---@class distrun.Outcome
+---@field plan distrun.Plan
 ---@field ok boolean
 ---@field exit_code integer
 ---@field cause distrun.Failure nil if ok
 ---@field stopped_by? integer the signal that ended the job from outside
+---@field has_own_problem? boolean such as output that cannot be written, which no restart cures
+---@field is_spawning? boolean its lone script is running a job
+---@field spawned? {record: string, report: string?} the latest such job, as JSON
+---@field sightings distrun.Sighting[] of the survey that is arriving
 ---@field ranks distrun.RankOutcome[]
 ---@field results any[]
 ---@field failures {failure: distrun.Failure, exit_code: integer}[] in order
 local Outcome = {}
 Outcome.__index = Outcome
 
+local TIME_LIMIT_STATUS = 124
 -- Failures that only follow from what happened to their culprits.
 local DERIVED = { guard = true, peer_failed = true, peer_exited = true, interrupted = true }
 
 ---@param plan distrun.Plan
 ---@return distrun.Outcome
 function Outcome.new(plan)
-  local self = setmetatable({ ranks = {}, results = {}, failures = {} }, Outcome)
+  local self =
+    setmetatable({ plan = plan, ranks = {}, results = {}, failures = {}, sightings = {} }, Outcome)
   for i, rank in ipairs(plan.ranks) do
     self.ranks[i] = { rank = rank.rank, host = rank.host }
     self.results[i] = false
@@ -44,14 +53,25 @@ end
 ---@return distrun.Failure
 local function failure_of_exit(rank)
   local message = ("rank %d exited with status %d"):format(rank.rank, rank.exit_code)
+  local traceback = rank.last.traceback
   if rank.signal then
     message = ("rank %d was killed by SIG%s"):format(rank.rank, signal.name(rank.signal))
   end
-  if rank.signal == native.signals.KILL then
+  if rank.signal == native.signals.KILL then -- only an injected one leaves time for last words
     message = message
-      .. ", which distrun did not send; check whether it ran out of memory (see dmesg)"
+      .. (
+        traceback and ", as injected"
+        or ", which distrun did not send; check whether it ran out of memory (see dmesg)"
+      )
   end
-  return { kind = rank.signal and "signal" or "exit", ranks = { rank.rank }, message = message }
+  local kind = rank.signal and "signal" or "exit"
+  return { kind = kind, ranks = { rank.rank }, message = message, traceback = traceback }
+end
+
+---@param failure distrun.Failure
+---@param exit_code integer
+function Outcome:add_failure(failure, exit_code)
+  table.insert(self.failures, { failure = failure, exit_code = exit_code })
 end
 
 ---@param rank distrun.RankOutcome
@@ -59,12 +79,34 @@ end
 function Outcome:record_exit(rank, fields)
   rank.pid, rank.exit_code = tonumber(fields[2]), tonumber(fields[3])
   rank.signal = fields[4] ~= "0" and tonumber(fields[4]) or nil
-  rank.stopped, rank.inside = fields[5] == "1", fields[6] == "1"
-  rank.last_call, rank.location = fields[7]:match ".+", fields[8]:match ".+"
+  rank.stopped, rank.last = fields[5] == "1", place.read(fields, 6)
   if rank.exit_code ~= 0 and not rank.failure and not rank.stopped then
     rank.failure = failure_of_exit(rank)
-    table.insert(self.failures, { failure = rank.failure, exit_code = rank.exit_code })
+    self:add_failure(rank.failure, rank.exit_code)
   end
+end
+
+---@param number integer the signal
+---@param reason string
+function Outcome:record_stop(number, reason)
+  if reason == "time_limit" then
+    local limit = require("distrun.util.duration").format(self.plan.time_limit)
+    self:add_failure(
+      { kind = reason, ranks = {}, message = "it reached its time limit of " .. limit },
+      TIME_LIMIT_STATUS
+    )
+  elseif reason == "" then
+    local message = "distrun received SIG" .. signal.name(number)
+    self.stopped_by = self.stopped_by or number
+    self:add_failure({ kind = "signal", ranks = {}, message = message }, 128 + number)
+  end
+end
+
+---@return distrun.Sighting[]
+function Outcome:take_sightings()
+  local sightings = self.sightings
+  self.sightings = {}
+  return sightings
 end
 
 ---@param event distrun.Event
@@ -74,29 +116,68 @@ function Outcome:record(event)
   if event.kind == "result" then
     self.results[number + 1] = codec.decode(fields[2]) or false
   elseif event.kind == "error" then
-    local failure = codec.decode(fields[2])
-    self.ranks[number + 1].failure = failure
-    table.insert(self.failures, { failure = failure, exit_code = failure.exit_code or 1 })
+    local rank, failure = self.ranks[number + 1], codec.decode(fields[2])
+    rank.failure, rank.raised = failure, true
+    self:add_failure(failure, failure.exit_code or 1)
   elseif event.kind == "exited" then
     self:record_exit(self.ranks[number + 1], fields)
+  elseif event.kind == "where" then
+    table.insert(self.sightings, place.read_sighting(fields))
+  elseif event.kind == "surveyed" then
+    for _, seen in ipairs(self:take_sightings()) do
+      local rank = self.ranks[seen.rank + 1]
+      rank.seen = seen.pid and not rank.raised and seen or nil
+    end
+  elseif event.kind == "spawn" then
+    self.is_spawning = not fields[2]
+    self.spawned = fields[2] and { record = fields[2], report = fields[3] }
   elseif event.kind == "stopping" then
-    local message = "distrun received SIG" .. signal.name(number)
-    self.stopped_by = self.stopped_by or number
-    table.insert(
-      self.failures,
-      { failure = { kind = "signal", ranks = {}, message = message }, exit_code = 128 + number }
-    )
-  else
-    table.insert(
-      self.failures,
-      { failure = { kind = "error", ranks = {}, message = fields[2] }, exit_code = number }
-    )
+    self:record_stop(number, fields[2])
+  elseif event.kind == "problem" then
+    self.has_own_problem = true
+    self:add_failure({ kind = "error", ranks = {}, message = fields[2] }, number)
   end
+end
+
+---Whether ranks are left, and others have ended on a timeout in waiting for each of them.
+---@return boolean
+function Outcome:has_only_late_ranks()
+  local is_late, any = {}, false
+  for _, each in ipairs(self.failures) do
+    for _, rank in
+      ipairs(each.failure.kind == "timeout" and (each.failure.origins or each.failure.ranks) or {})
+    do
+      is_late[rank] = true
+    end
+  end
+  for _, rank in ipairs(self.ranks) do
+    if not rank.pid and not is_late[rank.rank] then
+      return false
+    end
+    any = any or not rank.pid
+  end
+  return any
+end
+
+---The ranks behind a timeout, less those that turn out to have timed out in waiting for others.
+---@param timeout distrun.Failure
+---@return integer[]
+function Outcome:find_origins(timeout)
+  local origins = {}
+  for _, rank in ipairs(timeout.origins) do
+    local own = self.ranks[rank + 1] and self.ranks[rank + 1].failure
+    local waited = own and own.origins and not check.find(own.origins, rank)
+    origins[#origins + 1] = not waited and rank or nil
+  end
+  return origins
 end
 
 ---@param failure distrun.Failure
 ---@return boolean
 function Outcome:is_derived(failure)
+  if failure.origins then
+    return #self:find_origins(failure) == 0
+  end
   for _, culprit in ipairs(DERIVED[failure.kind] and failure.ranks or {}) do
     local own = self.ranks[culprit + 1] and self.ranks[culprit + 1].failure
     if own and own.kind ~= failure.kind then
@@ -117,6 +198,9 @@ function Outcome:conclude()
   end
   self.ok, self.exit_code = not first, first and first.exit_code or 0
   self.cause = first and first.failure
+  if first and self.cause.origins and not self:is_derived(self.cause) then
+    self.cause.ranks = self:find_origins(self.cause)
+  end
   return self
 end
 

@@ -2,12 +2,15 @@
 local backend = require "distrun.backend"
 local device = require "distrun.device"
 local native = require "distrun.native"
+local runtime = require "distrun.runtime"
 
 local plan = {}
 
 ---@class distrun.Program
 ---@field arguments string[] a command; or for Lua ranks, what process lists show
+---@field title string what `distrun ps` shows
 ---@field is_command? boolean
+---@field is_lone? boolean a script that runs as it would without a supervisor, and may spawn
 
 ---@class distrun.RankPlan
 ---@field rank integer
@@ -15,7 +18,7 @@ local plan = {}
 ---@field node_rank integer
 ---@field host string
 ---@field device string like "cuda:1" or "cpu"
----@field variables table<string, string|number> what this rank alone gets
+---@field variables table<string, string|number|nil> what this rank alone gets
 ---@field cpus? integer[]
 ---@field shown boolean
 ---@field log? string
@@ -26,6 +29,9 @@ local plan = {}
 ---@field role string
 ---@field attempt integer
 ---@field id string
+---@field started number when its first attempt did
+---@field deadline? number
+---@field time_limit number the seconds that led to it
 ---@field device string the type
 ---@field backend string
 ---@field shares_devices boolean
@@ -61,6 +67,12 @@ local function count_ranks(options, accelerators, cores)
       return nil, ("cannot show rank %d: the last rank is %d"):format(rank, count - 1)
     end
   end
+  for _, fault in ipairs(options.inject or {}) do
+    if fault.rank >= count then
+      return nil,
+        ("cannot inject a fault in rank %d: the last rank is %d"):format(fault.rank, count - 1)
+    end
+  end
   return count
 end
 
@@ -80,7 +92,7 @@ local function shared_variables(made, port)
     MASTER_PORT = port,
     TORCHELASTIC_RUN_ID = id,
     TORCHELASTIC_RESTART_COUNT = made.attempt,
-    TORCHELASTIC_MAX_RESTARTS = 0,
+    TORCHELASTIC_MAX_RESTARTS = made.options.max_restarts or 0,
     TORCHELASTIC_USE_AGENT_STORE = "False",
     TORCH_NCCL_ASYNC_ERROR_HANDLING = os.getenv "TORCH_NCCL_ASYNC_ERROR_HANDLING" or 1,
     OMP_NUM_THREADS = os.getenv "OMP_NUM_THREADS" or size > 1 and 1,
@@ -116,18 +128,78 @@ local function bind_ranks(options, count, accelerators)
   return cpus
 end
 
+---All that does not depend on the ranks.
 ---@param options distrun.JobOptions
 ---@param program distrun.Program
+---@param previous? distrun.Plan
+---@return distrun.Plan
+local function begin(options, program, previous)
+  local started = previous and previous.started or native.now()
+  local limit = (options.time_limit or 0) > 0 and options.time_limit or math.huge
+  local deadline = started + limit
+  if runtime.deadline and runtime.deadline < deadline then -- that of the script that spawns
+    deadline, limit = runtime.deadline, assert(runtime.time_limit)
+  end
+  -- A spawn shares the restarts that the command line gives its script.
+  local first_attempt = options.max_restarts == runtime.options.max_restarts and runtime.attempt
+    or 0
+  return {
+    program = program,
+    options = options,
+    id = previous and previous.id or native.random_id(),
+    role = "main",
+    attempt = previous and previous.attempt + 1 or first_attempt,
+    started = started,
+    deadline = deadline < math.huge and deadline or nil,
+    time_limit = limit,
+    device = "cpu",
+    backend = "shm",
+    shares_devices = false,
+    cores = native.usable_cores(),
+    ranks = {},
+    variables = {},
+  }
+end
+
+---@param made distrun.Plan
+---@return distrun.RankPlan
+local function add_rank(made)
+  local rank, folder = #made.ranks, made.options.log_dir
+  made.ranks[rank + 1] = {
+    rank = rank,
+    local_rank = rank,
+    node_rank = 0,
+    host = native.hostname(),
+    device = made.device,
+    variables = {},
+    shown = true,
+    log = folder and ("%s/%s/attempt-%d/rank-%d.log"):format(folder, made.role, made.attempt, rank),
+  }
+  return made.ranks[rank + 1]
+end
+
+---@param options distrun.JobOptions
+---@param program distrun.Program
+---@param previous? distrun.Plan the attempt before this one
 ---@return distrun.Plan? plan
 ---@return string? refusal
-function plan.make(options, program)
+function plan.make(options, program, previous)
+  local made = begin(options, program, previous)
+  if program.is_lone then -- it sees to its own device and variables
+    add_rank(made)
+    return made
+  elseif program.is_command and (options.inject or options.trace) then
+    return nil,
+      ("--%s needs a Lua script, whose collectives we see"):format(
+        options.inject and "inject" or "trace"
+      )
+  end
   local kind, refusal = backend.choose_device(options)
   if not kind then
     return nil, refusal
   end
   local accelerators = kind == "cpu" and {} or device.discover(kind, options.env)
-  local cores = native.usable_cores()
-  local count, miscount = count_ranks(options, accelerators, cores)
+  local count, miscount = count_ranks(options, accelerators, made.cores)
   if not count then
     return nil, miscount
   end
@@ -135,38 +207,19 @@ function plan.make(options, program)
   if not port then
     return nil, ("cannot use port %d: %s"):format(options.master_port or 0, reason)
   end
+  made.device, made.backend = kind, backend.name(kind)
+  made.shares_devices = kind ~= "cpu" and count > 1 and options.share_devices == true
   local cpus = bind_ranks(options, count, accelerators)
-  local made = {
-    program = program,
-    options = options,
-    id = native.random_id(),
-    role = "main",
-    attempt = 0,
-    device = kind,
-    backend = backend.name(kind),
-    shares_devices = kind ~= "cpu" and count > 1 and options.share_devices == true,
-    cores = cores,
-    ranks = {},
-  }
-  local logs = options.log_dir
-    and ("%s/%s/attempt-%d"):format(options.log_dir, made.role, made.attempt)
   for rank = 0, count - 1 do
-    made.ranks[rank + 1] = {
-      rank = rank,
-      local_rank = rank,
-      node_rank = 0,
-      host = native.hostname(),
-      device = kind == "cpu" and kind or kind .. ":" .. rank % #accelerators,
-      variables = {
-        RANK = rank,
-        ROLE_RANK = rank,
-        LOCAL_RANK = rank,
-        GROUP_RANK = 0,
-        NCCL_HOSTID = made.shares_devices and made.id .. "-" .. rank or nil,
-      },
-      cpus = cpus[rank + 1],
-      shown = not options.show or options.show[rank] == true,
-      log = logs and ("%s/rank-%d.log"):format(logs, rank),
+    local added = add_rank(made)
+    added.device = kind == "cpu" and kind or kind .. ":" .. rank % #accelerators
+    added.cpus, added.shown = cpus[rank + 1], not options.show or options.show[rank] == true
+    added.variables = {
+      RANK = rank,
+      ROLE_RANK = rank,
+      LOCAL_RANK = rank,
+      GROUP_RANK = 0,
+      NCCL_HOSTID = made.shares_devices and made.id .. "-" .. rank or nil,
     }
   end
   made.variables = shared_variables(made, port)

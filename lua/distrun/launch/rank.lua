@@ -22,14 +22,42 @@ local function perform(request)
   return codec.encode("spawn", result, "the result")
 end
 
+---A lone script has a supervisor only for the sake of some options, and behaves as without one.
+---@param lone {options: distrun.JobOptions, deadline: number?, log: string?}
+local function become_lone(lone)
+  runtime.launcher, runtime.deadline, runtime.log = nil, lone.deadline, lone.log
+  -- These two concern the whole script, and not each of its spawns.
+  runtime.time_limit, lone.options.time_limit, lone.options.report =
+    lone.options.time_limit, nil, nil
+  script.prepare_lone(lone.options)
+end
+
 ---@param context table what the owner's process knows and a rank should share
 local function adopt(context)
   runtime.options, runtime.script_folder = context.options, context.script_folder
-  require("distrun.device").prefer(context.device)
+  runtime.attempt = context.attempt
+  if context.options.inject or context.options.trace then
+    local fault = require "distrun.fault"
+    fault.arm(fault.select(context.options.inject, runtime.rank, runtime.attempt))
+  end
+  if context.lone then
+    become_lone(context.lone)
+  else
+    require("distrun.device").prefer(context.device)
+  end
   package.path, package.cpath = context.path, context.cpath
   if context.unbuffered then -- so that prompts and progress bars reach the terminal
     io.stdout:setvbuf "no"
   end
+end
+
+local exit = os.exit
+
+---Takes the place of os.exit, so that a report can say where a rank left.
+---@param ... any
+local function exit_with_last_words(...)
+  native.note_end()
+  exit(...)
 end
 
 ---@param link distrun.Link to the supervisor
@@ -40,6 +68,8 @@ function rank.serve(link)
     native.placement()
   require("distrun.signal").set_default("ignore", "USR1", "USR2")
   script.prepare()
+  native.start_witness()
+  rawset(os, "exit", exit_with_last_words)
   while true do
     local kind, fields = link:receive()
     if fields == "closed" then
@@ -52,7 +82,7 @@ function rank.serve(link)
       link:send(ok and "result" or "error", { ok and result or codec.encode("error", result) })
       if not message.request.stays then
         -- Closing the state would cancel pending work, and peers would hear of that, not of us.
-        return ok and 0 or os.exit(result.exit_code or 1)
+        return ok and 0 or exit(result.exit_code or 1)
       end
     end
   end

@@ -1,5 +1,6 @@
 -- Wording the one report of a failed job: the first cause, and then every rank, equal ones folded.
 local check = require "distrun.util.check"
+local place = require "distrun.launch.place"
 local ranks = require "distrun.util.ranks"
 local signal = require "distrun.signal"
 
@@ -15,64 +16,54 @@ function report.headline(cause, raisers)
   return cause.summary or cause.message
 end
 
----@param text? string
----@return string
-local function indent(text)
-  return text and text ~= "" and text:gsub("[^\n]+", "  %0"):gsub("\n?$", "\n", 1) or ""
-end
-
 ---The report of a lone process.
 ---@param failure distrun.Failure
 ---@return string
 function report.format_lone(failure)
-  return failure.report or ("distrun: %s\n%s"):format(failure.message, indent(failure.traceback))
+  return failure.report
+    or ("distrun: %s\n%s"):format(failure.message, place.indent(failure.traceback, "  "))
 end
 
----@param rank distrun.RankOutcome
+---@param failure distrun.Failure what the rank raised
+---@param last distrun.Place
 ---@param cause distrun.Failure
 ---@return string
-local function describe(rank, cause)
-  local failure = rank.failure
-  local at = rank.location and "  " .. rank.location or ""
-  if failure and failure.kind == "error" then
+local function describe_failure(failure, last, cause)
+  if failure.kind == "error" or not failure.location then
     -- Such errors differ in a number, like the free memory that each rank saw.
     local is_alike = failure.message:gsub("[%d.]+ ?%a*", "")
       == cause.message:gsub("[%d.]+ ?%a*", "")
     return is_alike and "raised a like error"
       or "raised an error: " .. failure.message:match "[^\n]*"
-  elseif failure and failure.kind == "guard" then
+  elseif failure.kind == "guard" then
     return "waited for the guard  " .. failure.location
-  elseif failure and failure.location then
-    return rank.inside and rank.last_call .. at or failure.message .. "  " .. failure.location
+  end
+  return (last.inside and last.call or failure.message) .. "  " .. failure.location
+end
+
+---@param rank distrun.RankOutcome
+---@param cause distrun.Failure
+---@return distrun.Row
+local function describe(rank, cause)
+  local last, seen = rank.last or { inside = false }, rank.seen
+  if
+    seen
+    and (rank.stopped or not rank.pid)
+    and (seen.call or seen.traceback or seen.state == "stopped")
+  then
+    return place.row(seen)
+  elseif rank.raised then
+    return { text = describe_failure(rank.failure, last, cause) }
   elseif not rank.pid then
-    return "did not start"
+    return { text = seen and "could not be killed" or "did not start" }
   elseif rank.exit_code == 0 then
-    return "finished"
-  elseif rank.stopped and rank.inside then
-    return rank.last_call .. at
+    local is_culprit = check.find(cause.ranks, rank.rank)
+    return { text = is_culprit and place.describe("finished", last) or "finished" }
   end
   local fate = rank.stopped and "stopped by distrun"
     or rank.signal and "killed by SIG" .. signal.name(rank.signal)
     or "exited with status " .. rank.exit_code
-  return rank.last_call and fate .. (rank.inside and " in " or " after ") .. rank.last_call .. at
-    or fate
-end
-
----@param outcome distrun.Outcome
----@param texts table<integer, string>
----@return string
-local function format_rows(outcome, texts)
-  local rows, width, lines = ranks.fold(texts), 0, {}
-  for _, row in ipairs(rows) do
-    width = math.max(width, math.min(#ranks.label(row.ranks), 24))
-  end
-  for i, row in ipairs(rows) do
-    local only = #row.ranks == 1 and outcome.ranks[row.ranks[1] + 1]
-    local is_culprit = only and only.pid and check.find(outcome.cause.ranks, only.rank)
-    local process = is_culprit and only and ("   on %s, pid %d"):format(only.host, only.pid) or ""
-    lines[i] = ("  %-" .. width .. "s  %s%s\n"):format(ranks.label(row.ranks), row.text, process)
-  end
-  return table.concat(lines)
+  return { text = place.describe(fate, last) }
 end
 
 ---@param outcome distrun.Outcome one that is not ok
@@ -81,22 +72,59 @@ function report.format(outcome)
   local cause = outcome.cause
   if cause.kind == "error" and #cause.ranks == 0 then -- the job's own problem, and no rank's
     return "distrun: " .. cause.message .. "\n"
+  elseif outcome.spawned and outcome.spawned.report and #cause.ranks == 0 then
+    return outcome.spawned.report
+  elseif
+    outcome.plan.program.is_lone
+    and outcome.ranks[1].raised
+    and outcome.ranks[1].failure == cause
+  then
+    return report.format_lone(cause)
   end
-  local texts, raisers = {}, {}
+  local rows, raisers = {}, {}
   for _, rank in ipairs(outcome.ranks) do
     if cause.kind == "error" and rank.failure and rank.failure.message == cause.message then
       raisers[#raisers + 1] = rank.rank
     else
-      texts[rank.rank] = describe(rank, cause)
+      rows[rank.rank] = describe(rank, cause)
+      rows[rank.rank].process = check.find(cause.ranks, rank.rank)
+        and place.process(rank.host, rank.pid)
     end
   end
   -- A collective's rows already say where each rank was.
-  local shows_traceback = cause.kind == "error" or cause.kind == "guard"
-  return ("distrun: job %s: %s\n%s%s"):format(
-    cause.kind == "signal" and #cause.ranks == 0 and "stopped" or "failed",
+  local shows_traceback = not cause.location or cause.kind == "guard"
+  local restarts = outcome.plan.attempt
+  return ("distrun: job %s%s: %s\n%s%s"):format(
+    #cause.ranks == 0 and not cause.location and "stopped" or "failed",
+    restarts > 0 and (" after %d restart%s"):format(restarts, restarts == 1 and "" or "s") or "",
     report.headline(cause, raisers),
-    indent(cause.report or shows_traceback and cause.traceback or nil),
-    format_rows(outcome, texts)
+    place.indent(cause.report or shows_traceback and cause.traceback or nil, "  "),
+    place.format_rows(rows)
+  )
+end
+
+---The notice about a wait that has grown long; empty if it has just ended.
+---@param sightings distrun.Sighting[]
+---@param host string
+---@return string
+function report.format_notice(sightings, host)
+  local summary = place.summarise_wait(sightings)
+  return summary
+      and ("distrun: still waiting: %s\n%s"):format(
+        summary,
+        place.format_sightings(sightings, host)
+      )
+    or ""
+end
+
+---@param outcome distrun.Outcome of an attempt that has failed
+---@return string
+function report.format_restart(outcome)
+  local plan = outcome.plan
+  return ("distrun: restart %d of %d, since %s\n"):format(
+    plan.attempt + 1,
+    plan.options.max_restarts,
+    report.headline(outcome.cause):match "[^\n]*"
   )
 end
 

@@ -89,6 +89,28 @@ function script.prepare()
   runtime.seed = runtime.rank
 end
 
+---Gives a lone process the command line's options. It looks for devices only once it needs one,
+---unless they name one.
+---@param options distrun.JobOptions
+---@return string? refusal
+function script.prepare_lone(options)
+  runtime.options = options
+  for name, value in next, options.env or {} do
+    native.set_variable(name, value --[[@as string]])
+  end
+  local signal = require "distrun.signal"
+  signal.set_default("exit", "INT", "TERM", "HUP")
+  signal.set_default("ignore", "USR1", "USR2")
+  if not options.device and not options.backend then
+    return nil
+  end
+  local kind, refusal = require("distrun.backend").choose_device(options)
+  if kind then
+    require("distrun.device").prefer(kind)
+  end
+  return refusal
+end
+
 ---Turns any error into plain data.
 ---@param value any
 ---@return distrun.Failure

@@ -119,6 +119,17 @@ function check.type(call, what, value, expected)
   end
 end
 
+---A number, or text of digits, if it is whole and within the bounds.
+---@param value any
+---@param least integer
+---@param most integer
+---@return integer?
+function check.to_whole(value, least, most)
+  local number = type(value) == "string" and tonumber(value:match "^%s*%d+%s*$") or value
+  local fits = type(number) == "number" and number % 1 == 0 and number >= least and number <= most
+  return fits and number or nil
+end
+
 ---@param call string
 ---@param what string
 ---@param value any

@@ -1,0 +1,24 @@
+-- distrun ps: this user's running jobs on the node.
+local jobs = require "distrun.cli.jobs"
+
+---@param line distrun.CommandLine
+---@return integer? status
+---@return string? refusal
+return function(line)
+  if line.rest[1] then
+    return nil, ("ps takes no arguments, but got '%s'"):format(line.rest[1])
+  end
+  local running, problem = require("distrun.launch.visit").list()
+  if not running then
+    return jobs.fail(problem)
+  elseif line.flags.json then
+    local described = {}
+    for i, job in ipairs(running) do
+      described[i] = jobs.describe(job)
+    end
+    print(require("distrun.json").encode(described, { indent = 2 }))
+  else
+    io.stdout:write(jobs.format_table(running))
+  end
+  return 0
+end

@@ -1,0 +1,40 @@
+// An abstract name has no permissions, so each side checks who the other is.
+#include "base/local_socket.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#include "base/common.h"
+
+bool local_socket_is_same_user(int descriptor) {
+  struct ucred peer;
+  socklen_t length = sizeof peer;
+  bool is_same =
+      getsockopt(descriptor, SOL_SOCKET, SO_PEERCRED, &peer, &length) == 0 && peer.uid == geteuid();
+  errno = is_same ? errno : EACCES;
+  return is_same;
+}
+
+static int open_socket(const char *name, bool listens) {
+  struct sockaddr_un address = {.sun_family = AF_UNIX};
+  size_t length = text_format(address.sun_path + 1, sizeof address.sun_path - 1, "%s", name);
+  socklen_t bytes = (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + length);
+  const struct sockaddr *any = (const struct sockaddr *)&address;
+  int descriptor = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+  if (descriptor < 0 ||
+      (listens ? bind(descriptor, any, bytes) == 0 && listen(descriptor, SOMAXCONN) == 0
+               : connect(descriptor, any, bytes) == 0 && local_socket_is_same_user(descriptor) &&
+                     fcntl(descriptor, F_SETFL, 0) == 0)) {
+    return descriptor;
+  }
+  int error = errno;
+  close(descriptor);
+  errno = error;
+  return -1;
+}
+
+int local_socket_listen(const char *name) { return open_socket(name, true); }
+int local_socket_connect(const char *name) { return open_socket(name, false); }

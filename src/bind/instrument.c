@@ -1,0 +1,87 @@
+// Injected faults and trace events. distrun.fault decides which faults are due.
+#include "bind/instrument.h"
+
+#include "base/clock.h"
+#include "core/trace.h"
+
+bool instrument_is_on;
+static bool has_faults;
+
+static void describe(struct trace_event *event, const struct work *work) {
+  const struct request *request = &work->requests[0];
+  *event = (struct trace_event){.began = work->began,
+                                .number = work->ordinal,
+                                .call = request->call,
+                                .receiving = request->receiving,
+                                .async = work->async};
+  memcpy(event->group, work->group_name, sizeof event->group);
+  memcpy(event->location, work->location, sizeof event->location);
+}
+
+RARE void instrument_before(lua_State *L, struct work *work) {
+  struct place *place = &node.self->place;
+  work->ordinal = place->calls;
+  work_note_origin(L, work);
+  memcpy(place->location, work->location, sizeof place->location);
+  work->corrupts = false;
+  if (has_faults) {
+    bind_push_function(L, "distrun.fault", "strike");
+    lua_pushnumber(L, (double)work->ordinal);
+    lua_call(L, 1, 1);
+    work->corrupts = lua_toboolean(L, -1);
+    lua_pop(L, 1);
+  }
+  work->began = clock_now();
+  if (trace_is_on() && !work->async) {
+    describe(&trace_ring(node.local_rank)->current, work);
+  }
+}
+
+// The bit is in the first element's highest byte, so that no tolerance hides it.
+static void corrupt(const struct request *request) {
+  const struct tensor *result = request->output;
+  if (!result && request->call.name == CALL_BROADCAST) {
+    result = request->input;
+  }
+  // The bytes of objects and guards are our own encoding, and no result.
+  if (request->call.name > CALL_SEND || !result || !result->storage || result->count == 0) {
+    return;
+  }
+  const struct device *device = result->storage->device;
+  char *highest = result->data + dtype_size(result->layout.dtype) - 1;
+  struct problem problem;
+  char byte;
+  if (device->download(&byte, highest, 1, &problem)) {
+    byte ^= 1;
+    device->upload(highest, &byte, 1, &problem);
+  }
+}
+
+RARE void instrument_after(struct work *work, const struct failure *failure) {
+  const struct request *last = &work->requests[work->request_count - 1];
+  if (work->corrupts && !failure) {
+    corrupt(last);
+  }
+  if (trace_is_on()) {
+    struct trace_event event;
+    describe(&event, work);
+    event.ended = work->async ? size_max(work->requests[0].ended, last->ended) : clock_now();
+    text_format(event.failure, sizeof event.failure, "%s",
+                failure ? failure_kind_name(failure->kind) : "");
+    trace_add(&event);
+    if (!work->async) {
+      trace_ring(node.local_rank)->current.ended = event.ended;
+    }
+  }
+}
+
+// instrument(has_faults), for a rank that has a supervisor.
+static int instrument(lua_State *L) {
+  has_faults = lua_toboolean(L, 1);
+  instrument_is_on = has_faults || trace_is_on();
+  return 0;
+}
+
+void bind_open_instrument(lua_State *L) {
+  luaL_register(L, NULL, (luaL_Reg[]){{"instrument", instrument}, {0}});
+}

@@ -1,0 +1,112 @@
+// Emptying the ranks' rings into the trace file. A rank is a process there, and a blocking call is
+// a slice. Async work may overlap without nesting, so it is a pair of async events.
+#include "supervisor/timeline.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <jansson.h>
+#include <string.h>
+#include <uv.h>
+
+#include "base/clock.h"
+#include "core/trace.h"
+#include "supervisor/writer.h"
+
+#define DRAIN_MS 5
+
+static struct destination file;
+static uv_timer_t timer;
+
+static void write_json(json_t *event) {
+  char text[4096];
+  size_t length = json_dumpb(event, text, sizeof text - 2, JSON_COMPACT | JSON_REAL_PRECISION(16));
+  if (length > 0 && length <= sizeof text - 2) {
+    text[length++] = ',';
+    text[length++] = '\n';
+    writer_add(&file, text, length);
+  }
+  json_decref(event);
+}
+
+static json_t *text_of(char *text, size_t capacity) {
+  size_t length = strnlen(text, capacity);
+  text_repair_utf8(text, length);
+  return length ? json_stringn(text, length) : NULL;
+}
+#define TEXT_OF(array) text_of(array, sizeof(array))
+
+static json_t *mark(const char *phase, const char *call, int rank, uint64_t time) {
+  return json_pack("{ss% ss ss si si sf}", "name", call, strcspn(call, "("), "cat", "collective",
+                   "ph", phase, "pid", rank, "tid", rank, "ts", (double)time / 1e3);
+}
+
+static void write_event(struct trace_event event, int rank) {
+  struct call_text call = call_describe(&event.call, event.receiving);
+  json_t *first = mark(event.async ? "b" : "X", call.text, rank, event.began);
+  json_object_set_new(first, "args",
+                      json_pack("{si sI ss so* so* so*}", "rank", rank, "number",
+                                (json_int_t)event.number, "call", call.text, "group",
+                                TEXT_OF(event.group), "location", TEXT_OF(event.location),
+                                "failure", TEXT_OF(event.failure)));
+  if (!event.async) {
+    json_object_set_new(first, "dur", json_real((double)(event.ended - event.began) / 1e3));
+    write_json(first);
+    return;
+  }
+  char id[48];
+  text_format(id, sizeof id, "%d.%llu", rank, (unsigned long long)event.number);
+  json_t *marks[] = {first, mark("e", call.text, rank, event.ended)};
+  for (size_t i = 0; i < LENGTH(marks); i++) {
+    json_object_set_new(marks[i], "id", json_string(id));
+    write_json(marks[i]);
+  }
+}
+
+static void drain(int local_rank) {
+  struct trace_ring *ring = trace_ring(local_rank);
+  uint64_t read = atomic_load(&ring->read);
+  uint64_t end = read + size_min(atomic_load(&ring->written) - read, TRACE_RING_EVENTS);
+  for (; read < end; read++) {
+    write_event(ring->events[read % TRACE_RING_EVENTS], node.shared->ranks[local_rank].rank);
+  }
+  atomic_store(&ring->read, end);
+}
+
+// Ranks take turns at being first, since a full backlog ends the round.
+static void drain_all(uv_timer_t *handle) {
+  static int next;
+  for (int i = 0; i < node.shared->size && !writer_is_behind(); i++) {
+    drain(next);
+    next = (next + 1) % node.shared->size;
+  }
+}
+
+bool timeline_start(const char *path, struct problem *problem) {
+  file.name = memory_copy_text(path);
+  file.descriptor = open(path, O_WRONLY | O_APPEND | O_CLOEXEC);
+  if (file.descriptor < 0) {
+    return problem_set(problem, "cannot write %s: %s", path, strerror(errno));
+  }
+  if (!trace_turn_on()) {
+    return problem_set(problem, "--trace needs more memory than ulimit -v and -f leave");
+  }
+  uv_timer_init(uv_default_loop(), &timer);
+  uv_timer_start(&timer, drain_all, DRAIN_MS, DRAIN_MS);
+  return true;
+}
+
+void timeline_finish_rank(int local_rank) {
+  if (!trace_is_on()) {
+    return;
+  }
+  drain(local_rank);
+  int rank = node.shared->ranks[local_rank].rank;
+  struct trace_event last = trace_ring(local_rank)->current;
+  if (last.began && !last.ended) {
+    last.ended = clock_now();
+    text_format(last.failure, sizeof last.failure, "unfinished");
+    write_event(last, rank);
+  }
+  write_json(json_pack("{ss ss si s{so}}", "name", "process_name", "ph", "M", "pid", rank, "args",
+                       "name", json_sprintf("rank %d", rank)));
+}

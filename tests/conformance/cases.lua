@@ -1,0 +1,20 @@
+-- What a case may be, and starting one.
+local calls = require "conformance.calls"
+local dist = require "distrun"
+
+local cases = { started = 0 }
+
+cases.REDUCTIONS = { "all_reduce", "reduce", "reduce_scatter" }
+cases.COPIES = { "broadcast", "all_gather", "gather", "scatter", "all_to_all", "sendrecv", "send" }
+cases.PLACEMENTS = { "in place", "out", "new" }
+
+-- Gives the function that finishes and checks it.
+function cases.start(name, case)
+  cases.started = cases.started + 1
+  case.name, case.group = name, case.group or dist.world()
+  case.root = case.root or cases.started % dist.world_size()
+  case.coarse = dist.backend() ~= "shm" and name:find "reduce" ~= nil -- only shm promises an order
+  return calls[name](case)
+end
+
+return cases

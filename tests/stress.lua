@@ -1,0 +1,131 @@
+-- The stress test: distrun -n WORKERS tests/stress.lua COUNT SEED. scripts/stress runs it.
+-- Each job must end in time, with the right cause and culprits, with no wrong data, and leave nothing.
+local assert = require "luassert"
+local dist = require "distrun"
+local doubles = require "support.doubles"
+local helper = require "support.helper"
+local uv = require "luv"
+
+local count, first_seed = tonumber(arg[1]), tonumber(arg[2])
+local TIMEOUT = 2
+
+-- The kind of cause and the status that each fault must give.
+local FAULTS = {
+  { "kill", "signal", 137 },
+  { "kill", "signal", 137 },
+  { "kill", "signal", 137 },
+  { "crash", "signal", 139 },
+  { "error", "error", 1 },
+  { "exit", "exit", 7 },
+  { "leave", "peer_exited", 1 },
+  { "leave", "peer_exited", 1 },
+  { "stop", "timeout", 1 },
+  { "stop", "timeout", 1 },
+  { "spin", "timeout", 1 },
+  { "deadlock", "deadlock", 1 },
+  { "deadlock", "deadlock", 1 },
+}
+for _, what in ipairs { "call", "count", "dtype", "op", "root", "splits" } do
+  FAULTS[#FAULTS + 1] = { what, "mismatch", 1 }
+end
+local HEALTHY = { { "none" }, { "none" }, { "delay" }, { "pause" } }
+
+local function draw(seed, faults)
+  math.randomseed(seed * 2 + (faults == HEALTHY and 1 or 0))
+  local fault, kind, status = unpack(faults[math.random(#faults)])
+  local ranks, steps = math.random(2, 16), math.random(5, 60)
+  local scenario = {
+    seed = seed,
+    fault = fault,
+    kind = kind,
+    status = status or 0,
+    ranks = ranks,
+    steps = steps,
+    step = math.random(steps),
+    victim = math.random(ranks) - 1,
+    seconds = math.random() ^ 3 * 0.005,
+    pause = 0.01 + math.random() ^ 2 * 0.5, -- often long enough for a false proof of deadlock
+    timeout = kind == "timeout" and TIMEOUT or 0,
+    on_doubles = ranks <= 6 and math.random(3) == 1,
+    is_loaded = not kind and math.random(8) == 1,
+    is_watched = math.random(3) == 1,
+  }
+  scenario.culprits = kind == "mismatch" and ranks == 2 and { 0, 1 } or { scenario.victim }
+  if kind == "deadlock" then
+    scenario.culprits = {}
+    for rank = 0, ranks - 1 do
+      if rank == scenario.victim or math.random(2) == 1 then
+        table.insert(scenario.culprits, rank)
+      end
+    end
+  end
+  return scenario
+end
+
+local function list(folder)
+  local names = {}
+  for name in uv.fs_scandir_next, (assert(uv.fs_scandir(folder))) do
+    names[#names + 1] = name
+  end
+  table.sort(names)
+  return names
+end
+
+local function run(scenario, folder)
+  local env = scenario.on_doubles and doubles.env(scenario.ranks) or { CUDA_VISIBLE_DEVICES = "" }
+  env.TMPDIR, env.HOME = folder, folder
+  local arguments = {
+    "--notice=" .. (scenario.is_watched and "1ms" or "0"), -- so that ranks are asked where they are
+    "--report=report.json",
+    "--nproc=" .. scenario.ranks,
+    helper.root .. "/tests/stress_job.lua",
+    dist.json.encode(scenario),
+  }
+  local load = scenario.is_loaded and helper.start_code(4, "repeat until false", "--device=cpu")
+  local ok, job = pcall(helper.run, arguments, { env = env, cwd = folder })
+  if load then
+    load:signal("sigkill"):finish(2)
+  end
+  return ok and job or error(job, 0)
+end
+
+local function check(scenario)
+  helper.in_folder(function(folder)
+    local shared_before = list "/dev/shm"
+    local job = run(scenario, folder)
+    assert.equal(scenario.status, job.code, job.stderr)
+    -- A rank that got wrong data, or whose faulty call succeeded, raises an error of its own.
+    assert.is_nil(job.stderr:gsub("[^\n]*the fault\n", ""):find "raised a", job.stderr)
+    assert.equal(
+      scenario.kind and 1 or 0,
+      helper.count(job.stderr, "distrun: job failed"),
+      job.stderr
+    )
+    if scenario.kind then
+      local cause = dist.json.decode(helper.read(folder .. "/report.json")).cause
+      assert.same({ scenario.kind, scenario.culprits }, { cause.kind, cause.ranks }, job.stderr)
+    end
+    assert.same({ "report.json" }, list(folder))
+    assert.same(shared_before, list "/dev/shm")
+  end)
+end
+
+local ran, wrong = { 0, 0 }, 0
+for seed = first_seed + dist.rank(), first_seed + count - 1, dist.world_size() do
+  for index, faults in ipairs { FAULTS, HEALTHY } do
+    local scenario = draw(seed, faults)
+    local ok, problem = pcall(check, scenario)
+    ran[index], wrong = ran[index] + 1, wrong + (ok and 0 or 1)
+    if not ok then
+      print(("WRONG: %s\n%s"):format(dist.json.encode(scenario), tostring(problem)))
+    end
+    if require("distrun.native").is_terminal(0) and dist.rank() == 0 then
+      io.stderr:write(("\r%d of %d"):format(seed - first_seed + 1, count))
+    end
+  end
+end
+local totals = dist.all_reduce(dist.tensor { ran[1], ran[2], wrong }):tolist()
+if dist.rank() == 0 then
+  print(("%d faulty and %d healthy jobs, of which %d ended wrongly"):format(unpack(totals)))
+  os.exit(totals[3] == 0 and 0 or 1)
+end
