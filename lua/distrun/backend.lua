@@ -18,7 +18,7 @@ local DEVICE_OF = { nccl = "cuda", hccl = "npu" } -- the others move CPU tensors
 ---@param name string
 ---@param variables? distrun.Variables
 ---@return distrun.BackendInfo
-local function probe(name, variables)
+function backend.probe(name, variables)
   if not native.has_backend(name) then
     return { available = false, reason = "this build does not support it" }
   elseif name == "shm" then
@@ -43,7 +43,7 @@ end
 function backend.all(variables)
   local all = {}
   for _, name in ipairs(backend.NAMES) do
-    all[name] = probe(name, variables)
+    all[name] = backend.probe(name, variables)
   end
   return all
 end
@@ -68,7 +68,7 @@ end
 function backend.choose_device(options)
   local name, kind = options.backend or "auto", options.device or "auto"
   if name ~= "auto" then
-    local reason = probe(name, options.env).reason
+    local reason = backend.probe(name, options.env).reason
     if reason then
       return nil, ("backend %s is not available: %s"):format(name, reason)
     elseif kind ~= "auto" and FOR_DEVICE[kind] ~= name then

@@ -12,6 +12,8 @@ local failure = {}
 ---@field summary? string the message without what a report shows for each rank anyway
 ---@field location? string file:line of this rank's call
 ---@field traceback? string
+---@field follows? boolean of a skip: it only follows from that of another rank
+---@field is_assertion? boolean luassert raised it
 ---@field exit_code? integer of the job that `spawn` ran
 ---@field report? string that job's report
 ---@field value? any what a rank of that job raised, if it was plain data

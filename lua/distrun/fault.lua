@@ -18,6 +18,7 @@ local EXAMPLE = "like rank=1,call=3,action=kill"
 local DEFAULT_DELAY = 1
 
 local armed = {} ---@type distrun.Fault[]
+local uncounted = 0
 
 ---@param text string
 ---@return table? fields
@@ -98,10 +99,16 @@ function fault.select(faults, rank, attempt)
   return own
 end
 
+---Their calls are counted from now.
 ---@param faults distrun.Fault[] this rank's
+---@return fun() disarm brings back those that were armed before
 function fault.arm(faults)
-  armed = faults
-  native.instrument(#faults > 0)
+  local before, calls_before = armed, uncounted
+  armed, uncounted = faults, native.instrument(#faults > 0)
+  return function()
+    armed, uncounted = before, calls_before
+    native.instrument(#before > 0)
+  end
 end
 
 ---The host calls this before each collective of a rank that has faults.
@@ -109,6 +116,7 @@ end
 ---@return boolean corrupts whether a bit of its result is to be flipped
 function fault.strike(number)
   local corrupts = false
+  number = number - uncounted
   for _, each in ipairs(armed) do
     local action = (each.call or number) == number and each.action
     if action == "kill" then

@@ -99,23 +99,26 @@ local function in_this_world(body, arguments, given)
   return gather(call_here(body, arguments, given))
 end
 
----A lone script that has a supervisor tells it of the job, which is what its user wants to hear of.
+---Runs a job on a script's behalf, and ends the script if a signal has ended the job. A lone script
+---that has a supervisor tells it of the job, which is what its user wants to hear of.
 ---@param plan distrun.Plan
 ---@param request distrun.Request
+---@param watcher? distrun.Watcher
 ---@return distrun.Outcome
-local function run_job(plan, request)
+function spawn.run(plan, request, watcher)
   local link = runtime.link
   if link then
-    link:send("spawn", {})
+    link:send("note", { "spawn" })
   end
-  local ok, outcome, problem = pcall(require("distrun.launch.attempts").run, plan, request)
+  local ok, outcome, problem = pcall(require("distrun.launch.attempts").run, plan, request, watcher)
   if link then
     local record = ok and outcome and require("distrun.launch.record").describe(outcome)
     local ends_script = record
       and outcome
       and not outcome.ok
       and (outcome.stopped_by or native.now() >= (runtime.deadline or math.huge))
-    link:send("spawn", {
+    link:send("note", {
+      "spawn",
       require("distrun.json").encode(record or {}),
       ends_script and report.format(assert(outcome)) or nil,
     })
@@ -125,7 +128,13 @@ local function run_job(plan, request)
   elseif not outcome then
     check.fail("spawn: %s", problem)
   end
-  return outcome --[[@as distrun.Outcome]]
+  ---@cast outcome distrun.Outcome
+  if outcome.stopped_by and not require("distrun.signal").deliver(outcome.stopped_by) then
+    io.stderr:write(not runtime.link and not outcome.ok and report.format(outcome) or "")
+    -- As it would have without the job; pcall must not swallow Ctrl-C.
+    os.exit(outcome.ok and 128 + outcome.stopped_by or outcome.exit_code)
+  end
+  return outcome
 end
 
 ---@param body function
@@ -138,16 +147,12 @@ local function in_new_processes(body, arguments, chosen)
     chosen,
     { arguments = { "distrun", "(spawn)" }, title = title }
   )
-  if not plan then
-    check.fail("spawn: %s", refusal)
+  local closure, immobile = require("distrun.launch.pack").try_pack(body, arguments)
+  if not plan or not closure then
+    check.fail("spawn: %s", refusal or immobile)
   end
-  local closure = require("distrun.launch.pack").pack("spawn", body, arguments)
-  local outcome = run_job(assert(plan), { closure = closure })
-  if outcome.stopped_by and not require("distrun.signal").deliver(outcome.stopped_by) then
-    io.stderr:write(not runtime.link and not outcome.ok and report.format(outcome) or "")
-    -- As it would have without the job; pcall must not swallow Ctrl-C.
-    os.exit(outcome.ok and 128 + outcome.stopped_by or outcome.exit_code)
-  elseif not outcome.ok then
+  local outcome = spawn.run(assert(plan), { closure = closure })
+  if not outcome.ok then
     outcome.cause.exit_code = outcome.exit_code
     raise(outcome.cause, report.format(outcome))
   end

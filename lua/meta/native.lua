@@ -30,6 +30,7 @@
 ---@field new_group fun(identity: string, name: string, ranks: integer[], backend: string): distrun.Group
 ---@field free_group fun(group: distrun.Group)
 ---@field group_name fun(value: any): name: string, alive: boolean
+---@field has_failed fun(group: distrun.Group): boolean whether it needs a reset
 ---@field cancel_work fun(group: distrun.Group, reason: string)
 ---@field renew_group fun(group: distrun.Group)
 ---@field fail_group fun(group: distrun.Group)
@@ -44,7 +45,7 @@
 ---@field connect_link fun(name: string): link: distrun.Link?, reason: string?
 ---@field start_witness fun() answers the supervisor's questions from now on
 ---@field note_end fun() leaves the supervisor word of where the script is
----@field instrument fun(has_faults: boolean)
+---@field instrument fun(has_faults: boolean): integer the collectives that this rank has begun
 ---@field process_ids fun(): pid: integer, user: integer
 ---@field repair_utf8 fun(text: string): string
 ---@field start_supervisor fun(): link: distrun.Link?, pid_or_reason: integer|string

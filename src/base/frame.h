@@ -12,29 +12,29 @@
 #define FRAME_BODY_LIMIT (272 * MIB)
 
 // Each type, with its fields.
+// clang-format off
 #define FRAME_TYPES(X)                                                                             \
   /* From the owner to the supervisor. */                                                          \
-  X(JOB, job) /* ranks, cores, grace ms, keep going, tag stdout, tag stderr, notice ms, is a lone  \
-                 script, trace file */                                                             \
-  X(ABOUT, about) /* a socket's name, and then what visitors to it get: id, owner's pid, ranks,    \
-                     attempt, start time, title */                                                 \
+  X(JOB, job)         /* ranks, cores, grace ms, keep going, tag stdout, tag stderr, notice ms, */ \
+                      /* is a lone script, trace file */                                           \
+  X(ABOUT, about)     /* a socket's name, and what its visitors get: id, owner's pid, ranks, */    \
+                      /* attempt, start time, title */                                             \
   X(PROGRAM, program) /* is Lua, argument count, arguments..., variables...; for later ranks */    \
-  X(RANK, rank)       /* rank, shown, log file, whether to append to it, CPU list, variables... */ \
+  X(RANK, rank)       /* rank, shown, log file, append to it, CPU list, variables... */            \
   X(RUN, run)         /* rank or -1 for all, request; the rank gets the request alone */           \
-  X(SIGNAL, signal)   /* number, whether it ends the job, the reason unless that is the signal */  \
+  X(SIGNAL, signal)   /* number, whether it ends the job, the reason unless it is the signal */    \
   X(SUSPEND, suspend) /* 1 to suspend, 0 to resume */                                              \
   X(KILL, kill)                                                                                    \
   /* From a rank to the supervisor, which passes it to the owner with the rank in front. */        \
   X(RESULT, result) /* packed value */                                                             \
   X(ERROR, error)   /* packed error */                                                             \
-  X(SPAWN,                                                                                         \
-    spawn) /* from a lone script: nothing as its spawn starts, and its packed outcome after */     \
-  /* From the supervisor to the owner. A place is: in a call, call, its location, and then the */  \
-  /* script's function, location and traceback. */                                                 \
+  X(NOTE, note)     /* a topic, and what the owner should know of it */                            \
+  /* From the supervisor to the owner. A place is: in a call, call, its location, and then */      \
+  /* the script's function, location and traceback. */                                             \
   X(WHERE, where)       /* rank, pid, state, waited ms, awaited ranks, place */                    \
   X(SURVEYED, surveyed) /* after the last "where": "late" for a notice, or "end" */                \
   X(EXITED, exited)     /* rank, pid, code, signal, stopped by us, place */                        \
-  X(STOPPING, stopping) /* the signal that ends the job, and the owner's reason */                 \
+  X(STOPPING, stopping) /* the signal that ends the job, the owner's reason */                     \
   X(PROBLEM, problem)   /* exit status, text */                                                    \
   X(DONE, done)                                                                                    \
   /* From a visitor, who gets each "where" and then "done". */                                     \
@@ -44,6 +44,7 @@
   X(STORE_GET, store_get)     /* ticket, key */                                                    \
   X(STORE_ADD, store_add)     /* ticket, key, amount */                                            \
   X(STORE_REPLY, store_reply) /* ticket, value; no value if it cannot be added to */
+// clang-format on
 
 enum frame_type {
 #define X(NAME, name) FRAME_##NAME,

@@ -28,8 +28,16 @@ bool bind_is_our_chunk(const char *source) {
   return strncmp(source, MODULES_CHUNK_PREFIX, strlen(MODULES_CHUNK_PREFIX)) == 0;
 }
 
+// As the system installs them, or as our archive carries them.
+static bool is_test_library(const char *source) {
+  const char *lua = strstr(source, "/lua/");
+  const char *name = !lua ? "" : lua + (strncmp(lua, "/lua/5.1/", 9) == 0 ? 9 : 5);
+  return strncmp(name, "busted/", 7) == 0 || strncmp(name, "luassert/", 9) == 0;
+}
+
 bool bind_is_users_frame(const lua_Debug *frame) {
-  return frame->currentline > 0 && !bind_is_our_chunk(frame->source);
+  return frame->currentline > 0 && !bind_is_our_chunk(frame->source) &&
+         !is_test_library(frame->source);
 }
 
 void bind_format_location(const lua_Debug *frame, char *location, size_t capacity) {

@@ -118,6 +118,11 @@ static int group_name(lua_State *L) {
   return 2;
 }
 
+static int has_failed(lua_State *L) {
+  lua_pushboolean(L, bind_check_group(L, 1, "test")->group->collectives.gate.failure != NULL);
+  return 1;
+}
+
 static int cancel_work(lua_State *L) {
   struct group *group = bind_check_group(L, 1, "reset")->group;
   engine_cancel_group(group, luaL_checkstring(L, 2));
@@ -186,12 +191,19 @@ static int set_in_guard(lua_State *L) {
 
 void bind_open_group(lua_State *L) {
   static const luaL_Reg functions[] = {
-      {"new_group", new_group},       {"free_group", free_group},
-      {"group_name", group_name},     {"cancel_work", cancel_work},
-      {"renew_group", renew_group},   {"arrived_ranks", arrived_ranks},
-      {"fail_group", fail_group},     {"placement", placement},
-      {"set_timeout", set_timeout},   {"set_restricted", set_restricted},
-      {"set_in_guard", set_in_guard}, {0},
+      {"new_group", new_group},
+      {"free_group", free_group},
+      {"group_name", group_name},
+      {"cancel_work", cancel_work},
+      {"renew_group", renew_group},
+      {"arrived_ranks", arrived_ranks},
+      {"fail_group", fail_group},
+      {"placement", placement},
+      {"set_timeout", set_timeout},
+      {"set_restricted", set_restricted},
+      {"set_in_guard", set_in_guard},
+      {"has_failed", has_failed},
+      {0},
   };
   luaL_register(L, NULL, functions);
   bind_push_section(L, "group_methods");

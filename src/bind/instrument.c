@@ -75,11 +75,12 @@ RARE void instrument_after(struct work *work, const struct failure *failure) {
   }
 }
 
-// instrument(has_faults), for a rank that has a supervisor.
+// instrument(has_faults), for a rank that has a supervisor. Gives how many calls it has begun.
 static int instrument(lua_State *L) {
   has_faults = lua_toboolean(L, 1);
   instrument_is_on = has_faults || trace_is_on();
-  return 0;
+  lua_pushnumber(L, (double)node.self->place.calls);
+  return 1;
 }
 
 void bind_open_instrument(lua_State *L) {

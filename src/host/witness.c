@@ -118,6 +118,7 @@ static void read_between_statements(lua_State *L, struct whereabouts *words) {
   reading = true;
   clear(words);
   read_stack(L, words);
+  *words->function = '\0'; // it is only passing through
   reading = false;
 }
 

@@ -213,7 +213,7 @@ static void reap(uv_signal_t *handle, int number) {
 }
 
 static void on_rank_frame(struct link *link, struct frame *frame) {
-  if (frame->type == FRAME_RESULT || frame->type == FRAME_ERROR || frame->type == FRAME_SPAWN) {
+  if (frame->type == FRAME_RESULT || frame->type == FRAME_ERROR || frame->type == FRAME_NOTE) {
     struct parcel *parcel = parcel_begin(frame->type);
     frame_add_number(&parcel->frame, ((const struct rank *)link->context)->rank);
     frame_add_rest(&parcel->frame, frame);

@@ -6,72 +6,60 @@ local raises = require "support.raises"
 local on_ranks = helper.on_ranks
 
 describe("collectives", function()
-  it("join and cut along dimension 1", function()
-    on_ranks(2, function()
-      local me = dist.rank()
-      local t = dist.full({ 2, 3 }, me)
-      assert.same({ 4, 3 }, dist.all_gather(t).shape)
-      assert.same({ 0, 1 }, dist.all_gather(dist.tensor(me)):tolist())
-      assert.same({ { 1, 1, 1 } }, dist.reduce_scatter(t):tolist())
-      assert.equal(me == 0, dist.gather(t, { root = 1 }) == nil)
-      local part = dist.scatter(me == 1 and t:to "i8" or nil, { root = 1 })
-      assert.same({ { 1, 3 }, "i8" }, { part.shape, part.dtype })
-      local received, counts = dist.all_to_all(t, { send_counts = { 2 * me, 2 - 2 * me } })
-      assert.same({ { 2, 3 }, { 2 * me, 2 - 2 * me } }, { received.shape, counts })
-      assert.same({ 1, 1 }, select(2, dist.all_to_all(t, { async = true }):wait()))
-    end)
+  helper.it_on(2, "join and cut along dimension 1", function()
+    local me = dist.rank()
+    local t = dist.full({ 2, 3 }, me)
+    assert.same({ 4, 3 }, dist.all_gather(t).shape)
+    assert.same({ 0, 1 }, dist.all_gather(dist.tensor(me)):tolist())
+    assert.same({ { 1, 1, 1 } }, dist.reduce_scatter(t):tolist())
+    assert.equal(me == 0, dist.gather(t, { root = 1 }) == nil)
+    local part = dist.scatter(me == 1 and t:to "i8" or nil, { root = 1 })
+    assert.same({ { 1, 3 }, "i8" }, { part.shape, part.dtype })
+    local received, counts = dist.all_to_all(t, { send_counts = { 2 * me, 2 - 2 * me } })
+    assert.same({ { 2, 3 }, { 2 * me, 2 - 2 * me } }, { received.shape, counts })
+    assert.same({ 1, 1 }, select(2, dist.all_to_all(t, { async = true }):wait()))
   end)
 
-  it("reduce a number as f64", function()
-    on_ranks(3, function()
-      assert.equal(0.1 + 0.1 + 0.1, dist.all_reduce(0.1))
-      assert.equal(1, dist.all_reduce(dist.rank(), { op = "avg", async = true }):wait())
-      assert.equal(
-        dist.rank() == 1 and 2 or dist.rank(),
-        dist.reduce(dist.rank(), { op = "max", root = 1 })
-      )
-    end)
+  helper.it_on(3, "reduce a number as f64", function()
+    assert.equal(0.1 + 0.1 + 0.1, dist.all_reduce(0.1))
+    assert.equal(1, dist.all_reduce(dist.rank(), { op = "avg", async = true }):wait())
+    assert.equal(
+      dist.rank() == 1 and 2 or dist.rank(),
+      dist.reduce(dist.rank(), { op = "max", root = 1 })
+    )
   end)
 
-  it("let a NaN lose in min and max, wherever it is", function()
-    on_ranks(3, function()
-      for _, dtype in ipairs { "f32", "f64", "f16", "bf16" } do
-        for holder = 0, 2 do
-          local t = dist.full(301, dist.rank() == holder and 0 / 0 or 5, { dtype = dtype })
-          assert.equal(5 * 301, dist.all_reduce(t:clone(), { op = "min" }):sum())
-          assert.equal(5 * 301, dist.all_reduce(t, { op = "max" }):sum())
-        end
+  helper.it_on(3, "let a NaN lose in min and max, wherever it is", function()
+    for _, dtype in ipairs { "f32", "f64", "f16", "bf16" } do
+      for holder = 0, 2 do
+        local t = dist.full(301, dist.rank() == holder and 0 / 0 or 5, { dtype = dtype })
+        assert.equal(5 * 301, dist.all_reduce(t:clone(), { op = "min" }):sum())
+        assert.equal(5 * 301, dist.all_reduce(t, { op = "max" }):sum())
       end
-    end)
+    end
   end)
 
-  it("give the same bits for a buffer and for its halves", function()
-    on_ranks(5, function()
-      for _, count in ipairs { 6, 600, 6e4 } do
-        local whole = dist.rand(count):mul(1000 ^ dist.rank())
-        local halves = whole:clone()
-        dist.all_reduce(halves:narrow(1, count / 2))
-        dist.all_reduce(halves:narrow(count / 2 + 1, count / 2))
-        assert.is_true(dist.all_reduce(whole):bytes() == halves:bytes())
-      end
-    end)
+  helper.it_on(5, "give the same bits for a buffer and for its halves", function()
+    for _, count in ipairs { 6, 600, 6e4 } do
+      local whole = dist.rand(count):mul(1000 ^ dist.rank())
+      local halves = whole:clone()
+      dist.all_reduce(halves:narrow(1, count / 2))
+      dist.all_reduce(halves:narrow(count / 2 + 1, count / 2))
+      assert.is_true(dist.all_reduce(whole):bytes() == halves:bytes())
+    end
   end)
 
-  it("copy an input that overlaps the output out of place", function()
-    on_ranks(2, function()
-      local t = dist.arange(1e5 + 1)
-      local sum = dist.all_reduce(t:narrow(1, 1e5), { out = t:narrow(2, 1e5) })
-      assert.is_true(sum:equal(dist.arange(1e5):mul(2)))
-    end)
+  helper.it_on(2, "copy an input that overlaps the output out of place", function()
+    local t = dist.arange(1e5 + 1)
+    local sum = dist.all_reduce(t:narrow(1, 1e5), { out = t:narrow(2, 1e5) })
+    assert.is_true(sum:equal(dist.arange(1e5):mul(2)))
   end)
 
-  it("work on more than 2^31 elements #unsanitized", function()
-    on_ranks(2, function()
-      local count = 2 ^ 31 + 5
-      local t = dist.ones(count, { dtype = "u8" }):set(count, 7)
-      dist.all_reduce(t)
-      assert.same({ 2, 2, 14 }, { t:get(1), t:get(count - 1), t:get(count) })
-    end)
+  helper.it_on(2, "work on more than 2^31 elements #unsanitized", function()
+    local count = 2 ^ 31 + 5
+    local t = dist.ones(count, { dtype = "u8" }):set(count, 7)
+    dist.all_reduce(t)
+    assert.same({ 2, 2, 14 }, { t:get(1), t:get(count - 1), t:get(count) })
   end)
 
   it("see a table's tensors in the same order on every rank", function()
@@ -91,34 +79,32 @@ describe("collectives", function()
 end)
 
 describe("objects", function()
-  it("travel in every pattern", function()
-    on_ranks(3, function()
-      local me = dist.rank()
-      local value = {
-        1.5,
-        "a\0b",
-        [true] = { deep = { false } },
-        big = require("ffi").new("uint64_t", 2 ^ 63),
-        long = ("x"):rep(1e6),
-      }
-      assert.same(value, dist.broadcast_object(me == 2 and value or nil, { root = 2 }))
-      assert.is_nil(dist.broadcast_object(nil))
-      assert.same({ 0, false, 2 }, dist.all_gather_object(me ~= 1 and me or nil))
-      assert.same(
-        me == 1 and { "", "x", "xx" } or nil,
-        dist.gather_object(("x"):rep(me), { root = 1 })
-      )
-      assert.same(
-        ({ "a", {}, false })[me + 1],
-        dist.scatter_object(me == 0 and { "a", {}, false } or nil)
-      )
-      if me == 2 then
-        dist.send_object({ t = dist.ones({ 2, 1 }, { dtype = "bf16" }) }, 0)
-      elseif me == 0 then
-        local t = dist.recv_object(2).t
-        assert.same({ "bf16", { { 1 }, { 1 } } }, { t.dtype, t:tolist() })
-      end
-    end)
+  helper.it_on(3, "travel in every pattern", function()
+    local me = dist.rank()
+    local value = {
+      1.5,
+      "a\0b",
+      [true] = { deep = { false } },
+      big = require("ffi").new("uint64_t", 2 ^ 63),
+      long = ("x"):rep(1e6),
+    }
+    assert.same(value, dist.broadcast_object(me == 2 and value or nil, { root = 2 }))
+    assert.is_nil(dist.broadcast_object(nil))
+    assert.same({ 0, false, 2 }, dist.all_gather_object(me ~= 1 and me or nil))
+    assert.same(
+      me == 1 and { "", "x", "xx" } or nil,
+      dist.gather_object(("x"):rep(me), { root = 1 })
+    )
+    assert.same(
+      ({ "a", {}, false })[me + 1],
+      dist.scatter_object(me == 0 and { "a", {}, false } or nil)
+    )
+    if me == 2 then
+      dist.send_object({ t = dist.ones({ 2, 1 }, { dtype = "bf16" }) }, 0)
+    elseif me == 0 then
+      local t = dist.recv_object(2).t
+      assert.same({ "bf16", { { 1 }, { 1 } } }, { t.dtype, t:tolist() })
+    end
   end)
 
   it("are refused by name when they are not plain data, or pass a limit", function()
@@ -158,18 +144,16 @@ describe("groups", function()
     assert.same({ { 2, 0 }, { 3, 1 }, { 2, 0 }, { 3, 1 }, false }, results)
   end)
 
-  it("with the same members are apart", function()
-    on_ranks(2, function()
-      local groups = { dist.new_group { 0, 1 }, dist.new_group { 0, 1 }, dist.node(), dist.world() }
-      local works = {}
-      for step = 1, 4 do
-        local index = dist.rank() == 0 and step or 5 - step
-        works[index] = groups[index]:all_reduce(index, { async = true })
-      end
-      for index, work in ipairs(works) do
-        assert.equal(2 * index, work:wait())
-      end
-    end)
+  helper.it_on(2, "with the same members are apart", function()
+    local groups = { dist.new_group { 0, 1 }, dist.new_group { 0, 1 }, dist.node(), dist.world() }
+    local works = {}
+    for step = 1, 4 do
+      local index = dist.rank() == 0 and step or 5 - step
+      works[index] = groups[index]:all_reduce(index, { async = true })
+    end
+    for index, work in ipairs(works) do
+      assert.equal(2 * index, work:wait())
+    end
   end)
 
   it("can be made and freed without end #unsanitized", function()
@@ -184,58 +168,49 @@ describe("groups", function()
 end)
 
 describe("async work", function()
-  it("advances while the script does not call us", function()
-    on_ranks(2, function()
-      local t = dist.ones(1e6)
-      if dist.rank() == 0 then
-        local work = dist.all_reduce(t, { async = true })
-        dist.store:get "rank 1 is through"
-        assert.equal(t, work:wait())
-        assert.is_true(work:done())
-      else
-        dist.all_reduce(t)
-        dist.store:set("rank 1 is through", true)
-      end
-      assert.equal(2e6, t:sum())
-    end)
+  helper.it_on(2, "advances while the script does not call us", function()
+    local t = dist.ones(1e6)
+    if dist.rank() == 0 then
+      local work = dist.all_reduce(t, { async = true })
+      dist.store:get "rank 1 is through"
+      assert.equal(t, work:wait())
+      assert.is_true(work:done())
+    else
+      dist.all_reduce(t)
+      dist.store:set("rank 1 is through", true)
+    end
+    assert.equal(2e6, t:sum())
   end)
 
-  it("matches sends in order, whatever order they are posted in", function()
-    on_ranks(3, function()
-      local sends, receives = {}, {}
-      for peer = 0, 2 do
-        for number = 1, 3 do
-          table.insert(
-            sends,
-            dist.send(dist.full(10 ^ number, dist.rank()), peer, { async = true })
-          )
-        end
+  helper.it_on(3, "matches sends in order, whatever order they are posted in", function()
+    local sends, receives = {}, {}
+    for peer = 0, 2 do
+      for number = 1, 3 do
+        table.insert(sends, dist.send(dist.full(10 ^ number, dist.rank()), peer, { async = true }))
       end
-      for peer = 2, 0, -1 do
-        for number = 1, 3 do
-          receives[peer * 3 + number] = dist.recv(dist.empty(10 ^ number), peer, { async = true })
-        end
+    end
+    for peer = 2, 0, -1 do
+      for number = 1, 3 do
+        receives[peer * 3 + number] = dist.recv(dist.empty(10 ^ number), peer, { async = true })
       end
-      for index, work in ipairs(receives) do
-        assert.equal(math.floor((index - 1) / 3), work:wait():max())
-        sends[index]:wait()
-      end
-    end)
+    end
+    for index, work in ipairs(receives) do
+      assert.equal(math.floor((index - 1) / 3), work:wait():max())
+      sends[index]:wait()
+    end
   end)
 
-  it("holds its tensors, and a send waits for its receive", function()
-    on_ranks(2, function()
-      local t = dist.ones(1)
-      local work = dist.rank() == 0 and dist.send(t, 1, { async = true })
-      dist.barrier()
-      if work then
-        assert.is_false(work:done())
-        raises.misuse("pending work holds this tensor", t.free, t)
-      end
-      dist.barrier()
-      t = work and work:wait() or dist.recv(t, 0)
-      t:free()
-    end)
+  helper.it_on(2, "holds its tensors, and a send waits for its receive", function()
+    local t = dist.ones(1)
+    local work = dist.rank() == 0 and dist.send(t, 1, { async = true })
+    dist.barrier()
+    if work then
+      assert.is_false(work:done())
+      raises.misuse("pending work holds this tensor", t.free, t)
+    end
+    dist.barrier()
+    t = work and work:wait() or dist.recv(t, 0)
+    t:free()
   end)
 
   it("is finished for the peers' sake even if the script drops it and ends", function()

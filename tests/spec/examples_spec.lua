@@ -10,6 +10,17 @@ describe("the example", function()
     assert.equal(4, helper.count(output_of("-n", "4", "examples/hello.lua"), "the sum is 10\n"))
   end)
 
+  it("suite passes, on fresh ranks and on one world", function()
+    assert.matches(
+      "6 successes / 0 failures / 0 errors / 1 pending",
+      output_of("test", "-C", "examples")
+    )
+    assert.matches(
+      "4 successes / 0 failures / 0 errors / 3 pending",
+      output_of("test", "-C", "examples", "-n", "4")
+    )
+  end)
+
   it("guard prepares its data once", function()
     local output = output_of("-n", "3", "examples/guard.lua")
     assert.same(

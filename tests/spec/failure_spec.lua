@@ -33,66 +33,56 @@ describe("a mismatch", function()
     end)
   end
 
-  it("blames all on a tie, before any data is changed", function()
-    on_ranks(4, function()
-      local t = dist.ones(1e5)
-      raises.failure(
-        "mismatch",
-        { 0, 1, 2, 3 },
-        dist.all_reduce,
-        t,
-        { op = dist.rank() < 2 and "sum" or "prod" }
+  helper.it_on(4, "blames all on a tie, before any data is changed", function()
+    local t = dist.ones(1e5)
+    raises.failure(
+      "mismatch",
+      { 0, 1, 2, 3 },
+      dist.all_reduce,
+      t,
+      { op = dist.rank() < 2 and "sum" or "prod" }
+    )
+    assert.equal(1e5, t:sum())
+  end)
+
+  helper.it_on(3, "of splits reaches the members that it does not concern", function()
+    local options =
+      { send_counts = { 1, 1, 1 }, recv_counts = { 1, 1, dist.rank() == 1 and 2 or 1 } }
+    local failure = raises.failure("mismatch", { 1, 2 }, dist.all_to_all, dist.ones(3), options)
+    assert.truthy(failure:find "rank 2 sends 1 row to rank 1, which expects 2")
+  end)
+
+  helper.it_on(2, "is found in an out that cannot hold a scatter's part", function()
+    raises.failure(
+      "mismatch",
+      { 1 },
+      dist.scatter,
+      dist.ones(4),
+      { out = dist.ones(2 + dist.rank()) }
+    )
+  end)
+
+  helper.it_on(3, "of a send concerns only that send", function()
+    local call = ({ dist.send, dist.recv })[dist.rank() + 1]
+    if call then
+      local failure =
+        raises.failure("mismatch", { 0, 1 }, call, dist.ones(1 + dist.rank()), 1 - dist.rank())
+      assert.truthy(
+        failure:find "rank 0 called send%(1 x f32, to 1%); rank 1 called recv%(2 x f32, from 0%)"
       )
-      assert.equal(1e5, t:sum())
-    end)
-  end)
-
-  it("of splits reaches the members that it does not concern", function()
-    on_ranks(3, function()
-      local options =
-        { send_counts = { 1, 1, 1 }, recv_counts = { 1, 1, dist.rank() == 1 and 2 or 1 } }
-      local failure = raises.failure("mismatch", { 1, 2 }, dist.all_to_all, dist.ones(3), options)
-      assert.truthy(failure:find "rank 2 sends 1 row to rank 1, which expects 2")
-    end)
-  end)
-
-  it("is found in an out that cannot hold a scatter's part", function()
-    on_ranks(2, function()
-      raises.failure(
-        "mismatch",
-        { 1 },
-        dist.scatter,
-        dist.ones(4),
-        { out = dist.ones(2 + dist.rank()) }
-      )
-    end)
-  end)
-
-  it("of a send concerns only that send", function()
-    on_ranks(3, function()
-      local call = ({ dist.send, dist.recv })[dist.rank() + 1]
-      if call then
-        local failure =
-          raises.failure("mismatch", { 0, 1 }, call, dist.ones(1 + dist.rank()), 1 - dist.rank())
-        assert.truthy(
-          failure:find "rank 0 called send%(1 x f32, to 1%); rank 1 called recv%(2 x f32, from 0%)"
-        )
-        assert.equal(7, call(dist.full(1, 7 - dist.rank()), 1 - dist.rank()):item())
-      end
-      assert.equal(3, dist.all_reduce(1))
-    end)
+      assert.equal(7, call(dist.full(1, 7 - dist.rank()), 1 - dist.rank()):item())
+    end
+    assert.equal(3, dist.all_reduce(1))
   end)
 end)
 
 describe("a rank that has gone", function()
-  it("fails the calls that need it, and no others", function()
-    on_ranks(3, function()
-      if dist.rank() ~= 1 then
-        raises.failure("peer_exited", { 1 }, dist.recv, dist.ones(1), 1)
-        raises.failure("peer_exited", { 1 }, dist.barrier)
-        assert.equal(2, dist.new_group({ 0, 2 }):all_reduce(1))
-      end
-    end)
+  helper.it_on(3, "fails the calls that need it, and no others", function()
+    if dist.rank() ~= 1 then
+      raises.failure("peer_exited", { 1 }, dist.recv, dist.ones(1), 1)
+      raises.failure("peer_exited", { 1 }, dist.barrier)
+      assert.equal(2, dist.new_group({ 0, 2 }):all_reduce(1))
+    end
   end)
 
   for how, code in pairs {
@@ -117,16 +107,18 @@ describe("a rank that has gone", function()
     end)
   end
 
-  it("fails a sendrecv through either half, while the other is still waiting", function()
-    on_ranks(3, function()
+  helper.it_on(
+    3,
+    "fails a sendrecv through either half, while the other is still waiting",
+    function()
       if dist.rank() == 0 then
         raises.failure("peer_exited", { 2 }, dist.sendrecv, dist.ones(1), 1, dist.ones(1), 2)
         dist.store:set("through", true)
       elseif dist.rank() == 1 then
         dist.store:get "through"
       end
-    end)
-  end)
+    end
+  )
 
   it("is seen at once even if it has forked", function()
     local code = "local ffi = require 'ffi' ffi.cdef 'int fork(void); int pause(void);' "
@@ -134,43 +126,39 @@ describe("a rank that has gone", function()
     helper.expect(helper.run_code(2, code, "--timeout", "0"), 4, "rank 1 exited with status 4")
   end)
 
-  it("from a group is reported to those who wait in it", function()
-    on_ranks(2, function()
-      local group = dist.new_group { 0, 1 }
-      group:barrier()
-      if dist.rank() == 1 then
-        group:free()
-      else
-        assert.truthy(
-          raises.failure("peer_exited", { 1 }, group.barrier, group):find "has freed the group"
-        )
-      end
-      dist.barrier()
-    end)
+  helper.it_on(2, "from a group is reported to those who wait in it", function()
+    local group = dist.new_group { 0, 1 }
+    group:barrier()
+    if dist.rank() == 1 then
+      group:free()
+    else
+      assert.truthy(
+        raises.failure("peer_exited", { 1 }, group.barrier, group):find "has freed the group"
+      )
+    end
+    dist.barrier()
   end)
 end)
 
 describe("a timeout", function()
-  it("names the late ranks, which then get the same error", function()
-    on_ranks(2, function()
-      dist.barrier()
-      if dist.rank() == 1 then
-        dist.store:get "gave up"
-      end
-      local failure = raises.failure(
-        "timeout",
-        { 1 },
-        dist.barrier,
-        { timeout = dist.rank() == 0 and "300ms" or 60 }
-      )
-      assert.equal(
-        "barrier(), call 2 of group world, timed out after 300 ms waiting for rank 1",
-        failure.message
-      )
-      dist.store:set("gave up", true)
-      dist.world():reset()
-      dist.barrier()
-    end)
+  helper.it_on(2, "names the late ranks, which then get the same error", function()
+    dist.barrier()
+    if dist.rank() == 1 then
+      dist.store:get "gave up"
+    end
+    local failure = raises.failure(
+      "timeout",
+      { 1 },
+      dist.barrier,
+      { timeout = dist.rank() == 0 and "300ms" or 60 }
+    )
+    assert.equal(
+      "barrier(), call 2 of group world, timed out after 300 ms waiting for rank 1",
+      failure.message
+    )
+    dist.store:set("gave up", true)
+    dist.world():reset()
+    dist.barrier()
   end)
 
   it("comes from --timeout by default", function()
@@ -179,18 +167,16 @@ describe("a timeout", function()
     helper.expect(run, 1, "timed out after 100 ms waiting for rank 1")
   end)
 
-  it("of a send fails its late receive, and not the next", function()
-    on_ranks(2, function()
-      if dist.rank() == 0 then
-        raises.failure("timeout", { 1 }, dist.send, dist.full(1e4, 1), 1, { timeout = 0.05 })
-        dist.store:set("gave up", true)
-        dist.send(dist.full(1e4, 2), 1)
-      else
-        dist.store:get "gave up"
-        raises.failure("timeout", { 1 }, dist.recv, dist.empty(1e4), 0)
-        assert.equal(2, dist.recv(dist.empty(1e4), 0):min())
-      end
-    end)
+  helper.it_on(2, "of a send fails its late receive, and not the next", function()
+    if dist.rank() == 0 then
+      raises.failure("timeout", { 1 }, dist.send, dist.full(1e4, 1), 1, { timeout = 0.05 })
+      dist.store:set("gave up", true)
+      dist.send(dist.full(1e4, 2), 1)
+    else
+      dist.store:get "gave up"
+      raises.failure("timeout", { 1 }, dist.recv, dist.empty(1e4), 0)
+      assert.equal(2, dist.recv(dist.empty(1e4), 0):min())
+    end
   end)
 end)
 
@@ -213,63 +199,53 @@ describe("a deadlock", function()
     )
   end)
 
-  it("is not claimed while a rank is only slow or stopped", function()
-    on_ranks(3, function()
-      local uv = require "luv"
-      local pids, pair = dist.all_gather_object(uv.os_getpid()), dist.new_group { 0, 1 }
-      -- Ranks 0 and 1 wait for each other, but rank 0 has work that would free rank 1 if it ran.
-      if dist.rank() == 0 then
-        pair:all_reduce(dist.ones(1e6), { async = true })
-        dist.recv(dist.ones(1), 1)
-      elseif dist.rank() == 1 then
-        dist.store:get "stopped"
-        pair:all_reduce(dist.ones(1e6))
-        dist.send(dist.ones(1), 0)
-      else
-        dist.sleep(0.2)
-        uv.kill(pids[1], "sigstop")
-        dist.store:set("stopped", true)
-        dist.sleep(1)
-        uv.kill(pids[1], "sigcont")
-      end
-    end)
+  helper.it_on(3, "is not claimed while a rank is only slow or stopped", function()
+    local uv = require "luv"
+    local pids, pair = dist.all_gather_object(uv.os_getpid()), dist.new_group { 0, 1 }
+    -- Ranks 0 and 1 wait for each other, but rank 0 has work that would free rank 1 if it ran.
+    if dist.rank() == 0 then
+      pair:all_reduce(dist.ones(1e6), { async = true })
+      dist.recv(dist.ones(1), 1)
+    elseif dist.rank() == 1 then
+      dist.store:get "stopped"
+      pair:all_reduce(dist.ones(1e6))
+      dist.send(dist.ones(1), 0)
+    else
+      dist.sleep(0.2)
+      uv.kill(pids[1], "sigstop")
+      dist.store:set("stopped", true)
+      dist.sleep(1)
+      uv.kill(pids[1], "sigcont")
+    end
   end)
 end)
 
 describe("reset", function()
-  it("cancels pending work", function()
-    on_ranks(2, function()
-      local t = dist.ones(1)
-      local work = dist.recv(t, 1 - dist.rank(), { async = true })
-      dist.world():reset()
-      raises.failure("interrupted", { dist.rank() }, work.wait, work)
-      t:free()
-      assert.equal(
-        1 - dist.rank(),
-        dist
-          .sendrecv(dist.tensor(dist.rank()), 1 - dist.rank(), dist.ones {}, 1 - dist.rank())
-          :item()
-      )
-    end)
+  helper.it_on(2, "cancels pending work", function()
+    local t = dist.ones(1)
+    local work = dist.recv(t, 1 - dist.rank(), { async = true })
+    dist.world():reset()
+    raises.failure("interrupted", { dist.rank() }, work.wait, work)
+    t:free()
+    assert.equal(
+      1 - dist.rank(),
+      dist.sendrecv(dist.tensor(dist.rank()), 1 - dist.rank(), dist.ones {}, 1 - dist.rank()):item()
+    )
   end)
 
-  it("lets go of failed work that nobody waits for", function()
-    on_ranks(2, function()
-      local t = dist.ones(1 + dist.rank())
-      dist.all_reduce(t, { async = true })
-      raises.failure("mismatch", { 0, 1 }, dist.barrier)
-      dist.world():reset()
-      t:free()
-    end)
+  helper.it_on(2, "lets go of failed work that nobody waits for", function()
+    local t = dist.ones(1 + dist.rank())
+    dist.all_reduce(t, { async = true })
+    raises.failure("mismatch", { 0, 1 }, dist.barrier)
+    dist.world():reset()
+    t:free()
   end)
 
-  it("by some members fails the others' call in place of hanging it", function()
-    on_ranks(2, function()
-      dist.barrier()
-      if dist.rank() == 1 then
-        raises.failure("mismatch", { 0 }, dist.barrier)
-      end
-      dist.world():reset()
-    end)
+  helper.it_on(2, "by some members fails the others' call in place of hanging it", function()
+    dist.barrier()
+    if dist.rank() == 1 then
+      raises.failure("mismatch", { 0 }, dist.barrier)
+    end
+    dist.world():reset()
   end)
 end)

@@ -11,20 +11,20 @@ local function slowly_count(key)
 end
 
 describe("run_on_rank0", function()
-  it("runs once while the others wait, and gives its results there", function()
-    on_ranks(3, function()
-      local results = {
-        dist.run_on_rank0("label", function(a, b)
-          return slowly_count "runs", a, b
-        end, nil, 3),
-      }
-      assert.same(dist.rank() == 0 and { 1, nil, 3 } or {}, results)
-      assert.equal(1, dist.store:add("runs", 0))
-    end)
+  helper.it_on(3, "runs once while the others wait, and gives its results there", function()
+    local results = {
+      dist.run_on_rank0("label", function(a, b)
+        return slowly_count "runs", a, b
+      end, nil, 3),
+    }
+    assert.same(dist.rank() == 0 and { 1, nil, 3 } or {}, results)
+    assert.equal(1, dist.store:add("runs", 0))
   end)
 
-  it("raises the original value there and guard elsewhere, with no need to reset", function()
-    on_ranks(3, function()
+  helper.it_on(
+    3,
+    "raises the original value there and guard elsewhere, with no need to reset",
+    function()
       local original = { message = "no data" }
       if dist.rank() == 0 then
         assert.equal(original, select(2, pcall(dist.run_on_rank0, "download", error, original)))
@@ -40,24 +40,24 @@ describe("run_on_rank0", function()
         tostring(problem)
       )
       assert.equal(3, dist.all_reduce(1))
-    end)
+    end
+  )
+
+  helper.it_on(3, "pauses the default timeout, also of those who wait for its waiters", function()
+    dist.barrier()
+    dist.init { timeout = 0.5 }
+    if dist.rank() < 2 then
+      dist.new_group({ 0, 1 }):run_on_rank0(dist.sleep, 1.2)
+    end
+    if dist.rank() > 0 then
+      dist.new_group({ 1, 2 }):barrier()
+    end
   end)
 
-  it("pauses the default timeout, also of those who wait for its waiters", function()
-    on_ranks(3, function()
-      dist.barrier()
-      dist.init { timeout = 0.5 }
-      if dist.rank() < 2 then
-        dist.new_group({ 0, 1 }):run_on_rank0(dist.sleep, 1.2)
-      end
-      if dist.rank() > 0 then
-        dist.new_group({ 1, 2 }):barrier()
-      end
-    end)
-  end)
-
-  it("refuses at once a call that needs the waiting ranks, and allows others", function()
-    on_ranks(3, function()
+  helper.it_on(
+    3,
+    "refuses at once a call that needs the waiting ranks, and allows others",
+    function()
       local apart = dist.new_group { 0, 2 }
       if dist.rank() == 2 then
         return apart:barrier()
@@ -68,66 +68,55 @@ describe("run_on_rank0", function()
         raises.misuse("needs rank 1", dist.run_on_rank0, os.exit, 9)
         apart:barrier()
       end)
-    end)
-  end)
+    end
+  )
 end)
 
 describe("run_or_wait_on_rank0", function()
-  it("runs everywhere, and passes on only rank 0's error", function()
-    on_ranks(3, function()
-      assert.equal(
-        dist.rank() == 0,
-        dist.run_or_wait_on_rank0(function(is_rank0)
-          dist.barrier()
-          return is_rank0
-        end)
-      )
-      local function fails_on(rank)
-        local _, problem = pcall(dist.run_or_wait_on_rank0, function()
-          return dist.rank() == rank and error("boom", 0) or nil
-        end)
-        return problem and (problem.kind or problem)
-      end
-      assert.equal(dist.rank() == 1 and "boom" or nil, fails_on(1))
-      assert.equal(dist.rank() == 0 and "boom" or "guard", fails_on(0))
-    end)
+  helper.it_on(3, "runs everywhere, and passes on only rank 0's error", function()
+    assert.equal(
+      dist.rank() == 0,
+      dist.run_or_wait_on_rank0(function(is_rank0)
+        dist.barrier()
+        return is_rank0
+      end)
+    )
+    local function fails_on(rank)
+      local _, problem = pcall(dist.run_or_wait_on_rank0, function()
+        return dist.rank() == rank and error("boom", 0) or nil
+      end)
+      return problem and (problem.kind or problem)
+    end
+    assert.equal(dist.rank() == 1 and "boom" or nil, fails_on(1))
+    assert.equal(dist.rank() == 0 and "boom" or "guard", fails_on(0))
   end)
 end)
 
 describe("run_on_rank", function()
-  it("runs between two barriers", function()
-    on_ranks(3, function()
-      if dist.rank() == 0 then
-        slowly_count "before"
-      end
-      local seen = dist.run_on_rank(2, function()
-        return dist.store:add("before", 0) + slowly_count "inside"
-      end)
-      assert.same({ dist.rank() == 2 and 2 or nil, 1 }, { seen, dist.store:add("inside", 0) })
+  helper.it_on(3, "runs between two barriers", function()
+    if dist.rank() == 0 then
+      slowly_count "before"
+    end
+    local seen = dist.run_on_rank(2, function()
+      return dist.store:add("before", 0) + slowly_count "inside"
     end)
+    assert.same({ dist.rank() == 2 and 2 or nil, 1 }, { seen, dist.store:add("inside", 0) })
   end)
 
-  it("can leave out the barriers, or run on all", function()
-    on_ranks(2, function()
-      dist.run_on_rank(function()
-        dist.store:get "rank 1 went on"
-      end, { sync_before = false, sync_after = false })
-      dist.store:set("rank 1 went on", true)
-      assert.equal(tostring(dist.rank() == 1), dist.run_on_rank(1, tostring, { all = true }))
-      raises.misuse(
-        "unknown option 'sync_afer'; did you mean 'sync_after'?",
-        dist.run_on_rank,
-        print,
-        { sync_afer = true }
-      )
-      raises.misuse(
-        "the rank must be a whole number from 0 to 1, not 2",
-        dist.run_on_rank,
-        2,
-        print
-      )
-      raises.misuse("the body must be a function", dist.run_on_rank, 1)
-    end)
+  helper.it_on(2, "can leave out the barriers, or run on all", function()
+    dist.run_on_rank(function()
+      dist.store:get "rank 1 went on"
+    end, { sync_before = false, sync_after = false })
+    dist.store:set("rank 1 went on", true)
+    assert.equal(tostring(dist.rank() == 1), dist.run_on_rank(1, tostring, { all = true }))
+    raises.misuse(
+      "unknown option 'sync_afer'; did you mean 'sync_after'?",
+      dist.run_on_rank,
+      print,
+      { sync_afer = true }
+    )
+    raises.misuse("the rank must be a whole number from 0 to 1, not 2", dist.run_on_rank, 2, print)
+    raises.misuse("the body must be a function", dist.run_on_rank, 1)
   end)
 end)
 

@@ -24,7 +24,9 @@ describe("the archive #unsanitized", function()
       pending "it needs user namespaces"
     end
     helper.in_folder(function(root)
-      helper.write(root .. "/a_spec.lua", "it('adds', function() assert.equal(2, 1 + 1) end)")
+      local spec =
+        "it('adds', require('distrun.test').with_comms(function() assert.equal(2, dist.all_reduce(1)) end))"
+      helper.write(root .. "/a_spec.lua", spec)
       local command = [[set -e
         mkdir "$ROOT/proc" "$ROOT/dev" "$ROOT/my tools"
         tar -C "$ROOT/my tools" --strip-components=1 -xzf "$ARCHIVE"
@@ -35,7 +37,7 @@ describe("the archive #unsanitized", function()
           run() { env -i "$(command -v chroot)" "$ROOT" "/my tools/bin/distrun" "$@"; }
           run -n 4 "/my tools/share/doc/distrun/examples/hello.lua"
           run -n 4 "/my tools/share/distrun/tests/conformance.lua" matrix
-          run -e "require \"busted.runner\" { standalone = false }" /a_spec.lua']]
+          run test /a_spec.lua']]
       local env = { ROOT = root, ARCHIVE = archive, PATH = os.getenv "PATH" .. ":/usr/sbin" }
       local output = helper.expect(helper.shell(command, { env = env }), 0).stdout
       assert.equal(4, helper.count(output, "the sum is 10\n"))

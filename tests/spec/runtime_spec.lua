@@ -23,22 +23,20 @@ describe("identity", function()
     assert.equal(uv.os_gethostname(), dist.hostname())
   end)
 
-  it("includes the device and the backend", function()
-    helper.on_ranks(1, function()
-      dist.set_device(0)
-      assert.same({ "cpu", "cpu", 1, 0, "shm" }, {
-        dist.device_type(),
-        dist.device(),
-        dist.device_count(),
-        dist.device_count "mps",
-        dist.backend(),
-      })
-      assert.same(dist.devices()[1], dist.device_info())
-      assert.equal(uv.get_total_memory(), dist.device_info().memory)
-      raises.misuse("the index must be a whole number from 0 to 0", dist.set_device, 1)
-      raises.misuse("unknown device type 'cdua'; did you mean 'cuda'?", dist.device_count, "cdua")
-    end, { device = "cpu" })
-  end)
+  helper.it_on(1, "includes the device and the backend", function()
+    dist.set_device(0)
+    assert.same({ "cpu", "cpu", 1, 0, "shm" }, {
+      dist.device_type(),
+      dist.device(),
+      dist.device_count(),
+      dist.device_count "mps",
+      dist.backend(),
+    })
+    assert.same(dist.devices()[1], dist.device_info())
+    assert.equal(uv.get_total_memory(), dist.device_info().memory)
+    raises.misuse("the index must be a whole number from 0 to 0", dist.set_device, 1)
+    raises.misuse("unknown device type 'cdua'; did you mean 'cuda'?", dist.device_count, "cdua")
+  end, { device = "cpu" })
 
   it("seeds each rank with its number", function()
     local draws = helper.on_ranks(2, function()
@@ -63,24 +61,22 @@ describe("joining", function()
     assert.equal("false true false true false\tboom\nfalse 2\ntrue ", run.stdout)
   end)
 
-  it("is done in a launched rank, which refuses what it cannot honour", function()
-    helper.on_ranks(2, function()
-      assert.is_true(dist.is_initialized())
-      raises.misuse(
-        "cannot be rank 0 of 3: it was launched as",
-        dist.init,
-        { rank = 0, world_size = 3 }
-      )
-      raises.misuse("backend hccl is not available", dist.init, { backend = "hccl" })
-      raises.misuse("init_method must be env://", dist.init, { init_method = "ftp://x" })
-      local old = dist.world()
-      dist.barrier()
-      dist.destroy()
-      assert.is_false(dist.is_initialized())
-      raises.misuse("group world has been freed", old.barrier, old)
-      dist.init()
-      assert.equal(2, dist.all_reduce(1))
-    end)
+  helper.it_on(2, "is done in a launched rank, which refuses what it cannot honour", function()
+    assert.is_true(dist.is_initialized())
+    raises.misuse(
+      "cannot be rank 0 of 3: it was launched as",
+      dist.init,
+      { rank = 0, world_size = 3 }
+    )
+    raises.misuse("backend hccl is not available", dist.init, { backend = "hccl" })
+    raises.misuse("init_method must be env://", dist.init, { init_method = "ftp://x" })
+    local old = dist.world()
+    dist.barrier()
+    dist.destroy()
+    assert.is_false(dist.is_initialized())
+    raises.misuse("group world has been freed", old.barrier, old)
+    dist.init()
+    assert.equal(2, dist.all_reduce(1))
   end)
 end)
 

@@ -182,6 +182,13 @@ function helper.on_ranks(count, body, options)
   return dist.spawn(body, options)
 end
 
+-- Declares a test whose body runs on `count` fresh ranks, or on each count of a list.
+function helper.it_on(count, name, body, options)
+  options = options or {}
+  options.world_size, options.timeout = count, DEADLINE
+  return require("busted").it(name, require("distrun.test").with_comms(options, body))
+end
+
 -- The value of a literal like 1LL, which StyLua cannot parse.
 function helper.integer(literal)
   return loadstring("return " .. literal)()

@@ -20,7 +20,10 @@ local function dispatch(arguments)
     io.stderr:write(parser.help())
     return WRONG_USAGE
   end
-  return require("distrun.cli." .. (line.command ~= "exec" and line.command or "run"))(line)
+  if line.command and line.command ~= "exec" then
+    return require("distrun.cli." .. line.command)(line)
+  end
+  return require("distrun.cli.run").main(line)
 end
 
 ---@param arguments string[]

@@ -9,13 +9,16 @@ local parser = {}
 ---@field flags table the switches and values that are not a job's options
 ---@field rest string[] the script or program, and its own arguments
 
-local COMMANDS = { exec = true, info = true, ps = true, status = true }
+local COMMANDS = { exec = true, info = true, ps = true, status = true, test = true }
+-- These parse their own options, which win over a job's. Here are those that have a job's name.
+local OWN_OPTIONS = { test = { ["--keep-going"] = true } }
 
 local USAGE = [=[
 Usage: distrun [options] job.lua [args...]
        distrun [options] -e CODE [args...]
        distrun [options] exec PROGRAM [args...]
        distrun [options] train.py [args...]
+       distrun [options] test [paths] [busted's options]
        distrun info [--json]
        distrun ps [--json]
        distrun status [JOB] [--json]]=]
@@ -23,7 +26,7 @@ Usage: distrun [options] job.lua [args...]
 local DESCRIPTION = [[
 Runs a Lua script as a job: once, or with -n on several ranks. exec runs any program as
 ranks, with torchrun's environment. info shows this machine's devices and backends.
-ps lists your running jobs on this node, and status shows where their ranks are now.]]
+test runs busted specs on ranks. ps lists your running jobs on this node, and status shows where their ranks are now.]]
 
 local EPILOG = "Durations (T) are seconds, or like 250ms, 30s, 5m and 2h."
 
@@ -71,6 +74,23 @@ local function flags_with_values()
   return flags
 end
 
+---Whether a word after the name of a command with options of its own is left to that command.
+---@param command? string
+---@param word string
+---@return boolean
+local function is_the_commands(command, word)
+  local flag = word:match("^[^=]*"):gsub("_", "-")
+  if not OWN_OPTIONS[command] or word:find "^%-n%d*$" then
+    return false
+  end
+  for _, option in ipairs(require("distrun.launch.options").SCHEMA) do
+    if flag == flag_of(option) or option.opposite and flag == "--no-" .. option.name then
+      return OWN_OPTIONS[command][flag] == true
+    end
+  end
+  return true
+end
+
 ---Finds where the script's own arguments begin, which argparse cannot. Each of ours comes out as
 ---one word, so that a value may start with a hyphen.
 ---@param arguments string[]
@@ -86,7 +106,7 @@ local function split(arguments)
       break
     elseif COMMANDS[word] and not command then
       command = word
-    elseif word:find "^%-." then
+    elseif word:find "^%-." and not is_the_commands(command, word) then
       word = word:gsub("^%-%-[%w_-]+", function(flag) -- torchrun takes underscores too
         return (flag:gsub("_", "-"))
       end)

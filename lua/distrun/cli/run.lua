@@ -2,6 +2,8 @@
 local native = require "distrun.native"
 local script = require "distrun.launch.script"
 
+local run = {}
+
 ---@param line distrun.CommandLine
 ---@return string[]? command nil for a Lua script
 ---@return string? refusal
@@ -114,23 +116,11 @@ local function refuse_other_launchers(options)
 end
 
 ---@param line distrun.CommandLine
+---@param source distrun.Script
 ---@return integer? status
 ---@return string? refusal
-return function(line)
+function run.run_script(line, source)
   local options = line.options
-  local command, refusal = command_of(line)
-  if refusal then
-    return nil, refusal
-  elseif command then
-    return run_job(
-      line,
-      { arguments = command, title = table.concat(command, " "), is_command = true }
-    )
-  end
-  local source, problem = script_of(line)
-  if not source then
-    return nil, problem
-  end
   local chunk, syntax_error = script.compile(source)
   if not chunk then
     io.stderr:write("distrun: ", syntax_error, "\n")
@@ -141,7 +131,7 @@ return function(line)
   if options.nproc or options.nproc_per_node or line.flags.dry_run then
     return run_job(line, program, source)
   end
-  refusal = refuse_other_launchers(options)
+  local refusal = refuse_other_launchers(options)
   if refusal then
     return nil, refusal
   elseif not next(options) or not require("distrun.launch.options").need_supervisor(options) then
@@ -155,3 +145,25 @@ return function(line)
   program.is_lone = true
   return run_job(line, program, source)
 end
+
+---@param line distrun.CommandLine
+---@return integer? status
+---@return string? refusal
+function run.main(line)
+  local command, refusal = command_of(line)
+  if refusal then
+    return nil, refusal
+  elseif command then
+    return run_job(
+      line,
+      { arguments = command, title = table.concat(command, " "), is_command = true }
+    )
+  end
+  local source, problem = script_of(line)
+  if not source then
+    return nil, problem
+  end
+  return run.run_script(line, source)
+end
+
+return run

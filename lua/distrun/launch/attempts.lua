@@ -10,16 +10,27 @@ local attempts = {}
 
 local SKIPPED = { [75] = true, [76] = true, [77] = true }
 
+---Sees a job's events, and may act on the job.
+---@class distrun.Watcher
+---@field watch fun(self: distrun.Watcher, job: distrun.Job, event: distrun.Event)
+---@field deadline? number when it wants an event of that kind
+
 ---@param running distrun.Job
 ---@param outcome distrun.Outcome
----@param deadline? number
-local function follow(running, outcome, deadline)
+---@param watcher? distrun.Watcher
+local function follow(running, outcome, watcher)
+  local deadline = running.plan.deadline
   local function next_event()
     -- A lone script's spawn has the same deadline, and more to say about it.
-    return running:next_event(not outcome.is_spawning and deadline or nil)
+    local own = not outcome.is_spawning and deadline or math.huge
+    return running:next_event(math.min(own, watcher and watcher.deadline or math.huge))
   end
   for event in next_event do
-    if event.kind == "deadline" then
+    local is_time_up = event.kind == "deadline" and native.now() >= (deadline or math.huge)
+    if watcher and not is_time_up then
+      watcher:watch(running, event)
+    end
+    if is_time_up then
       deadline = nil
       running:stop(native.signals.TERM, "time_limit")
     elseif event.kind == "surveyed" and event.fields[1] == "late" then
@@ -41,15 +52,16 @@ end
 ---Runs one attempt, passing this process's signals on to it.
 ---@param plan distrun.Plan
 ---@param request? distrun.Request
+---@param watcher? distrun.Watcher
 ---@return distrun.Outcome
-local function attempt(plan, request)
+local function attempt(plan, request, watcher)
   local outcome, running = Outcome.new(plan), job.start(plan)
   local restore = signal.intercept(running:signal_handlers())
   local ok, problem = pcall(function()
     if request then
       running:run(request)
     end
-    follow(running, outcome, plan.deadline)
+    follow(running, outcome, watcher)
   end)
   if not ok then
     running:stop()
@@ -79,9 +91,10 @@ end
 
 ---@param plan distrun.Plan of the first attempt
 ---@param request? distrun.Request for Lua ranks
+---@param watcher? distrun.Watcher
 ---@return distrun.Outcome? outcome of the last attempt
 ---@return string? refusal
-function attempts.run(plan, request)
+function attempts.run(plan, request, watcher)
   local options = plan.options
   -- The trace of a lone script takes in those of its spawns.
   local files = {
@@ -93,7 +106,7 @@ function attempts.run(plan, request)
   if problem then
     return nil, problem
   end
-  local outcome = attempt(plan, request)
+  local outcome = attempt(plan, request, watcher)
   while deserves_restart(outcome) do
     io.stderr:write(require("distrun.launch.report").format_restart(outcome))
     local again, refusal = plans.make(options, plan.program, outcome.plan)
@@ -101,7 +114,7 @@ function attempts.run(plan, request)
       io.stderr:write("distrun: cannot restart: ", refusal, "\n")
       break
     end
-    outcome = attempt(again, request)
+    outcome = attempt(again, request, watcher)
   end
   problem = record and record.finish(files, outcome)
   if problem and outcome.ok then

@@ -15,14 +15,15 @@ local LONE_GRACE = 1
 ---@type table<string, true>
 local begun_logs = {}
 
----What a Lua rank is asked to run: a script, or a packed closure.
+---What a Lua rank is asked to run: a script, a packed closure, or a function of ours.
 ---@class distrun.Request
 ---@field script? distrun.Script
 ---@field closure? string
+---@field call? any[] a module of ours, a function in it, and its arguments
 ---@field stays? boolean the rank then waits for another request, in place of ending
 
 ---@class distrun.Event
----@field kind "result"|"error"|"exited"|"stopping"|"problem"|"where"|"surveyed"|"spawn"|"deadline"
+---@field kind "result"|"error"|"exited"|"stopping"|"problem"|"where"|"surveyed"|"note"|"deadline"
 ---@field fields string[] as src/base/frame.h lists them
 
 ---@class distrun.Job

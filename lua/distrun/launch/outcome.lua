@@ -128,9 +128,9 @@ function Outcome:record(event)
       local rank = self.ranks[seen.rank + 1]
       rank.seen = seen.pid and not rank.raised and seen or nil
     end
-  elseif event.kind == "spawn" then
-    self.is_spawning = not fields[2]
-    self.spawned = fields[2] and { record = fields[2], report = fields[3] }
+  elseif event.kind == "note" and fields[2] == "spawn" then
+    self.is_spawning = not fields[3]
+    self.spawned = fields[3] and { record = fields[3], report = fields[4] }
   elseif event.kind == "stopping" then
     self:record_stop(number, fields[2])
   elseif event.kind == "problem" then
@@ -175,12 +175,14 @@ end
 ---@param failure distrun.Failure
 ---@return boolean
 function Outcome:is_derived(failure)
-  if failure.origins then
+  if failure.kind == "skip" then
+    return failure.follows == true
+  elseif failure.origins then
     return #self:find_origins(failure) == 0
   end
   for _, culprit in ipairs(DERIVED[failure.kind] and failure.ranks or {}) do
     local own = self.ranks[culprit + 1] and self.ranks[culprit + 1].failure
-    if own and own.kind ~= failure.kind then
+    if own and own.kind ~= failure.kind and own.kind ~= "skip" then
       return true
     end
   end
@@ -189,15 +191,17 @@ end
 
 ---@return distrun.Outcome
 function Outcome:conclude()
-  local first = self.failures[1]
+  -- Any failure comes before a skip, and a cause before its effects.
+  local first, least = nil, math.huge
   for _, each in ipairs(self.failures) do
-    if not self:is_derived(each.failure) then
-      first = each
-      break
+    local order = (each.failure.kind == "skip" and 2 or 0)
+      + (self:is_derived(each.failure) and 1 or 0)
+    if order < least then
+      first, least = each, order
     end
   end
   self.ok, self.exit_code = not first, first and first.exit_code or 0
-  self.cause = first and first.failure
+  self.cause = first and first.failure --[[@as distrun.Failure]]
   if first and self.cause.origins and not self:is_derived(self.cause) then
     self.cause.ranks = self:find_origins(self.cause)
   end

@@ -75,9 +75,13 @@ end
 ---@param encoder distrun.Encoder
 ---@param body function
 ---@param cells table<any, integer[]> each upvalue seen so far, as its function's id and its index
-local function write_function(encoder, body, cells)
-  local globals, count = globals_of(body), debug.getinfo(body, "u").nups
-  encoder:begin(body, { "function", count, globals })
+---@param provided table<string, true>
+local function write_function(encoder, body, cells, provided)
+  local is_sandboxed, globals, count = getfenv(body) ~= _G, {}, debug.getinfo(body, "u").nups
+  for _, name in ipairs(globals_of(body)) do
+    globals[#globals + 1] = not (is_sandboxed and provided[name]) and name or nil
+  end
+  encoder:begin(body, { "function", count, globals, is_sandboxed })
   local id = encoder.count
   encoder:value(string.dump(body))
   for index = 1, count do
@@ -94,14 +98,16 @@ local function write_function(encoder, body, cells)
   end
 end
 
----@param call string for a refusal
+---A function whose environment is not _G, as in busted, gets a sandbox on the rank too.
 ---@param body function
 ---@param arguments table
----@return string
-function pack.pack(call, body, arguments)
+---@param provided? table<string, true> the names that the sandbox has already
+---@return string? bytes
+---@return string? refusal
+function pack.try_pack(body, arguments, provided)
   local modules, cells = index_modules(), {}
   local root = { body = body, args = arguments }
-  return codec.encode(call, root, nil, function(encoder, value)
+  return codec.try_encode(root, nil, function(encoder, value)
     local info = type(value) == "function" and debug.getinfo(value, "S")
     local is_lua = info and info.what ~= "C" and not jit_util.funcinfo(value).ffid
     if value == root then
@@ -112,7 +118,7 @@ function pack.pack(call, body, arguments)
     elseif modules[value] and not (info and info.source == runtime.script_name) then
       encoder:begin(value, modules[value])
     elseif is_lua then
-      write_function(encoder, value, cells)
+      write_function(encoder, value, cells, provided or {})
     else
       return false
     end
@@ -122,8 +128,9 @@ end
 
 ---@param decoder distrun.Decoder
 ---@param header any[]
+---@param sandbox table
 ---@return any
-local function read_special(decoder, header)
+local function read_special(decoder, header, sandbox)
   if header[1] == "call" then
     local call = decoder:begin {}
     call.body = decoder:value()
@@ -138,6 +145,8 @@ local function read_special(decoder, header)
     return decoder:begin(value)
   end
   local body = decoder:begin(assert(loadstring(decoder:value())))
+  local globals = header[4] and sandbox or _G
+  setfenv(body, globals)
   for index = 1, header[2] do
     local cell = decoder.input:decode()
     if cell then
@@ -147,16 +156,20 @@ local function read_special(decoder, header)
     end
   end
   for _, name in ipairs(header[3]) do
-    rawset(_G, name, decoder:value())
+    rawset(globals, name, decoder:value())
   end
   return body
 end
 
 ---@param bytes string
+---@param sandbox? table
 ---@return function body
 ---@return table arguments
-function pack.unpack(bytes)
-  local call = codec.decode(bytes, read_special)
+function pack.unpack(bytes, sandbox)
+  sandbox = sandbox or setmetatable({}, { __index = _G })
+  local call = codec.decode(bytes, function(decoder, header)
+    return read_special(decoder, header, sandbox)
+  end)
   return call.body, call.arguments
 end
 

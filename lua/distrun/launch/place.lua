@@ -63,8 +63,7 @@ function place.describe(fate, known)
   local location = place.location(known)
   local at = location and "  " .. location or ""
   if known.script_location then
-    local names_activity = known.activity and known.activity ~= "exit"
-    return fate .. (names_activity and " in " .. known.activity .. "()" or "") .. at
+    return fate .. (known.activity and " in " .. known.activity .. "()" or "") .. at
   end
   return known.call and fate .. (known.inside and " in " or " after ") .. known.call .. at or fate
 end

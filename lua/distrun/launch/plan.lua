@@ -18,7 +18,7 @@ local plan = {}
 ---@field node_rank integer
 ---@field host string
 ---@field device string like "cuda:1" or "cpu"
----@field variables table<string, string|number|nil> what this rank alone gets
+---@field variables table<string, any> what this rank alone gets
 ---@field cpus? integer[]
 ---@field shown boolean
 ---@field log? string

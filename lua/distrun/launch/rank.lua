@@ -12,6 +12,8 @@ local function perform(request)
   local result
   if request.script then
     script.run(request.script)
+  elseif request.call then
+    result = require(request.call[1])[request.call[2]](unpack(request.call, 3))
   else
     local body, arguments = require("distrun.launch.pack").unpack(request.closure)
     result = body(unpack(arguments, 1, arguments.n))
@@ -78,11 +80,13 @@ function rank.serve(link)
       local message = codec.decode(fields[1])
       adopt(message.context)
       local ok, result = script.protect(perform, message.request)
+      result = ok and result or require("distrun.skip").follow(result)
       io.stdout:flush()
       link:send(ok and "result" or "error", { ok and result or codec.encode("error", result) })
       if not message.request.stays then
         -- Closing the state would cancel pending work, and peers would hear of that, not of us.
-        return ok and 0 or exit(result.exit_code or 1)
+        -- A skip stops nobody, so that it can hide no failure.
+        return ok and 0 or exit(result.kind == "skip" and 0 or result.exit_code or 1)
       end
     end
   end

@@ -21,6 +21,7 @@ end
 ---@return string
 function report.format_lone(failure)
   return failure.report
+    or failure.kind == "skip" and ("distrun: skipped: %s\n"):format(failure.message)
     or ("distrun: %s\n%s"):format(failure.message, place.indent(failure.traceback, "  "))
 end
 
@@ -29,7 +30,9 @@ end
 ---@param cause distrun.Failure
 ---@return string
 local function describe_failure(failure, last, cause)
-  if failure.kind == "error" or not failure.location then
+  if failure.kind == "skip" then
+    return "skipped"
+  elseif failure.kind == "error" or not failure.location then
     -- Such errors differ in a number, like the free memory that each rank saw.
     local is_alike = failure.message:gsub("[%d.]+ ?%a*", "")
       == cause.message:gsub("[%d.]+ ?%a*", "")
@@ -67,20 +70,10 @@ local function describe(rank, cause)
 end
 
 ---@param outcome distrun.Outcome one that is not ok
----@return string
-function report.format(outcome)
+---@return string rows for every rank but those that raised the cause
+---@return integer[] raisers
+function report.format_rows(outcome)
   local cause = outcome.cause
-  if cause.kind == "error" and #cause.ranks == 0 then -- the job's own problem, and no rank's
-    return "distrun: " .. cause.message .. "\n"
-  elseif outcome.spawned and outcome.spawned.report and #cause.ranks == 0 then
-    return outcome.spawned.report
-  elseif
-    outcome.plan.program.is_lone
-    and outcome.ranks[1].raised
-    and outcome.ranks[1].failure == cause
-  then
-    return report.format_lone(cause)
-  end
   local rows, raisers = {}, {}
   for _, rank in ipairs(outcome.ranks) do
     if cause.kind == "error" and rank.failure and rank.failure.message == cause.message then
@@ -91,6 +84,29 @@ function report.format(outcome)
         and place.process(rank.host, rank.pid)
     end
   end
+  return place.format_rows(rows), raisers
+end
+
+---@param outcome distrun.Outcome one that is not ok
+---@return string
+function report.format(outcome)
+  local cause = outcome.cause
+  if cause.kind == "error" and #cause.ranks == 0 then -- the job's own problem, and no rank's
+    return "distrun: " .. cause.message .. "\n"
+  elseif cause.kind == "skip" then
+    return report.format_lone(cause)
+  elseif outcome.plan.program.is_lone and cause.kind == "exit" and not outcome.ranks[1].raised then
+    return "" -- as it would be without a supervisor
+  elseif outcome.spawned and outcome.spawned.report and #cause.ranks == 0 then
+    return outcome.spawned.report
+  elseif
+    outcome.plan.program.is_lone
+    and outcome.ranks[1].raised
+    and outcome.ranks[1].failure == cause
+  then
+    return report.format_lone(cause)
+  end
+  local rows, raisers = report.format_rows(outcome)
   -- A collective's rows already say where each rank was.
   local shows_traceback = not cause.location or cause.kind == "guard"
   local restarts = outcome.plan.attempt
@@ -99,7 +115,7 @@ function report.format(outcome)
     restarts > 0 and (" after %d restart%s"):format(restarts, restarts == 1 and "" or "s") or "",
     report.headline(cause, raisers),
     place.indent(cause.report or shows_traceback and cause.traceback or nil, "  "),
-    place.format_rows(rows)
+    rows
   )
 end
 

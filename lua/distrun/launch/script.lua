@@ -80,10 +80,17 @@ local function search_archive(module)
   return search_folder(top .. "/share/distrun/lua", module)
 end
 
+---Lets `require` look beside the script, and in the archive.
+function script.add_searchers()
+  if package.loaders[2] ~= search_beside_script then
+    table.insert(package.loaders, 2, search_beside_script)
+    table.insert(package.loaders, search_archive)
+  end
+end
+
 ---Readies this process for the user's code. Its place in the job must be known.
 function script.prepare()
-  table.insert(package.loaders, 2, search_beside_script)
-  table.insert(package.loaders, search_archive)
+  script.add_searchers()
   native.seed(runtime.rank)
   math.randomseed(runtime.rank)
   runtime.seed = runtime.rank
@@ -114,7 +121,7 @@ end
 ---Turns any error into plain data.
 ---@param value any
 ---@return distrun.Failure
-local function capture(value)
+function script.describe_error(value)
   local captured = { kind = "error", ranks = { runtime.rank }, message = failure.text(value) }
   if failure.is(value) then
     for key, field in next, value do
@@ -132,7 +139,7 @@ end
 ---@return boolean ok
 ---@return any result the first one, or else the distrun.Failure
 function script.protect(body, ...)
-  local ok, result = xpcall(body, capture, ...)
+  local ok, result = xpcall(body, script.describe_error, ...)
   if not ok and type(result) ~= "table" then -- without memory or stack, the handler does not run
     result = { kind = "error", ranks = { runtime.rank }, message = tostring(result) }
   end

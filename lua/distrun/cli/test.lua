@@ -1,0 +1,45 @@
+-- distrun test: busted specs, with `with_comms` tests on fresh ranks, or all on the world of -n.
+local check = require "distrun.util.check"
+local harness = require "distrun.test.harness"
+
+local HELP = [[
+Usage: distrun [options] test [paths] [busted's options]
+
+Runs busted specs, by default those in spec/. Each with_comms test gets fresh ranks; with -n N the
+whole suite runs on one world of N ranks. --timeout is the time of a test (60s), and distrun's other
+options (see distrun --help) are the tests' defaults.
+
+]]
+
+---@param line distrun.CommandLine
+---@return integer? status
+---@return string? refusal
+return function(line)
+  local arguments, options = line.rest, line.options
+  require("distrun.launch.script").add_searchers()
+  local missing = harness.find_busted()
+  if missing or line.flags.eval or line.flags.dry_run then
+    return nil, missing or "test takes neither --dry-run nor, before its name, -e"
+  elseif check.find(arguments, "--help") or check.find(arguments, "-h") then
+    local _, text = require "busted.modules.cli"({}):parse { "--help" }
+    print(
+      HELP
+        .. (text:match "OPTIONS:.-\n?;" or text)
+          :gsub("^OPTIONS:", "busted's options:")
+          :gsub(";$", "")
+    )
+    return 0
+  end
+  local lists = check.find(arguments, "--list") or check.find(arguments, "-l")
+  if lists then
+    options.nproc, options.nproc_per_node = nil, nil
+  elseif options.nproc or options.nproc_per_node then
+    return require("distrun.test.world_owner").run(options, arguments)
+  end
+  arguments[0] = "test"
+  local text = 'require("distrun.test.harness").main(...)'
+  return require("distrun.cli.run").run_script(
+    line,
+    { name = "=[distrun] test", text = text, arguments = arguments }
+  )
+end

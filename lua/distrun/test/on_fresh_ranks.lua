@@ -1,0 +1,44 @@
+-- Running a scenario as a job of its own.
+local backend = require "distrun.backend"
+local body = require "distrun.test.body"
+local harness = require "distrun.test.harness"
+local options = require "distrun.launch.options"
+local runtime = require "distrun.runtime"
+local scenario = require "distrun.test.scenario"
+local skip = require "distrun.skip"
+
+local DEFAULT_WORLD_SIZE = 2
+
+---@param each distrun.Scenario
+---@return distrun.JobOptions
+local function choose_options(each)
+  local chosen = options.merge(runtime.options, each.options)
+  chosen.nproc, chosen.timeout = each.world_size or DEFAULT_WORLD_SIZE, nil
+  chosen.time_limit = chosen.time_limit or scenario.timeout(each.timeout)
+  chosen.notice = chosen.notice or 0
+  local obstacle, kind = scenario.find_obstacle(chosen, chosen.nproc --[[@as integer]])
+  if not backend.is_automatic(chosen) and obstacle then
+    skip.raise((each.label .. " " .. obstacle):match "^ ?(.*)", skip.NO_BACKEND)
+  elseif obstacle and backend.choose_device(chosen) then -- too few accelerators
+    kind = "cpu"
+  end
+  chosen.device = kind or chosen.device
+  return chosen
+end
+
+---@param each distrun.Scenario
+return function(each)
+  local program = { arguments = { "distrun", "(test)" }, title = "test at " .. each.location }
+  local plan, refusal = require("distrun.launch.plan").make(choose_options(each), program)
+  local packed, immobile = body.pack(each)
+  if not plan or not packed then
+    error(("%s: with_comms: %s"):format(each.location, refusal or immobile), 0)
+  end
+  local request = { call = { "distrun.test.body", "run", packed, each.seed } }
+  local outcome = require("distrun.spawn").run(assert(plan), request)
+  local status, message = require("distrun.test.verdict").of(outcome, each.expect, each.location)
+  if status == "pending" and not harness.busted then
+    skip.raise(outcome.cause.message, outcome.exit_code)
+  end
+  harness.conclude(status, message)
+end

@@ -1,0 +1,175 @@
+-- A rank of a world on which a whole suite runs. Every rank runs busted on the same files, and tells
+-- the job's owner (world_owner.lua) as it enters and leaves each file, block and test. The owner lets
+-- it go on once all have come that far.
+local codec = require "distrun.util.codec"
+local failure = require "distrun.failure"
+local harness = require "distrun.test.harness"
+local native = require "distrun.native"
+local runtime = require "distrun.runtime"
+local skip = require "distrun.skip"
+
+local world_rank = {}
+
+---A file, a block or a test.
+---@class distrun.Unit
+---@field key string its place in the tree, the same on every rank and in every run
+---@field descriptor string
+---@field name string in full
+---@field trace table
+
+---@class distrun.UnitNote
+---@field event "enter"|"leave"|"settings"
+---@field unit? distrun.Unit
+---@field pending? string the reason for a skip
+---@field needs_reset? boolean
+---@field timeout? number
+---@field expect? distrun.Expectation
+
+local UNITS = { file = true, describe = true, it = true, pending = true }
+
+local exit_status ---@type integer? once this rank is on its way out
+local pending ---@type string?
+
+---@param note distrun.UnitNote
+function world_rank.tell(note)
+  assert(runtime.link):send("note", { "unit", codec.encode("test", note) })
+end
+
+---busted still runs the clean-ups of what it has entered.
+---@param raised? distrun.Failure
+local function leave_world(raised)
+  if not exit_status and raised then
+    assert(runtime.link):send("error", { codec.encode("test", raised) })
+  end
+  exit_status = exit_status or raised and raised.kind ~= "skip" and 1 or 0
+  assert(harness.busted).skipAll = true
+end
+
+---@param note distrun.UnitNote
+---@return boolean goes_on
+local function meet(note)
+  world_rank.tell(note)
+  io.stdout:flush()
+  local kind, fields
+  repeat
+    kind, fields = assert(runtime.link):receive()
+  until kind == "run" or fields == "closed"
+  local answer = kind and fields[1]
+  if answer == "reset" then
+    require("distrun.group").methods.reset(require("distrun").world())
+  elseif answer ~= "go" then
+    if pending then
+      skip.announce(skip.KNOWN_ISSUE)
+    end
+    leave_world(pending and { kind = "skip", ranks = { runtime.rank }, message = pending } or nil)
+  end
+  return not exit_status
+end
+
+---@param busted table
+---@param element table
+---@return distrun.Unit
+local function describe(busted, element)
+  local path, names, step = {}, {}, element
+  for parent in
+    function()
+      return busted.context.parent(step)
+    end
+  do
+    table.insert(path, 1, require("distrun.util.check").find(busted.context.children(parent), step))
+    if step.descriptor ~= "file" or step == element then
+      table.insert(names, 1, tostring(step.name))
+    end
+    step = parent
+  end
+  local trace = element.trace or {}
+  return {
+    key = table.concat(path, "/"),
+    descriptor = element.descriptor,
+    name = table.concat(names, " "),
+    trace = { short_src = trace.short_src or element.name, currentline = trace.currentline or 0 },
+  }
+end
+
+---@param is_assertion boolean
+---@return function
+local function on_failure(is_assertion)
+  return function(element, parent, message, trace)
+    local raised = trace and trace.message
+    if not parent then -- the owner has met what is wrong with the paths and files
+      return
+    elseif failure.is(raised) then
+      leave_world(skip.follow(require("distrun.launch.script").describe_error(raised)))
+    else
+      local traceback = "stack traceback:"
+        .. ((trace or {}).traceback or ""):gsub("^.-traceback:", ""):gsub("\t", "  ")
+      leave_world {
+        kind = "error",
+        ranks = { runtime.rank },
+        message = message,
+        traceback = traceback,
+        is_assertion = is_assertion and element.descriptor == "it",
+      }
+    end
+  end
+end
+
+---@param busted table
+---@param done table<string, true> the keys of the units that earlier worlds have run
+local function keep_in_step(busted, done)
+  local safe, entered = busted.safe, {}
+  local function run_unit(descriptor, run, element)
+    local unit = describe(busted, element)
+    if done[unit.key] or exit_status or not meet { event = "enter", unit = unit } then
+      return busted.status "success"
+    end
+    entered[element] = true
+    local status = safe(descriptor, run, element)
+    if descriptor == "it" and not exit_status then
+      local finished, raised = require("distrun.launch.script").protect(
+        pending and function() end or require("distrun.launch.script").finish_work
+      )
+      if not finished then
+        leave_world(skip.follow(raised))
+      end
+    end
+    local needs_reset = descriptor == "it"
+      and (native.has_failed(require("distrun").world()) or next(native.pending_work) ~= nil)
+    if
+      not exit_status
+      and meet { event = "leave", pending = pending, needs_reset = needs_reset }
+      and pending
+    then
+      skip.announce(0)
+    end
+    pending = nil
+    return status
+  end
+  function busted.safe(descriptor, run, element)
+    if UNITS[descriptor] and descriptor == element.descriptor and not entered[element] then
+      return run_unit(descriptor, run, element)
+    end
+    return safe(descriptor, run, element)
+  end
+end
+
+---@param arguments string[] busted's
+---@param done table<string, true>
+function world_rank.run(arguments, done)
+  package.loaded["busted.modules.output_handler_loader"] = function()
+    require "busted.languages.en" -- which an output handler would load, and busted counts on
+    return function() end
+  end
+  local status = harness.run(arguments, function(busted)
+    keep_in_step(busted, done)
+    harness.on({ "failure" }, on_failure(true))
+    harness.on({ "error" }, on_failure(false))
+    harness.on({ "pending" }, function(_, _, message)
+      pending = message
+    end)
+  end)
+  io.stdout:flush()
+  os.exit(exit_status or status == 2 and 2 or 0)
+end
+
+return world_rank
