@@ -84,6 +84,6 @@ endif()
 
 if(DISTRUN_PEERS)
   find_package(MPI REQUIRED COMPONENTS C)
-  add_executable(mpi_all_reduce bench/mpi_all_reduce.c)
-  target_link_libraries(mpi_all_reduce PRIVATE MPI::MPI_C)
+  add_executable(mpi_collectives bench/mpi_collectives.c)
+  target_link_libraries(mpi_collectives PRIVATE MPI::MPI_C)
 endif()

@@ -1,93 +1,207 @@
--- Measures distrun beside Open MPI; scripts/compare runs it. Virtual cores move between physical
+-- Measures distrun beside its peers; scripts/compare runs it. Virtual cores move between physical
 -- ones, which changes times severalfold, so the sides take turns and each keeps its best round.
+-- Usage: compare.lua BUILD TOOLS [ROUNDS [PART...]]
 local dist = require "distrun"
 
-local build, rounds = arg[1], tonumber(arg[2] or 7)
+local build, rounds = arg[1], tonumber(arg[3] or 7)
+local sides = require "sides"(build, arg[2])
 local here = arg[0]:match "^(.*)/"
 local SIZES = { 8, 2 ^ 10, 2 ^ 16, 2 ^ 20, 2 ^ 24 }
 local SIZE_NAMES = { "8 B", "1 KiB", "64 KiB", "1 MiB", "16 MiB" }
+local OPS = { "all_reduce", "broadcast", "all_gather", "reduce_scatter", "all_to_all" }
 
-local function run(...)
+local function run(env, ...)
   local argv = {}
   for _, words in ipairs { ... } do
     for _, word in ipairs(words) do
       argv[#argv + 1] = word
     end
   end
-  local result = dist.run(argv, { timeout = "5m" })
+  local started = dist.now()
+  local result = dist.run(argv, { timeout = "10m", env = env })
   assert(result.code == 0, table.concat(argv, " ") .. " failed:\n" .. result.stderr)
-  return result.stdout
+  return result.stdout, dist.now() - started
 end
 
-local function ours(ranks, bind)
-  return { build .. "/distrun", "-n", ranks, "--bind", bind, here .. "/all_reduce.lua" }
-end
-
--- Open MPI stays on shared memory, and does not spend its start-up looking for networks.
-local function theirs(ranks, bind)
-  local shared_memory = { "--mca", "pml", "ob1", "--mca", "btl", "self,vader" }
-  local argv = { "mpirun.openmpi", "--allow-run-as-root", "--oversubscribe", unpack(shared_memory) }
-  for _, word in ipairs { "-n", ranks, "--bind-to", bind, build .. "/mpi_all_reduce" } do
-    argv[#argv + 1] = word
+-- Gives a side's time for each case, or without cases that of its whole job.
+local function time_side(side, ranks, bind, mode, cases)
+  local command = { side.command(ranks, bind) }
+  command[#command + 1] = { mode, unpack(cases or {}) }
+  local output, seconds = run(side.env, unpack(command))
+  local times = {}
+  for line in output:gmatch "[^\n]+" do
+    times[#times + 1] = tonumber(line)
   end
-  return argv
+  assert(#times == #(cases or {}), output)
+  return cases and times or { seconds }
 end
 
--- `measure` gives a list of times for a side. This gives each side's least.
-local function best_of_rounds(measure)
-  local best = { {}, {} }
+-- `measure` gives a list of times for a side. This gives each side's least, by side.
+local function best_of_rounds(list, measure)
+  local best = {}
   for _ = 1, rounds do
-    for side, command in ipairs { ours, theirs } do
-      for i, seconds in ipairs(measure(command)) do
+    for _, side in ipairs(list) do
+      best[side] = best[side] or {}
+      for i, seconds in ipairs(measure(side)) do
         best[side][i] = math.min(best[side][i] or seconds, seconds)
       end
     end
   end
-  return best[1], best[2]
+  return best
 end
 
-local function row(name, unit, scale, our_time, their_time)
-  local format = "| %-36s | %10.2f %s | %10.2f %s | %6.1f |"
-  print(
-    format:format(name, our_time * scale, unit, their_time * scale, unit, their_time / our_time)
-  )
+local function show(seconds)
+  local microseconds = seconds * 1e6
+  return (microseconds >= 100 and "%.0f" or "%#.3g"):format(microseconds)
 end
 
-local cpu = dist.devices("cpu")[1].name
-print(
-  ("%s; %s; best of %d rounds\n"):format(
-    cpu,
-    run({ "mpirun.openmpi", "-V" }):match "[^\n]*",
-    rounds
-  )
-)
-print(("| %-36s | %13s | %13s | %6s |"):format("Case", "distrun", "Open MPI", "Ratio"))
-print "|---|--:|--:|--:|"
+local function geometric_mean(ratios)
+  local sum = 0
+  for _, ratio in ipairs(ratios) do
+    sum = sum + math.log(ratio)
+  end
+  return math.exp(sum / #ratios)
+end
 
-local our_launch, their_launch = best_of_rounds(function(command)
-  local start = dist.now()
-  run(command(8, "none"))
-  return { dist.now() - start }
-end)
-row("8 ranks: launch, all_reduce, exit", "ms", 1e3, our_launch[1], their_launch[1])
+local parts = {}
 
-for _, mode in ipairs { "reused", "rewritten", "in-place" } do
-  local our_times, their_times = best_of_rounds(function(command)
-    local times = {}
-    for line in run(command(2, "core"), { mode }, SIZES):gmatch "[^\n]+" do
-      times[#times + 1] = assert(tonumber(line), line)
-    end
-    return times
+function parts.start()
+  local mpi = sides.peers[1]
+  local best = best_of_rounds({ sides.ours, mpi }, function(side)
+    return time_side(side, 8, "none")
   end)
-  for i, name in ipairs(SIZE_NAMES) do
-    row(("2 ranks: all_reduce %s, %s"):format(name, mode), "us", 1e6, our_times[i], their_times[i])
+  local tests = best_of_rounds({ sides.ours, sides.torchrun }, function(side)
+    local suite = { build .. "/distrun", "test", "-C", here, "--device=cpu", "one_test_spec.lua" }
+    return side == sides.ours and { (select(2, run(nil, suite))) } or time_side(side, 4, "none")
+  end)
+  print "| Case | distrun | Peer | Ratio |\n|---|--:|--:|--:|"
+  local function row(name, ours, theirs)
+    print(
+      ("| %s | %.1f ms | %.0f ms | %.0f |"):format(name, ours * 1e3, theirs * 1e3, theirs / ours)
+    )
+  end
+  row("8 ranks: launch, one all_reduce, exit; beside Open MPI 4", best[sides.ours][1], best[mpi][1])
+  row(
+    "`distrun test` of one 4-rank test; beside a 4-rank torchrun job",
+    tests[sides.ours][1],
+    tests[sides.torchrun][1]
+  )
+  local resident = dist.spawn(function()
+    dist.all_reduce(dist.ones(2))
+    return require("luv").resident_set_memory()
+  end, { nprocs = 8, device = "cpu" })
+  print(
+    ("\nAn idle rank of 8 has at most %.1f MiB resident."):format(
+      math.max(unpack(resident)) / 2 ^ 20
+    )
+  )
+end
+
+local function compare_pair(mode)
+  local cases = { "barrier:8" }
+  for _, op in ipairs(OPS) do
+    for _, bytes in ipairs(SIZES) do
+      cases[#cases + 1] = ("%s:%d"):format(op, bytes)
+    end
+  end
+  local best = best_of_rounds({ sides.ours, unpack(sides.peers) }, function(side)
+    return time_side(side, 2, "core", mode, cases)
+  end)
+  local cells, ratios = {}, {}
+  for i in ipairs(cases) do
+    local fastest = sides.peers[1]
+    for _, peer in ipairs(sides.peers) do
+      fastest = best[peer][i] < best[fastest][i] and peer or fastest
+    end
+    ratios[i] = best[fastest][i] / best[sides.ours][i]
+    cells[i] = ("%s / %s %s **%.1f**"):format(
+      show(best[sides.ours][i]),
+      show(best[fastest][i]),
+      fastest.name,
+      ratios[i]
+    )
+  end
+  print(
+    ("Inputs %s: geometric mean %.2f, least %.2f.\n"):format(
+      mode,
+      geometric_mean(ratios),
+      math.min(unpack(ratios))
+    )
+  )
+  print("| | " .. table.concat(SIZE_NAMES, " | ") .. " |\n|---|" .. ("--:|"):rep(#SIZES))
+  print("| barrier | " .. cells[1] .. (" |"):rep(#SIZES))
+  for i, op in ipairs(OPS) do
+    print(
+      ("| %s | %s |"):format(op, table.concat(cells, " | ", 2 + (i - 1) * #SIZES, 1 + i * #SIZES))
+    )
   end
 end
 
-local resident = dist.spawn(function()
-  dist.all_reduce(dist.ones(2))
-  return tonumber(assert(io.open "/proc/self/status"):read("*a"):match "VmRSS:%s*(%d+)")
-end, { nprocs = 8 })
+function parts.reused()
+  compare_pair "reused"
+end
+
+function parts.rewritten()
+  compare_pair "rewritten"
+end
+
+function parts.crowded()
+  local cases, names =
+    { "barrier:8", "all_reduce:32", "all_reduce:1048576" },
+    { "barrier", "all_reduce, 32 B", "all_reduce, 1 MiB" }
+  local best = best_of_rounds({ sides.ours, sides.peers[1], sides.peers[2] }, function(side)
+    return time_side(side, 8, "none", "reused", cases)
+  end)
+  print "| 8 ranks | distrun | Open MPI 4 | Open MPI 5 | Ratio |\n|---|--:|--:|--:|--:|"
+  local ratios = {}
+  for i, name in ipairs(names) do
+    local ours, four, five = best[sides.ours][i], best[sides.peers[1]][i], best[sides.peers[2]][i]
+    ratios[i] = math.min(four, five) / ours
+    print(
+      ("| %s | %s | %s | %s | %.1f |"):format(name, show(ours), show(four), show(five), ratios[i])
+    )
+  end
+  print(("\nThe geometric mean is %.2f."):format(geometric_mean(ratios)))
+end
+
+function parts.halves()
+  local cases = {}
+  for i = 3, #SIZES do
+    for _, dtype in ipairs { "f32", "bf16", "f16" } do
+      cases[#cases + 1] = ("all_reduce:%d:%s"):format(SIZES[i], dtype)
+    end
+  end
+  local best = best_of_rounds({ sides.ours }, function(side)
+    return time_side(side, 2, "core", "reused", cases)
+  end)[sides.ours]
+  print "| all_reduce, bytes a second over f32's | bf16 | f16 |\n|---|--:|--:|"
+  for i = 1, #cases, 3 do
+    print(
+      ("| %s | %.2f | %.2f |"):format(
+        SIZE_NAMES[(i + 8) / 3],
+        best[i] / best[i + 1],
+        best[i] / best[i + 2]
+      )
+    )
+  end
+end
+
+local versions = {}
+for _, peer in ipairs(sides.peers) do
+  local product = peer.name == "Gloo" and "PyTorch" or peer.name:match "^(.-) ?%d?$"
+  local version = run(nil, peer.version):match "%d+%.[%d.]+"
+  versions[#versions + 1] = peer.name ~= "UCC" and product .. " " .. version or nil
+end
 print(
-  ("\nAn idle rank of 8 has at most %.1f MiB resident."):format(math.max(unpack(resident)) / 1024)
+  ("%s; %s; best of %d rounds."):format(
+    dist.devices("cpu")[1].name,
+    table.concat(versions, ", "),
+    rounds
+  )
 )
+for _, name in
+  ipairs(arg[4] and { unpack(arg, 4) } or { "start", "reused", "rewritten", "crowded", "halves" })
+do
+  print()
+  assert(parts[name], "there is no part " .. name)()
+end

@@ -1,5 +1,5 @@
 -- The conformance suite, for any backend and any number of ranks:
---   distrun -n RANKS --backend NAME tests/conformance.lua [matrix | random SEED STEPS | tensors]
+--   distrun -n RANKS --backend NAME tests/conformance.lua [matrix | random SEED STEPS [BITS] | tensors]
 -- "matrix" checks every collective, dtype and op against the reference, in place and out of place,
 -- on both sides of each size at which the backend changes its algorithm. "random" checks a seeded
 -- sequence of calls on several groups, some of them async. "tensors" holds the device's local
@@ -72,7 +72,11 @@ local function matrix()
 end
 
 if arg[1] == "random" then
-  require "conformance.random" { seed = tonumber(arg[2]), steps = tonumber(arg[3]) }
+  require "conformance.random" {
+    seed = tonumber(arg[2]),
+    steps = tonumber(arg[3]),
+    bits = tonumber(arg[4]),
+  }
 elseif arg[1] == "tensors" then
   cases.started = require "conformance.tensors"(switches)
 else

@@ -7,6 +7,8 @@ local runtime = require "distrun.runtime"
 local system = require "distrun.system"
 local world = require "distrun.world"
 
+require "distrun.express"
+
 ---@class distrun: distrun.Constructors, distrun.WorldCalls
 ---@field json table
 ---@field store distrun.Store

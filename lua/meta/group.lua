@@ -21,6 +21,9 @@
 ---@field rank fun(self: distrun.Group): integer
 ---@field size fun(self: distrun.Group): integer
 ---@field ranks fun(self: distrun.Group): integer[]
+---@field broadcast_object fun(self: distrun.Group, value: any, options?: distrun.CallOptions): any
+---@field all_gather_object fun(self: distrun.Group, value: any, options?: distrun.CallOptions): any[]
+---@field gather_object fun(self: distrun.Group, value: any, options?: distrun.CallOptions): any[]?
 ---@field barrier fun(self: distrun.Group, options?: distrun.CallOptions): distrun.Work?
 ---@field all_reduce fun(self: distrun.Group, data: distrun.Tensor|number, options?: distrun.CallOptions): any
 ---@field reduce fun(self: distrun.Group, data: distrun.Tensor|number, options?: distrun.CallOptions): any

@@ -18,6 +18,8 @@
 ---@field group_methods table<string, function>
 ---@field group_metatable table
 ---@field world_functions table<string, function>
+---@field express table<string, string> the bytes of a pointer to each function of bind/express.c
+---@field dtypes string[]
 ---@field pending_work table<distrun.Work, integer> each with its place in the order of issue
 ---@field json_null lightuserdata
 ---@field json_object table the metatable that marks an object
@@ -25,6 +27,9 @@
 ---@field locate fun(): string
 ---@field is_tensor fun(value: any): is_tensor: boolean, alive: boolean
 ---@field tensor_field fun(tensor: distrun.Tensor, key: any): any
+---@field describe_dtype fun(name: string): name: string?, bytes: integer, is_real: boolean
+---@field count_differences fun(actual: distrun.Tensor, expected: distrun.Tensor, rtol: number): integer
+---@field time_calls fun(settings: table, call: function, ...: any): distrun.Timing
 ---@field seed fun(seed: number|ffi.cdata*)
 ---
 ---@field new_group fun(identity: string, name: string, ranks: integer[], backend: string): distrun.Group

@@ -41,6 +41,7 @@ struct transfer {
   size_t part;                // the bytes for or from each member...
   const struct piece *pieces; // ...unless this gives them one by one
   const struct call *call;    // to compare at the gate before any data moves; or NULL
+  size_t repeats; // for a benchmark on a device: how often to run it, under its timer; or 0
   alignas(8) char state[128]; // the backend's
 };
 

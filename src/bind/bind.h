@@ -24,6 +24,8 @@ void bind_open_link(lua_State *L);
 void bind_open_process(lua_State *L);
 void bind_open_system(lua_State *L);
 void bind_open_device(lua_State *L);
+void bind_open_express(lua_State *L);
+void bind_open_timing(lua_State *L);
 void bind_open_json(lua_State *L);
 void bind_open_instrument(lua_State *L);
 

@@ -37,6 +37,8 @@ void bind_push_device_name(lua_State *L, const struct device *device) {
   lua_pushfstring(L, device->accelerator ? "%s:%d" : "%s", device->type, own_index);
 }
 
+bool bind_uses_accelerator(void) { return own_device != NULL; }
+
 void bind_synchronize(lua_State *L, const char *call) {
   struct problem problem;
   if (own_device && !own_device->accelerator->synchronize(&problem)) {

@@ -39,6 +39,11 @@ struct group_handle *bind_world(lua_State *L) {
   return world;
 }
 
+struct group *bind_unrestricted_group(const struct group_handle *handle) {
+  handle = handle ? handle : world;
+  return handle && !restricted ? handle->group : NULL;
+}
+
 static void push_ranks(lua_State *L, const int *ranks, int count) {
   lua_createtable(L, count, 0);
   for (int i = 0; i < count; i++) {

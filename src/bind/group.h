@@ -14,6 +14,9 @@ struct group_handle *bind_check_group(lua_State *L, int index, const char *call)
 // The world group, which is joined at first use.
 struct group_handle *bind_world(lua_State *L);
 
+// The group of a handle, or for NULL the world. NULL if there is none, or if calls must be checked.
+struct group *bind_unrestricted_group(const struct group_handle *handle);
+
 // The timeout of a call that gives none.
 uint64_t bind_default_timeout(void);
 

@@ -20,7 +20,25 @@ static const void *intern(lua_State *L, const char *name) {
   return interned;
 }
 
+// Gives our name for a dtype, its size and whether it is real; or nothing for no dtype.
+static int describe_dtype(lua_State *L) {
+  enum dtype dtype = dtype_from_name(luaL_checkstring(L, 1));
+  if (dtype == DTYPE_COUNT) {
+    return 0;
+  }
+  lua_pushstring(L, dtype_names[dtype]);
+  lua_pushinteger(L, (lua_Integer)dtype_size(dtype));
+  lua_pushboolean(L, dtype_is_real(dtype));
+  return 3;
+}
+
 void bind_open_options(lua_State *L) {
+  luaL_register(L, NULL, (luaL_Reg[]){{"describe_dtype", describe_dtype}, {0}});
+  bind_push_section(L, "dtypes");
+  for (int dtype = 0; dtype < DTYPE_COUNT; dtype++) {
+    lua_pushstring(L, dtype_names[dtype]);
+    lua_rawseti(L, -2, dtype + 1);
+  }
   for (int option = 0; option < OPTION_COUNT; option++) {
     keys[option] = intern(L, key_names[option]);
   }

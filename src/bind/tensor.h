@@ -41,6 +41,7 @@ struct scalar bind_check_scalar(lua_State *L, int index, const char *call, const
 // The device named at `index`, or this rank's for 0.
 const struct device *bind_check_device(lua_State *L, int index, const char *call);
 
+bool bind_uses_accelerator(void);
 // Waits for this rank's accelerator, if it has used one.
 void bind_synchronize(lua_State *L, const char *call);
 // Like "cuda:1" or "cpu".

@@ -17,6 +17,9 @@ static int metatable;
 static int pending;
 static size_t pending_count, pending_after_forgetting;
 static double issued;
+static size_t next_repeats;
+
+void work_repeat_next(size_t repeats) { next_repeats = repeats; }
 
 struct work *work_begin(lua_State *L, struct work *blocking, struct group_handle *handle, int async,
                         int timeout, const char *call) {
@@ -40,11 +43,14 @@ struct work *work_begin(lua_State *L, struct work *blocking, struct group_handle
 struct request *work_add(lua_State *L, struct work *work, enum call_name name, int peer,
                          bool receiving, const char *call) {
   struct group *group = work->group;
+  size_t repeats = next_repeats;
+  next_repeats = 0;
   bind_check_allowed(L, group, peer, call);
   struct request *request = &work->requests[work->request_count++];
   request_clear(request);
   request->call.name = (uint8_t)name;
   request->group = group;
+  request->repeats = repeats;
   request->receiving = receiving;
   request->lane = peer < 0 ? &group->collectives : group_channel(group, peer, receiving);
   request->timeout = work->timeout;
@@ -316,11 +322,7 @@ static int start_async(lua_State *L, struct work *work) {
 
 int work_run(lua_State *L, struct work *work) {
   struct place *place = &node.self->place;
-  place->calls++;
-  place->call = work->requests[0].call;
-  place->receiving = work->requests[0].receiving;
-  place->inside = false;
-  place->location[0] = '\0';
+  place_begin_call(place, &work->requests[0].call, work->requests[0].receiving);
   int lookups_left = atomic_load_explicit(&place->lookups_left, memory_order_relaxed);
   if (instrument_is_on) {
     instrument_before(L, work);

@@ -37,6 +37,9 @@ struct work *work_begin(lua_State *L, struct work *blocking, struct group_handle
 struct request *work_add(lua_State *L, struct work *work, enum call_name name, int peer,
                          bool receiving, const char *call);
 
+// Gives the next request these `repeats`.
+void work_repeat_next(size_t repeats);
+
 // Keeps the group's name and the caller's line, for when the call has returned.
 void work_note_origin(lua_State *L, struct work *work);
 

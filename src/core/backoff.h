@@ -20,6 +20,18 @@ struct backoff {
   uint64_t since;
 };
 
+// How long the script's thread has waited for other ranks, less the waits too short to read a
+// clock.
+extern uint64_t backoff_waited;
+
+// Ends a wait of the script's thread.
+static inline void backoff_end(struct backoff *backoff) {
+  if (backoff->since) {
+    backoff_waited += clock_now() - backoff->since;
+  }
+  *backoff = (struct backoff){0};
+}
+
 static inline void backoff_relax(void) {
 #if defined(__x86_64__)
   __builtin_ia32_pause();

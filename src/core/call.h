@@ -1,6 +1,8 @@
 // The record of a collective call, on which all members must agree.
 #pragma once
 
+#include <string.h>
+
 #include "base/common.h"
 
 #define CALL_NAMES(X)                                                                              \
@@ -48,6 +50,10 @@ struct call {
     uint64_t sender;
   };
 };
+
+static inline bool call_equals(const struct call *a, const struct call *b) {
+  return memcmp(a, b, sizeof *a) == 0; // NOLINT(bugprone-suspicious-memory-comparison): no padding
+}
 
 static inline bool call_is_send(const struct call *call) {
   return call->name == CALL_SEND || call->name == CALL_SEND_OBJECT;

@@ -12,6 +12,8 @@
 // How often a sleeper looks around by itself, which the proof of deadlock needs.
 #define TICK (100 * CLOCK_MILLISECOND)
 
+uint64_t backoff_waited;
+
 // Held by the driver, also through long copies, so submitting does not take it.
 static pthread_mutex_t driving = PTHREAD_MUTEX_INITIALIZER;
 static LIST_HEAD(, lane) active_lanes;
@@ -162,6 +164,8 @@ static void rouse_background(void) {
   node_wake_self();
 }
 
+bool engine_is_idle(void) { return atomic_load_explicit(&pending, memory_order_acquire) == 0; }
+
 void engine_submit(struct request *request, bool background) {
   request->queued = true;
   if (!request->timeout_pauses) {
@@ -179,7 +183,7 @@ void engine_submit(struct request *request, bool background) {
 
 void engine_wait(struct request *request, engine_attend *attend, void *context) {
   static uint64_t no_yields_until;
-  if (!request->queued && atomic_load_explicit(&pending, memory_order_acquire) > 0) {
+  if (!request->queued && !engine_is_idle()) {
     engine_submit(request, false);
   }
   struct request *direct = request->queued ? NULL : request;
@@ -196,7 +200,7 @@ void engine_wait(struct request *request, engine_attend *attend, void *context) 
     }
     if (moved) {
       deadlock_note_moving();
-      backoff = (struct backoff){0};
+      backoff_end(&backoff);
     }
   }
   if (!direct) {

@@ -6,6 +6,9 @@
 // Starts the thread that advances requests while the script computes, unless it is running.
 bool engine_start_background(struct problem *problem);
 
+// Whether no request is queued.
+bool engine_is_idle(void);
+
 // Queues a request behind those of its lane. Without `background`, the caller waits for it next.
 void engine_submit(struct request *request, bool background);
 

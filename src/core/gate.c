@@ -6,13 +6,6 @@
 
 #include "base/clock.h"
 
-static void wake_members(const struct gate *gate) {
-  for (uint32_t used = gate->bells_used; used; used &= used - 1) {
-    int bell = __builtin_ctz(used);
-    node_wake(bell, gate->bells[bell]);
-  }
-}
-
 RARE bool gate_attach(struct gate *gate) {
   if (!gate_area_try_lock()) {
     return false;
@@ -37,7 +30,7 @@ RARE bool gate_attach(struct gate *gate) {
 void gate_detach(struct gate *gate, enum gate_departure departure) {
   if (gate->area) {
     gate_area_release(gate->area, gate->member, departure);
-    wake_members(gate);
+    gate_wake_members(gate);
   }
   if (gate->backend_state) {
     gate->close_backend_state(gate->backend_state);
@@ -48,10 +41,6 @@ void gate_detach(struct gate *gate, enum gate_departure departure) {
                         .member = gate->member,
                         .local_ranks = gate->local_ranks,
                         .buffer_bytes = gate->buffer_bytes};
-}
-
-static bool same_call(const struct call *a, const struct call *b) {
-  return memcmp(a, b, sizeof *a) == 0; // NOLINT(bugprone-suspicious-memory-comparison): no padding
 }
 
 // A member that has ended will never arrive, so all who look later agree on whether it did.
@@ -69,7 +58,7 @@ static inline bool all_arrived(struct gate *gate) {
     }
     if (atomic_load_explicit(&line->stamp, memory_order_acquire) == gate->stamp) {
       gate->flags |= line->flags;
-      gate->differs |= gate->comparing && !same_call(&line->call, own);
+      gate->differs |= gate->comparing && !call_equals(&line->call, own);
     } else if (!gate->skips_gone || !is_gone(gate, gate->arrived)) {
       return false;
     }
@@ -93,7 +82,7 @@ void gate_publish(struct gate *gate, uint32_t flags, const struct call *call) {
   __builtin_prefetch(gate_line(gate, gate->member == 0 ? gate->size - 1 : 0));
   atomic_thread_fence(memory_order_seq_cst);
   if (all_arrived(gate)) {
-    wake_members(gate);
+    gate_wake_members(gate);
   }
 }
 
@@ -106,7 +95,7 @@ static void blame_minority(const struct gate *gate, struct failure *failure) {
   for (int i = 0; i < gate->size && 2 * most <= gate->size; i++) {
     int votes = 0;
     for (int j = i; j < gate->size; j++) {
-      votes += same_call(&calls[i], &calls[j]);
+      votes += call_equals(&calls[i], &calls[j]);
     }
     if (votes >= most) {
       tie = votes == most;
@@ -115,7 +104,7 @@ static void blame_minority(const struct gate *gate, struct failure *failure) {
     }
   }
   for (int i = 0; i < gate->size; i++) {
-    if (tie || !same_call(&calls[i], &calls[favourite])) {
+    if (tie || !call_equals(&calls[i], &calls[favourite])) {
       failure_blame(failure, gate_rank(gate, i)->rank);
     }
   }
@@ -137,14 +126,6 @@ static inline bool failure_applies(const struct gate *gate) {
   return failed_at != 0 && failed_at <= gate->sequence;
 }
 
-static inline void prefetch_to_write(const void *line) {
-#if defined(__x86_64__) // the builtin needs a newer baseline for this; older CPUs ignore it
-  __asm__("prefetchw %0" : : "m"(*(const char *)line));
-#else
-  __builtin_prefetch(line, 1);
-#endif
-}
-
 bool gate_poll(struct gate *gate) {
   if (!all_arrived(gate)) {
     return false;
@@ -152,7 +133,7 @@ bool gate_poll(struct gate *gate) {
   gate->waiting = false;
   // Nobody reads our other line any more. Taking it back now hides that miss behind the work that
   // comes before our next publication.
-  prefetch_to_write(&gate->slots[gate->member].lines[~gate->stamp & 1]);
+  gate_claim(&gate->slots[gate->member].lines[~gate->stamp & 1]);
   // A member that gave up may have changed its tensor while we read it, but it posted first.
   if (failure_applies(gate) && gate_has_failed(gate)) {
     return false;
@@ -193,7 +174,7 @@ RARE bool gate_has_failed(struct gate *gate) {
 RARE void gate_fail(struct gate *gate, struct failure *failure) {
   if (!gate->failure && gate->area && gate_area_fail(gate->area, failure)) {
     gate->failure = failure;
-    wake_members(gate);
+    gate_wake_members(gate);
   } else if (gate_has_failed(gate)) {
     free(failure);
   } else {

@@ -68,6 +68,23 @@ static inline struct node_rank *gate_rank(const struct gate *gate, int member) {
   return &node.shared->ranks[gate->local_ranks[member]];
 }
 
+// A full fence must follow the change that they wait for.
+static inline void gate_wake_members(const struct gate *gate) {
+  for (uint32_t used = gate->bells_used; used; used &= used - 1) {
+    int bell = __builtin_ctz(used);
+    node_wake(bell, gate->bells[bell]);
+  }
+}
+
+// Starts taking a line of ours back from the caches of its readers.
+static inline void gate_claim(const void *line) {
+#if defined(__x86_64__) // the builtin needs a newer baseline for this; older CPUs ignore it
+  __asm__("prefetchw %0" : : "m"(*(const char *)line));
+#else
+  __builtin_prefetch(line, 1);
+#endif
+}
+
 // Reaches the next synchronisation. A call's first one gives its record, and later ones NULL.
 void gate_publish(struct gate *gate, uint32_t flags, const struct call *call);
 // True once every member has arrived with the same call, and the gate has not failed. What the

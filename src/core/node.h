@@ -30,6 +30,14 @@ struct place {
   char location[256]; // file:line
 };
 
+static inline void place_begin_call(struct place *place, const struct call *call, bool receiving) {
+  place->calls++;
+  place->call = *call;
+  place->receiving = receiving;
+  place->inside = false;
+  place->location[0] = '\0';
+}
+
 // Where a rank's script is blocked, for the wait graph.
 struct blockage {
   _Atomic uint64_t version; // odd while blocked; changes whenever any of its work moves

@@ -64,6 +64,7 @@ static void start_data(struct request *request, const struct call *to_compare) {
   }
   transfer->pieces = request->pieces;
   transfer->call = to_compare;
+  transfer->repeats = request->repeats;
   request->stage = STAGE_DATA;
   backend_in_use(request)->start(gate, transfer);
 }

@@ -22,6 +22,7 @@ struct request {
   size_t *receive_rows;
   uint64_t timeout; // CLOCK_NEVER for none
   bool timeout_pauses;
+  size_t repeats; // see struct transfer
 
   enum request_stage stage;
   uint64_t waiting_since; // 0 until it first has to wait

@@ -34,6 +34,9 @@ struct accelerator {
   // Gives the stream for collectives, ordered after all that is on the main stream now.
   bool (*begin_collective)(void **stream, struct problem *problem);
   bool (*poll_collective)(bool *done, struct problem *problem);
+  // Events on that stream: the start or the end of what is timed, and once done the time between.
+  bool (*mark_timer)(bool is_end, struct problem *problem);
+  bool (*read_timer)(double *seconds, struct problem *problem);
   size_t staging_bytes; // copies to and from the host go in steps of this size
 };
 

@@ -22,7 +22,7 @@ local function random_case(bits)
     uneven = math.random(2) == 1,
     -- Ranks need not agree on these.
     placement = PLACEMENTS[(math.random(3) + math.random(0, 1) * dist.rank()) % 3 + 1],
-    async = (math.random(2) + math.random(0, 1) * dist.rank()) % 2 == 0,
+    async = (math.random(2) + math.random(0, 1) * dist.rank()) % 2 == 0 or nil,
     foreign = (math.random(5) + dist.rank()) % 5 == 0 and dist.device() == "cpu",
   }
 end
@@ -37,12 +37,16 @@ end
 
 return function(options)
   math.randomseed(options.seed)
-  local steps = options.steps
+  local steps, alone = options.steps, dist.new_group { dist.rank() }
   local names = { "barrier", REDUCTIONS[1], REDUCTIONS[2], REDUCTIONS[3], unpack(COPIES) }
   local groups, unfinished =
     { dist.world(), dist.world():split(0, -dist.rank()), random_group(), random_group() }, {}
   for step = 1, steps do
     local name, case, group = pick(names), random_case(options.bits or 17), pick(groups)
+    -- A rank's first calls in each moment have their line looked up, and so never go express.
+    for _ = 1, (options.seed + dist.rank()) % 3 ~= 0 and 300 or 0 do
+      alone:barrier()
+    end
     if options.before_step then
       options.before_step(step)
     end

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "base/clock.h"
 #include "device/cuda/api.h"
 #include "double.h"
 
@@ -26,6 +27,8 @@ static struct range { char *begin, *end; } pinned[8];
 struct CUevent_st {
   struct double_stream *stream;
   size_t number;
+  bool is_timed;
+  uint64_t time;
 };
 
 #define STARTED()                                                                                  \
@@ -251,12 +254,29 @@ CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags) {
 CUresult cuEventCreate(CUevent *event, unsigned flags) {
   IN_CONTEXT();
   *event = memory_zeroed(1, sizeof **event);
+  (*event)->is_timed = !(flags & CU_EVENT_DISABLE_TIMING);
   return CUDA_SUCCESS;
 }
 
+static void note_time(void *argument) { (*(CUevent *)argument)->time = clock_now(); }
+
 CUresult cuEventRecord(CUevent event, CUstream stream) {
   IN_CONTEXT();
-  *event = (struct CUevent_st){(void *)stream, double_enqueued((void *)stream)};
+  event->stream = (void *)stream;
+  event->number = event->is_timed
+                      ? double_enqueue(event->stream, note_time, &event, sizeof(CUevent))
+                      : double_enqueued(event->stream);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuEventElapsedTime(float *milliseconds, CUevent start, CUevent end) {
+  IN_CONTEXT();
+  RULE(start && end && start->is_timed && end->is_timed && start->stream && end->stream,
+       "cuEventElapsedTime of events that were not recorded with timing");
+  if (!double_has_run(start->stream, start->number) || !double_has_run(end->stream, end->number)) {
+    return CUDA_ERROR_NOT_READY;
+  }
+  *milliseconds = (float)(end->time - start->time) / 1e6F;
   return CUDA_SUCCESS;
 }
 

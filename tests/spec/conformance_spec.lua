@@ -60,6 +60,12 @@ describe("nccl", function()
 end)
 
 describe("shm", function()
+  for _, ranks in ipairs { 1, 2, 3, 5 } do
+    it(("conforms on %d ranks in small calls, which go express"):format(ranks), function()
+      conforms("shm", ranks, 1000, { "random", ranks, 6000, 8 })
+    end)
+  end
+
   for _, kernels in ipairs(select(2, require("distrun.native").kernel_sets())) do
     it("conforms with the " .. kernels .. " kernels", function()
       conforms("shm", 3, 100, { "random", 7, 600 }, { DISTRUN_KERNELS = kernels })

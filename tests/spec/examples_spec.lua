@@ -21,6 +21,27 @@ describe("the example", function()
     )
   end)
 
+  it("sweep measures, and saves its report", function()
+    helper.in_folder(function(folder)
+      assert.matches(
+        "half of its best bandwidth",
+        output_of("-n", "2", "examples/sweep.lua", folder .. "/sweep")
+      )
+      assert.matches("^<svg", helper.read(folder .. "/sweep.svg"))
+    end)
+  end)
+
+  it("bucket_size chooses one", function()
+    assert.matches(
+      "\nthe best bucket is %d+ KiB\n",
+      output_of("-n", "2", "examples/bucket_size.lua")
+    )
+  end)
+
+  it("workload names the rank with more to do", function()
+    assert.matches("rank 2 arrives last", output_of("-n", "3", "examples/workload.lua"))
+  end)
+
   it("guard prepares its data once", function()
     local output = output_of("-n", "3", "examples/guard.lua")
     assert.same(

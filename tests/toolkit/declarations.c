@@ -16,6 +16,12 @@ _Static_assert(sizeof(CUresult) == 4 && sizeof(ncclResult_t) == 4 && sizeof(nccl
                    sizeof(ncclRedOp_t) == 4 && sizeof(CUdevice) == 4 && sizeof(CUdeviceptr) == 8,
                "the types that we declare as integers");
 
+// Its newer version is the same call, which drivers before 12.8 lack.
+#ifdef cuEventElapsedTime
+#undef cuEventElapsedTime
+extern __typeof__(cuEventElapsedTime_v2) cuEventElapsedTime;
+#endif
+
 // cuda.h turns an outdated name into the current one, which would then differ from its own
 // spelling.
 #define EXPANDED(name) #name

@@ -55,12 +55,23 @@ static bool agrees(const struct kernels *set, enum dtype dtype, enum op op) {
   return memcmp(outputs[0], outputs[1], sizeof outputs[0]) == 0;
 }
 
+static bool copies(void) {
+  static alignas(64) char outputs[2][MOST_BYTES + 64];
+  size_t bytes = next_random() % MOST_BYTES;
+  size_t offset = next_random() % 64;
+  const char *source = (char *)inputs[0] + next_random() % 64;
+  memset(outputs, 0xa5, sizeof outputs);
+  memcpy(outputs[0] + offset, source, bytes);
+  kernels_copy_past_cache(outputs[1] + offset, source, bytes);
+  return memcmp(outputs[0], outputs[1], sizeof outputs[0]) == 0;
+}
+
 int main(void) {
   for (const struct kernels *const *set = kernels_supported(); *set != &kernels_portable; set++) {
     for (int trial = 0; trial < 100 * DTYPE_COUNT * OP_COUNT; trial++) {
       enum dtype dtype = trial % DTYPE_COUNT;
       enum op op = trial / DTYPE_COUNT % OP_COUNT;
-      if ((op != OP_AVG || dtype_is_real(dtype)) && !agrees(*set, dtype, op)) {
+      if ((op != OP_AVG || dtype_is_real(dtype)) && !(agrees(*set, dtype, op) && copies())) {
         printf("%s differs for dtype %d and op %d\n", (*set)->name, dtype, op);
         return 1;
       }

@@ -9,9 +9,9 @@ local parser = {}
 ---@field flags table the switches and values that are not a job's options
 ---@field rest string[] the script or program, and its own arguments
 
-local COMMANDS = { exec = true, info = true, ps = true, status = true, test = true }
+local COMMANDS = { exec = true, info = true, ps = true, status = true, test = true, bench = true }
 -- These parse their own options, which win over a job's. Here are those that have a job's name.
-local OWN_OPTIONS = { test = { ["--keep-going"] = true } }
+local OWN_OPTIONS = { test = { ["--keep-going"] = true }, bench = {} }
 
 local USAGE = [=[
 Usage: distrun [options] job.lua [args...]
@@ -19,6 +19,7 @@ Usage: distrun [options] job.lua [args...]
        distrun [options] exec PROGRAM [args...]
        distrun [options] train.py [args...]
        distrun [options] test [paths] [busted's options]
+       distrun [options] bench [OP...] [bench's options]
        distrun info [--json]
        distrun ps [--json]
        distrun status [JOB] [--json]]=]
@@ -26,7 +27,8 @@ Usage: distrun [options] job.lua [args...]
 local DESCRIPTION = [[
 Runs a Lua script as a job: once, or with -n on several ranks. exec runs any program as
 ranks, with torchrun's environment. info shows this machine's devices and backends.
-test runs busted specs on ranks. ps lists your running jobs on this node, and status shows where their ranks are now.]]
+test runs busted specs on ranks, and bench measures collectives; each has a --help of its own.
+ps lists your running jobs on this node, and status shows where their ranks are now.]]
 
 local EPILOG = "Durations (T) are seconds, or like 250ms, 30s, 5m and 2h."
 

@@ -5,16 +5,6 @@
 #include "device/cpu/heap.h"
 #include "device/cpu/segment.h"
 
-// Above this, reading a tensor where it lies pays for the closing synchronisation. In place it
-// would take two more, so there the whole buffer is used.
-#define COPY_BYTES KIB
-
-size_t offer_copy_limit(size_t buffer_bytes, bool in_place) {
-  size_t limit =
-      in_place || node.shared->crowded ? buffer_bytes : size_min(buffer_bytes, COPY_BYTES);
-  return size_max(limit, GATE_LINE_PAYLOAD);
-}
-
 static void lend(struct gate *gate, uint64_t heap_offset) {
   if (node.self->heap_descriptor != segment_descriptor()) {
     node.self->heap_descriptor = segment_descriptor();
@@ -44,7 +34,7 @@ void offer_publish(struct offer *offer, struct gate *gate, bool in_place, const 
     // Nothing is left to read.
   } else if (span->bytes <= GATE_LINE_PAYLOAD) {
     memcpy(gate_next_payload(gate), span->data, span->bytes);
-  } else if (span->bytes <= offer_copy_limit(gate->buffer_bytes, in_place || !in_heap)) {
+  } else if (span->bytes <= gate->buffer_bytes) {
     memcpy(gate_next_buffer(gate), span->data, span->bytes);
     flags = OFFER_BUFFERED;
   } else if (in_heap) {

@@ -24,9 +24,6 @@ struct offer {
   struct allocation staging;
 };
 
-// The most bytes that are copied to the gate, where readers need no closing synchronisation.
-size_t offer_copy_limit(size_t buffer_bytes, bool in_place);
-
 // Publishes the offer's current round, or fails the gate.
 void offer_publish(struct offer *offer, struct gate *gate, bool in_place, const struct call *call);
 void offer_end(struct offer *offer);

@@ -10,8 +10,8 @@
 // Slicing takes one more synchronisation, and saves each member from reading every input whole.
 #define SLICING_SAVES_BYTES (32 * KIB)
 #define SLICE_LEAST_BYTES (4 * KIB)
-// An output this large would not be in the cache by the time that it is read.
-#define BYPASS_CACHE_BYTES (8 * MIB)
+// What the members' inputs and outputs may take together and still be found in the cache later.
+#define CACHE_BYTES (32 * MIB)
 
 enum phase { PHASE_INPUTS, PHASE_SLICES, PHASE_CLOSING };
 
@@ -24,6 +24,16 @@ struct state {
 _Static_assert(sizeof(struct state) <= sizeof((struct transfer *)0)->state, "the state must fit");
 
 static struct state *state_of(struct transfer *transfer) { return (struct state *)transfer->state; }
+
+// Each further group of cores has a cache of its own, so a member's share stops shrinking.
+static size_t bypass_threshold(int size) {
+  return CACHE_BYTES / size_min(size_max(2, (size_t)size), 4);
+}
+
+static bool bypasses_cache(const struct gate *gate, const struct transfer *transfer) {
+  return transfer->input.bytes + transfer->output.bytes >= bypass_threshold(gate->size) &&
+         transfer->input.data != transfer->output.data;
+}
 
 static size_t slicing_threshold(int size) {
   return size <= 2 ? SIZE_MAX : SLICING_SAVES_BYTES / (size_t)(size - 2);
@@ -88,7 +98,8 @@ static void reduce(struct gate *gate, struct transfer *transfer, struct range wa
                                      .inputs = inputs,
                                      .input_count = gate->size,
                                      .bytes = bytes,
-                                     .bypass_cache = bytes > BYPASS_CACHE_BYTES &&
+                                     .bypass_cache = bypasses_cache(gate, transfer) &&
+                                                     !state_of(transfer)->slice_bytes &&
                                                      output != inputs[gate->member]});
 }
 
@@ -103,7 +114,12 @@ static void pull(struct gate *gate, struct transfer *transfer, int member, struc
   const char *source = member == gate->member ? transfer->input.data + range.begin
                                               : offer_locate(offer, gate, member, range);
   target += range.begin - wanted.begin;
-  if (source && source != target) {
+  if (!source || source == target) {
+    return;
+  }
+  if (bypasses_cache(gate, transfer)) {
+    kernels_copy_past_cache(target, source, range.end - range.begin);
+  } else {
     memcpy(target, source, range.end - range.begin);
   }
 }
@@ -248,15 +264,13 @@ static bool shm_probe(struct backend_status *status) {
 }
 
 static int shm_switches(int size, size_t bytes[BACKEND_SWITCH_LIMIT]) {
-  size_t buffer_bytes = gate_buffer_bytes(size);
   int count = 0;
   bytes[count++] = GATE_LINE_PAYLOAD;
-  bytes[count++] = offer_copy_limit(buffer_bytes, false);
-  bytes[count++] = offer_copy_limit(buffer_bytes, true);
+  bytes[count++] = size_max(GATE_LINE_PAYLOAD, gate_buffer_bytes(size));
   bytes[count++] = GATE_CHANNEL_BUFFER_BYTES;
   bytes[count++] = SLICE_LEAST_BYTES * (size_t)size;
   bytes[count++] = OFFER_ROUND_BYTES;
-  bytes[count++] = BYPASS_CACHE_BYTES;
+  bytes[count++] = bypass_threshold(size) / 2;
   if (slicing_threshold(size) != SIZE_MAX) {
     bytes[count++] = slicing_threshold(size);
   }

@@ -89,16 +89,25 @@ static void describe(struct communicator *self, const struct transfer *transfer)
   }
 }
 
-static bool run_enqueue(void *argument, struct problem *problem) {
-  struct communicator *self = argument;
+static bool enqueue_once(const struct communicator *self, struct problem *problem) {
   const struct operation *operation = &self->operation;
-  if (!enter(self, problem)) {
-    return false;
-  }
   return self->exchanges
              ? self->adapter->exchange(self->handle, operation->input, operation->output,
                                        self->pieces, self->size, self->stream, problem)
              : self->adapter->enqueue(self->handle, operation, self->stream, problem);
+}
+
+static bool run_enqueue(void *argument, struct problem *problem) {
+  const struct communicator *self = argument;
+  const struct accelerator *accelerator = self->adapter->device->accelerator;
+  if (self->repeats == 0) {
+    return enter(self, problem) && enqueue_once(self, problem);
+  }
+  bool going = enter(self, problem) && accelerator->mark_timer(false, problem);
+  for (size_t i = 0; going && i < self->repeats; i++) {
+    going = enqueue_once(self, problem);
+  }
+  return going && accelerator->mark_timer(true, problem);
 }
 
 // A library connects to peers when it first needs to, and its choice of algorithm goes by the size.
@@ -115,9 +124,10 @@ static bool may_block(struct communicator *self, const struct transfer *transfer
 void communicator_enqueue(struct communicator *self, const struct transfer *transfer) {
   struct errand *errand = &self->errand;
   describe(self, transfer);
+  self->repeats = transfer->repeats;
   if (!self->adapter->device->accelerator->begin_collective(&self->stream, &errand->problem)) {
     errand->succeeded = false;
-  } else if (may_block(self, transfer)) {
+  } else if (may_block(self, transfer) || self->repeats > 1) { // many may fill its queue
     errand_start(errand, run_enqueue, self);
   } else {
     errand->succeeded = run_enqueue(self, &errand->problem);

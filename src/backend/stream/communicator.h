@@ -16,6 +16,7 @@ struct communicator {
   // What is being enqueued. They are copies, which an abandoned errand may go on reading.
   struct operation operation;
   struct piece *pieces;
+  size_t repeats;
   bool exchanges;
   bool has_stream; // while it is aborted: what is on the collective stream is ours
   void *stream;

@@ -17,6 +17,10 @@ SPECIALISED void vector_store_past_cache(char *data, vector value) {
   _mm256_stream_si256((void *)data, (__m256i)value);
 }
 
+SPECIALISED vector vector_merge_halves(vector low, vector high) {
+  return (vector)_mm256_blend_epi16((__m256i)low, (__m256i)high, 0xaa);
+}
+
 SPECIALISED void vector_drain_stores(void) { _mm_sfence(); }
 
-const struct kernels kernels_avx2 = {"avx2", VECTOR_BYTES, reduce};
+const struct kernels kernels_avx2 = {"avx2", VECTOR_BYTES, reduce, copy_past_cache};

@@ -17,6 +17,10 @@ SPECIALISED void vector_store_past_cache(char *data, vector value) {
   _mm512_stream_si512((void *)data, (__m512i)value);
 }
 
+SPECIALISED vector vector_merge_halves(vector low, vector high) {
+  return (vector)_mm512_mask_blend_epi16(0xaaaaaaaa, (__m512i)low, (__m512i)high);
+}
+
 SPECIALISED void vector_drain_stores(void) { _mm_sfence(); }
 
-const struct kernels kernels_avx512 = {"avx512", VECTOR_BYTES, reduce};
+const struct kernels kernels_avx512 = {"avx512", VECTOR_BYTES, reduce, copy_past_cache};

@@ -61,3 +61,13 @@ void kernels_reduce(const struct reduction *reduction) {
     kernels_portable.reduce(reduction, end, bytes);
   }
 }
+
+void kernels_copy_past_cache(char *target, const char *source, size_t bytes) {
+  size_t begin = size_min(bytes, (0 - (uintptr_t)target) % CACHE_LINE);
+  size_t end = current->copy_past_cache ? bytes - (bytes - begin) % CACHE_LINE : begin;
+  memcpy(target, source, begin);
+  if (begin < end) {
+    current->copy_past_cache(target + begin, source + begin, end - begin);
+  }
+  memcpy(target + end, source + end, bytes - end);
+}

@@ -20,6 +20,8 @@ struct kernels {
   // Reduces bytes `begin` to `end`, a whole number of vectors. With `bypass_cache` the output must
   // be aligned to a vector there.
   void (*reduce)(const struct reduction *reduction, size_t begin, size_t end);
+  // Optional. The target is aligned to a vector, and `bytes` is a whole number of them.
+  void (*copy_past_cache)(char *target, const char *source, size_t bytes);
 };
 
 extern const struct kernels kernels_portable, kernels_avx2, kernels_avx512, kernels_neon;
@@ -33,3 +35,5 @@ bool kernels_choose(const char *name);
 
 // Combines the inputs in order. The bits do not depend on the set, the length or the alignment.
 void kernels_reduce(const struct reduction *reduction);
+// Like memcpy, for a target that would not stay in the cache anyway.
+void kernels_copy_past_cache(char *target, const char *source, size_t bytes);

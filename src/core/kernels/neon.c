@@ -17,6 +17,10 @@ SPECIALISED void vector_store_past_cache(char *data, vector value) {
   memcpy(data, &value, sizeof value);
 }
 
+SPECIALISED vector vector_merge_halves(vector low, vector high) {
+  return (vector)vbslq_u32(vdupq_n_u32(0xffff), (uint32x4_t)low, (uint32x4_t)high);
+}
+
 SPECIALISED void vector_drain_stores(void) {}
 
-const struct kernels kernels_neon = {"neon", VECTOR_BYTES, reduce};
+const struct kernels kernels_neon = {"neon", VECTOR_BYTES, reduce, copy_past_cache};

@@ -18,4 +18,4 @@ SPECIALISED void reduce_as(enum dtype dtype, enum op op, const struct reduction 
 
 #include "core/kernels/dispatch.h"
 
-const struct kernels kernels_portable = {"portable", 1, reduce};
+const struct kernels kernels_portable = {"portable", 1, reduce, NULL};

@@ -57,6 +57,7 @@ typedef struct {
   X(cuEventCreate, (CUevent *, unsigned)) \
   X(cuEventRecord, (CUevent, CUstream)) \
   X(cuEventSynchronize, (CUevent)) \
+  X(cuEventElapsedTime, (float *, CUevent, CUevent)) \
   X(cuModuleLoadData, (CUmodule *, const void *)) \
   X(cuModuleGetFunction, (CUfunction *, CUmodule, const char *)) \
   X(cuLaunchKernel, (CUfunction, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, \

@@ -151,6 +151,20 @@ static bool cuda_poll_collective(bool *done, struct problem *problem) {
   return result == CUDA_ERROR_NOT_READY || driver_check(result, "cuStreamQuery", problem);
 }
 
+static CUevent timer_events[2];
+
+static bool cuda_mark_timer(bool is_end, struct problem *problem) {
+  return (timer_events[is_end] || DRIVER(problem, cuEventCreate, &timer_events[is_end], 0)) &&
+         DRIVER(problem, cuEventRecord, timer_events[is_end], driver.collective_stream);
+}
+
+static bool cuda_read_timer(double *seconds, struct problem *problem) {
+  float milliseconds = 0;
+  bool read = DRIVER(problem, cuEventElapsedTime, &milliseconds, timer_events[0], timer_events[1]);
+  *seconds = (double)milliseconds / 1e3;
+  return read;
+}
+
 static const struct accelerator accelerator = {
     .is_installed = cuda_is_installed,
     .select = driver_select,
@@ -161,6 +175,8 @@ static const struct accelerator accelerator = {
     .synchronize = cuda_synchronize,
     .begin_collective = cuda_begin_collective,
     .poll_collective = cuda_poll_collective,
+    .mark_timer = cuda_mark_timer,
+    .read_timer = cuda_read_timer,
     .staging_bytes = STAGING_BYTES,
 };
 

@@ -1,0 +1,100 @@
+-- Writing a file all or nothing.
+local native = require "distrun.native"
+local uv = require "luv"
+
+local file = {}
+
+---@param path string
+---@param problem? string libuv's, like "ENOENT: no such file or directory: x"
+---@return string
+local function explain(path, problem)
+  return ("cannot write %s: %s"):format(path, tostring(problem):match "^%u+: ([^:]*)" or problem)
+end
+
+---Where the bytes go first. A device or a pipe cannot be replaced, so it is written as it is.
+---@param path string
+---@return string target what a link leads to
+---@return string? temporary
+local function choose_places(path)
+  local found = uv.fs_stat(path)
+  if found and found.type ~= "file" or path:find "^/dev/std" then
+    return path, nil
+  end
+  local target = native.real_path(path) or path
+  return target, (target:match "^.*/" or "") .. ".distrun-" .. native.random_id() .. ".tmp"
+end
+
+---Whether `write` is likely to work, without touching what is there.
+---@param path string
+---@return string? problem
+function file.check(path)
+  local target, temporary = choose_places(path)
+  if (uv.fs_stat(target) or {}).type == "directory" then
+    return ("cannot write %s: it is a folder"):format(path)
+  end
+  local allowed, problem = true, nil ---@type boolean?, string?
+  if temporary then
+    local folder = temporary:match "^.*/" or "."
+    allowed, problem = uv.fs_access(folder, "W"), select(2, uv.fs_stat(folder))
+  end
+  return not allowed and explain(path, problem or "permission denied") or nil
+end
+
+---@param descriptor integer
+---@param text string
+---@return string? problem
+local function write_all(descriptor, text)
+  while #text > 0 do
+    local written, problem = uv.fs_write(descriptor, text)
+    if not written then
+      return problem
+    end
+    text = text:sub(written + 1)
+  end
+  return nil
+end
+
+---@param descriptor integer
+---@param content string|fun(): string?
+---@return string? problem
+local function fill(descriptor, content)
+  if type(content) == "string" then
+    return write_all(descriptor, content)
+  end
+  for piece in content do
+    local problem = write_all(descriptor, piece)
+    if problem then
+      return problem
+    end
+  end
+  return nil
+end
+
+---Replaces a file through a temporary one beside it, so that a kill or a full disk leaves the old one.
+---@param path string
+---@param content string|fun(): string? the text, or an iterator over its pieces
+---@return string? problem
+function file.write(path, content)
+  local target, temporary = choose_places(path)
+  local old = temporary and uv.fs_stat(target)
+  local descriptor, problem =
+    uv.fs_open(temporary or target, temporary and "wx" or "a", tonumber("666", 8))
+  if not descriptor then
+    return explain(path, problem)
+  elseif old then
+    uv.fs_fchmod(descriptor, old.mode % 4096)
+  end
+  local ran, failed = pcall(fill, descriptor, content)
+  problem = failed or temporary and select(2, uv.fs_fsync(descriptor))
+  local _, unclosed = uv.fs_close(descriptor)
+  problem = problem or unclosed or temporary and select(2, uv.fs_rename(temporary, target))
+  if problem and temporary then
+    uv.fs_unlink(temporary)
+  end
+  if not ran then
+    error(failed, 0)
+  end
+  return problem and explain(path, problem)
+end
+
+return file

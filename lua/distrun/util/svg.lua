@@ -1,0 +1,61 @@
+-- Writing SVG.
+local native = require "distrun.native"
+
+local svg = {}
+
+svg.INK, svg.MUTED, svg.GRID = "#1f2328", "#59636e", "#e3e7eb"
+
+local ENTITIES = { ["&"] = "&amp;", ["<"] = "&lt;", [">"] = "&gt;", ['"'] = "&quot;" }
+
+---@param value any
+---@return string
+local function escape(value)
+  local text = type(value) == "number" and ("%.6g"):format(math.floor(value * 100 + 0.5) / 100)
+    or value
+  return (native.repair_utf8(text):gsub("%c", " "):gsub('[&<>"]', ENTITIES))
+end
+
+---@class distrun.Drawing
+---@field private parts string[]
+local Drawing = {}
+Drawing.__index = Drawing
+
+---@param name string
+---@param attributes table<string, string|number> with underscores for hyphens
+---@param text? string
+function Drawing:add(name, attributes, text)
+  local words = { name }
+  for key, value in pairs(attributes) do
+    words[#words + 1] = ('%s="%s"'):format(key:gsub("_", "-"), escape(value))
+  end
+  local ending = text and (">%s</%s>"):format(escape(text), name) or "/>"
+  table.insert(self.parts, "<" .. table.concat(words, " ") .. ending)
+end
+
+---@param x number
+---@param y number
+---@param text string
+---@param style? table<string, string|number>
+function Drawing:text(x, y, text, style)
+  local attributes = { x = x, y = y, fill = svg.MUTED }
+  for key, value in next, style or {} do
+    attributes[key] = value
+  end
+  self:add("text", attributes, text)
+end
+
+---@param width number
+---@param height number
+---@return string
+function Drawing:finish(width, height)
+  local head = '<svg xmlns="http://www.w3.org/2000/svg" width="%d" height="%d" viewBox="0 0 %d %d" '
+    .. 'font-family="Helvetica, Arial, sans-serif" font-size="12">\n<rect width="100%%" height="100%%" fill="white"/>\n'
+  return head:format(width, height, width, height) .. table.concat(self.parts, "\n") .. "\n</svg>\n"
+end
+
+---@return distrun.Drawing
+function svg.new()
+  return setmetatable({ parts = {} }, Drawing)
+end
+
+return svg

@@ -1,0 +1,165 @@
+// The timing loop of distrun.bench.
+#include "base/clock.h"
+#include "bind/express.h"
+#include "bind/tensor.h"
+#include "bind/work.h"
+#include "core/backoff.h"
+
+// Of more calls than this, evenly spaced ones are sampled.
+#define SAMPLE_LIMIT 20000
+
+enum { SETTINGS = 1, FUNCTION };
+
+struct loop {
+  lua_State *L;
+  int arguments;
+  express_function *express; // tried first, on the next three
+  const void *group, *data, *out;
+  int choice;
+  struct tensor *rewritten; // gets a copy of `pristine` before each call, outside its time
+  const struct tensor *pristine;
+  const struct accelerator *timer; // whose events time the call
+  bool synchronizes;
+};
+
+// The settings keep what this points to alive.
+static void *read_pointer(lua_State *L, const char *key) {
+  lua_getfield(L, SETTINGS, key);
+  void *pointer = lua_touserdata(L, -1);
+  lua_pop(L, 1);
+  return pointer;
+}
+
+static double read_number(lua_State *L, const char *key) {
+  lua_getfield(L, SETTINGS, key);
+  double number = lua_isnumber(L, -1) ? lua_tonumber(L, -1) : lua_toboolean(L, -1);
+  lua_pop(L, 1);
+  return number;
+}
+
+static struct loop read_loop(lua_State *L) {
+  struct loop loop = {.L = L,
+                      .arguments = lua_gettop(L) - FUNCTION,
+                      .group = read_pointer(L, "group"),
+                      .data = read_pointer(L, "data"),
+                      .out = read_pointer(L, "out"),
+                      .choice = (int)read_number(L, "choice"),
+                      .synchronizes = read_number(L, "synchronizes") != 0};
+  lua_getfield(L, SETTINGS, "express");
+  loop.express = lua_isstring(L, -1) ? express_find(lua_tostring(L, -1)) : NULL;
+  lua_getfield(L, SETTINGS, "data");
+  struct tensor *data = bind_test_tensor(L, -1);
+  lua_getfield(L, SETTINGS, "pristine");
+  loop.pristine = bind_test_tensor(L, -1);
+  loop.rewritten = loop.pristine ? data : NULL;
+  loop.timer = read_number(L, "on_device") != 0 && data ? data->storage->device->accelerator : NULL;
+  lua_pop(L, 3);
+  return loop;
+}
+
+static void call(const struct loop *loop) {
+  if (loop->express && loop->express(loop->group, loop->data, loop->out, loop->choice) >= 0) {
+    return;
+  }
+  for (int i = 0; i <= loop->arguments; i++) {
+    lua_pushvalue(loop->L, FUNCTION + i);
+  }
+  lua_call(loop->L, loop->arguments, 0);
+  if (loop->synchronizes) {
+    bind_synchronize(loop->L, "bench");
+  }
+}
+
+// The seconds that the device takes for `repeats` of the call, which pass the gate as one.
+static double call_on_device(const struct loop *loop, size_t repeats) {
+  work_repeat_next(repeats);
+  call(loop);
+  struct problem problem;
+  double seconds = 0;
+  if (!loop->timer->read_timer(&seconds, &problem)) {
+    bind_raise(loop->L, "bench: %s", problem.text);
+  }
+  return seconds;
+}
+
+static double seconds_since(uint64_t start) { return (double)(clock_now() - start) / 1e9; }
+
+static double run_batch(const struct loop *loop, size_t calls) {
+  if (loop->timer) {
+    return call_on_device(loop, calls);
+  }
+  uint64_t start = clock_now();
+  for (size_t i = 0; i < calls; i++) {
+    call(loop);
+  }
+  return seconds_since(start);
+}
+
+// Gives the sum of the calls' times, and adds the host's view of it to `on_host`.
+static double run_singly(const struct loop *loop, size_t calls, double *samples, size_t stride,
+                         double *on_host) {
+  double total = 0;
+  for (size_t i = 0; i < calls; i++) {
+    struct problem problem;
+    if (loop->rewritten) {
+      if (!tensor_copy(loop->rewritten, loop->pristine, &problem)) {
+        bind_raise(loop->L, "bench: %s", problem.text);
+      }
+      bind_synchronize(loop->L, "bench");
+    }
+    uint64_t start = clock_now();
+    double on_device = loop->timer ? call_on_device(loop, 1) : (call(loop), 0);
+    double seconds = seconds_since(start);
+    *on_host += seconds;
+    total += seconds = loop->timer ? on_device : seconds;
+    samples[i / stride] = i % stride == 0 ? seconds : samples[i / stride];
+  }
+  return total;
+}
+
+// time_calls(settings, function, ...) gives a distrun.Timing.
+static int time_calls(lua_State *L) {
+  luaL_checktype(L, SETTINGS, LUA_TTABLE);
+  luaL_checkany(L, FUNCTION);
+  struct loop loop = read_loop(L);
+  size_t calls = (size_t)read_number(L, "calls");
+  size_t stride = size_max(1, (calls + SAMPLE_LIMIT - 1) / SAMPLE_LIMIT);
+  bool is_sampled = read_number(L, "sampled") != 0;
+  size_t sample_bytes = is_sampled ? (calls + stride - 1) / stride * sizeof(double) : 0;
+  double *samples = lua_newuserdata(L, sample_bytes);
+  luaL_checkstack(L, loop.arguments + 1, NULL);
+  uint64_t waited_before = backoff_waited;
+  uint64_t start = clock_now();
+  double on_host = 0;
+  double seconds =
+      is_sampled ? run_singly(&loop, calls, samples, stride, &on_host) : run_batch(&loop, calls);
+  double elapsed = seconds_since(start);
+  lua_newtable(L);
+  bind_set_number(L, "seconds", seconds);
+  bind_set_number(L, "on_host", on_host);
+  bind_set_number(L, "elapsed", elapsed);
+  bind_set_number(L, "waited", (double)(backoff_waited - waited_before) / 1e9);
+  lua_pushlstring(L, (const char *)samples, sample_bytes);
+  lua_setfield(L, -2, "samples");
+  return 1;
+}
+
+// count_differences(a, b, rtol), of tensors that are alike but for their elements.
+static int count_differences(lua_State *L) {
+  struct tensor *actual = bind_check_tensor(L, 1, "bench", "the result");
+  const struct tensor *expected = bind_check_tensor(L, 2, "bench", "the reference");
+  luaL_argcheck(L,
+                actual->count == expected->count &&
+                    actual->layout.dtype == expected->layout.dtype &&
+                    actual->storage->device == expected->storage->device,
+                2, "not alike");
+  struct computation comparison = {.kind = COMPUTE_COMPARE, .rtol = luaL_checknumber(L, 3)};
+  lua_pushnumber(L, (double)bind_compute(L, actual, expected, comparison, "bench").bits);
+  return 1;
+}
+
+void bind_open_timing(lua_State *L) {
+  luaL_register(
+      L, NULL,
+      (luaL_Reg[]){{"time_calls", time_calls}, {"count_differences", count_differences}, {0}});
+}
