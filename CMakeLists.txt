@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.18)
 project(distrun VERSION 0.1.0 LANGUAGES C)
 
-option(DISTRUN_STATIC "Link LuaJIT, luv, libuv and Jansson statically where they are installed so" ON)
+option(DISTRUN_STATIC "Link LuaJIT, luv, libuv, Jansson and libedit statically where they are installed so" ON)
 option(DISTRUN_TESTS "Build the C unit tests, which need cmocka" OFF)
 option(DISTRUN_PEERS "Build the MPI program that scripts/compare measures" OFF)
 option(DISTRUN_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
@@ -61,7 +61,7 @@ target_link_libraries(distrun_core PUBLIC Threads::Threads m ${CMAKE_DL_LIBS})
 include(scripts/cmake/embed.cmake)
 file(GLOB host CONFIGURE_DEPENDS src/host/*.c src/bind/*.c src/supervisor/*.c)
 add_executable(distrun ${host} ${CMAKE_BINARY_DIR}/modules.c)
-target_link_libraries(distrun PRIVATE distrun_core distrun_kernels luv luajit uv jansson)
+target_link_libraries(distrun PRIVATE distrun_core distrun_kernels luv luajit uv jansson edit)
 # C modules that scripts load take the Lua API from us.
 target_link_options(distrun PRIVATE "LINKER:--dynamic-list=${PROJECT_SOURCE_DIR}/scripts/cmake/exports.list")
 

@@ -11,6 +11,7 @@ local failure = {}
 ---@field message string
 ---@field summary? string the message without what a report shows for each rank anyway
 ---@field location? string file:line of this rank's call
+---@field call? string the one that failed
 ---@field traceback? string
 ---@field follows? boolean of a skip: it only follows from that of another rank
 ---@field is_assertion? boolean luassert raised it
@@ -100,6 +101,7 @@ function failure.from_facts(facts)
     summary = summary,
     message = #sides > 0 and summary .. ": " .. table.concat(sides, "; ") or summary,
     location = facts.location,
+    call = facts.call,
   }
 end
 

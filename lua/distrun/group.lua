@@ -13,6 +13,7 @@ local NAME_BYTES = 40
 ---How often this rank has made each group, by purpose and members.
 ---@type table<string, integer>
 local creations = {}
+local era = 0 -- of those counts
 ---The groups that are alive, each with a text that all its members have for it.
 ---@type table<distrun.Group, string>
 local identities = setmetatable({}, { __mode = "k" })
@@ -40,7 +41,38 @@ function group.create(members, purpose)
   local key = (purpose or "") .. " " .. listed
   creations[key] = (creations[key] or 0) + 1
   local name = "{" .. (#listed > NAME_BYTES and listed:sub(1, NAME_BYTES) .. "..." or listed) .. "}"
-  return open(key .. " " .. creations[key], purpose or name, members)
+  return open(key .. " " .. creations[key] .. " " .. era, purpose or name, members)
+end
+
+---A group whose members all give the same name, which they never give again.
+---@param members integer[]
+---@param name string
+---@return distrun.Group
+function group.create_unique(members, name)
+  return native.new_group(name, name, members, "shm")
+end
+
+---@return boolean
+function group.any_has_failed()
+  for each in next, identities do
+    if select(2, native.group_name(each)) and native.has_failed(each) then
+      return true
+    end
+  end
+  return false
+end
+
+---Gives every group new gates, and forgets how often groups were made. Ranks that do this with the
+---same number, while none makes a call, are in step again whatever each has done before.
+---@param number integer new each time
+function group.recover_all(number)
+  creations, era = {}, number
+  for each in next, identities do
+    if select(2, native.group_name(each)) then
+      native.cancel_work(each, "the group was reset")
+      native.renew_group(each, number)
+    end
+  end
 end
 
 ---A group of some world ranks. Only members need call it; others get nil.

@@ -81,6 +81,11 @@ function dist.spawn(body, options)
   return require("distrun.spawn").spawn(body, options)
 end
 
+---Opens the REPL on the ranks that call it, with the caller's locals in scope.
+function dist.breakpoint()
+  require("distrun.repl.rank").breakpoint()
+end
+
 for _, functions in ipairs { require "distrun.tensor", native.world_functions } do
   for name, each in next, functions do
     dist[name] = each

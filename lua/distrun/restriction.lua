@@ -6,7 +6,8 @@ local ranks = require "distrun.util.ranks"
 local restriction = {}
 
 ---@class distrun.Restriction
----@field label string
+---@field label? string
+---@field reason? string a format for the call and the ranks, unless this is a guard or a handler
 ---@field waiting? table<integer, true> the world ranks that wait for the body; nil in a handler
 
 local active = {} ---@type distrun.Restriction[]
@@ -23,7 +24,9 @@ function restriction.check(call, needed)
     for _, rank in ipairs(needed) do
       stuck[#stuck + 1] = rule.waiting[rank] and rank or nil
     end
-    if #stuck > 0 then
+    if #stuck > 0 and rule.reason then
+      check.fail(rule.reason, call, ranks.label(stuck))
+    elseif #stuck > 0 then
       local reason = "%s: this call inside the guard %s needs %s, which cannot run until it ends"
       check.fail(reason, call, rule.label, ranks.label(stuck))
     end

@@ -50,6 +50,18 @@ function signal.on(name, handler)
   apply(native.signals[bare])
 end
 
+---Puts a handler of ours in the place of the script's for a while.
+---@param name string
+---@param handler fun(name: string)
+---@return fun() restore
+function signal.replace(name, handler)
+  local before = handlers[native.signals[name]]
+  signal.on(name, handler)
+  return function()
+    signal.on(name, before)
+  end
+end
+
 ---Hands signals to a running job in place of the script.
 ---@param by_name table<string, fun(number: integer)>
 ---@return fun() restore

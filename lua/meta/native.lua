@@ -37,7 +37,7 @@
 ---@field group_name fun(value: any): name: string, alive: boolean
 ---@field has_failed fun(group: distrun.Group): boolean whether it needs a reset
 ---@field cancel_work fun(group: distrun.Group, reason: string)
----@field renew_group fun(group: distrun.Group)
+---@field renew_group fun(group: distrun.Group, era: integer?)
 ---@field fail_group fun(group: distrun.Group)
 ---@field arrived_ranks fun(group: distrun.Group): integer[]
 ---@field exchange fun(group: distrun.Group, call: string, bytes: string?, target: integer, ...: any): string[]
@@ -53,12 +53,16 @@
 ---@field instrument fun(has_faults: boolean): integer the collectives that this rank has begun
 ---@field process_ids fun(): pid: integer, user: integer
 ---@field repair_utf8 fun(text: string): string
----@field start_supervisor fun(): link: distrun.Link?, pid_or_reason: integer|string
+---@field start_supervisor fun(without_input: boolean?): link: distrun.Link?, pid_or_reason: integer|string
 ---@field wait_for_child fun(pid: integer): integer
 ---@field run fun(arguments: string[], changes: string[], timeout: number?): integer?, string, any
 ---@field set_signal fun(number: integer, action: distrun.SignalAction)
 ---@field take_signal fun(): integer?
 ---@field raise_signal fun(number: integer)
+---
+---@field read_line fun(settings: {prompt: string?, link: distrun.Link?, attend: function, complete: function}): string|false|nil
+---@field remember_line fun(line: string)
+---@field forget_typed fun()
 ---
 ---@field now fun(): number
 ---@field sleep fun(seconds: number)

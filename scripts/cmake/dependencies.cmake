@@ -24,6 +24,15 @@ distrun_find(luajit libluajit-5.1-dev luajit.h luajit-2.1 luajit-5.1)
 distrun_find(luv lua-luv-dev luv.h "lua5.1/luv;luv" lua5.1-luv luv)
 distrun_find(uv libuv1-dev uv.h "" uv_a uv)
 distrun_find(jansson libjansson-dev jansson.h "" jansson)
+distrun_find(edit libedit-dev histedit.h "" edit)
+if(edit_LIBRARY MATCHES "\\.a$") # which does not bring what it needs
+  foreach(name tinfo bsd md)
+    find_library(${name}_LIBRARY NAMES lib${name}.a ${name})
+    if(${name}_LIBRARY)
+      target_link_libraries(edit INTERFACE ${${name}_LIBRARY})
+    endif()
+  endforeach()
+endif()
 
 find_file(argparse_MODULE argparse.lua PATHS ${CMAKE_SYSTEM_PREFIX_PATH} ${CMAKE_PREFIX_PATH}
           PATH_SUFFIXES share/lua/5.1)

@@ -16,14 +16,15 @@
 #define FRAME_TYPES(X)                                                                             \
   /* From the owner to the supervisor. */                                                          \
   X(JOB, job)         /* ranks, cores, grace ms, keep going, tag stdout, tag stderr, notice ms, */ \
-                      /* is a lone script, trace file */                                           \
+                      /* is a lone script, trace file, is a console */                             \
   X(ABOUT, about)     /* a socket's name, and what its visitors get: id, owner's pid, ranks, */    \
                       /* attempt, start time, title */                                             \
   X(PROGRAM, program) /* is Lua, argument count, arguments..., variables...; for later ranks */    \
   X(RANK, rank)       /* rank, shown, log file, append to it, CPU list, variables... */            \
   X(RUN, run)         /* rank or -1 for all, request; the rank gets the request alone */           \
-  X(SIGNAL, signal)   /* number, whether it ends the job, the reason unless it is the signal */    \
+  X(SIGNAL, signal)   /* number, whether it ends the job, then the reason or else a rank or -1 */    \
   X(SUSPEND, suspend) /* 1 to suspend, 0 to resume */                                              \
+  X(CONSOLE, console) /* whether the owner takes the ranks' output, whether clocks stand still */  \
   X(KILL, kill)                                                                                    \
   /* From a rank to the supervisor, which passes it to the owner with the rank in front. */        \
   X(RESULT, result) /* packed value */                                                             \
@@ -36,6 +37,7 @@
   X(EXITED, exited)     /* rank, pid, code, signal, stopped by us, place */                        \
   X(STOPPING, stopping) /* the signal that ends the job, the owner's reason */                     \
   X(PROBLEM, problem)   /* exit status, text */                                                    \
+  X(OUTPUT, output)     /* 1 or 2, bytes for that descriptor */                                    \
   X(DONE, done)                                                                                    \
   /* From a visitor, who gets each "where" and then "done". */                                     \
   X(SURVEY, survey)                                                                                \

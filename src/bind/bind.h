@@ -26,6 +26,7 @@ void bind_open_system(lua_State *L);
 void bind_open_device(lua_State *L);
 void bind_open_express(lua_State *L);
 void bind_open_timing(lua_State *L);
+void bind_open_editor(lua_State *L);
 void bind_open_json(lua_State *L);
 void bind_open_instrument(lua_State *L);
 

@@ -137,7 +137,7 @@ static int cancel_work(lua_State *L) {
 
 // No work may be pending.
 static int renew_group(lua_State *L) {
-  group_renew(bind_check_group(L, 1, "reset")->group);
+  group_renew(bind_check_group(L, 1, "reset")->group, (uint64_t)luaL_optinteger(L, 2, 0));
   return 0;
 }
 

@@ -33,6 +33,11 @@ static struct link_handle *check_link(lua_State *L) {
   return link;
 }
 
+int bind_link_descriptor(lua_State *L, int index) {
+  const struct link_handle *link = bind_test(L, index, BIND_LINK, sizeof *link);
+  return link ? link->descriptor : -1;
+}
+
 static int open_link(lua_State *L) {
   bind_push_link(L, (int)luaL_checkinteger(L, 1));
   return 1;

@@ -30,7 +30,7 @@ static void close_if_open(int descriptor) {
   }
 }
 
-// Gives a link to a new supervisor, and its id.
+// start_supervisor(without_input) gives a link to a new supervisor, and its id.
 static int start_supervisor(lua_State *L) {
   int pair[2];
   if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, pair) < 0) {
@@ -42,7 +42,8 @@ static int start_supervisor(lua_State *L) {
       &(struct process_options){.program = PROCESS_SELF,
                                 .arguments = (char *[]){"distrun", "(supervisor)", NULL},
                                 .changes = {(char *[]){marker, NULL}},
-                                .standard = {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO},
+                                .standard = {lua_toboolean(L, 1) ? PROCESS_NO_INPUT : STDIN_FILENO,
+                                             STDOUT_FILENO, STDERR_FILENO},
                                 .kept = {pair[1]},
                                 .group = PROCESS_NEW_SESSION,
                                 .death_signal = SIGHUP});

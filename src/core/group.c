@@ -42,6 +42,7 @@ struct group *group_create(const char *identity, size_t identity_length, const i
     problem_set(problem, "rank %d is not a member of the group", node.self->rank);
     goto fail;
   }
+  group->first_key = group->key;
   open_lane(&group->collectives, group->key, group->local_ranks, size, group->rank,
             gate_buffer_bytes(size));
   return group;
@@ -100,9 +101,9 @@ void group_each_lane(struct group *group, void (*visit)(struct lane *, void *), 
   }
 }
 
-void group_renew(struct group *group) {
+void group_renew(struct group *group, uint64_t era) {
   leave_gates(group, GATE_RESET);
-  group->key = digest_add(group->key, KEY_RENEWAL);
+  group->key = era ? digest_add(group->first_key, ~era) : digest_add(group->key, KEY_RENEWAL);
   group->collectives.gate.key = group->key;
 }
 

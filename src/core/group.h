@@ -23,6 +23,7 @@ struct group {
   int rank;
   int *world_ranks;
   int *local_ranks;
+  uint64_t first_key;
   uint64_t key; // changes with each reset
   struct lane collectives;
   struct lane **channels; // to and from each member, made at first use
@@ -39,7 +40,8 @@ struct lane *group_channel(struct group *group, int peer, bool receiving);
 // Calls `visit` for each lane that exists.
 void group_each_lane(struct group *group, void (*visit)(struct lane *, void *), void *context);
 
-// Leaves all gates for fresh ones, which the other members reach when they do the same.
-void group_renew(struct group *group);
+// Leaves all gates for fresh ones, which the other members reach when they do the same. An `era`
+// other than 0 names them, however often each member has done this before.
+void group_renew(struct group *group, uint64_t era);
 // The same for one channel, after a failure.
 void group_renew_channel(struct lane *channel);

@@ -92,6 +92,9 @@ void link_finish(struct link *link) {
 static void on_written(uv_write_t *request, int status) {
   struct write *write = request->data;
   write->link->writes_pending--;
+  if (write->link->on_written) {
+    write->link->on_written();
+  }
   parcel_release(write->parcel);
   free(write);
 }

@@ -13,6 +13,7 @@ struct link {
   int writes_pending;
   void (*on_frame)(struct link *link, struct frame *frame);
   void (*on_close)(struct link *link); // the other side has gone, or has sent nonsense; optional
+  void (*on_written)(void);            // optional
   void *context;
 };
 

@@ -10,6 +10,7 @@
 
 #define LINE_LIMIT MIB
 #define PROMPT_DELAY_MS 40
+#define DIVERTED_FRAMES_LIMIT 4
 
 // The state of the last line in a file. Standard output and error may share one.
 struct cursor {
@@ -29,6 +30,8 @@ static struct console consoles[2] = {{.destination = {STDOUT_FILENO, "standard o
 static LIST_HEAD(, output) outputs;
 static uv_timer_t prompt_timer;
 static bool holds_lines, paused;
+static struct link *diversion;
+static struct buffer diverted;
 
 static bool same_file(int a, int b) {
   struct stat first;
@@ -47,9 +50,28 @@ void output_start(bool whole_lines, bool tag_stdout, bool tag_stderr) {
   uv_timer_init(uv_default_loop(), &prompt_timer);
 }
 
+static bool is_behind(void) {
+  return writer_is_behind() || (diversion && diversion->writes_pending > DIVERTED_FRAMES_LIMIT);
+}
+
+static void put(struct console *console, const char *data, size_t bytes) {
+  diversion ? buffer_append(&diverted, data, bytes)
+            : writer_add(&console->destination, data, bytes);
+}
+
+static void send_diverted(const struct console *console) {
+  if (diversion && diverted.length > 0) {
+    struct parcel *parcel = parcel_begin(FRAME_OUTPUT);
+    frame_add_number(&parcel->frame, console->destination.descriptor);
+    frame_add(&parcel->frame, diverted.data, diverted.length);
+    link_send(diversion, parcel);
+    diverted.length = 0;
+  }
+}
+
 static void end_open_line(struct console *console) {
   if (console->cursor->owner && holds_lines) {
-    writer_add(&console->destination, "\n", 1);
+    put(console, "\n", 1);
   }
   *console->cursor = (struct cursor){0};
 }
@@ -71,12 +93,13 @@ static void emit(const struct output *output, const char *data, size_t bytes) {
   for (size_t length; bytes > 0; data += length, bytes -= length) {
     length = stretch_length(console, data, bytes);
     if (console->tagged && (!cursor->owner || (cursor->returned && data[0] != '\n'))) {
-      writer_add(&console->destination, output->tag, strlen(output->tag));
+      put(console, output->tag, strlen(output->tag));
     }
-    writer_add(&console->destination, data, length);
+    put(console, data, length);
     cursor->owner = data[length - 1] == '\n' ? NULL : output;
     cursor->returned = console->terminal && data[length - 1] == '\r';
   }
+  send_diverted(console);
 }
 
 static void emit_unfinished(struct output *output) {
@@ -139,7 +162,7 @@ static bool read_some(struct output *output) {
 }
 
 static void on_readable(uv_poll_t *poll, int status, int events) {
-  if (!writer_is_behind()) {
+  if (!is_behind()) {
     read_some(poll->data);
   } else {
     paused = true;
@@ -160,8 +183,24 @@ void output_open(struct output *output, int descriptor, int standard, int rank, 
   uv_poll_start(&output->poll, UV_READABLE, on_readable);
 }
 
+void output_divert(struct link *link) {
+  diversion = link;
+  output_resume();
+}
+
+void output_catch_up(struct output *output) {
+  if (diversion && output->open) {
+    read_some(output); // one read empties a pipe
+    emit_unfinished(output);
+    if (output->console && output->console->cursor->owner == output) {
+      end_open_line(output->console);
+      send_diverted(output->console);
+    }
+  }
+}
+
 void output_resume(void) {
-  if (paused && !writer_is_behind()) {
+  if (paused && !is_behind()) {
     paused = false;
     struct output *output;
     LIST_FOREACH (output, &outputs, all) {

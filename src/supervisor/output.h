@@ -4,6 +4,7 @@
 #include <sys/queue.h>
 #include <uv.h>
 
+#include "supervisor/link.h"
 #include "supervisor/writer.h"
 
 struct console;
@@ -29,3 +30,8 @@ void output_open(struct output *output, int descriptor, int standard, int rank, 
 void output_resume(void);
 // Takes what is left in every pipe, once all processes are gone.
 void output_finish(void);
+
+// Sends all output over a link, in place of writing it; NULL ends that.
+void output_divert(struct link *link);
+// While it is diverted, sends on all that has been written so far.
+void output_catch_up(struct output *output);

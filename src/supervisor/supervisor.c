@@ -42,6 +42,7 @@ static struct {
   uint64_t notice_after; // 0 for never
   int stop_signal;
   bool keep_going;
+  bool pipes_output;
   bool is_lone;     // one script that may run a job of its own
   bool interrupted; // by a signal or by the owner, who then wants an end more than all output
   uv_timer_t phase_timer, tick_timer;
@@ -213,6 +214,11 @@ static void reap(uv_signal_t *handle, int number) {
 }
 
 static void on_rank_frame(struct link *link, struct frame *frame) {
+  if (frame->type == FRAME_NOTE) { // what the rank has printed comes first
+    struct rank *rank = link->context;
+    output_catch_up(&rank->outputs[0]);
+    output_catch_up(&rank->outputs[1]);
+  }
   if (frame->type == FRAME_RESULT || frame->type == FRAME_ERROR || frame->type == FRAME_NOTE) {
     struct parcel *parcel = parcel_begin(frame->type);
     frame_add_number(&parcel->frame, ((const struct rank *)link->context)->rank);
@@ -253,6 +259,7 @@ static void begin_job(struct frame *frame) {
   job.notice_after = (uint64_t)frame_number(frame) * CLOCK_MILLISECOND;
   job.is_lone = frame_number(frame);
   const char *trace = frame_field(frame).data;
+  job.pipes_output = frame_number(frame) || job.size > 1;
   job.ranks = memory_zeroed((size_t)job.size, sizeof *job.ranks);
   survey_prepare(job.ranks, &job.program);
   struct problem problem;
@@ -275,7 +282,7 @@ static void add_rank(struct frame *frame) {
   rank->local_rank = job.announced++;
   rank->link = (struct link){.on_frame = on_rank_frame, .context = rank};
   struct problem problem;
-  int status = rank_start(rank, &job.program, frame, job.control, job.size > 1, &problem);
+  int status = rank_start(rank, &job.program, frame, job.control, job.pipes_output, &problem);
   if (status == 0) {
     job.running++;
   } else {
@@ -301,10 +308,12 @@ static void pass_signal(struct frame *frame) {
     interrupt(number, frame_field(frame).data);
     return;
   }
-  // Not to the group: a rank's helpers would die of a warning that is meant for the rank.
+  long long target = frame_number(frame);
   for (int i = 0; i < job.announced; i++) {
-    if (job.ranks[i].pid) {
-      kill(job.ranks[i].pid, number);
+    const struct rank *rank = &job.ranks[i];
+    if (rank->pid && (target < 0 || target == rank->rank)) {
+      // Only Ctrl-C goes to the group: a rank's helpers would die of a warning for the rank.
+      number == SIGINT ? rank_signal_group(rank, number) : (void)kill(rank->pid, number);
     }
   }
 }
@@ -314,6 +323,16 @@ static void suspend(bool suspended) {
     atomic_store(&node.shared->paused_until, suspended ? CLOCK_NEVER : clock_now());
     // A lone script must get the chance to suspend its own job.
     signal_ranks(!suspended ? SIGCONT : job.is_lone ? SIGTSTP : SIGSTOP);
+  }
+}
+
+static void serve_console(struct frame *frame) {
+  output_divert(frame_number(frame) ? &job.owner : NULL);
+  bool stands_still = frame_number(frame);
+  if (node.shared) {
+    atomic_store(&node.shared->paused_until, stands_still ? CLOCK_NEVER : clock_now());
+    allow_lookups();
+    stands_still ? uv_timer_stop(&job.tick_timer) : uv_timer_again(&job.tick_timer);
   }
 }
 
@@ -346,6 +365,9 @@ static void on_owner_frame(struct link *owner, struct frame *frame) {
     break;
   case FRAME_SUSPEND:
     suspend(frame_number(frame));
+    break;
+  case FRAME_CONSOLE:
+    serve_console(frame);
     break;
   case FRAME_KILL:
     abandon(owner);
@@ -381,7 +403,8 @@ _Noreturn void supervisor_run(int owner_descriptor) {
   uv_timer_init(uv_default_loop(), &job.tick_timer);
   watch_signals();
   writer_start((struct writer_events){on_output_error, on_output_progress});
-  job.owner = (struct link){.on_frame = on_owner_frame, .on_close = abandon};
+  job.owner =
+      (struct link){.on_frame = on_owner_frame, .on_close = abandon, .on_written = output_resume};
   link_open(&job.owner, owner_descriptor);
   while (job.phase != DONE || (job.owner.open && job.owner.writes_pending > 0)) {
     uv_run(uv_default_loop(), UV_RUN_ONCE);

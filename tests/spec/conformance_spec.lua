@@ -28,9 +28,12 @@ for backend, suite in pairs {
       end)
 
       for seed = 1, 4 do
-        it("matches it in random sequence " .. seed, function()
-          conforms(backend, ranks, 100, { "random", seed * 100 + ranks, 400 }, env)
-        end)
+        it(
+          "matches it in random sequence " .. seed .. (seed > 2 and " #unsanitized" or tag),
+          function()
+            conforms(backend, ranks, 100, { "random", seed * 100 + ranks, 400 }, env)
+          end
+        )
       end
     end)
   end

@@ -49,7 +49,7 @@ for mode, arguments in pairs { ["on fresh ranks"] = {}, ["on one world"] = { "-n
     return run(spec:format(passes, options, body, passes), arguments)
   end
 
-  describe(mode .. ", a test", function()
+  describe(mode .. ", a test #unsanitized", function()
     for name, case in pairs {
       ["an assertion on one rank"] = {
         "assert.same({ 1 }, { rank == 2 and 5 or 1 }) dist.barrier()",
@@ -160,7 +160,7 @@ for mode, arguments in pairs { ["on fresh ranks"] = {}, ["on one world"] = { "-n
     end)
   end)
 
-  describe(mode .. ", the suite", function()
+  describe(mode .. ", the suite #unsanitized", function()
     it("has what before_each set, the spec's own assertions, and modules beside it", function()
       local job = run(
         [[

@@ -16,6 +16,8 @@ local function dispatch(arguments)
   elseif line.flags.help or line.flags.version then
     io.stdout:write(line.flags.help and parser.help(line.command) or parser.version())
     return 0
+  elseif #arguments == 0 and require("distrun.native").is_terminal(0) then
+    line.command = "repl"
   elseif #arguments == 0 then
     io.stderr:write(parser.help())
     return WRONG_USAGE

@@ -9,7 +9,8 @@ local parser = {}
 ---@field flags table the switches and values that are not a job's options
 ---@field rest string[] the script or program, and its own arguments
 
-local COMMANDS = { exec = true, info = true, ps = true, status = true, test = true, bench = true }
+local COMMANDS =
+  { exec = true, info = true, ps = true, status = true, test = true, bench = true, repl = true }
 -- These parse their own options, which win over a job's. Here are those that have a job's name.
 local OWN_OPTIONS = { test = { ["--keep-going"] = true }, bench = {} }
 
@@ -20,15 +21,20 @@ Usage: distrun [options] job.lua [args...]
        distrun [options] train.py [args...]
        distrun [options] test [paths] [busted's options]
        distrun [options] bench [OP...] [bench's options]
+       distrun [options] repl
        distrun info [--json]
        distrun ps [--json]
        distrun status [JOB] [--json]]=]
 
 local DESCRIPTION = [[
-Runs a Lua script as a job: once, or with -n on several ranks. exec runs any program as
-ranks, with torchrun's environment. info shows this machine's devices and backends.
-test runs busted specs on ranks, and bench measures collectives; each has a --help of its own.
-ps lists your running jobs on this node, and status shows where their ranks are now.]]
+Runs a Lua script as a job: once, or with -n on several ranks. The commands are:
+  exec     any program as ranks, with torchrun's environment
+  test     busted specs on ranks (see distrun test --help)
+  bench    measures collectives (see distrun bench --help)
+  repl     evaluates what you type on all ranks
+  info     this machine's devices and backends
+  ps       your running jobs on this node
+  status   where their ranks are now]]
 
 local EPILOG = "Durations (T) are seconds, or like 250ms, 30s, 5m and 2h."
 

@@ -26,6 +26,17 @@ local function follow(running, outcome, watcher)
     return running:next_event(math.min(own, watcher and watcher.deadline or math.huge))
   end
   for event in next_event do
+    if event.kind == "note" and event.fields[2] == "console" then
+      event = {
+        kind = "console",
+        fields = {},
+        console = require("distrun.repl.console").on_job(running, outcome, event),
+      }
+    elseif event.kind == "output" then -- it was on its way as the console closed
+      local stream = event.fields[1] == "1" and io.stdout or io.stderr
+      stream:write(event.fields[2])
+      stream:flush()
+    end
     local is_time_up = event.kind == "deadline" and native.now() >= (deadline or math.huge)
     if watcher and not is_time_up then
       watcher:watch(running, event)
@@ -85,7 +96,7 @@ local function deserves_restart(outcome)
     and not SKIPPED[outcome.exit_code]
     and not outcome.stopped_by
     and not outcome.has_own_problem
-    and native.now() < (plan.deadline or math.huge)
+    and outcome.cause.kind ~= "time_limit"
     and not (plan.program.is_lone and outcome.cause.report) -- its spawn has used the restarts
 end
 
@@ -108,6 +119,12 @@ function attempts.run(plan, request, watcher)
   end
   local outcome = attempt(plan, request, watcher)
   while deserves_restart(outcome) do
+    if native.now() >= (plan.deadline or math.huge) then -- it is the limit that ends the job, then
+      outcome.failures = {}
+      outcome:record_stop(native.signals.TERM, "time_limit")
+      outcome:conclude()
+      break
+    end
     io.stderr:write(require("distrun.launch.report").format_restart(outcome))
     local again, refusal = plans.make(options, plan.program, outcome.plan)
     if not again then

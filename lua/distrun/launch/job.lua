@@ -23,8 +23,9 @@ local begun_logs = {}
 ---@field stays? boolean the rank then waits for another request, in place of ending
 
 ---@class distrun.Event
----@field kind "result"|"error"|"exited"|"stopping"|"problem"|"where"|"surveyed"|"note"|"deadline"
+---@field kind "result"|"error"|"exited"|"stopping"|"problem"|"where"|"surveyed"|"note"|"deadline"|"output"|"console"
 ---@field fields string[] as src/base/frame.h lists them
+---@field console? distrun.Console one that has just closed
 
 ---@class distrun.Job
 ---@field plan distrun.Plan
@@ -35,19 +36,6 @@ local begun_logs = {}
 local Job = {}
 Job.__index = Job
 
----@param path string
----@return string? problem
-local function make_folders_for(path)
-  local uv = require "luv"
-  for slash in path:gmatch "[^/]()/" do
-    local made, problem, name = uv.fs_mkdir(path:sub(1, slash - 1), tonumber("777", 8))
-    if not made and name ~= "EEXIST" then
-      return "cannot make the log folder: " .. problem
-    end
-  end
-  return nil
-end
-
 ---@param plan distrun.Plan
 ---@return string? problem
 local function prepare_logs(plan)
@@ -56,7 +44,8 @@ local function prepare_logs(plan)
     runtime.log = first:gsub("[^/]*$", "script.log", 1)
     os.rename(first, runtime.log)
   end
-  return first and make_folders_for(first)
+  local problem = first and require("distrun.util.file").make_folders_for(first)
+  return problem and "cannot make the log folder: " .. problem
 end
 
 ---@param seconds number
@@ -80,6 +69,7 @@ local function send_plan(link, plan)
     milliseconds(options.notice or DEFAULT_NOTICE),
     is_lone,
     options.trace or "",
+    plan.program.is_console == true,
   })
   link:send("about", {
     require("distrun.launch.visit").socket_name(plan.id),
@@ -112,7 +102,7 @@ function job.start(plan)
   local self = setmetatable({ plan = plan }, Job)
   self.problem = prepare_logs(plan)
   if not self.problem then
-    local link, pid = native.start_supervisor()
+    local link, pid = native.start_supervisor(plan.program.is_console)
     if link then
       self.link, self.pid = link, pid --[[@as integer]]
       send_plan(link, plan)
@@ -151,10 +141,11 @@ function Job:run(request, rank)
   self:send("run", { rank or -1, codec.encode("run", { request = request, context = context }) })
 end
 
----Passes a signal to every rank, and lets the job go on.
+---Passes a signal to one rank or to all, and lets the job go on.
 ---@param number integer
-function Job:interrupt(number)
-  self:send("signal", { number, false })
+---@param rank? integer
+function Job:interrupt(number, rank)
+  self:send("signal", { number, false, rank or -1 })
 end
 
 ---Ends the job: with a signal and then, after the grace period, SIGKILL; or with SIGKILL at once.

@@ -10,6 +10,7 @@ local plan = {}
 ---@field arguments string[] a command; or for Lua ranks, what process lists show
 ---@field title string what `distrun ps` shows
 ---@field is_command? boolean
+---@field is_console? boolean its ranks wait for entries, so the input is not theirs
 ---@field is_lone? boolean a script that runs as it would without a supervisor, and may spawn
 
 ---@class distrun.RankPlan

@@ -1,4 +1,4 @@
--- Writing a file all or nothing.
+-- Making room for a file, and writing it all or nothing.
 local native = require "distrun.native"
 local uv = require "luv"
 
@@ -22,6 +22,18 @@ local function choose_places(path)
   end
   local target = native.real_path(path) or path
   return target, (target:match "^.*/" or "") .. ".distrun-" .. native.random_id() .. ".tmp"
+end
+
+---@param path string
+---@return string? problem
+function file.make_folders_for(path)
+  for slash in path:gmatch "[^/]()/" do
+    local made, problem, name = uv.fs_mkdir(path:sub(1, slash - 1), tonumber("777", 8))
+    if not made and name ~= "EEXIST" then
+      return problem
+    end
+  end
+  return nil
 end
 
 ---Whether `write` is likely to work, without touching what is there.

@@ -36,7 +36,7 @@ static bool bypasses_cache(const struct gate *gate, const struct transfer *trans
 }
 
 static size_t slicing_threshold(int size) {
-  return size <= 2 ? SIZE_MAX : SLICING_SAVES_BYTES / (size_t)(size - 2);
+  return size <= 2 ? SIZE_MAX : SLICING_SAVES_BYTES / size_max((size_t)size - 2, 1);
 }
 
 // Every member decides alike, since the flags are the union of all members' flags.

@@ -1,0 +1,185 @@
+-- The console's commands, which start with a colon.
+local check = require "distrun.util.check"
+local ranks = require "distrun.util.ranks"
+
+local commands = {}
+
+---@class distrun.ConsoleCommand
+---@field name string
+---@field usage string
+---@field help string
+---@field takes_code? string a pattern for its Lua, which may go on over several lines
+---@field run fun(console: distrun.Console, argument: string): string? gives what is wrong
+
+---@param console distrun.Console
+---@param text string
+---@return table<integer, true>? selected nil for all
+---@return string? problem
+local function parse_ranks(console, text)
+  local selected = text ~= "all" and ranks.parse(text) or nil
+  if not selected and text ~= "all" then
+    return nil, ("expected ranks like 0,2-5 or all, not %s"):format(check.describe(text))
+  end
+  for rank in pairs(selected or {}) do
+    if not check.find(console.ranks.present, rank) then
+      local reason = rank >= console.ranks.size and "the last rank is " .. console.ranks.size - 1
+        or "see :status"
+      return nil, ("rank %d is not here; %s"):format(rank, reason)
+    end
+  end
+  return selected
+end
+
+---@param console distrun.Console
+local function show_status(console)
+  local place, rows = require "distrun.launch.place", {}
+  local remote = console.ranks --[[@as distrun.RemoteRanks]]
+  for _, job in
+    ipairs(#remote.present < remote.size and require("distrun.launch.visit").list() or {})
+  do
+    for _, seen in
+      ipairs(job.id == remote.job.plan.id and require("distrun.launch.visit").survey(job) or {})
+    do
+      rows[seen.rank] = place.row(seen)
+    end
+    job.link:close()
+  end
+  for _, rank in ipairs(remote.outcome and remote.outcome.ranks or {}) do
+    rows[rank.rank] = rank.pid and { text = rank.failure and rank.failure.message or "ended" }
+      or rows[rank.rank]
+  end
+  for rank, answer in next, console:ask { kind = "status" } do
+    rows[rank] = { text = answer.text }
+  end
+  console.screen:say(place.format_rows(rows))
+end
+
+---@param console distrun.Console
+---@param topic string
+---@return string? problem
+local function show_help(console, topic)
+  local lines = {}
+  for _, command in ipairs(commands.ALL) do
+    local is_wanted = topic == "" or topic == ":" .. command.name
+    lines[#lines + 1] = is_wanted and ("  %-18s%s\n"):format(command.usage, command.help) or nil
+  end
+  local text, refusal = table.concat(lines), nil
+  if topic == "" then
+    text = "An entry is Lua, and runs on every selected rank, with dist loaded.\n" .. text
+  elseif text == "" then
+    text, refusal = require("distrun.repl.help").look_up(topic) --[[@as string]]
+  end
+  console.screen:say(text or "")
+  return not text and refusal or nil
+end
+
+---@param ending distrun.ConsoleEnding
+---@param at_breakpoint? boolean where alone it works
+---@return fun(console: distrun.Console): string?
+local function end_with(ending, at_breakpoint)
+  return function(console)
+    if at_breakpoint ~= nil and at_breakpoint ~= console.is_breakpoint then
+      return at_breakpoint and "this is no breakpoint"
+        or "a job cannot be restarted from its breakpoint"
+    end
+    console.ending = ending
+    return nil
+  end
+end
+
+---@type distrun.ConsoleCommand[]
+commands.ALL = {
+  {
+    name = "on",
+    usage = ":on RANKS CODE",
+    help = "Run one entry on some ranks, like 0,2-3",
+    takes_code = "^%S*%s*(.*)",
+    run = function(console, argument)
+      local listed, code = argument:match "^(%S*)%s*(.*)"
+      local selected, problem = parse_ranks(console, listed)
+      return problem or console:evaluate(code, { selected = selected or false })
+    end,
+  },
+  {
+    name = "ranks",
+    usage = ":ranks RANKS|all",
+    help = "Select the ranks for later entries",
+    run = function(console, argument)
+      local selected, problem = parse_ranks(console, argument == "" and "all" or argument)
+      if argument == "" then
+        console.screen:say(ranks.label(console:selected_ranks()) .. "\n")
+      elseif not problem then
+        console.selected = selected
+      end
+      return problem
+    end,
+  },
+  { name = "status", usage = ":status", help = "Show each rank's state", run = show_status },
+  {
+    name = "time",
+    usage = ":time CODE",
+    help = "Run an entry, and show how long it took",
+    takes_code = ".*",
+    run = function(console, code)
+      return console:evaluate(code, { is_timed = true })
+    end,
+  },
+  {
+    name = "load",
+    usage = ":load FILE",
+    help = "Run a file as an entry",
+    run = function(console, path)
+      local source, problem =
+        require("distrun.launch.script").read(path:match "^[\"'](.*)[\"']$" or path, {})
+      local text = source and source.text:gsub("^\239\187\191", ""):gsub("^#", "--")
+      return problem or console:evaluate(text --[[@as string]], { name = assert(source).name })
+    end,
+  },
+  {
+    name = "restart",
+    usage = ":restart",
+    help = "Start all ranks afresh",
+    run = end_with("restart", false),
+  },
+  {
+    name = "continue",
+    usage = ":continue",
+    help = "Go on from a breakpoint; so does Ctrl-D",
+    run = end_with("continue", true),
+  },
+  {
+    name = "help",
+    usage = ":help [NAME]",
+    help = "Show this, or explain a function, like all_reduce",
+    run = show_help,
+  },
+  {
+    name = "quit",
+    usage = ":quit",
+    help = "End the session, or at a breakpoint the job",
+    run = end_with "quit",
+  },
+}
+
+---@return string[]
+function commands.names()
+  local names = {}
+  for i, command in ipairs(commands.ALL) do
+    names[i] = command.name
+  end
+  return names
+end
+
+---A command is named by any start that only it has.
+---@param name string
+---@return distrun.ConsoleCommand? command
+---@return string? problem
+function commands.find(name)
+  local found = {}
+  for _, command in ipairs(commands.ALL) do
+    found[#found + 1] = command.name:sub(1, #name) == name and command or nil
+  end
+  return #found == 1 and found[1] or nil, check.unknown("command", name, commands.names())
+end
+
+return commands

@@ -1,0 +1,307 @@
+-- The loop of the REPL and of a breakpoint: it reads entries, has the ranks evaluate them, shows their
+-- answers folded, and brings the ranks back in step after a failure.
+local Scope = require "distrun.repl.scope"
+local Screen = require "distrun.repl.screen"
+local commands = require "distrun.repl.commands"
+local native = require "distrun.native"
+local ranks = require "distrun.util.ranks"
+
+local console = {}
+
+---@alias distrun.ConsoleEnding "quit"|"continue"|"restart"
+
+---@class distrun.Console
+---@field ranks distrun.ConsoleRanks
+---@field screen distrun.Screen
+---@field is_breakpoint boolean
+---@field selected? table<integer, true> nil for all
+---@field has_failed? boolean an entry has
+---@field ending? distrun.ConsoleEnding
+---@field signal? integer that has ended it
+local Console = {}
+Console.__index = Console
+
+local ENTRY = "=(entry)"
+local requests = 0
+local warned = {} ---@type table<string, true>
+
+---@param request distrun.ConsoleRequest
+---@param members? integer[] by default all that are present
+---@return table<integer, distrun.ConsoleAnswer>
+function Console:ask(request, members)
+  requests = requests + 1
+  request.number, request.present = requests, members or { unpack(self.ranks.present) }
+  return self.ranks:ask(request, request.present)
+end
+
+---@param selected? table<integer, true>|false false for all
+---@return integer[]
+function Console:selected_ranks(selected)
+  selected = selected == nil and self.selected or selected
+  local list = {}
+  for _, rank in ipairs(self.ranks.present) do
+    list[#list + 1] = (not selected or selected[rank]) and rank or nil
+  end
+  return list
+end
+
+---A deadlock with ranks that had finished the entry is a call that they never made.
+---@param failure distrun.Failure
+---@param answers table<integer, distrun.ConsoleAnswer>
+---@return string
+local function describe_failure(failure, answers)
+  local missing = {}
+  for _, rank in ipairs(failure.kind == "deadlock" and failure.ranks or {}) do
+    local own = (answers[rank] or {}).failure
+    missing[#missing + 1] = (not own or own.kind ~= "deadlock") and rank or nil
+  end
+  if missing[1] then
+    return ("error: %s needs %s, which did not make this call"):format(
+      failure.call,
+      ranks.label(missing)
+    )
+  elseif failure.kind == "interrupted" then
+    return failure.call and "interrupted in " .. failure.call or failure.message
+  end
+  local frames = (failure.traceback or "")
+    :gsub("\n  %[C%][^\n]*", "")
+    :gsub("(in main chunk).*", "%1")
+  return "error: " .. failure.message .. (frames:find "\n.*\n" and "\n" .. frames or "")
+end
+
+---@param texts table<integer, string>
+---@return string
+local function fold(texts)
+  local lines = {}
+  for i, row in ipairs(ranks.fold(texts)) do
+    local tag = "[" .. ranks.format(row.ranks) .. "] "
+    lines[i] = tag .. row.text:gsub("\n", "\n" .. (" "):rep(#tag)) .. "\n"
+  end
+  return table.concat(lines)
+end
+
+---@param answers table<integer, distrun.ConsoleAnswer>
+---@return string
+local function describe_times(answers)
+  local format, least, most, slowest = require("distrun.util.duration").format, math.huge, 0, nil
+  for rank, answer in pairs(answers) do
+    least = math.min(least, answer.seconds or least)
+    most, slowest =
+      math.max(most, answer.seconds or 0), (answer.seconds or 0) > most and rank or slowest
+  end
+  local spread = least < most
+      and (" on rank %d, and at least %s on all"):format(slowest, format(least))
+    or ""
+  return slowest and ("time: %s%s\n"):format(format(most), spread) or ""
+end
+
+---@param text string
+---@param options {name: string?, selected: table<integer, true>|false|nil, is_timed: boolean?}
+---@return string? problem
+function Console:evaluate(text, options)
+  local name, selected = options.name or ENTRY, {}
+  local compiles, syntax_error = Scope.compile(text, name)
+  for _, rank in ipairs(self:selected_ranks(options.selected)) do
+    selected[rank] = true
+  end
+  if not compiles or not next(selected) then
+    return syntax_error or "no selected rank is left; see :status"
+  end
+  local answers = self:ask { kind = "evaluate", text = text, name = name, selected = selected }
+  local values, errors, needs_recovery = {}, {}, false
+  for rank, answer in next, answers do
+    values[rank], errors[rank] =
+      answer.text, answer.failure and describe_failure(answer.failure, answers)
+    needs_recovery = needs_recovery or answer.needs_recovery or false
+  end
+  self.screen:say(fold(values) .. (options.is_timed and describe_times(answers) or ""))
+  self.screen:complain(fold(errors))
+  self.has_failed = self.has_failed or next(errors) ~= nil
+  -- Ranks that are not at a breakpoint would be left behind in the old gates.
+  if needs_recovery and (not self.is_breakpoint or #self.ranks.present == self.ranks.size) then
+    self:ask { kind = "recover" }
+  end
+  return nil
+end
+
+---@param line string up to the cursor
+---@return string[] names
+function Console:find_names(line)
+  local known = line:find "^%s*:%a*$" and commands.names()
+    or line:find "^%s*:h%a*%s+[%w_.:]*$" and require("distrun.repl.help").topics()
+  local start, names, rank = line:match "[%w_]*$", {}, self:selected_ranks()[1]
+  for _, name in ipairs(known or {}) do
+    names[#names + 1] = name:sub(1, #start) == start and name or nil
+  end
+  local answer = not known and rank and self:ask({ kind = "complete", text = line }, { rank })[rank]
+  return answer and answer.names or names
+end
+
+---@param line string up to the cursor
+---@return string addition what all the names that fit have in common. If that is nothing, they are listed
+function Console:complete(line)
+  local names, start = self:find_names(line), line:match "[%w_]*$"
+  local common, rows = names[1] or start, {}
+  for _, name in ipairs(names) do
+    while name:sub(1, #common) ~= common do
+      common = common:sub(1, -2)
+    end
+    local joins = rows[1] and #rows[#rows] + #name < 78
+    rows[#rows + (joins and 0 or 1)] = (joins and rows[#rows] .. "  " or "") .. name
+  end
+  if common == start and names[2] then
+    self.screen:say(table.concat(rows, "\n") .. "\n")
+  end
+  return common:sub(#start + 1)
+end
+
+---@param entry string
+---@return boolean
+local function is_incomplete(entry)
+  local name, argument = entry:match "^%s*:(%a+)%s*(.*)"
+  local pattern = name and (commands.find(name) or {}).takes_code
+  local code = pattern and argument:match(pattern) or not name and entry
+  return code and select(3, Scope.compile(code, ENTRY)) or false
+end
+
+---@return string? entry nil at the end
+function Console:read_entry()
+  local lines = {}
+  repeat
+    local listed = ranks.format(self:selected_ranks())
+    local prompt = ("%s[%s]> "):format(self.is_breakpoint and "break" or "distrun", listed)
+    local line, signal = self.screen:read(
+      lines[1] and ("%" .. #prompt .. "s"):format "...> " or prompt,
+      self.ranks,
+      function(typed)
+        return self:complete(typed)
+      end
+    )
+    self.signal = signal
+    if signal or line == nil and not lines[1] then
+      return nil
+    elseif line == false then
+      return ""
+    end
+    lines[#lines + 1] = line
+  until not line or not is_incomplete(table.concat(lines, "\n"))
+  return table.concat(lines, "\n")
+end
+
+---@param entry string
+---@return string? problem
+function Console:perform(entry)
+  local name, argument = entry:match "^%s*:(%a+)%s*(.-)%s*$"
+  if not name then
+    return entry:find "%S" and self:evaluate(entry, {}) or nil
+  end
+  local command, problem = commands.find(name)
+  return not command and problem or assert(command).run(self, argument)
+end
+
+---@return distrun.ConsoleEnding
+function Console:run()
+  local remote = self.ranks --[[@as distrun.RemoteRanks]]
+  while not self.ending do
+    local entry = self:read_entry()
+    local problem = entry and self:perform(entry)
+    if problem then
+      self.has_failed = true
+      self.screen:complain("error: " .. problem .. "\n")
+    end
+    if remote.is_interrupted then -- the rest of a pasted block, or of piped input, must not run
+      native.forget_typed()
+      remote.is_interrupted, self.signal =
+        false, not self.screen.is_terminal and native.signals.INT or nil
+    end
+    if self.signal or not entry or self.is_breakpoint and #self.ranks.present == 0 then
+      self.ending = self.is_breakpoint and not self.signal and "continue" or "quit"
+    end
+  end
+  self.screen:end_line()
+  return self.ending
+end
+
+---@param screen distrun.Screen
+---@param location string
+---@return boolean
+local function can_stop(screen, location)
+  if not screen.is_terminal and not warned[location] then
+    warned[location] = true
+    screen:complain(
+      ("distrun: warning: %s: there is no terminal, so the breakpoint is skipped\n"):format(
+        location
+      )
+    )
+  end
+  return screen.is_terminal
+end
+
+---@param self distrun.Console
+---@param locations table<integer, string>
+local function announce_breakpoint(self, locations)
+  for _, row in ipairs(ranks.fold(locations)) do
+    self.screen:say(
+      ("breakpoint at %s on %s; :continue goes on, and :help explains\n"):format(
+        row.text,
+        ranks.label(row.ranks)
+      )
+    )
+  end
+end
+
+---Takes a job over from the moment that one of its ranks asks for a console.
+---@param job distrun.Job
+---@param outcome distrun.Outcome
+---@param event distrun.Event that rank's note
+---@return distrun.Console finished
+function console.on_job(job, outcome, event)
+  local location = event.fields[3]
+  local screen = Screen.new(location ~= "")
+  local remote = require("distrun.repl.remote").new(job, outcome, screen)
+  local self =
+    setmetatable({ ranks = remote, screen = screen, is_breakpoint = location ~= "" }, Console)
+  remote:take(event)
+  if not self.is_breakpoint or can_stop(screen, location) then
+    remote:open()
+    announce_breakpoint(self, remote.locations)
+    self:run()
+  end
+  self.has_failed = self.has_failed or remote.has_failed
+  if self.is_breakpoint and self.ending == "quit" then
+    job.stopped_by = self.signal or native.signals.TERM
+    job:send("console", { false, false })
+    job:stop(job.stopped_by)
+  else
+    remote:close()
+  end
+  return self
+end
+
+---The console of a breakpoint in a lone process. It runs as a coroutine beside the rank's loop, which
+---must stay on the script's stack to reach its locals.
+---@param location string
+---@param complete fun(line: string): string[] called from inside the editor, which cannot yield
+---@return fun(answer: distrun.ConsoleAnswer?): distrun.ConsoleRequest
+function console.in_this_process(location, complete)
+  local own = { size = 1, present = { 0 }, attend = function() end }
+  function own.ask(_, request)
+    return {
+      [0] = request.kind == "complete" and { names = complete(request.text) }
+        or coroutine.yield(request),
+    }
+  end
+  local self =
+    setmetatable({ ranks = own, screen = Screen.new(true), is_breakpoint = true }, Console)
+  return coroutine.wrap(function()
+    if can_stop(self.screen, location) then
+      announce_breakpoint(self, { [0] = location })
+      if self:run() == "quit" then
+        os.exit(128 + (self.signal or native.signals.TERM))
+      end
+    end
+    return { kind = "leave" }
+  end)
+end
+
+return console

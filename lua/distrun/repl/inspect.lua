@@ -1,0 +1,98 @@
+-- Values as the REPL shows them. No address appears, so that equal values on different ranks fold.
+local failure = require "distrun.failure"
+
+local WIDTH, DEEPEST, MOST_ENTRIES, LONGEST_STRING = 80, 4, 60, 2000
+local ESCAPES = { ["\n"] = "\\n", ["\t"] = "\\t", ["\r"] = "\\r", ['"'] = '\\"', ["\\"] = "\\\\" }
+
+---@param text string
+---@return string
+local function quote(text)
+  local shown = text:sub(1, LONGEST_STRING)
+  local is_text = require("distrun.native").repair_utf8(shown) == shown
+  shown = shown:gsub(is_text and '[%c"\\]' or '[%c"\\\128-\255]', function(character)
+    return ESCAPES[character] or ("\\%03d"):format(character:byte())
+  end)
+  return '"' .. shown .. '"' .. (#text > LONGEST_STRING and ("... (%d bytes)"):format(#text) or "")
+end
+
+---@param value function
+---@return string
+local function show_function(value)
+  local info = debug.getinfo(value, "S")
+  local is_users = info.linedefined > 0 and not info.source:find "^=%[distrun%]"
+  return is_users and ("function at %s:%d"):format(info.short_src, info.linedefined) or "function"
+end
+
+---@param value number
+---@return string
+local function show_number(value)
+  local short = tostring(value)
+  return value % 1 == 0 and math.abs(value) <= 2 ^ 53 and ("%d"):format(value) or short
+end
+
+local show
+
+---@param t table
+---@param margin string
+---@param open table<table, true>
+---@return string
+local function show_table(t, margin, open)
+  local entries, count = {}, 0
+  open[t] = true
+  for key, value in pairs(t) do
+    count = count + 1
+    if count <= MOST_ENTRIES then
+      local is_name = type(key) == "string" and key:find "^[%a_][%w_]*$"
+      local label = key == count and ""
+        or (is_name and key or "[" .. show(key, margin .. "  ", open) .. "]") .. " = "
+      entries[count] = label .. show(value, margin .. "  ", open)
+    end
+  end
+  open[t] = nil
+  entries[#entries + 1] = count > MOST_ENTRIES and ("... (%d entries)"):format(count) or nil
+  local flat = table.concat(entries, ", ")
+  if #flat + #margin <= WIDTH - 4 and not flat:find "\n" then
+    return count == 0 and "{}" or "{ " .. flat .. " }"
+  end
+  local lines = {}
+  for _, entry in ipairs(entries) do -- short items share a line
+    local joins = lines[1]
+      and not (lines[#lines] .. entry):find "[=\n]"
+      and #lines[#lines] + #entry + #margin < WIDTH - 4
+    lines[#lines + (joins and 0 or 1)] = (joins and lines[#lines] .. " " or "") .. entry .. ","
+  end
+  return "{\n  " .. margin .. table.concat(lines, "\n  " .. margin) .. "\n" .. margin .. "}"
+end
+
+---@param value any
+---@param margin string
+---@param open table<table, true> the tables that we are inside of
+---@return string
+function show(value, margin, open)
+  local kind = type(value)
+  if kind == "string" then
+    return quote(value)
+  elseif kind == "number" then
+    return show_number(value)
+  elseif kind == "function" then
+    return show_function(value)
+  elseif failure.is(value) then
+    return ("failure(%s): %s"):format(value.kind, value.message)
+  elseif kind ~= "table" or (debug.getmetatable(value) or {}).__tostring then
+    local text = failure.text(value)
+    return kind == "cdata" and text or text:gsub(":? %(?0x%x+%)?$", "") .. ""
+  elseif open[value] or #margin >= 2 * DEEPEST then
+    return open[value] and "<cycle>" or "{...}"
+  end
+  return show_table(value, margin, open)
+end
+
+---@param ... any
+---@return string? text nil for no values
+return function(...)
+  local texts = {}
+  for i = 1, select("#", ...) do
+    texts[i] = show((select(i, ...)), "", {})
+  end
+  return texts[1] and table.concat(texts, ", ")
+end

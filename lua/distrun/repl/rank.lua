@@ -1,0 +1,193 @@
+-- A rank's side of the REPL and of a breakpoint: it answers the console's requests.
+local Scope = require "distrun.repl.scope"
+local codec = require "distrun.util.codec"
+local failure = require "distrun.failure"
+local group = require "distrun.group"
+local native = require "distrun.native"
+local runtime = require "distrun.runtime"
+local script = require "distrun.launch.script"
+local signal = require "distrun.signal"
+
+local rank = {}
+
+---@class distrun.ConsoleRequest
+---@field kind "evaluate"|"recover"|"complete"|"status"|"leave"
+---@field number? integer new for each request
+---@field text? string
+---@field name? string the text's chunk name
+---@field selected? table<integer, true> the ranks that evaluate it
+---@field present? integer[] those that have got the request
+
+---@class distrun.ConsoleAnswer
+---@field text? string
+---@field failure? distrun.Failure
+---@field seconds? number
+---@field needs_recovery? boolean
+---@field names? string[]
+
+local is_evaluating = false
+local last_location ---@type string?
+
+local function interrupt()
+  if is_evaluating then
+    local location = native.locate()
+    local message = location == "" and "interrupted" or "interrupted at " .. location
+    error(failure.new { kind = "interrupted", ranks = { runtime.rank }, message = message })
+  end
+end
+
+---@param request distrun.ConsoleRequest
+---@param scope distrun.Scope
+---@return distrun.ConsoleAnswer
+local function run(request, scope)
+  local chunk = assert(Scope.compile(request.text, request.name, scope.environment))
+  local absent, answer = {}, {}
+  for other = 0, #request.present < runtime.world_size and last_location and runtime.world_size - 1 or -1 do
+    absent[other] = not require("distrun.util.check").find(request.present, other) or nil
+  end
+  local restriction, started = require "distrun.restriction", native.now()
+  if next(absent) then
+    restriction.push {
+      waiting = absent,
+      reason = "%s: this call needs %s, which did not stop at the breakpoint",
+    }
+  end
+  local function show(...)
+    native.synchronize()
+    answer.seconds = native.now() - started
+    return require "distrun.repl.inspect"(...)
+  end
+  is_evaluating = true
+  local ok, result = script.protect(function()
+    return (show(chunk()))
+  end)
+  is_evaluating = false
+  if next(absent) then
+    restriction.pop()
+  end
+  answer[ok and "text" or "failure"] = result
+  return answer
+end
+
+---The ranks meet at the end of each entry. A collective that some of them never made then closes a
+---cycle with this meeting, and is found like any deadlock.
+---@param request distrun.ConsoleRequest
+local function meet(request)
+  for try = 1, #request.present > 1 and math.huge or 0 do
+    local meeting =
+      group.create_unique(request.present, ("entry %d.%d"):format(request.number, try))
+    local met, problem = pcall(native.exchange, meeting, "shrink", nil, 0, 0) -- it passes without the dead
+    native.free_group(meeting)
+    if
+      met or (problem --[[@as distrun.Failure]]).kind ~= "deadlock"
+    then
+      return
+    end
+  end
+end
+
+---@return string
+local function describe_state()
+  local pending = 0
+  for work in next, native.pending_work do
+    pending = pending + (work:done() and 0 or 1)
+  end
+  local _, device = pcall(require("distrun.device").name)
+  local state = last_location and "at the breakpoint  " .. last_location or "ready"
+  local work = pending > 0 and (", %d pending work%s"):format(pending, pending == 1 and "" or "s")
+    or ""
+  return ("%s   on %s, pid %d, %s%s"):format(
+    state,
+    native.hostname(),
+    (native.process_ids()),
+    device,
+    work
+  )
+end
+
+---@param request distrun.ConsoleRequest
+---@param scope distrun.Scope
+---@return distrun.ConsoleAnswer
+local function respond(request, scope)
+  if request.kind == "evaluate" then
+    local answer = request.selected[runtime.rank] and run(request, scope) or {}
+    meet(request)
+    answer.needs_recovery = answer.failure ~= nil and answer.failure.kind ~= "error"
+      or group.any_has_failed()
+    return answer
+  elseif request.kind == "recover" then
+    require("distrun").world() -- one that is first made afterwards would not be the others'
+    require("distrun").node()
+    group.recover_all(request.number)
+    return {}
+  elseif request.kind == "complete" then
+    return { names = require "distrun.repl.complete"(scope, request.text) }
+  end
+  return { text = describe_state() }
+end
+
+---Answers requests until one says to leave.
+---@param scope distrun.Scope
+---@param level? integer of the function whose locals are in scope, counted from the caller
+---@param next_request fun(answer: distrun.ConsoleAnswer?): distrun.ConsoleRequest
+local function serve(scope, level, next_request)
+  local restore = signal.replace("INT", interrupt)
+  local request = next_request(nil)
+  while request.kind ~= "leave" do
+    local function answer()
+      return respond(request, scope)
+    end
+    request = next_request(level and scope:borrow(level + 1, answer) or answer())
+  end
+  restore()
+end
+
+---@param answer? distrun.ConsoleAnswer nil as this rank arrives
+---@return distrun.ConsoleRequest
+local function exchange_with_owner(answer)
+  local link = assert(runtime.link)
+  io.stdout:flush()
+  link:send(
+    "note",
+    answer and { "answer", codec.encode("repl", answer) } or { "console", last_location or "" }
+  )
+  while true do
+    local kind, fields = link:receive()
+    if kind == "run" or fields == "closed" then
+      return kind and codec.decode(fields[1]) or { kind = "leave" }
+    end
+  end
+end
+
+---A rank of `distrun repl`.
+function rank.main()
+  rawset(_G, "dist", require "distrun")
+  signal.set_default("ignore", "INT")
+  serve(Scope.new(_G), nil, exchange_with_owner)
+end
+
+---Stops the script, with the locals of the function that has called this in scope.
+function rank.breakpoint()
+  if is_evaluating then
+    return
+  end
+  local level = 1
+  while (debug.getinfo(level, "S") or { source = "" }).source:find "^=%[" do -- ours, or C
+    level = level + 1
+  end
+  local caller = debug.getinfo(level, "f")
+  local scope = Scope.new(caller and getfenv(caller.func) or _G)
+  scope:declare("dist", require "distrun")
+  last_location = native.locate()
+  if caller then
+    scope:borrow(level, function() end)
+  end
+  local exchange = runtime.link and exchange_with_owner
+    or require("distrun.repl.console").in_this_process(last_location, function(line)
+      return require "distrun.repl.complete"(scope, line)
+    end)
+  serve(scope, caller and level, exchange)
+  last_location = nil
+end
+
+return rank

@@ -1,0 +1,260 @@
+// Reading a line of standard input while a job goes on: with libedit on a terminal, or else
+// plainly. Whenever something else needs the screen, the line is taken off it and drawn again
+// afterwards.
+#include <errno.h>
+#include <histedit.h>
+#include <locale.h>
+#include <stdlib.h>
+#include <sys/ioctl.h>
+#include <unistd.h>
+#include <wchar.h>
+
+#include "base/clock.h"
+#include "bind/link.h"
+#include "host/interrupt.h"
+
+#define HISTORY_LINES 1000
+#define READ_BYTES (16 * KIB)
+
+enum { SETTINGS = 1 };
+enum ending { TYPING, ENDED, ABANDONED, RAISED };
+
+static struct {
+  lua_State *L;
+  EditLine *line; // made at first use
+  History *history;
+  FILE *screen;
+  locale_t locale, scripts_locale;
+  const char *prompt; // NULL unless editing
+  enum ending ending;
+  // All that has arrived is read at once, or the terminal would echo the rest of a pasted block.
+  struct buffer typed;
+  size_t taken;
+} editor;
+
+static int columns(void) {
+  struct winsize size = {0};
+  (void)ioctl(STDIN_FILENO, TIOCGWINSZ, &size);
+  return size.ws_col ? size.ws_col : 80;
+}
+
+static void hide_line(void) {
+  if (editor.prompt) {
+    const LineInfoW *line = el_wline(editor.line);
+    int width = wcswidth(line->buffer, (size_t)(line->cursor - line->buffer));
+    int rows = ((int)strlen(editor.prompt) + (width > 0 ? width : 0)) / columns();
+    (void)(rows > 0 && fprintf(editor.screen, "\033[%dA", rows));
+    (void)fputs("\r\033[J", editor.screen);
+    (void)fflush(editor.screen);
+    uselocale(editor.scripts_locale);
+  }
+}
+
+static void show_line(void) {
+  if (editor.prompt) {
+    uselocale(editor.locale);
+    el_resize(editor.line);
+    el_set(editor.line, EL_REFRESH);
+  }
+}
+
+// Calls a function of the settings, and leaves its result or its error on the stack.
+static bool call_back(const char *name, const char *text, size_t length) {
+  lua_getfield(editor.L, SETTINGS, name);
+  lua_pushlstring(editor.L, text, length);
+  editor.ending = lua_pcall(editor.L, 1, 1, 0) == 0 ? editor.ending : RAISED;
+  return editor.ending != RAISED;
+}
+
+// A signal's handler may stop or end the process, so it finds the terminal as it was.
+static void attend(void) {
+  bool restores = editor.prompt && interrupt_is_pending();
+  hide_line();
+  (void)(restores && el_set(editor.line, EL_PREP_TERM, 0));
+  if (!interrupt_handle(editor.L)) {
+    editor.ending = RAISED;
+  } else if (call_back("attend", "", 0)) {
+    editor.ending = lua_toboolean(editor.L, -1) ? TYPING : ABANDONED;
+    lua_pop(editor.L, 1);
+  }
+  (void)(restores && el_set(editor.line, EL_PREP_TERM, 1));
+  show_line();
+}
+
+// The next byte, or -1 once the line has an ending.
+static int next_byte(void) {
+  while (editor.ending == TYPING && editor.taken == editor.typed.length) {
+    editor.taken = editor.typed.length = 0;
+    lua_getfield(editor.L, SETTINGS, "link");
+    struct pollfd sources[] = {{STDIN_FILENO, POLLIN, 0},
+                               {bind_link_descriptor(editor.L, -1), POLLIN, 0}};
+    lua_pop(editor.L, 1);
+    if (interrupt_poll(sources, LENGTH(sources), CLOCK_NEVER) < 0 || sources[1].revents) {
+      attend();
+    }
+    if (sources[0].revents && editor.ending == TYPING) {
+      ssize_t bytes = read(STDIN_FILENO, buffer_reserve(&editor.typed, READ_BYTES), READ_BYTES);
+      editor.typed.length = bytes > 0 ? (size_t)bytes : 0;
+      editor.ending =
+          bytes == 0 || (bytes < 0 && errno != EINTR && errno != EAGAIN) ? ENDED : TYPING;
+    }
+  }
+  return editor.ending == TYPING ? (unsigned char)editor.typed.data[editor.taken++] : -1;
+}
+
+static int next_character(EditLine *line, wchar_t *character) {
+  mbstate_t state = {0};
+  for (int byte; (byte = next_byte()) >= 0;) {
+    size_t result = mbrtowc(character, &(char){(char)byte}, 1, &state);
+    if (result == (size_t)-1) {
+      state = (mbstate_t){0};
+    } else if (result != (size_t)-2) {
+      return 1;
+    }
+  }
+  return 0;
+}
+
+static bool is_pasted(void) {
+  int line_ends = 0;
+  for (size_t i = 0; i < editor.typed.length; i++) {
+    line_ends += editor.typed.data[i] == '\r' || editor.typed.data[i] == '\n';
+  }
+  return line_ends > 1;
+}
+
+// A tab that is pasted, or that starts a line, is only space.
+static unsigned char complete(EditLine *line, int key) {
+  const LineInfo *text = el_line(line);
+  size_t length = (size_t)(text->cursor - text->buffer);
+  if (is_pasted() || strspn(text->buffer, " ") >= length) {
+    el_insertstr(line, "  ");
+    return CC_REFRESH;
+  }
+  char *before = memory_copy_text(text->buffer);
+  hide_line();
+  bool completed = call_back("complete", before, length);
+  free(before);
+  show_line();
+  if (completed) {
+    (void)(lua_objlen(editor.L, -1) > 0 && el_insertstr(line, lua_tostring(editor.L, -1)));
+    lua_pop(editor.L, 1);
+  }
+  return CC_REFRESH;
+}
+
+static const char *give_prompt(EditLine *line) { return editor.prompt; }
+
+// Lines are UTF-8 whatever the variables say, and the script's own locale is left alone.
+static void enter_locale(void) {
+  if (!editor.locale) {
+    editor.locale = newlocale(LC_CTYPE_MASK, "C.UTF-8", 0);
+    editor.locale = editor.locale ? editor.locale : LC_GLOBAL_LOCALE;
+  }
+  editor.scripts_locale = uselocale(editor.locale);
+}
+
+static void open_editor(lua_State *L) {
+  if (editor.line) {
+    return;
+  }
+  enter_locale();
+  editor.screen = isatty(STDOUT_FILENO) ? stdout : stderr;
+  editor.history = history_init();
+  editor.line = editor.history ? el_init("distrun", stdin, editor.screen, stderr) : NULL;
+  if (editor.line) {
+    history(editor.history, &(HistEvent){0}, H_SETSIZE, HISTORY_LINES);
+    history(editor.history, &(HistEvent){0}, H_SETUNIQUE, 1);
+    el_set(editor.line, EL_EDITOR, "emacs");
+    el_set(editor.line, EL_HIST, history, editor.history);
+    el_set(editor.line, EL_PROMPT, give_prompt);
+    el_wset(editor.line, EL_GETCFN, next_character);
+    el_set(editor.line, EL_ADDFN, "complete", "Complete a name", complete);
+    static const char *const keys[][2] = {{"^I", "complete"},
+                                          {"^R", "em-inc-search-prev"},
+                                          {"^W", "ed-delete-prev-word"},
+                                          {"\\e[3~", "ed-delete-next-char"},
+                                          {"\\e[1~", "ed-move-to-beg"},
+                                          {"\\e[4~", "ed-move-to-end"},
+                                          {"\\e[1;5C", "em-next-word"},
+                                          {"\\e[1;5D", "ed-prev-word"}};
+    for (size_t i = 0; i < LENGTH(keys); i++) {
+      el_set(editor.line, EL_BIND, keys[i][0], keys[i][1], NULL);
+    }
+    el_source(editor.line, NULL);
+  }
+  uselocale(editor.scripts_locale);
+  if (!editor.line) {
+    bind_raise(L, "cannot start the line editor");
+  }
+}
+
+// Both give whether there is a line, and put it in `line` without its end.
+static bool read_edited(struct buffer *line) {
+  int count = 0;
+  enter_locale();
+  el_resize(editor.line);
+  const char *text = el_gets(editor.line, &count);
+  bool has_line = text && count > 0 && editor.ending == TYPING;
+  if (has_line) {
+    buffer_append(line, text, strcspn(text, "\n"));
+  } else {
+    (void)fputs(editor.ending == ABANDONED ? "^C\n" : "\n", editor.screen);
+    (void)fflush(editor.screen);
+  }
+  el_set(editor.line, EL_PREP_TERM, 0);
+  uselocale(editor.scripts_locale);
+  return has_line;
+}
+
+static bool read_plain(struct buffer *line) {
+  for (int byte; (byte = next_byte()) >= 0 && byte != '\n';) {
+    buffer_append(line, &(char){(char)byte}, 1);
+  }
+  return editor.ending == TYPING || (editor.ending == ENDED && line->length > 0);
+}
+
+// read_line(settings) gives a line, or nil at the end of the input, or false if `attend` gave
+// false.
+static int read_line(lua_State *L) {
+  luaL_checktype(L, SETTINGS, LUA_TTABLE);
+  lua_getfield(L, SETTINGS, "prompt");
+  if (lua_isstring(L, -1)) {
+    open_editor(L);
+  }
+  editor.L = L;
+  editor.prompt = lua_tostring(L, -1);
+  editor.ending = TYPING;
+  struct buffer line = {0};
+  bool has_line = editor.prompt ? read_edited(&line) : read_plain(&line);
+  if (has_line) {
+    lua_pushlstring(L, line.data ? line.data : "", line.length);
+  } else if (editor.ending != RAISED) {
+    editor.taken = editor.typed.length;
+    editor.ending == ABANDONED ? lua_pushboolean(L, false) : lua_pushnil(L);
+  }
+  buffer_free(&line);
+  return editor.ending == RAISED ? lua_error(L) : 1;
+}
+
+static int remember_line(lua_State *L) {
+  const char *line = luaL_checkstring(L, 1);
+  open_editor(L);
+  enter_locale();
+  history(editor.history, &(HistEvent){0}, H_ENTER, line);
+  uselocale(editor.scripts_locale);
+  return 0;
+}
+
+static int forget_typed(lua_State *L) {
+  editor.taken = editor.typed.length;
+  return 0;
+}
+
+void bind_open_editor(lua_State *L) {
+  luaL_register(L, NULL,
+                (luaL_Reg[]){{"read_line", read_line},
+                             {"remember_line", remember_line},
+                             {"forget_typed", forget_typed},
+                             {0}});
+}
