@@ -109,6 +109,13 @@ function device.prefer(kind)
   return default_type == kind
 end
 
+---Takes the device that the job's plan has for this rank.
+---@param name string a type, or a device like "cuda:1"
+function device.assign(name)
+  device.prefer(name:match "^%a+")
+  chosen_index = tonumber(name:match "%d+$") --[[@as integer?]]
+end
+
 ---From now on the default type stays as it is.
 function device.settle()
   device.type()

@@ -11,6 +11,7 @@ local failure = {}
 ---@field message string
 ---@field summary? string the message without what a report shows for each rank anyway
 ---@field location? string file:line of this rank's call
+---@field role? string that of its first culprit, in a job of `launch`
 ---@field call? string the one that failed
 ---@field traceback? string
 ---@field follows? boolean of a skip: it only follows from that of another rank

@@ -32,6 +32,8 @@ local dist = {
   with_group = world.with_group,
   world = world.world,
   node = world.node,
+  role = world.role,
+  role_group = world.role_group,
   new_group = group.new,
 
   now = native.now,
@@ -79,6 +81,13 @@ end
 ---@return any[] results each rank's first one, with false for nil
 function dist.spawn(body, options)
   return require("distrun.spawn").spawn(body, options)
+end
+
+---Runs roles as one job.
+---@param spec table the roles as a list, and the job's options by name
+---@return table outcome what --report writes, and `results`
+function dist.launch(spec)
+  return (require("distrun.launch.roles").launch(spec))
 end
 
 ---Opens the REPL on the ranks that call it, with the caller's locals in scope.

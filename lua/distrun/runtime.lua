@@ -9,6 +9,7 @@
 ---@field node_count integer
 ---@field launcher? string nil in a lone process
 ---@field link? distrun.Link to the supervisor, which a lone process may have too
+---@field roles? {name: string, first: integer, count: integer}[] of this world, if it was launched
 ---@field attempt integer how often the job has been restarted
 ---@field deadline? number of a lone script with a time limit, for its spawns
 ---@field time_limit? number the seconds that led to it

@@ -33,6 +33,12 @@ local function raise(cause, text)
   error(failure.new(cause))
 end
 
+---@param outcome distrun.Outcome one that is not ok
+function spawn.raise(outcome)
+  outcome.cause.exit_code = outcome.exit_code
+  raise(outcome.cause, report.format(outcome))
+end
+
 ---Calls the function in this process, as one rank of the world that it is in.
 ---@param body function
 ---@param arguments table
@@ -102,7 +108,7 @@ end
 ---Runs a job on a script's behalf, and ends the script if a signal has ended the job. A lone script
 ---that has a supervisor tells it of the job, which is what its user wants to hear of.
 ---@param plan distrun.Plan
----@param request distrun.Request
+---@param request? distrun.Request
 ---@param watcher? distrun.Watcher
 ---@return distrun.Outcome
 function spawn.run(plan, request, watcher)
@@ -153,20 +159,20 @@ local function in_new_processes(body, arguments, chosen)
   end
   local outcome = spawn.run(assert(plan), { closure = closure })
   if not outcome.ok then
-    outcome.cause.exit_code = outcome.exit_code
-    raise(outcome.cause, report.format(outcome))
+    spawn.raise(outcome)
   end
   return outcome.results
 end
 
+---@param call string
 ---@param list any
 ---@return table arguments with their count as `n`
-local function read_arguments(list)
-  check.type("spawn", "args", list, "table")
+function spawn.read_arguments(call, list)
+  check.type(call, "args", list, "table")
   for key in next, list do
-    check.whole("spawn", "a key of the list args", key == "n" and 1 or key, 1, ARGUMENT_LIMIT)
+    check.whole(call, "a key of the list args", key == "n" and 1 or key, 1, ARGUMENT_LIMIT)
   end
-  local count = check.whole("spawn", "args.n", list.n or table.maxn(list), 0, ARGUMENT_LIMIT)
+  local count = check.whole(call, "args.n", list.n or table.maxn(list), 0, ARGUMENT_LIMIT)
   return { n = count, unpack(list, 1, count) }
 end
 
@@ -177,7 +183,7 @@ end
 function spawn.spawn(body, spawn_options)
   check.type("spawn", "the first argument", body, "function")
   local given = options.from_script("spawn", spawn_options, { "args" })
-  local arguments = read_arguments(spawn_options and spawn_options.args or {})
+  local arguments = spawn.read_arguments("spawn", spawn_options and spawn_options.args or {})
   if runtime.launcher then
     return in_this_world(body, arguments, given)
   end

@@ -21,6 +21,7 @@ local DEFAULT_TIMEOUT = 600
 local INIT_OPTIONS = { "backend", "device", "rank", "world_size", "init_method", "timeout" }
 
 local world_group, node_group ---@type distrun.Group?, distrun.Group?
+local role_group ---@type distrun.Group?
 local initialized = runtime.launcher ~= nil
 local timeout = runtime.options.timeout or DEFAULT_TIMEOUT
 native.set_timeout(timeout)
@@ -54,6 +55,47 @@ function world.node()
     node_group = group.create(ranks.all(runtime.local_world_size), "node")
   end
   return node_group
+end
+
+---@return {name: string, first: integer, count: integer}[]
+local function list_roles()
+  return runtime.roles or { { name = "main", first = 0, count = runtime.world_size } }
+end
+
+---@return {name: string, first: integer, count: integer}
+local function own_role()
+  local own
+  for _, role in ipairs(list_roles()) do
+    own = role.first <= runtime.rank and role or own
+  end
+  return own
+end
+
+---The name of this rank's role in `launch`; otherwise "main".
+---@return string
+function world.role()
+  return own_role().name
+end
+
+---The group of a role's ranks, by default this rank's. Others get nil.
+---@param name? string
+---@return distrun.Group?
+function world.role_group(name)
+  local own, names = own_role(), {}
+  for i, role in ipairs(list_roles()) do
+    names[i] = role.name
+  end
+  check.name("role_group", "role", name or own.name, names)
+  if name and name ~= own.name then
+    return nil
+  elseif not role_group or not select(2, native.group_name(role_group)) then
+    local members = {}
+    for i = 1, own.count do
+      members[i] = own.first + i - 1
+    end
+    role_group = group.create(members, "role " .. own.name)
+  end
+  return role_group
 end
 
 ---@return boolean

@@ -48,6 +48,7 @@
 ---
 ---@field open_link fun(descriptor: integer): distrun.Link
 ---@field connect_link fun(name: string): link: distrun.Link?, reason: string?
+---@field wait_for_links fun(links: distrun.Link[], deadline: number)
 ---@field start_witness fun() answers the supervisor's questions from now on
 ---@field note_end fun() leaves the supervisor word of where the script is
 ---@field instrument fun(has_faults: boolean): integer the collectives that this rank has begun

@@ -16,7 +16,7 @@
 #define FRAME_TYPES(X)                                                                             \
   /* From the owner to the supervisor. */                                                          \
   X(JOB, job)         /* ranks, cores, grace ms, keep going, tag stdout, tag stderr, notice ms, */ \
-                      /* is a lone script, trace file, is a console */                             \
+                      /* is a lone script, trace file, pipe output, tag prefix */                            \
   X(ABOUT, about)     /* a socket's name, and what its visitors get: id, owner's pid, ranks, */    \
                       /* attempt, start time, title */                                             \
   X(PROGRAM, program) /* is Lua, argument count, arguments..., variables...; for later ranks */    \
@@ -34,7 +34,7 @@
   /* the script's function, location and traceback. */                                             \
   X(WHERE, where)       /* rank, pid, state, waited ms, awaited ranks, place */                    \
   X(SURVEYED, surveyed) /* after the last "where": "late" for a notice, or "end" */                \
-  X(EXITED, exited)     /* rank, pid, code, signal, stopped by us, place */                        \
+  X(EXITED, exited)     /* rank, pid, code, signal, stopped by us, place, its last errors */       \
   X(STOPPING, stopping) /* the signal that ends the job, the owner's reason */                     \
   X(PROBLEM, problem)   /* exit status, text */                                                    \
   X(OUTPUT, output)     /* 1 or 2, bytes for that descriptor */                                    \

@@ -115,6 +115,20 @@ static int receive_frame(lua_State *L) {
   return status == FRAME_READY ? push_frame(L, &frame) : bind_push_nil_and(L, "closed");
 }
 
+// wait_for_links(links, deadline) returns once one can be read, at the deadline, or after a signal.
+static int wait_for_links(lua_State *L) {
+  luaL_checktype(L, 1, LUA_TTABLE);
+  uint64_t deadline = clock_from_seconds(luaL_checknumber(L, 2));
+  size_t count = lua_objlen(L, 1);
+  struct pollfd *sources = lua_newuserdata(L, count * sizeof *sources);
+  for (size_t i = 0; i < count; i++, lua_pop(L, 1)) {
+    lua_rawgeti(L, 1, (int)i + 1);
+    sources[i] = (struct pollfd){bind_link_descriptor(L, -1), POLLIN, 0};
+  }
+  interrupt_poll(sources, count, deadline);
+  return interrupt_handle(L) ? 0 : lua_error(L);
+}
+
 static int close_link(lua_State *L) {
   struct link_handle *link = check_link(L);
   if (link->descriptor >= 0) {
@@ -127,7 +141,10 @@ static int close_link(lua_State *L) {
 
 void bind_open_link(lua_State *L) {
   luaL_register(L, NULL,
-                (luaL_Reg[]){{"open_link", open_link}, {"connect_link", connect_link}, {0}});
+                (luaL_Reg[]){{"open_link", open_link},
+                             {"connect_link", connect_link},
+                             {"wait_for_links", wait_for_links},
+                             {0}});
   lua_newtable(L);
   luaL_register(L, NULL, (luaL_Reg[]){{"__gc", close_link}, {0}});
   bind_push_section(L, "__index");

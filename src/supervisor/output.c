@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #define LINE_LIMIT MIB
+#define END_BYTES (32 * KIB)
 #define PROMPT_DELAY_MS 40
 #define DIVERTED_FRAMES_LIMIT 4
 
@@ -30,6 +31,7 @@ static struct console consoles[2] = {{.destination = {STDOUT_FILENO, "standard o
 static LIST_HEAD(, output) outputs;
 static uv_timer_t prompt_timer;
 static bool holds_lines, paused;
+static const char *tag_prefix;
 static struct link *diversion;
 static struct buffer diverted;
 
@@ -40,7 +42,8 @@ static bool same_file(int a, int b) {
          first.st_ino == second.st_ino;
 }
 
-void output_start(bool whole_lines, bool tag_stdout, bool tag_stderr) {
+void output_start(bool whole_lines, bool tag_stdout, bool tag_stderr, const char *prefix) {
+  tag_prefix = memory_copy_text(prefix);
   holds_lines = whole_lines;
   for (int i = 0; i < 2; i++) {
     consoles[i].cursor = &cursors[same_file(STDOUT_FILENO, STDERR_FILENO) ? 0 : i];
@@ -149,6 +152,10 @@ static void close_output(struct output *output) {
 static bool read_some(struct output *output) {
   static char data[64 * KIB];
   ssize_t bytes = read(output->descriptor, data, sizeof data);
+  if (bytes > 0 && output->keeps_end) {
+    buffer_append(&output->end, data, (size_t)bytes);
+    buffer_drop_front(&output->end, output->end.length - size_min(output->end.length, END_BYTES));
+  }
   if (bytes > 0 && output->log) {
     writer_add(output->log, data, (size_t)bytes);
   }
@@ -176,7 +183,7 @@ void output_open(struct output *output, int descriptor, int standard, int rank, 
                             .open = true,
                             .console = shown ? &consoles[standard - 1] : NULL,
                             .log = log};
-  text_format(output->tag, sizeof output->tag, "[%d] ", rank);
+  text_format(output->tag, sizeof output->tag, "[%s%d] ", tag_prefix, rank);
   LIST_INSERT_HEAD(&outputs, output, all);
   uv_poll_init(uv_default_loop(), &output->poll, descriptor); // also makes it non-blocking
   output->poll.data = output;
@@ -188,9 +195,15 @@ void output_divert(struct link *link) {
   output_resume();
 }
 
+void output_read_now(struct output *output) {
+  if (output->open) {
+    read_some(output); // one read empties a pipe
+  }
+}
+
 void output_catch_up(struct output *output) {
   if (diversion && output->open) {
-    read_some(output); // one read empties a pipe
+    output_read_now(output);
     emit_unfinished(output);
     if (output->console && output->console->cursor->owner == output) {
       end_open_line(output->console);
@@ -217,7 +230,9 @@ void output_finish(void) {
   }
   // A report or the shell's prompt may follow there. Piped output gains nothing.
   end_open_line(&consoles[1]);
+  send_diverted(&consoles[1]);
   if (consoles[0].terminal) {
     end_open_line(&consoles[0]);
+    send_diverted(&consoles[0]);
   }
 }

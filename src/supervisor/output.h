@@ -16,16 +16,20 @@ struct output {
   bool open;
   struct console *console; // NULL if it is not shown
   struct destination *log; // or NULL
-  char tag[16];
+  char tag[48];
+  bool keeps_end;
+  struct buffer end;        // the latest bytes, for a report
   struct buffer unfinished; // the start of a line
   LIST_ENTRY(output) all;
 };
 
-// With `whole_lines` off, bytes pass as they come.
-void output_start(bool whole_lines, bool tag_stdout, bool tag_stderr);
+// With `whole_lines` off, bytes pass as they come. A tag has `prefix` before the rank.
+void output_start(bool whole_lines, bool tag_stdout, bool tag_stderr, const char *prefix);
 // Takes over `descriptor`, the pipe from the rank's descriptor `standard` (1 or 2).
 void output_open(struct output *output, int descriptor, int standard, int rank, bool shown,
                  struct destination *log);
+// Takes what has been written so far.
+void output_read_now(struct output *output);
 // Reads again, if reading had paused for the writer to catch up.
 void output_resume(void);
 // Takes what is left in every pipe, once all processes are gone.

@@ -88,7 +88,7 @@ int rank_start(struct rank *rank, const struct program *program, struct frame *f
     pid = process_start(&(struct process_options){
         .program = program->is_lua ? PROCESS_SELF : program->arguments[0],
         .arguments = program->arguments,
-        .changes = {variables, program->variables,
+        .changes = {program->variables, variables,
                     (char *[]){program->is_lua ? marker : NULL, NULL}},
         .standard = {rank->rank == 0 ? STDIN_FILENO : PROCESS_NO_INPUT,
                      piped ? pairs[1][1] : STDOUT_FILENO, piped ? pairs[2][1] : STDERR_FILENO},
@@ -115,6 +115,7 @@ int rank_start(struct rank *rank, const struct program *program, struct frame *f
                   *log ? &rank->log : NULL);
     }
   }
+  rank->outputs[1].keeps_end = !program->is_lua;
   free_list(variables);
   return status;
 }

@@ -176,12 +176,15 @@ static void report_exit(const struct rank *rank, int status) {
   frame_add_number(&parcel->frame, WIFSIGNALED(status) ? WTERMSIG(status) : 0);
   frame_add_number(&parcel->frame, rank->stopped_by_us);
   survey_add_last_place(&parcel->frame, rank->local_rank);
+  const struct buffer *errors = &rank->outputs[1].end;
+  frame_add(&parcel->frame, errors->data ? errors->data : "", status ? errors->length : 0);
   link_send(&job.owner, parcel);
 }
 
 // Peers learn of an end only after the owner has, so the owner hears of a cause before its effects.
 static void on_rank_exit(struct rank *rank, int status) {
   link_finish(&rank->link);
+  output_read_now(&rank->outputs[1]);
   report_exit(rank, status);
   timeline_finish_rank(rank->local_rank);
   rank->pid = 0;
@@ -255,11 +258,12 @@ static void begin_job(struct frame *frame) {
   job.grace_ms = (uint64_t)frame_number(frame);
   job.keep_going = frame_number(frame);
   bool tag_stdout = frame_number(frame);
-  output_start(job.size > 1, tag_stdout, frame_number(frame));
+  bool tag_stderr = frame_number(frame);
   job.notice_after = (uint64_t)frame_number(frame) * CLOCK_MILLISECOND;
   job.is_lone = frame_number(frame);
   const char *trace = frame_field(frame).data;
   job.pipes_output = frame_number(frame) || job.size > 1;
+  output_start(job.size > 1 || tag_stderr, tag_stdout, tag_stderr, frame_field(frame).data);
   job.ranks = memory_zeroed((size_t)job.size, sizeof *job.ranks);
   survey_prepare(job.ranks, &job.program);
   struct problem problem;

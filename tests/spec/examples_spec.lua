@@ -42,6 +42,10 @@ describe("the example", function()
     assert.matches("rank 2 arrives last", output_of("-n", "3", "examples/workload.lua"))
   end)
 
+  it("roles trains its server", function()
+    assert.equal("the server has learned 7.00\n", output_of "examples/roles.lua")
+  end)
+
   it("guard prepares its data once", function()
     local output = output_of("-n", "3", "examples/guard.lua")
     assert.same(

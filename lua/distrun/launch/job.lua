@@ -22,6 +22,8 @@ local begun_logs = {}
 ---@field call? any[] a module of ours, a function in it, and its arguments
 ---@field stays? boolean the rank then waits for another request, in place of ending
 
+---@alias distrun.StopReason "time_limit"|"unneeded"
+
 ---@class distrun.Event
 ---@field kind "result"|"error"|"exited"|"stopping"|"problem"|"where"|"surveyed"|"note"|"deadline"|"output"|"console"
 ---@field fields string[] as src/base/frame.h lists them
@@ -44,8 +46,14 @@ local function prepare_logs(plan)
     runtime.log = first:gsub("[^/]*$", "script.log", 1)
     os.rename(first, runtime.log)
   end
-  local problem = first and require("distrun.util.file").make_folders_for(first)
-  return problem and "cannot make the log folder: " .. problem
+  for i, rank in ipairs(first and plan.ranks or {}) do
+    local is_new = i == 1 or rank.role ~= plan.ranks[i - 1].role
+    local problem = is_new and require("distrun.util.file").make_folders_for(assert(rank.log))
+    if problem then
+      return "cannot make the log folder: " .. problem
+    end
+  end
+  return nil
 end
 
 ---@param seconds number
@@ -57,7 +65,8 @@ end
 ---@param link distrun.Link
 ---@param plan distrun.Plan
 local function send_plan(link, plan)
-  local options, tags = plan.options, #plan.ranks > 1 and plan.options.tag ~= false
+  local options, tags =
+    plan.options, (#plan.ranks > 1 or plan.has_company) and plan.options.tag ~= false
   local is_lone = plan.program.is_lone == true
   link:send("job", {
     #plan.ranks,
@@ -69,8 +78,12 @@ local function send_plan(link, plan)
     milliseconds(options.notice or DEFAULT_NOTICE),
     is_lone,
     options.trace or "",
-    plan.program.is_console == true,
+    plan.program.is_console or plan.has_company,
+    plan.has_company and plan.program.name and plan.program.name .. ":" or "",
   })
+  if plan.has_company then
+    link:send("console", { true, false })
+  end
   link:send("about", {
     require("distrun.launch.visit").socket_name(plan.id),
     plan.id,
@@ -102,7 +115,9 @@ function job.start(plan)
   local self = setmetatable({ plan = plan }, Job)
   self.problem = prepare_logs(plan)
   if not self.problem then
-    local link, pid = native.start_supervisor(plan.program.is_console)
+    local link, pid = native.start_supervisor(
+      plan.program.is_console or plan.program.name ~= nil and not plan.program.others
+    )
     if link then
       self.link, self.pid = link, pid --[[@as integer]]
       send_plan(link, plan)
@@ -132,7 +147,8 @@ function Job:run(request, rank)
     lone = plan.program.is_lone
       and { options = options, deadline = plan.deadline, log = plan.ranks[1].log },
     attempt = plan.attempt,
-    device = plan.device,
+    device = rank and plan.ranks[rank + 1].device or plan.device,
+    roles = plan.roles,
     script_folder = runtime.script_folder,
     path = package.path,
     cpath = package.cpath,
@@ -150,7 +166,7 @@ end
 
 ---Ends the job: with a signal and then, after the grace period, SIGKILL; or with SIGKILL at once.
 ---@param number? integer
----@param reason? "time_limit"|"late" unless it is that we got the signal
+---@param reason? distrun.StopReason unless it is that we got the signal
 function Job:stop(number, reason)
   self:send(number and "signal" or "kill", { number or 0, true, reason or "" })
 end
@@ -176,23 +192,29 @@ function Job:next_event(deadline)
   return problem and { kind = "problem", fields = { "1", problem } }
 end
 
----What this process's signals do to the job.
+---What this process's signals do to the worlds of a job.
+---@param jobs distrun.Job[]
 ---@return table<string, fun(number: integer)>
-function Job:signal_handlers()
+function job.signal_handlers(jobs)
   local interrupted = false
+  local function for_all(method, ...)
+    for _, each in ipairs(jobs) do
+      method(each, ...)
+    end
+  end
   local function stop(number)
     local is_interrupt = number == native.signals.INT
-    self:stop(not (interrupted and is_interrupt) and number or nil)
-    interrupted, self.stopped_by = interrupted or is_interrupt, self.stopped_by or number
+    for_all(Job.stop, not (interrupted and is_interrupt) and number or nil)
+    interrupted, jobs[1].stopped_by = interrupted or is_interrupt, jobs[1].stopped_by or number
   end
   local function pass_on(number)
-    self:interrupt(number)
+    for_all(Job.interrupt, number)
     signal.deliver(number)
   end
   local function suspend()
-    self:send("suspend", { true })
+    for_all(Job.send, "suspend", { true })
     native.raise_signal(native.signals.STOP)
-    self:send("suspend", { false })
+    for_all(Job.send, "suspend", { false })
   end
   return {
     INT = stop,

@@ -8,11 +8,13 @@ local signal = require "distrun.signal"
 ---@class distrun.RankOutcome
 ---@field rank integer
 ---@field host string
+---@field role string
 ---@field pid? integer absent if it never started, or its end was not seen
 ---@field exit_code? integer
 ---@field signal? integer
 ---@field last? distrun.Place where it ended
 ---@field seen? distrun.Sighting where it was when the job was told to end
+---@field error_output? string the end of what a program wrote there
 ---@field stopped? boolean we ended it
 ---@field failure? distrun.Failure
 ---@field raised? boolean the failure is an error of its script
@@ -26,6 +28,8 @@ local signal = require "distrun.signal"
 ---@field has_own_problem? boolean such as output that cannot be written, which no restart cures
 ---@field is_spawning? boolean its lone script is running a job
 ---@field spawned? {record: string, report: string?} the latest such job, as JSON
+---@field others distrun.Outcome[] of the job's further worlds
+---@field blamed? distrun.Outcome the world that has the cause, if that is one of those
 ---@field sightings distrun.Sighting[] of the survey that is arriving
 ---@field ranks distrun.RankOutcome[]
 ---@field results any[]
@@ -40,10 +44,12 @@ local DERIVED = { guard = true, peer_failed = true, peer_exited = true, interrup
 ---@param plan distrun.Plan
 ---@return distrun.Outcome
 function Outcome.new(plan)
-  local self =
-    setmetatable({ plan = plan, ranks = {}, results = {}, failures = {}, sightings = {} }, Outcome)
+  local self = setmetatable(
+    { plan = plan, ranks = {}, results = {}, failures = {}, sightings = {}, others = {} },
+    Outcome
+  )
   for i, rank in ipairs(plan.ranks) do
-    self.ranks[i] = { rank = rank.rank, host = rank.host }
+    self.ranks[i] = { rank = rank.rank, host = rank.host, role = rank.role.name }
     self.results[i] = false
   end
   return self
@@ -64,6 +70,11 @@ local function failure_of_exit(rank)
         or ", which distrun did not send; check whether it ran out of memory (see dmesg)"
       )
   end
+  if rank.error_output then
+    local exception
+    traceback, exception = require("distrun.launch.python").find_traceback(rank.error_output)
+    message = exception and message .. ": " .. exception or message
+  end
   local kind = rank.signal and "signal" or "exit"
   return { kind = kind, ranks = { rank.rank }, message = message, traceback = traceback }
 end
@@ -80,6 +91,7 @@ function Outcome:record_exit(rank, fields)
   rank.pid, rank.exit_code = tonumber(fields[2]), tonumber(fields[3])
   rank.signal = fields[4] ~= "0" and tonumber(fields[4]) or nil
   rank.stopped, rank.last = fields[5] == "1", place.read(fields, 6)
+  rank.error_output = fields[12]:match ".+"
   if rank.exit_code ~= 0 and not rank.failure and not rank.stopped then
     rank.failure = failure_of_exit(rank)
     self:add_failure(rank.failure, rank.exit_code)
@@ -177,6 +189,8 @@ end
 function Outcome:is_derived(failure)
   if failure.kind == "skip" then
     return failure.follows == true
+  elseif failure.kind == "exit" then
+    return require("distrun.launch.python").has_lost_a_peer(failure.message)
   elseif failure.origins then
     return #self:find_origins(failure) == 0
   end
@@ -204,6 +218,38 @@ function Outcome:conclude()
   self.cause = first and first.failure --[[@as distrun.Failure]]
   if first and self.cause.origins and not self:is_derived(self.cause) then
     self.cause.ranks = self:find_origins(self.cause)
+  end
+  return self
+end
+
+---@return boolean
+function Outcome:has_failed()
+  for _, each in ipairs(self.failures) do
+    if each.failure.kind ~= "skip" then
+      return true
+    end
+  end
+  return false
+end
+
+---Makes this the outcome of the whole job.
+---@param others distrun.Outcome[] of its further worlds
+---@param blamed? distrun.Outcome the first of all to fail
+---@return distrun.Outcome
+function Outcome:include(others, blamed)
+  self.others = others
+  for _, other in ipairs(others) do
+    other:conclude()
+    self.stopped_by = self.stopped_by or other.stopped_by
+    self.has_own_problem = self.has_own_problem or other.has_own_problem
+    blamed = blamed or not self:has_failed() and not other.ok and other or nil
+  end
+  if blamed and blamed ~= self then
+    self.ok, self.exit_code, self.cause, self.blamed = false, blamed.exit_code, blamed.cause, blamed
+  end
+  local culprit = self.cause and (self.blamed or self).ranks[(self.cause.ranks[1] or -1) + 1]
+  if culprit and self.plan.program.roles then
+    self.cause.role = culprit.role
   end
   return self
 end

@@ -45,7 +45,8 @@ local function adopt(context)
   if context.lone then
     become_lone(context.lone)
   else
-    require("distrun.device").prefer(context.device)
+    runtime.roles = context.roles
+    require("distrun.device").assign(context.device)
   end
   package.path, package.cpath = context.path, context.cpath
   if context.unbuffered then -- so that prompts and progress bars reach the terminal

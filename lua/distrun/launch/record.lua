@@ -15,31 +15,39 @@ function record.field(value)
 end
 
 ---@param rank distrun.RankOutcome
+---@param field fun(value: any): any
 ---@return table
-local function describe_rank(rank)
+local function describe_rank(rank, field)
   local known = rank.stopped and rank.seen or rank.last or rank.seen or { inside = false }
-  local failure = rank.raised and rank.failure or {}
+  local failure = rank.failure or {}
   local traceback = failure.traceback or known.traceback
   local raised_at = failure.location or (failure.traceback or ""):match "\n  ([^\n]-:%d+): "
   return {
     rank = rank.rank,
-    host = record.field(rank.host),
-    pid = record.field(rank.pid),
-    exit_code = record.field(rank.exit_code),
-    signal = record.field(rank.signal),
-    last_call = record.field(known.call),
-    location = record.field(raised_at or place.location(known)),
-    traceback = record.field(traceback),
+    role = rank.role,
+    host = field(rank.host),
+    pid = field(rank.pid),
+    exit_code = field(rank.exit_code),
+    signal = field(rank.signal),
+    last_call = field(known.call),
+    location = field(raised_at or place.location(known)),
+    traceback = field(traceback),
   }
 end
 
 ---What --report writes. A lone script that has spawned gets the ranks of its latest spawn.
 ---@param outcome distrun.Outcome
+---@param for_lua? boolean with nil for null
 ---@return table
-function record.describe(outcome)
+function record.describe(outcome, for_lua)
+  local field = for_lua and function(value)
+    return value
+  end or record.field
   local cause, ranks = outcome.cause, {}
-  for i, rank in ipairs(outcome.ranks) do
-    ranks[i] = describe_rank(rank)
+  for _, world in ipairs { outcome, unpack(outcome.others) } do
+    for _, rank in ipairs(world.ranks) do
+      ranks[#ranks + 1] = describe_rank(rank, field)
+    end
   end
   local spawned = outcome.spawned and json.decode(outcome.spawned.record) or {}
   return {
@@ -48,11 +56,12 @@ function record.describe(outcome)
     exit_code = outcome.exit_code,
     restarts = math.max(outcome.plan.attempt, spawned.restarts or 0),
     cause = cause and {
-      kind = record.field(cause.kind),
+      kind = field(cause.kind),
       ranks = cause.ranks,
-      message = record.field(cause.message),
-      traceback = record.field(cause.traceback),
-    } or json.null,
+      role = cause.role,
+      message = field(cause.message),
+      traceback = field(cause.traceback),
+    } or field(nil),
     ranks = spawned.ranks or ranks,
   }
 end

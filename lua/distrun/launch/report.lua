@@ -10,10 +10,15 @@ local report = {}
 ---@param raisers? integer[] the ranks that raised it, if more than its own
 ---@return string
 function report.headline(cause, raisers)
+  local role = cause.role and ("in role %s, "):format(cause.role) or ""
   if cause.kind == "error" and #cause.ranks > 0 and not cause.summary then
-    return ("%s raised an error: %s"):format(ranks.label(raisers or cause.ranks), cause.message)
+    return ("%s%s raised an error: %s"):format(
+      role,
+      ranks.label(raisers or cause.ranks),
+      cause.message
+    )
   end
-  return cause.summary or cause.message
+  return (cause.kind == "error" and "" or role) .. (cause.summary or cause.message)
 end
 
 ---The report of a lone process.
@@ -70,10 +75,11 @@ local function describe(rank, cause)
 end
 
 ---@param outcome distrun.Outcome one that is not ok
+---@param is_bystander? boolean the cause is in another world
 ---@return string rows for every rank but those that raised the cause
 ---@return integer[] raisers
-function report.format_rows(outcome)
-  local cause = outcome.cause
+function report.format_rows(outcome, is_bystander)
+  local cause = is_bystander and { kind = "", ranks = {}, message = "" } or outcome.cause
   local rows, raisers = {}, {}
   for _, rank in ipairs(outcome.ranks) do
     if cause.kind == "error" and rank.failure and rank.failure.message == cause.message then
@@ -82,6 +88,8 @@ function report.format_rows(outcome)
       rows[rank.rank] = describe(rank, cause)
       rows[rank.rank].process = check.find(cause.ranks, rank.rank)
         and place.process(rank.host, rank.pid)
+      rows[rank.rank].text = (outcome.plan.roles[2] and rank.role .. ": " or "")
+        .. rows[rank.rank].text
     end
   end
   return place.format_rows(rows), raisers
@@ -106,7 +114,18 @@ function report.format(outcome)
   then
     return report.format_lone(cause)
   end
-  local rows, raisers = report.format_rows(outcome)
+  local rows, raisers = report.format_rows(outcome.blamed or outcome)
+  for _, world in ipairs(outcome.others[1] and { outcome, unpack(outcome.others) } or {}) do
+    if world ~= (outcome.blamed or outcome) then
+      local heading = world.plan.program.name and "role " .. world.plan.program.name
+        or "the Lua roles"
+      rows = ("%s  %s:\n%s"):format(
+        rows,
+        heading,
+        place.indent(report.format_rows(world, true), "  ")
+      )
+    end
+  end
   -- A collective's rows already say where each rank was.
   local shows_traceback = not cause.location or cause.kind == "guard"
   local restarts = outcome.plan.attempt

@@ -126,7 +126,7 @@ end
 
 ---Lets the ranks go on.
 function Remote:close()
-  self.job:send("console", { false, false })
+  self.job:send("console", { self.job.plan.has_company, false })
   for _, rank in ipairs(self.present) do
     self.job:send("run", { rank, codec.encode("repl", { kind = "leave" }) })
   end
