@@ -44,12 +44,21 @@ function group.create(members, purpose)
   return open(key .. " " .. creations[key] .. " " .. era, purpose or name, members)
 end
 
----A group whose members all give the same name, which they never give again.
+---Waits for those members that are alive, apart from every group. A collective that some of them never
+---made closes a cycle with this meeting, and so fails like any deadlock, while the meeting goes on.
 ---@param members integer[]
----@param name string
----@return distrun.Group
-function group.create_unique(members, name)
-  return native.new_group(name, name, members, "shm")
+---@param name string the same on all of them, and never used again
+function group.meet(members, name)
+  for try = 1, #members > 1 and math.huge or 0 do
+    local meeting = native.new_group(name .. " " .. try, name, members, "shm")
+    local met, problem = pcall(native.exchange, meeting, "shrink", nil, 0, 0)
+    native.free_group(meeting)
+    if
+      met or (problem --[[@as distrun.Failure]]).kind ~= "deadlock"
+    then
+      return
+    end
+  end
 end
 
 ---@return boolean

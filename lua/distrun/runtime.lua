@@ -13,6 +13,7 @@
 ---@field attempt integer how often the job has been restarted
 ---@field deadline? number of a lone script with a time limit, for its spawns
 ---@field time_limit? number the seconds that led to it
+---@field owner? integer the process that the user has started, for a lone script with a supervisor
 ---@field log? string the file in which a lone script's output is logged
 ---@field options distrun.JobOptions as given, without defaults
 ---@field script_name? string the running script's chunk name

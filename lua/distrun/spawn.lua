@@ -20,6 +20,7 @@ local spawn = {}
 local FAILED_RANK_WAITS = 0.5 -- seconds
 local ARGUMENT_LIMIT = 250
 
+local exit = os.exit -- which a suite of tests replaces
 local collective_spawns = 0
 
 ---@param cause distrun.Failure
@@ -138,7 +139,7 @@ function spawn.run(plan, request, watcher)
   if outcome.stopped_by and not require("distrun.signal").deliver(outcome.stopped_by) then
     io.stderr:write(not runtime.link and not outcome.ok and report.format(outcome) or "")
     -- As it would have without the job; pcall must not swallow Ctrl-C.
-    os.exit(outcome.ok and 128 + outcome.stopped_by or outcome.exit_code)
+    exit(outcome.ok and 128 + outcome.stopped_by or outcome.exit_code)
   end
   return outcome
 end

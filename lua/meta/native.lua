@@ -17,6 +17,7 @@
 ---@field tensor_metatable table
 ---@field group_methods table<string, function>
 ---@field group_metatable table
+---@field work_metatable table
 ---@field world_functions table<string, function>
 ---@field express table<string, string> the bytes of a pointer to each function of bind/express.c
 ---@field dtypes string[]
@@ -71,6 +72,7 @@
 ---@field is_terminal fun(descriptor: integer): boolean
 ---@field real_path fun(path: string): string?
 ---@field set_variable fun(name: string, value: string): boolean
+---@field digest fun(bytes: string): string not for secrets
 ---@field random_id fun(): string
 ---@field probe_port fun(port: integer): port: integer?, reason: string?
 ---@field allowed_cpus fun(): integer[]

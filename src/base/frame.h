@@ -18,7 +18,7 @@
   X(JOB, job)         /* ranks, cores, grace ms, keep going, tag stdout, tag stderr, notice ms, */ \
                       /* is a lone script, trace file, pipe output, tag prefix */                            \
   X(ABOUT, about)     /* a socket's name, and what its visitors get: id, owner's pid, ranks, */    \
-                      /* attempt, start time, title */                                             \
+                      /* attempt, start time, title, is a lone script */                           \
   X(PROGRAM, program) /* is Lua, argument count, arguments..., variables...; for later ranks */    \
   X(RANK, rank)       /* rank, shown, log file, append to it, CPU list, variables... */            \
   X(RUN, run)         /* rank or -1 for all, request; the rank gets the request alone */           \

@@ -56,14 +56,30 @@ static int set_variable(lua_State *L) {
   return 1;
 }
 
+static int push_hex(lua_State *L, uint64_t number) {
+  char text[17];
+  lua_pushlstring(L, text, text_format(text, sizeof text, "%016llx", (unsigned long long)number));
+  return 1;
+}
+
+static int digest(lua_State *L) {
+  size_t length;
+  const char *bytes = luaL_checklstring(L, 1, &length);
+  uint64_t sum = length;
+  for (size_t at = 0; at < length; at += sizeof sum) {
+    uint64_t word = 0;
+    memcpy(&word, bytes + at, size_min(sizeof word, length - at));
+    sum = digest_add(sum, word);
+  }
+  return push_hex(L, sum);
+}
+
 static int random_id(lua_State *L) {
   uint64_t id;
   if (getrandom(&id, sizeof id, GRND_NONBLOCK) != sizeof id) {
     id = digest_add(clock_now(), (uint64_t)getpid());
   }
-  char text[17];
-  lua_pushlstring(L, text, text_format(text, sizeof text, "%016llx", (unsigned long long)id));
-  return 1;
+  return push_hex(L, id);
 }
 
 // Binds a TCP port, or any for 0, without listening. Gives its number, or nil and the reason.
@@ -132,6 +148,7 @@ void bind_open_system(lua_State *L) {
       {"real_path", real_path},
       {"set_variable", set_variable},
       {"random_id", random_id},
+      {"digest", digest},
       {"probe_port", probe_port},
       {"allowed_cpus", allowed_cpus},
       {"usable_cores", usable_cores},

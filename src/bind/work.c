@@ -417,5 +417,7 @@ void bind_open_work(lua_State *L) {
   bind_push_section(L, "__index");
   luaL_register(L, NULL, (luaL_Reg[]){{"wait", wait_method}, {"done", done_method}, {0}});
   lua_pop(L, 1);
+  lua_pushvalue(L, -1);
+  lua_setfield(L, -3, "work_metatable");
   metatable = luaL_ref(L, LUA_REGISTRYINDEX);
 }

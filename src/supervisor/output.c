@@ -102,15 +102,19 @@ static void emit(const struct output *output, const char *data, size_t bytes) {
     cursor->owner = data[length - 1] == '\n' ? NULL : output;
     cursor->returned = console->terminal && data[length - 1] == '\r';
   }
-  send_diverted(console);
 }
 
-static void emit_unfinished(struct output *output) {
-  if (output->unfinished.length > 0) {
+// Lets out what is held back and then `rest`, in one frame, so that no other line comes between.
+static void emit_with(struct output *output, const char *rest, size_t bytes) {
+  if (output->unfinished.length + bytes > 0) {
     emit(output, output->unfinished.data, output->unfinished.length);
+    emit(output, rest, bytes);
     buffer_free(&output->unfinished);
+    send_diverted(output->console);
   }
 }
+
+static void emit_unfinished(struct output *output) { emit_with(output, NULL, 0); }
 
 static void show_prompts(uv_timer_t *timer) {
   struct output *output;
@@ -125,8 +129,7 @@ static void show(struct output *output, const char *data, size_t bytes) {
   const char *last_end = holds_lines ? memrchr(data, '\n', bytes) : data + bytes - 1;
   size_t whole = last_end ? (size_t)(last_end - data) + 1 : 0;
   if (whole > 0) {
-    emit_unfinished(output);
-    emit(output, data, whole);
+    emit_with(output, data, whole);
   }
   buffer_append(&output->unfinished, data + whole, bytes - whole);
   if (output->unfinished.length >= LINE_LIMIT) {

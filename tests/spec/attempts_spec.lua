@@ -119,6 +119,17 @@ describe("--time-limit", function()
     assert.same({ "time_limit", 124 }, { failure.kind, failure.exit_code })
   end)
 
+  it("is the cause under --keep-going, even after a death", function()
+    local job = run(
+      "assert(dist.rank() == 0, 'first') dist.sleep(100)",
+      "-n",
+      "2",
+      "--keep-going",
+      "--time-limit=1"
+    )
+    helper.expect(job, 124, "time limit", "rank 1  raised an error: job.lua:1: first")
+  end)
+
   it("spans the restarts", function()
     helper.expect(
       run("dist.sleep(0.2) error 'again'", "-n", "1", "--max-restarts=1000", "--time-limit=1"),

@@ -179,7 +179,7 @@ describe("distrun bench", function()
 
   it("reads a baseline of format version 1", function()
     helper.expect(
-      run "-n 2 -b 1K -e 1K --iters 1 --tolerance 1e9 --baseline tests/formats/bench-1.json",
+      run "-n 2 -b 1K -e 1K --iters 1 --tolerance 1e9% --baseline tests/formats/bench-1.json",
       0
     )
   end)
@@ -213,6 +213,8 @@ describe("distrun bench", function()
     ["send -n 1"] = "send needs at least 2 ranks",
     ["--plot /no/such/a.svg"] = "cannot write /no/such/a.svg: no such file",
     ["--baseline /no/such.json"] = "cannot read the baseline /no/such.json",
+    ["--baseline a.json --tolerance 5"] = "--tolerance must be a percentage",
+    ["barrier --min-busbw 1"] = "a barrier has no bandwidth",
     ["--iter 3"] = "did you mean '--iters'?",
   } do
     it("refuses " .. text, function()
@@ -240,7 +242,7 @@ describe("distrun.bench", function()
         local report = require("distrun.bench").run { ops = "all_gather", sizes = { "1K" }, dtype = "bf16", group = group, iters = 2 }
         local times = group:all_gather_object(report.rows[1].time_us)
         assert(times[1] == times[2] and report.system.world_size == 2)
-        report:print() report:save(dist.rank() .. ".json") group:barrier()
+        report:print() report:save(dist.rank() .. ".json") assert(report:compare(dist.rank() .. ".json")) group:barrier()
         assert(report:compare "1.json")
         report.rows[1].time_us = times[1] * 1.2
         local ok, regressions = report:compare("1.json", { tolerance = 0.1 })

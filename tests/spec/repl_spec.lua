@@ -40,7 +40,7 @@ for backend, env in pairs { shm = {}, nccl = doubles.env(3) } do
           "while true do end",
           "dist.sleep(100)",
           "dist.run { 'sleep', 100 } dist.sleep(100)",
-          "while true do pcall(dist.sleep, 0) end",
+          "while true do pcall(dist.sleep, 1) end",
         } do
           terminal:enter(
             ("if dist.rank() == 0 then print('up' .. %d) %s end dist.all_reduce(t)"):format(i, code)
@@ -108,6 +108,32 @@ b]=]
       lines
     )
     assert.is_true(#lines < 10000)
+  end)
+
+  it("keeps locals as the variables that closures share", function()
+    local job = piped [[
+      local n = 0 function next_number() n = n + 1 return n end
+      next_number(), n
+      n = 10
+      for _ = 1, 1000 do next_number() end
+      n
+      x = 1 function global() return x end
+      local x = 2 return x -- no return
+      x, global()]]
+    assert.equal("[0-2] 1, 1\n[0-2] 1010\n[0-2] 2\n[0-2] 2, 1\n", helper.expect(job, 0).stdout)
+  end)
+
+  it("does not fold values that differ where they are shortened", function()
+    local job =
+      piped "t = dist.zeros(100):set(90, dist.rank() % 2)\nt\nt:tolist()\n('x'):rep(5000) .. t:sum()\n"
+    assert.same({ 3, 3 }, {
+      helper.count(job.stdout, "%[0,2%] "),
+      helper.count(job.stdout, "differs in what is not shown"),
+    })
+    assert.matches(
+      "^%[0%] 0.3\n%[1%-2%] 0.30000000000000004\n",
+      piped("dist.rank() == 0 and 0.3 or 0.1 + 0.2").stdout
+    )
   end)
 
   it("lets async work wait for a later entry", function()
@@ -357,20 +383,22 @@ describe("a breakpoint", function()
   end)
 
   it("on one rank holds the others without a timeout", function()
-    on_terminal({ "-n", "2", "--timeout=1", "job.lua", "one" }, function(terminal)
-      terminal
-        :shows("break[1]>")
-        :enter("dist.sleep(0) dist.barrier()")
-        :shows "did not stop at the breakpoint\nbreak[1]>"
-      terminal
-        :enter(":status")
-        :shows(
+    on_terminal(
+      { "-n", "2", "--timeout=1", "--time-limit=1.4", "job.lua", "one" },
+      function(terminal)
+        terminal
+          :shows("break[1]>")
+          :enter("dist.sleep(0) dist.barrier()")
+          :shows "did not stop at the breakpoint\nbreak[1]>"
+        terminal:enter(":status"):shows(
           "rank 0  all_reduce[^\n]*job.lua:6\n  rank 1  at the breakpoint  job.lua:5.*>$",
           true
         )
-      dist.sleep(1.5) -- past the timeout
-      terminal:press("C-d"):shows "[0] total 1\nstatus 0, modes restored"
-    end, files)
+        dist.sleep(1.5) -- past the timeout
+        terminal:press("C-d"):shows "[0] total 1\nstatus 0, modes restored"
+      end,
+      files
+    )
   end)
 
   it("works in a lone script, and in its spawn", function()
@@ -395,6 +423,7 @@ describe("a breakpoint", function()
         :shows("[0-1] 4\nbreak[0-1]>")
         :enter(":quit")
         :ends_with(143)
+      assert.matches("it was ended at a breakpoint", terminal:screen())
       assert.not_matches("never", terminal:screen())
     end)
   end)

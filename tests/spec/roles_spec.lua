@@ -68,16 +68,13 @@ describe("launch", function()
         }]]
         ),
       }
-      assert.same(
-        {
-          "[0] 2\ta b\t3",
-          "[1] 2\ta b\t3",
-          "[eval:0] 0/1 ",
-          "[train:0] 0/2 $x",
-          "[train:1] 1/2 $x",
-        },
-        helper.sorted_lines(helper.expect(job, 0).stdout)
-      )
+      assert.same({
+        "[0] 2\ta b\t3",
+        "[1] 2\ta b\t3",
+        "[eval:0] 0/1 ",
+        "[train:0] 0/2 $x",
+        "[train:1] 1/2 $x",
+      }, helper.sorted_lines(helper.expect(job, 0).stdout))
       assert.equal(job.stderr:match "train:0%] (%d+)", job.stderr:match "train:1%] (%d+)")
       assert.are_not.equal(job.stderr:match "train:0%] (%d+)", job.stderr:match "eval:0%] (%d+)")
       assert.matches("1/2 $x\n", helper.read(folder .. "/train/attempt-0/rank-1.log"), 1, true)

@@ -108,7 +108,8 @@ describe("status", function()
   it("shows the ranks of a spawn, and of a program", function()
     local spawning = helper.start_code(
       nil,
-      "dist.spawn(function() print 'up' dist.sleep(100) end, { nprocs = 2 })"
+      "dist.spawn(function() print 'up' dist.sleep(100) end, { nprocs = 2 })",
+      "--time-limit=1h"
     )
     local program = helper.start { "-n", "2", "exec", "sh", "-c", "echo up; sleep 100" }
     for _, job in ipairs { spawning, program } do

@@ -145,6 +145,24 @@ for mode, arguments in pairs { ["on fresh ranks"] = {}, ["on one world"] = { "-n
       end)
     end
 
+    it("is not excused by expect from another failure", function()
+      local job = between(
+        KILL .. "expect = 'peer_failed'",
+        "assert.is_true(rank ~= 0) dist.barrier() dist.barrier()"
+      )
+      assert.equal("ok fail ok", job.statuses)
+      has(job.tests[2], "on rank 0 of 3: Expected")
+    end)
+
+    it("fails if its ranks exit before its end", function()
+      assert.equal("ok fail ok", between("", "os.exit(0)").statuses)
+    end)
+
+    it("only warns of async work that nobody matches", function()
+      local job = between("", "if rank == 0 then dist.barrier { async = true } end")
+      assert.equal("ok ok ok", helper.expect(job, 0, "never waited for").statuses)
+    end)
+
     it("leaves the next one a healthy world after catching a failure", function()
       assert.equal(
         "ok ok ok",
@@ -237,6 +255,24 @@ for mode, arguments in pairs { ["on fresh ranks"] = {}, ["on one world"] = { "-n
       assert.equal("fail ok", helper.expect(job, 1).statuses)
     end)
 
+    it("runs once and is reported as failed, also past an os.exit", function()
+      helper.in_folder(function(folder)
+        local options = {
+          "--max-restarts=2",
+          "--report=" .. folder .. "/r.json",
+          "--trace=" .. folder .. "/t.json",
+          unpack(arguments),
+        }
+        local job = run(
+          "it('a', T.with_comms(function() dist.all_reduce(1) end)) it('b', function() os.exit(0) end) it('c', function() end)",
+          options
+        )
+        assert.equal("ok fail ok", helper.expect(job, 1).statuses)
+        assert.matches('"exit_code": 1,\n  "ok": false', helper.read(folder .. "/r.json"))
+        assert.matches('"all_reduce".*%]}\n$', helper.read(folder .. "/t.json"))
+      end)
+    end)
+
     it("refuses an unknown option with 2", function()
       helper.expect(run("", { "--fliter=x", unpack(arguments) }), 2, "fliter")
     end)
@@ -272,6 +308,15 @@ describe("on fresh ranks", function()
         assert.same({ true, "y", 1 }, { require("luv").os_getpid() ~= runner, os.getenv "X", dist.restart_count() })
       end))]]
     assert.equal("ok", job.statuses, job.stdout)
+  end)
+
+  it("survivors that crash, hang or disagree fail a test that expects a death", function()
+    local spec =
+      [[for _, after in ipairs { "", "require('ffi').cast('int *', 8)[0] = 1", "dist.sleep(100)", "dist.shrink():all_reduce(dist.ones(dist.rank()))" } do
+      it("a", T.with_comms({ world_size = 3, keep_going = true, timeout = 2, faults = "rank=1,action=kill", expect = { kind = "signal", ranks = { 1 } } },
+        function() pcall(dist.barrier) loadstring("local dist = ... " .. after)(dist) end))
+      end]]
+    assert.equal("ok fail fail fail", run(spec).statuses)
   end)
 
   it("an upvalue that cannot travel is named", function()

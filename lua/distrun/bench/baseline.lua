@@ -82,13 +82,15 @@ end
 ---@param path string
 ---@param system {world_size: integer, backend: string}
 ---@param list distrun.BenchCase[]
+---@param text? string the file's, if that is known
 ---@return table<string, distrun.BenchRow>? rows
 ---@return string? problem
-function baseline.read(path, system, list)
+function baseline.read(path, system, list, text)
   local file, problem = io.open(path, "rb")
-  local text
   if file then
-    text, problem = file:read "*a"
+    local contents
+    contents, problem = file:read "*a"
+    text = text or contents
     file:close()
   end
   if not text then

@@ -25,6 +25,7 @@ report.DEFAULT_TOLERANCE = 0.05
 ---@field rows distrun.BenchRow[]
 ---@field complete boolean false if the run was cut short
 ---@field private leads boolean this rank prints and saves
+---@field private saved table<string, string> what rank 0 is writing, and may not have written yet
 local Report = {}
 Report.__index = Report
 
@@ -54,8 +55,14 @@ end
 ---@param leads boolean
 ---@return distrun.BenchReport
 function report.new(system, rows, leads)
-  local fields =
-    { version = baseline.VERSION, system = system, rows = rows, complete = true, leads = leads }
+  local fields = {
+    version = baseline.VERSION,
+    system = system,
+    rows = rows,
+    complete = true,
+    leads = leads,
+    saved = {},
+  }
   return setmetatable(fields, Report)
 end
 
@@ -76,6 +83,7 @@ end
 ---@param form "json"|"csv"|"svg"
 function Report:write(call, path, form)
   check.type(call, "the path", path, "string")
+  self.saved[path] = not self.leads and form == "json" and self:render(form) or nil
   local problem = self.leads and require("distrun.util.file").write(path, self:render(form))
   if problem then
     check.fail("%s: %s", call, problem)
@@ -111,7 +119,7 @@ function Report:compare(path, options)
   check.type("compare", "the path", path, "string")
   local given = check.options("compare", options, { "tolerance" }).tolerance
   local tolerance, expected = baseline.parse_tolerance(given or report.DEFAULT_TOLERANCE)
-  local earlier, problem = baseline.read(path, self.system, self.rows)
+  local earlier, problem = baseline.read(path, self.system, self.rows, self.saved[path])
   if not tolerance or not earlier then
     check.fail("compare: %s", not tolerance and "tolerance must be " .. expected or problem)
   end

@@ -138,6 +138,9 @@ end
 ---@return table<string, distrun.BenchRow>|string? earlier_or_refusal
 local function prepare(request, plan)
   local list, refusal = cases.list(request.options, #plan.ranks)
+  if list and request.min_busbw and #list == 1 and list[1].bytes == 0 then
+    refusal = "--min-busbw would check nothing, since a barrier has no bandwidth"
+  end
   for _, form in ipairs(FORMS) do
     refusal = refusal or request[form[1]] and require("distrun.util.file").check(request[form[1]])
   end

@@ -44,6 +44,18 @@ local function path(text)
   return text == "-" and "/dev/stdout" or text:match ".+", "a file's name"
 end
 
+---@type distrun.OptionParser
+local function source(text)
+  return path(text == "-" and "/dev/stdin" or text)
+end
+
+---A bare 5 is more likely a forgotten % than a factor of six.
+---@type distrun.OptionParser
+local function tolerance(text)
+  return (tonumber(text) or 0) < 1 and baseline.parse_tolerance(text) or nil,
+    "a percentage like 5%, or a fraction below 1"
+end
+
 -- stylua: ignore
 local OPTIONS = {
   { "-b --minbytes", "SIZE", size.parse, "The first size (8)." },
@@ -61,8 +73,8 @@ local OPTIONS = {
   { "--json", "FILE", path, "Save the report as JSON. A FILE of - is standard output." },
   { "--csv", "FILE", path, "Save the rows as CSV." },
   { "--plot", "FILE", path, "Draw bandwidth and latency as SVG." },
-  { "--baseline", "FILE", path, "Exit with 3 if a row is slower than in this JSON report." },
-  { "--tolerance", "X%", baseline.parse_tolerance, "By how much it may be (5%)." },
+  { "--baseline", "FILE", source, "Exit with 3 if a row is slower than in this JSON report." },
+  { "--tolerance", "X%", tolerance, "By how much it may be (5%)." },
   { "--min-busbw", "GBPS", number, "Exit with 3 if a row's busbw is lower." },
 }
 

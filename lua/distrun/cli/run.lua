@@ -142,7 +142,7 @@ function run.run_script(line, source)
   if refusal then
     return nil, refusal
   end
-  program.is_lone = true
+  program.is_lone, program.is_suite = true, line.command == "test"
   return run_job(line, program, source)
 end
 

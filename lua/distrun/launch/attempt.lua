@@ -87,7 +87,9 @@ end
 function Attempt:handle(index, event)
   local running, outcome = self.jobs[index], self.outcomes[index]
   if event.kind == "note" and event.fields[2] == "console" then
-    local console = require("distrun.repl.console").on_job(running, outcome, event)
+    local opened, console =
+      native.now(), require("distrun.repl.console").on_job(running, outcome, event)
+    self.deadline = self.deadline and self.deadline + native.now() - opened
     event = { kind = "console", fields = {}, console = console }
   end
   local is_time_up = event.kind == "deadline" and native.now() >= (self.deadline or math.huge)

@@ -18,7 +18,7 @@ local function deserves_restart(outcome)
     and not outcome.stopped_by
     and not outcome.has_own_problem
     and outcome.cause.kind ~= "time_limit"
-    and not (plan.program.is_lone and outcome.cause.report) -- its spawn has used the restarts
+    and not (plan.program.is_lone and (outcome.cause.report or plan.program.is_suite)) -- its jobs had them
 end
 
 ---@param plan distrun.Plan of the first attempt

@@ -22,7 +22,7 @@ local begun_logs = {}
 ---@field call? any[] a module of ours, a function in it, and its arguments
 ---@field stays? boolean the rank then waits for another request, in place of ending
 
----@alias distrun.StopReason "time_limit"|"unneeded"
+---@alias distrun.StopReason "time_limit"|"unneeded"|"quit"
 
 ---@class distrun.Event
 ---@field kind "result"|"error"|"exited"|"stopping"|"problem"|"where"|"surveyed"|"note"|"deadline"|"output"|"console"
@@ -87,11 +87,12 @@ local function send_plan(link, plan)
   link:send("about", {
     require("distrun.launch.visit").socket_name(plan.id),
     plan.id,
-    (native.process_ids()),
+    runtime.owner or (native.process_ids()),
     #plan.ranks,
     plan.attempt,
     plan.started,
     plan.program.title,
+    is_lone,
   })
   local program = { not plan.program.is_command, #plan.program.arguments } ---@type any[]
   for i, argument in ipairs(plan.program.arguments) do
@@ -144,8 +145,12 @@ function Job:run(request, rank)
   local options = plan.options
   local context = {
     options = { timeout = options.timeout, inject = options.inject, trace = options.trace },
-    lone = plan.program.is_lone
-      and { options = options, deadline = plan.deadline, log = plan.ranks[1].log },
+    lone = plan.program.is_lone and {
+      options = options,
+      deadline = plan.deadline,
+      log = plan.ranks[1].log,
+      owner = (native.process_ids()),
+    },
     attempt = plan.attempt,
     device = rank and plan.ranks[rank + 1].device or plan.device,
     roles = plan.roles,

@@ -202,8 +202,10 @@ function options.merge(defaults, given)
       merged.env[name] = value
     end
   end
-  if given.device or given.backend then -- they are one choice
+  if not backend.is_automatic(given) then -- they are one choice
     merged.device, merged.backend = given.device, given.backend
+  else
+    merged.device, merged.backend = defaults.device, defaults.backend
   end
   return merged
 end

@@ -15,6 +15,7 @@ local signal = require "distrun.signal"
 ---@field last? distrun.Place where it ended
 ---@field seen? distrun.Sighting where it was when the job was told to end
 ---@field error_output? string the end of what a program wrote there
+---@field has_returned? boolean from what it was asked to run
 ---@field stopped? boolean we ended it
 ---@field failure? distrun.Failure
 ---@field raised? boolean the failure is an error of its script
@@ -107,8 +108,9 @@ function Outcome:record_stop(number, reason)
       { kind = reason, ranks = {}, message = "it reached its time limit of " .. limit },
       TIME_LIMIT_STATUS
     )
-  elseif reason == "" then
-    local message = "distrun received SIG" .. signal.name(number)
+  elseif reason ~= "unneeded" then
+    local message = reason == "quit" and "it was ended at a breakpoint"
+      or "distrun received SIG" .. signal.name(number)
     self.stopped_by = self.stopped_by or number
     self:add_failure({ kind = "signal", ranks = {}, message = message }, 128 + number)
   end
@@ -126,6 +128,7 @@ function Outcome:record(event)
   local fields = event.fields
   local number = tonumber(fields[1]) --[[@as integer]]
   if event.kind == "result" then
+    self.ranks[number + 1].has_returned = true
     self.results[number + 1] = codec.decode(fields[2]) or false
   elseif event.kind == "error" then
     local rank, failure = self.ranks[number + 1], codec.decode(fields[2])
@@ -210,6 +213,8 @@ function Outcome:conclude()
   for _, each in ipairs(self.failures) do
     local order = (each.failure.kind == "skip" and 2 or 0)
       + (self:is_derived(each.failure) and 1 or 0)
+    -- Under keep_going no failure has ended the job, but the limit has.
+    order = each.failure.kind == "time_limit" and self.plan.options.keep_going and -1 or order
     if order < least then
       first, least = each, order
     end

@@ -17,6 +17,7 @@ local plan = {}
 ---@field is_command? boolean
 ---@field roles? distrun.Role[] by default one, called main, that has the job's options
 ---@field name? string of a world that belongs to one role
+---@field is_suite? boolean a lone script that runs tests
 ---@field is_daemon? boolean
 ---@field others? distrun.Program[] further worlds of the same job
 ---@field is_console? boolean its ranks wait for entries, so the input is not theirs

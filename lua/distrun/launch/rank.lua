@@ -25,9 +25,10 @@ local function perform(request)
 end
 
 ---A lone script has a supervisor only for the sake of some options, and behaves as without one.
----@param lone {options: distrun.JobOptions, deadline: number?, log: string?}
+---@param lone {options: distrun.JobOptions, deadline: number?, log: string?, owner: integer}
 local function become_lone(lone)
   runtime.launcher, runtime.deadline, runtime.log = nil, lone.deadline, lone.log
+  runtime.owner = lone.owner
   -- These two concern the whole script, and not each of its spawns.
   runtime.time_limit, lone.options.time_limit, lone.options.report =
     lone.options.time_limit, nil, nil

@@ -71,7 +71,7 @@ end
 ---@param text string
 ---@return string? problem
 local function write(path, mode, text)
-  local file, problem = io.open(path, mode)
+  local file, problem = io.open(path, path:find "^/dev/" and "a" or mode) -- it may be the job's own output
   if not file then
     return "cannot write " .. problem
   end

@@ -12,6 +12,7 @@ local PATIENCE = 10 -- seconds; a survey of many busy ranks takes a few
 ---@field restarts integer
 ---@field seconds number since it started
 ---@field command string
+---@field is_lone boolean
 ---@field link distrun.Link
 
 ---@param id string a job's, or empty for the start that all have
@@ -67,10 +68,20 @@ function visit.list()
         restarts = tonumber(fields[4]),
         seconds = native.now() - fields[5],
         command = fields[6],
+        is_lone = fields[7] == "1",
         link = link,
       }
     elseif fields == "timeout" then
       io.stderr:write(("distrun: warning: the supervisor of job %s does not answer\n"):format(id))
+    end
+  end
+  local has_ranks = {}
+  for _, job in ipairs(jobs) do
+    has_ranks[job.pid] = has_ranks[job.pid] or not job.is_lone
+  end
+  for i = #jobs, 1, -1 do
+    if jobs[i].is_lone and has_ranks[jobs[i].pid] then -- its spawn stands for it
+      table.remove(jobs, i).link:close()
     end
   end
   table.sort(jobs, function(a, b)

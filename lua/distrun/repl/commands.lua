@@ -179,7 +179,10 @@ function commands.find(name)
   for _, command in ipairs(commands.ALL) do
     found[#found + 1] = command.name:sub(1, #name) == name and command or nil
   end
-  return #found == 1 and found[1] or nil, check.unknown("command", name, commands.names())
+  if found[2] then
+    return nil, (":%s could be :%s or :%s"):format(name, found[1].name, found[2].name)
+  end
+  return found[1], check.unknown("command", name, commands.names())
 end
 
 return commands

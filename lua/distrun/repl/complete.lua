@@ -23,12 +23,12 @@ end
 ---@return string[] names sorted
 return function(scope, line)
   local path, separator, start = line:match "([%a_][%w_.]*)([.:])([%w_]*)$"
-  local sources = { scope.declared, unpack(sources_of(scope.globals)) }
+  local sources = { scope.cells, unpack(sources_of(scope.globals)) }
   if path and not path:find "%.$" then
     local ok, value = pcall(function()
-      local found = scope.environment
+      local found
       for name in path:gsub("^.*%.%.", ""):gmatch "[^.]+" do
-        found = found[name]
+        found = found == nil and scope:get(name) or found[name]
       end
       return found
     end)

@@ -22,6 +22,7 @@ local Console = {}
 Console.__index = Console
 
 local ENTRY = "=(entry)"
+local exit = os.exit -- which a suite of tests replaces
 local requests = 0
 local warned = {} ---@type table<string, true>
 
@@ -65,17 +66,22 @@ local function describe_failure(failure, answers)
   end
   local frames = (failure.traceback or "")
     :gsub("\n  %[C%][^\n]*", "")
-    :gsub("(in main chunk).*", "%1")
+    :gsub("(%(entry%):%d+: in main chunk).*", "%1")
   return "error: " .. failure.message .. (frames:find "\n.*\n" and "\n" .. frames or "")
 end
 
 ---@param texts table<integer, string>
+---@param answers? table<integer, distrun.ConsoleAnswer> whose fingerprints must be equal too
 ---@return string
-local function fold(texts)
-  local lines = {}
-  for i, row in ipairs(ranks.fold(texts)) do
-    local tag = "[" .. ranks.format(row.ranks) .. "] "
-    lines[i] = tag .. row.text:gsub("\n", "\n" .. (" "):rep(#tag)) .. "\n"
+local function fold(texts, answers)
+  local keys, lines, shown = {}, {}, {}
+  for rank, text in next, texts do
+    keys[rank] = text .. (answers and answers[rank].fingerprint or "")
+  end
+  for i, row in ipairs(ranks.fold(keys)) do
+    local tag, text = "[" .. ranks.format(row.ranks) .. "] ", texts[row.ranks[1]]
+    local remark = shown[text] and "   (differs in what is not shown)" or ""
+    lines[i], shown[text] = tag .. text:gsub("\n", "\n" .. (" "):rep(#tag)) .. remark .. "\n", true
   end
   return table.concat(lines)
 end
@@ -100,7 +106,7 @@ end
 ---@return string? problem
 function Console:evaluate(text, options)
   local name, selected = options.name or ENTRY, {}
-  local compiles, syntax_error = Scope.compile(text, name)
+  local compiles, syntax_error = Scope.check(text, name)
   for _, rank in ipairs(self:selected_ranks(options.selected)) do
     selected[rank] = true
   end
@@ -114,7 +120,7 @@ function Console:evaluate(text, options)
       answer.text, answer.failure and describe_failure(answer.failure, answers)
     needs_recovery = needs_recovery or answer.needs_recovery or false
   end
-  self.screen:say(fold(values) .. (options.is_timed and describe_times(answers) or ""))
+  self.screen:say(fold(values, answers) .. (options.is_timed and describe_times(answers) or ""))
   self.screen:complain(fold(errors))
   self.has_failed = self.has_failed or next(errors) ~= nil
   -- Ranks that are not at a breakpoint would be left behind in the old gates.
@@ -161,7 +167,7 @@ local function is_incomplete(entry)
   local name, argument = entry:match "^%s*:(%a+)%s*(.*)"
   local pattern = name and (commands.find(name) or {}).takes_code
   local code = pattern and argument:match(pattern) or not name and entry
-  return code and select(3, Scope.compile(code, ENTRY)) or false
+  return code and select(3, Scope.check(code, ENTRY)) or false
 end
 
 ---@return string? entry nil at the end
@@ -271,7 +277,7 @@ function console.on_job(job, outcome, event)
   if self.is_breakpoint and self.ending == "quit" then
     job.stopped_by = self.signal or native.signals.TERM
     job:send("console", { false, false })
-    job:stop(job.stopped_by)
+    job:stop(job.stopped_by, not self.signal and "quit" or nil)
   else
     remote:close()
   end
@@ -297,7 +303,7 @@ function console.in_this_process(location, complete)
     if can_stop(self.screen, location) then
       announce_breakpoint(self, { [0] = location })
       if self:run() == "quit" then
-        os.exit(128 + (self.signal or native.signals.TERM))
+        exit(128 + (self.signal or native.signals.TERM))
       end
     end
     return { kind = "leave" }

@@ -1,14 +1,18 @@
 -- Values as the REPL shows them. No address appears, so that equal values on different ranks fold.
 local failure = require "distrun.failure"
+local native = require "distrun.native"
+
+local inspect = {}
 
 local WIDTH, DEEPEST, MOST_ENTRIES, LONGEST_STRING = 80, 4, 60, 2000
+local DIGESTED_VALUES, DIGESTED_DEPTH, DIGESTED_ELEMENTS_AT_ONCE = 1e6, 50, 2 ^ 20
 local ESCAPES = { ["\n"] = "\\n", ["\t"] = "\\t", ["\r"] = "\\r", ['"'] = '\\"', ["\\"] = "\\\\" }
 
 ---@param text string
 ---@return string
 local function quote(text)
   local shown = text:sub(1, LONGEST_STRING)
-  local is_text = require("distrun.native").repair_utf8(shown) == shown
+  local is_text = native.repair_utf8(shown) == shown
   shown = shown:gsub(is_text and '[%c"\\]' or '[%c"\\\128-\255]', function(character)
     return ESCAPES[character] or ("\\%03d"):format(character:byte())
   end)
@@ -26,8 +30,10 @@ end
 ---@param value number
 ---@return string
 local function show_number(value)
-  local short = tostring(value)
-  return value % 1 == 0 and math.abs(value) <= 2 ^ 53 and ("%d"):format(value) or short
+  if value % 1 == 0 and value ~= 0 and math.abs(value) <= 2 ^ 53 then
+    return ("%d"):format(value)
+  end
+  return tonumber(tostring(value)) == value and tostring(value) or ("%.17g"):format(value)
 end
 
 local show
@@ -76,6 +82,8 @@ function show(value, margin, open)
     return show_number(value)
   elseif kind == "function" then
     return show_function(value)
+  elseif kind == "userdata" and debug.getmetatable(value) == native.work_metatable then
+    return value:done() and "work (done)" or "work (pending)"
   elseif failure.is(value) then
     return ("failure(%s): %s"):format(value.kind, value.message)
   elseif kind ~= "table" or (debug.getmetatable(value) or {}).__tostring then
@@ -89,10 +97,44 @@ end
 
 ---@param ... any
 ---@return string? text nil for no values
-return function(...)
+function inspect.show(...)
   local texts = {}
   for i = 1, select("#", ...) do
     texts[i] = show((select(i, ...)), "", {})
   end
   return texts[1] and table.concat(texts, ", ")
 end
+
+---Equal for equal values on different ranks, and otherwise hardly ever.
+---@param ... any
+---@return string
+function inspect.fingerprint(...)
+  local parts, seen = {}, {}
+  local function add(value, depth)
+    local count = select(2, native.is_tensor(value)) and value:numel()
+    if type(value) == "string" then
+      parts[#parts + 1] = native.digest(value)
+    elseif type(value) == "table" and not seen[value] and depth < DIGESTED_DEPTH then
+      seen[value] = true
+      for key, item in pairs(#parts < DIGESTED_VALUES and value or {}) do
+        add(key, depth + 1)
+        add(item, depth + 1)
+      end
+    elseif type(value) ~= "table" then
+      parts[#parts + 1] = show(value, "", {})
+    end
+    for first = 1, count or 0, DIGESTED_ELEMENTS_AT_ONCE do
+      add(
+        value
+          :view(count)
+          :narrow(first, math.min(DIGESTED_ELEMENTS_AT_ONCE, count - first + 1))
+          :bytes(),
+        depth
+      )
+    end
+  end
+  add({ ... }, 0)
+  return native.digest(table.concat(parts, " "))
+end
+
+return inspect

@@ -20,16 +20,21 @@ local rank = {}
 
 ---@class distrun.ConsoleAnswer
 ---@field text? string
+---@field fingerprint? string of the values, with what the text leaves out
 ---@field failure? distrun.Failure
 ---@field seconds? number
 ---@field needs_recovery? boolean
 ---@field names? string[]
 
-local is_evaluating = false
+local is_evaluating, interruptions = false, 0
 local last_location ---@type string?
 
 local function interrupt()
   if is_evaluating then
+    interruptions = interruptions + 1
+    if interruptions > 1 then -- a pcall has swallowed one, so now every statement raises
+      native.raise_signal(native.signals.INT)
+    end
     local location = native.locate()
     local message = location == "" and "interrupted" or "interrupted at " .. location
     error(failure.new { kind = "interrupted", ranks = { runtime.rank }, message = message })
@@ -40,7 +45,6 @@ end
 ---@param scope distrun.Scope
 ---@return distrun.ConsoleAnswer
 local function run(request, scope)
-  local chunk = assert(Scope.compile(request.text, request.name, scope.environment))
   local absent, answer = {}, {}
   for other = 0, #request.present < runtime.world_size and last_location and runtime.world_size - 1 or -1 do
     absent[other] = not require("distrun.util.check").find(request.present, other) or nil
@@ -55,10 +59,13 @@ local function run(request, scope)
   local function show(...)
     native.synchronize()
     answer.seconds = native.now() - started
-    return require "distrun.repl.inspect"(...)
+    local inspect = require "distrun.repl.inspect"
+    answer.fingerprint = #request.present > 1 and inspect.fingerprint(...) or nil
+    return inspect.show(...)
   end
-  is_evaluating = true
+  is_evaluating, interruptions = true, 0
   local ok, result = script.protect(function()
+    local chunk = scope:compile(request.text, request.name)
     return (show(chunk()))
   end)
   is_evaluating = false
@@ -67,23 +74,6 @@ local function run(request, scope)
   end
   answer[ok and "text" or "failure"] = result
   return answer
-end
-
----The ranks meet at the end of each entry. A collective that some of them never made then closes a
----cycle with this meeting, and is found like any deadlock.
----@param request distrun.ConsoleRequest
-local function meet(request)
-  for try = 1, #request.present > 1 and math.huge or 0 do
-    local meeting =
-      group.create_unique(request.present, ("entry %d.%d"):format(request.number, try))
-    local met, problem = pcall(native.exchange, meeting, "shrink", nil, 0, 0) -- it passes without the dead
-    native.free_group(meeting)
-    if
-      met or (problem --[[@as distrun.Failure]]).kind ~= "deadlock"
-    then
-      return
-    end
-  end
 end
 
 ---@return string
@@ -111,7 +101,7 @@ end
 local function respond(request, scope)
   if request.kind == "evaluate" then
     local answer = request.selected[runtime.rank] and run(request, scope) or {}
-    meet(request)
+    group.meet(request.present, "entry " .. request.number)
     answer.needs_recovery = answer.failure ~= nil and answer.failure.kind ~= "error"
       or group.any_has_failed()
     return answer

@@ -1,105 +1,154 @@
 -- The variables that entries see: the locals of earlier entries and of a breakpoint, over the globals.
+-- A local lives on as an upvalue, which later entries are joined to, so closures keep sharing it.
 
 ---@class distrun.Scope
----@field environment table
----@field declared table<string, true>
----@field private values table<string, any>
+---@field cells table<string, function> for each local, a function that has it as its one upvalue
 ---@field globals table
 local Scope = {}
 Scope.__index = Scope
 
-local KEEP, PASS = "__keep_locals", "__pass_values"
+local KEEP, PASS = "__keep", "__pass"
+local RETURNS_TRIED = 200
 
 ---@param globals table
 ---@return distrun.Scope
 function Scope.new(globals)
-  local declared, values = {}, {}
-  local self = setmetatable({ declared = declared, values = values, globals = globals }, Scope)
-  self.environment = setmetatable({
-    [KEEP] = function()
-      self:read_locals(3)
-    end,
-    [PASS] = function(...)
-      return ...
-    end,
-  }, {
-    __index = function(_, name)
-      return (declared[name] and values or globals)[name]
-    end,
-    __newindex = function(_, name, value)
-      (declared[name] and values or globals)[name] = value
-    end,
-  })
-  return self
+  return setmetatable({ cells = {}, globals = globals }, Scope)
 end
 
 ---@param name string
 ---@param value any
 function Scope:declare(name, value)
-  self.declared[name], self.values[name] = true, value
+  self.cells[name] = function(new) -- compiled code would take one that is never assigned for a constant
+    value = new
+    return value
+  end
 end
 
----@param level integer counted from this function
----@return table<string, integer> slots the index of each; the innermost, where names repeat
-function Scope:read_locals(level)
-  local slots = {}
-  for index = 1, math.huge do
-    local name, value = debug.getlocal(level, index)
-    if not name then
-      break
-    elseif not name:find "^%(" then
-      slots[name] = index
-      self:declare(name, value)
-    end
+---@param name string
+---@return any
+function Scope:get(name)
+  if self.cells[name] then
+    return (select(2, debug.getupvalue(self.cells[name], 1)))
   end
-  return slots
+  return self.globals[name]
 end
 
 ---Runs `body` with the locals and upvalues of a running function in scope, and writes back those
----that it has changed.
+---that it has changed. They stay the same variables from one borrowing to the next.
 ---@param level integer that function's, counted from the caller
 ---@param body fun(): any
 ---@return any
 function Scope:borrow(level, body)
-  local owner, upvalues, before = debug.getinfo(level + 1, "f").func, {}, {}
+  local owner, variables = debug.getinfo(level + 1, "f").func, {}
   for index = 1, debug.getinfo(owner, "u").nups do
     local name, value = debug.getupvalue(owner, index)
-    upvalues[name] = index
-    self:declare(name, value)
+    variables[name] = { upvalue = index, value = value }
   end
-  local slots = self:read_locals(level + 2)
-  for name in next, self.declared do
-    before[name] = self.values[name]
+  for index = 1, math.huge do
+    local name, value = debug.getlocal(level + 1, index)
+    if not name then
+      break
+    end
+    variables[name] = not name:find "^%(" and { slot = index, value = value } or nil
+  end
+  for name, variable in next, variables do
+    if not self.cells[name] then
+      self:declare(name)
+    end
+    self.cells[name](variable.value)
   end
   local result = body()
-  for name in next, self.declared do
-    if not rawequal(self.values[name], before[name]) and (slots[name] or upvalues[name]) then
-      local _ = slots[name] and debug.setlocal(level + 1, slots[name], self.values[name])
-        or debug.setupvalue(owner, upvalues[name], self.values[name])
-      jit.flush() -- compiled code takes an upvalue that is never assigned for a constant
+  for name, variable in next, variables do
+    if not rawequal(self:get(name), variable.value) then
+      local _ = variable.slot and debug.setlocal(level + 1, variable.slot, self:get(name))
+        or debug.setupvalue(owner, variable.upvalue, self:get(name))
+      jit.flush() -- for such constants
     end
   end
   return result
 end
 
----An entry is an expression if it can be, and else statements whose locals stay.
+---Whether an entry compiles, as an expression or else as statements.
 ---@param text string
 ---@param name string
----@param environment? table
----@return function? chunk
+---@return boolean ok
 ---@return string? problem
 ---@return boolean? is_incomplete
-function Scope.compile(text, name, environment)
-  local expression, unfinished = load("return " .. text, name, "t", environment)
-  if expression then -- as a tail call it would be missing from tracebacks
-    return load(("return %s(%s\n)"):format(PASS, text), name, "t", environment) or expression
-  end
-  local statements, problem = load(text, name, "t", environment)
-  if statements then -- one that ends with a return can have nothing after it
-    return load(text .. "\n" .. KEEP .. "()", name, "t", environment) or statements
+function Scope.check(text, name)
+  local expression, unfinished = load("return " .. text, name, "t")
+  local statements, problem = load(text, name, "t")
+  if expression or statements then
+    return true
   end
   local END = "'<eof>'$"
-  return nil, problem, (tostring(problem):find(END) or tostring(unfinished):find(END)) ~= nil
+  return false, problem, (tostring(problem):find(END) or tostring(unfinished):find(END)) ~= nil
+end
+
+---@param text string
+---@return string[] words each that could be a variable's name, once
+local function find_names(text)
+  local names, seen = {}, {}
+  for word in text:gmatch "%f[%w_][%a_][%w_]*" do
+    names[#names + 1] = not seen[word] and load("local " .. word .. " = 1") and word or nil
+    seen[word] = true
+  end
+  return names
+end
+
+---Statements, with calls that hand over their locals: at their end, or before their last `return`.
+---@param text string
+---@return string
+local function add_keeping(text)
+  local calls, returns = {}, {}
+  for i, name in ipairs(find_names(text)) do
+    calls[i] = (" %s(function(%s) %s = %s end) "):format(KEEP, PASS, name, PASS)
+  end
+  if load(text .. "\n" .. KEEP .. "()") then
+    return text .. "\n" .. table.concat(calls)
+  end
+  for position in text:gmatch "()%f[%w_]return%f[^%w_]" do
+    table.insert(returns, 1, position)
+  end
+  for i = 1, math.min(#returns, RETURNS_TRIED) do
+    local before, rest = text:sub(1, returns[i] - 1), text:sub(returns[i])
+    if load(before .. "\n" .. KEEP .. "()") and load(rest) then
+      return before .. table.concat(calls) .. rest
+    end
+  end
+  return text
+end
+
+---@param text string an entry that compiles
+---@param name string
+---@return function
+function Scope:compile(text, name)
+  local known = { "_" .. KEEP }
+  for _, word in ipairs(find_names(text)) do
+    known[#known + 1] = self.cells[word] and word or nil
+  end
+  local passed = ("return %s(%s\n)"):format(PASS, text) -- as a tail call it would miss from tracebacks
+  local body = load("return " .. text) and (load(passed) and passed or "return " .. text)
+    or add_keeping(text)
+  local wrapper = "local %s, %s = ... local %s return function(...) %s\nend"
+  local maker, problem =
+    load(wrapper:format(KEEP, PASS, table.concat(known, ", "), body), name, "t", self.globals)
+  local function keep(cell)
+    local variable = debug.getupvalue(cell, 1) -- it has none if the name is a global's
+    if variable then
+      self.cells[variable] = cell
+    end
+  end
+  local chunk = assert(maker, problem)(keep, function(...)
+    return ...
+  end)
+  for index = 1, debug.getinfo(chunk, "u").nups do
+    local cell = self.cells[debug.getupvalue(chunk, index)]
+    if cell then
+      debug.upvaluejoin(chunk, index, cell, 1)
+    end
+  end
+  return chunk
 end
 
 return Scope

@@ -150,8 +150,15 @@ end
 ---Runs the specs here, and each `with_comms` test on fresh ranks.
 ---@param ... string busted's arguments
 function harness.main(...)
+  local exit = os.exit
   local status = harness.run({ ... }, function()
     local has_tests = false
+    rawset(os, "exit", function(...) -- it would end the suite as if all had passed
+      if assert(harness.busted).context.get().descriptor ~= "suite" then
+        error("os.exit was called in a spec", 2)
+      end
+      exit(...)
+    end)
     assert(harness.busted).subscribe({ "register", "it" }, function()
       has_tests = true
       return nil, true
@@ -161,7 +168,7 @@ function harness.main(...)
     end)
   end)
   io.stdout:flush()
-  os.exit(status)
+  exit(status)
 end
 
 return harness

@@ -45,6 +45,14 @@ return function(each)
     each.body()
     return
   end
+  for _, planned in ipairs(each.options.inject) do
+    if planned.rank >= runtime.world_size then
+      error(
+        ("%s: with_comms: there is no rank %d for its fault"):format(each.location, planned.rank),
+        0
+      )
+    end
+  end
   local disarm = fault.arm(fault.select(each.options.inject, runtime.rank, 0))
   local ok, problem = pcall(each.body)
   disarm()

@@ -6,6 +6,9 @@ local report = require "distrun.launch.report"
 
 local verdict = {}
 
+-- Each rank meets these by itself, so their culprits are all the ranks that did.
+local OWN_KINDS = { error = true, exit = true, signal = true }
+
 ---@alias distrun.TestStatus "success"|"pending"|"failure"|"error"
 
 ---A test that runs out of time has hung, and those that the others wait for are to blame.
@@ -23,38 +26,83 @@ local function identify(outcome, failure)
     end
     local late = place.find_late(sightings)
     return "timeout", late[1] and late or culprits
-  elseif failure.kind ~= "error" then
+  elseif not OWN_KINDS[failure.kind] then
     return failure.kind, failure.ranks
   end
   for _, rank in ipairs(outcome.ranks) do
-    culprits[#culprits + 1] = rank.raised and rank.failure.kind == "error" and rank.rank or nil
+    culprits[#culprits + 1] = rank.failure and rank.failure.kind == failure.kind and rank.rank
+      or nil
   end
-  return "error", culprits
+  return failure.kind, culprits
 end
 
----The expected failure may be the job's cause, or what that did to the others. An error on any rank
----but its culprits is a failure of its own.
+---The expected failure may be the job's cause, or what that did to the others.
 ---@param outcome distrun.Outcome
 ---@param expect distrun.Expectation
----@return boolean
-local function is_expected(outcome, expect)
-  local _, raisers = identify(outcome, { kind = "error", ranks = {}, message = "" })
+---@return distrun.Failure?
+local function find_expected(outcome, expect)
   for _, each in ipairs(outcome.failures) do
     local failure = each.failure
     local kind, culprits = identify(outcome, failure)
-    local fits = (kind == expect.kind or failure.kind == expect.kind)
+    if
+      (kind == expect.kind or failure.kind == expect.kind)
       and (not expect.ranks or ranks.format(culprits) == ranks.format(expect.ranks))
-      and (failure == outcome.cause or outcome:is_derived(failure))
-    for _, rank in ipairs(raisers) do
-      fits = fits
-        and (kind == "error" or outcome:is_derived(failure))
-        and check.find(culprits, rank) ~= nil
-    end
-    if fits then
-      return true
+    then
+      return failure
     end
   end
-  return false
+  return nil
+end
+
+---A failure that is neither the expected one, nor its effect, nor its cause. A failed assertion is
+---never a cause that is expected.
+---@param outcome distrun.Outcome
+---@param expected distrun.Failure
+---@return distrun.Failure?
+local function find_unexpected(outcome, expected)
+  for _, each in ipairs(outcome.failures) do
+    local failure = each.failure
+    local is_cause = outcome:is_derived(expected)
+      and not failure.is_assertion
+      and #failure.ranks == 1
+      and check.find(expected.ranks, failure.ranks[1])
+    if
+      failure.kind ~= expected.kind
+      and failure.kind ~= "skip"
+      and not is_cause
+      and not outcome:is_derived(failure)
+    then
+      return failure
+    end
+  end
+  return nil
+end
+
+---A rank that has left with os.exit(0) has not run the rest of the body, unless a fault told it to.
+---@param outcome distrun.Outcome
+---@return string? message
+local function find_early_exit(outcome)
+  for _, rank in ipairs(outcome.ranks) do
+    local is_planned = false
+    for _, fault in
+      ipairs(
+        require("distrun.fault").select(
+          outcome.plan.options.inject,
+          rank.rank,
+          outcome.plan.attempt
+        )
+      )
+    do
+      is_planned = is_planned or fault.action == "exit"
+    end
+    if not rank.has_returned and not is_planned then
+      return ("%s: rank %d exited before the end of the test"):format(
+        place.location(rank.last),
+        rank.rank
+      )
+    end
+  end
+  return nil
 end
 
 ---@param kind string
@@ -112,17 +160,21 @@ local function judge(outcome, expect, location)
       location,
       name_failure(expect.kind, expect.ranks)
     )
-  if not outcome or outcome.ok then
+  local early_exit = outcome and outcome.ok and find_early_exit(outcome)
+  if early_exit then
+    return "failure", early_exit
+  elseif not outcome or outcome.ok then
     return expect and "failure" or "success", expected and expected .. "succeeded"
   end
-  local cause = outcome.cause
+  local cause, met = outcome.cause, expect and find_expected(outcome, expect)
   if cause.kind == "skip" then
     local is_located = not cause.location and cause.message:find "^[^\n]-:%d+: "
     return "pending", (is_located and "" or (cause.location or location) .. ": ") .. cause.message
   elseif outcome.has_own_problem then
     return "error", location .. ": " .. cause.message
-  elseif expect and is_expected(outcome, expect) then
-    return "success"
+  elseif met then
+    outcome.cause = find_unexpected(outcome, met) --[[@as distrun.Failure]]
+    return outcome.cause and "failure" or "success", outcome.cause and describe(outcome, location)
   elseif expect then
     local actual = name_failure(identify(outcome, cause))
     return "failure", ("%sfailed with %s\n%s"):format(expected, actual, describe(outcome, location))

@@ -157,6 +157,8 @@ function Run:watch(job, event)
   elseif event.kind == "error" and codec.decode(event.fields[2]).kind ~= "skip" then
     self.time_up = math.min(self.time_up or math.huge, native.now() + CLEAN_UP_PATIENCE)
     self:wind_down(job)
+  elseif event.kind == "console" then -- the time at a breakpoint is not the test's
+    self:allow(self.timeout)
   elseif event.kind == "exited" then
     self:wind_down(job)
   elseif event.kind == "deadline" and self.deadline ~= self.time_up then
@@ -199,7 +201,9 @@ end
 ---@param busted table
 ---@param arguments string[]
 ---@param make_plan fun(): distrun.Plan
-local function run_suite(busted, arguments, make_plan)
+---@param note fun(outcome: distrun.Outcome) is told of each world's
+---@param finish fun(status: integer): integer
+local function run_suite(busted, arguments, make_plan, note, finish)
   local done = {}
   repeat
     local plan = make_plan()
@@ -214,9 +218,10 @@ local function run_suite(busted, arguments, make_plan)
     run:allow()
     local request = { call = { "distrun.test.world_rank", "run", arguments, done } }
     local outcome = require("distrun.spawn").run(plan, request, run)
+    note(outcome)
     if native.now() >= (plan.deadline or math.huge) and not outcome.ok then
       io.stderr:write(require("distrun.launch.report").format(outcome))
-      os.exit(outcome.exit_code)
+      os.exit(finish(outcome.exit_code))
     end
   until not run:conclude(outcome)
 end
@@ -229,16 +234,34 @@ function world_owner.run(options, arguments)
   local plans, program =
     require "distrun.launch.plan",
     { arguments = { "distrun", "test" }, title = "test " .. table.concat(arguments, " ") }
-  options.max_restarts, options.notice = nil, options.notice or 0
-  require("distrun.runtime").options = { timeout = options.timeout }
+  local files, runtime =
+    { report = options.report, trace = options.trace }, require "distrun.runtime"
+  options.max_restarts, options.report, options.notice = nil, nil, options.notice or 0
   local first, refusal = plans.make(options, program)
-  if not first then
+  local record = require "distrun.launch.record"
+  refusal = refusal or record.begin(files)
+  if not first or refusal then
     return nil, refusal
   end
+  -- The worlds share the limit and the files, as the spawns of a lone script do.
+  runtime.options = { timeout = options.timeout, trace = options.trace }
+  runtime.deadline, runtime.time_limit = first.deadline, first.time_limit
   local function make_plan()
-    local plan = assert(plans.make(options, program, first))
-    plan.attempt = 0
-    return plan
+    return assert(plans.make(options, program))
+  end
+  local last = require("distrun.launch.outcome").new(first)
+  local function note(outcome)
+    last = outcome
+  end
+  local function finish(status)
+    last.ok, last.exit_code = status == 0, status
+    local is_own = status == 124 and last.cause
+    last.cause = is_own and last.cause
+      or status ~= 0 and { kind = "error", ranks = {}, message = "the suite has failed" }
+      or nil --[[@as any]]
+    local problem = record.finish(files, last)
+    io.stderr:write(problem and "distrun: " .. problem .. "\n" or "")
+    return problem and status == 0 and 1 or status
   end
   local folder = require("luv").cwd()
   package.loaded["busted.execute"] = function(busted)
@@ -252,12 +275,18 @@ function world_owner.run(options, arguments)
           busted.safe_publish("suite", { "suite", "reset" }, root, run, runs)
         end
         busted.safe_publish("suite", { "suite", "start" }, root, run, runs)
-        run_suite(busted, require("pl.tablex").insertvalues({ unpack(arguments) }, own), make_plan)
+        run_suite(
+          busted,
+          require("pl.tablex").insertvalues({ unpack(arguments) }, own),
+          make_plan,
+          note,
+          finish
+        )
         busted.safe_publish("suite", { "suite", "end" }, root, run, runs)
       end
     end
   end
-  return harness.run(arguments)
+  return finish(harness.run(arguments))
 end
 
 return world_owner

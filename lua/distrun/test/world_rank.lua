@@ -114,6 +114,20 @@ local function on_failure(is_assertion)
   end
 end
 
+---@param unit distrun.Unit
+local function finish_test(unit)
+  local script = require "distrun.launch.script"
+  local finished, raised = script.protect(script.finish_work)
+  if finished then
+    require("distrun.group").meet(
+      require("distrun.util.ranks").all(runtime.world_size),
+      "test " .. unit.key
+    )
+  else
+    leave_world(skip.follow(raised))
+  end
+end
+
 ---@param busted table
 ---@param done table<string, true> the keys of the units that earlier worlds have run
 local function keep_in_step(busted, done)
@@ -125,13 +139,8 @@ local function keep_in_step(busted, done)
     end
     entered[element] = true
     local status = safe(descriptor, run, element)
-    if descriptor == "it" and not exit_status then
-      local finished, raised = require("distrun.launch.script").protect(
-        pending and function() end or require("distrun.launch.script").finish_work
-      )
-      if not finished then
-        leave_world(skip.follow(raised))
-      end
+    if descriptor == "it" and not exit_status and not pending then
+      finish_test(unit)
     end
     local needs_reset = descriptor == "it"
       and (native.has_failed(require("distrun").world()) or next(native.pending_work) ~= nil)
