@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.18)
 project(distrun VERSION 0.1.0 LANGUAGES C)
 
-option(DISTRUN_STATIC "Link LuaJIT, luv, libuv, Jansson and libedit statically where they are installed so" ON)
+option(DISTRUN_STATIC "Link LuaJIT, luv, libuv, Jansson, libedit and libsodium statically where they are installed so" ON)
 option(DISTRUN_TESTS "Build the C unit tests, which need cmocka" OFF)
 option(DISTRUN_PEERS "Build the MPI program that scripts/compare measures" OFF)
 option(DISTRUN_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
@@ -20,8 +20,8 @@ include(scripts/cmake/dependencies.cmake)
 add_compile_definitions(_GNU_SOURCE DISTRUN_VERSION="${PROJECT_VERSION}")
 # A fused multiply-add would round differently from one kernel set to the next. TAILQ_LAST and
 # TAILQ_PREV of <sys/queue.h> read one struct as another, which GCC miscompiles under strict aliasing.
-add_compile_options(-Wall -Wextra -Wshadow -Wstrict-prototypes -Wno-unused-parameter
-                    -Wno-missing-field-initializers -ffp-contract=off -fno-strict-aliasing)
+add_compile_options(-Wall -Wextra -Wshadow $<$<COMPILE_LANGUAGE:C>:-Wstrict-prototypes>
+                    -Wno-unused-parameter -Wno-missing-field-initializers -ffp-contract=off -fno-strict-aliasing)
 include_directories(src)
 if(DISTRUN_WERROR)
   add_compile_options(-Werror)
@@ -56,7 +56,7 @@ file(GLOB core CONFIGURE_DEPENDS src/base/*.c src/core/*.c src/device/*.c src/de
      src/backend/*.c src/backend/*/*.c)
 include(scripts/cmake/ptx.cmake)
 add_library(distrun_core OBJECT ${core} ${ptx_source})
-target_link_libraries(distrun_core PUBLIC Threads::Threads m ${CMAKE_DL_LIBS})
+target_link_libraries(distrun_core PUBLIC sodium Threads::Threads m ${CMAKE_DL_LIBS})
 
 include(scripts/cmake/embed.cmake)
 file(GLOB host CONFIGURE_DEPENDS src/host/*.c src/bind/*.c src/supervisor/*.c)
@@ -68,6 +68,8 @@ target_link_options(distrun PRIVATE "LINKER:--dynamic-list=${PROJECT_SOURCE_DIR}
 if(DISTRUN_STATIC AND NOT DISTRUN_SANITIZE)
   target_link_options(distrun PRIVATE -static-libgcc) # so that it needs only glibc
 endif()
+
+include(scripts/cmake/gloo.cmake)
 
 # The plain NCCL loop that scripts/gpu-check times. Only the archive has it.
 add_executable(nccl_all_reduce bench/nccl_all_reduce.c)

@@ -1,7 +1,7 @@
--- Measures distrun beside its peers; scripts/compare runs it. Virtual cores move between physical
--- ones, which changes times severalfold, so the sides take turns and each keeps its best round.
+-- Measures distrun beside its peers on one node; scripts/compare runs it.
 -- Usage: compare.lua BUILD TOOLS [ROUNDS [PART...]]
 local dist = require "distrun"
+local turns = require "turns"
 
 local build, rounds = arg[1], tonumber(arg[3] or 7)
 local sides = require "sides"(build, arg[2])
@@ -10,49 +10,15 @@ local SIZES = { 8, 2 ^ 10, 2 ^ 16, 2 ^ 20, 2 ^ 24 }
 local SIZE_NAMES = { "8 B", "1 KiB", "64 KiB", "1 MiB", "16 MiB" }
 local OPS = { "all_reduce", "broadcast", "all_gather", "reduce_scatter", "all_to_all" }
 
-local function run(env, ...)
-  local argv = {}
-  for _, words in ipairs { ... } do
-    for _, word in ipairs(words) do
-      argv[#argv + 1] = word
-    end
-  end
-  local started = dist.now()
-  local result = dist.run(argv, { timeout = "10m", env = env })
-  assert(result.code == 0, table.concat(argv, " ") .. " failed:\n" .. result.stderr)
-  return result.stdout, dist.now() - started
-end
+local run, show = turns.run, turns.show
 
 -- Gives a side's time for each case, or without cases that of its whole job.
 local function time_side(side, ranks, bind, mode, cases)
   local command = { side.command(ranks, bind) }
   command[#command + 1] = { mode, unpack(cases or {}) }
   local output, seconds = run(side.env, unpack(command))
-  local times = {}
-  for line in output:gmatch "[^\n]+" do
-    times[#times + 1] = tonumber(line)
-  end
-  assert(#times == #(cases or {}), output)
+  local times = turns.read_times(output, #(cases or {}))
   return cases and times or { seconds }
-end
-
--- `measure` gives a list of times for a side. This gives each side's least, by side.
-local function best_of_rounds(list, measure)
-  local best = {}
-  for _ = 1, rounds do
-    for _, side in ipairs(list) do
-      best[side] = best[side] or {}
-      for i, seconds in ipairs(measure(side)) do
-        best[side][i] = math.min(best[side][i] or seconds, seconds)
-      end
-    end
-  end
-  return best
-end
-
-local function show(seconds)
-  local microseconds = seconds * 1e6
-  return (microseconds >= 100 and "%.0f" or "%#.3g"):format(microseconds)
 end
 
 local function geometric_mean(ratios)
@@ -67,10 +33,10 @@ local parts = {}
 
 function parts.start()
   local mpi = sides.peers[1]
-  local best = best_of_rounds({ sides.ours, mpi }, function(side)
+  local best = turns.best_of(rounds, { sides.ours, mpi }, function(side)
     return time_side(side, 8, "none")
   end)
-  local tests = best_of_rounds({ sides.ours, sides.torchrun }, function(side)
+  local tests = turns.best_of(rounds, { sides.ours, sides.torchrun }, function(side)
     local suite = { build .. "/distrun", "test", "-C", here, "--device=cpu", "one_test_spec.lua" }
     return side == sides.ours and { (select(2, run(nil, suite))) } or time_side(side, 4, "none")
   end)
@@ -104,7 +70,7 @@ local function compare_pair(mode)
       cases[#cases + 1] = ("%s:%d"):format(op, bytes)
     end
   end
-  local best = best_of_rounds({ sides.ours, unpack(sides.peers) }, function(side)
+  local best = turns.best_of(rounds, { sides.ours, unpack(sides.peers) }, function(side)
     return time_side(side, 2, "core", mode, cases)
   end)
   local cells, ratios = {}, {}
@@ -149,7 +115,7 @@ function parts.crowded()
   local cases, names =
     { "barrier:8", "all_reduce:32", "all_reduce:1048576" },
     { "barrier", "all_reduce, 32 B", "all_reduce, 1 MiB" }
-  local best = best_of_rounds({ sides.ours, sides.peers[1], sides.peers[2] }, function(side)
+  local best = turns.best_of(rounds, { sides.ours, sides.peers[1], sides.peers[2] }, function(side)
     return time_side(side, 8, "none", "reused", cases)
   end)
   print "| 8 ranks | distrun | Open MPI 4 | Open MPI 5 | Ratio |\n|---|--:|--:|--:|--:|"
@@ -171,7 +137,7 @@ function parts.halves()
       cases[#cases + 1] = ("all_reduce:%d:%s"):format(SIZES[i], dtype)
     end
   end
-  local best = best_of_rounds({ sides.ours }, function(side)
+  local best = turns.best_of(rounds, { sides.ours }, function(side)
     return time_side(side, 2, "core", "reused", cases)
   end)[sides.ours]
   print "| all_reduce, bytes a second over f32's | bf16 | f16 |\n|---|--:|--:|"
@@ -184,6 +150,11 @@ function parts.halves()
       )
     )
   end
+end
+
+function parts.nodes()
+  local command = { build .. "/distrun", here .. "/nodes.lua", build, arg[2], rounds }
+  io.write((run(nil, { here .. "/../scripts/simulate-hosts", 32 }, command)))
 end
 
 local versions = {}
@@ -200,7 +171,10 @@ print(
   )
 )
 for _, name in
-  ipairs(arg[4] and { unpack(arg, 4) } or { "start", "reused", "rewritten", "crowded", "halves" })
+  ipairs(
+    arg[4] and { unpack(arg, 4) }
+      or { "start", "reused", "rewritten", "crowded", "halves", "nodes" }
+  )
 do
   print()
   assert(parts[name], "there is no part " .. name)()

@@ -1,6 +1,7 @@
 -- Which backends there are, and which one moves this rank's tensors.
 local device = require "distrun.device"
 local native = require "distrun.native"
+local runtime = require "distrun.runtime"
 
 local backend = {}
 
@@ -48,10 +49,59 @@ function backend.all(variables)
   return all
 end
 
+---The one that `dist.init` has named, in place of the command line's.
+---@type string?
+backend.chosen = nil
+
+---@param kind string a device type
+---@param named? string
+---@param node_count integer
+---@return string
+function backend.name_for(kind, named, node_count)
+  if kind ~= "cpu" then
+    return FOR_DEVICE[kind]
+  end
+  return named ~= "auto" and not DEVICE_OF[named] and named or node_count > 1 and "gloo" or "shm"
+end
+
 ---@param kind? string by default this rank's device type
 ---@return string
 function backend.name(kind)
-  return FOR_DEVICE[kind or device.type()]
+  return backend.name_for(
+    kind or device.type(),
+    backend.chosen or runtime.options.backend,
+    runtime.node_count
+  )
+end
+
+---@param name? string
+---@param world_size integer
+---@param node_count integer
+---@param is_launched boolean another launcher has started the ranks
+---@return string? refusal
+function backend.refuse_for_world(name, world_size, node_count, is_launched)
+  if name == "shm" and node_count > 1 then
+    return ("backend shm stays on one node, but the job has %d; gloo and mpi cross them"):format(
+      node_count
+    )
+  elseif name == "mpi" and world_size > 1 and not is_launched then
+    return "backend mpi needs ranks that mpirun, mpiexec or srun has started"
+  end
+  return nil
+end
+
+---Readies a backend that all ranks must start together.
+---@param name string
+function backend.start(name)
+  local problem = name == "mpi"
+    and runtime.world_size > 1
+    and native.begin_mpi(runtime.rank, runtime.world_size)
+  if problem then
+    error(
+      require("distrun.failure").new { kind = "backend", ranks = { runtime.rank }, message = problem },
+      0
+    )
+  end
 end
 
 ---Whether the options leave the device and the backend to us.
@@ -71,7 +121,7 @@ function backend.choose_device(options)
     local reason = backend.probe(name, options.env).reason
     if reason then
       return nil, ("backend %s is not available: %s"):format(name, reason)
-    elseif kind ~= "auto" and FOR_DEVICE[kind] ~= name then
+    elseif kind ~= "auto" and backend.name_for(kind, name, 1) ~= name then
       return nil, ("backend %s cannot move tensors on device %s"):format(name, kind)
     end
     kind = kind ~= "auto" and kind or DEVICE_OF[name] or "cpu"

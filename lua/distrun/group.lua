@@ -25,6 +25,9 @@ local shrinks = setmetatable({}, { __mode = "k" })
 ---@param members integer[]
 ---@return distrun.Group
 local function open(identity, name, members)
+  if runtime.join then
+    runtime.join()
+  end
   device.settle()
   local made = native.new_group(identity, name, members, backend.name())
   identities[made] = identity

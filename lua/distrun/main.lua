@@ -13,7 +13,10 @@ function main.run(arguments, link)
     runtime.builtins[name] = value
   end
   if link >= 0 then
-    return require("distrun.launch.rank").serve(native.open_link(link))
+    local rank = require "distrun.launch.rank"
+    runtime.launcher = "distrun"
+    rank.settle(native.open_link(link))
+    return rank.serve()
   end
   return require("distrun.cli").run(arguments)
 end

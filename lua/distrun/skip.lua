@@ -22,7 +22,7 @@ end
 ---Lets the other ranks tell our skip from an early exit. 0 takes that back.
 ---@param status integer
 function skip.announce(status)
-  if runtime.launcher then
+  if runtime.launcher and not runtime.join then
     require("distrun.store"):set(key_of(runtime.rank), status)
   end
 end

@@ -138,10 +138,33 @@ function spawn.run(plan, request, watcher)
   ---@cast outcome distrun.Outcome
   if outcome.stopped_by and not require("distrun.signal").deliver(outcome.stopped_by) then
     io.stderr:write(not runtime.link and not outcome.ok and report.format(outcome) or "")
+    if runtime.cluster then
+      runtime.cluster:dismiss(outcome.exit_code)
+    end
     -- As it would have without the job; pcall must not swallow Ctrl-C.
     exit(outcome.ok and 128 + outcome.stopped_by or outcome.exit_code)
   end
   return outcome
+end
+
+---Like `run`, and ends the agents that the job has needed on other nodes.
+---@param chosen distrun.JobOptions
+---@param program distrun.Program
+---@param request? distrun.Request
+---@return distrun.Outcome? outcome
+---@return string? refusal
+function spawn.plan_and_run(chosen, program, request)
+  local ok, outcome, refusal = failure.pass(function()
+    local plan, unplanned = require("distrun.launch.plan").make(chosen, program)
+    return plan and spawn.run(plan, request), unplanned
+  end)
+  if runtime.cluster then
+    runtime.cluster:dismiss(0)
+  end
+  if not ok then
+    error(outcome, 0)
+  end
+  return outcome, refusal
 end
 
 ---@param body function
@@ -149,16 +172,16 @@ end
 ---@param chosen distrun.JobOptions
 ---@return any[]
 local function in_new_processes(body, arguments, chosen)
-  local title = "spawn at " .. native.locate()
-  local plan, refusal = require("distrun.launch.plan").make(
-    chosen,
-    { arguments = { "distrun", "(spawn)" }, title = title }
-  )
-  local closure, immobile = require("distrun.launch.pack").try_pack(body, arguments)
-  if not plan or not closure then
-    check.fail("spawn: %s", refusal or immobile)
+  local program = { arguments = { "distrun", "(spawn)" }, title = "spawn at " .. native.locate() }
+  local closure, refusal = require("distrun.launch.pack").try_pack(body, arguments)
+  local outcome
+  if closure then
+    outcome, refusal = spawn.plan_and_run(chosen, program, { closure = closure })
   end
-  local outcome = spawn.run(assert(plan), { closure = closure })
+  if not outcome then
+    check.fail("spawn: %s", refusal)
+  end
+  ---@cast outcome distrun.Outcome
   if not outcome.ok then
     spawn.raise(outcome)
   end
@@ -189,6 +212,9 @@ function spawn.spawn(body, spawn_options)
     return in_this_world(body, arguments, given)
   end
   local chosen = options.merge(runtime.options, given)
+  if chosen.hosts then
+    return in_new_processes(body, arguments, chosen)
+  end
   local kind, refusal = backend.choose_device(chosen)
   if not kind then
     check.fail("spawn: %s", refusal)
@@ -198,7 +224,9 @@ function spawn.spawn(body, spawn_options)
   if
     chosen.nproc ~= 1
     or options.needing_processes(given)
-    or not backend.is_automatic(given) and kind ~= select(2, pcall(device.type))
+    or not backend.is_automatic(given)
+      and backend.name_for(kind --[[@as string]], chosen.backend, 1)
+        ~= select(2, pcall(backend.name))
   then
     return in_new_processes(body, arguments, chosen)
   end

@@ -43,6 +43,9 @@ end
 ---@param timeout? number
 ---@return string[]? reply nil at the timeout
 local function ask(kind, key, value, timeout)
+  if runtime.join then
+    runtime.join()
+  end
   local link = assert(runtime.link)
   tickets = tickets + 1
   local ticket, deadline = tickets, timeout and timeout > 0 and native.now() + timeout or nil

@@ -17,13 +17,13 @@ local world = {}
 ---@field init_method? string
 ---@field timeout? distrun.Duration
 
-local DEFAULT_TIMEOUT = 600
 local INIT_OPTIONS = { "backend", "device", "rank", "world_size", "init_method", "timeout" }
 
 local world_group, node_group ---@type distrun.Group?, distrun.Group?
 local role_group ---@type distrun.Group?
+local guest ---@type distrun.Guest? where `init` has joined other processes
 local initialized = runtime.launcher ~= nil
-local timeout = runtime.options.timeout or DEFAULT_TIMEOUT
+local timeout = runtime.options.timeout or runtime.DEFAULT_TIMEOUT
 native.set_timeout(timeout)
 
 ---@param seconds number
@@ -52,7 +52,10 @@ end
 ---@return distrun.Group
 function world.node()
   if not node_group or not select(2, native.group_name(node_group)) then
-    node_group = group.create(ranks.all(runtime.local_world_size), "node")
+    if runtime.join then
+      runtime.join()
+    end
+    node_group = group.create(runtime.node_ranks, "node")
   end
   return node_group
 end
@@ -105,7 +108,7 @@ end
 
 ---@param call string
 ---@param options distrun.InitOptions
-local function check_placement(call, options)
+local function take_place(call, options)
   local method = options.init_method or "env://"
   check.type(call, "init_method", method, "string")
   if method ~= "env://" and not method:find "^tcp://.+:%d+$" and not method:find "^file://." then
@@ -115,15 +118,34 @@ local function check_placement(call, options)
       method
     )
   end
-  local size =
-    check.whole(call, "world_size", options.world_size or runtime.world_size, 1, ranks.WORLD_LIMIT)
-  local rank = check.whole(call, "rank", options.rank or runtime.rank, 0, size - 1)
-  if size ~= runtime.world_size or rank ~= runtime.rank then
-    local reason = runtime.launcher
-        and ("it was launched as rank %d of %d"):format(runtime.rank, runtime.world_size)
-      or "this build joins only the ranks that it starts, with -n or dist.spawn"
-    check.fail("%s: this process cannot be rank %d of %d: %s", call, rank, size, reason)
+  local number = require("distrun.util.environment").number
+  local reads = not runtime.launcher and (options.init_method or options.rank or options.world_size)
+  local size = options.world_size or reads and number "WORLD_SIZE" or runtime.world_size
+  check.whole(call, "world_size", size, 1, ranks.WORLD_LIMIT)
+  local rank = options.rank
+    or reads and size > 1 and number "RANK"
+    or (runtime.launcher or size == 1) and runtime.rank
+    or nil
+  check.whole(call, "rank", rank, 0, size - 1)
+  if size == runtime.world_size and rank == runtime.rank then
+    return
+  elseif initialized or runtime.launcher then
+    local reason = "%s: this process cannot be rank %d of %d: it %s rank %d of %d"
+    check.fail(
+      reason,
+      call,
+      rank,
+      size,
+      runtime.launcher and not guest and "was launched as" or "is",
+      runtime.rank,
+      runtime.world_size
+    )
   end
+  group.free_all()
+  world_group, node_group = nil, nil
+  local waits = options.timeout and check.duration(call, "timeout", options.timeout) or timeout
+  guest =
+    require("distrun.rendezvous.guest").join_by_hand(method, rank --[[@as integer]], size, waits)
 end
 
 ---Gives the world the device and backend that the options name.
@@ -141,14 +163,32 @@ local function apply_choices(call, options)
   elseif not device.prefer(kind) then
     local reason = "%s: the device is already %s, with backend %s, and cannot become %s"
     check.fail(reason, call, device.type(), backend.name(), kind)
+  elseif runtime.join then
+    runtime.join()
   end
+  local name = options.backend ~= "auto" and options.backend or backend.name()
+  refusal =
+    backend.refuse_for_world(name, runtime.world_size, runtime.node_count, runtime.leave ~= nil)
+  if refusal or world_group and name ~= backend.name() then
+    check.fail(
+      "%s: %s",
+      call,
+      refusal
+        or ("the world already has backend %s, and cannot change to %s"):format(
+          backend.name(),
+          name
+        )
+    )
+  end
+  backend.chosen = name
+  backend.start(name)
 end
 
 ---Joins by hand. A launched rank need not, since it joins at first use.
 ---@param options? distrun.InitOptions
 function world.init(options)
   options = check.options("init", options, INIT_OPTIONS)
-  check_placement("init", options)
+  take_place("init", options)
   apply_choices("init", options)
   if options.timeout then
     set_timeout(check.duration("init", "timeout", options.timeout))
@@ -161,8 +201,12 @@ end
 function world.destroy()
   group.free_all()
   device.unsettle()
+  if guest then
+    guest:depart()
+  end
+  guest, backend.chosen = nil, nil
   world_group, node_group, initialized = nil, nil, false
-  set_timeout(runtime.options.timeout or DEFAULT_TIMEOUT)
+  set_timeout(runtime.options.timeout or runtime.DEFAULT_TIMEOUT)
 end
 
 ---Calls `body` in a world, which is made and destroyed around it unless one exists.

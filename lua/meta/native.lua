@@ -7,6 +7,14 @@
 ---@field send fun(self: distrun.Link, kind: string, fields: any[]): boolean
 ---@field receive fun(self: distrun.Link, deadline: number?): string?, any
 ---@field close fun(self: distrun.Link)
+---@field write fun(self: distrun.Link, bytes: string): boolean
+---@field read fun(self: distrun.Link, deadline: number?): bytes: string?, obstacle: string?
+---@field accept fun(self: distrun.Link): distrun.Link?
+---@field ends fun(self: distrun.Link): host: string?, port: string?, peer: string?, peers_port: string?
+---@field offer_key fun(self: distrun.Link): string
+---@field agree fun(self: distrun.Link, key: string?, secret: string, is_server: boolean): own: string?, expected: string?
+---@field seal fun(self: distrun.Link)
+---@field export fun(self: distrun.Link): descriptor: integer, seal: string
 
 ---@class distrun.Native
 ---@field version string
@@ -42,12 +50,22 @@
 ---@field fail_group fun(group: distrun.Group)
 ---@field arrived_ranks fun(group: distrun.Group): integer[]
 ---@field exchange fun(group: distrun.Group, call: string, bytes: string?, target: integer, ...: any): string[]
----@field placement fun(): rank: integer, size: integer, local_rank: integer, local_size: integer
+---@field placement fun(): rank: integer, size: integer, local_rank: integer, node: integer, nodes: integer, node_ranks: integer[]
 ---@field set_timeout fun(seconds: number)
 ---@field set_restricted fun(restricted: boolean)
 ---@field set_in_guard fun(inside: boolean)
 ---
----@field open_link fun(descriptor: integer): distrun.Link
+---@field join_node fun(supervisor: string, descriptor: string, local_rank: string): problem: string?
+---@field leave_node fun(): problem: string?
+---@field begin_mpi fun(rank: integer, world_size: integer): problem: string?
+---@field end_mpi fun(): had_begun: boolean
+---@field end_pmix fun()
+---@field share_by_pmix fun(text: string?): text: string?, problem: string?
+---
+---@field listen fun(host: string, port: integer): link: distrun.Link?, reason: string?
+---@field listen_locally fun(name: string): link: distrun.Link?, reason: string?
+---@field connect fun(hosts: string[], port: integer, deadline: number): link: distrun.Link?, reason: string?
+---@field open_link fun(descriptor: integer, copies: boolean?): distrun.Link
 ---@field connect_link fun(name: string): link: distrun.Link?, reason: string?
 ---@field wait_for_links fun(links: distrun.Link[], deadline: number)
 ---@field start_witness fun() answers the supervisor's questions from now on
@@ -55,8 +73,9 @@
 ---@field instrument fun(has_faults: boolean): integer the collectives that this rank has begun
 ---@field process_ids fun(): pid: integer, user: integer
 ---@field repair_utf8 fun(text: string): string
----@field start_supervisor fun(without_input: boolean?): link: distrun.Link?, pid_or_reason: integer|string
----@field wait_for_child fun(pid: integer): integer
+---@field start_supervisor fun(without_input: boolean, ties: distrun.Link[]): link: distrun.Link?, pid_or_reason: integer|string
+---@field start_process fun(arguments: string[], changes: string[], death_signal: integer, links: distrun.Link[]?): input: distrun.Link?, pid_or_reason: integer|string
+---@field wait_for_child fun(pid: integer, only_looks: boolean?): integer?
 ---@field run fun(arguments: string[], changes: string[], timeout: number?): integer?, string, any
 ---@field set_signal fun(number: integer, action: distrun.SignalAction)
 ---@field take_signal fun(): integer?

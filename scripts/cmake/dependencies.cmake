@@ -24,6 +24,7 @@ distrun_find(luajit libluajit-5.1-dev luajit.h luajit-2.1 luajit-5.1)
 distrun_find(luv lua-luv-dev luv.h "lua5.1/luv;luv" lua5.1-luv luv)
 distrun_find(uv libuv1-dev uv.h "" uv_a uv)
 distrun_find(jansson libjansson-dev jansson.h "" jansson)
+distrun_find(sodium libsodium-dev sodium.h "" sodium)
 distrun_find(edit libedit-dev histedit.h "" edit)
 if(edit_LIBRARY MATCHES "\\.a$") # which does not bring what it needs
   foreach(name tinfo bsd md)

@@ -3,7 +3,8 @@
 
 #include <string.h>
 
-const struct backend *const backend_all[] = {&backend_shm, &backend_nccl, NULL};
+const struct backend *const backend_all[] = {&backend_shm, &backend_gloo, &backend_mpi,
+                                             &backend_nccl, NULL};
 
 const struct backend *backend_find(const char *name) {
   const struct backend *const *backend = backend_all;

@@ -1,33 +1,13 @@
 // What a backend provides, and the one descriptor of the data movement that it is asked for.
 #pragma once
 
-#include "core/dtype.h"
+#include "backend/operation.h"
 #include "core/gate.h"
-
-// A send is a broadcast from member 0 of a two-member gate.
-enum pattern {
-  PATTERN_BARRIER,
-  PATTERN_ALL_REDUCE,
-  PATTERN_REDUCE,
-  PATTERN_BROADCAST,
-  PATTERN_ALL_GATHER,
-  PATTERN_GATHER,
-  PATTERN_SCATTER,
-  PATTERN_REDUCE_SCATTER,
-  PATTERN_ALL_TO_ALL,
-};
 
 struct span {
   char *data;
   size_t bytes;
   uint64_t heap_offset; // or DEVICE_NOT_SHARED
-};
-
-// What we exchange with one member where the parts are uneven, in bytes.
-struct piece {
-  size_t send_offset, send_bytes; // in our input
-  size_t receive_offset, receive_bytes;
-  size_t remote_offset; // where the part for us lies in that member's input
 };
 
 // Input and output are apart, or overlap as in the pattern's in-place form: they are equal, or the
@@ -55,6 +35,7 @@ struct backend_status {
 
 struct backend {
   const char *name;
+  bool is_host_library; // it moves CPU tensors, which are otherwise left to shm and gloo
   // Whether it can be used here, given a device for it.
   bool (*probe)(struct backend_status *status);
   void (*start)(struct gate *gate, struct transfer *transfer);
@@ -68,7 +49,7 @@ struct backend {
   int (*switches)(int size, size_t bytes[BACKEND_SWITCH_LIMIT]);
 };
 
-extern const struct backend backend_shm, backend_nccl;
+extern const struct backend backend_shm, backend_gloo, backend_mpi, backend_nccl;
 
 // Ends with NULL.
 extern const struct backend *const backend_all[];

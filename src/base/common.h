@@ -66,5 +66,8 @@ void buffer_append(struct buffer *buffer, const void *data, size_t bytes);
 void buffer_drop_front(struct buffer *buffer, size_t bytes);
 void buffer_free(struct buffer *buffer);
 
+// Appends the numbers of a list like "0,1,5" as ints, and gives how many they are.
+size_t buffer_append_numbers(struct buffer *buffer, const char *list);
+
 // Writes everything, also to a descriptor that somebody made non-blocking. Sets errno on failure.
 bool descriptor_write_all(int descriptor, const void *data, size_t bytes);

@@ -39,23 +39,37 @@ static bool fields_fit(const char *next, const char *end) {
 enum frame_status frame_read(struct frame_reader *reader, struct frame *frame) {
   size_t available = reader->bytes.length - reader->consumed;
   if (available >= FRAME_HEADER_BYTES) {
-    const char *header = reader->bytes.data + reader->consumed;
+    char *header = reader->bytes.data + reader->consumed;
     size_t length = load_word(header);
     uint32_t version = load_word(header + 4) & 0xffff;
     uint32_t type = load_word(header + 4) >> 16;
-    if (length > FRAME_BODY_LIMIT || version != FRAME_VERSION || type >= FRAME_TYPE_COUNT) {
+    size_t tag = reader->is_sealed ? SEAL_TAG_BYTES : 0;
+    if (length > (reader->limit ? reader->limit : FRAME_BODY_LIMIT) || length < tag ||
+        version != FRAME_VERSION || type >= FRAME_TYPE_COUNT) {
       return FRAME_INVALID;
     }
     if (available - FRAME_HEADER_BYTES >= length) {
       const char *body = header + FRAME_HEADER_BYTES;
-      *frame = (struct frame){(enum frame_type)type, body, body + length};
+      *frame = (struct frame){(enum frame_type)type, body, body + length - tag};
       reader->consumed += FRAME_HEADER_BYTES + length;
-      return fields_fit(frame->next, frame->end) ? FRAME_READY : FRAME_INVALID;
+      bool is_open = !tag || seal_open(&reader->seal, header, FRAME_HEADER_BYTES, length - tag);
+      return is_open && fields_fit(frame->next, frame->end) ? FRAME_READY : FRAME_INVALID;
     }
   }
   buffer_drop_front(&reader->bytes, reader->consumed);
   reader->consumed = 0;
   return FRAME_INCOMPLETE;
+}
+
+size_t frame_missing(const struct frame_reader *reader) {
+  const struct buffer *bytes = &reader->bytes;
+  size_t body = bytes->length < FRAME_HEADER_BYTES ? 0 : load_word(bytes->data);
+  return FRAME_HEADER_BYTES + body - bytes->length;
+}
+
+struct frame frame_in(const struct buffer *buffer) {
+  return (struct frame){(enum frame_type)(load_word(buffer->data + 4) >> 16),
+                        buffer->data + FRAME_HEADER_BYTES, buffer->data + buffer->length};
 }
 
 bool frame_has_field(const struct frame *frame) { return frame->next < frame->end; }
@@ -99,4 +113,12 @@ void frame_add_rest(struct buffer *buffer, struct frame *source) {
     struct field field = frame_field(source);
     frame_add(buffer, field.data, field.length);
   }
+}
+
+void frame_seal(struct buffer *buffer, struct seal *seal) {
+  size_t bytes = buffer->length - FRAME_HEADER_BYTES;
+  buffer_reserve(buffer, SEAL_TAG_BYTES);
+  buffer->length += SEAL_TAG_BYTES;
+  store_word(buffer->data, bytes + SEAL_TAG_BYTES);
+  seal_close(seal, buffer->data, FRAME_HEADER_BYTES, bytes);
 }

@@ -1,12 +1,19 @@
 // Finding and loading a vendor's library.
 #include "base/library.h"
 
+#include <dirent.h>
 #include <dlfcn.h>
 #include <glob.h>
 #include <link.h>
 #include <pthread.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
+
+static void *open_file(const struct library *library, const char *path) {
+  return dlopen(path, RTLD_NOW | (library->is_global ? RTLD_GLOBAL : RTLD_LOCAL));
+}
 
 // `suffix` may have wildcards, while the first `length` bytes of `prefix` are taken as they are.
 static void *open_below(struct library *library, const char *prefix, size_t length,
@@ -23,7 +30,7 @@ static void *open_below(struct library *library, const char *prefix, size_t leng
     glob_t found = {0};
     (void)glob(pattern.data, 0, NULL, &found);
     for (size_t i = 0; i < found.gl_pathc && !handle; i++) {
-      handle = dlopen(found.gl_pathv[i], RTLD_NOW | RTLD_LOCAL);
+      handle = open_file(library, found.gl_pathv[i]);
       if (!handle) {
         problem_set(&library->problem, "%s", dlerror());
       }
@@ -51,10 +58,76 @@ static void *search(struct library *library) {
   return handle ? handle : open_below(library, "/usr/local", strlen("/usr/local"), "/cuda");
 }
 
+// Gives the file `name` in a folder beside that of a process's program, if it is there.
+static bool find_near(pid_t pid, const char *folder, const char *name, char path[PATH_MAX]) {
+  char program[PATH_MAX];
+  text_format(path, PATH_MAX, "/proc/%d/exe", pid);
+  if (!realpath(path, program)) {
+    return false;
+  }
+  *strrchr(program, '/') = '\0';
+  text_format(path, PATH_MAX, "%s/%s/%s", program, folder, name);
+  return access(path, F_OK) == 0;
+}
+
+// The archive carries what our modules need, for machines that lack it. The system's copies come
+// first, since other libraries would get ours too. Each round loads those whose own needs are met.
+static void load_carried_libraries(void) {
+  char folder[PATH_MAX];
+  struct dirent **entries;
+  int count = find_near(getpid(), "../lib/distrun", "support", folder)
+                  ? scandir(folder, &entries, NULL, NULL)
+                  : -1;
+  for (int round = 0; round < count; round++) {
+    for (int i = 0; i < count; i++) {
+      char path[PATH_MAX];
+      text_format(path, sizeof path, "%s/%s", folder, entries[i]->d_name);
+      if (*entries[i]->d_name != '.' && !dlopen(entries[i]->d_name, RTLD_NOW)) {
+        (void)dlopen(path, RTLD_NOW);
+      }
+    }
+  }
+  for (int i = 0; i < count; i++) {
+    free(entries[i]);
+  }
+  free(count < 0 ? NULL : entries);
+}
+
+// 0 if it is not known.
+static pid_t parent_of(pid_t pid) {
+  char text[256];
+  text_format(text, sizeof text, "/proc/%d/stat", pid);
+  FILE *file = fopen(text, "re");
+  const char *name_end = file && fgets(text, sizeof text, file) ? strrchr(text, ')') : NULL;
+  if (file) {
+    (void)fclose(file);
+  }
+  return name_end && strlen(name_end) > 4 ? (pid_t)strtol(name_end + 4, NULL, 10) : 0;
+}
+
+static void *open_unnamed(const struct library *library) {
+  char path[PATH_MAX];
+  if (library->is_ours && (find_near(getpid(), ".", library->soname, path) ||
+                           find_near(getpid(), "../lib/distrun", library->soname, path))) {
+    load_carried_libraries();
+    return open_file(library, path);
+  }
+  for (pid_t pid = library->is_launchers ? getppid() : 0; pid > 1; pid = parent_of(pid)) {
+    if (find_near(pid, "../lib", library->soname, path)) {
+      return open_file(library, path);
+    }
+  }
+  void *handle = NULL;
+  for (const char *const *name = library->other_sonames; name && *name && !handle; name++) {
+    handle = open_file(library, *name);
+  }
+  return handle ? handle : open_file(library, library->soname);
+}
+
 static void *open_library(struct library *library) {
   const char *named = getenv(library->variable);
   bool is_named = named && *named;
-  void *handle = dlopen(is_named ? named : library->soname, RTLD_NOW | RTLD_LOCAL);
+  void *handle = is_named ? open_file(library, named) : open_unnamed(library);
   if (handle) {
     return handle;
   }

@@ -13,6 +13,10 @@ struct library_symbol {
 
 struct library {
   const char *soname;
+  const char *const *other_sonames; // optional; ends with NULL
+  bool is_ours;                     // a module that is installed with this binary
+  bool is_launchers;    // it belongs with the program that has started us, so its copy comes first
+  bool is_global;       // later libraries see its symbols
   const char *variable; // names a file to load, and then no other is tried
   // After the loader's own search: folders to try, below each environment or toolkit that the
   // variables point to. They may have wildcards, and end with NULL.

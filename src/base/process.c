@@ -16,10 +16,16 @@ static struct rlimit inherited_descriptor_limit;
 static bool descriptor_limit_raised;
 
 void process_raise_descriptor_limit(void) {
-  if (getrlimit(RLIMIT_NOFILE, &inherited_descriptor_limit) == 0) {
+  if (!descriptor_limit_raised && getrlimit(RLIMIT_NOFILE, &inherited_descriptor_limit) == 0) {
     rlim_t most = inherited_descriptor_limit.rlim_max;
     descriptor_limit_raised = setrlimit(RLIMIT_NOFILE, &(struct rlimit){most, most}) == 0;
   }
+}
+
+int process_open_descriptor(pid_t pid, int descriptor, int mode) {
+  char path[64];
+  text_format(path, sizeof path, "/proc/%d/fd/%d", pid, descriptor);
+  return open(path, mode | O_CLOEXEC);
 }
 
 int process_exit_code(int status) {
@@ -91,8 +97,8 @@ static bool pass_descriptors(const struct process_options *options) {
       return false;
     }
   }
-  for (size_t i = 0; i < LENGTH(options->kept); i++) {
-    if (options->kept[i] > 0 && fcntl(options->kept[i], F_SETFD, 0) < 0) {
+  for (const int *kept = options->kept; kept && *kept > 0; kept++) {
+    if (fcntl(*kept, F_SETFD, 0) < 0) {
       return false;
     }
   }

@@ -19,7 +19,7 @@ struct process_options {
   // A later change wins.
   char *const *changes[3];
   int standard[3]; // the child's descriptors 0 to 2; the first may be PROCESS_NO_INPUT
-  int kept[2];     // further descriptors that it inherits under the same numbers; 0 for none
+  const int *kept; // further descriptors that it inherits under the same numbers; ends with 0
   enum process_group group;
   int death_signal;      // what it gets when we die
   const cpu_set_t *cpus; // NULL leaves it unbound
@@ -31,6 +31,9 @@ pid_t process_start(const struct process_options *options);
 
 // Raises our soft limit on descriptors as far as it goes. Children get the old one back.
 void process_raise_descriptor_limit(void);
+
+// Opens the file that another process has open, close-on-exec. Gives -1 with errno set on failure.
+int process_open_descriptor(pid_t pid, int descriptor, int mode);
 
 // The status that a shell would show for a status from waitpid.
 int process_exit_code(int status);

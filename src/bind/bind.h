@@ -21,6 +21,8 @@ void bind_open_collectives(lua_State *L);
 void bind_open_objects(lua_State *L);
 void bind_open_work(lua_State *L);
 void bind_open_link(lua_State *L);
+void bind_open_network(lua_State *L);
+void bind_open_launcher(lua_State *L);
 void bind_open_process(lua_State *L);
 void bind_open_system(lua_State *L);
 void bind_open_device(lua_State *L);

@@ -326,9 +326,11 @@ static inline int invoke(lua_State *L, bool is_method) {
                                  ? NULL
                                  : work_add(L, call.work, collective->call, -1, false, name));
   const struct request *last = &call.work->requests[call.work->request_count - 1];
-  if (call.group->backend == &backend_shm &&
+  const struct backend *backend = call.group->backend;
+  if ((backend == &backend_shm || backend->is_host_library) &&
       (is_off_cpu(call.work->requests) || is_off_cpu(last))) {
-    bind_raise(L, "%s: this group's backend, shm, moves only CPU tensors; see --device", name);
+    bind_raise(L, "%s: this group's backend, %s, moves only CPU tensors; see --device", name,
+               backend->name);
   }
   return work_run(L, call.work);
 }

@@ -13,12 +13,13 @@
 
 SPECIALISED struct gate *open_gate(const struct group_handle *handle) {
   struct group *group = bind_unrestricted_group(handle);
-  if (!group || instrument_is_on || !engine_is_idle() ||
+  if (!group || group->backend->is_host_library || instrument_is_on || !engine_is_idle() ||
       atomic_load_explicit(&node.self->place.lookups_left, memory_order_relaxed) > 0) {
     return NULL;
   }
   struct gate *gate = &group->collectives.gate;
-  return gate->area && !gate->failure && gate->size <= EXPRESS_MEMBERS ? gate : NULL;
+  return gate->area && !gate->failure && !gate->spans && gate->size <= EXPRESS_MEMBERS ? gate
+                                                                                       : NULL;
 }
 
 SPECIALISED bool is_on_cpu(const struct tensor_handle *handle) {

@@ -167,14 +167,20 @@ static int arrived_ranks(lua_State *L) {
   return 1;
 }
 
-// Gives a launched rank's rank, world size, local rank and local world size.
+// Gives a launched rank's rank, world size, local rank, node, node count and its node's ranks.
 static int placement(lua_State *L) {
   luaL_argcheck(L, node.self, 0, "not a rank");
   lua_pushinteger(L, node.self->rank);
   lua_pushinteger(L, node.shared->world_size);
   lua_pushinteger(L, node.local_rank);
-  lua_pushinteger(L, node.shared->size);
-  return 4;
+  lua_pushinteger(L, node.self->node);
+  lua_pushinteger(L, node.shared->node_count);
+  lua_createtable(L, node.shared->size, 0);
+  for (int i = 0; i < node.shared->size; i++) {
+    lua_pushinteger(L, node.shared->ranks[i].rank);
+    lua_rawseti(L, -2, i + 1);
+  }
+  return 6;
 }
 
 static int set_timeout(lua_State *L) {

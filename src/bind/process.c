@@ -30,46 +30,6 @@ static void close_if_open(int descriptor) {
   }
 }
 
-// start_supervisor(without_input) gives a link to a new supervisor, and its id.
-static int start_supervisor(lua_State *L) {
-  int pair[2];
-  if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, pair) < 0) {
-    return push_error(L);
-  }
-  char marker[64];
-  text_format(marker, sizeof marker, SUPERVISOR_VARIABLE "=%d", pair[1]);
-  pid_t pid = process_start(
-      &(struct process_options){.program = PROCESS_SELF,
-                                .arguments = (char *[]){"distrun", "(supervisor)", NULL},
-                                .changes = {(char *[]){marker, NULL}},
-                                .standard = {lua_toboolean(L, 1) ? PROCESS_NO_INPUT : STDIN_FILENO,
-                                             STDOUT_FILENO, STDERR_FILENO},
-                                .kept = {pair[1]},
-                                .group = PROCESS_NEW_SESSION,
-                                .death_signal = SIGHUP});
-  int results = pid < 0 ? push_error(L) : 2;
-  close(pair[1]);
-  if (pid < 0) {
-    close(pair[0]);
-  } else {
-    bind_push_link(L, pair[0]);
-    lua_pushinteger(L, pid);
-  }
-  return results;
-}
-
-static int reap(pid_t pid) {
-  int status = 0;
-  while (waitpid(pid, &status, 0) < 0 && errno == EINTR) {
-  }
-  return process_exit_code(status);
-}
-
-static int wait_for_child(lua_State *L) {
-  lua_pushinteger(L, reap((pid_t)luaL_checkinteger(L, 1)));
-  return 1;
-}
-
 // A list of strings as an array that ends with NULL, which stays on the stack.
 static char **push_array(lua_State *L, int index) {
   luaL_checktype(L, index, LUA_TTABLE);
@@ -83,9 +43,100 @@ static char **push_array(lua_State *L, int index) {
   return array;
 }
 
+// The descriptors of a list of links, with room for one more in front. They stay on the stack.
+static int *push_descriptors(lua_State *L, int index) {
+  size_t count = lua_objlen(L, index);
+  int *descriptors =
+      memset(lua_newuserdata(L, (count + 2) * sizeof(int)), 0, (count + 2) * sizeof(int));
+  for (size_t i = 1; i <= count; i++, lua_pop(L, 1)) {
+    lua_rawgeti(L, index, (int)i);
+    descriptors[i] = bind_link_descriptor(L, -1);
+  }
+  return descriptors;
+}
+
+// Gives a link on our end of the pair, and the child's id.
+static int start_linked(lua_State *L, const int pair[2], const struct process_options *options) {
+  pid_t pid = process_start(options);
+  int results = pid < 0 ? push_error(L) : 2;
+  close(pair[1]);
+  if (pid < 0) {
+    close(pair[0]);
+  } else {
+    bind_push_link(L, pair[0]);
+    lua_pushinteger(L, pid);
+  }
+  return results;
+}
+
+// start_supervisor(without_input, ties) gives a link to a new supervisor, and its id.
+static int start_supervisor(lua_State *L) {
+  int *kept = push_descriptors(L, 2);
+  int pair[2];
+  if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, pair) < 0) {
+    return push_error(L);
+  }
+  char marker[64];
+  text_format(marker, sizeof marker, SUPERVISOR_VARIABLE "=%d", kept[0] = pair[1]);
+  return start_linked(
+      L, pair,
+      &(struct process_options){.program = PROCESS_SELF,
+                                .arguments = (char *[]){"distrun", "(supervisor)", NULL},
+                                .changes = {(char *[]){marker, NULL}},
+                                .standard = {lua_toboolean(L, 1) ? PROCESS_NO_INPUT : STDIN_FILENO,
+                                             STDOUT_FILENO, STDERR_FILENO},
+                                .kept = kept,
+                                .group = PROCESS_NEW_SESSION,
+                                .death_signal = SIGHUP});
+}
+
+// start_process(arguments, variables, death signal, [links]) gives a link to its standard input,
+// and its id. It has no terminal to ask on. With `links`, which it inherits, it is this binary. Any
+// other program's output goes to our standard error.
+static int start_process(lua_State *L) {
+  bool is_helper = lua_istable(L, 4);
+  int death_signal = (int)luaL_checkinteger(L, 3);
+  lua_settop(L, 4);
+  char **arguments = push_array(L, 1);
+  char **variables = push_array(L, 2);
+  const int *kept = push_descriptors(L, 4) + 1;
+  int pair[2];
+  process_raise_descriptor_limit();
+  if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, pair) < 0) {
+    return push_error(L);
+  }
+  return start_linked(
+      L, pair,
+      &(struct process_options){
+          .program = is_helper ? PROCESS_SELF : arguments[0],
+          .arguments = arguments,
+          .changes = {variables},
+          .standard = {pair[1], is_helper ? STDOUT_FILENO : STDERR_FILENO, STDERR_FILENO},
+          .kept = kept,
+          .group = PROCESS_NEW_SESSION,
+          .death_signal = death_signal});
+}
+
+static int reap(pid_t pid) {
+  int status = 0;
+  while (waitpid(pid, &status, 0) < 0 && errno == EINTR) {
+  }
+  return process_exit_code(status);
+}
+
 static bool has_exited(pid_t pid) {
   siginfo_t child = {0};
   return waitid(P_PID, (id_t)pid, &child, WEXITED | WNOHANG | WNOWAIT) < 0 || child.si_pid != 0;
+}
+
+// wait_for_child(pid, [only_looks]) gives its exit code, or nothing if it still runs.
+static int wait_for_child(lua_State *L) {
+  pid_t pid = (pid_t)luaL_checkinteger(L, 1);
+  if (lua_toboolean(L, 2) && !has_exited(pid)) {
+    return 0;
+  }
+  lua_pushinteger(L, reap(pid));
+  return 1;
 }
 
 static void read_ready(struct pollfd *pipe, struct buffer *output) {
@@ -211,6 +262,7 @@ static const char *signal_name(int number) {
 void bind_open_process(lua_State *L) {
   static const luaL_Reg functions[] = {
       {"start_supervisor", start_supervisor},
+      {"start_process", start_process},
       {"wait_for_child", wait_for_child},
       {"run", run},
       {"set_signal", set_signal},

@@ -7,17 +7,17 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define WORDS (NODE_RANK_LIMIT / 64)
+#include "base/graph.h"
 
-struct vertex {
-  uint64_t version, gate, sequence;
-  uint64_t reaches[WORDS];
-  // How things stood when it was first seen in its cycle.
-  uint64_t sighting, sighted_version, sighted_passes;
+// How things stood when a rank was first seen in its cycle.
+struct sighting {
+  uint64_t number, version, passes;
+  int age; // in readings
 };
 
-static struct vertex *vertices;
-static uint64_t sightings;
+static struct deadlock_wait *waits;
+static struct sighting *sightings;
+static int world_size; // that both are for
 
 void deadlock_note_blocked(const struct gate *gate) {
   struct blockage *blockage = &node.self->blockage;
@@ -41,175 +41,154 @@ void deadlock_note_moving(void) {
 
 static struct blockage *blockage_of(int rank) { return &node.shared->ranks[rank].blockage; }
 
-static bool has_edge(const struct vertex *from, int to) {
-  return from->reaches[to / 64] >> to % 64 & 1;
-}
+static struct node_rank *rank_at(int rank) { return &node.shared->ranks[rank]; }
 
-static bool reaches(int from, int to) { return has_edge(&vertices[from], to); }
-
-static bool in_cycle_with(int a, int b) { return reaches(a, b) && reaches(b, a); }
-
-static bool is_blocked(int rank) {
-  return atomic_load(&blockage_of(rank)->version) & 1 &&
-         atomic_load(&node.shared->ranks[rank].state) == RANK_RUNNING;
-}
+static bool is_stopped(int rank) { return atomic_load(&rank_at(rank)->stopped_since) != 0; }
 
 // Without the table's lock, the area may be reused meanwhile. That gives wrong edges for a rank
 // that has just moved, which will do for a message but not for a proof.
-static void read_edges(struct vertex *vertex, int rank, bool only_to_blocked) {
-  struct blockage *blockage = blockage_of(rank);
-  vertex->version = atomic_load(&blockage->version);
-  vertex->gate = blockage->gate;
-  vertex->sequence = blockage->sequence;
+uint64_t deadlock_list_awaited(int local_rank, struct buffer *awaited) {
+  struct blockage *blockage = blockage_of(local_rank);
+  uint64_t version = atomic_load(&blockage->version);
+  struct gate_area *area = gate_area_at(blockage->gate);
   uint32_t stamp = blockage->stamp;
   atomic_thread_fence(memory_order_acquire);
-  if (!(vertex->version & 1) || atomic_load(&blockage->version) != vertex->version) {
-    return;
+  if (!node_is_local(local_rank) || !(version & 1) || atomic_load(&blockage->version) != version ||
+      atomic_load(&rank_at(local_rank)->state) != RANK_RUNNING) {
+    return 0;
   }
-  struct gate_area *area = gate_area_at(vertex->gate);
   for (int member = 0; member < area->size && !atomic_load(&area->failed_at); member++) {
-    int awaited = gate_area_members(area)[member].local_rank;
-    if (awaited >= 0 && awaited < node.shared->size && !gate_area_reached(area, member, stamp) &&
-        (!only_to_blocked || is_blocked(awaited))) {
-      vertex->reaches[awaited / 64] |= UINT64_C(1) << awaited % 64;
+    int rank = gate_area_members(area)[member].local_rank;
+    if (rank >= 0 && rank < node.shared->world_size && !gate_area_reached(area, member, stamp)) {
+      buffer_append(awaited, &rank_at(rank)->rank, sizeof(int));
     }
   }
+  return version;
 }
 
-int deadlock_list_awaited(int local_rank, int awaited[NODE_RANK_LIMIT]) {
-  struct vertex vertex = {0};
-  if (is_blocked(local_rank)) {
-    read_edges(&vertex, local_rank, false);
-  }
-  int count = 0;
-  for (int rank = 0; rank < node.shared->size; rank++) {
-    if (has_edge(&vertex, rank)) {
-      awaited[count++] = node.shared->ranks[rank].rank;
-    }
-  }
-  return count;
-}
-
-static bool is_stopped(int rank) {
-  return atomic_load(&node.shared->ranks[rank].stopped_since) != 0;
-}
-
+// What a rank on another node waits for is not known here, so the graph ends at it.
 void deadlock_add_origins(struct failure *timeout) {
-  int size = node.shared->size;
-  int queue[NODE_RANK_LIMIT];
-  bool queued[NODE_RANK_LIMIT];
-  int count = 0;
-  for (int rank = 0; rank < size; rank++) {
-    queued[rank] = failure_has(timeout, FAILURE_CULPRITS, node.shared->ranks[rank].rank);
-    queue[count] = rank;
-    count += queued[rank];
+  struct buffer queue = {0};
+  for (int rank = 0; rank < timeout->world_size; rank++) {
+    buffer_append(&queue, &rank, failure_has(timeout, FAILURE_CULPRITS, rank) ? sizeof rank : 0);
   }
+  bool *visited = memory_zeroed((size_t)timeout->world_size, sizeof *visited);
   bool found = false;
-  for (int next = 0; next < count; next++) {
-    int rank = queue[next];
-    struct vertex vertex = {0};
-    if (is_blocked(rank) && !is_stopped(rank)) {
-      read_edges(&vertex, rank, false);
-    } else if (rank != node.local_rank) {
-      failure_add(timeout, FAILURE_ORIGINS, node.shared->ranks[rank].rank);
+  for (size_t next = 0; next < queue.length / sizeof(int); next++) {
+    int rank = node_find(((const int *)queue.data)[next]);
+    if (!visited[rank] && (is_stopped(rank) || !deadlock_list_awaited(rank, &queue)) &&
+        rank != node.local_rank) {
+      failure_add(timeout, FAILURE_ORIGINS, rank_at(rank)->rank);
       found = true;
     }
-    for (int awaited = 0; awaited < size; awaited++) {
-      if (has_edge(&vertex, awaited) && !queued[awaited]) {
-        queued[awaited] = true;
-        queue[count++] = awaited;
-      }
-    }
+    visited[rank] = true;
   }
+  free(visited);
+  buffer_free(&queue);
   // A stopped rank may hold what is no gate: the table's lock, or a device's turn.
-  for (int rank = 0; rank < size && !found; rank++) {
+  for (int rank = 0; rank < timeout->world_size && !found; rank++) {
     if (is_stopped(rank)) {
-      failure_add(timeout, FAILURE_ORIGINS, node.shared->ranks[rank].rank);
+      failure_add(timeout, FAILURE_ORIGINS, rank_at(rank)->rank);
     }
   }
 }
 
-static void close_over_edges(int size) {
-  for (int via = 0; via < size; via++) {
-    for (int from = 0; from < size; from++) {
-      for (int word = 0; reaches(from, via) && word * 64 < size; word++) {
-        vertices[from].reaches[word] |= vertices[via].reaches[word];
-      }
-    }
+struct deadlock_wait *deadlock_wait_of(int local_rank) {
+  if (!waits) { // only a supervisor's world has several ranks, and it never changes
+    world_size = node.shared->world_size;
+    waits = memory_zeroed((size_t)world_size, sizeof *waits);
+    sightings = memory_zeroed((size_t)world_size, sizeof *sightings);
+  }
+  return &waits[local_rank];
+}
+
+void deadlock_read(void) {
+  bool is_locked = gate_area_try_lock(); // it keeps the areas that we read from being reused
+  for (int rank = 0; rank < node.shared->size; rank++) {
+    struct deadlock_wait *wait = deadlock_wait_of(rank);
+    wait->awaited.length = 0;
+    wait->version = is_locked ? deadlock_list_awaited(rank, &wait->awaited) : 0;
+  }
+  if (is_locked) {
+    gate_area_unlock();
   }
 }
 
-// Whether the cycle through `first`, its lowest rank, is proven. Starts its watch if it is new.
-static bool is_proven(int first, int size) {
-  bool unchanged = true;
-  bool tried = true;
-  for (int rank = first; rank < size; rank++) {
-    const struct vertex *vertex = &vertices[rank];
-    if (in_cycle_with(first, rank)) {
-      // The first pass that ends may have begun before the sighting, but not the second.
-      tried &= atomic_load(&blockage_of(rank)->passes) >= vertex->sighted_passes + 2;
-      unchanged &= vertex->sighting == vertices[first].sighting &&
-                   vertex->sighted_version == atomic_load(&blockage_of(rank)->version);
-    }
+// No rank of a proven cycle leaves its gate, except through a failure like this one.
+void deadlock_fail(const int *ranks, size_t count) {
+  if (!gate_area_try_lock()) { // the next search proves it again
+    return;
   }
-  sightings++;
-  for (int rank = first; rank < size && !unchanged; rank++) {
-    if (in_cycle_with(first, rank)) {
-      vertices[rank].sighting = sightings;
-      vertices[rank].sighted_version = vertices[rank].version;
-      vertices[rank].sighted_passes = atomic_load(&blockage_of(rank)->passes);
+  for (size_t i = 0; i < count; i++) {
+    int rank = node_find(ranks[i]);
+    const struct blockage *blockage = blockage_of(rank);
+    if (!node_is_local(rank)) {
+      continue;
     }
-  }
-  return unchanged && tried;
-}
-
-static void fail_cycle(int first, int size) {
-  for (int rank = first; rank < size; rank++) {
-    if (in_cycle_with(first, rank)) {
-      struct gate_area *area = gate_area_at(vertices[rank].gate);
-      struct failure *failure = failure_new(FAILURE_DEADLOCK, area->size, node.shared->world_size);
-      failure->sequence = vertices[rank].sequence;
-      failure->call = blockage_of(rank)->call;
-      for (int culprit = first; culprit < size; culprit++) {
-        if (in_cycle_with(first, culprit)) {
-          failure_blame(failure, node.shared->ranks[culprit].rank);
-        }
+    struct gate_area *area = gate_area_at(blockage->gate);
+    uint64_t sequence = blockage->sequence;
+    struct call call = blockage->call;
+    atomic_thread_fence(memory_order_acquire);
+    uint64_t version = deadlock_wait_of(rank)->version;
+    if (version && atomic_load(&blockage->version) == version) {
+      struct failure *failure = failure_new(FAILURE_DEADLOCK, area->size, world_size);
+      failure->sequence = sequence;
+      failure->call = call;
+      for (size_t culprit = 0; culprit < count; culprit++) {
+        failure_blame(failure, ranks[culprit]);
       }
       gate_area_fail(area, failure);
       free(failure);
     }
   }
+  gate_area_unlock();
   node_wake_all();
 }
 
-static bool leads_cycle(int rank) {
-  for (int lower = 0; lower < rank; lower++) {
-    if (in_cycle_with(rank, lower)) {
-      return false;
+// Whether the cycle of these world ranks is proven. Starts its watch if it is new. The passes of a
+// mirror are as old as the reading, so there only the next reading's are known to be from after it.
+static bool is_proven(const int *ranks, size_t count) {
+  static uint64_t sighted;
+  int settled_age = node.shared->size < world_size;
+  bool unchanged = true;
+  bool tried = true;
+  for (size_t i = 0; i < count; i++) {
+    const struct sighting *sighting = &sightings[ranks[i]];
+    const struct blockage *blockage = blockage_of(node_find(ranks[i]));
+    // The first pass that ends may have begun before the sighting, but not the second.
+    tried &= sighting->age >= settled_age && atomic_load(&blockage->passes) >= sighting->passes + 2;
+    unchanged &= sighting->number == sightings[ranks[0]].number &&
+                 sighting->version == atomic_load(&blockage->version);
+  }
+  sighted++;
+  for (size_t i = 0; i < count; i++) {
+    struct sighting *sighting = &sightings[ranks[i]];
+    int rank = node_find(ranks[i]);
+    *sighting = (struct sighting){unchanged ? sighting->number : sighted, waits[rank].version,
+                                  sighting->passes, unchanged ? sighting->age + 1 : 0};
+    if (sighting->age <= settled_age) {
+      sighting->passes = atomic_load(&blockage_of(rank)->passes);
     }
   }
-  return reaches(rank, rank);
+  return unchanged && tried;
 }
 
-void deadlock_search(void) {
-  int size = node.shared->size;
-  if (!vertices) {
-    vertices = memory_zeroed((size_t)size, sizeof *vertices);
+static const int *edges_of(int world_rank, size_t *count) {
+  const struct deadlock_wait *wait = deadlock_wait_of(node_find(world_rank));
+  *count = wait->version ? wait->awaited.length / sizeof(int) : 0;
+  return (const int *)wait->awaited.data;
+}
+
+static void (*report_proof)(const int *ranks, size_t count);
+
+static void judge(const int *ranks, size_t count) {
+  if (is_proven(ranks, count)) {
+    report_proof(ranks, count);
   }
-  if (!gate_area_try_lock()) { // it keeps the areas that we read from being reused
-    return;
-  }
-  for (int rank = 0; rank < size; rank++) {
-    memset(vertices[rank].reaches, 0, sizeof vertices[rank].reaches);
-    if (is_blocked(rank)) {
-      read_edges(&vertices[rank], rank, true);
-    }
-  }
-  close_over_edges(size);
-  for (int rank = 0; rank < size; rank++) {
-    if (leads_cycle(rank) && is_proven(rank, size)) {
-      fail_cycle(rank, size);
-    }
-  }
-  gate_area_unlock();
+}
+
+void deadlock_search(void (*on_proof)(const int *ranks, size_t count)) {
+  report_proof = on_proof;
+  deadlock_read();
+  graph_find_cycles(node.shared->world_size, edges_of, judge);
 }

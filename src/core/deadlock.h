@@ -1,4 +1,4 @@
-// Proof of deadlock from the wait graph of a node.
+// Proof of deadlock from the wait graph.
 #pragma once
 
 #include "core/gate.h"
@@ -7,11 +7,24 @@
 void deadlock_note_blocked(const struct gate *gate);
 void deadlock_note_moving(void);
 
-// Lists the world ranks that a blocked rank waits for, and returns how many there are.
-int deadlock_list_awaited(int local_rank, int awaited[NODE_RANK_LIMIT]);
+// Adds the world ranks that one of the node's ranks waits for, as ints. Gives the version of its
+// blockage, or 0 if it is not blocked.
+uint64_t deadlock_list_awaited(int local_rank, struct buffer *awaited);
 // Follows the graph from the culprits of a timeout, and adds the ranks at its ends as the origins.
 void deadlock_add_origins(struct failure *timeout);
 
-// Reads the graph once. When the readings prove a cycle, fails the gates at which it waits.
-// Only one thread on the node may call it.
-void deadlock_search(void);
+// The rest is for one thread on the node.
+
+// A rank in the latest reading of the graph. The hub fills in those of the mirrors.
+struct deadlock_wait {
+  uint64_t version;      // 0 unless it is blocked
+  struct buffer awaited; // world ranks, as ints
+};
+struct deadlock_wait *deadlock_wait_of(int local_rank);
+
+// Reads the waits of the node's own ranks.
+void deadlock_read(void);
+// Fails the gates at which those of a cycle's world ranks wait that are on this node.
+void deadlock_fail(const int *ranks, size_t count);
+// Takes a reading, and calls `on_proof` with the world ranks of each cycle that is now proven.
+void deadlock_search(void (*on_proof)(const int *ranks, size_t count));

@@ -122,7 +122,7 @@ RARE static bool rest(struct request *awaited, struct request *direct) {
     }
     pthread_mutex_unlock(&driving);
     if (!node.shared->supervised) {
-      deadlock_search();
+      deadlock_search(deadlock_fail);
     }
   }
   node_sleep(ticket, again);

@@ -30,6 +30,13 @@ struct failure *failure_copy(const struct failure *failure) {
   return memcpy(memory_zeroed(1, bytes), failure, bytes);
 }
 
+bool failure_is_valid(const struct failure *failure, size_t bytes, int members, int world_size) {
+  return bytes == failure_bytes(members, world_size) && failure->members == members &&
+         failure->world_size == world_size && (unsigned)failure->kind <= FAILURE_INTERRUPTED &&
+         *(const unsigned char *)&failure->has_calls <= 1 &&
+         memchr(failure->detail.text, '\0', sizeof failure->detail.text);
+}
+
 void failure_add(struct failure *failure, enum failure_set set, int world_rank) {
   uint8_t *bits = (uint8_t *)&failure->calls[failure->members];
   int bit = (int)set * failure->world_size + world_rank;

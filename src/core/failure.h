@@ -36,6 +36,9 @@ size_t failure_bytes(int members, int world_size);
 struct failure *failure_new(enum failure_kind kind, int members, int world_size);
 struct failure *failure_copy(const struct failure *failure);
 
+// Whether bytes from another node are a failure of such a gate. They must be aligned.
+bool failure_is_valid(const struct failure *failure, size_t bytes, int members, int world_size);
+
 // The origins of a timeout are the ranks that its culprits wait for in turn, or else they
 // themselves.
 enum failure_set { FAILURE_CULPRITS, FAILURE_ORIGINS, FAILURE_SETS };

@@ -21,26 +21,57 @@ RARE bool gate_attach(struct gate *gate) {
   gate->buffers = gate_area_buffers(gate->area);
   for (int member = 0; member < gate->size; member++) {
     int local_rank = gate->local_ranks[member];
-    gate->bells_used |= UINT32_C(1) << local_rank / 32;
-    gate->bells[local_rank / 32] |= UINT32_C(1) << local_rank % 32;
+    if (node_is_local(local_rank)) {
+      gate->bells_used |= UINT32_C(1) << local_rank / 32;
+      gate->bells[local_rank / 32] |= UINT32_C(1) << local_rank % 32;
+    }
   }
   return true;
+}
+
+RARE static void tell_other_nodes(struct gate *gate) {
+  gate->told = gate->stamp;
+  if (gate->spans) {
+    node_tell_supervisor(gate->key);
+  }
+}
+
+void gate_note_slow(struct gate *gate) {
+  if (gate->told != gate->stamp) {
+    tell_other_nodes(gate);
+  }
+}
+
+// The node's last member to arrive speaks for them all.
+RARE static void tell_if_last(struct gate *gate) {
+  for (int member = 0; member < gate->size; member++) {
+    if (node_is_local(gate->local_ranks[member]) &&
+        !gate_area_reached(gate->area, member, gate->stamp)) {
+      return;
+    }
+  }
+  tell_other_nodes(gate);
 }
 
 void gate_detach(struct gate *gate, enum gate_departure departure) {
   if (gate->area) {
     gate_area_release(gate->area, gate->member, departure);
     gate_wake_members(gate);
+    tell_other_nodes(gate);
   }
-  if (gate->backend_state) {
-    gate->close_backend_state(gate->backend_state);
+  if (gate->host.state) {
+    gate->host.close(gate->host.state);
+  }
+  if (gate->device.state) {
+    gate->device.close(gate->device.state);
   }
   free(gate->failure);
   *gate = (struct gate){.key = gate->key,
                         .size = gate->size,
                         .member = gate->member,
                         .local_ranks = gate->local_ranks,
-                        .buffer_bytes = gate->buffer_bytes};
+                        .buffer_bytes = gate->buffer_bytes,
+                        .spans = gate->spans};
 }
 
 // A member that has ended will never arrive, so all who look later agree on whether it did.
@@ -83,6 +114,9 @@ void gate_publish(struct gate *gate, uint32_t flags, const struct call *call) {
   atomic_thread_fence(memory_order_seq_cst);
   if (all_arrived(gate)) {
     gate_wake_members(gate);
+  }
+  if (gate->spans) {
+    tell_if_last(gate);
   }
 }
 
@@ -175,6 +209,7 @@ RARE void gate_fail(struct gate *gate, struct failure *failure) {
   if (!gate->failure && gate->area && gate_area_fail(gate->area, failure)) {
     gate->failure = failure;
     gate_wake_members(gate);
+    tell_other_nodes(gate);
   } else if (gate_has_failed(gate)) {
     free(failure);
   } else {

@@ -13,6 +13,7 @@ struct gate {
   int member;
   const int *local_ranks;
   size_t buffer_bytes;
+  bool spans;        // some members are on other nodes
   uint64_t sequence; // the number of the call in progress, from 1
   struct call call;  // ...and its record
   bool skips_gone;   // passes without the members that have ended
@@ -28,11 +29,15 @@ struct gate {
   bool comparing, differs;
   int arrived;    // the members before this one have reached it
   uint32_t flags; // the union of their flags
+  uint32_t told;  // the latest synchronisation of which we have told the supervisor
 
   // A backend is at work between two synchronisations, and nobody will ring when it is through.
   bool busy;
-  void *backend_state; // lasts until we detach
-  void (*close_backend_state)(void *state);
+  // What the libraries for the host's and the device's data keep until we detach.
+  struct gate_extra {
+    void *state;
+    void (*close)(void *state);
+  } host, device;
 
   struct failure *failure; // once set, the gate is of no more use
 };
@@ -43,6 +48,11 @@ struct gate {
 // Every member may read every buffer, so they shrink as the group grows.
 static inline size_t gate_buffer_bytes(int size) {
   return 8 * KIB / (size_t)size / CACHE_LINE * CACHE_LINE;
+}
+
+// Across nodes, objects pass through the buffers in rounds, each of which costs a round trip.
+static inline size_t gate_spanning_buffer_bytes(int size) {
+  return size_max(240 * KIB / size_max((size_t)size, 16) / CACHE_LINE, 4) * CACHE_LINE;
 }
 
 // Finds the shared area. False if that must be tried again, or if the gate has failed.
@@ -68,6 +78,10 @@ static inline struct node_rank *gate_rank(const struct gate *gate, int member) {
   return &node.shared->ranks[gate->local_ranks[member]];
 }
 
+static inline bool gate_is_to_self(const struct gate *gate) {
+  return gate->size == 2 && gate->local_ranks[0] == gate->local_ranks[1];
+}
+
 // A full fence must follow the change that they wait for.
 static inline void gate_wake_members(const struct gate *gate) {
   for (uint32_t used = gate->bells_used; used; used &= used - 1) {
@@ -87,6 +101,8 @@ static inline void gate_claim(const void *line) {
 
 // Reaches the next synchronisation. A call's first one gives its record, and later ones NULL.
 void gate_publish(struct gate *gate, uint32_t flags, const struct call *call);
+// Lets the other nodes know that we have arrived, even though others on this node have not.
+void gate_note_slow(struct gate *gate);
 // True once every member has arrived with the same call, and the gate has not failed. What the
 // members published can then be read, until we publish again.
 bool gate_poll(struct gate *gate);

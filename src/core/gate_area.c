@@ -3,6 +3,7 @@
 #include "core/gate_area.h"
 
 #include <errno.h>
+#include <sched.h>
 #include <string.h>
 
 static size_t bytes_before_buffers(int size) {
@@ -22,6 +23,15 @@ bool gate_area_try_lock(void) {
   return error == 0 || (error == EOWNERDEAD && pthread_mutex_consistent(lock) == 0);
 }
 
+bool gate_area_lock_briefly(void) {
+  for (int tries = 0; tries < 100; tries++, sched_yield()) {
+    if (gate_area_try_lock()) {
+      return true;
+    }
+  }
+  return false;
+}
+
 void gate_area_unlock(void) { pthread_mutex_unlock(&node.shared->gates.lock); }
 
 static void set_link(uint64_t *link, uint64_t offset) {
@@ -35,13 +45,13 @@ static uint64_t *bucket_of(uint64_t key) {
   return &table->buckets[key % LENGTH(table->buckets)];
 }
 
-// Looks `key` up, and on the way frees the areas that all their members have released.
-static struct gate_area *sweep_bucket(uint64_t key) {
+// On the way it frees the areas that all their members have released.
+struct gate_area *gate_area_find(uint64_t key) {
   struct gate_area *found = NULL;
   for (uint64_t *link = bucket_of(key); *link;) {
     uint64_t offset = *link;
     struct gate_area *area = gate_area_at(offset);
-    if (atomic_load(&area->released) == area->size) {
+    if (atomic_load(&area->released) == area->size + area->spans) {
       uint64_t *freed = &node.shared->gates.freed[area->size_class];
       set_link(link, area->next);
       set_link(&area->next, *freed);
@@ -52,6 +62,15 @@ static struct gate_area *sweep_bucket(uint64_t key) {
     }
   }
   return found;
+}
+
+void gate_area_each(void (*visit)(struct gate_area *area)) {
+  const struct gate_table *table = &node.shared->gates;
+  for (size_t i = 0; i < LENGTH(table->buckets); i++) {
+    for (uint64_t offset = table->buckets[i]; offset; offset = gate_area_at(offset)->next) {
+      visit(gate_area_at(offset));
+    }
+  }
 }
 
 static uint64_t allocate(int size_class) {
@@ -68,7 +87,7 @@ static uint64_t allocate(int size_class) {
 
 struct gate_area *gate_area_open(uint64_t key, const int *local_ranks, int size,
                                  size_t buffer_bytes) {
-  struct gate_area *area = sweep_bucket(key);
+  struct gate_area *area = gate_area_find(key);
   if (area) {
     return area;
   }
@@ -82,24 +101,30 @@ struct gate_area *gate_area_open(uint64_t key, const int *local_ranks, int size,
   memset(area, 0, sizeof *area + (size_t)size * sizeof(struct gate_slot));
   area->size = size;
   area->size_class = size_class;
+  area->buffer_bytes = (uint32_t)buffer_bytes;
   area->key = key;
   area->next = *bucket_of(key);
   for (int i = 0; i < size; i++) {
     gate_area_members(area)[i] = (struct gate_member){local_ranks[i], GATE_PRESENT};
+    area->spans |= !node_is_local(local_ranks[i]);
   }
   set_link(bucket_of(key), offset);
   return area;
 }
 
-void gate_area_release(struct gate_area *area, int member, enum gate_departure departure) {
+void gate_area_let_go(struct gate_area *area) {
   uint64_t key = area->key;
-  int size = area->size;
-  atomic_store(&gate_area_members(area)[member].departure, (int)departure);
+  int holders = area->size + area->spans;
   // If the lock is busy, the next look into this bucket frees the area.
-  if (atomic_fetch_add(&area->released, 1) + 1 == size && gate_area_try_lock()) {
-    sweep_bucket(key);
+  if (atomic_fetch_add(&area->released, 1) + 1 == holders && gate_area_try_lock()) {
+    gate_area_find(key);
     gate_area_unlock();
   }
+}
+
+void gate_area_release(struct gate_area *area, int member, enum gate_departure departure) {
+  atomic_store(&gate_area_members(area)[member].departure, (int)departure);
+  gate_area_let_go(area);
 }
 
 bool gate_area_fail(struct gate_area *area, const struct failure *failure) {

@@ -5,6 +5,9 @@
 #include "core/node.h"
 
 #define GATE_LINE_PAYLOAD 32
+// Where a gate spans nodes, a line's flags say from this bit on how many bytes travel with it: its
+// payload, or its buffer if they are more.
+#define GATE_CARRIED_SHIFT 8
 
 // All that a member says at one synchronisation, in one cache line that only it writes.
 struct gate_line {
@@ -21,7 +24,7 @@ struct gate_slot {
   struct gate_line lines[2];
 };
 
-enum gate_departure { GATE_PRESENT, GATE_FREED, GATE_RESET };
+enum gate_departure { GATE_PRESENT, GATE_FREED, GATE_RESET, GATE_DEPARTURES };
 
 struct gate_member {
   int local_rank;
@@ -35,6 +38,10 @@ struct gate_area {
   _Atomic int released; // by how many members
   int size;
   int size_class;
+  bool spans;            // it has members on other nodes, and the supervisor holds it like one more
+  struct mirror *mirror; // the supervisor's; see supervisor/mirror.c
+  bool is_let_go;
+  uint32_t buffer_bytes;
   uint64_t key;
   uint64_t next; // in its bucket, or among the freed
 };
@@ -66,13 +73,21 @@ char *gate_area_buffers(struct gate_area *area);
 
 // The table's lock is only ever tried, since its holder may have been stopped.
 bool gate_area_try_lock(void);
+// Tries for as long as a holder that runs would need.
+bool gate_area_lock_briefly(void);
 void gate_area_unlock(void);
 
+// Finds the area, under the lock; or gives NULL.
+struct gate_area *gate_area_find(uint64_t key);
+// Visits every area, under the lock.
+void gate_area_each(void (*visit)(struct gate_area *area));
 // Finds or makes the area, under the lock. NULL if the arena is full.
 struct gate_area *gate_area_open(uint64_t key, const int *local_ranks, int size,
                                  size_t buffer_bytes);
 // The last member to release an area frees it. Never waits.
 void gate_area_release(struct gate_area *area, int member, enum gate_departure departure);
+// The supervisor's release of an area that spans nodes.
+void gate_area_let_go(struct gate_area *area);
 
 // Fails the gate from call failure->sequence on, unless it has failed already. Wakes nobody.
 bool gate_area_fail(struct gate_area *area, const struct failure *failure);

@@ -13,6 +13,12 @@ static void open_lane(struct lane *lane, uint64_t key, const int *local_ranks, i
                              .member = member,
                              .local_ranks = local_ranks,
                              .buffer_bytes = buffer_bytes};
+  for (int i = 0; i < size && !lane->gate.spans; i++) {
+    lane->gate.spans = !node_is_local(local_ranks[i]);
+  }
+  if (lane->gate.spans) {
+    lane->gate.buffer_bytes = gate_spanning_buffer_bytes(size);
+  }
   STAILQ_INIT(&lane->queue);
 }
 
@@ -33,7 +39,7 @@ struct group *group_create(const char *identity, size_t identity_length, const i
     group->world_ranks[member] = world_ranks[member];
     group->local_ranks[member] = node_find(world_ranks[member]);
     if (group->local_ranks[member] < 0) {
-      problem_set(problem, "rank %d is not on this node", world_ranks[member]);
+      problem_set(problem, "the world has no rank %d", world_ranks[member]);
       goto fail;
     }
     group->rank = group->local_ranks[member] == node.local_rank ? member : group->rank;

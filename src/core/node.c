@@ -2,6 +2,7 @@
 #include "core/node.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <limits.h>
 #include <linux/futex.h>
 #include <string.h>
@@ -12,9 +13,12 @@
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "base/process.h"
 #include "base/resources.h"
 
 struct node_view node;
+
+static int doorbell = -1;
 
 static bool map(int descriptor, size_t bytes, struct problem *problem) {
   void *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
@@ -28,22 +32,32 @@ static bool map(int descriptor, size_t bytes, struct problem *problem) {
 }
 
 // The file is sparse: room for every pair of ranks to have a channel costs nothing until used.
-static size_t choose_size(int size) {
-  size_t wanted = GIB + (size_t)size * (size_t)size * 4 * KIB;
+static size_t choose_size(int size, int world_size) {
+  size_t wanted = (size < world_size ? 16 : 1) * GIB + (size_t)size * (size_t)size * 4 * KIB;
   size_t allowed = size_min(resources_limit(RLIMIT_AS) / 16, resources_limit(RLIMIT_FSIZE));
   return size_min(wanted, allowed);
 }
 
-static void initialise(size_t bytes, size_t header_bytes, int size, int usable_cores) {
+static int node_of(const struct node_layout *layout, int rank) {
+  return layout->nodes ? layout->nodes[rank] : 0;
+}
+
+static void initialise(size_t bytes, size_t header_bytes, int size,
+                       const struct node_layout *layout) {
   struct node *shared = node.shared;
   shared->bytes = bytes;
   shared->size = size;
-  shared->world_size = size;
+  shared->world_size = layout->world_size;
   shared->grace = 10 * CLOCK_SECOND;
-  shared->crowded = size > usable_cores;
+  shared->crowded = size > layout->usable_cores;
   shared->gates.untouched = header_bytes;
-  for (int i = 0; i < size; i++) {
-    shared->ranks[i].rank = i;
+  int *table = (int *)node_whereabouts(size);
+  for (int rank = 0, own = 0, mirror = size; rank < layout->world_size; rank++) {
+    int home = node_of(layout, rank);
+    table[rank] = home == layout->own ? own++ : mirror++;
+    shared->ranks[table[rank]].rank = rank;
+    shared->ranks[table[rank]].node = home;
+    shared->node_count = home < shared->node_count ? shared->node_count : home + 1;
   }
   pthread_mutexattr_t attributes;
   pthread_mutexattr_init(&attributes);
@@ -53,10 +67,16 @@ static void initialise(size_t bytes, size_t header_bytes, int size, int usable_c
   pthread_mutexattr_destroy(&attributes);
 }
 
-int node_create(int size, int usable_cores, struct problem *problem) {
-  size_t rank_bytes = sizeof(struct node_rank) + sizeof(struct whereabouts);
-  size_t header_bytes = size_round_up(sizeof(struct node) + (size_t)size * rank_bytes, 4 * KIB);
-  size_t bytes = choose_size(size);
+int node_create(const struct node_layout *layout, struct problem *problem) {
+  int size = 0;
+  for (int rank = 0; rank < layout->world_size; rank++) {
+    size += node_of(layout, rank) == layout->own;
+  }
+  size_t header_bytes =
+      size_round_up(sizeof(struct node) + (size_t)size * sizeof(struct whereabouts) +
+                        (size_t)layout->world_size * (sizeof(struct node_rank) + sizeof(int)),
+                    4 * KIB);
+  size_t bytes = choose_size(size, layout->world_size);
   if (bytes < header_bytes) {
     problem_set(problem, "the limit on file size (ulimit -f) leaves no room for shared memory");
     return -1;
@@ -65,7 +85,7 @@ int node_create(int size, int usable_cores, struct problem *problem) {
   if (descriptor < 0 || ftruncate(descriptor, (off_t)bytes) < 0) {
     problem_set(problem, "cannot make the job's control memory: %s", strerror(errno));
   } else if (map(descriptor, bytes, problem)) {
-    initialise(bytes, header_bytes, size, usable_cores);
+    initialise(bytes, header_bytes, size, layout);
     return descriptor;
   }
   if (descriptor >= 0) {
@@ -74,10 +94,20 @@ int node_create(int size, int usable_cores, struct problem *problem) {
   return -1;
 }
 
-static void become_rank(int local_rank) {
+static bool become_rank(int local_rank, struct problem *problem) {
   node.local_rank = local_rank;
   node.self = &node.shared->ranks[local_rank];
   node.self->pid = getpid();
+  if (doorbell >= 0) {
+    close(doorbell);
+    doorbell = -1;
+  }
+  if (node.shared->node_count > 1) {
+    doorbell =
+        process_open_descriptor(node.shared->supervisor_pid, node.shared->doorbell, O_WRONLY);
+  }
+  return node.shared->node_count == 1 || doorbell >= 0 ||
+         problem_set(problem, "cannot reach the supervisor through /proc: %s", strerror(errno));
 }
 
 bool node_join(int descriptor, int local_rank, struct problem *problem) {
@@ -87,37 +117,22 @@ bool node_join(int descriptor, int local_rank, struct problem *problem) {
   }
   bool mapped = map(descriptor, (size_t)status.st_size, problem);
   close(descriptor);
-  if (mapped) {
-    become_rank(local_rank);
-  }
-  return mapped;
+  return mapped && become_rank(local_rank, problem);
 }
 
-bool node_ensure(struct problem *problem) {
-  if (!node.shared) {
-    int descriptor = node_create(1, 1, problem);
-    if (descriptor < 0) {
-      return false;
-    }
-    close(descriptor);
-    become_rank(0);
+bool node_leave(struct problem *problem) {
+  int descriptor = node_create(&(struct node_layout){.world_size = 1, .usable_cores = 1}, problem);
+  if (descriptor < 0) {
+    return false;
   }
-  return true;
+  close(descriptor);
+  return become_rank(0, problem);
 }
 
-int node_find(int world_rank) {
-  const struct node *shared = node.shared;
-  // Ranks are usually contiguous on a node, so the search starts where that would put it.
-  int guess = world_rank - shared->ranks[0].rank;
-  int start = guess >= 0 && guess < shared->size ? guess : 0;
-  for (int i = 0; i < shared->size; i++) {
-    int local_rank = (start + i) % shared->size;
-    if (shared->ranks[local_rank].rank == world_rank) {
-      return local_rank;
-    }
-  }
-  return -1;
-}
+bool node_ensure(struct problem *problem) { return node.shared || node_leave(problem); }
+
+// It fails only once the supervisor has gone, and then so has the job.
+void node_tell_supervisor(uint64_t key) { descriptor_write_all(doorbell, &key, sizeof key); }
 
 static struct bell *own_bell(void) { return &node.shared->bells[node.local_rank / 32]; }
 static uint32_t own_bit(void) { return UINT32_C(1) << node.local_rank % 32; }

@@ -1,5 +1,8 @@
 // The control memory that a job's ranks on one node share with their supervisor: each rank's state
 // and place, the bells that waiting ranks sleep on, and the arena that gates are cut from.
+//
+// It has an entry for every rank of the world. The node's own come first, so an index into them is
+// called a local rank. Those from `size` on are mirrors, which the supervisor keeps up to date.
 #pragma once
 
 #include <pthread.h>
@@ -52,6 +55,7 @@ struct node_rank {
   // Read by peers, and seldom written.
   alignas(NODE_SPACING) _Atomic int state;
   int rank; // in the world
+  int node;
   int pid;
   int heap_descriptor;
   _Atomic uint64_t stopped_since; // by a signal like SIGSTOP; or 0
@@ -80,14 +84,18 @@ struct node {
   size_t bytes;
   int size;
   int world_size;
-  bool crowded;                  // ranks outnumber usable cores, so spinning only steals time
-  bool supervised;               // somebody else searches for deadlocks
-  uint64_t grace;                // how long a failed collective may take to abort
+  int node_count;
+  char address[64]; // at which the other nodes reach this one
+  int supervisor_pid;
+  int doorbell;    // the supervisor's descriptor of the pipe that node_tell_supervisor writes to
+  bool crowded;    // ranks outnumber usable cores, so spinning only steals time
+  bool supervised; // somebody else searches for deadlocks
+  uint64_t grace;  // how long a failed collective may take to abort
   _Atomic uint64_t paused_until; // CLOCK_NEVER while the job is suspended
   uint64_t trace_rings;          // an offset, or 0; see core/trace.h
   struct bell bells[NODE_BELLS];
   struct gate_table gates;
-  struct node_rank ranks[]; // followed by their whereabouts, which peers never touch
+  struct node_rank ranks[]; // followed by our own ranks' whereabouts, and by node_find's table
 };
 
 // This process's view. `self` is NULL in the supervisor.
@@ -99,18 +107,37 @@ extern struct node_view {
 } node;
 
 static inline struct whereabouts *node_whereabouts(int local_rank) {
-  return (struct whereabouts *)&node.shared->ranks[node.shared->size] + local_rank;
+  return (struct whereabouts *)&node.shared->ranks[node.shared->world_size] + local_rank;
 }
 
+static inline bool node_is_local(int local_rank) { return local_rank < node.shared->size; }
+
+// The local rank of a world rank, or of its mirror; -1 if the world has no such rank.
+static inline int node_find(long long world_rank) {
+  const int *table = (const int *)node_whereabouts(node.shared->size);
+  return world_rank >= 0 && world_rank < node.shared->world_size ? table[world_rank] : -1;
+}
+
+struct node_layout {
+  int world_size;
+  const int *nodes; // of each rank; NULL puts them all on node 0
+  int own;          // no rank need be on it
+  int usable_cores;
+};
+
 // Makes and maps the memory, and returns its descriptor, or -1.
-int node_create(int size, int usable_cores, struct problem *problem);
+int node_create(const struct node_layout *layout, struct problem *problem);
 // Maps the memory as one of its ranks, and closes the descriptor.
 bool node_join(int descriptor, int local_rank, struct problem *problem);
 // Unless this process has joined a node, makes it the only rank of a new one.
 bool node_ensure(struct problem *problem);
 
-// The local rank of a world rank, or -1 if it is on another node.
-int node_find(int world_rank);
+// Makes this process the only rank of a new node. The old memory stays mapped, for a thread that
+// may be asleep on it.
+bool node_leave(struct problem *problem);
+
+// Tells the supervisor that the gate with this key has news for other nodes.
+void node_tell_supervisor(uint64_t key);
 
 // To sleep without missing a wake-up: take a ticket, check the condition, then sleep on the ticket.
 uint32_t node_take_ticket(void);

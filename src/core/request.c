@@ -4,6 +4,7 @@
 
 #include <stdlib.h>
 
+#include "backend/host/host.h"
 #include "core/terms.h"
 
 static const enum pattern patterns[CALL_NAME_COUNT] = {
@@ -28,11 +29,32 @@ static const enum pattern patterns[CALL_NAME_COUNT] = {
     [CALL_SHRINK] = PATTERN_BARRIER,
 };
 
-// Terms, objects and CPU tensors are host memory, whatever the group's backend.
-static const struct backend *backend_in_use(const struct request *request) {
-  return request->stage == STAGE_DATA && request->device && request->device->accelerator
-             ? request->group->backend
-             : &backend_shm;
+// Whether the inputs are few and small enough to travel with the gate's exchange between nodes.
+// Every member knows that, unless the parts are uneven.
+static bool is_carried(const struct gate *gate, const struct transfer *transfer) {
+  size_t size = (size_t)gate->size;
+  size_t input = transfer->pattern == PATTERN_BROADCAST
+                     ? size_max(transfer->input.bytes, transfer->output.bytes)
+                     : transfer->part * (transfer->pattern >= PATTERN_SCATTER ? size : 1);
+  return gate->spans && !transfer->pieces && size <= NODE_RANK_LIMIT &&
+         input <= HOST_CARRIED_BYTES / size;
+}
+
+// Barriers and objects pass through the gate alone, whatever the group's backend. In a world of
+// several nodes, a library moves only the CPU tensors that leave a node.
+RARE static const struct backend *choose_backend(const struct request *request) {
+  const struct backend *own = request->group->backend;
+  const struct gate *gate = &request->lane->gate;
+  if (request->device && request->device->accelerator) {
+    return own;
+  }
+  bool is_named_here = own->is_host_library && node.shared->node_count == 1 && gate->size > 1 &&
+                       !gate_is_to_self(gate);
+  bool has_tensors = request->call.name > CALL_BARRIER && request->call.name <= CALL_SEND;
+  if (!has_tensors || !(gate->spans || is_named_here) || is_carried(gate, &request->transfer)) {
+    return &backend_shm;
+  }
+  return own->is_host_library ? own : &backend_gloo;
 }
 
 static struct span span_of(const struct tensor *tensor) {
@@ -66,13 +88,16 @@ static void start_data(struct request *request, const struct call *to_compare) {
   transfer->call = to_compare;
   transfer->repeats = request->repeats;
   request->stage = STAGE_DATA;
-  backend_in_use(request)->start(gate, transfer);
+  bool is_plain = request->group->backend == &backend_shm && !gate->spans;
+  request->backend = is_plain ? &backend_shm : choose_backend(request);
+  request->backend->start(gate, transfer);
 }
 
 static void start(struct request *request) {
   if (terms_needed(&request->call)) {
     terms_describe(request);
     request->stage = STAGE_TERMS;
+    request->backend = &backend_shm;
     backend_shm.start(&request->lane->gate, &request->transfer);
   } else {
     start_data(request, &request->call);
@@ -92,7 +117,7 @@ static void free_plans(struct request *request) {
 RARE static enum progress fail(struct request *request) {
   struct lane *lane = request->lane;
   if (request->stage >= STAGE_TERMS) {
-    backend_in_use(request)->cancel(&lane->gate, &request->transfer);
+    request->backend->cancel(&lane->gate, &request->transfer);
   }
   free_plans(request);
   // The peer may have given up on an earlier send just as that succeeded here.
@@ -130,7 +155,7 @@ static enum progress step(struct request *request) {
     }
     start(request);
   }
-  enum progress progress = backend_in_use(request)->poll(gate, &request->transfer);
+  enum progress progress = request->backend->poll(gate, &request->transfer);
   progress = progress == PROGRESS_NONE && starts ? PROGRESS_SOME : progress;
   if (progress != PROGRESS_DONE) {
     return gate->failure ? PROGRESS_SOME : progress;

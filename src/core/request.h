@@ -25,8 +25,9 @@ struct request {
   size_t repeats; // see struct transfer
 
   enum request_stage stage;
-  uint64_t waiting_since; // 0 until it first has to wait
-  uint64_t ended;         // set only for queued requests, and only under --trace
+  const struct backend *backend; // of that stage
+  uint64_t waiting_since;        // 0 until it first has to wait
+  uint64_t ended;                // set only for queued requests, and only under --trace
   struct piece *pieces;
   void *terms;
   struct failure *failure; // the outcome, for the caller to free

@@ -63,6 +63,7 @@ uint64_t watch_request(struct request *request, uint64_t now) {
   if (gate_has_failed(gate)) {
     return now;
   }
+  gate_note_slow(gate);
   enum absence gravest = LATE;
   uint64_t paused_until = atomic_load(&node.shared->paused_until);
   for (int member = gate->busy ? 0 : gate->arrived; member < gate->size; member++) {

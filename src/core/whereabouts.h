@@ -20,6 +20,7 @@ struct whereabouts {
   // The rank's. Each text is empty where it is not known.
   _Atomic uint32_t answered;
   _Atomic bool is_last; // written unasked, as the rank exits or crashes
+  _Atomic int end;      // its wait status plus one, for a supervisor that is not its parent
   char function[64];    // of ours or of C, which the script has called and is inside
   char location[256];
   char traceback[3072];

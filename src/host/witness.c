@@ -9,7 +9,9 @@
 #include <setjmp.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/wait.h>
 #include <ucontext.h>
+#include <unistd.h>
 
 #include "base/clock.h"
 #include "bind/bind.h"
@@ -173,6 +175,7 @@ static void on_crash(int number, siginfo_t *details, void *context) {
   if (interrupt_is_on_script_thread() && !reading && read_from_handler(words, context)) {
     atomic_store(&words->is_last, true);
   }
+  atomic_store(&words->end, number + 1);
   if (details->si_code <= 0) {
     (void)raise(number);
   }
@@ -183,6 +186,37 @@ static void forget_crashes(void) { // the child of a fork has no control memory
     (void)signal(crash_signals[i], SIG_DFL);
   }
   (void)signal(WHEREABOUTS_SIGNAL, SIG_DFL);
+}
+
+static pid_t noting_pid;
+
+static void on_process_exit(int status, void *unused) {
+  if (getpid() == noting_pid) {
+    atomic_store(&node_whereabouts(node.local_rank)->end, W_EXITCODE(status & 0xff, 0) + 1);
+  }
+}
+
+static void on_ending_signal(int number) {
+  if (getpid() == noting_pid) {
+    atomic_store(&node_whereabouts(node.local_rank)->end, number + 1);
+  }
+  (void)raise(number);
+}
+
+void witness_note_status(void) {
+  static const int numbers[] = {SIGTERM, SIGINT, SIGHUP, SIGQUIT};
+  if (noting_pid) {
+    return;
+  }
+  noting_pid = getpid();
+  on_exit(on_process_exit, NULL);
+  for (size_t i = 0; i < LENGTH(numbers); i++) {
+    struct sigaction action;
+    if (sigaction(numbers[i], NULL, &action) == 0 && action.sa_handler == SIG_DFL) {
+      action = (struct sigaction){.sa_handler = on_ending_signal, .sa_flags = (int)SA_RESETHAND};
+      sigaction(numbers[i], &action, NULL);
+    }
+  }
 }
 
 void witness_start(void) {

@@ -19,6 +19,12 @@ struct parcel *parcel_begin(enum frame_type type) {
   return parcel;
 }
 
+struct parcel *parcel_copy(struct frame frame) {
+  struct parcel *parcel = parcel_begin(frame.type);
+  frame_add_rest(&parcel->frame, &frame);
+  return parcel;
+}
+
 void parcel_release(struct parcel *parcel) {
   if (parcel && --parcel->references == 0) {
     buffer_free(&parcel->frame);
@@ -33,7 +39,7 @@ static void on_closed(uv_handle_t *handle) {
   }
 }
 
-static void close_link(struct link *link) {
+void link_close(struct link *link) {
   if (link->open) {
     link->open = false;
     uv_close((uv_handle_t *)&link->pipe, on_closed);
@@ -47,12 +53,13 @@ static void close_link(struct link *link) {
 static void receive(struct link *link, size_t bytes) {
   buffer_append(&link->reader.bytes, scratch, bytes);
   struct frame frame;
-  enum frame_status status;
-  while ((status = frame_read(&link->reader, &frame)) == FRAME_READY) {
+  enum frame_status status = FRAME_INCOMPLETE;
+  link->has_heard = true;
+  while (link->open && (status = frame_read(&link->reader, &frame)) == FRAME_READY) {
     link->on_frame(link, &frame);
   }
   if (status == FRAME_INVALID) {
-    close_link(link);
+    link_close(link);
   }
 }
 
@@ -62,7 +69,7 @@ static void lend_scratch(uv_handle_t *handle, size_t suggested, uv_buf_t *buffer
 
 static void on_read(uv_stream_t *stream, ssize_t bytes, const uv_buf_t *buffer) {
   if (bytes < 0) {
-    close_link(stream->data);
+    link_close(stream->data);
   } else {
     receive(stream->data, (size_t)bytes);
   }
@@ -74,18 +81,22 @@ void link_open(struct link *link, int descriptor) {
   link->open = true;
   if (uv_pipe_open(&link->pipe, descriptor) < 0 ||
       uv_read_start((uv_stream_t *)&link->pipe, lend_scratch, on_read) < 0) {
-    close_link(link);
+    link_close(link);
   }
 }
 
-void link_finish(struct link *link) {
+int link_descriptor(const struct link *link) {
   int descriptor;
+  return link->open && uv_fileno((const uv_handle_t *)&link->pipe, &descriptor) == 0 ? descriptor
+                                                                                     : -1;
+}
+
+void link_finish(struct link *link) {
   ssize_t bytes;
-  while (link->open && uv_fileno((uv_handle_t *)&link->pipe, &descriptor) == 0 &&
-         (bytes = recv(descriptor, scratch, sizeof scratch, MSG_DONTWAIT)) > 0) {
+  while ((bytes = recv(link_descriptor(link), scratch, sizeof scratch, MSG_DONTWAIT)) > 0) {
     receive(link, (size_t)bytes);
   }
-  close_link(link);
+  link_close(link);
 }
 
 // A failed write needs no handling here: reading finds the link closed.
@@ -103,18 +114,26 @@ void link_share(struct link *link, struct parcel *parcel) {
   if (!link->open) {
     return;
   }
+  if (link->reader.is_sealed) {
+    struct parcel *plain = parcel;
+    parcel = memory_zeroed(1, sizeof *parcel);
+    buffer_reserve(&parcel->frame, plain->frame.length + SEAL_TAG_BYTES);
+    buffer_append(&parcel->frame, plain->frame.data, plain->frame.length);
+    frame_seal(&parcel->frame, &link->reader.seal);
+  }
+  parcel->references++;
   struct write *write = memory_zeroed(1, sizeof *write);
   *write = (struct write){.request.data = write, .link = link, .parcel = parcel};
   uv_buf_t bytes = {parcel->frame.data, parcel->frame.length};
   if (uv_write(&write->request, (uv_stream_t *)&link->pipe, &bytes, 1, on_written) < 0) {
+    parcel_release(parcel);
     free(write);
-    return;
+  } else {
+    link->writes_pending++;
   }
-  parcel->references++;
-  link->writes_pending++;
 }
 
 void link_send(struct link *link, struct parcel *parcel) {
   link_share(link, parcel);
-  parcel_release(parcel);
+  parcel_release(parcel); // NOLINT(clang-analyzer-unix.Malloc): it does not count references
 }

@@ -1,4 +1,4 @@
-// A stream of frames on the supervisor's loop: to the job's owner, or to a rank.
+// A stream of frames on the supervisor's loop: to the job's owner, a rank or another node.
 #pragma once
 
 #include <uv.h>
@@ -10,6 +10,7 @@ struct link {
   struct frame_reader reader;
   bool open;
   bool frees_itself; // once it has closed
+  bool has_heard;    // set whenever bytes arrive
   int writes_pending;
   void (*on_frame)(struct link *link, struct frame *frame);
   void (*on_close)(struct link *link); // the other side has gone, or has sent nonsense; optional
@@ -21,6 +22,8 @@ struct link {
 void link_open(struct link *link, int descriptor);
 // Handles all that has arrived, and closes the link.
 void link_finish(struct link *link);
+void link_close(struct link *link);
+int link_descriptor(const struct link *link);
 
 // A frame that several links can send without a copy each.
 struct parcel {
@@ -30,6 +33,8 @@ struct parcel {
 
 // The caller holds the one reference.
 struct parcel *parcel_begin(enum frame_type type);
+// With the fields of `frame` that have not been read.
+struct parcel *parcel_copy(struct frame frame);
 void parcel_release(struct parcel *parcel);
 
 // Does nothing on a closed link.

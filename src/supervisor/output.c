@@ -34,6 +34,8 @@ static bool holds_lines, paused;
 static const char *tag_prefix;
 static struct link *diversion;
 static struct buffer diverted;
+static const struct link *credited; // the hub's link; waiting on that would hold up other frames
+static int unanswered_frames;
 
 static bool same_file(int a, int b) {
   struct stat first;
@@ -53,8 +55,32 @@ void output_start(bool whole_lines, bool tag_stdout, bool tag_stderr, const char
   uv_timer_init(uv_default_loop(), &prompt_timer);
 }
 
-static bool is_behind(void) {
-  return writer_is_behind() || (diversion && diversion->writes_pending > DIVERTED_FRAMES_LIMIT);
+bool output_is_behind(void) {
+  int pending = !diversion || diversion == credited ? unanswered_frames : diversion->writes_pending;
+  return writer_is_behind() || pending > DIVERTED_FRAMES_LIMIT;
+}
+
+void output_count_on(struct link *hub, bool is_led, bool hub_has_terminal) {
+  credited = hub;
+  unanswered_frames = 0;
+  for (int i = 0; i < 2 && is_led; i++) {
+    consoles[i].terminal = hub_has_terminal;
+    consoles[i].cursor = &cursors[hub_has_terminal ? 0 : i];
+  }
+  output_divert(is_led ? hub : NULL);
+}
+
+void output_take_credit(void) {
+  unanswered_frames -= unanswered_frames > 0;
+  output_resume();
+}
+
+void output_send_frame(struct link *link, int standard, const struct buffer *bytes) {
+  struct parcel *parcel = parcel_begin(FRAME_OUTPUT);
+  frame_add_number(&parcel->frame, standard);
+  frame_add(&parcel->frame, bytes->data, bytes->length);
+  link_send(link, parcel);
+  unanswered_frames += link == credited;
 }
 
 static void put(struct console *console, const char *data, size_t bytes) {
@@ -64,10 +90,7 @@ static void put(struct console *console, const char *data, size_t bytes) {
 
 static void send_diverted(const struct console *console) {
   if (diversion && diverted.length > 0) {
-    struct parcel *parcel = parcel_begin(FRAME_OUTPUT);
-    frame_add_number(&parcel->frame, console->destination.descriptor);
-    frame_add(&parcel->frame, diverted.data, diverted.length);
-    link_send(diversion, parcel);
+    output_send_frame(diversion, console->destination.descriptor, &diverted);
     diverted.length = 0;
   }
 }
@@ -115,6 +138,18 @@ static void emit_with(struct output *output, const char *rest, size_t bytes) {
 }
 
 static void emit_unfinished(struct output *output) { emit_with(output, NULL, 0); }
+
+void output_relay(struct output *source, int standard, const char *data, size_t bytes) {
+  struct console *console = &consoles[standard - 1];
+  if (bytes > 0) {
+    if (console->cursor->owner != source) {
+      end_open_line(console);
+    }
+    put(console, data, bytes);
+    *console->cursor = (struct cursor){data[bytes - 1] == '\n' ? NULL : source};
+    send_diverted(console);
+  }
+}
 
 static void show_prompts(uv_timer_t *timer) {
   struct output *output;
@@ -172,7 +207,7 @@ static bool read_some(struct output *output) {
 }
 
 static void on_readable(uv_poll_t *poll, int status, int events) {
-  if (!is_behind()) {
+  if (!output_is_behind()) {
     read_some(poll->data);
   } else {
     paused = true;
@@ -216,7 +251,7 @@ void output_catch_up(struct output *output) {
 }
 
 void output_resume(void) {
-  if (paused && !is_behind()) {
+  if (paused && !output_is_behind()) {
     paused = false;
     struct output *output;
     LIST_FOREACH (output, &outputs, all) {

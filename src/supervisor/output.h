@@ -35,6 +35,17 @@ void output_resume(void);
 // Takes what is left in every pipe, once all processes are gone.
 void output_finish(void);
 
+// Takes what another node has made of its ranks' descriptor `standard`. `source` stands for that.
+void output_relay(struct output *source, int standard, const char *data, size_t bytes);
+// Whether the ranks should wait for the reader.
+bool output_is_behind(void);
+
+// Only a few frames of output to the hub may be unanswered. With `is_led`, all output goes there.
+void output_count_on(struct link *hub, bool is_led, bool hub_has_terminal);
+// One such frame, which may also be for descriptor 3.
+void output_send_frame(struct link *link, int standard, const struct buffer *bytes);
+void output_take_credit(void);
+
 // Sends all output over a link, in place of writing it; NULL ends that.
 void output_divert(struct link *link);
 // While it is diverted, sends on all that has been written so far.

@@ -39,10 +39,11 @@ void rank_read_program(struct program *program, struct frame *frame) {
 // Reads a list like "0,1,5". Returns false for an empty one.
 static bool read_cpus(const char *list, cpu_set_t *cpus, size_t bytes) {
   CPU_ZERO_S(bytes, cpus);
-  for (char *end; *list; list = *end ? end + 1 : end) {
-    long cpu = strtol(list, &end, 10);
-    CPU_SET_S(cpu, bytes, cpus);
+  struct buffer numbers = {0};
+  for (size_t i = 0, count = buffer_append_numbers(&numbers, list); i < count; i++) {
+    CPU_SET_S(((const int *)numbers.data)[i], bytes, cpus);
   }
+  buffer_free(&numbers);
   return CPU_COUNT_S(bytes, cpus) > 0;
 }
 
@@ -66,8 +67,6 @@ static int explain(const struct rank *rank, const char *program, struct problem 
 
 int rank_start(struct rank *rank, const struct program *program, struct frame *frame, int control,
                bool piped, struct problem *problem) {
-  rank->rank = (int)frame_number(frame);
-  node.shared->ranks[rank->local_rank].rank = rank->rank;
   bool shown = frame_number(frame);
   const char *log = frame_field(frame).data;
   bool appends = frame_number(frame);
@@ -92,7 +91,7 @@ int rank_start(struct rank *rank, const struct program *program, struct frame *f
                     (char *[]){program->is_lua ? marker : NULL, NULL}},
         .standard = {rank->rank == 0 ? STDIN_FILENO : PROCESS_NO_INPUT,
                      piped ? pairs[1][1] : STDOUT_FILENO, piped ? pairs[2][1] : STDERR_FILENO},
-        .kept = {pairs[0][1], program->is_lua ? control : 0},
+        .kept = program->is_lua ? (int[]){pairs[0][1], control, 0} : NULL,
         .group = PROCESS_NEW_GROUP,
         .death_signal = SIGKILL,
         .cpus = bound ? cpus : NULL,

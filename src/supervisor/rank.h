@@ -26,6 +26,10 @@ struct rank {
   struct link link;
   struct output outputs[2];
   struct destination log;
+  // Of one that another launcher has started; see adoption.h.
+  int exit_descriptor;
+  uv_poll_t exit_poll;
+  struct parcel *first_request;
 };
 
 static inline struct node_rank *rank_shared(const struct rank *rank) {

@@ -3,6 +3,7 @@
 #include "supervisor/survey.h"
 
 #include <fcntl.h>
+#include <limits.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/syscall.h>
@@ -28,6 +29,7 @@ static struct {
   const struct program *program;
   LIST_HEAD(, asker) askers;
   uv_timer_t timer;
+  char host[HOST_NAME_MAX + 1];
   bool final;
   uint32_t question;
   uint64_t began, last_asked;
@@ -36,6 +38,7 @@ static struct {
 void survey_prepare(struct rank *ranks, const struct program *program) {
   survey.ranks = ranks;
   survey.program = program;
+  (void)gethostname(survey.host, HOST_NAME_MAX);
   uv_timer_init(uv_default_loop(), &survey.timer);
 }
 
@@ -66,10 +69,13 @@ static uint64_t waiting_since(const struct rank *rank) {
 
 static void add_awaited(struct buffer *frame, int local_rank) {
   struct buffer list = {0};
-  int awaited[NODE_RANK_LIMIT];
-  for (int i = 0, count = deadlock_list_awaited(local_rank, awaited); i < count; i++) {
-    list.length += text_format(buffer_reserve(&list, 16), 16, "%s%d", i ? "," : "", awaited[i]);
+  struct buffer awaited = {0};
+  deadlock_list_awaited(local_rank, &awaited);
+  for (size_t i = 0; i < awaited.length / sizeof(int); i++) {
+    list.length += text_format(buffer_reserve(&list, 16), 16, "%s%d", i ? "," : "",
+                               ((const int *)awaited.data)[i]);
   }
+  buffer_free(&awaited);
   frame_add(frame, list.data ? list.data : "", list.length);
   buffer_free(&list);
 }
@@ -96,6 +102,7 @@ static void send_rank(struct link *link, const struct rank *rank) {
   add_awaited(&parcel->frame, rank->local_rank);
   add_place(&parcel->frame, rank->local_rank, waits,
             atomic_load(&node_whereabouts(rank->local_rank)->answered) == survey.question);
+  frame_add_text(&parcel->frame, survey.host);
   link_send(link, parcel);
 }
 

@@ -10,12 +10,25 @@
 
 #include "base/clock.h"
 #include "core/trace.h"
-#include "supervisor/writer.h"
+#include "supervisor/tie.h"
 
 #define DRAIN_MS 5
 
 static struct destination file;
 static uv_timer_t timer;
+static struct buffer for_hub;
+
+void timeline_relay(const char *events, size_t bytes) {
+  ties.is_spoke ? buffer_append(&for_hub, events, bytes)
+                : writer_add(&file, events, file.name ? bytes : 0);
+}
+
+static void send_to_hub(void) {
+  if (for_hub.length > 0) {
+    output_send_frame(&ties.all->link, 3, &for_hub);
+    for_hub.length = 0;
+  }
+}
 
 static void write_json(json_t *event) {
   char text[4096];
@@ -23,7 +36,7 @@ static void write_json(json_t *event) {
   if (length > 0 && length <= sizeof text - 2) {
     text[length++] = ',';
     text[length++] = '\n';
-    writer_add(&file, text, length);
+    timeline_relay(text, length);
   }
   json_decref(event);
 }
@@ -37,7 +50,8 @@ static json_t *text_of(char *text, size_t capacity) {
 
 static json_t *mark(const char *phase, const char *call, int rank, uint64_t time) {
   return json_pack("{ss% ss ss si si sf}", "name", call, strcspn(call, "("), "cat", "collective",
-                   "ph", phase, "pid", rank, "tid", rank, "ts", (double)time / 1e3);
+                   "ph", phase, "pid", rank, "tid", rank, "ts",
+                   (double)time / 1e3 + (double)ties.clock_offset);
 }
 
 static void write_event(struct trace_event event, int rank) {
@@ -70,12 +84,15 @@ static void drain(int local_rank) {
     write_event(ring->events[read % TRACE_RING_EVENTS], node.shared->ranks[local_rank].rank);
   }
   atomic_store(&ring->read, end);
+  send_to_hub();
 }
 
 // Ranks take turns at being first, since a full backlog ends the round.
 static void drain_all(uv_timer_t *handle) {
   static int next;
-  for (int i = 0; i < node.shared->size && !writer_is_behind(); i++) {
+  for (int i = 0;
+       i < node.shared->size && !writer_is_behind() && !(ties.is_spoke && output_is_behind());
+       i++) {
     drain(next);
     next = (next + 1) % node.shared->size;
   }
@@ -83,7 +100,7 @@ static void drain_all(uv_timer_t *handle) {
 
 bool timeline_start(const char *path, struct problem *problem) {
   file.name = memory_copy_text(path);
-  file.descriptor = open(path, O_WRONLY | O_APPEND | O_CLOEXEC);
+  file.descriptor = ties.is_spoke ? 0 : open(path, O_WRONLY | O_APPEND | O_CLOEXEC);
   if (file.descriptor < 0) {
     return problem_set(problem, "cannot write %s: %s", path, strerror(errno));
   }
@@ -109,4 +126,5 @@ void timeline_finish_rank(int local_rank) {
   }
   write_json(json_pack("{ss ss si s{so}}", "name", "process_name", "ph", "M", "pid", rank, "args",
                        "name", json_sprintf("rank %d", rank)));
+  send_to_hub();
 }

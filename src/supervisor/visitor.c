@@ -1,4 +1,4 @@
-// Answering `distrun ps` and `distrun status`. A visitor can only look.
+// Answering `distrun ps` and `distrun status`, and letting adopted ranks in.
 #include "supervisor/visitor.h"
 
 #include <stdlib.h>
@@ -6,7 +6,8 @@
 #include <unistd.h>
 
 #include "base/local_socket.h"
-#include "supervisor/survey.h"
+#include "supervisor/adoption.h"
+#include "supervisor/census.h"
 
 static uv_poll_t listener;
 static int listening;
@@ -16,11 +17,13 @@ static void say_done(struct link *link) { link_send(link, parcel_begin(FRAME_DON
 
 static void on_frame(struct link *link, struct frame *frame) {
   if (frame->type == FRAME_SURVEY) {
-    survey_start(link, false, say_done);
+    census_start(link, false, say_done);
+  } else if (frame->type == FRAME_ATTACH) {
+    adoption_attach(link, frame);
   }
 }
 
-static void on_close(struct link *link) { survey_cancel(link); }
+static void on_close(struct link *link) { census_cancel(link); }
 
 static void on_visit(uv_poll_t *poll, int status, int events) {
   int descriptor = accept4(listening, NULL, NULL, SOCK_CLOEXEC);
@@ -38,8 +41,7 @@ static void on_visit(uv_poll_t *poll, int status, int events) {
 }
 
 void visitor_listen(const char *name, struct frame *about) {
-  description = parcel_begin(FRAME_ABOUT);
-  frame_add_rest(&description->frame, about);
+  description = parcel_copy(*about);
   listening = local_socket_listen(name);
   if (listening >= 0 && uv_poll_init(uv_default_loop(), &listener, listening) == 0) {
     uv_poll_start(&listener, UV_READABLE, on_visit);

@@ -5,13 +5,7 @@ local doubles = require "support.doubles"
 local helper = require "support.helper"
 local raises = require "support.raises"
 
-local function words(text)
-  local list = {}
-  for word in text:gmatch "%S+" do
-    list[#list + 1] = word
-  end
-  return list
-end
+local words = helper.words
 
 -- The run also gets its JSON, as `report`.
 local function run(text, env)

@@ -80,14 +80,14 @@ describe("wrong usage gets one line and status 2:", function()
     ["tests: Is a directory"] = { "tests" },
     ["run it with: distrun exec /bin/sh"] = { "/bin/sh" },
     ["unknown option '--timeot'; did you mean '--timeout'?"] = { "--timeot", "3", "-e", "" },
-    ["-n must be auto, or a number of ranks from 1 to 1024, the limit on one node, not '0'"] = {
+    ["-n must be auto, or a number of ranks from 1 to 131072, the limit of a world, not '0'"] = {
       "-n",
       "0",
       "-e",
       "",
     },
     ["not '-1'"] = { "-n", "-1", "-e", "" },
-    ["not '1025'"] = { "-n", "1025", "-e", "" },
+    ["1025 ranks are over the limit of 1024 on one node"] = { "-n", "1025", "-e", "" },
     ["not '1.5'"] = { "--nproc=1.5", "-e", "" },
     ["requires an argument"] = { "-n" },
     ["--timeout must be seconds, or a duration like"] = { "--timeout", "soon", "-e", "" },
@@ -242,8 +242,8 @@ describe("other launchers' variables", function()
     local env = { OMPI_COMM_WORLD_RANK = "1", OMPI_COMM_WORLD_SIZE = "4" }
     helper.expect(
       helper.run({ "-e", "" }, { env = env }),
-      2,
-      "one of 4 started by another launcher (openmpi)"
+      1,
+      "without PMIx, --rdzv-endpoint must name rank 0's host"
     )
     helper.expect(helper.run({ "--launcher", "none", "-e", "" }, { env = env }), 0)
     assert.equal(

@@ -1,18 +1,10 @@
+local conformance = require "support.conformance"
 local doubles = require "support.doubles"
 local helper = require "support.helper"
-
-local function run(backend, ranks, arguments, env)
-  local command =
-    { "-n", tostring(ranks), "--backend", backend, "--timeout", "60", "tests/conformance.lua" }
-  for _, argument in ipairs(arguments) do
-    command[#command + 1] = tostring(argument)
-  end
-  return helper.run(command, { env = env })
-end
+local nodes = require "support.nodes"
 
 local function conforms(backend, ranks, least_calls, arguments, env)
-  local output = helper.expect(run(backend, ranks, arguments, env), 0).stdout
-  assert.is_true(tonumber(output:match("^(%d+) calls conform on " .. backend)) >= least_calls)
+  conformance.expect(least_calls, { "-n", ranks }, backend, arguments, { env = env })
 end
 
 for backend, suite in pairs {
@@ -44,6 +36,17 @@ describe("nccl", function()
     conforms("nccl", 3, 100, { "random", 5, 400 }, doubles.env(3, nil, { NCCL_COMM_BLOCKING = 0 }))
   end)
 
+  it("conforms across nodes", function()
+    local start, jobs = nodes.meeting(2), {}
+    for node, visible in pairs { [0] = "0,1", "2,3" } do
+      local env = doubles.env(4, nil, { CUDA_VISIBLE_DEVICES = visible })
+      local suite = { "--nproc-per-node=auto", "tests/conformance.lua", "random", 9, 300 }
+      jobs[node] = start(node, suite, { env = env })
+    end
+    assert.matches("calls conform on nccl", helper.expect(jobs[0]:finish(), 0).stdout)
+    helper.expect(jobs[1]:finish(), 0)
+  end)
+
   it("conforms on slow streams", function()
     conforms("nccl", 2, 100, { "random", 6, 200 }, doubles.env(2, "slow_stream=500"))
   end)
@@ -55,9 +58,24 @@ describe("nccl", function()
     ["cuStreamWaitEvent=0 slow_stream=2000"] = "differs from byte",
   } do
     it("fails the suite with " .. faults, function()
-      local job = run("nccl", 1, { "random", 6, 200 }, doubles.env(1, faults))
+      local job = conformance.run(
+        { "-n", 1 },
+        "nccl",
+        { "random", 6, 200 },
+        { env = doubles.env(1, faults) }
+      )
       assert.are_not.equal(0, job.code)
       assert.matches(complaint, job.stderr, 1, true)
+    end)
+  end
+end)
+
+describe("gloo", function()
+  for _, hosts in ipairs { "a:1", "a:3", "a:2,b:2", "a:1,b:3,c:1" } do
+    local tag = hosts == "a:2,b:2" and "" or " #unsanitized"
+    it("matches the reference on " .. hosts .. tag, function()
+      conformance.expect(2500, nodes.on(hosts), "gloo", { "matrix" })
+      conformance.expect(100, nodes.on(hosts), "gloo", { "random", #hosts, 400 })
     end)
   end
 end)

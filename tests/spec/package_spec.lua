@@ -13,7 +13,13 @@ describe("the archive #unsanitized", function()
   it("is under 20 MiB and has the licences", function()
     assert.is_true(#helper.read(archive) < 20 * 2 ^ 20)
     local files = helper.shell('tar -tzf "$ARCHIVE"', { env = { ARCHIVE = archive } }).stdout
-    for _, name in ipairs { "libluajit-5.1-dev", "libuv1-dev", "lua-busted", "lua-penlight" } do
+    for _, name in ipairs {
+      "libluajit-5.1-dev",
+      "libuv1-dev",
+      "lua-busted",
+      "lua-penlight",
+      "libgloo0",
+    } do
       assert.matches("/licences/" .. name .. "\n", files, 1, true)
     end
     assert.not_matches("double", files)
@@ -37,11 +43,12 @@ describe("the archive #unsanitized", function()
           run() { env -i "$(command -v chroot)" "$ROOT" "/my tools/bin/distrun" "$@"; }
           run -n 4 "/my tools/share/doc/distrun/examples/hello.lua"
           run -n 4 "/my tools/share/distrun/tests/conformance.lua" matrix
+          run -n 2 --backend gloo "/my tools/share/distrun/tests/conformance.lua" random 1 50
           run test /a_spec.lua']]
       local env = { ROOT = root, ARCHIVE = archive, PATH = os.getenv "PATH" .. ":/usr/sbin" }
       local output = helper.expect(helper.shell(command, { env = env }), 0).stdout
       assert.equal(4, helper.count(output, "the sum is 10\n"))
-      assert.matches("calls conform on shm\n.*1 success / 0 failures", output)
+      assert.matches("calls conform on shm\n.*on gloo\n.*1 success / 0 failures", output)
     end)
   end)
 

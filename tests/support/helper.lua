@@ -194,6 +194,25 @@ function helper.integer(literal)
   return loadstring("return " .. literal)()
 end
 
+function helper.words(text)
+  local list = {}
+  for word in text:gmatch "%S+" do
+    list[#list + 1] = word
+  end
+  return list
+end
+
+-- One list of the items of several.
+function helper.join(...)
+  local all = {}
+  for _, list in ipairs { ... } do
+    for _, item in ipairs(list) do
+      all[#all + 1] = tostring(item)
+    end
+  end
+  return all
+end
+
 function helper.count(text, pattern)
   return select(2, text:gsub(pattern, ""))
 end

@@ -54,7 +54,13 @@ local function make_plan(options)
     require "distrun.launch.plan", { arguments = { "distrun", "bench" }, title = "bench" }
   options.nproc = options.nproc or not options.nproc_per_node and "auto" or nil
   local plan, refusal = plans.make(options, program)
-  if plan and not options.bind and plan.device == "cpu" and #plan.ranks <= plan.cores then
+  if
+    plan
+    and not options.bind
+    and plan.device == "cpu"
+    and not plan.cluster
+    and #plan.ranks <= plan.cores
+  then
     options.bind = "core"
     local bound = plans.make(options, program)
     return bound and #bound.ranks * #bound.ranks[1].cpus <= #native.allowed_cpus() and bound or plan

@@ -7,7 +7,7 @@ local native = require "distrun.native"
 ---@param kind? string nil if an accelerator is installed but broken
 ---@return table
 local function gather(options, kind)
-  local launcher = options.launcher ~= "none" and require "distrun.rendezvous.detect"()
+  local launcher = options.launcher ~= "none" and require("distrun.rendezvous.detect").launcher()
   local kernels, supported = native.kernel_sets()
   local facts = {
     version = native.version,

@@ -1,18 +1,63 @@
--- The command: parses its line, and hands over to one of the commands.
+-- The command: parses its line, finds this process's part in the job, and hands over to a command.
+local detect = require "distrun.rendezvous.detect"
 local parser = require "distrun.cli.parser"
+local runtime = require "distrun.runtime"
 
 local cli = {}
 
 local WRONG_USAGE = 2
+local RUNS_NO_JOB = { info = true, ps = true, status = true }
 
 ---A command gives its exit status, or nil and what is wrong with how it was called.
+---@param line distrun.CommandLine
+---@return integer? status
+---@return string? refusal
+local function run_command(line)
+  if line.command and line.command ~= "exec" then
+    return require("distrun.cli." .. line.command)(line)
+  end
+  return require("distrun.cli.run").main(line)
+end
+
+---As a rank of another launcher, as one node of several, or by itself.
+---@param line distrun.CommandLine
+---@param arguments string[]
+---@return integer? status
+---@return string? refusal
+local function take_part(line, arguments)
+  local options = line.options
+  local refusal = options.launcher ~= "none" and detect.add_node_options(options)
+  local wants_ranks = next(options) and require("distrun.launch.options").ask_for_ranks(options)
+  local launcher = not wants_ranks and options.launcher ~= "none" and detect.launcher()
+  local status
+  if launcher and not refusal and not line.flags.dry_run then
+    return require("distrun.rendezvous.guest").main(line, arguments, launcher)
+  elseif wants_ranks then
+    require("distrun.signal").set_default("exit", "INT", "TERM", "HUP")
+  end
+  if not refusal and (options.nnodes or 1) > 1 and not options.standalone then
+    status, refusal = require("distrun.cluster.meeting").attend(line)
+  end
+  if status or refusal then
+    return status, refusal --[[@as string?]]
+  end
+  return run_command(line)
+end
+
 ---@param arguments string[]
 ---@return integer? status
 ---@return string? refusal
 local function dispatch(arguments)
-  local line, refusal = parser.parse(arguments)
+  local version, is_helper =
+    (arguments[1] or ""):match "^%-%-agent=(.*)", arguments[1] == "--helper"
+  if version then
+    return require("distrun.cluster.agent").serve_leader(version)
+  end
+  local line, refusal = parser.parse(is_helper and { unpack(arguments, 2) } or arguments)
   if not line then
     return nil, refusal .. " (see distrun --help)"
+  elseif is_helper then
+    return require "distrun.rendezvous.helper"(line, run_command)
   elseif line.flags.help or line.flags.version then
     io.stdout:write(line.flags.help and parser.help(line.command) or parser.version())
     return 0
@@ -22,20 +67,35 @@ local function dispatch(arguments)
     io.stderr:write(parser.help())
     return WRONG_USAGE
   end
-  if line.command and line.command ~= "exec" then
-    return require("distrun.cli." .. line.command)(line)
+  if RUNS_NO_JOB[line.command] then
+    return run_command(line)
   end
-  return require("distrun.cli.run").main(line)
+  return take_part(line, arguments)
+end
+
+---A job that cannot begin raises a failure. Any other error is a fault of ours.
+---@param value any
+---@return any
+local function keep_failure(value)
+  return type(value) == "table" and value or debug.traceback(tostring(value), 2)
 end
 
 ---@param arguments string[]
 ---@return integer status
 function cli.run(arguments)
-  local status, refusal = dispatch(arguments)
-  if not status then
-    io.stderr:write("distrun: ", refusal, "\n")
+  local ran, status, refusal = xpcall(dispatch, keep_failure, arguments)
+  if not ran then
+    local raised = status --[[@as any]]
+    status = type(raised) == "table" and raised.exit_code or 1
+    refusal = type(raised) == "table" and tostring(raised) or "internal error: " .. raised
   end
-  return status or WRONG_USAGE
+  local text = (not ran or not status) and ("distrun: %s\n"):format(refusal) or nil
+  io.stderr:write(text or "")
+  status = status or WRONG_USAGE
+  if runtime.cluster then
+    runtime.cluster:dismiss(status, text)
+  end
+  return status
 end
 
 return cli

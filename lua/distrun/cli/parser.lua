@@ -61,6 +61,8 @@ local function build(command)
     :option("-e --eval", "Run this code in place of a script, with dist loaded.")
     :argname("CODE")
     :overwrite(false)
+  built:flag("--no-python", "As exec, in torchrun's words.")
+  built:flag("-m --module", "Run a Python module, as torchrun does.")
   built:flag("--dry-run", "Print where each rank would run, and start nothing.")
   if command and command ~= "exec" then
     built:flag("--json", "Print JSON.")
@@ -121,6 +123,9 @@ local function split(arguments)
       local long = arguments[at + 1] and flags_with_values()[word]
       at = at + (long and 1 or 0)
       ours[#ours + 1] = long and long .. "=" .. arguments[at] or word
+      command = command
+        or (word == "-m" or word == "--module" or word == "--no-python") and "exec"
+        or nil
     elseif command and command ~= "exec" then -- its options may follow its arguments
       rest[#rest + 1] = word
     else

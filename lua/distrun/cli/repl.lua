@@ -25,10 +25,11 @@ end
 ---@return string? refusal
 local function make_plan(options)
   local program = { arguments = { "distrun", "repl" }, title = "repl", is_console = true }
-  local kind, refusal = require("distrun.backend").choose_device(options)
-  if not kind then
-    return nil, refusal
-  elseif not options.nproc and not options.nproc_per_node then
+  if not require("distrun.launch.options").ask_for_ranks(options) then
+    local kind, refusal = require("distrun.backend").choose_device(options)
+    if not kind then
+      return nil, refusal
+    end
     options.nproc = #require("distrun.device").discover(kind, options.env)
   end
   options.keep_going, options.notice = true, 0

@@ -11,7 +11,9 @@ local function command_of(line)
   local first = line.rest[1]
   if line.command == "exec" then
     local refusal = line.flags.eval and "exec runs a program, so -e cannot be used with it"
-    return line.rest, refusal or not first and "exec needs a program to run" or nil
+    local python = line.flags.module
+      and { os.getenv "PYTHON_EXEC" or "python3", "-u", "-m", unpack(line.rest) }
+    return python or line.rest, refusal or not first and "exec needs a program to run" or nil
   elseif first and first:find "%.py$" and not line.flags.eval then
     local file, problem = io.open(first)
     return { os.getenv "PYTHON_EXEC" or "python3", "-u", unpack(line.rest) },
@@ -81,10 +83,11 @@ end
 
 ---@param line distrun.CommandLine
 ---@param program distrun.Program
----@param source? distrun.Script
+---@param request? distrun.Request
 ---@return integer? status
 ---@return string? refusal
-local function run_job(line, program, source)
+local function run_job(line, program, request)
+  line.options.is_dry = line.flags.dry_run
   local plan, refusal = require("distrun.launch.plan").make(line.options, program)
   if not plan then
     return nil, refusal
@@ -92,27 +95,22 @@ local function run_job(line, program, source)
     print_plan(plan)
     return 0
   end
-  local outcome, problem =
-    require("distrun.launch.attempts").run(plan, source and { script = source })
+  local outcome, problem = require("distrun.launch.attempts").run(plan, request)
   if not outcome then
     return nil, problem
-  elseif not outcome.ok then
+  elseif not outcome.ok and not (plan.guests and plan.guests.are_on_their_own) then
     io.stderr:write(require("distrun.launch.report").format(outcome))
   end
   return outcome.exit_code
 end
 
----Each of another launcher's processes would otherwise run as a job of its own, without a word.
----@param options distrun.JobOptions
----@return string?
-local function refuse_other_launchers(options)
-  local launcher = options.launcher ~= "none" and require "distrun.rendezvous.detect"()
-  if launcher and launcher.world_size > 1 then
-    local refusal = "this process is one of %d started by another launcher (%s), whose world this "
-      .. "build cannot join; start ranks with -n, or pass --launcher none to run it by itself"
-    return refusal:format(launcher.world_size, launcher.name)
-  end
-  return nil
+---@param source distrun.Script
+---@return distrun.Program
+local function program_of(source)
+  return {
+    arguments = { "distrun", source.arguments[0] },
+    title = table.concat(source.arguments, " ", 0),
+  }
 end
 
 ---@param line distrun.CommandLine
@@ -120,50 +118,59 @@ end
 ---@return integer? status
 ---@return string? refusal
 function run.run_script(line, source)
-  local options = line.options
+  local options, program = line.options, program_of(source)
   local chunk, syntax_error = script.compile(source)
   if not chunk then
     io.stderr:write("distrun: ", syntax_error, "\n")
     return 1
-  end
-  local title = table.concat(source.arguments, " ", 0)
-  local program = { arguments = { "distrun", source.arguments[0] }, title = title }
-  if options.nproc or options.nproc_per_node or line.flags.dry_run then
-    return run_job(line, program, source)
-  end
-  local refusal = refuse_other_launchers(options)
-  if refusal then
-    return nil, refusal
+  elseif
+    line.flags.dry_run
+    or next(options) and require("distrun.launch.options").ask_for_ranks(options)
+  then
+    return run_job(line, program, { script = source })
   elseif not next(options) or not require("distrun.launch.options").need_supervisor(options) then
     return run_here(source, options)
-  elseif options.device or options.backend then
-    refusal = select(2, require("distrun.backend").choose_device(options))
   end
+  local refusal = (options.device or options.backend)
+    and select(2, require("distrun.backend").choose_device(options))
   if refusal then
     return nil, refusal
   end
   program.is_lone, program.is_suite = true, line.command == "test"
-  return run_job(line, program, source)
+  return run_job(line, program, { script = source })
+end
+
+---What a command line runs.
+---@param line distrun.CommandLine
+---@param is_running? boolean its ranks have read the script themselves
+---@return distrun.Program? program
+---@return distrun.Request|string|nil request_or_refusal
+function run.describe(line, is_running)
+  local command, refusal = command_of(line)
+  if refusal then
+    return nil, refusal
+  elseif command then
+    return { arguments = command, title = table.concat(command, " "), is_command = true }
+  elseif is_running then
+    return program_of { arguments = { [0] = line.flags.eval and "-e" or line.rest[1] } } --[[@as any]]
+  end
+  local source, problem = script_of(line)
+  return source and program_of(source), source and { script = source } or problem
 end
 
 ---@param line distrun.CommandLine
 ---@return integer? status
 ---@return string? refusal
 function run.main(line)
-  local command, refusal = command_of(line)
-  if refusal then
-    return nil, refusal
-  elseif command then
-    return run_job(
-      line,
-      { arguments = command, title = table.concat(command, " "), is_command = true }
-    )
+  local cluster = require("distrun.runtime").cluster
+  local program, request =
+    run.describe(line, cluster and cluster.guests and cluster.guests.are_ranks)
+  if not program then
+    return nil, request --[[@as string]]
+  elseif request then
+    return run.run_script(line, request.script)
   end
-  local source, problem = script_of(line)
-  if not source then
-    return nil, problem
-  end
-  return run.run_script(line, source)
+  return run_job(line, program)
 end
 
 return run

@@ -1,6 +1,5 @@
 -- distrun status: where each rank of a running job is now.
 local jobs = require "distrun.cli.jobs"
-local native = require "distrun.native"
 local place = require "distrun.launch.place"
 local visit = require "distrun.launch.visit"
 
@@ -26,7 +25,7 @@ local function describe(job, sightings)
   for i, seen in ipairs(sightings) do
     described.ranks[i] = {
       rank = seen.rank,
-      host = field(native.hostname()),
+      host = field(seen.host),
       pid = field(seen.pid),
       state = seen.state,
       last_call = field(seen.call),
@@ -74,7 +73,7 @@ return function(line)
         jobs.format_table { job },
         summary and summary .. "\n" or ""
       )
-      io.stdout:write(place.format_sightings(sightings, native.hostname()))
+      io.stdout:write(place.format_sightings(sightings))
     end
   end
   return status

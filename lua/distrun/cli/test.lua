@@ -32,8 +32,8 @@ return function(line)
   end
   local lists = check.find(arguments, "--list") or check.find(arguments, "-l")
   if lists then
-    options.nproc, options.nproc_per_node = nil, nil
-  elseif options.nproc or options.nproc_per_node then
+    options.nproc, options.nproc_per_node, options.hosts, options.nnodes = nil, nil, nil, nil
+  elseif require("distrun.launch.options").ask_for_ranks(options) then
     return require("distrun.test.world_owner").run(options, arguments)
   end
   arguments[0] = "test"

@@ -18,6 +18,7 @@ local signal = require "distrun.signal"
 ---@field is_ending? boolean
 ---@field open_line? {index: integer, stream: file*} that a world has left unfinished
 ---@field turn integer
+---@field restore? fun() gives the signals back
 local Attempt = {}
 Attempt.__index = Attempt
 
@@ -103,12 +104,16 @@ function Attempt:handle(index, event)
     self:relay(index, event)
   elseif event.kind == "surveyed" and event.fields[1] == "late" then
     local report = require "distrun.launch.report"
-    io.stderr:write(report.format_notice(outcome:take_sightings(), native.hostname()))
+    io.stderr:write(report.format_notice(outcome:take_sightings(), running.plan))
   else
     outcome:record(event)
   end
   local keeps_going = running.plan.options.keep_going
-  if event.kind == "exited" and keeps_going and outcome:has_only_late_ranks() then
+  if
+    (event.kind == "exited" or event.kind == "lost")
+    and keeps_going
+    and outcome:has_only_late_ranks()
+  then
     running:stop(native.signals.TERM, "unneeded")
   end
   if self.jobs[2] and not self.is_ending and outcome:has_failed() then
@@ -119,18 +124,14 @@ function Attempt:handle(index, event)
   end
 end
 
+---@param plan distrun.Plan
 ---@param request? distrun.Request
-function Attempt:follow(request)
-  for _, each in ipairs(self.jobs) do
-    for _, rank in ipairs(each.plan.program.roles and each.plan.ranks or {}) do
-      if rank.role.request then
-        each:run(rank.role.request, rank.rank)
-      end
-    end
+function Attempt:follow(plan, request)
+  for index, each in ipairs { plan, unpack(plan.others) } do
+    self.outcomes[index], self.jobs[index] =
+      Outcome.new(each), job.start(each, index == 1 and request or nil)
   end
-  if request then
-    self.jobs[1]:run(request)
-  end
+  self.restore = signal.intercept(job.signal_handlers(self.jobs))
   while true do
     local index, event = self:next_event()
     if not event then
@@ -150,17 +151,15 @@ return function(plan, request, watcher)
     { jobs = {}, outcomes = {}, watcher = watcher, deadline = plan.deadline, turn = 0 },
     Attempt
   )
-  for index, each in ipairs { plan, unpack(plan.others) } do
-    self.outcomes[index], self.jobs[index] = Outcome.new(each), job.start(each)
-  end
-  local restore = signal.intercept(job.signal_handlers(self.jobs))
-  local ok, problem = pcall(self.follow, self, request)
+  local ok, problem = pcall(self.follow, self, plan, request)
   for _, each in ipairs(not ok and self.jobs or {}) do
     each:stop()
     repeat
     until not each:next_event()
   end
-  restore()
+  if self.restore then
+    self.restore()
+  end
   if not ok then
     error(problem, 0)
   end

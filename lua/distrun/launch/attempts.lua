@@ -47,9 +47,9 @@ function attempts.run(plan, request, watcher)
       break
     end
     io.stderr:write(require("distrun.launch.report").format_restart(outcome))
-    local again, refusal = plans.make(options, plan.program, outcome.plan)
-    if not again then
-      io.stderr:write("distrun: cannot restart: ", refusal, "\n")
+    local planned, again, refusal = pcall(plans.make, options, plan.program, outcome.plan)
+    if not planned or not again then
+      io.stderr:write("distrun: cannot restart: ", tostring(refusal or again), "\n")
       break
     end
     outcome = attempt(again, request, watcher)
@@ -60,6 +60,9 @@ function attempts.run(plan, request, watcher)
     outcome:conclude()
   elseif problem and problem ~= outcome.cause.message then
     io.stderr:write("distrun: ", problem, "\n")
+  end
+  if plan.cluster and not outcome.ok then
+    plan.cluster.report = require("distrun.launch.report").format(outcome)
   end
   return outcome
 end

@@ -32,9 +32,20 @@ local options = {}
 ---@field master_addr? string
 ---@field master_port? integer
 ---@field launcher? string
+---@field hosts? distrun.Host[]
+---@field ssh? string
+---@field remote_distrun? string
+---@field iface? string
+---@field heartbeat? number
+---@field nnodes? integer
+---@field node_rank? integer
+---@field rdzv_endpoint? string
+---@field rdzv_id? string
+---@field standalone? boolean
+---@field is_dry? boolean the plan is only to be shown
 
----Gives the value, or nil and what was expected. It takes text and Lua values alike.
----@alias distrun.OptionParser fun(value: any): any, string?
+---Gives the value, or nil and what was expected, or else what is wrong. It takes text and Lua values alike.
+---@alias distrun.OptionParser fun(value: any): any, string?, string?
 
 ---@class distrun.Option
 ---@field name string its flag has hyphens for the underscores
@@ -45,13 +56,66 @@ local options = {}
 ---@field repeatable? boolean
 ---@field opposite? string the help of its --no- form
 ---@field in_process? boolean a process can honour it for itself, without a supervisor
+---@field target? string the option that it is another way to give
+---@field is_torchruns? boolean a PET_ variable may give it
+---@field is_for_command? boolean a script cannot give it
 ---@field supervises? boolean a lone script gets a supervisor for it
 
 ---@type distrun.OptionParser
 local function rank_count(value)
+  return value == "auto" and value or check.to_whole(value, 1, ranks.WORLD_LIMIT),
+    ("auto, or a number of ranks from 1 to %d, the limit of a world"):format(ranks.WORLD_LIMIT)
+end
+
+---torchrun has two more words.
+---@type distrun.OptionParser
+local function count_per_node(value)
   local limit = native.node_rank_limit
+  value = value == "gpu" and "auto"
+    or value == "cpu" and math.min(native.usable_cores(), limit)
+    or value
   return value == "auto" and value or check.to_whole(value, 1, limit),
     ("auto, or a number of ranks from 1 to %d, the limit on one node"):format(limit)
+end
+
+---@type distrun.OptionParser
+local function node_count(value)
+  return check.to_whole(tostring(value):match "^(%d+):%1$" or value, 1, ranks.WORLD_LIMIT),
+    ("a number from 1 to %d, since a job neither grows nor shrinks"):format(ranks.WORLD_LIMIT)
+end
+
+---@type distrun.OptionParser
+local function host_list(value)
+  local ok, listed = pcall(table.concat, type(value) == "table" and value or { value }, ",")
+  if not ok then
+    return nil, "a list of hosts, like a:4,b:4 or node[1-4]"
+  end
+  local list, refusal = require("distrun.cluster.hosts").parse(listed)
+  return list, nil, refusal
+end
+
+---@type distrun.OptionParser
+local function host_file(value)
+  if type(value) ~= "string" then
+    return nil, "a path"
+  end
+  local list, refusal = require("distrun.cluster.hosts").read(value)
+  return list, nil, refusal
+end
+
+---@type distrun.OptionParser
+local function endpoint(value)
+  return type(value) == "string"
+      and require("distrun.cluster.network").split_endpoint(value)
+      and value
+    or nil,
+    "HOST or HOST:PORT, with an IPv6 address in brackets"
+end
+
+---@type distrun.OptionParser
+local function heartbeat(value)
+  local seconds = duration.parse(value)
+  return seconds and seconds >= 0.1 and seconds or nil, "a duration of at least 100ms"
 end
 
 ---@type distrun.OptionParser
@@ -102,7 +166,7 @@ end
 options.SCHEMA = {
   { name = "nproc", short = "-n", value = "N", parse = rank_count, in_process = true,
     help = "Ranks in all. auto is one per accelerator, else one per usable core." },
-  { name = "nproc_per_node", value = "N", parse = rank_count, in_process = true,
+  { name = "nproc_per_node", value = "N", parse = count_per_node, in_process = true, is_torchruns = true,
     help = "Ranks on each node, or auto." },
   { name = "device", value = "TYPE", parse = one_of("auto", unpack(device.TYPES)), in_process = true,
     help = "Where tensors live by default. See distrun info." },
@@ -116,7 +180,7 @@ options.SCHEMA = {
     help = "For the whole job. It then says where every rank is, and exits with 124." },
   { name = "notice", value = "T", parse = duration.parse, in_process = true,
     help = "Say who is awaited once a wait has lasted this long (30s); 0 is never." },
-  { name = "max_restarts", value = "N", parse = count, supervises = true,
+  { name = "max_restarts", value = "N", parse = count, supervises = true, is_torchruns = true,
     help = "Start all ranks afresh after a failure, up to N times." },
   { name = "grace", value = "T", parse = duration.parse, in_process = true,
     help = "From SIGTERM to SIGKILL (10s)." },
@@ -131,7 +195,7 @@ options.SCHEMA = {
     opposite = "Tag no lines, not even on standard error." },
   { name = "show", value = "RANKS", parse = rank_set,
     help = "Show the output of these ranks only, like 0,2-5." },
-  { name = "log_dir", value = "DIR", parse = text, supervises = true,
+  { name = "log_dir", value = "DIR", parse = text, supervises = true, is_torchruns = true,
     help = "Also write DIR/main/attempt-K/rank-N.log." },
   { name = "report", value = "FILE", parse = text, supervises = true,
     help = "Write the outcome as JSON." },
@@ -139,10 +203,34 @@ options.SCHEMA = {
     help = "Write every collective of every rank as a timeline for Perfetto." },
   { name = "inject", value = "SPEC", parse = faults, repeatable = true, supervises = true,
     help = "A fault on purpose, like rank=1,call=3,action=kill. Repeatable." },
-  { name = "master_addr", value = "HOST", parse = text,
-    help = "The ranks' MASTER_ADDR (127.0.0.1)." },
-  { name = "master_port", value = "PORT", parse = port,
-    help = "The ranks' MASTER_PORT (a free one)." },
+  { name = "hosts", value = "LIST", parse = host_list,
+    help = "Start the ranks on these hosts over ssh, like a:4,b:4 or node[1-4]." },
+  { name = "hostfile", value = "FILE", parse = host_file, target = "hosts",
+    help = "The same from a file of Open MPI, Hydra or DeepSpeed." },
+  { name = "ssh", value = "CMD", parse = text,
+    help = "The command in place of ssh, like 'ssh -p 2222'." },
+  { name = "remote_distrun", value = "PATH", parse = text,
+    help = "distrun on those hosts (where it is here, or else on the PATH)." },
+  { name = "iface", value = "NAME", parse = text,
+    help = "The network interface (the one that leads to the first node)." },
+  { name = "heartbeat", value = "T", parse = heartbeat, in_process = true,
+    help = "A node that is silent for this long is lost (30s)." },
+  { name = "nnodes", value = "N", parse = node_count, is_torchruns = true, is_for_command = true,
+    help = "This is one of N distruns, one on each node, as with torchrun." },
+  { name = "node_rank", value = "K", parse = count, is_torchruns = true, is_for_command = true,
+    help = "Which of them. By default they are numbered as they come." },
+  { name = "master_addr", value = "HOST", parse = text, is_torchruns = true,
+    help = "Where the nodes meet, or else the ranks' MASTER_ADDR." },
+  { name = "master_port", value = "PORT", parse = port, is_torchruns = true,
+    help = "Their port (29500), or else the ranks' MASTER_PORT (a free one)." },
+  { name = "rdzv_endpoint", value = "HOST:PORT", parse = endpoint, is_torchruns = true,
+    help = "Where the nodes meet, in place of those two." },
+  { name = "rdzv_id", value = "ID", parse = text, is_torchruns = true, is_for_command = true,
+    help = "Only nodes with the same id meet." },
+  { name = "rdzv_backend", value = "NAME", parse = one_of("static", "c10d"), is_for_command = true,
+    help = "Taken for torchrun's sake; both are the same here." },
+  { name = "standalone", parse = switch, in_process = true, is_torchruns = true,
+    help = "Stay on this node, even in a Slurm allocation." },
   { name = "launcher", value = "WHICH", parse = one_of("auto", "none"), in_process = true,
     help = "none ignores the variables of Slurm, MPI and torchrun." },
 }
@@ -157,12 +245,17 @@ function options.parse(values, spell)
   for _, option in ipairs(options.SCHEMA) do
     local value = values[option.name]
     if value ~= nil then
-      local parsed, expected = option.parse(value)
-      if parsed == nil then
+      local parsed, expected, refusal = option.parse(value)
+      if option.target and given[option.target] then
+        refusal = ("it cannot be given along with %s"):format(option.target)
+      end
+      if refusal then
+        return nil, ("%s: %s"):format(spell(option), refusal)
+      elseif parsed == nil then
         local shown = type(value) == "table" and "" or ", not " .. check.describe(value)
         return nil, ("%s must be %s%s"):format(spell(option), expected, shown)
       end
-      given[option.name] = parsed
+      given[option.target or option.name] = parsed
     end
   end
   return given
@@ -176,7 +269,7 @@ end
 function options.from_script(call, values, extra)
   local known = { "nprocs", unpack(extra) }
   for _, option in ipairs(options.SCHEMA) do
-    known[#known + 1] = option.name
+    known[#known + 1] = not option.is_for_command and option.name or nil
   end
   values = check.options(call, values, known)
   local renamed = setmetatable({ nproc = values.nprocs }, { __index = values })
@@ -208,6 +301,13 @@ function options.merge(defaults, given)
     merged.device, merged.backend = defaults.device, defaults.backend
   end
   return merged
+end
+
+---Whether the whole script runs on ranks that distrun starts.
+---@param given distrun.JobOptions
+---@return boolean
+function options.ask_for_ranks(given)
+  return (given.nproc or given.nproc_per_node or given.hosts or given.nnodes) ~= nil
 end
 
 ---Whether a lone script needs a supervisor for any of these.

@@ -17,6 +17,7 @@ local signal = require "distrun.signal"
 ---@field error_output? string the end of what a program wrote there
 ---@field has_returned? boolean from what it was asked to run
 ---@field stopped? boolean we ended it
+---@field is_lost? boolean with its node
 ---@field failure? distrun.Failure
 ---@field raised? boolean the failure is an error of its script
 
@@ -116,11 +117,31 @@ function Outcome:record_stop(number, reason)
   end
 end
 
+---@param event distrun.Event
+function Outcome:record_loss(event)
+  local node, lost = tonumber(event.fields[1]), {}
+  local failure = { kind = "peer_failed", ranks = lost }
+  for i, rank in ipairs(self.ranks) do
+    if self.plan.ranks[i].node_rank == node and not rank.pid then
+      lost[#lost + 1], rank.is_lost, rank.failure = rank.rank, true, rank.failure or failure
+    end
+  end
+  if lost[1] then
+    failure.message = ("node %d (%s), with %s, %s"):format(
+      node,
+      self.plan.layout.hosts[node + 1],
+      require("distrun.util.ranks").label(lost),
+      require("distrun.launch.job").describe_loss(self.plan, event)
+    )
+    self:add_failure(failure, 1)
+  end
+end
+
 ---@return distrun.Sighting[]
 function Outcome:take_sightings()
   local sightings = self.sightings
   self.sightings = {}
-  return sightings
+  return place.sort(sightings)
 end
 
 ---@param event distrun.Event
@@ -150,7 +171,10 @@ function Outcome:record(event)
     self:record_stop(number, fields[2])
   elseif event.kind == "problem" then
     self.has_own_problem = true
-    self:add_failure({ kind = "error", ranks = {}, message = fields[2] }, number)
+    local where = fields[3] and ("on %s: "):format(self.plan.layout.hosts[fields[3] + 1]) or ""
+    self:add_failure({ kind = "error", ranks = {}, message = where .. fields[2] }, number)
+  elseif event.kind == "lost" then
+    self:record_loss(event)
   end
 end
 
@@ -166,10 +190,11 @@ function Outcome:has_only_late_ranks()
     end
   end
   for _, rank in ipairs(self.ranks) do
-    if not rank.pid and not is_late[rank.rank] then
+    local runs = not rank.pid and not rank.is_lost
+    if runs and not is_late[rank.rank] then
       return false
     end
-    any = any or not rank.pid
+    any = any or runs
   end
   return any
 end

@@ -14,6 +14,7 @@ local place = {}
 
 ---@class distrun.Sighting: distrun.Place
 ---@field rank integer
+---@field host string
 ---@field pid? integer absent once it has ended
 ---@field state "running"|"asleep"|"waiting"|"stopped"|"finished"|"failed"
 ---@field waited number seconds, in its call
@@ -41,11 +42,21 @@ function place.read_sighting(fields)
   local seen = place.read(fields, 6) --[[@as distrun.Sighting]]
   seen.rank = tonumber(fields[1]) --[[@as integer]]
   seen.pid = fields[2] ~= "0" and tonumber(fields[2]) or nil --[[@as integer?]]
-  seen.state, seen.waited, seen.awaited = fields[3], fields[4] / 1000, {}
+  seen.state, seen.waited, seen.awaited, seen.host = fields[3], fields[4] / 1000, {}, fields[12]
   for rank in fields[5]:gmatch "%d+" do
     table.insert(seen.awaited, tonumber(rank))
   end
   return seen
+end
+
+---The nodes answer in any order.
+---@param sightings distrun.Sighting[]
+---@return distrun.Sighting[]
+function place.sort(sightings)
+  table.sort(sightings, function(a, b)
+    return a.rank < b.rank
+  end)
+  return sightings
 end
 
 ---The best line that is known.
@@ -128,21 +139,24 @@ function place.find_late(sightings)
     end
   end
   for _, seen in ipairs(sightings) do
-    local is_late = is_awaited[seen.rank] and seen.state ~= "waiting" or seen.state == "stopped"
-    late[#late + 1] = is_late and seen.rank or nil
+    is_awaited[seen.rank] = is_awaited[seen.rank] and seen.state ~= "waiting"
+      or seen.state == "stopped"
+      or nil
+  end
+  for rank in pairs(is_awaited) do -- with those whose node has not answered
+    late[#late + 1] = rank
   end
   return late
 end
 
 ---The rows of a job that is running.
 ---@param sightings distrun.Sighting[]
----@param host string
 ---@return string
-function place.format_sightings(sightings, host)
+function place.format_sightings(sightings)
   local rows = {}
   for _, seen in ipairs(sightings) do
     rows[seen.rank] = place.row(seen)
-    rows[seen.rank].process = seen.state ~= "waiting" and place.process(host, seen.pid) or nil
+    rows[seen.rank].process = seen.state ~= "waiting" and place.process(seen.host, seen.pid) or nil
   end
   return place.format_rows(rows)
 end

@@ -1,6 +1,7 @@
 -- From options to a plan: plain data that says what runs where.
 local backend = require "distrun.backend"
 local device = require "distrun.device"
+local layouts = require "distrun.launch.layout"
 local native = require "distrun.native"
 local runtime = require "distrun.runtime"
 
@@ -30,7 +31,7 @@ local plan = {}
 ---@field host string
 ---@field role distrun.Role
 ---@field device string like "cuda:1" or "cpu"
----@field variables table<string, any> what this rank alone gets
+---@field variables table<string, any> what this rank alone gets; this and the rest only on its node
 ---@field cpus? integer[]
 ---@field shown boolean
 ---@field log? string
@@ -50,40 +51,18 @@ local plan = {}
 ---@field backend string
 ---@field shares_devices boolean
 ---@field cores integer
+---@field layout distrun.Layout
+---@field cluster? distrun.Cluster in the job's owner
+---@field guests? distrun.Guests
+---@field node? integer this one, if it has ranks
+---@field address? string at which the other nodes reach it
 ---@field ranks distrun.RankPlan[]
+---@field own_ranks distrun.RankPlan[] those of this node
 ---@field variables table<string, string|number|false> what all ranks get
 
-local MAIN_ROLE = { name = "main", options = {} }
-
 -- NCCL refuses two ranks of a host on one GPU. So each poses as a host, and they talk over loopback.
-local SHARING =
+plan.SHARING =
   { NCCL_SOCKET_IFNAME = "lo", NCCL_IB_DISABLE = 1, NCCL_NVLS_ENABLE = 0, NCCL_RAS_ENABLE = 0 }
-
----@param options distrun.JobOptions
----@param accelerators distrun.DeviceInfo[] none on the CPU
----@param cores integer
----@param taken integer how many of them earlier roles have
----@return integer? count
----@return string? refusal
-local function count_ranks(options, accelerators, cores, taken)
-  local automatic = math.min(
-    accelerators[1] and math.max(#accelerators - taken, 1) or cores,
-    native.node_rank_limit
-  )
-  local total = options.nproc == "auto" and automatic or options.nproc
-  local per_node = options.nproc_per_node == "auto" and automatic or options.nproc_per_node
-  if total and per_node and total ~= per_node then
-    return nil, ("%d ranks do not fit one node of %d ranks"):format(total, per_node)
-  end
-  local count = total or per_node or 1 ---@cast count integer
-  if accelerators[1] and taken + count > #accelerators and not options.share_devices then
-    local refusal = "%d ranks need a device each, but only %d %s device%s visible; "
-      .. "--share-devices lets them share, and --device cpu runs them on the CPU"
-    local plural = #accelerators == 1 and " is" or "s are"
-    return nil, refusal:format(taken + count, #accelerators, accelerators[1].type, plural)
-  end
-  return count
-end
 
 ---Options that name ranks mean those of the job's first world.
 ---@param options distrun.JobOptions
@@ -100,34 +79,39 @@ local function check_named_ranks(options, count)
       return ("cannot inject a fault in rank %d: the last rank is %d"):format(fault.rank, count - 1)
     end
   end
-  local limit = native.node_rank_limit
-  return count > limit and ("%d ranks are over the limit of %d on one node"):format(count, limit)
-    or nil
+  return nil
 end
 
 ---torchrun's variables, but for those that differ between ranks.
 ---@param made distrun.Plan
----@param port integer
 ---@return table<string, string|number|false>
-local function shared_variables(made, port)
-  local size, id = #made.ranks, made.id
+local function shared_variables(made)
+  local layout, id = made.layout, made.id
   local variables = {
-    WORLD_SIZE = size,
-    LOCAL_WORLD_SIZE = size,
-    GROUP_WORLD_SIZE = 1,
-    MASTER_ADDR = made.options.master_addr or "127.0.0.1",
-    MASTER_PORT = port,
+    WORLD_SIZE = #made.ranks,
+    LOCAL_WORLD_SIZE = #made.own_ranks,
+    GROUP_WORLD_SIZE = #layout.names,
+    MASTER_ADDR = layout.master_addr,
+    MASTER_PORT = layout.master_port,
     TORCHELASTIC_RUN_ID = id,
     TORCHELASTIC_RESTART_COUNT = made.attempt,
     TORCHELASTIC_MAX_RESTARTS = made.options.max_restarts or 0,
     TORCHELASTIC_USE_AGENT_STORE = "False",
     TORCH_NCCL_ASYNC_ERROR_HANDLING = os.getenv "TORCH_NCCL_ASYNC_ERROR_HANDLING" or 1,
-    OMP_NUM_THREADS = os.getenv "OMP_NUM_THREADS" or size > 1 and 1,
+    OMP_NUM_THREADS = os.getenv "OMP_NUM_THREADS" or #made.own_ranks > 1 and 1,
     -- Tells a distrun inside a Lua rank that these variables are not meant for it.
     DISTRUN_INSIDE_JOB = not made.program.is_command and id,
   }
-  for name, value in next, made.shares_devices and SHARING or {} do
+  for name, value in next, made.shares_devices and plan.SHARING or {} do
     variables[name] = value
+  end
+  -- By themselves the libraries go by the host's name, which often means loopback.
+  local iface = made.options.iface
+    or layout.names[2] and require("distrun.cluster.network").interface_of(made.address or "")
+  if iface then
+    for name, value in next, { GLOO_SOCKET_IFNAME = iface, NCCL_SOCKET_IFNAME = "=" .. iface } do
+      variables[name] = not made.options.iface and os.getenv(name) or value
+    end
   end
   for name, value in next, made.options.env or {} do
     variables[name] = value
@@ -136,15 +120,15 @@ local function shared_variables(made, port)
 end
 
 ---@param made distrun.Plan
----@param addresses table<integer, string> of the ranks' accelerators, by rank + 1
+---@param addresses table<integer, string> of the ranks' accelerators, by local rank + 1
 local function bind_ranks(made, addresses)
   local how = made.options.bind or "auto"
   if how == "none" or how == "auto" and not next(addresses) then
     return
   end
   local binding, allowed = require "distrun.launch.binding", native.allowed_cpus()
-  local assigned = how ~= "auto" and binding.assign(how, #made.ranks, allowed)
-  for i, rank in ipairs(made.ranks) do
+  local assigned = how ~= "auto" and binding.assign(how, #made.own_ranks, allowed)
+  for i, rank in ipairs(made.own_ranks) do
     rank.cpus = assigned and assigned[i] or addresses[i] and binding.near(addresses[i], allowed)
   end
 end
@@ -180,94 +164,204 @@ local function begin(options, program, previous)
     shares_devices = false,
     cores = native.usable_cores(),
     ranks = {},
+    own_ranks = {},
     variables = {},
   }
 end
 
 ---@param made distrun.Plan
 ---@param role distrun.Role
----@return distrun.RankPlan
-local function add_rank(made, role)
-  local rank, folder = #made.ranks, made.options.log_dir
-  made.ranks[rank + 1] = {
-    rank = rank,
-    local_rank = rank,
-    node_rank = 0,
-    host = native.hostname(),
-    role = role,
-    device = "cpu",
-    variables = {},
-    shown = true,
-    log = folder and ("%s/%s/attempt-%d/rank-%d.log"):format(folder, role.name, made.attempt, rank),
-  }
-  return made.ranks[rank + 1]
+---@param count integer
+---@param on_node table<integer, integer> how many ranks each has so far
+---@return distrun.RankPlan[] own those on this node
+local function add_ranks(made, role, count, on_node)
+  local own, folder = {}, made.options.log_dir
+  table.insert(made.roles, { name = role.name, first = #made.ranks, count = count })
+  for rank = #made.ranks, #made.ranks + count - 1 do
+    local node = made.layout.homes[rank + 1]
+    on_node[node] = (on_node[node] or 0) + 1
+    local added = {
+      rank = rank,
+      local_rank = on_node[node] - 1,
+      node_rank = node,
+      host = made.layout.hosts[node + 1],
+      role = role,
+      device = "cpu",
+      variables = {},
+      shown = not made.options.show or made.options.show[rank] == true,
+      log = folder
+        and ("%s/%s/attempt-%d/rank-%d.log"):format(folder, role.name, made.attempt, rank),
+    }
+    made.ranks[rank + 1] = added
+    if node == made.node then
+      own[#own + 1], made.own_ranks[#made.own_ranks + 1] = added, added
+    end
+  end
+  return own
 end
 
----The accelerators go to the ranks that use one, in order.
+---The accelerators go to the ranks that use one, in order. Another launcher's choose their own.
 ---@param made distrun.Plan
----@param role distrun.Role
----@param addresses table<integer, string> gains those of its accelerators, by rank + 1
+---@param own distrun.RankPlan[] the latest role's ranks on this node
+---@param addresses table<integer, string> gains those of its accelerators, by local rank + 1
 ---@return string? refusal
-local function add_role(made, role, addresses)
-  local options = next(role.options)
-      and require("distrun.launch.options").merge(made.options, role.options)
-    or made.options
+local function equip_ranks(made, own, addresses)
+  local role, span = own[1].role, made.roles[#made.roles]
+  local options, taken = layouts.options_of(made.options, role), 0
   local kind, refusal = backend.choose_device(options)
-  local accelerators, taken = kind and kind ~= "cpu" and device.discover(kind, options.env) or {}, 0
+  if not kind then
+    return refusal
+  end
+  local accelerators = kind ~= "cpu" and not made.layout.pids and device.discover(kind, options.env)
+    or {}
   for _ in next, addresses do
     taken = taken + 1
   end
-  local count, miscount = count_ranks(options, accelerators, made.cores, taken)
-  if not kind or not count then
-    return refusal or miscount
+  if accelerators[1] and taken + #own > #accelerators and not options.share_devices then
+    refusal = "%d ranks need a device each, but only %d %s device%s visible; "
+      .. "--share-devices lets them share, and --device cpu runs them on the CPU"
+    return refusal:format(
+      taken + #own,
+      #accelerators,
+      kind,
+      #accelerators == 1 and " is" or "s are"
+    )
   elseif kind ~= "cpu" then
-    made.device, made.backend = kind, backend.name(kind)
-    made.shares_devices = taken + count > 1 and options.share_devices == true
+    made.device, made.shares_devices = kind, taken + #own > 1 and options.share_devices == true
   end
-  table.insert(made.roles, { name = role.name, first = #made.ranks, count = count })
-  for i = 0, count - 1 do
-    local added = add_rank(made, role)
-    local accelerator = accelerators[1] and accelerators[(taken + i) % #accelerators + 1]
-    added.device = accelerator and kind .. ":" .. accelerator.index or kind
-    added.shown = not options.show or options.show[added.rank] == true
-    addresses[added.rank + 1] = accelerator and accelerator.pci
-    added.variables = {
-      RANK = added.rank,
-      LOCAL_RANK = added.rank,
-      GROUP_RANK = 0,
+  for i, rank in ipairs(own) do
+    local accelerator = accelerators[1] and accelerators[(taken + i - 1) % #accelerators + 1]
+    rank.device = accelerator and kind .. ":" .. accelerator.index or kind
+    addresses[rank.local_rank + 1] = accelerator and (accelerator.pci or "")
+    rank.variables = {
+      RANK = rank.rank,
+      LOCAL_RANK = rank.local_rank,
+      GROUP_RANK = rank.node_rank,
       ROLE_NAME = role.name,
-      ROLE_RANK = i,
-      ROLE_WORLD_SIZE = count,
-      NCCL_HOSTID = accelerator and options.share_devices and made.id .. "-" .. added.rank or nil,
+      ROLE_RANK = rank.rank - span.first,
+      ROLE_WORLD_SIZE = span.count,
+      NCCL_HOSTID = accelerator and options.share_devices and made.id .. "-" .. rank.rank or nil,
     }
     for name, value in next, options.env or {} do
-      if added.variables[name] or (role.options.env or {})[name] ~= nil then
-        added.variables[name] = value
+      if rank.variables[name] or (role.options.env or {})[name] ~= nil then
+        rank.variables[name] = value
       end
     end
   end
   return nil
 end
 
+---Lists all ranks of its layout, and equips those of its node.
 ---@param made distrun.Plan
 ---@return string? refusal
 local function fill_world(made)
-  local options, addresses = made.options, {}
-  for _, role in ipairs(made.program.roles or { MAIN_ROLE }) do
-    local refusal = add_role(made, role, addresses)
+  local addresses, on_node = {}, {}
+  for index, role in ipairs(made.program.roles or { layouts.MAIN_ROLE }) do
+    local own = add_ranks(made, role, made.layout.counts[index], on_node)
+    local refusal = own[1] and equip_ranks(made, own, addresses)
     if refusal then
       return made.program.roles and ("role %s: %s"):format(role.name, refusal) or refusal
     end
   end
-  local port, reason = native.probe_port(options.master_port or 0)
-  if not port then
-    return ("cannot use port %d: %s"):format(options.master_port or 0, reason)
-  end
   bind_ranks(made, addresses)
-  made.variables = shared_variables(made, port)
-  return check_named_ranks(options, #made.ranks)
+  made.variables = shared_variables(made)
+  return check_named_ranks(made.options, #made.ranks)
 end
 
+---The plan of a node that is not the owner.
+---@param options distrun.JobOptions
+---@param program distrun.Program
+---@param layout distrun.Layout
+---@param own {node: integer, address: string?, has_company: boolean?, guests: distrun.Guests?}
+---@return distrun.Plan? plan
+---@return string? refusal
+function plan.for_node(options, program, layout, own)
+  local made = begin(options, program)
+  made.id, made.attempt, made.layout = layout.id, math.floor(layout.attempt), layout
+  made.node, made.address, made.has_company = own.node, own.address, own.has_company == true
+  made.guests, layout.master_port = own.guests, math.floor(layout.master_port)
+  layout.pids = own.guests and own.guests.are_ranks and layout.pids or nil
+  local refusal = fill_world(made)
+  return not refusal and made or nil, refusal
+end
+
+---In a dry run, every host is taken to be like this one.
+---@param made distrun.Plan
+---@return string? refusal
+local function imagine_other_nodes(made)
+  for node = 0, #made.layout.names - 1 do
+    local imagined, refusal =
+      plan.for_node(made.options, made.program, made.layout, { node = node })
+    if not imagined then
+      return refusal
+    end
+    for _, rank in ipairs(imagined.own_ranks) do
+      made.ranks[rank.rank + 1] = rank
+    end
+    made.device = imagined.device
+  end
+  return nil
+end
+
+---@param made distrun.Plan
+---@param cluster? distrun.Cluster
+---@return string? refusal
+local function plan_world(made, cluster)
+  made.cluster, made.guests = cluster, cluster and cluster.guests
+  made.id = made.guests and made.guests.id or made.id
+  local layout, refusal = layouts.make(made)
+  if not layout then
+    return refusal
+  end
+  made.layout = layout
+  for index, name in ipairs(layout.names) do
+    made.node = (not cluster or cluster:is_own(name)) and index - 1 or made.node
+  end
+  if made.options.iface and not made.options.is_dry then
+    made.address, refusal = require("distrun.cluster.network").address_of(made.options.iface)
+  end
+  made.address = made.address or cluster and cluster.address
+  refusal = refusal
+    or backend.refuse_for_world(
+      made.options.backend,
+      #layout.homes,
+      #layout.names,
+      layout.pids ~= nil
+    )
+    or fill_world(made)
+  if not refusal and cluster then
+    refusal = (
+      made.options.is_dry and imagine_other_nodes or require("distrun.cluster.orders").check
+    )(made)
+  end
+  made.backend = backend.name_for(made.device, made.options.backend, #layout.names)
+  return refusal
+end
+
+---The nodes that the options or a Slurm allocation name; nil for this one alone.
+---@param options distrun.JobOptions
+---@param program distrun.Program
+---@return distrun.Cluster?
+local function find_cluster(options, program)
+  local has_hosts = options.hosts ~= nil
+  for _, world in ipairs { program, unpack(program.others or {}) } do
+    for _, role in ipairs(world.roles or {}) do
+      has_hosts = has_hosts or role.options.hosts ~= nil
+    end
+  end
+  local allocation = not has_hosts
+    and os.getenv "SLURM_JOB_NODELIST"
+    and require("distrun.rendezvous.slurm").allocation(options)
+  return runtime.cluster
+    or (has_hosts or allocation) and require("distrun.cluster").new {
+      kind = has_hosts and "ssh" or "srun",
+      options = options,
+      hosts = allocation,
+    }
+    or nil
+end
+
+---It may start the other nodes' agents, and raises a failure if they do not come.
 ---@param options distrun.JobOptions
 ---@param program distrun.Program
 ---@param previous? distrun.Plan the attempt before this one
@@ -276,19 +370,21 @@ end
 function plan.make(options, program, previous)
   local made = begin(options, program, previous)
   if program.is_lone then -- it sees to its own device and variables
-    add_rank(made, MAIN_ROLE)
+    made.node, made.layout = 0, { names = { "" }, hosts = { native.hostname() }, homes = { 0 } } --[[@as any]]
+    add_ranks(made, layouts.MAIN_ROLE, 1, {})[1].shown = true
     return made
   elseif program.is_command and (options.inject or options.trace and not program.roles) then
     local refusal = "--%s needs a Lua script, whose collectives we see"
     return nil, refusal:format(options.inject and "inject" or "trace")
   end
-  local refusal = fill_world(made)
+  local cluster = find_cluster(options, program)
+  local refusal = plan_world(made, cluster)
   for i, other in ipairs(program.others or {}) do
     local own = require("distrun.launch.options").merge(options, {})
     own.inject, own.trace, own.show, own.master_port = nil, nil, nil, nil
     made.others[i] = begin(own, other, previous and previous.others[i])
     made.has_company, made.others[i].has_company = true, true
-    refusal = refusal or fill_world(made.others[i])
+    refusal = refusal or plan_world(made.others[i], cluster)
   end
   return not refusal and made or nil, refusal
 end

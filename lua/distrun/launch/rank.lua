@@ -1,4 +1,4 @@
--- A Lua rank: it serves `run` requests, and answers each with a result or an error.
+-- A Lua rank: it serves a `run` request, and answers with a result or an error.
 local codec = require "distrun.util.codec"
 local native = require "distrun.native"
 local runtime = require "distrun.runtime"
@@ -18,9 +18,7 @@ local function perform(request)
     local body, arguments = require("distrun.launch.pack").unpack(request.closure)
     result = body(unpack(arguments, 1, arguments.n))
   end
-  if not request.stays then
-    script.finish_work()
-  end
+  script.finish_work()
   return codec.encode("spawn", result, "the result")
 end
 
@@ -35,14 +33,27 @@ local function become_lone(lone)
   script.prepare_lone(lone.options)
 end
 
+---Arms the faults and the trace that the options ask for, and starts the backend.
+function rank.equip()
+  local options = runtime.options
+  if options.inject or options.trace then
+    local fault = require "distrun.fault"
+    fault.arm(fault.select(options.inject, runtime.rank, runtime.attempt))
+  end
+  if options.backend == "mpi" then
+    require("distrun.backend").start "mpi"
+  end
+end
+
 ---@param context table what the owner's process knows and a rank should share
 local function adopt(context)
   runtime.options, runtime.script_folder = context.options, context.script_folder
-  runtime.attempt = context.attempt
-  if context.options.inject or context.options.trace then
-    local fault = require "distrun.fault"
-    fault.arm(fault.select(context.options.inject, runtime.rank, runtime.attempt))
+  runtime.attempt, runtime.modules = context.attempt, context.modules
+  runtime.launcher = context.launcher or runtime.launcher
+  if context.is_exposed then
+    codec.distrust()
   end
+  rank.equip()
   if context.lone then
     become_lone(context.lone)
   else
@@ -58,38 +69,71 @@ end
 local exit = os.exit
 
 ---Takes the place of os.exit, so that a report can say where a rank left.
+---@param status? any
 ---@param ... any
-local function exit_with_last_words(...)
-  native.note_end()
-  exit(...)
+function rank.exit(status, ...)
+  if runtime.link then
+    native.note_end()
+  end
+  if runtime.leave then
+    status = runtime.leave(status == false and 1 or tonumber(status) or 0)
+  end
+  exit(status, ...)
 end
 
+---Takes this process's place from the control memory that it has joined.
 ---@param link distrun.Link to the supervisor
----@return integer status
-function rank.serve(link)
-  runtime.launcher, runtime.link = "distrun", link
-  runtime.rank, runtime.world_size, runtime.local_rank, runtime.local_world_size =
+function rank.settle(link)
+  runtime.link = link
+  runtime.rank, runtime.world_size, runtime.local_rank, runtime.node_rank, runtime.node_count, runtime.node_ranks =
     native.placement()
+  runtime.local_world_size = #runtime.node_ranks
+  native.start_witness()
+end
+
+---Runs a request, and tells the supervisor how that went.
+---@param request distrun.Request
+---@param prepare? function
+---@return integer status
+function rank.answer(request, prepare)
+  rawset(os, "exit", rank.exit)
+  local ok, result = script.protect(function()
+    if prepare then
+      prepare()
+    end
+    return (perform(request))
+  end)
+  result = ok and result or require("distrun.skip").follow(result)
+  io.stdout:flush()
+  if runtime.link then
+    runtime.link:send(
+      ok and "result" or "error",
+      { ok and result or codec.encode("error", result) }
+    )
+  elseif not ok then
+    io.stderr:write(require("distrun.launch.report").format_lone(result))
+  end
+  -- A skip stops nobody, so that it can hide no failure.
+  local status = (ok or result.kind == "skip" and runtime.link) and 0 or result.exit_code or 1
+  status = runtime.leave and runtime.leave(status) or status
+  -- Closing the state would cancel pending work, and peers would hear of that, not of us.
+  return ok and status or exit(status)
+end
+
+---Waits for the owner's request.
+---@return integer status
+function rank.serve()
   require("distrun.signal").set_default("ignore", "USR1", "USR2")
   script.prepare()
-  native.start_witness()
-  rawset(os, "exit", exit_with_last_words)
   while true do
-    local kind, fields = link:receive()
+    local kind, fields = assert(runtime.link):receive()
     if fields == "closed" then
-      return 0
+      return runtime.leave and runtime.leave(0) or 0
     elseif kind == "run" then
       local message = codec.decode(fields[1])
-      adopt(message.context)
-      local ok, result = script.protect(perform, message.request)
-      result = ok and result or require("distrun.skip").follow(result)
-      io.stdout:flush()
-      link:send(ok and "result" or "error", { ok and result or codec.encode("error", result) })
-      if not message.request.stays then
-        -- Closing the state would cancel pending work, and peers would hear of that, not of us.
-        -- A skip stops nobody, so that it can hide no failure.
-        return ok and 0 or exit(result.kind == "skip" and 0 or result.exit_code or 1)
-      end
+      return rank.answer(message.request, function()
+        adopt(message.context)
+      end)
     end
   end
 end

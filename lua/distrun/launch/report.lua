@@ -62,6 +62,8 @@ local function describe(rank, cause)
     return place.row(seen)
   elseif rank.raised then
     return { text = describe_failure(rank.failure, last, cause) }
+  elseif rank.is_lost then
+    return { text = "lost with " .. rank.host }
   elseif not rank.pid then
     return { text = seen and "could not be killed" or "did not start" }
   elseif rank.exit_code == 0 then
@@ -140,15 +142,15 @@ end
 
 ---The notice about a wait that has grown long; empty if it has just ended.
 ---@param sightings distrun.Sighting[]
----@param host string
+---@param plan distrun.Plan
 ---@return string
-function report.format_notice(sightings, host)
+function report.format_notice(sightings, plan)
+  for _, seen in ipairs(sightings) do
+    seen.host = plan.ranks[seen.rank + 1].host
+  end
   local summary = place.summarise_wait(sightings)
   return summary
-      and ("distrun: still waiting: %s\n%s"):format(
-        summary,
-        place.format_sightings(sightings, host)
-      )
+      and ("distrun: still waiting: %s\n%s"):format(summary, place.format_sightings(sightings))
     or ""
 end
 

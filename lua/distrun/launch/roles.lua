@@ -16,6 +16,7 @@ local roles = {}
 ---@field script? string
 ---@field command? (string|number)[]
 ---@field args? table
+---@field hosts? string|string[]
 ---@field device? string
 ---@field env? table
 ---@field daemon? boolean
@@ -28,6 +29,7 @@ local ROLE_KEYS = {
   "script",
   "command",
   "args",
+  "hosts",
   "device",
   "env",
   "daemon",
@@ -97,7 +99,8 @@ local function read_role(spec, index)
     check.fail("%s: give one of run, script and command", call)
   end
   local own = options.from_script(call, {
-    nprocs = spec.nprocs,
+    nprocs = spec.nprocs or not spec.nproc_per_node and 1 or nil,
+    hosts = spec.hosts,
     nproc_per_node = spec.nproc_per_node,
     device = spec.device or spec.daemon and "cpu" or nil,
     env = spec.env,
@@ -175,16 +178,16 @@ function roles.launch(spec)
   end
   local chosen = options.merge(runtime.options, given)
   chosen.nproc, chosen.nproc_per_node = nil, nil
-  local plan, refusal = require("distrun.launch.plan").make(chosen, read_worlds(spec))
-  if not plan then
+  local outcome, refusal = spawn.plan_and_run(chosen, read_worlds(spec))
+  if not outcome then
     check.fail("launch: %s", refusal)
   end
-  local outcome = spawn.run(assert(plan))
+  ---@cast outcome distrun.Outcome
   if not outcome.ok and spec.check ~= false then
     spawn.raise(outcome)
   end
   local described = require("distrun.launch.record").describe(outcome, true)
-  described.results = assert(plan).program.is_command and {} or outcome.results
+  described.results = outcome.plan.program.is_command and {} or outcome.results
   return described
 end
 

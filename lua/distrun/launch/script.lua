@@ -44,24 +44,35 @@ function script.compile(source)
   return load(source.text, source.name, "t")
 end
 
+---@param folder string
+---@param module string
+---@return string? path
+function script.find_module(folder, module)
+  local stem = folder .. "/" .. module:gsub("%.", "/")
+  return native.real_path(stem .. ".lua") and stem .. ".lua"
+    or native.real_path(stem .. "/init.lua") and stem .. "/init.lua"
+end
+
 ---A searcher of its own, since package.path cannot hold a folder with `;` or `?` in its name.
 ---@param folder string
 ---@param module string
 ---@return function|string
 local function search_folder(folder, module)
-  local stem = folder .. "/" .. module:gsub("%.", "/")
-  for _, path in ipairs { stem .. ".lua", stem .. "/init.lua" } do
-    if native.real_path(path) then
-      local chunk, problem = loadfile(path)
-      return chunk or error(problem, 0)
-    end
+  local path = script.find_module(folder, module)
+  if not path then
+    return ("\n\tno file '%s/%s.lua'"):format(folder, (module:gsub("%.", "/")))
   end
-  return ("\n\tno file '%s.lua'"):format(stem)
+  local chunk, problem = loadfile(path)
+  return chunk or error(problem, 0)
 end
 
 ---@param module string
 ---@return function|string|nil
 local function search_beside_script(module)
+  if runtime.modules and runtime.modules[module] then
+    local chunk, problem = script.compile(runtime.modules[module] --[[@as distrun.Script]])
+    return chunk or error(problem, 0)
+  end
   return runtime.script_folder and search_folder(runtime.script_folder, module)
 end
 
@@ -96,18 +107,16 @@ function script.prepare()
   runtime.seed = runtime.rank
 end
 
----Gives a lone process the command line's options. It looks for devices only once it needs one,
----unless they name one.
+---Gives this process the command line's options. It looks for devices only once it needs one, unless
+---they name one.
 ---@param options distrun.JobOptions
 ---@return string? refusal
-function script.prepare_lone(options)
+function script.take_options(options)
   runtime.options = options
   for name, value in next, options.env or {} do
     native.set_variable(name, value --[[@as string]])
   end
-  local signal = require "distrun.signal"
-  signal.set_default("exit", "INT", "TERM", "HUP")
-  signal.set_default("ignore", "USR1", "USR2")
+  require("distrun.signal").set_default("ignore", "USR1", "USR2")
   if not options.device and not options.backend then
     return nil
   end
@@ -116,6 +125,13 @@ function script.prepare_lone(options)
     require("distrun.device").prefer(kind)
   end
   return refusal
+end
+
+---@param options distrun.JobOptions
+---@return string? refusal
+function script.prepare_lone(options)
+  require("distrun.signal").set_default("exit", "INT", "TERM", "HUP")
+  return script.take_options(options)
 end
 
 ---Turns any error into plain data.
@@ -171,7 +187,8 @@ end
 
 ---@param source distrun.Script
 function script.run(source)
-  runtime.script_name, runtime.script_folder = source.name, source.folder
+  runtime.script_name, runtime.script_folder, runtime.script_text =
+    source.name, source.folder, source.text
   rawset(_G, "arg", source.arguments)
   if source.is_inline then
     rawset(_G, "dist", require "distrun")

@@ -16,9 +16,14 @@ local PATIENCE = 10 -- seconds; a survey of many busy ranks takes a few
 ---@field link distrun.Link
 
 ---@param id string a job's, or empty for the start that all have
+---@param node? integer since several may share a network namespace
 ---@return string
-function visit.socket_name(id)
-  return ("distrun-%d-%s"):format(select(2, native.process_ids()), id)
+function visit.socket_name(id, node)
+  return ("distrun-%d-%s%s"):format(
+    select(2, native.process_ids()),
+    id,
+    node and ("%x"):format(node) or ""
+  )
 end
 
 ---@param link distrun.Link
@@ -58,9 +63,11 @@ function visit.list()
   for _, id in ipairs(ids or {}) do
     links[id] = native.connect_link(visit.socket_name(id))
   end
+  local is_listed = {}
   for id, link in pairs(links) do
     local kind, fields = receive(link, deadline)
-    if kind == "about" then
+    if kind == "about" and not is_listed[fields[1]] then
+      is_listed[fields[1]] = true
       jobs[#jobs + 1] = {
         id = fields[1],
         pid = tonumber(fields[2]),
@@ -99,7 +106,7 @@ function visit.survey(job)
   while true do
     local kind, fields = receive(job.link, deadline)
     if kind == "done" then
-      return sightings
+      return require("distrun.launch.place").sort(sightings)
     elseif kind ~= "where" then
       return nil,
         ("job %s %s"):format(job.id, fields == "timeout" and "does not answer" or "has ended")

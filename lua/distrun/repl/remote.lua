@@ -40,7 +40,7 @@ function Remote.new(job, outcome, screen)
     { job = job, outcome = outcome, screen = screen, size = #job.plan.ranks, link = job.link }
   fields.present, fields.locations, fields.answers, fields.ended = {}, {}, {}, 0
   for _, rank in ipairs(outcome.ranks) do
-    fields.ended = fields.ended + (rank.pid and 1 or 0)
+    fields.ended = fields.ended + ((rank.pid or rank.is_lost) and 1 or 0)
   end
   return setmetatable(fields, Remote)
 end
@@ -86,6 +86,11 @@ function Remote:take(event)
     self.outcome:record(event)
     if event.kind == "exited" then
       self:note_end(rank)
+    end
+    for i, each in ipairs(event.kind == "lost" and self.outcome.ranks or {}) do
+      if each.is_lost and self.job.plan.ranks[i].node_rank == rank then
+        self:note_end(each.rank)
+      end
     end
   end
 end

@@ -15,7 +15,7 @@ local function choose_options(each)
   local chosen = options.merge(runtime.options, each.options)
   chosen.nproc, chosen.timeout = each.world_size or DEFAULT_WORLD_SIZE, nil
   chosen.time_limit = chosen.time_limit or scenario.timeout(each.timeout)
-  chosen.notice = chosen.notice or 0
+  chosen.notice, chosen.standalone = chosen.notice or 0, not chosen.hosts
   local obstacle, kind = scenario.find_obstacle(chosen, chosen.nproc --[[@as integer]])
   if not backend.is_automatic(chosen) and obstacle then
     skip.raise((each.label .. " " .. obstacle):match "^ ?(.*)", skip.NO_BACKEND)
@@ -29,13 +29,16 @@ end
 ---@param each distrun.Scenario
 return function(each)
   local program = { arguments = { "distrun", "(test)" }, title = "test at " .. each.location }
-  local plan, refusal = require("distrun.launch.plan").make(choose_options(each), program)
-  local packed, immobile = body.pack(each)
-  if not plan or not packed then
-    error(("%s: with_comms: %s"):format(each.location, refusal or immobile), 0)
+  local chosen = choose_options(each)
+  local packed, refusal = body.pack(each)
+  local outcome
+  if packed then
+    local request = { call = { "distrun.test.body", "run", packed, each.seed } }
+    outcome, refusal = require("distrun.spawn").plan_and_run(chosen, program, request)
   end
-  local request = { call = { "distrun.test.body", "run", packed, each.seed } }
-  local outcome = require("distrun.spawn").run(assert(plan), request)
+  if not outcome then
+    error(("%s: with_comms: %s"):format(each.location, refusal), 0)
+  end
   local status, message = require("distrun.test.verdict").of(outcome, each.expect, each.location)
   if status == "pending" and not harness.busted then
     skip.raise(outcome.cause.message, outcome.exit_code)

@@ -79,7 +79,7 @@ end
 ---@param answer "go"|"reset"|"stop"
 function Run:answer(job, answer)
   for rank in next, self.waiting do
-    job:send("run", { rank, answer })
+    job:send("tell", { rank, answer })
   end
   self.waiting, self.waiting_count = {}, 0
 end
@@ -159,7 +159,7 @@ function Run:watch(job, event)
     self:wind_down(job)
   elseif event.kind == "console" then -- the time at a breakpoint is not the test's
     self:allow(self.timeout)
-  elseif event.kind == "exited" then
+  elseif event.kind == "exited" or event.kind == "lost" then
     self:wind_down(job)
   elseif event.kind == "deadline" and self.deadline ~= self.time_up then
     self:wind_down(job)
@@ -195,7 +195,13 @@ function Run:conclude(outcome)
     publish(self.busted, unit or suite, verdict.of(outcome, (unit or {}).expect, location))
   end
   self.done[(unit or {}).key or ""] = true
-  return unit ~= nil and not self.busted.skipAll and not outcome.has_own_problem
+  if outcome.plan.layout.pids and unit then
+    io.stderr:write "distrun: the later tests are not run, since MPI cannot start twice in one job\n"
+  end
+  return unit ~= nil
+    and not self.busted.skipAll
+    and not outcome.has_own_problem
+    and not outcome.plan.layout.pids
 end
 
 ---@param busted table

@@ -53,7 +53,7 @@ local function meet(note)
   local kind, fields
   repeat
     kind, fields = assert(runtime.link):receive()
-  until kind == "run" or fields == "closed"
+  until kind == "tell" or fields == "closed"
   local answer = kind and fields[1]
   if answer == "reset" then
     require("distrun.group").methods.reset(require("distrun").world())

@@ -144,7 +144,7 @@ function codec.encode(call, value, root, extension)
 end
 
 ---@class distrun.Decoder
----@field input string.buffer
+---@field input string.buffer|distrun.WaryReader
 ---@field values any[] by id
 ---@field extension? fun(decoder: distrun.Decoder, header: any[]): any
 local Decoder = {}
@@ -180,12 +180,19 @@ function Decoder:value()
   return setmetatable(t, self:value())
 end
 
+local is_wary = false
+
+---From now on, bytes may come over a network on which no secret vouches for them.
+function codec.distrust()
+  is_wary = true
+end
+
 ---@param bytes string
 ---@param extension? fun(decoder: distrun.Decoder, header: any[]): any
 ---@return any
 function codec.decode(bytes, extension)
   require "ffi" -- string.buffer needs it for 64-bit integers
-  local input = buffer.new():put(bytes)
+  local input = is_wary and require "distrun.util.wary"(bytes) or buffer.new():put(bytes)
   return setmetatable({ input = input, values = {}, extension = extension }, Decoder):value()
 end
 

@@ -38,4 +38,11 @@ function environment.changes(variables, list)
   return list
 end
 
+---A variable of this process, if it is a whole number.
+---@param name string
+---@return integer?
+function environment.number(name)
+  return tonumber((os.getenv(name) or ""):match "^%d+$") --[[@as integer?]]
+end
+
 return environment

@@ -1,4 +1,4 @@
--- Making room for a file, and writing it all or nothing.
+-- Reading a small file, making room for one, and writing it all or nothing.
 local native = require "distrun.native"
 local uv = require "luv"
 
@@ -22,6 +22,29 @@ local function choose_places(path)
   end
   local target = native.real_path(path) or path
   return target, (target:match "^.*/" or "") .. ".distrun-" .. native.random_id() .. ".tmp"
+end
+
+local TEXT_LIMIT = 64 * 2 ^ 20
+
+---Without a byte order mark. Of UTF-16, as PowerShell saves it, the ASCII is kept.
+---@param path string
+---@return string? text
+---@return string? problem
+function file.read_text(path)
+  local opened, problem = io.open(path, "rb")
+  local text
+  if opened then
+    text, problem = opened:read(TEXT_LIMIT + 1)
+    opened:close()
+    problem = problem or #(text or "") > TEXT_LIMIT and "it is over 64 MiB" or nil
+    problem = problem and path .. ": " .. problem
+  end
+  if problem then
+    return nil, "cannot read " .. problem
+  elseif text and (text:find "^\255\254" or text:find "^\254\255") then
+    return (text:sub(3):gsub("%z", ""))
+  end
+  return ((text or ""):gsub("^\239\187\191", ""))
 end
 
 ---@param path string
@@ -85,15 +108,19 @@ end
 ---Replaces a file through a temporary one beside it, so that a kill or a full disk leaves the old one.
 ---@param path string
 ---@param content string|fun(): string? the text, or an iterator over its pieces
+---@param is_private? boolean only its owner may read it
 ---@return string? problem
-function file.write(path, content)
+function file.write(path, content, is_private)
   local target, temporary = choose_places(path)
   local old = temporary and uv.fs_stat(target)
-  local descriptor, problem =
-    uv.fs_open(temporary or target, temporary and "wx" or "a", tonumber("666", 8))
+  local descriptor, problem = uv.fs_open(
+    temporary or target,
+    temporary and "wx" or "a",
+    tonumber(is_private and "600" or "666", 8)
+  )
   if not descriptor then
     return explain(path, problem)
-  elseif old then
+  elseif old and not is_private then
     uv.fs_fchmod(descriptor, old.mode % 4096)
   end
   local ran, failed = pcall(fill, descriptor, content)

@@ -24,6 +24,14 @@ struct offer {
   struct allocation staging;
 };
 
+// Between nodes nothing can be borrowed, so all passes through the gate's buffers.
+static inline size_t offer_round_bytes(const struct gate *gate) {
+  return gate->spans ? gate->buffer_bytes : OFFER_ROUND_BYTES;
+}
+
+// Lets the node's other ranks open our heap.
+void offer_share_heap(void);
+
 // Publishes the offer's current round, or fails the gate.
 void offer_publish(struct offer *offer, struct gate *gate, bool in_place, const struct call *call);
 void offer_end(struct offer *offer);
@@ -36,8 +44,8 @@ struct range {
 // readable.
 static inline struct range offer_readable(const struct offer *offer, const struct gate *gate,
                                           struct range wanted) {
-  size_t begin = offer->round * OFFER_ROUND_BYTES;
-  size_t end = gate->flags & OFFER_MORE ? begin + OFFER_ROUND_BYTES : SIZE_MAX;
+  size_t begin = offer->round * offer_round_bytes(gate);
+  size_t end = gate->flags & OFFER_MORE ? begin + offer_round_bytes(gate) : SIZE_MAX;
   return (struct range){size_max(wanted.begin, begin), size_min(wanted.end, end)};
 }
 
@@ -45,3 +53,5 @@ static inline struct range offer_readable(const struct offer *offer, const struc
 // gives NULL.
 const char *offer_locate(const struct offer *offer, struct gate *gate, int member,
                          struct range range);
+// The same for any bytes in the heap of a member on this node.
+const char *offer_locate_in_heap(struct gate *gate, int member, uint64_t offset, size_t bytes);

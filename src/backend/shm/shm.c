@@ -82,7 +82,7 @@ static void reduce(struct gate *gate, struct transfer *transfer, struct range wa
   if (!output || range.begin >= range.end) {
     return;
   }
-  const void *inputs[NODE_RANK_LIMIT];
+  const void *inputs[NODE_RANK_LIMIT]; // a larger group's reductions are a library's
   for (int member = 0; member < gate->size; member++) {
     inputs[member] = member == gate->member ? transfer->input.data + range.begin
                                             : offer_locate(offer, gate, member, range);

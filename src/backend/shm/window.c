@@ -8,6 +8,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "base/process.h"
 #include "core/node.h"
 
 // Every rank keeping a window on every other would cost gigabytes of page tables at 1,024 ranks.
@@ -23,9 +24,7 @@ static int opened[NODE_RANK_LIMIT]; // local ranks, the oldest first
 static int opened_count;
 
 RARE static void *map_heap(const struct node_rank *owner, size_t bytes) {
-  char path[64];
-  text_format(path, sizeof path, "/proc/%d/fd/%d", owner->pid, owner->heap_descriptor);
-  int descriptor = open(path, O_RDONLY | O_CLOEXEC);
+  int descriptor = process_open_descriptor(owner->pid, owner->heap_descriptor, O_RDONLY);
   if (descriptor < 0) {
     return MAP_FAILED;
   }
@@ -68,6 +67,12 @@ RARE static void close_window(int index) {
 
 void window_trim(void) {
   while (opened_count > WINDOWS_KEPT) {
+    close_window(opened_count - 1);
+  }
+}
+
+void window_close_all(void) {
+  while (opened_count > 0) {
     close_window(opened_count - 1);
   }
 }

@@ -11,3 +11,5 @@ const char *window_open(int local_rank, uint64_t end, struct problem *problem);
 void window_trim(void);
 // Unmaps those of ranks that have ended, whose memory they would keep alive.
 void window_close_ended(void);
+// For a process that moves to another world.
+void window_close_all(void);

@@ -6,17 +6,6 @@
 
 #define ADAPTER_ID_BYTES 128
 
-// What the library has a call for. Data that is only moved is counted in bytes, as u8.
-struct operation {
-  enum pattern pattern; // ALL_REDUCE, REDUCE, REDUCE_SCATTER, BROADCAST or ALL_GATHER
-  const void *input;
-  void *output;
-  size_t count; // of each member's part
-  enum dtype dtype;
-  enum op op;
-  int root;
-};
-
 // Any of these may block for as long as a peer is missing, except `check`.
 struct adapter {
   const struct device *device;

@@ -3,10 +3,9 @@
 // instead.
 #include "backend/stream/communicator.h"
 
-#include <stdio.h>
 #include <stdlib.h>
-#include <unistd.h>
 
+#include "backend/translate.h"
 #include "base/clock.h"
 
 // Closing may wait for peers that are still at work, and they may be waiting to hear that we ended.
@@ -36,57 +35,6 @@ static bool run_connect(void *argument, struct problem *problem) {
 
 void communicator_connect(struct communicator *communicator) {
   errand_start(&communicator->errand, run_connect, communicator);
-}
-
-// The patterns that the libraries lack, or that have uneven parts, become sends and receives.
-static void lay_out_exchange(struct communicator *self, const struct transfer *transfer) {
-  size_t part = transfer->part;
-  bool cuts_input = transfer->pattern == PATTERN_SCATTER || transfer->pattern == PATTERN_ALL_TO_ALL;
-  for (int peer = 0; peer < self->size; peer++) {
-    size_t offset = (size_t)peer * part;
-    struct piece *piece = &self->pieces[peer];
-    *piece = transfer->pieces ? transfer->pieces[peer]
-                              : (struct piece){cuts_input ? offset : 0, part, offset, part, 0};
-    if (transfer->pattern == PATTERN_GATHER) {
-      piece->send_bytes *= peer == transfer->root;
-      piece->receive_bytes *= self->member == transfer->root;
-    } else if (transfer->pattern == PATTERN_SCATTER) {
-      piece->send_bytes *= self->member == transfer->root;
-      piece->receive_bytes *= peer == transfer->root;
-      piece->receive_offset = 0;
-    }
-  }
-  struct piece *own = &self->pieces[self->member];
-  if (own->send_bytes > 0 &&
-      transfer->input.data + own->send_offset == transfer->output.data + own->receive_offset) {
-    own->send_bytes = own->receive_bytes = 0;
-  }
-}
-
-static void describe(struct communicator *self, const struct transfer *transfer) {
-  enum pattern pattern = transfer->pattern;
-  bool reduces = pattern == PATTERN_ALL_REDUCE || pattern == PATTERN_REDUCE ||
-                 pattern == PATTERN_REDUCE_SCATTER;
-  struct operation *operation = &self->operation;
-  *operation = (struct operation){.pattern = pattern,
-                                  .input = transfer->input.data,
-                                  .output = transfer->output.data,
-                                  .count = transfer->part,
-                                  .dtype = reduces ? transfer->dtype : DTYPE_U8,
-                                  // NCCL before 2.29.7 drops the tail of a one-rank average.
-                                  .op = self->size == 1 ? OP_SUM : transfer->op,
-                                  .root = transfer->root};
-  if (pattern == PATTERN_BROADCAST) { // in place, on every member
-    struct span both = self->member == transfer->root ? transfer->input : transfer->output;
-    operation->input = operation->output = both.data;
-    operation->count = both.bytes;
-  }
-  operation->count /= dtype_size(operation->dtype);
-  self->exchanges = transfer->pieces || pattern == PATTERN_GATHER || pattern == PATTERN_SCATTER ||
-                    pattern == PATTERN_ALL_TO_ALL;
-  if (self->exchanges) {
-    lay_out_exchange(self, transfer);
-  }
 }
 
 static bool enqueue_once(const struct communicator *self, struct problem *problem) {
@@ -123,7 +71,8 @@ static bool may_block(struct communicator *self, const struct transfer *transfer
 
 void communicator_enqueue(struct communicator *self, const struct transfer *transfer) {
   struct errand *errand = &self->errand;
-  describe(self, transfer);
+  self->exchanges =
+      translate_transfer(transfer, self->size, self->member, &self->operation, self->pieces);
   self->repeats = transfer->repeats;
   if (!self->adapter->device->accelerator->begin_collective(&self->stream, &errand->problem)) {
     errand->succeeded = false;
@@ -155,12 +104,7 @@ void communicator_abort(struct communicator *self, bool has_stream) {
     errand_start(&self->errand, run_abort, self);
   }
   if (!errand_wait(&self->errand, deadline) || !self->errand.succeeded) {
-    (void)fprintf(stderr,
-                  "distrun: rank %d ends, since its failed collective could not be aborted "
-                  "within the grace period\n",
-                  node.self->rank);
-    (void)fflush(stdout);
-    _exit(1);
+    errand_give_up();
   }
 }
 

@@ -3,8 +3,8 @@
 
 #include <sys/queue.h>
 
+#include "backend/errand.h"
 #include "backend/stream/adapter.h"
-#include "backend/stream/errand.h"
 
 struct communicator {
   const struct adapter *adapter;

@@ -7,8 +7,9 @@
 #include "backend/stream/turn.h"
 
 enum phase {
+  PHASE_YIELDING,   // only if a node has missed a turn, and then all start again
   PHASE_GATE,       // the members compare their calls
-  PHASE_TAKING,     // member 0 takes the devices' turns...
+  PHASE_TAKING,     // one member on each node takes its devices' turns...
   PHASE_TOLD,       // ...and tells the others
   PHASE_SHARING_ID, // these two only in a gate's first transfer
   PHASE_CONNECTING,
@@ -17,9 +18,12 @@ enum phase {
   PHASE_CLOSING, // so that any member that ends before this is known to have failed
 };
 
+enum { FLAG_YIELDED = 1 }; // a node has given its turns up
+
 struct state {
   enum phase phase;
   int next_turn;
+  enum turn_outcome turns;
 };
 
 // The gate whose transfer has the collective stream. Turns alone would do, but for a gate that has
@@ -29,9 +33,9 @@ static const struct gate *stream_user;
 static struct state *state_of(struct transfer *transfer) { return (struct state *)transfer->state; }
 
 void stream_start(const struct adapter *adapter, struct gate *gate, struct transfer *transfer) {
-  if (!gate->backend_state) {
-    gate->backend_state = communicator_new(adapter, gate->size, gate->member);
-    gate->close_backend_state = communicator_close;
+  if (!gate->device.state) {
+    gate->device = (struct gate_extra){communicator_new(adapter, gate->size, gate->member),
+                                       communicator_close};
   }
   *state_of(transfer) = (struct state){PHASE_GATE, 0};
   memcpy(gate_next_payload(gate), &transfer->input.data, sizeof transfer->input.data);
@@ -55,16 +59,6 @@ static void share_id(struct gate *gate, struct communicator *communicator) {
   }
 }
 
-static bool errand_has_succeeded(struct gate *gate, struct errand *errand) {
-  if (atomic_load(&errand->running)) {
-    return false;
-  }
-  if (!errand->succeeded) {
-    gate_fail_unless_died(gate, errand->problem.text);
-  }
-  return errand->succeeded;
-}
-
 static bool has_run(struct gate *gate, struct communicator *communicator) {
   const struct adapter *adapter = communicator->adapter;
   struct problem problem;
@@ -81,15 +75,18 @@ static bool has_run(struct gate *gate, struct communicator *communicator) {
 // Whether the phase is over.
 static bool has_passed(struct gate *gate, struct state *state, struct communicator *communicator) {
   switch (state->phase) {
+  case PHASE_YIELDING:
+    return state->turns != TURN_YIELDED || turn_is_free(state->next_turn);
   case PHASE_TAKING:
-    return gate->member != 0 || turn_take_all(gate, &state->next_turn);
+    state->turns = turn_take_all(gate, &state->next_turn);
+    return state->turns != TURN_WAITING;
   case PHASE_TOLD:
-    return (!gate->waiting || gate_poll(gate)) && !stream_user;
+    return (!gate->waiting || gate_poll(gate)) && (!stream_user || gate->flags & FLAG_YIELDED);
   case PHASE_SHARING_ID:
     return backend_shm.poll(gate, &communicator->id_transfer) == PROGRESS_DONE;
   case PHASE_CONNECTING:
   case PHASE_ENQUEUING:
-    return errand_has_succeeded(gate, &communicator->errand);
+    return errand_has_succeeded(&communicator->errand, gate);
   case PHASE_RUNNING:
     return has_run(gate, communicator);
   default:
@@ -98,10 +95,6 @@ static bool has_passed(struct gate *gate, struct state *state, struct communicat
 }
 
 // Both ends of a send to oneself are in this process, which needs no library.
-static bool is_to_self(const struct gate *gate) {
-  return gate->size == 2 && gate->local_ranks[0] == gate->local_ranks[1];
-}
-
 static void copy_from_self(struct gate *gate, const struct device *device, struct span output) {
   const char *input;
   memcpy(&input, gate_line(gate, 0)->payload, sizeof input);
@@ -114,12 +107,22 @@ static void copy_from_self(struct gate *gate, const struct device *device, struc
 
 static void begin_next_phase(struct gate *gate, struct transfer *transfer) {
   struct state *state = state_of(transfer);
-  struct communicator *communicator = gate->backend_state;
-  if (is_to_self(gate)) {
+  struct communicator *communicator = gate->device.state;
+  if (gate_is_to_self(gate)) {
     if (gate->member == 1) {
       copy_from_self(gate, communicator->adapter->device, transfer->output);
     }
     state->phase = PHASE_CLOSING;
+    gate_publish(gate, 0, NULL);
+    return;
+  }
+  if (state->phase == PHASE_TOLD && gate->flags & FLAG_YIELDED) {
+    turn_give_up(gate);
+    state->phase = PHASE_YIELDING;
+    return;
+  }
+  if (state->phase == PHASE_YIELDING) {
+    *state = (struct state){PHASE_GATE};
     gate_publish(gate, 0, NULL);
     return;
   }
@@ -132,7 +135,7 @@ static void begin_next_phase(struct gate *gate, struct transfer *transfer) {
     stream_user = gate;
   }
   if (state->phase == PHASE_TOLD || state->phase == PHASE_CLOSING) {
-    gate_publish(gate, 0, NULL);
+    gate_publish(gate, state->turns == TURN_YIELDED ? FLAG_YIELDED : 0, NULL);
   } else if (state->phase == PHASE_SHARING_ID) {
     share_id(gate, communicator);
   } else if (state->phase == PHASE_CONNECTING) {
@@ -146,7 +149,7 @@ enum progress stream_poll(struct gate *gate, struct transfer *transfer) {
   struct state *state = state_of(transfer);
   enum progress progress = PROGRESS_NONE;
   while (progress != PROGRESS_DONE && !gate->failure &&
-         has_passed(gate, state, gate->backend_state)) {
+         has_passed(gate, state, gate->device.state)) {
     progress = state->phase == PHASE_CLOSING ? PROGRESS_DONE : PROGRESS_SOME;
     if (progress != PROGRESS_DONE) {
       begin_next_phase(gate, transfer);
@@ -158,11 +161,11 @@ enum progress stream_poll(struct gate *gate, struct transfer *transfer) {
 
 void stream_cancel(struct gate *gate, struct transfer *transfer) {
   enum phase phase = state_of(transfer)->phase;
-  struct communicator *communicator = gate->backend_state;
+  struct communicator *communicator = gate->device.state;
   if (phase == PHASE_SHARING_ID) {
     backend_shm.cancel(gate, &communicator->id_transfer);
   } else if (phase >= PHASE_ENQUEUING &&
-             !is_to_self(gate)) { // even if we are through, a peer may not be
+             !gate_is_to_self(gate)) { // even if we are through, a peer may not be
     communicator_abort(communicator, stream_user == gate);
   }
   stream_user = stream_user == gate ? NULL : stream_user;

@@ -1,9 +1,11 @@
 // A call into a library that may never return.
-#include "backend/stream/errand.h"
+#include "backend/errand.h"
+
+#include <stdio.h>
+#include <unistd.h>
 
 #include "base/clock.h"
 #include "base/thread.h"
-#include "core/node.h"
 
 static void *run(void *argument) {
   struct errand *errand = argument;
@@ -29,4 +31,23 @@ bool errand_wait(struct errand *errand, uint64_t deadline) {
     }
     node_sleep(ticket, deadline);
   }
+}
+
+bool errand_has_succeeded(struct errand *errand, struct gate *gate) {
+  if (atomic_load(&errand->running)) {
+    return false;
+  }
+  if (!errand->succeeded) {
+    gate_fail_unless_died(gate, errand->problem.text);
+  }
+  return errand->succeeded;
+}
+
+_Noreturn void errand_give_up(void) {
+  (void)fprintf(stderr,
+                "distrun: rank %d ends, since its failed collective could not be aborted "
+                "within the grace period\n",
+                node.self->rank);
+  (void)fflush(stdout);
+  _exit(1);
 }

@@ -1,0 +1,37 @@
+// What the host backend needs from a library that moves CPU memory. C++ includes this too.
+#pragma once
+
+#include "backend/operation.h"
+#include "base/common.h"
+
+// No call is given more than this many bytes for one member.
+#define HOST_CALL_BYTES GIB
+
+// Our kernels, for a library that takes a function: output = first `op` second.
+typedef void host_combine(enum dtype dtype, enum op op, void *output, const void *first,
+                          const void *second, size_t count);
+
+struct host_members {
+  int size, member;
+  const int *world_ranks;
+  uint64_t key;        // the same on all of them, and on no other communicator
+  const char *address; // of this node; empty if the world has no other
+};
+
+// All but `abort` and `close` run on a thread of their own, and may block.
+struct host_adapter {
+  // What a member must tell each other one between `open` and `connect`. May be 0.
+  size_t address_bytes;
+  bool (*open)(void **communicator, const struct host_members *members, char *addresses,
+               struct problem *problem);
+  bool (*connect)(void *communicator, const char *addresses, struct problem *problem);
+  // Never gets a reduce_scatter, an average or no data. Every member has an output.
+  bool (*run)(void *communicator, const struct operation *operation, host_combine *combine,
+              struct problem *problem);
+  // Sends and receives all the pieces. A member's own is empty.
+  bool (*exchange)(void *communicator, const char *input, char *output, const struct piece *pieces,
+                   struct problem *problem);
+  // Optional. Makes a call that another thread is inside fail.
+  void (*abort)(void *communicator);
+  void (*close)(void *communicator);
+};

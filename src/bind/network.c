@@ -1,0 +1,234 @@
+// Links that listen, that cross a network, and that are sealed.
+#include <arpa/inet.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <netdb.h>
+#include <netinet/tcp.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "base/local_socket.h"
+#include "base/process.h"
+#include "bind/link.h"
+#include "host/interrupt.h"
+
+#define STRANGERS_FRAME_LIMIT KIB
+#define ADDRESS_LIMIT 64
+// Supervisors have a heartbeat. These find a dead peer of a link that is idle between two jobs.
+#define IDLE_SECONDS 30
+#define PROBE_SECONDS 10
+#define PROBES 3
+
+static void set_option(int descriptor, int level, int name, int value) {
+  (void)setsockopt(descriptor, level, name, &value, sizeof value);
+}
+
+static int push_connection(lua_State *L, int descriptor) {
+  (void)fcntl(descriptor, F_SETFL, 0);
+  set_option(descriptor, IPPROTO_TCP, TCP_NODELAY, 1);
+  set_option(descriptor, SOL_SOCKET, SO_KEEPALIVE, 1);
+  set_option(descriptor, IPPROTO_TCP, TCP_KEEPIDLE, IDLE_SECONDS);
+  set_option(descriptor, IPPROTO_TCP, TCP_KEEPINTVL, PROBE_SECONDS);
+  set_option(descriptor, IPPROTO_TCP, TCP_KEEPCNT, PROBES);
+  (void)setsockopt(descriptor, SOL_SOCKET, SO_SNDTIMEO, &(struct timeval){IDLE_SECONDS, 0},
+                   sizeof(struct timeval));
+  struct link_handle *link = bind_push_link(L, descriptor);
+  link->reads_exactly = true;
+  link->reader.limit = STRANGERS_FRAME_LIMIT;
+  return 1;
+}
+
+// NULL, with the reason, if the name does not resolve.
+static struct addrinfo *resolve(const char *host, const char *port, const char **reason) {
+  struct addrinfo *found;
+  int error = getaddrinfo(host, port, &(struct addrinfo){.ai_socktype = SOCK_STREAM}, &found);
+  *reason = error ? gai_strerror(error) : *reason;
+  return error ? NULL : found;
+}
+
+static int open_socket(const struct addrinfo *address) {
+  return socket(address->ai_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+}
+
+// Pushes the host and the port of one end, or two nils.
+static void push_end(lua_State *L, int descriptor, bool is_own) {
+  struct sockaddr_storage address = {0};
+  struct sockaddr *any = (struct sockaddr *)&address;
+  socklen_t length = sizeof address;
+  char host[NI_MAXHOST];
+  char port[NI_MAXSERV];
+  bool is_known = (is_own ? getsockname(descriptor, any, &length)
+                          : getpeername(descriptor, any, &length)) == 0 &&
+                  any->sa_family != AF_UNIX &&
+                  getnameinfo(any, length, host, sizeof host, port, sizeof port,
+                              NI_NUMERICHOST | NI_NUMERICSERV) == 0;
+  lua_pushstring(L, !is_known ? NULL : strncmp(host, "::ffff:", 7) == 0 ? host + 7 : host);
+  lua_pushstring(L, is_known ? port : NULL);
+}
+
+// listen(host, port) gives a link that accepts, or nil and the reason. "::" takes both families.
+static int listen_at(lua_State *L) {
+  const char *reason = "no address";
+  struct addrinfo *found = resolve(luaL_checkstring(L, 1), luaL_checkstring(L, 2), &reason);
+  int descriptor = -1;
+  for (const struct addrinfo *each = found; each && descriptor < 0; each = each->ai_next) {
+    descriptor = open_socket(each);
+    set_option(descriptor, SOL_SOCKET, SO_REUSEADDR, 1);
+    set_option(descriptor, IPPROTO_IPV6, IPV6_V6ONLY, 0);
+    if (bind(descriptor, each->ai_addr, each->ai_addrlen) < 0 ||
+        listen(descriptor, SOMAXCONN) < 0) {
+      bool is_taken = errno == EADDRINUSE;
+      reason = strerror(errno);
+      close(descriptor);
+      descriptor = -1;
+      if (is_taken) {
+        break;
+      }
+    }
+  }
+  if (found) {
+    freeaddrinfo(found);
+  }
+  return descriptor < 0 ? bind_push_nil_and(L, reason) : bind_push_link(L, descriptor) != NULL;
+}
+
+static int listen_locally(lua_State *L) {
+  int descriptor = local_socket_listen(luaL_checkstring(L, 1));
+  return descriptor < 0 ? bind_push_nil_and(L, strerror(errno))
+                        : bind_push_link(L, descriptor) != NULL;
+}
+
+// Never waits. A local socket takes only our own user.
+static int accept_link(lua_State *L) {
+  process_raise_descriptor_limit();
+  struct sockaddr_storage peer = {0};
+  int descriptor = accept4(bind_check_link(L)->descriptor, (struct sockaddr *)&peer,
+                           &(socklen_t){sizeof peer}, SOCK_CLOEXEC);
+  if (descriptor >= 0 && peer.ss_family == AF_UNIX && !local_socket_is_same_user(descriptor)) {
+    close(descriptor);
+    return 0;
+  }
+  return descriptor < 0 ? 0 : push_connection(L, descriptor);
+}
+
+static size_t begin_connections(lua_State *L, struct pollfd *tries, const char **reason) {
+  size_t count = 0;
+  for (int i = 1; i <= (int)lua_objlen(L, 1); i++, lua_pop(L, 1)) {
+    lua_rawgeti(L, 1, i);
+    struct addrinfo *found = resolve(lua_tostring(L, -1), lua_tostring(L, 2), reason);
+    for (const struct addrinfo *each = found; each && count < ADDRESS_LIMIT; each = each->ai_next) {
+      int descriptor = open_socket(each);
+      if (connect(descriptor, each->ai_addr, each->ai_addrlen) == 0 || errno == EINPROGRESS) {
+        tries[count++] = (struct pollfd){descriptor, POLLOUT, 0};
+      } else {
+        *reason = strerror(errno);
+        close(descriptor);
+      }
+    }
+    if (found) {
+      freeaddrinfo(found);
+    }
+  }
+  return count;
+}
+
+// connect(hosts, port, deadline) tries all their addresses at once, and gives a link to the first
+// that answers, or nil and the reason.
+static int connect_to(lua_State *L) {
+  luaL_checktype(L, 1, LUA_TTABLE);
+  luaL_checkstring(L, 2);
+  uint64_t deadline = clock_from_seconds(luaL_checknumber(L, 3));
+  const char *reason = "no address";
+  struct pollfd tries[ADDRESS_LIMIT];
+  size_t count = begin_connections(L, tries, &reason);
+  int connected = -1;
+  for (size_t left = count; left > 0 && connected < 0;) {
+    if (interrupt_poll(tries, count, deadline) <= 0) {
+      reason = "no answer";
+      break;
+    }
+    for (size_t i = 0; i < count && connected < 0; i++) {
+      int error = 0;
+      if (tries[i].revents) {
+        (void)getsockopt(tries[i].fd, SOL_SOCKET, SO_ERROR, &error, &(socklen_t){sizeof error});
+        reason = strerror(error);
+        connected = error ? (close(tries[i].fd), -1) : tries[i].fd;
+        tries[i].fd = -1;
+        left--;
+      }
+    }
+  }
+  for (size_t i = 0; i < count; i++) {
+    close(tries[i].fd);
+  }
+  int results = connected < 0 ? bind_push_nil_and(L, reason) : push_connection(L, connected);
+  return interrupt_handle(L) ? results : lua_error(L);
+}
+
+// Gives our host and port, and the peer's.
+static int ends(lua_State *L) {
+  int descriptor = bind_check_link(L)->descriptor;
+  push_end(L, descriptor, true);
+  push_end(L, descriptor, false);
+  return 4;
+}
+
+static int offer_key(lua_State *L) {
+  struct seal_keys *keys = &bind_check_link(L)->keys;
+  if (!seal_make_keys(keys)) {
+    bind_raise(L, "libsodium cannot start");
+  }
+  lua_pushlstring(L, (const char *)keys->shown, sizeof keys->shown);
+  return 1;
+}
+
+// link:agree(key, secret, is_server) gives our proof and the peer's, or nothing for a bad key.
+static int agree(lua_State *L) {
+  struct link_handle *link = bind_check_link(L);
+  size_t key_bytes;
+  size_t secret_bytes;
+  const char *key = luaL_optlstring(L, 2, "", &key_bytes);
+  const char *secret = luaL_checklstring(L, 3, &secret_bytes);
+  struct seal_proofs proofs;
+  if (key_bytes != SEAL_KEY_BYTES ||
+      !seal_agree(&link->reader.seal, &proofs, &link->keys, (const unsigned char *)key, secret,
+                  secret_bytes, lua_toboolean(L, 4))) {
+    return 0;
+  }
+  lua_pushlstring(L, (const char *)proofs.own, sizeof proofs.own);
+  lua_pushlstring(L, (const char *)proofs.expected, sizeof proofs.expected);
+  return 2;
+}
+
+static int seal_link(lua_State *L) {
+  struct link_handle *link = bind_check_link(L);
+  link->reader.is_sealed = true;
+  link->reader.limit = 0;
+  return 0;
+}
+
+// Gives what a child needs to take the link over: its descriptor and the state of its seal.
+static int export_link(lua_State *L) {
+  const struct link_handle *link = bind_check_link(L);
+  lua_pushinteger(L, link->descriptor);
+  lua_pushlstring(L, (const char *)&link->reader.seal, sizeof link->reader.seal);
+  return 2;
+}
+
+const luaL_Reg bind_network_methods[] = {
+    {"accept", accept_link},
+    {"ends", ends},
+    {"offer_key", offer_key},
+    {"agree", agree},
+    {"seal", seal_link},
+    {"export", export_link},
+    {0},
+};
+
+void bind_open_network(lua_State *L) {
+  luaL_register(
+      L, NULL,
+      (luaL_Reg[]){
+          {"listen", listen_at}, {"listen_locally", listen_locally}, {"connect", connect_to}, {0}});
+}

@@ -1,0 +1,422 @@
+// A FRAME_GATE has the gate's key; its members, the first time on a tie; runs of members with equal
+// lines, each followed by the bytes that it carries; departures; and a failure.
+//
+// A spoke sends when its last member has arrived, and the hub when the last of all has, so a
+// synchronisation costs one frame each way for each node. Whatever is held back goes out a moment
+// later anyway, since deaths, deadlocks and timeouts are judged from it.
+#include "supervisor/mirror.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "core/gate.h"
+
+#define HOLD_BACK_MS 10
+
+struct run {
+  uint32_t first, count; // members
+  uint32_t stamp, flags;
+  struct call call;
+  char payload[GATE_LINE_PAYLOAD];
+};
+
+struct departure {
+  uint32_t member, how;
+};
+
+struct seat {
+  uint32_t stamp; // the latest that has been passed on
+  bool has_left;  // ...and likewise its departure
+};
+
+struct audience {
+  struct tie *tie;
+  bool knows_members;
+};
+
+struct mirror {
+  struct gate_area *area;
+  struct seat *seats;
+  struct audience *audiences;
+  int audience_count, present;
+  bool is_between_two; // nodes, so the hub gains nothing by waiting
+  bool has_passed_failure, is_held_back;
+  uint32_t awaited; // the first synchronisation that not all have reached...
+  int arrived;      // ...and how many in a row have
+  LIST_ENTRY(mirror) all;
+};
+
+static LIST_HEAD(, mirror) mirrors;
+static uv_poll_t doorbell;
+static int doorbell_descriptor;
+static struct buffer rung_keys;
+static uv_timer_t timer;
+
+static int rank_of(struct gate_area *area, int member) {
+  return gate_area_members(area)[member].local_rank;
+}
+
+static struct gate_line *line_of(struct gate_area *area, size_t member, uint32_t stamp) {
+  return &gate_area_slots(area)[member].lines[stamp & 1];
+}
+
+static char *buffer_of(struct gate_area *area, size_t member, uint32_t stamp) {
+  return gate_area_buffers(area) + (2 * member + (stamp & 1)) * area->buffer_bytes;
+}
+
+static size_t carried_bytes(uint32_t flags) { return flags >> GATE_CARRIED_SHIFT; }
+
+static size_t buffered_bytes(uint32_t flags) {
+  return carried_bytes(flags) > GATE_LINE_PAYLOAD ? carried_bytes(flags) : 0;
+}
+
+// Under the table's lock. NULL for an area that is not, or no longer, ours to keep.
+static struct mirror *mirror_of(struct gate_area *area) {
+  if (!area || !area->spans || area->is_let_go || area->mirror) {
+    return area ? area->mirror : NULL;
+  }
+  struct mirror *mirror = area->mirror = memory_zeroed(1, sizeof *mirror);
+  *mirror = (struct mirror){.area = area, .present = area->size, .awaited = 1};
+  mirror->seats = memory_zeroed((size_t)area->size, sizeof *mirror->seats);
+  mirror->audiences =
+      memory_zeroed(size_min((size_t)area->size, (size_t)ties.count), sizeof *mirror->audiences);
+  bool *is_listed = memory_zeroed((size_t)ties.count + 1, sizeof *is_listed);
+  int nodes = 0;
+  for (int member = 0; member < area->size; member++) {
+    struct tie *tie = tie_to(rank_of(area, member));
+    bool *listed = &is_listed[tie ? tie - ties.all : ties.count];
+    if (tie && !*listed) {
+      mirror->audiences[mirror->audience_count++].tie = tie;
+    }
+    nodes += !*listed;
+    *listed = true;
+  }
+  free(is_listed);
+  mirror->is_between_two = nodes <= 2;
+  LIST_INSERT_HEAD(&mirrors, mirror, all);
+  return mirror;
+}
+
+static void let_go(struct mirror *mirror) {
+  mirror->area->is_let_go = true;
+  mirror->area->mirror = NULL;
+  gate_area_let_go(mirror->area);
+  LIST_REMOVE(mirror, all);
+  free(mirror->seats);
+  free(mirror->audiences);
+  free(mirror);
+}
+
+struct news {
+  struct buffer runs, departures;
+  struct run open; // not yet among the runs
+  bool has_failure, exists;
+  const struct tie *source; // if it has all come by one tie
+};
+
+static void note_source(struct news *news, const struct tie *source) {
+  news->source = !news->exists || news->source == source ? source : NULL;
+  news->exists = true;
+}
+
+static void close_run(struct news *news) {
+  buffer_append(&news->runs, &news->open, news->open.count ? sizeof news->open : 0);
+  news->open.count = 0;
+}
+
+static void add_line(struct news *news, struct gate_area *area, uint32_t member, uint32_t stamp) {
+  const struct gate_line *line = line_of(area, member, stamp);
+  struct run run = {member, 1, stamp, line->flags, line->call};
+  size_t buffered = size_min(buffered_bytes(run.flags), area->buffer_bytes);
+  memcpy(run.payload, line->payload,
+         buffered ? 0 : size_min(carried_bytes(run.flags), sizeof run.payload));
+  struct run *open = &news->open;
+  if (open->count && open->first + open->count == member && open->stamp == stamp &&
+      open->flags == run.flags && call_equals(&open->call, &run.call) &&
+      memcmp(open->payload, run.payload, sizeof run.payload) == 0) {
+    open->count++;
+    return;
+  }
+  close_run(news);
+  *open = run;
+  if (buffered) {
+    close_run(news);
+    buffer_append(&news->runs, buffer_of(area, member, stamp), buffered);
+  }
+}
+
+// A member writes its lines, then a failure, and then its departure; so they are read backwards.
+static void gather_news(struct mirror *mirror, struct news *news) {
+  struct gate_area *area = mirror->area;
+  for (int member = 0; member < area->size; member++) {
+    struct departure departure = {
+        (uint32_t)member, (uint32_t)atomic_load(&gate_area_members(area)[member].departure)};
+    if (departure.how != GATE_PRESENT && !mirror->seats[member].has_left) {
+      mirror->seats[member].has_left = true;
+      mirror->present--;
+      if (!ties.is_spoke || node_is_local(rank_of(area, member))) {
+        buffer_append(&news->departures, &departure, sizeof departure);
+        note_source(news, tie_to(rank_of(area, member)));
+      }
+    }
+  }
+  if (!mirror->has_passed_failure && atomic_load(&area->failure_written)) {
+    news->has_failure = mirror->has_passed_failure = true;
+    note_source(news, NULL);
+  }
+  for (int member = 0; member < area->size; member++) {
+    uint32_t *stamp = &mirror->seats[member].stamp;
+    while ((!ties.is_spoke || node_is_local(rank_of(area, member))) &&
+           gate_area_reached(area, member, *stamp + 1)) {
+      add_line(news, area, (uint32_t)member, ++*stamp);
+      note_source(news, tie_to(rank_of(area, member)));
+    }
+  }
+  close_run(news);
+}
+
+static struct parcel *pack(struct gate_area *area, const struct news *news, bool with_members) {
+  struct buffer members = {0};
+  for (int member = 0; with_members && member < area->size; member++) {
+    buffer_append(&members, &node.shared->ranks[rank_of(area, member)].rank, sizeof(int));
+  }
+  struct parcel *parcel = parcel_begin(FRAME_GATE);
+  frame_add(&parcel->frame, &area->key, sizeof area->key);
+  frame_add(&parcel->frame, members.data, members.length);
+  frame_add(&parcel->frame, news->runs.data, news->runs.length);
+  frame_add(&parcel->frame, news->departures.data, news->departures.length);
+  frame_add(&parcel->frame, gate_area_failure(area),
+            news->has_failure ? failure_bytes(area->size, node.shared->world_size) : 0);
+  buffer_free(&members);
+  return parcel;
+}
+
+// The mirror may be gone afterwards.
+static void flush(struct mirror *mirror) {
+  struct news news = {0};
+  gather_news(mirror, &news);
+  struct parcel *parcels[2] = {0};
+  for (int i = 0; news.exists && i < mirror->audience_count; i++) {
+    struct audience *audience = &mirror->audiences[i];
+    struct parcel **parcel = &parcels[audience->knows_members];
+    if (audience->tie != news.source) {
+      *parcel = *parcel ? *parcel : pack(mirror->area, &news, !audience->knows_members);
+      link_share(&audience->tie->link, *parcel);
+      audience->knows_members = true;
+    }
+  }
+  parcel_release(parcels[0]);
+  parcel_release(parcels[1]);
+  buffer_free(&news.runs);
+  buffer_free(&news.departures);
+  mirror->is_held_back = false;
+  if (mirror->present == 0) {
+    let_go(mirror);
+  }
+}
+
+static bool has_reached(struct gate_area *area, int member, uint32_t stamp) {
+  return gate_area_reached(area, member, stamp) || gate_area_reached(area, member, stamp + 1);
+}
+
+static void answer_doorbell(void);
+
+static void on_timer(uv_timer_t *handle) {
+  answer_doorbell();
+  for (struct mirror *mirror = LIST_FIRST(&mirrors), *next; mirror; mirror = next) {
+    next = LIST_NEXT(mirror, all);
+    if (mirror->is_held_back) {
+      flush(mirror);
+    }
+  }
+}
+
+static void look_again_soon(void) {
+  if (!uv_is_active((uv_handle_t *)&timer)) {
+    uv_timer_start(&timer, on_timer, HOLD_BACK_MS, 0);
+  }
+}
+
+static void pass_on(struct mirror *mirror) {
+  struct gate_area *area = mirror->area;
+  bool is_due = ties.is_spoke || mirror->is_between_two ||
+                (atomic_load(&area->failed_at) && !mirror->has_passed_failure);
+  while (has_reached(area, mirror->arrived, mirror->awaited)) {
+    if (++mirror->arrived == area->size) {
+      mirror->arrived = 0;
+      mirror->awaited++;
+      is_due = true;
+    }
+  }
+  if (is_due) {
+    flush(mirror);
+  } else {
+    mirror->is_held_back = true;
+    look_again_soon();
+  }
+}
+
+// Keys are written whole, and read in multiples of their size.
+static void answer_doorbell(void) {
+  ssize_t bytes;
+  do {
+    bytes = read(doorbell_descriptor, buffer_reserve(&rung_keys, 4 * KIB), 4 * KIB);
+    rung_keys.length += bytes > 0 ? (size_t)bytes : 0;
+  } while (bytes == 4 * KIB);
+  size_t done = 0;
+  for (; done < rung_keys.length && gate_area_lock_briefly(); done += sizeof(uint64_t)) {
+    struct mirror *mirror = mirror_of(gate_area_find(*(const uint64_t *)(rung_keys.data + done)));
+    gate_area_unlock();
+    if (mirror) {
+      pass_on(mirror);
+    }
+  }
+  buffer_drop_front(&rung_keys, done);
+  if (rung_keys.length > 0) {
+    look_again_soon();
+  }
+}
+
+static void on_doorbell(uv_poll_t *poll, int status, int events) { answer_doorbell(); }
+
+bool mirror_start(struct problem *problem) {
+  int ends[2];
+  if (pipe2(ends, O_CLOEXEC) < 0) {
+    return problem_set(problem, "cannot make a pipe: %s", strerror(errno));
+  }
+  doorbell_descriptor = ends[0];
+  node.shared->doorbell = ends[1];
+  uv_timer_init(uv_default_loop(), &timer);
+  uv_poll_init(uv_default_loop(), &doorbell, ends[0]); // also makes it non-blocking
+  uv_poll_start(&doorbell, UV_READABLE, on_doorbell);
+  return true;
+}
+
+static void adopt(struct gate_area *area) { mirror_of(area); }
+
+// A rank may have died between writing a line and ringing, so the table is searched too.
+void mirror_flush_all(void) {
+  if (gate_area_lock_briefly()) {
+    gate_area_each(adopt);
+    gate_area_unlock();
+  }
+  for (struct mirror *mirror = LIST_FIRST(&mirrors), *next; mirror; mirror = next) {
+    next = LIST_NEXT(mirror, all);
+    flush(mirror);
+  }
+}
+
+// Under the table's lock. NULL if the list is nonsense, or the memory is full.
+static struct gate_area *open_area(uint64_t key, struct field members) {
+  int size = (int)(members.length / sizeof(int));
+  int *ranks = memcpy(memory_zeroed(members.length, 1), members.data, members.length);
+  bool is_valid = size >= 2 && size <= node.shared->world_size;
+  for (int member = 0; member < size; member++) {
+    ranks[member] = node_find(ranks[member]);
+    is_valid &= ranks[member] >= 0;
+  }
+  struct gate_area *area =
+      is_valid ? gate_area_open(key, ranks, size, gate_spanning_buffer_bytes(size)) : NULL;
+  free(ranks);
+  return area;
+}
+
+// The hub sends the same to all, so a spoke may hear of its own members.
+static bool speaks_for(const struct tie *tie, struct gate_area *area, size_t member) {
+  return tie_to(rank_of(area, (int)member)) == tie;
+}
+
+static bool apply_runs(const struct tie *tie, struct gate_area *area, struct field runs) {
+  for (struct run run; runs.length >= sizeof run;) {
+    memcpy(&run, runs.data, sizeof run);
+    size_t buffered = buffered_bytes(run.flags);
+    if (buffered > size_min(area->buffer_bytes, runs.length - sizeof run) ||
+        (size_t)run.first + run.count > (size_t)area->size) {
+      return false;
+    }
+    for (size_t member = run.first; member < (size_t)run.first + run.count; member++) {
+      struct gate_line *line = line_of(area, member, run.stamp);
+      if (speaks_for(tie, area, member)) {
+        line->flags = run.flags;
+        line->call = run.call;
+        memcpy(line->payload, run.payload, sizeof run.payload);
+        memcpy(buffer_of(area, member, run.stamp), runs.data + sizeof run, buffered);
+        atomic_store_explicit(&line->stamp, run.stamp, memory_order_release);
+      }
+    }
+    runs = (struct field){runs.data + sizeof run + buffered, runs.length - sizeof run - buffered};
+  }
+  return runs.length == 0;
+}
+
+static bool apply_failure(struct mirror *mirror, struct field bytes) {
+  struct gate_area *area = mirror->area;
+  struct failure *failure = memcpy(memory_zeroed(bytes.length, 1), bytes.data, bytes.length);
+  bool is_valid = failure_is_valid(failure, bytes.length, area->size, node.shared->world_size);
+  if (is_valid && gate_area_fail(area, failure)) {
+    mirror->has_passed_failure = ties.is_spoke;
+  }
+  free(failure);
+  return is_valid;
+}
+
+static bool apply_departures(const struct tie *tie, struct gate_area *area, struct field list) {
+  for (size_t at = 0; at + sizeof(struct departure) <= list.length;
+       at += sizeof(struct departure)) {
+    struct departure each;
+    memcpy(&each, list.data + at, sizeof each);
+    if (each.member >= (uint32_t)area->size || each.how == GATE_PRESENT ||
+        each.how >= GATE_DEPARTURES) {
+      return false;
+    }
+    if (speaks_for(tie, area, each.member) &&
+        atomic_load(&gate_area_members(area)[each.member].departure) == GATE_PRESENT) {
+      gate_area_release(area, (int)each.member, (enum gate_departure)each.how);
+    }
+  }
+  return true;
+}
+
+static void wake_members(struct gate_area *area) {
+  uint32_t masks[NODE_BELLS] = {0};
+  for (int member = 0; member < area->size; member++) {
+    int rank = rank_of(area, member);
+    if (node_is_local(rank)) {
+      masks[rank / 32] |= UINT32_C(1) << rank % 32;
+    }
+  }
+  atomic_thread_fence(memory_order_seq_cst);
+  for (int bell = 0; bell * 32 < node.shared->size; bell++) {
+    node_wake(bell, masks[bell]);
+  }
+}
+
+bool mirror_receive(struct tie *tie, struct frame frame) {
+  uint64_t key = 0;
+  struct field key_bytes = frame_field(&frame);
+  struct field members = frame_field(&frame);
+  struct field runs = frame_field(&frame);
+  struct field departures = frame_field(&frame);
+  struct field failure = frame_field(&frame);
+  memcpy(&key, key_bytes.data, size_min(key_bytes.length, sizeof key));
+  if (!gate_area_lock_briefly()) {
+    return false;
+  }
+  struct gate_area *area = members.length ? open_area(key, members) : gate_area_find(key);
+  struct mirror *mirror = mirror_of(area);
+  gate_area_unlock();
+  if (mirror
+          ? !apply_runs(tie, area, runs) || (failure.length && !apply_failure(mirror, failure)) ||
+                !apply_departures(tie, area, departures)
+          : members.length && !area) {
+    link_close(&tie->link);
+  } else if (mirror) {
+    wake_members(area);
+    if (!ties.is_spoke || departures.length) {
+      pass_on(mirror);
+    }
+  }
+  return true;
+}

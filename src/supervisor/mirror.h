@@ -1,0 +1,14 @@
+// Gates with members on several nodes. Every such node has a whole copy of the gate, and so has the
+// hub. The supervisors carry what the members write to the other copies, so a rank treats a far
+// member like a near one.
+#pragma once
+
+#include "supervisor/tie.h"
+
+// Opens the doorbell, before any rank starts.
+bool mirror_start(struct problem *problem);
+// Applies a FRAME_GATE, or closes a tie that has sent nonsense. False if the table of gates is
+// busy, and the frame must be offered again.
+bool mirror_receive(struct tie *tie, struct frame frame);
+// Sends all that is known of every gate, so that what is sent next cannot overtake it.
+void mirror_flush_all(void);

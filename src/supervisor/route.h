@@ -1,0 +1,10 @@
+// Frames that pass through a supervisor, on their way between the owner, the ranks and the nodes.
+#pragma once
+
+#include "supervisor/tie.h"
+
+// Takes what the owner says to the ranks: FRAME_RUN, _TELL, _SIGNAL, _SUSPEND and _CONSOLE.
+void route_order(struct frame *frame);
+void route_from_rank(struct link *link, struct frame *frame);
+void route_from_tie(struct link *link, struct frame *frame);
+void route_on_tie_end(struct tie *tie, const char *fate);

@@ -1,0 +1,41 @@
+// The supervisor's clock.
+#include "supervisor/tick.h"
+
+#include "base/clock.h"
+#include "supervisor/adoption.h"
+#include "supervisor/gossip.h"
+#include "supervisor/job.h"
+#include "supervisor/lateness.h"
+
+#define TICK_MS 100
+// How many fast calls of a rank get their line looked up in one tick; see struct place.
+#define LOOKUPS_PER_TICK 256
+
+static uv_timer_t timer;
+
+static void allow_lookups(void) {
+  for (int i = 0; i < job.size; i++) {
+    atomic_store(&node.shared->ranks[i].place.lookups_left, LOOKUPS_PER_TICK);
+  }
+}
+
+static void tick(uv_timer_t *handle) {
+  gossip_tick();
+  adoption_tick();
+  allow_lookups();
+  if (job.notice_after && lateness_is_due(job.ranks, job.notice_after)) {
+    job_ask_notice();
+  }
+}
+
+void tick_start(void) {
+  allow_lookups();
+  uv_timer_init(uv_default_loop(), &timer);
+  uv_timer_start(&timer, tick, TICK_MS, TICK_MS);
+}
+
+void tick_stand_still(bool stands_still) {
+  atomic_store(&node.shared->paused_until, stands_still ? CLOCK_NEVER : clock_now());
+  allow_lookups();
+  stands_still ? uv_timer_stop(&timer) : uv_timer_again(&timer);
+}

@@ -1,0 +1,161 @@
+-- One distrun on each node, with torchrun's flags and variables.
+local dist = require "distrun"
+local helper = require "support.helper"
+local nodes = require "support.nodes"
+local uv = require "luv"
+
+local SUM = { "--nproc-per-node=2", "-e", "print(dist.rank(), dist.all_reduce(1))" }
+
+local function lines_of(job)
+  return helper.sorted_lines(helper.expect(job:finish(), 0).stdout)
+end
+
+-- Connects as soon as something listens, and sends the bytes.
+local function pester(port, bytes)
+  local socket, state
+  helper.wait_until(function()
+    if not state then
+      socket, state = uv.new_tcp(), "connecting"
+      socket:connect("127.0.0.1", port, function(problem)
+        state = not problem and "connected" or socket:close()
+      end)
+    end
+    return state == "connected"
+  end, "the port to open")
+  socket:write(bytes)
+  return socket
+end
+
+describe("nodes that meet", function()
+  for _, host in ipairs { "127.0.0.1", "::1" } do
+    it("form one world at " .. host .. ", whichever starts first", function()
+      if not require("distrun.cluster.network").is_own(host) then
+        pending "this machine lacks that address"
+      end
+      local start = nodes.meeting(2, host)
+      local code = "print(dist.rank(), dist.all_reduce(dist.ones(1e5)):max())"
+      local second = start(1, { "--nproc-per-node=1", "-e", code })
+      assert.same({ "0\t3", "1\t3" }, lines_of(start(0, { "--nproc-per-node=2", "-e", code })))
+      assert.same({ "2\t3" }, lines_of(second))
+    end)
+  end
+
+  it("number themselves at an endpoint", function()
+    local flags = { "--nnodes=2:2", "--rdzv_backend=c10d", "--rdzv_id=7" }
+    local arguments = helper.join(flags, { "--rdzv_endpoint=localhost:" .. dist.free_port() }, SUM)
+    local first, second = helper.start(arguments), helper.start(arguments)
+    local lines = helper.join(lines_of(first), lines_of(second))
+    table.sort(lines)
+    assert.same({ "0\t4", "1\t4", "2\t4", "3\t4" }, lines)
+  end)
+
+  it("make 8 ranks of two pods with PET_NPROC_PER_NODE=4", function()
+    local port, pods = dist.free_port(), {}
+    for pod = 0, 1 do
+      local env = { RANK = pod, WORLD_SIZE = 2, PET_NPROC_PER_NODE = 4 }
+      env.MASTER_ADDR, env.MASTER_PORT = "127.0.0.1", port
+      pods[pod] = helper.start({ "exec", "sh", "-c", "echo $RANK/$WORLD_SIZE" }, { env = env })
+    end
+    assert.same({ "0/8", "1/8", "2/8", "3/8" }, lines_of(pods[0]))
+    assert.same({ "4/8", "5/8", "6/8", "7/8" }, lines_of(pods[1]))
+  end)
+
+  it("all end with the same status and the same report", function()
+    local start, jobs = nodes.meeting(3), {}
+    for node = 0, 2 do
+      jobs[node] = start(node, { "-e", "if dist.rank() == 1 then os.exit(9) end dist.sleep(999)" })
+    end
+    for node = 0, 2 do
+      helper.expect(jobs[node]:finish(), 9, "job failed: rank 1 exited with status 9")
+      assert.equal(jobs[0].stderr, jobs[node].stderr)
+    end
+  end)
+
+  it("restart together", function()
+    local start = nodes.meeting(2)
+    local code = "assert(dist.restart_count() + dist.rank() ~= 0) print(dist.all_reduce(1))"
+    local arguments = { "--max-restarts=1", "-e", code }
+    local second = start(1, arguments)
+    assert.same({ { "2" }, { "2" } }, { lines_of(start(0, arguments)), lines_of(second) })
+  end)
+
+  it("end when the first one is killed", function()
+    local start = nodes.meeting(2)
+    local arguments = { "-e", "dist.barrier() io.stderr:write 'up\\n' dist.sleep(999)" }
+    local first, second = start(0, arguments), start(1, arguments):expect("up", 1, "stderr")
+    first:signal("sigkill"):finish(5)
+    helper.expect(second:finish(), 1, "first node")
+  end)
+
+  it("name those that never come", function()
+    local start = nodes.meeting(4)
+    local third = start(2, SUM)
+    local first = start(0, helper.join({ "--timeout=2", "--notice=1" }, SUM))
+    helper.expect(first:finish(), 1, "still waiting", "of waiting for nodes 1,3 to join")
+    helper.expect(third:finish(), 1, "of waiting for nodes 1,3 to join")
+    helper.expect(start(1, { "--timeout=0.2", "-e", "" }):finish(), 1, "Connection refused")
+  end)
+
+  it("heed Ctrl-C while they wait", function()
+    for node = 0, 1 do
+      local job = nodes.meeting(2)(node, { "--notice=10ms", "-e", "" })
+      helper.expect(job:expect("still waiting", 1, "stderr"):signal("sigint"):finish(), 130)
+    end
+  end)
+
+  it("fail at once on a port that is busy", function()
+    local start, port = nodes.meeting(2)
+    local listener = require("distrun.native").listen("127.0.0.1", port)
+    helper.expect(start(0, SUM):finish(), 2, "cannot use port " .. port)
+    listener:close()
+  end)
+
+  it("refuse a wrong secret, and are not harmed by junk", function()
+    local start, port = nodes.meeting(2)
+    local right = { env = { DISTRUN_SECRET = "right" } }
+    local first, sockets = start(0, SUM, right), {}
+    for i, junk in ipairs { "", "GET / HTTP/1.1\r\n\r\n", ("\255"):rep(99999), ("\1\0"):rep(9) } do
+      sockets[i] = pester(port, junk)
+    end
+    for _, secret in ipairs { "wrong", "" } do
+      local stranger = start(1, SUM, { env = { DISTRUN_SECRET = secret } })
+      helper.expect(stranger:finish(), 1, "it has another secret")
+    end
+    assert.same({ "2\t4", "3\t4" }, lines_of(start(1, SUM, right)))
+    assert.same({ "0\t4", "1\t4" }, lines_of(first))
+    for _, socket in ipairs(sockets) do
+      socket:close()
+    end
+  end)
+
+  it("send each other code only with a secret", function()
+    local start = nodes.meeting(2)
+    helper.expect(start(0, { "repl" }):finish(), 2, "set DISTRUN_SECRET")
+    local options = { env = { DISTRUN_SECRET = "s" }, input = "dist.all_reduce(1)\n" }
+    local second = start(1, { "repl" }, options)
+    assert.same({ "[0-1] 2" }, lines_of(start(0, { "repl" }, options)))
+    helper.expect(second:finish(), 0)
+  end)
+end)
+
+describe("bytes that no secret vouches for", function()
+  local buffer, wary = require "string.buffer", require "distrun.util.wary"
+
+  it("are read as LuaJIT reads them", function()
+    local long = ("x"):rep(9000)
+    for _, value in ipairs { true, -1, 0.1, 1 / 0, "", long, long:sub(1, 300), { 1, { a = 2 } } } do
+      assert.same(value, wary(buffer.encode(value)):decode())
+    end
+    assert.equal("-2LL", tostring(wary(buffer.encode(helper.integer "-2LL")):decode()))
+  end)
+
+  it("cannot hold a pointer, a huge table or endless nesting", function()
+    for _, bytes in ipairs { "\5pointer!", "\12\255\255\255\255\127", ("\12\2"):rep(99), "\255" } do
+      assert.has_error(function()
+        wary(bytes):decode()
+      end)
+    end
+    local forged = wary("\7\1\2\3\4\5\0\250\255"):decode()
+    assert.is_true(type(forged) == "number" and forged ~= forged)
+  end)
+end)
