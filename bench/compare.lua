@@ -152,6 +152,27 @@ function parts.halves()
   end
 end
 
+function parts.reshard()
+  local function peak()
+    return tonumber(io.open("/proc/self/status"):read("*a"):match "VmHWM:%s*(%d+)") * 1024
+  end
+  print "| A shard of 64 MiB moves | 2 ranks | 4 ranks | 8 ranks |\n|---|--:|--:|--:|"
+  for _, move in ipairs { { 1, 2 }, { 2, 1 }, { 2, 3 } } do
+    io.write(("| From dimension %d to %d |"):format(unpack(move)))
+    for _, count in ipairs { 2, 4, 8 } do
+      local ratios = dist.spawn(function()
+        local part = dist.ones { 256, 256, 256 }
+        local spread = dist.from_local(part, dist.mesh(-1), { dist.Shard { dim = move[1] } })
+        local before = peak()
+        spread:redistribute { dist.Shard { dim = move[2] } }
+        return (peak() - before) / part:nbytes()
+      end, { nprocs = count, device = "cpu" })
+      io.write((" %.1f |"):format(math.max(unpack(ratios))))
+    end
+    print()
+  end
+end
+
 function parts.nodes()
   local command = { build .. "/distrun", here .. "/nodes.lua", build, arg[2], rounds }
   io.write((run(nil, { here .. "/../scripts/simulate-hosts", 32 }, command)))
@@ -173,7 +194,7 @@ print(
 for _, name in
   ipairs(
     arg[4] and { unpack(arg, 4) }
-      or { "start", "reused", "rewritten", "crowded", "halves", "nodes" }
+      or { "start", "reused", "rewritten", "crowded", "halves", "reshard", "nodes" }
   )
 do
   print()

@@ -20,11 +20,11 @@ local identities = setmetatable({}, { __mode = "k" })
 ---@type table<distrun.Group, integer>
 local shrinks = setmetatable({}, { __mode = "k" })
 
----@param identity string
+---@param identity string the same on all members, and on no other group
 ---@param name string
 ---@param members integer[]
 ---@return distrun.Group
-local function open(identity, name, members)
+function group.open(identity, name, members)
   if runtime.join then
     runtime.join()
   end
@@ -44,7 +44,7 @@ function group.create(members, purpose)
   local key = (purpose or "") .. " " .. listed
   creations[key] = (creations[key] or 0) + 1
   local name = "{" .. (#listed > NAME_BYTES and listed:sub(1, NAME_BYTES) .. "..." or listed) .. "}"
-  return open(key .. " " .. creations[key] .. " " .. era, purpose or name, members)
+  return group.open(key .. " " .. creations[key] .. " " .. era, purpose or name, members)
 end
 
 ---Waits for those members that are alive, apart from every group. A collective that some of them never
@@ -177,7 +177,7 @@ function group.methods.shrink(self, options)
   -- The survivors may differ on how often they have reset, so they meet at a gate apart.
   shrinks[self] = (shrinks[self] or 0) + 1
   local meeting =
-    open(identities[self] .. " shrink " .. shrinks[self], native.group_name(self), members)
+    group.open(identities[self] .. " shrink " .. shrinks[self], native.group_name(self), members)
   native.exchange(meeting, "shrink", nil, 0, timeout)
   local survivors, lost = native.arrived_ranks(meeting), {}
   native.free_group(meeting)

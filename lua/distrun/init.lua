@@ -90,6 +90,33 @@ function dist.launch(spec)
   return (require("distrun.launch.roles").launch(spec))
 end
 
+-- Each is loaded at first use.
+---@param module string
+---@param name string
+---@return function
+local function lazy(module, name)
+  return function(...)
+    return require(module)[name](...)
+  end
+end
+
+---@type fun(path: string, tensors: table<string, distrun.Tensor>, metadata?: table<string, string>)
+dist.save = lazy("distrun.checkpoint", "save")
+---@type fun(path: string, options?: {device: string?}): table<string, distrun.Tensor>, table<string, string>
+dist.load = lazy("distrun.checkpoint", "load")
+---@type fun(shape: integer|integer[], names?: string[], options?: {group: distrun.Group?}): distrun.Mesh
+dist.mesh = lazy("distrun.mesh", "new")
+---@type fun(tensor: distrun.Tensor, mesh: distrun.Mesh, placements?: distrun.Placement[]): distrun.DTensor
+dist.distribute = lazy("distrun.mesh.distributed", "distribute")
+---@type fun(tensor: distrun.Tensor, mesh: distrun.Mesh, placements?: distrun.Placement[]): distrun.DTensor
+dist.from_local = lazy("distrun.mesh.distributed", "from_local")
+---@type fun(options: {dim: integer}): distrun.Placement
+dist.Shard = lazy("distrun.mesh.placement", "Shard")
+---@type fun(): distrun.Placement
+dist.Replicate = lazy("distrun.mesh.placement", "Replicate")
+---@type fun(op?: string): distrun.Placement
+dist.Partial = lazy("distrun.mesh.placement", "Partial")
+
 ---Opens the REPL on the ranks that call it, with the caller's locals in scope.
 function dist.breakpoint()
   require("distrun.repl.rank").breakpoint()

@@ -37,6 +37,7 @@
 ---@field is_tensor fun(value: any): is_tensor: boolean, alive: boolean
 ---@field tensor_field fun(tensor: distrun.Tensor, key: any): any
 ---@field describe_dtype fun(name: string): name: string?, bytes: integer, is_real: boolean
+---@field copy_rows fun(count: integer, width: integer, ...: distrun.Tensor|integer)
 ---@field count_differences fun(actual: distrun.Tensor, expected: distrun.Tensor, rtol: number): integer
 ---@field time_calls fun(settings: table, call: function, ...: any): distrun.Timing
 ---@field seed fun(seed: number|ffi.cdata*)
@@ -90,6 +91,8 @@
 ---@field hostname fun(): string
 ---@field is_terminal fun(descriptor: integer): boolean
 ---@field real_path fun(path: string): string?
+---@field open_unnamed fun(folder: string, mode: integer): descriptor: integer?
+---@field name_file fun(descriptor: integer, path: string): problem: string?
 ---@field set_variable fun(name: string, value: string): boolean
 ---@field digest fun(bytes: string): string not for secrets
 ---@field random_id fun(): string

@@ -1,5 +1,6 @@
 // What Lua needs to know about the machine.
 #include <errno.h>
+#include <fcntl.h>
 #include <netinet/in.h>
 #include <stdlib.h>
 #include <sys/random.h>
@@ -138,6 +139,23 @@ static int kernel_sets(lua_State *L) {
   return 2;
 }
 
+// open_unnamed(folder, mode) gives the descriptor of a file that vanishes unless it gets a name;
+// nil where the file system has no such files.
+static int open_unnamed(lua_State *L) {
+  int descriptor = open(luaL_checkstring(L, 1), O_TMPFILE | O_WRONLY | O_CLOEXEC,
+                        (mode_t)luaL_checkinteger(L, 2));
+  descriptor < 0 ? lua_pushnil(L) : lua_pushinteger(L, descriptor);
+  return 1;
+}
+
+// name_file(descriptor, path) gives nothing, or the problem.
+static int name_file(lua_State *L) {
+  const char *own = lua_pushfstring(L, "/proc/self/fd/%d", (int)luaL_checkinteger(L, 1));
+  bool named = linkat(AT_FDCWD, own, AT_FDCWD, luaL_checkstring(L, 2), AT_SYMLINK_FOLLOW) == 0;
+  lua_pushstring(L, named ? NULL : strerror(errno));
+  return 1;
+}
+
 void bind_open_system(lua_State *L) {
   static const luaL_Reg functions[] = {
       {"now", now},
@@ -146,6 +164,8 @@ void bind_open_system(lua_State *L) {
       {"process_ids", process_ids},
       {"is_terminal", is_terminal},
       {"real_path", real_path},
+      {"open_unnamed", open_unnamed},
+      {"name_file", name_file},
       {"set_variable", set_variable},
       {"random_id", random_id},
       {"digest", digest},

@@ -295,6 +295,39 @@ static int allclose(lua_State *L) {
                  read_tolerance(L, options.at[OPTION_ATOL], 1e-8), "allclose");
 }
 
+// Reads a first element, from 0, and a pitch at `index`, and gives the address of the first row.
+static char *check_rows(lua_State *L, int index, const struct tensor *tensor, size_t count,
+                        size_t width, size_t *pitch_bytes) {
+  size_t first = bind_check_whole(L, index, 0, tensor->count, "copy_rows", "the first element");
+  size_t pitch = bind_check_whole(L, index + 1, 0, tensor->count, "copy_rows", "the pitch");
+  size_t room = tensor->count - first;
+  luaL_argcheck(L, width <= room && (pitch == 0 || count - 1 <= (room - width) / pitch), index,
+                "the rows do not fit");
+  *pitch_bytes = pitch * dtype_size(tensor->layout.dtype);
+  return tensor->data + first * dtype_size(tensor->layout.dtype);
+}
+
+// copy_rows(count, width, target, first, pitch, source, first, pitch), in elements
+static int copy_rows(lua_State *L) {
+  const struct tensor *target = bind_check_tensor(L, 3, "copy_rows", "the target");
+  const struct tensor *source = bind_check_tensor(L, 6, "copy_rows", "the source");
+  const struct device *device = target->storage->device;
+  luaL_argcheck(L,
+                source->storage->device == device && source->layout.dtype == target->layout.dtype,
+                6, "another device or dtype");
+  size_t count = bind_check_whole(L, 1, 1, target->count, "copy_rows", "the count");
+  size_t width = bind_check_whole(L, 2, 1, target->count, "copy_rows", "the width");
+  struct rows rows = {.count = count, .width = width * dtype_size(target->layout.dtype)};
+  rows.target = check_rows(L, 4, target, count, width, &rows.target_pitch);
+  rows.source = check_rows(L, 7, source, count, width, &rows.source_pitch);
+  struct problem problem;
+  if (!(device->copy_rows ? device->copy_rows(&rows, &problem)
+                          : device_copy_each_row(device, &rows, &problem))) {
+    bind_raise(L, "copy: %s", problem.text);
+  }
+  return 0;
+}
+
 static int ptr(lua_State *L) {
   bind_push_pointer(L, self(L, "ptr")->data);
   return 1;
@@ -325,6 +358,7 @@ void bind_open_tensor_methods(lua_State *L) {
       {"ptr", ptr},
       {0},
   };
+  luaL_register(L, NULL, (luaL_Reg[]){{"copy_rows", copy_rows}, {0}});
   bind_push_section(L, "tensor_methods");
   luaL_register(L, NULL, methods);
 }

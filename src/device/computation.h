@@ -26,6 +26,14 @@ struct computation {
   double rtol, atol;
 };
 
+// A copy of `count` rows of `width` bytes, which start a pitch apart. The two sides do not overlap.
+struct rows {
+  char *target;
+  const char *source;
+  size_t count, width;
+  size_t target_pitch, source_pitch;
+};
+
 SPECIALISED bool computation_gives_result(const struct computation *job) {
   return job->kind == COMPUTE_SUMMARISE || job->kind == COMPUTE_COMPARE;
 }

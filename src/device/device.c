@@ -17,6 +17,16 @@ const struct device *device_find(const char *type) {
   return NULL;
 }
 
+bool device_copy_each_row(const struct device *device, const struct rows *rows,
+                          struct problem *problem) {
+  bool going = true;
+  for (size_t i = 0; going && i < rows->count; i++) {
+    going = device->copy(rows->target + i * rows->target_pitch,
+                         rows->source + i * rows->source_pitch, rows->width, problem);
+  }
+  return going;
+}
+
 bool device_compute_through_host(const struct device *device, const struct computation *job,
                                  struct scalar *result, struct problem *problem) {
   size_t room = size_min(job->count, HOST_STEP_ELEMENTS);

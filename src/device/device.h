@@ -53,6 +53,7 @@ struct device {
   bool (*upload)(void *target, const void *host, size_t bytes, struct problem *problem);
   bool (*download)(void *host, const void *source, size_t bytes, struct problem *problem);
   bool (*copy)(void *target, const void *source, size_t bytes, struct problem *problem);
+  bool (*copy_rows)(const struct rows *rows, struct problem *problem); // optional
   bool (*compute)(const struct computation *computation, struct scalar *result,
                   struct problem *problem);
 };
@@ -62,6 +63,8 @@ extern const struct device device_cpu, device_cuda;
 // NULL for a type that this build has no table for.
 const struct device *device_find(const char *type);
 
+bool device_copy_each_row(const struct device *device, const struct rows *rows,
+                          struct problem *problem);
 // A device's `compute` where it has no kernels.
 bool device_compute_through_host(const struct device *device, const struct computation *job,
                                  struct scalar *result, struct problem *problem);

@@ -305,6 +305,8 @@ struct launch {
   struct computation job;
   struct scalar *partials; // NULL for the kernel that has none
   size_t threads;
+  struct rows rows; // these two for the kernel that copies
+  size_t unit;
 };
 
 static void run_kernel(void *argument) {
@@ -312,7 +314,30 @@ static void run_kernel(void *argument) {
   hold_back();
   thread_count = launch->threads;
   for (thread_index = 0; thread_index < thread_count; thread_index++) {
-    launch->partials ? distrun_fold(launch->job, launch->partials) : distrun_map(launch->job);
+    launch->unit       ? distrun_copy_rows(launch->rows, launch->unit)
+    : launch->partials ? distrun_fold(launch->job, launch->partials)
+                       : distrun_map(launch->job);
+  }
+}
+
+static void reach_rows(struct launch *launch, void **parameters) {
+  struct rows *rows = memcpy(&launch->rows, parameters[0], sizeof *rows);
+  size_t last = rows->count - 1;
+  rows->target = double_reach(rows->target, last * rows->target_pitch + rows->width, "the rows");
+  rows->source = double_reach(rows->source, last * rows->source_pitch + rows->width, "the rows");
+  launch->unit = *(size_t *)parameters[1];
+}
+
+static void reach_computation(struct launch *launch, const char *entry, void **parameters) {
+  struct computation *job = memcpy(&launch->job, parameters[0], sizeof *job);
+  job->target = double_reach(job->target, job->count * dtype_size(job->dtype), "a kernel's target");
+  if (job->source) {
+    job->source =
+        double_reach(job->source, job->count * dtype_size(job->source_dtype), "a kernel's source");
+  }
+  if (strncmp(entry, ".entry distrun_fold(", 20) == 0) {
+    size_t bytes = size_min(launch->threads, job->count) * sizeof *launch->partials;
+    launch->partials = double_reach(*(void **)parameters[1], bytes, "a kernel's results");
   }
 }
 
@@ -323,16 +348,11 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, u
   if (grid_x == 0 || block_x == 0 || block_x > 1024 || grid_y * grid_z * block_y * block_z != 1) {
     return INVALID_VALUE;
   }
-  struct launch launch = {*(struct computation *)parameters[0], NULL, (size_t)grid_x * block_x};
-  struct computation *job = &launch.job;
-  job->target = double_reach(job->target, job->count * dtype_size(job->dtype), "a kernel's target");
-  if (job->source) {
-    job->source =
-        double_reach(job->source, job->count * dtype_size(job->source_dtype), "a kernel's source");
-  }
-  if (strncmp((const char *)function, ".entry distrun_fold(", 20) == 0) {
-    size_t bytes = size_min(launch.threads, job->count) * sizeof *launch.partials;
-    launch.partials = double_reach(*(void **)parameters[1], bytes, "a kernel's results");
+  struct launch launch = {.threads = (size_t)grid_x * block_x};
+  if (strncmp((const char *)function, ".entry distrun_copy_rows(", 25) == 0) {
+    reach_rows(&launch, parameters);
+  } else {
+    reach_computation(&launch, (const char *)function, parameters);
   }
   double_enqueue((void *)stream, run_kernel, &launch, sizeof launch);
   return CUDA_SUCCESS;

@@ -1,4 +1,5 @@
--- Starting PyTorch programs in place of torchrun.
+-- Starting PyTorch programs in place of torchrun, and agreeing with PyTorch.
+local dist = require "distrun"
 local helper = require "support.helper"
 local hosts = require "support.hosts"
 
@@ -24,5 +25,28 @@ describe("DistributedDataParallel", function()
   it("has its traceback in the report", function()
     local run = helper.expect(train("--hosts=node1,node2", "tests/interop/train.py", "crash"), 1)
     assert.matches("job failed: rank 1 .*in load_batch.*ValueError: a bad batch", run.stderr)
+  end)
+end)
+
+it("distributed tensors lie as PyTorch's do in fresh random cases", function()
+  local cases =
+    helper.expect(train("-n", "4", "tests/interop/layouts.py", tostring(os.time()), "200"), 0)
+  local check = require("support.layouts").check_table
+  assert.equal(200, helper.on_ranks(4, check, { args = { cases.stdout } })[1])
+end)
+
+it("checkpoints pass both ways with the safetensors package", function()
+  local made = { scalar = dist.tensor(2.5), empty = dist.empty { 2, 0 } }
+  for name in ("float32 float64 float16 bfloat16 int8 uint8 int32 uint32 int64 uint64"):gmatch "%S+" do
+    made[name] = dist.arange(15, { dtype = name }):view { 3, 5 }
+  end
+  helper.in_folder(function(folder)
+    dist.save(folder .. "/ours", made, { by = "distrun ü" })
+    hosts.must { hosts.python, "tests/interop/resave.py", folder .. "/ours", folder .. "/theirs" }
+    local read, metadata = dist.load(folder .. "/theirs")
+    assert.same({ by = "Python ü" }, metadata)
+    for name, tensor in pairs(made) do
+      assert.is_true(read[name].dtype == tensor.dtype and read[name]:equal(tensor), name)
+    end
   end)
 end)

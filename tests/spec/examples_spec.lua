@@ -42,6 +42,26 @@ describe("the example", function()
     assert.matches("rank 2 arrives last", output_of("-n", "3", "examples/workload.lua"))
   end)
 
+  it("fsdp_tp times three phases", function()
+    assert.equal(3, helper.count(output_of("-n", "4", "examples/fsdp_tp.lua"), "%d us\n"))
+  end)
+
+  it("experts routes all tokens", function()
+    local a, b = output_of("-n", "2", "examples/experts.lua"):match "(%d+) (%d+)\n"
+    assert.equal(2000, a + b)
+  end)
+
+  it("resume ends with the same weights after a kill", function()
+    helper.in_folder(function(folder)
+      local calm = output_of("-n4", "examples/resume.lua", folder .. "/calm")
+      local kill = "--inject=rank=2,call=25,action=kill"
+      local killed =
+        output_of("-n4", "--max-restarts=1", kill, "examples/resume.lua", folder .. "/killed")
+      assert.equal("resuming after step 20\n" .. calm, killed)
+      assert.equal(helper.read(folder .. "/calm"), helper.read(folder .. "/killed"))
+    end)
+  end)
+
   it("roles trains its server", function()
     assert.equal("the server has learned 7.00\n", output_of "examples/roles.lua")
   end)

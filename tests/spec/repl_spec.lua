@@ -193,6 +193,7 @@ b]=]
       require "distrun.test",
       native.tensor_methods,
       native.group_methods,
+      { coordinate = print, slice = print, redistribute = print, to_local = print, offset = print },
     } do
       for name, value in pairs(functions) do
         missing[#missing + 1] = type(value) == "function"

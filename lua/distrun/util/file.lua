@@ -105,6 +105,16 @@ local function fill(descriptor, content)
   return nil
 end
 
+---So that a new name survives a power cut, where the file system can promise that.
+---@param folder string
+local function make_lasting(folder)
+  local descriptor = uv.fs_open(folder, "r", 0)
+  if descriptor then
+    uv.fs_fsync(descriptor)
+    uv.fs_close(descriptor)
+  end
+end
+
 ---Replaces a file through a temporary one beside it, so that a kill or a full disk leaves the old one.
 ---@param path string
 ---@param content string|fun(): string? the text, or an iterator over its pieces
@@ -113,11 +123,12 @@ end
 function file.write(path, content, is_private)
   local target, temporary = choose_places(path)
   local old = temporary and uv.fs_stat(target)
-  local descriptor, problem = uv.fs_open(
-    temporary or target,
-    temporary and "wx" or "a",
-    tonumber(is_private and "600" or "666", 8)
-  )
+  local folder, mode = target:match "^.*/" or ".", tonumber(is_private and "600" or "666", 8)
+  local unnamed = temporary and native.open_unnamed(folder, mode) -- which not even a kill leaves
+  local descriptor, problem = unnamed, nil ---@type integer?, string?
+  if not unnamed then
+    descriptor, problem = uv.fs_open(temporary or target, temporary and "wx" or "a", mode)
+  end
   if not descriptor then
     return explain(path, problem)
   elseif old and not is_private then
@@ -125,10 +136,13 @@ function file.write(path, content, is_private)
   end
   local ran, failed = pcall(fill, descriptor, content)
   problem = failed or temporary and select(2, uv.fs_fsync(descriptor))
+  problem = problem or unnamed and native.name_file(unnamed, assert(temporary))
   local _, unclosed = uv.fs_close(descriptor)
   problem = problem or unclosed or temporary and select(2, uv.fs_rename(temporary, target))
   if problem and temporary then
     uv.fs_unlink(temporary)
+  elseif temporary then
+    make_lasting(folder)
   end
   if not ran then
     error(failed, 0)

@@ -12,17 +12,22 @@
 #define FOLD_THREADS (128 * BLOCK_THREADS)
 #define FOLD_ELEMENTS_EACH 64
 
-static CUfunction map_kernel, fold_kernel;
+static CUfunction map_kernel, rows_kernel, fold_kernel;
 
 bool cuda_has_kernels(void) {
   static bool tried;
   CUmodule module;
   if (!tried && *cuda_ptx && driver.cuModuleLoadData(&module, cuda_ptx) == CUDA_SUCCESS &&
-      driver.cuModuleGetFunction(&map_kernel, module, "distrun_map") == CUDA_SUCCESS) {
+      driver.cuModuleGetFunction(&map_kernel, module, "distrun_map") == CUDA_SUCCESS &&
+      driver.cuModuleGetFunction(&rows_kernel, module, "distrun_copy_rows") == CUDA_SUCCESS) {
     driver.cuModuleGetFunction(&fold_kernel, module, "distrun_fold");
   }
   tried = true;
   return fold_kernel != NULL;
+}
+
+static size_t threads_for(size_t count) {
+  return size_min(size_round_up(count, BLOCK_THREADS), MAP_THREADS);
 }
 
 static bool launch(CUfunction kernel, size_t threads, void **parameters, struct problem *problem) {
@@ -60,6 +65,19 @@ bool cuda_compute(const struct computation *job, struct scalar *result, struct p
   if (computation_gives_result(job)) {
     return fold(job, result, problem);
   }
-  return launch(map_kernel, size_min(size_round_up(job->count, BLOCK_THREADS), MAP_THREADS),
-                (void *[]){(void *)job}, problem);
+  return launch(map_kernel, threads_for(job->count), (void *[]){(void *)job}, problem);
+}
+
+bool cuda_copy_rows(const struct rows *rows, struct problem *problem) {
+  if (!driver_enter(problem)) {
+    return false;
+  }
+  if (rows->count == 1 || !cuda_has_kernels()) {
+    return device_copy_each_row(&device_cuda, rows, problem);
+  }
+  size_t unit =
+      (size_t)1 << __builtin_ctzl((uintptr_t)rows->target | (uintptr_t)rows->source | rows->width |
+                                  rows->target_pitch | rows->source_pitch | 8);
+  return launch(rows_kernel, threads_for(rows->count * rows->width / unit),
+                (void *[]){(void *)rows, &unit}, problem);
 }

@@ -190,5 +190,6 @@ const struct device device_cuda = {
     .upload = cuda_upload,
     .download = cuda_download,
     .copy = cuda_copy,
+    .copy_rows = cuda_copy_rows,
     .compute = cuda_compute,
 };

@@ -30,3 +30,21 @@ KERNEL void distrun_fold(struct computation job, struct scalar *partials) {
     partials[THREAD_INDEX] = total;
   }
 }
+
+// Moves `unit` bytes at a time, which divides every address and length.
+KERNEL void distrun_copy_rows(struct rows rows, size_t unit) {
+  size_t width = rows.width / unit;
+  for (size_t i = THREAD_INDEX; i < rows.count * width; i += THREAD_COUNT) {
+    char *to = rows.target + i / width * rows.target_pitch + i % width * unit;
+    const char *from = rows.source + i / width * rows.source_pitch + i % width * unit;
+    if (unit == 8) {
+      *(uint64_t *)to = *(const uint64_t *)from;
+    } else if (unit == 4) {
+      *(uint32_t *)to = *(const uint32_t *)from;
+    } else if (unit == 2) {
+      *(uint16_t *)to = *(const uint16_t *)from;
+    } else {
+      *to = *from;
+    }
+  }
+}

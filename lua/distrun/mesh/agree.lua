@@ -1,0 +1,48 @@
+-- Making sure that the members of a group mean the same, before they act on it.
+local constructors = require "distrun.tensor"
+local failure = require "distrun.failure"
+local native = require "distrun.native"
+local ranks = require "distrun.util.ranks"
+
+local HOST_REALS, MAX = { dtype = "f64", device = "cpu" }, { op = "max" }
+
+---Raises a mismatch, unless all the texts are equal.
+---@param group distrun.Group
+---@param call string
+---@param texts string[] each member's
+local function compare(group, call, texts)
+  local by_rank, members = {}, group:ranks()
+  for i, text in ipairs(texts) do
+    by_rank[members[i]] = text
+  end
+  local sides, culprits, words = ranks.fold(by_rank), {}, {}
+  if not sides[2] then
+    return
+  end
+  local most, majority = 0, nil
+  for i, side in ipairs(sides) do
+    words[i] = ("%s gave %s"):format(ranks.label(side.ranks), side.text)
+    majority = #side.ranks > most and side.text or #side.ranks < most and majority or nil
+    most = math.max(most, #side.ranks)
+  end
+  for rank, text in pairs(by_rank) do
+    culprits[#culprits + 1] = text ~= majority and rank or nil
+  end
+  local message = ("ranks disagree on %s: %s"):format(call, table.concat(words, "; "))
+  error(
+    failure.new { kind = "mismatch", ranks = culprits, message = message, location = native.locate() },
+    0
+  )
+end
+
+---The same for this member's text. Only a digest travels, unless they differ.
+---@param group distrun.Group
+---@param call string
+---@param text string
+return function(group, call, text)
+  local digest = tonumber(native.digest(call .. text):sub(-12), 16)
+  local extremes = group:all_reduce(constructors.tensor({ digest, -digest }, HOST_REALS), MAX)
+  if extremes:sum() ~= 0 then
+    compare(group, call, group:all_gather_object(("%s(%s)"):format(call, text)))
+  end
+end
