@@ -55,6 +55,9 @@ function group.meet(members, name)
   for try = 1, #members > 1 and math.huge or 0 do
     local meeting = native.new_group(name .. " " .. try, name, members, "shm")
     local met, problem = pcall(native.exchange, meeting, "shrink", nil, 0, 0)
+    if met and runtime.node_count > 1 then -- word of a failure may still be on its way here
+      met, problem = pcall(native.exchange, meeting, "shrink", nil, 0, 0)
+    end
     native.free_group(meeting)
     if
       met or (problem --[[@as distrun.Failure]]).kind ~= "deadlock"

@@ -60,6 +60,7 @@
 ---@field leave_node fun(): problem: string?
 ---@field begin_mpi fun(rank: integer, world_size: integer): problem: string?
 ---@field end_mpi fun(): had_begun: boolean
+---@field dismiss_rank fun(pid: integer, status: integer)
 ---@field end_pmix fun()
 ---@field share_by_pmix fun(text: string?): text: string?, problem: string?
 ---

@@ -39,6 +39,13 @@ static int leave_node(lua_State *L) {
   return push_problem(L, node_leave(&problem), &problem);
 }
 
+// dismiss_rank(pid, status) sends a SIGTERM on which an adopted rank exits with that status.
+static int dismiss_rank(lua_State *L) {
+  (void)sigqueue((pid_t)luaL_checkinteger(L, 1), SIGTERM,
+                 (union sigval){.sival_int = (int)luaL_checkinteger(L, 2)});
+  return 0;
+}
+
 static int begin_mpi(lua_State *L) {
   struct problem problem;
   return push_problem(
@@ -147,13 +154,10 @@ static int share_by_pmix(lua_State *L) {
 
 void bind_open_launcher(lua_State *L) {
   static const luaL_Reg functions[] = {
-      {"join_node", join_node},
-      {"leave_node", leave_node},
-      {"begin_mpi", begin_mpi},
-      {"end_mpi", end_mpi},
-      {"share_by_pmix", share_by_pmix},
-      {"end_pmix", end_pmix},
-      {0},
+      {"join_node", join_node},         {"leave_node", leave_node},
+      {"begin_mpi", begin_mpi},         {"end_mpi", end_mpi},
+      {"share_by_pmix", share_by_pmix}, {"end_pmix", end_pmix},
+      {"dismiss_rank", dismiss_rank},   {0},
   };
   luaL_register(L, NULL, functions);
 }

@@ -196,8 +196,11 @@ static void on_process_exit(int status, void *unused) {
   }
 }
 
-static void on_ending_signal(int number) {
+static void on_ending_signal(int number, siginfo_t *details, void *context) {
   if (getpid() == noting_pid) {
+    if (details->si_code == SI_QUEUE) { // the job is over, and its launcher should get its status
+      _exit(details->si_value.sival_int);
+    }
     atomic_store(&node_whereabouts(node.local_rank)->end, number + 1);
   }
   (void)raise(number);
@@ -213,7 +216,8 @@ void witness_note_status(void) {
   for (size_t i = 0; i < LENGTH(numbers); i++) {
     struct sigaction action;
     if (sigaction(numbers[i], NULL, &action) == 0 && action.sa_handler == SIG_DFL) {
-      action = (struct sigaction){.sa_handler = on_ending_signal, .sa_flags = (int)SA_RESETHAND};
+      action = (struct sigaction){.sa_sigaction = on_ending_signal,
+                                  .sa_flags = (int)(SA_RESETHAND | SA_SIGINFO)};
       sigaction(numbers[i], &action, NULL);
     }
   }

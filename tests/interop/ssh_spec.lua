@@ -26,6 +26,22 @@ describe("over ssh", function()
     assert.same({ "node1\tnil", "node2\tnil" }, helper.sorted_lines(output))
   end)
 
+  it("so do those of a role's script", function()
+    helper.write(DISK .. "/role.lua", 'print((require "seven"))')
+    helper.write(DISK .. "/seven.lua", "return 7")
+    local code =
+      "dist.launch { hosts = 'node1', iface = 'eth0', { name = 'a', script = 'role.lua' } }"
+    assert.equal("7\n", hosts.must({ helper.binary, "-e", code }, { cwd = DISK }))
+  end)
+
+  it("a suite fails where its specs are missing", function()
+    helper.write(DISK .. "/a_spec.lua", 'it("passes", function() end)')
+    for _, list in ipairs { "node1,node2", "head,node1" } do
+      local run = hosts.run { helper.binary, "--hosts", list, "test", DISK .. "/a_spec.lua" }
+      assert.matches("has 0 of the 1 spec files", helper.expect(run, 1).stdout)
+    end
+  end)
+
   it("arguments and variables arrive unchanged", function()
     local text = "a b 'c' \"d\" $HOME $(id) (e) \\ ;\nf"
     local echo = { "exec", "sh", "-c", 'printf %s "$V|$0"', text }

@@ -29,6 +29,18 @@ describe("with RANK and WORLD_SIZE", function()
     assert.equal(1, helper.count(said, "job failed: ranks disagree"), said)
   end)
 
+  it("a rank that is busy elsewhere gets that status too", function()
+    for _, job in
+      ipairs(start_all(2, { "-e", "dist.barrier() dist.sleep(dist.rank() * 99) os.exit(7)" }))
+    do
+      helper.expect(job:finish(5), 7)
+    end
+  end)
+
+  it("-n gets a warning", function()
+    helper.expect(start_all(2, { "-n2", "-e", "" }, 1)[1]:finish(), 0, "starts a job of its own")
+  end)
+
   it("a rank that is killed is named", function()
     local code =
       "dist.barrier() if dist.rank() == 1 then require('luv').kill(require('luv').os_getpid(), 9) end"

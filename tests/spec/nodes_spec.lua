@@ -149,6 +149,19 @@ describe("a job on several hosts", function()
     helper.expect(run, 1, "cannot start distrun on a", "--remote-distrun")
   end)
 
+  it("replaces an old report if it cannot start", function()
+    helper.in_folder(function(folder)
+      local path = helper.write(folder .. "/report", '{"ok":true}')
+      helper.expect(nodes.run_code("unreachable", "", "--report", path), 1)
+      assert.matches("cannot start", dist.json.decode(helper.read(path)).cause.message)
+    end)
+  end)
+
+  it("recovers in the REPL from calls that only some ranks make", function()
+    local input = (":on 1 dist.barrier()\n"):rep(4) .. "dist.all_reduce(1)\n"
+    assert.equal("[0-1] 2\n", helper.run(nodes.on("a,b", "repl"), { input = input }).stdout)
+  end)
+
   it("refuses another version", function()
     local run = helper.run { "--agent=0.0.1" }
     helper.expect(run, 2, "has distrun " .. dist.version .. ", but the job needs 0.0.1")
@@ -156,7 +169,7 @@ describe("a job on several hosts", function()
 
   it("lists the interfaces if the named one is unknown", function()
     local run = helper.run { "--hosts=a", "--ssh", nodes.ssh, "--iface=nope", "-e", "" }
-    helper.expect(run, 1, "no interface 'nope'", "lo (127.0.0.1)")
+    helper.expect(run, 1, "cannot start distrun on a", "no interface 'nope'", "lo (127.0.0.1)")
   end)
 
   it("refuses shm, and mpi without its launcher", function()

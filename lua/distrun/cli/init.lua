@@ -19,6 +19,20 @@ local function run_command(line)
   return require("distrun.cli.run").main(line)
 end
 
+---@param launcher distrun.Launcher
+---@param options distrun.JobOptions
+local function warn_of_copies(launcher, options)
+  if
+    launcher.rank == 0
+    and launcher.world_size > 1
+    and not (options.nnodes or options.standalone)
+  then
+    local warning = "distrun: warning: each of the %d processes of the launcher (%s) starts a job of its "
+      .. "own; for one job, leave out -n and --nproc-per-node, or else give --launcher none\n"
+    io.stderr:write(warning:format(launcher.world_size, launcher.name))
+  end
+end
+
 ---As a rank of another launcher, as one node of several, or by itself.
 ---@param line distrun.CommandLine
 ---@param arguments string[]
@@ -28,9 +42,12 @@ local function take_part(line, arguments)
   local options = line.options
   local refusal = options.launcher ~= "none" and detect.add_node_options(options)
   local wants_ranks = next(options) and require("distrun.launch.options").ask_for_ranks(options)
-  local launcher = not wants_ranks and options.launcher ~= "none" and detect.launcher()
+  local launcher = options.launcher ~= "none" and detect.launcher()
   local status
-  if launcher and not refusal and not line.flags.dry_run then
+  if launcher and wants_ranks then
+    warn_of_copies(launcher, options)
+  end
+  if launcher and not wants_ranks and not refusal and not line.flags.dry_run then
     return require("distrun.rendezvous.guest").main(line, arguments, launcher)
   elseif wants_ranks then
     require("distrun.signal").set_default("exit", "INT", "TERM", "HUP")
@@ -92,6 +109,13 @@ function cli.run(arguments)
   local text = (not ran or not status) and ("distrun: %s\n"):format(refusal) or nil
   io.stderr:write(text or "")
   status = status or WRONG_USAGE
+  if runtime.cluster and not ran and runtime.cluster.options.report then
+    require("distrun.launch.record").false_start(
+      runtime.cluster.options.report,
+      status,
+      refusal --[[@as string]]
+    )
+  end
   if runtime.cluster then
     runtime.cluster:dismiss(status, text)
   end

@@ -23,9 +23,9 @@ local runtime = require "distrun.runtime"
 local Agent = {}
 Agent.__index = Agent
 
--- What must be the same on all nodes, and can do no harm.
+-- What must be the same on all nodes, and can do no harm outside the job.
 local FROM_OWNER =
-  { "bind", "keep_going", "notice", "heartbeat", "max_restarts", "grace", "timeout" }
+  { "bind", "keep_going", "notice", "heartbeat", "max_restarts", "grace", "timeout", "inject" }
 
 ---@param order table
 ---@return distrun.JobOptions
@@ -178,6 +178,9 @@ local function serve(fields, greeting, waiting)
   end
   greeting.purpose, fields.jobs = "node", {}
   fields.link = patience.call(function()
+    if fields.input and select(2, channel.receive(fields.input, 0)) == "closed" then
+      patience.fail("error", "the distrun that has started this one has given up")
+    end
     return fields.invitation
   end, greeting, waiting, "the job's first node")
   if not fields.invitation.local_name then -- the ties go the way that has worked
@@ -208,7 +211,8 @@ function agent.serve_leader(version)
     local refusal = "%s has distrun %s, but the job needs %s; --remote-distrun names another binary"
     return nil, refusal:format(native.hostname(), native.version, version)
   end
-  local brief = channel.receive(native.open_link(0, true))
+  local input = native.open_link(0, true)
+  local brief = channel.receive(input)
   if not brief then
     return nil, "--agent is for distrun's own use"
   end
@@ -228,7 +232,7 @@ function agent.serve_leader(version)
   end
   local greeting = { name = brief.name or os.getenv "SLURMD_NODENAME" }
   return serve(
-    { invitation = brief.invitation, is_quiet = true },
+    { invitation = brief.invitation, is_quiet = true, input = input },
     greeting,
     { iface = brief.iface, timeout = LED_TIMEOUT }
   )

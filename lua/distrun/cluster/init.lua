@@ -27,6 +27,7 @@ local starter = require "distrun.cluster.starter"
 ---@field invitation? distrun.Invitation
 ---@field ties table<string, distrun.Link|false> by the token that each was given
 ---@field guests? distrun.Guests the processes of another launcher
+---@field has_gathered? boolean
 ---@field report? string of the latest job
 local Cluster = {}
 Cluster.__index = Cluster
@@ -190,7 +191,8 @@ end
 function Cluster:start_agents(names)
   if not self.door then
     local host, port = network.split_endpoint(self.options.rdzv_endpoint or "")
-    local listener, invitation = network.invite(self.options.iface, port)
+    local iface = self.options.iface -- a login node may lack it
+    local listener, invitation = network.invite(iface and network.address_of(iface) and iface, port)
     if not listener then
       patience.fail("error", "%s", invitation)
     end
@@ -215,10 +217,15 @@ function Cluster:gather(names)
       absent[#absent + 1] = not (self.nodes[name] or {}).link and name or nil
     end
   end
+  if absent[1] and self.options.report and not self.has_gathered then -- that may take long
+    require("distrun.launch.record").begin { report = self.options.report }
+  end
+  self.has_gathered = true
   if absent[1] and self.is_led then
     self:start_agents(absent)
   end
-  self:await(absent, "%s to join", function(name)
+  local place = absent[1] and self.invitation and " " .. channel.describe(self.invitation) or ""
+  self:await(absent, "%s to join" .. place:gsub("%%", "%%%%"), function(name)
     local node = self.nodes[name]
     local status = not node.link and node.starter and starter.poll(node.starter)
     if status then

@@ -63,10 +63,14 @@ function orders.start(plan, request)
   local cluster, describe = assert(plan.cluster), about("start", plan)
   local source = request and request.script
   local folder = source and source.folder or runtime.script_folder
+  local sources = { source or { text = runtime.script_text or "" } }
+  for _, role in ipairs(plan.program.roles or {}) do
+    sources[#sources + 1] = role.request and role.request.script
+  end
   local surroundings = cluster.is_led
     and {
       script_folder = folder,
-      modules = require "distrun.cluster.travel"(source, folder),
+      modules = require "distrun.cluster.travel"(sources),
       path = package.path,
       cpath = package.cpath,
       has_terminal = native.is_terminal(1),

@@ -2,12 +2,11 @@
 local runtime = require "distrun.runtime"
 local script = require "distrun.launch.script"
 
----Those that this process has loaded, and those that `require` names in the script or in them.
----@param source? distrun.Script
----@param folder? string
+---Those that this process has loaded, and those that `require` names in the scripts or in them.
+---@param sources {text: string, folder: string?}[]
 ---@return table<string, {name: string, text: string}> by module
-return function(source, folder)
-  local modules, tried = {}, {}
+return function(sources)
+  local modules, tried, folder = {}, {}, nil
   local scan
   local function add(module)
     local path = folder and not tried[module] and script.find_module(folder, module)
@@ -23,9 +22,12 @@ return function(source, folder)
       add(module)
     end
   end
-  scan(source and source.text or runtime.script_text or "")
-  for module in next, package.loaded do
-    add(tostring(module))
+  for _, source in ipairs(sources) do
+    tried, folder = {}, source.folder or runtime.script_folder
+    scan(source.text)
+    for module in next, package.loaded do
+      add(tostring(module))
+    end
   end
   return modules
 end

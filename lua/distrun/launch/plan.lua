@@ -317,7 +317,7 @@ local function plan_world(made, cluster)
   for index, name in ipairs(layout.names) do
     made.node = (not cluster or cluster:is_own(name)) and index - 1 or made.node
   end
-  if made.options.iface and not made.options.is_dry then
+  if made.options.iface and made.node and not made.options.is_dry then
     made.address, refusal = require("distrun.cluster.network").address_of(made.options.iface)
   end
   made.address = made.address or cluster and cluster.address

@@ -100,4 +100,16 @@ function record.finish(files, outcome)
   return text and write(assert(files.report), "w", text .. "\n") or problem
 end
 
+---The report of a job whose nodes never came together.
+---@param path string
+---@param status integer
+---@param message string
+function record.false_start(path, status, message)
+  local cause =
+    { kind = "error", ranks = {}, message = record.field(message), traceback = json.null }
+  local report =
+    { version = VERSION, ok = false, exit_code = status, restarts = 0, cause = cause, ranks = {} }
+  write(path, "w", json.encode(report, { indent = 2 }) .. "\n")
+end
+
 return record

@@ -70,16 +70,12 @@ function Guests:dismiss(status, text, is_unsaid)
     channel.send(link, { kind = "verdict", status = status, text = text, is_unsaid = is_unsaid })
     link:close()
   end
-  for _, step in
-    ipairs(
-      status ~= 0
-          and not self.are_on_their_own
-          and { { LEAVING_SECONDS, "sigterm" }, { self.grace, "sigkill" } }
-        or {}
-    )
-  do
-    for _, pid in ipairs(self:wait_for_ranks(step[1])) do
-      require("luv").kill(pid, step[2])
+  if status ~= 0 and not self.are_on_their_own then
+    for _, pid in ipairs(self:wait_for_ranks(LEAVING_SECONDS)) do
+      native.dismiss_rank(pid, status)
+    end
+    for _, pid in ipairs(self:wait_for_ranks(self.grace)) do
+      require("luv").kill(pid, "sigkill")
     end
   end
 end

@@ -222,7 +222,8 @@ local function run_suite(busted, arguments, make_plan, note, finish)
       waiting_count = 0,
     }, Run)
     run:allow()
-    local request = { call = { "distrun.test.world_rank", "run", arguments, done } }
+    local file_count = #busted.context.children(busted.context.get())
+    local request = { call = { "distrun.test.world_rank", "run", arguments, done, file_count } }
     local outcome = require("distrun.spawn").run(plan, request, run)
     note(outcome)
     if native.now() >= (plan.deadline or math.huge) and not outcome.ok then

@@ -42,7 +42,9 @@ local function leave_world(raised)
     assert(runtime.link):send("error", { codec.encode("test", raised) })
   end
   exit_status = exit_status or raised and raised.kind ~= "skip" and 1 or 0
-  assert(harness.busted).skipAll = true
+  if harness.busted then
+    harness.busted.skipAll = true
+  end
 end
 
 ---@param note distrun.UnitNote
@@ -164,19 +166,33 @@ end
 
 ---@param arguments string[] busted's
 ---@param done table<string, true>
-function world_rank.run(arguments, done)
+---@param file_count integer how many the owner has found
+function world_rank.run(arguments, done, file_count)
+  local found = 0
+  local function check_files()
+    if found ~= file_count and not exit_status then
+      local message = "%s has %d of the %d spec files; they need a disk that all nodes share"
+      message = message:format(native.hostname(), found, file_count)
+      leave_world { kind = "error", ranks = { runtime.rank }, message = message }
+    end
+  end
   package.loaded["busted.modules.output_handler_loader"] = function()
     require "busted.languages.en" -- which an output handler would load, and busted counts on
     return function() end
   end
   local status = harness.run(arguments, function(busted)
     keep_in_step(busted, done)
+    harness.on({ "suite", "start" }, function(root)
+      found = #busted.context.children(root)
+      check_files()
+    end)
     harness.on({ "failure" }, on_failure(true))
     harness.on({ "error" }, on_failure(false))
     harness.on({ "pending" }, function(_, _, message)
       pending = message
     end)
   end)
+  check_files()
   io.stdout:flush()
   os.exit(exit_status or status == 2 and 2 or 0)
 end
