@@ -16,18 +16,38 @@ backend.NAMES = { "shm", "gloo", "mpi", "nccl", "ccl", "hccl" }
 local FOR_DEVICE = { cpu = "shm", cuda = "nccl", rocm = "nccl", npu = "hccl" }
 local DEVICE_OF = { nccl = "cuda", hccl = "npu" } -- the others move CPU tensors
 
+---The device for a backend that the user has named without one.
 ---@param name string
 ---@param variables? distrun.Variables
+---@return string? type nil for the CPU
+local function device_for(name, variables)
+  local has_only_amd = name == "nccl"
+    and not device.resolve("cuda", variables)
+    and device.resolve("rocm", variables)
+  return has_only_amd and "rocm" or DEVICE_OF[name]
+end
+
+---What C calls it: on AMD's GPUs, nccl is RCCL.
+---@param name string
+---@param kind? string
+---@return string
+function backend.library_name(name, kind)
+  return name == "nccl" and kind == "rocm" and "rccl" or name
+end
+
+---@param name string
+---@param variables? distrun.Variables
+---@param kind? string the device, if the user has named one
 ---@return distrun.BackendInfo
-function backend.probe(name, variables)
-  if not native.has_backend(name) then
-    return { available = false, reason = "this build does not support it" }
-  elseif name == "shm" then
+function backend.probe(name, variables, kind)
+  if name == "shm" then
     return native.probe_backend(name)
   end
-  local found, problem = require("distrun.probe").ask("probe_backend", name, variables)
+  kind = DEVICE_OF[name] and FOR_DEVICE[kind] == name and kind or device_for(name, variables)
+  local found, problem =
+    require("distrun.probe").ask("probe_backend", backend.library_name(name, kind), variables)
   found = found or { reason = problem }
-  local no_device = DEVICE_OF[name] and select(2, device.resolve(DEVICE_OF[name], variables))
+  local no_device = kind and select(2, device.resolve(kind, variables))
   local reason = no_device and found.reason and no_device .. "; and " .. found.reason
     or no_device
     or found.reason
@@ -40,11 +60,12 @@ function backend.probe(name, variables)
 end
 
 ---@param variables? distrun.Variables
+---@param kind? string the device in use
 ---@return table<string, distrun.BackendInfo>
-function backend.all(variables)
+function backend.all(variables, kind)
   local all = {}
   for _, name in ipairs(backend.NAMES) do
-    all[name] = backend.probe(name, variables)
+    all[name] = backend.probe(name, variables, kind)
   end
   return all
 end
@@ -90,12 +111,37 @@ function backend.refuse_for_world(name, world_size, node_count, is_launched)
   return nil
 end
 
----Readies a backend that all ranks must start together.
----@param name string
+---By itself oneCCL counts on Intel's launcher, spins, and writes on standard output.
+---@return string? problem
+local function start_oneccl()
+  local address = runtime.node_count > 1 and native.node_address() or "127.0.0.1"
+  local iface = require("distrun.cluster.network").interface_of(address) or "lo"
+  for name, value in
+    next,
+    {
+      CCL_PROCESS_LAUNCHER = "none",
+      CCL_LOCAL_RANK = runtime.local_rank,
+      CCL_LOCAL_SIZE = runtime.local_world_size,
+      CCL_ATL_TRANSPORT = "ofi",
+      CCL_KVS_IFACE = iface,
+      FI_TCP_IFACE = iface,
+      CCL_LOG_LEVEL = "error",
+      CCL_YIELD = "sched_yield",
+      CCL_SPIN_COUNT = 1,
+    }
+  do
+    native.set_variable(name, os.getenv(name) or tostring(value))
+  end
+  return runtime.local_rank == 0 and native.begin_ccl() or nil -- the others say nothing
+end
+
+---Readies a backend, on all ranks together.
+---@param name? string
 function backend.start(name)
-  local problem = name == "mpi"
-    and runtime.world_size > 1
-    and native.begin_mpi(runtime.rank, runtime.world_size)
+  local problem = name == "ccl" and runtime.world_size > 1 and start_oneccl()
+    or name == "mpi"
+      and runtime.world_size > 1
+      and native.begin_mpi(runtime.rank, runtime.world_size)
   if problem then
     error(
       require("distrun.failure").new { kind = "backend", ranks = { runtime.rank }, message = problem },
@@ -118,13 +164,13 @@ end
 function backend.choose_device(options)
   local name, kind = options.backend or "auto", options.device or "auto"
   if name ~= "auto" then
-    local reason = backend.probe(name, options.env).reason
+    local reason = backend.probe(name, options.env, kind).reason
     if reason then
       return nil, ("backend %s is not available: %s"):format(name, reason)
     elseif kind ~= "auto" and backend.name_for(kind, name, 1) ~= name then
       return nil, ("backend %s cannot move tensors on device %s"):format(name, kind)
     end
-    kind = kind ~= "auto" and kind or DEVICE_OF[name] or "cpu"
+    kind = kind ~= "auto" and kind or device_for(name, options.env) or "cpu"
   end
   return device.resolve(kind, options.env)
 end

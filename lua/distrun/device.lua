@@ -19,7 +19,7 @@ local device = {}
 device.TYPES = { "cuda", "rocm", "npu", "cpu" }
 device.ALL_TYPES = { "cuda", "rocm", "npu", "xpu", "mps", "cpu" }
 
-local NO_TENSORS = {
+device.NO_TENSORS = {
   xpu = "Intel GPUs hold no tensors, since oneCCL needs a SYCL queue for that",
   mps = "Apple's GPUs need macOS",
 }
@@ -27,6 +27,7 @@ local NO_TENSORS = {
 local default_type ---@type string?
 local chosen_index ---@type integer?
 local used_index ---@type integer? once a tensor has been made on an accelerator
+local used_type ---@type string?
 local is_settled = false
 
 ---Whether these variables may change which libraries load.
@@ -49,7 +50,7 @@ end
 function device.discover(kind, variables)
   local installed, missing = native.is_installed(kind)
   if installed == nil then
-    return {}, NO_TENSORS[kind] or "this build does not support it"
+    return {}, device.NO_TENSORS[kind]
   elseif not installed and not names_libraries(variables) then
     return {}, missing
   end
@@ -73,7 +74,8 @@ end
 ---@return string? refusal
 function device.resolve(requested, variables)
   if requested and requested ~= "auto" then
-    local reason = requested ~= "cpu" and select(2, device.discover(requested, variables))
+    local reason = device.NO_TENSORS[requested]
+      or requested ~= "cpu" and select(2, device.discover(requested, variables))
     if reason then
       return nil, ("device %s is not available: %s"):format(requested, reason)
     end
@@ -207,7 +209,15 @@ function device.use(call, name)
     check.name(call, "device", name, device.TYPES)
   end
   local kind = name and name:match "^%a+" or device.type()
-  if kind ~= "cpu" and not used_index then
+  if kind ~= "cpu" and used_type and kind ~= used_type then
+    check.fail(
+      "%s: a rank uses one device, and this one's is %s:%d, not %s",
+      call,
+      used_type,
+      used_index,
+      kind
+    )
+  elseif kind ~= "cpu" and not used_index then
     local _, refusal = device.resolve(kind)
     if refusal then
       check.fail("%s: %s", call, refusal)
@@ -219,7 +229,9 @@ function device.use(call, name)
       "%s: a rank uses one device, and this one's is %s:%d, not %s; see dist.set_device"
     check.fail(refusal, call, kind, index, name)
   end
-  used_index = kind ~= "cpu" and index or used_index
+  if kind ~= "cpu" then
+    used_type, used_index = kind, index
+  end
   return kind, index
 end
 

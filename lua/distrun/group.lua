@@ -29,7 +29,8 @@ function group.open(identity, name, members)
     runtime.join()
   end
   device.settle()
-  local made = native.new_group(identity, name, members, backend.name())
+  local made =
+    native.new_group(identity, name, members, backend.library_name(backend.name(), device.type()))
   identities[made] = identity
   return made
 end

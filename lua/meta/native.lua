@@ -52,6 +52,7 @@
 ---@field arrived_ranks fun(group: distrun.Group): integer[]
 ---@field exchange fun(group: distrun.Group, call: string, bytes: string?, target: integer, ...: any): string[]
 ---@field placement fun(): rank: integer, size: integer, local_rank: integer, node: integer, nodes: integer, node_ranks: integer[]
+---@field node_address fun(): string at which the other nodes reach this one
 ---@field set_timeout fun(seconds: number)
 ---@field set_restricted fun(restricted: boolean)
 ---@field set_in_guard fun(inside: boolean)
@@ -59,6 +60,7 @@
 ---@field join_node fun(supervisor: string, descriptor: string, local_rank: string): problem: string?
 ---@field leave_node fun(): problem: string?
 ---@field begin_mpi fun(rank: integer, world_size: integer): problem: string?
+---@field begin_ccl fun(): problem: string?
 ---@field end_mpi fun(): had_begun: boolean
 ---@field dismiss_rank fun(pid: integer, status: integer)
 ---@field end_pmix fun()
@@ -111,7 +113,6 @@
 ---@field synchronize fun() waits for the device's stream
 ---@field empty_cache fun() gives cached device memory back to the driver
 ---@field has_kernels fun(): boolean
----@field has_backend fun(name: string): boolean
 ---@field probe_backend fun(name: string): distrun.BackendInfo
 ---@field backend_switches fun(name: string, size: integer): integer[]
 local native = {}

@@ -35,3 +35,37 @@ need_mpich() {
   (need_conda mpich "mpich=5.*")
   mpich=$root/build/tools/mpich
 }
+
+# unpack_wheel FOLDER PACKAGE PATTERN...: takes those files of a PyPI package, and installs nothing.
+unpack_wheel() {
+  local folder=$1 package=$2
+  shift 2
+  quietly "$torch/bin/python" -m pip download --no-deps --dest "$folder/wheel" "$package"
+  quietly unzip -o "$folder"/wheel/*.whl "$@" -d "$folder"
+  rm -r "$folder/wheel"
+}
+
+# The headers of HIP, Level Zero, AscendCL, HCCL and oneCCL, and the real libraries of those that
+# can be had. They are only unpacked, so that no other job on this machine finds them.
+need_vendors() {
+  local folder=$root/build/tools/vendors ccl=2022.2.0
+  need_packages unzip libfabric1
+  [ "$(uname -m)" = x86_64 ] && [ ! -e "$folder/$ccl" ] || return 0
+  say "Fetching the vendors' headers and oneCCL"
+  rm -rf "$folder"
+  mkdir -p "$folder"
+  (
+    cd "$folder" || exit
+    quietly apt-get download libamdhip64-{dev,5} libze-dev libze1 libhsa-runtime64-1 libhsakmt1 libdrm-amdgpu1
+    for package in *.deb; do
+      dpkg-deb --extract "$package" . && rm "$package"
+    done
+  )
+  # The C API is in the first package, and a core that needs no SYCL in the second.
+  unpack_wheel "$folder" "oneccl==$ccl" '*/libccl.so.2' '*/libccl_legacy_cpu.so'
+  unpack_wheel "$folder" "oneccl-cpu==$ccl" '*/libccl.so.1'
+  unpack_wheel "$folder" "oneccl-cpu-devel==$ccl" '*/include/oneapi/*'
+  unpack_wheel "$folder" torch-npu==2.14.0 'torch_npu/include/third_party/acl/*' 'torch_npu/include/third_party/hccl/*'
+  cp -r "$folder"/*.data/data/* "$folder"
+  touch "$folder/$ccl"
+}

@@ -3,8 +3,9 @@
 
 #include <string.h>
 
-const struct backend *const backend_all[] = {&backend_shm, &backend_gloo, &backend_mpi,
-                                             &backend_nccl, NULL};
+const struct backend *const backend_all[] = {&backend_shm,  &backend_gloo, &backend_mpi,
+                                             &backend_ccl,  &backend_nccl, &backend_rccl,
+                                             &backend_hccl, NULL};
 
 const struct backend *backend_find(const char *name) {
   const struct backend *const *backend = backend_all;

@@ -49,7 +49,8 @@ struct backend {
   int (*switches)(int size, size_t bytes[BACKEND_SWITCH_LIMIT]);
 };
 
-extern const struct backend backend_shm, backend_gloo, backend_mpi, backend_nccl;
+extern const struct backend backend_shm, backend_gloo, backend_mpi, backend_ccl, backend_nccl,
+    backend_rccl, backend_hccl;
 
 // Ends with NULL.
 extern const struct backend *const backend_all[];

@@ -32,6 +32,7 @@ static void *open_below(struct library *library, const char *prefix, size_t leng
     for (size_t i = 0; i < found.gl_pathc && !handle; i++) {
       handle = open_file(library, found.gl_pathv[i]);
       if (!handle) {
+        library->state = LIBRARY_BROKEN;
         problem_set(&library->problem, "%s", dlerror());
       }
     }
@@ -42,20 +43,19 @@ static void *open_below(struct library *library, const char *prefix, size_t leng
 }
 
 static void *search(struct library *library) {
-  // Each variable is a list of places, like PATH, whose folders lead to Python installations.
-  static const char *const places[][2] = {
-      {"VIRTUAL_ENV", ""}, {"CONDA_PREFIX", ""}, {"CUDA_HOME", ""},
-      {"CUDA_PATH", ""},   {"HOME", "/.local"},  {"PATH", "/.."},
-  };
   void *handle = NULL;
-  for (size_t i = 0; i < LENGTH(places) && !handle; i++) {
-    for (const char *next = getenv(places[i][0]); next && *next && !handle;) {
+  for (const char *const *place = library->places; *place && !handle; place++) {
+    char variable[64];
+    int name_length = (int)strcspn(*place, "/");
+    text_format(variable, sizeof variable, "%.*s", name_length, *place);
+    for (const char *next = name_length ? getenv(variable) : *place; next && *next && !handle;) {
       size_t length = strcspn(next, ":");
-      handle = open_below(library, next, *next == '/' ? length : 0, places[i][1]);
+      handle = open_below(library, next, *next == '/' ? length : 0,
+                          name_length ? *place + name_length : "");
       next += length + (next[length] == ':');
     }
   }
-  return handle ? handle : open_below(library, "/usr/local", strlen("/usr/local"), "/cuda");
+  return handle;
 }
 
 // Gives the file `name` in a folder beside that of a process's program, if it is there.
@@ -117,11 +117,13 @@ static void *open_unnamed(const struct library *library) {
       return open_file(library, path);
     }
   }
-  void *handle = NULL;
-  for (const char *const *name = library->other_sonames; name && *name && !handle; name++) {
-    handle = open_file(library, *name);
+  for (const char *const *name = library->other_sonames; name && *name; name++) {
+    void *handle = open_file(library, *name);
+    if (handle) {
+      return handle;
+    }
   }
-  return handle ? handle : open_file(library, library->soname);
+  return open_file(library, library->soname);
 }
 
 static void *open_library(struct library *library) {
@@ -175,4 +177,8 @@ bool library_load(struct library *library, struct problem *problem) {
   }
   pthread_mutex_unlock(&lock);
   return library->state == LIBRARY_LOADED || problem_set(problem, "%s", library->problem.text);
+}
+
+bool library_is_installed(struct library *library, struct problem *problem) {
+  return library_load(library, problem) || library->state != LIBRARY_ABSENT;
 }

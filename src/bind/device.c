@@ -1,6 +1,7 @@
 // Devices and backends for Lua, and which device is this rank's.
 #include "backend/backend.h"
 #include "bind/tensor.h"
+#include "device/accelerator.h"
 
 static const struct device *default_device; // once it is in use
 static const struct device *own_device;     // the accelerator, once it is in use
@@ -21,7 +22,7 @@ const struct device *bind_check_device(lua_State *L, int index, const char *call
   if (device->accelerator && !own_device) {
     own_device = device;
     own_index = (int)lua_tointeger(L, -1);
-    device->accelerator->select(own_index);
+    accelerator_select(device, own_index);
   }
   lua_pop(L, 2);
   default_device = index ? default_device : device;
@@ -41,7 +42,7 @@ bool bind_uses_accelerator(void) { return own_device != NULL; }
 
 void bind_synchronize(lua_State *L, const char *call) {
   struct problem problem;
-  if (own_device && !own_device->accelerator->synchronize(&problem)) {
+  if (own_device && !accelerator_synchronize(&problem)) {
     bind_raise(L, "%s: %s", call, problem.text);
   }
 }
@@ -54,24 +55,23 @@ static int synchronize(lua_State *L) {
 static int stream(lua_State *L) {
   const struct accelerator *accelerator = bind_check_device(L, 0, "stream")->accelerator;
   struct problem problem;
-  void *handle = NULL;
-  if (accelerator && !accelerator->stream(&handle, &problem)) {
+  if (accelerator && !accelerator_enter(&problem)) {
     bind_raise(L, "stream: %s", problem.text);
   }
-  accelerator ? bind_push_pointer(L, handle) : lua_pushnil(L);
+  accelerator ? bind_push_pointer(L, accelerator_stream()) : lua_pushnil(L);
   return 1;
 }
 
 static int has_kernels(lua_State *L) {
   const struct accelerator *accelerator = bind_check_device(L, 0, "has_kernels")->accelerator;
-  lua_pushboolean(L, accelerator && accelerator->enter(&(struct problem){0}) &&
-                         accelerator->has_kernels());
+  lua_pushboolean(L, accelerator && accelerator->has_kernels &&
+                         accelerator_enter(&(struct problem){0}) && accelerator->has_kernels());
   return 1;
 }
 
 static int empty_cache(lua_State *L) {
   if (own_device) {
-    own_device->accelerator->empty_cache();
+    accelerator_empty_cache();
   }
   return 0;
 }
@@ -84,7 +84,7 @@ static int is_installed(lua_State *L) {
     return 0;
   }
   struct problem problem = {""};
-  lua_pushboolean(L, !device->accelerator || device->accelerator->is_installed(&problem));
+  lua_pushboolean(L, !device->is_installed || device->is_installed(&problem));
   lua_pushstring(L, problem.text);
   return 2;
 }
@@ -96,7 +96,7 @@ static int list_devices(lua_State *L) {
   struct problem problem;
   int count;
   luaL_argcheck(L, device, 1, "no such device");
-  if (device->accelerator && !device->accelerator->is_installed(&problem)) {
+  if (device->is_installed && !device->is_installed(&problem)) {
     return is_installed(L);
   }
   if (!device->count(&count, &problem)) {
@@ -104,7 +104,7 @@ static int list_devices(lua_State *L) {
   }
   lua_createtable(L, count, 0);
   for (int index = 0; index < count; index++) {
-    struct device_description description;
+    struct device_description description = {0};
     if (!device->describe(index, &description, &problem)) {
       return bind_push_nil_and(L, problem.text);
     }
@@ -117,11 +117,6 @@ static int list_devices(lua_State *L) {
     bind_set_text(L, "pci", *description.pci ? description.pci : NULL);
     lua_rawseti(L, -2, index + 1);
   }
-  return 1;
-}
-
-static int has_backend(lua_State *L) {
-  lua_pushboolean(L, backend_find(luaL_checkstring(L, 1)) != NULL);
   return 1;
 }
 
@@ -158,7 +153,6 @@ static int backend_switches(lua_State *L) {
 void bind_open_device(lua_State *L) {
   static const luaL_Reg functions[] = {
       {"forget_default_device", forget_default_device},
-      {"has_backend", has_backend},
       {"synchronize", synchronize},
       {"stream", stream},
       {"has_kernels", has_kernels},

@@ -4,6 +4,7 @@
 #include <signal.h>
 #include <stdlib.h>
 
+#include "backend/host/ccl.h"
 #include "backend/host/mpi.h"
 #include "backend/shm/window.h"
 #include "base/library.h"
@@ -33,6 +34,11 @@ static int join_node(lua_State *L) {
   return push_problem(L, joined, &problem);
 }
 
+static int node_address(lua_State *L) {
+  lua_pushstring(L, node.shared ? node.shared->address : "");
+  return 1;
+}
+
 static int leave_node(lua_State *L) {
   struct problem problem;
   window_close_all();
@@ -50,6 +56,11 @@ static int begin_mpi(lua_State *L) {
   struct problem problem;
   return push_problem(
       L, mpi_begin((int)luaL_checkinteger(L, 1), (int)luaL_checkinteger(L, 2), &problem), &problem);
+}
+
+static int begin_ccl(lua_State *L) {
+  struct problem problem;
+  return push_problem(L, ccl_begin(&problem), &problem);
 }
 
 static int end_mpi(lua_State *L) {
@@ -154,8 +165,9 @@ static int share_by_pmix(lua_State *L) {
 
 void bind_open_launcher(lua_State *L) {
   static const luaL_Reg functions[] = {
-      {"join_node", join_node},         {"leave_node", leave_node},
-      {"begin_mpi", begin_mpi},         {"end_mpi", end_mpi},
+      {"join_node", join_node},         {"node_address", node_address},
+      {"leave_node", leave_node},       {"begin_mpi", begin_mpi},
+      {"begin_ccl", begin_ccl},         {"end_mpi", end_mpi},
       {"share_by_pmix", share_by_pmix}, {"end_pmix", end_pmix},
       {"dismiss_rank", dismiss_rank},   {0},
   };

@@ -4,6 +4,7 @@
 #include "bind/tensor.h"
 #include "bind/work.h"
 #include "core/backoff.h"
+#include "device/accelerator.h"
 
 // Of more calls than this, evenly spaced ones are sampled.
 #define SAMPLE_LIMIT 20000
@@ -18,7 +19,7 @@ struct loop {
   int choice;
   struct tensor *rewritten; // gets a copy of `pristine` before each call, outside its time
   const struct tensor *pristine;
-  const struct accelerator *timer; // whose events time the call
+  bool timer; // the device's events time the call
   bool synchronizes;
 };
 
@@ -52,7 +53,7 @@ static struct loop read_loop(lua_State *L) {
   lua_getfield(L, SETTINGS, "pristine");
   loop.pristine = bind_test_tensor(L, -1);
   loop.rewritten = loop.pristine ? data : NULL;
-  loop.timer = read_number(L, "on_device") != 0 && data ? data->storage->device->accelerator : NULL;
+  loop.timer = read_number(L, "on_device") != 0 && data && data->storage->device->accelerator;
   lua_pop(L, 3);
   return loop;
 }
@@ -76,7 +77,7 @@ static double call_on_device(const struct loop *loop, size_t repeats) {
   call(loop);
   struct problem problem;
   double seconds = 0;
-  if (!loop->timer->read_timer(&seconds, &problem)) {
+  if (!accelerator_read_timer(&seconds, &problem)) {
     bind_raise(loop->L, "bench: %s", problem.text);
   }
   return seconds;

@@ -61,7 +61,7 @@ struct node_rank {
   _Atomic uint64_t stopped_since; // by a signal like SIGSTOP; or 0
   _Atomic uint64_t guard_until;   // CLOCK_NEVER while it runs or waits for a guard
 
-  alignas(NODE_SPACING) _Atomic uint64_t device_turn; // see backend/stream/turn.h
+  alignas(NODE_SPACING) _Atomic uint64_t device_turn; // see backend/turn.h
 
   alignas(NODE_SPACING) struct blockage blockage;
   struct place place;

@@ -22,7 +22,7 @@ int double_fault(const char *name);
   do {                                                                                             \
     int injected = double_fault(__func__);                                                         \
     if (injected >= 0) {                                                                           \
-      return (unsigned)injected;                                                                   \
+      return injected;                                                                             \
     }                                                                                              \
   } while (0)
 

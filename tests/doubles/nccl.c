@@ -1,9 +1,18 @@
-// A double of NCCL. The fault "version=N" sets its version code, and "async_error=N" makes every
-// communicator report that error.
+// A double of NCCL, or with DOUBLE_RCCL of RCCL. The fault "version=N" sets its version code, and
+// "async_error=N" makes every communicator report that error.
 #include <stdlib.h>
 
 #include "backend/stream/nccl_api.h"
 #include "fabric.h"
+#include "runtime.h"
+
+#ifdef DOUBLE_RCCL
+#define VENDOR "HIP"
+#define VERSION 22005
+#else
+#define VENDOR "CUDA"
+#define VERSION 22809
+#endif
 
 #define X(result, name, parameters, optional) result name parameters;
 NCCL_FUNCTIONS(X)
@@ -46,7 +55,7 @@ static ncclResult_t leave(ncclComm_t communicator, int injected) {
 }
 
 ncclResult_t ncclGetVersion(int *code) {
-  *code = double_fault("version") > 0 ? double_fault("version") : 22809;
+  *code = double_fault("version") > 0 ? double_fault("version") : VERSION;
   return ncclSuccess;
 }
 
@@ -68,6 +77,7 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId *id) {
 
 ncclResult_t ncclCommInitRank(ncclComm_t *made, int size, ncclUniqueId id, int rank) {
   MAY_FAIL();
+  RULE(strcmp(runtime_vendor(), VENDOR) == 0, "the library for " VENDOR " on %s", runtime_vendor());
   struct fabric_id where;
   memcpy(&where, &id, sizeof where);
   ncclComm_t communicator = memory_zeroed(1, sizeof *communicator);

@@ -70,6 +70,26 @@ describe("nccl", function()
   end
 end)
 
+for kind, backend in pairs { rocm = "nccl", npu = "hccl" } do
+  describe(("%s on %s"):format(backend, kind), function()
+    for _, ranks in ipairs { 1, 3 } do
+      it(("conforms on %d ranks"):format(ranks), function()
+        local env = doubles.env_for(kind, ranks)
+        conforms(backend, ranks, 2500, { "matrix" }, env)
+        conforms(backend, ranks, 100, { "random", ranks, 400 }, env)
+      end)
+    end
+
+    it("conforms on slow streams", function()
+      conforms(backend, 2, 100, { "random", 6, 150 }, doubles.env_for(kind, 2, "slow_stream=300"))
+    end)
+
+    it("has the CPU's local operations #unsanitized", function()
+      conforms(backend, 1, 500, { "tensors" }, doubles.env_for(kind, 1))
+    end)
+  end)
+end
+
 describe("gloo", function()
   for _, hosts in ipairs { "a:1", "a:3", "a:2,b:2", "a:1,b:3,c:1" } do
     local tag = hosts == "a:2,b:2" and "" or " #unsanitized"

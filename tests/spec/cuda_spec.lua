@@ -50,7 +50,11 @@ describe("finding GPUs", function()
       local ffi = require "ffi"
       ffi.cdef "int cuDeviceGetCount(int *);"
       ffi.load(os.getenv "DISTRUN_CUDA_LIBRARY").cuDeviceGetCount(ffi.new "int[1]")]]
-    local job = helper.expect(run(doubles.env(3), "-e", code), 70, "cuDeviceGetCount before cuInit")
+    local job = helper.expect(
+      run(doubles.env(3), "-e", code),
+      70,
+      "cuDeviceGetCount before the runtime has begun"
+    )
     assert.equal("3\t3cuda:0 3cuda:1 3cuda:2\n", job.stdout)
   end)
 

@@ -1,23 +1,35 @@
--- Running the binary on the doubles of the CUDA driver and NCCL.
+-- Running the binary on the doubles of the vendors' libraries.
 local helper = require "support.helper"
 
 local doubles = {}
 
 doubles.folder = helper.build .. "/tests/doubles"
 
--- The variables for a machine with that many GPUs. tests/doubles/double.h explains `faults`.
-function doubles.env(devices, faults, more)
-  local env = {
-    DISTRUN_CUDA_LIBRARY = doubles.folder .. "/libcuda.so.1",
-    DISTRUN_NCCL_LIBRARY = doubles.folder .. "/libnccl.so.2",
-    DOUBLE_DEVICES = devices,
-    DOUBLE_FAULTS = faults,
-    CUDA_VISIBLE_DEVICES = false,
-  }
+local LIBRARIES = {
+  cuda = { CUDA = "libcuda.so.1", NCCL = "libnccl.so.2" },
+  rocm = { HIP = "libamdhip64.so.6", RCCL = "librccl.so.1" },
+  npu = { ACL = "libascendcl.so", HCCL = "libhccl.so" },
+  xpu = { ZE = "libze_loader.so.1" },
+}
+
+-- The variables for a machine with that many devices of each kind in a text like "cuda npu".
+-- tests/doubles/double.h explains `faults`.
+function doubles.env_for(kinds, devices, faults, more)
+  local env = { DOUBLE_DEVICES = devices, DOUBLE_FAULTS = faults }
+  env.CUDA_VISIBLE_DEVICES, env.ASCEND_RT_VISIBLE_DEVICES = false, false
+  for kind in kinds:gmatch "%S+" do
+    for name, file in pairs(LIBRARIES[kind]) do
+      env[("DISTRUN_%s_LIBRARY"):format(name)] = doubles.folder .. "/" .. file
+    end
+  end
   for name, value in pairs(more or {}) do
     env[name] = value
   end
   return env
+end
+
+function doubles.env(...)
+  return doubles.env_for("cuda", ...)
 end
 
 -- Runs a function with one rank for each device, and gives their results.

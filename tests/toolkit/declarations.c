@@ -3,7 +3,6 @@
 #include <cuda.h>
 #include <nccl.h>
 
-#include "backend/stream/adapter.h"
 #include "backend/stream/nccl_api.h"
 
 #define X(name, value) _Static_assert(name == (value), #name);
@@ -11,7 +10,7 @@ CUDA_CONSTANTS(X)
 NCCL_CONSTANTS(X)
 #undef X
 
-_Static_assert(sizeof(ncclUniqueId) == ADAPTER_ID_BYTES && sizeof(CUuuid) == 16, "sizes");
+_Static_assert(sizeof(ncclUniqueId) == 128 && sizeof(CUuuid) == 16, "sizes");
 _Static_assert(sizeof(CUresult) == 4 && sizeof(ncclResult_t) == 4 && sizeof(ncclDataType_t) == 4 &&
                    sizeof(ncclRedOp_t) == 4 && sizeof(CUdevice) == 4 && sizeof(CUdeviceptr) == 8,
                "the types that we declare as integers");

@@ -22,7 +22,7 @@ local function gather(options, kind)
     devices = {},
     missing_devices = {},
     backend = kind and backend.name(kind) or native.json_null,
-    backends = backend.all(options.env),
+    backends = backend.all(options.env, kind),
   }
   for _, each in ipairs(device.ALL_TYPES) do
     local found, reason = device.discover(each, options.env)
@@ -30,6 +30,11 @@ local function gather(options, kind)
       table.insert(facts.devices, info)
     end
     facts.missing_devices[each] = reason
+        and device.NO_TENSORS[each]
+        and reason ~= device.NO_TENSORS[each]
+        and reason .. "; and " .. device.NO_TENSORS[each]
+      or reason
+      or device.NO_TENSORS[each]
   end
   return facts
 end
@@ -54,7 +59,7 @@ local function show(facts)
   heading("devices", facts.device_type)
   for _, info in ipairs(facts.devices) do
     local name = info.type == "cpu" and "cpu" or info.type .. ":" .. info.index
-    local address = info.pci and (", %s, %s"):format(info.pci, info.uuid) or ""
+    local address = (info.pci and ", " .. info.pci or "") .. (info.uuid and ", " .. info.uuid or "")
     row(name, "%s, %.1f GiB%s", info.name, info.memory / 2 ^ 30, address)
   end
   for _, kind in ipairs(device.ALL_TYPES) do

@@ -109,7 +109,14 @@ local function shared_variables(made)
   local iface = made.options.iface
     or layout.names[2] and require("distrun.cluster.network").interface_of(made.address or "")
   if iface then
-    for name, value in next, { GLOO_SOCKET_IFNAME = iface, NCCL_SOCKET_IFNAME = "=" .. iface } do
+    for name, value in
+      next,
+      {
+        GLOO_SOCKET_IFNAME = iface,
+        NCCL_SOCKET_IFNAME = "=" .. iface,
+        HCCL_SOCKET_IFNAME = "=" .. iface,
+      }
+    do
       variables[name] = not made.options.iface and os.getenv(name) or value
     end
   end

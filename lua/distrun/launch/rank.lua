@@ -40,8 +40,8 @@ function rank.equip()
     local fault = require "distrun.fault"
     fault.arm(fault.select(options.inject, runtime.rank, runtime.attempt))
   end
-  if options.backend == "mpi" then
-    require("distrun.backend").start "mpi"
+  if options.backend == "mpi" or options.backend == "ccl" then
+    require("distrun.backend").start(options.backend)
   end
 end
 

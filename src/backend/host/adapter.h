@@ -34,4 +34,7 @@ struct host_adapter {
   // Optional. Makes a call that another thread is inside fail.
   void (*abort)(void *communicator);
   void (*close)(void *communicator);
+  // For a library that cannot use our kernels: which reductions `run` gets.
+  bool (*reduces)(enum pattern pattern, enum dtype dtype, enum op op);
+  bool connects_in_turn; // it deadlocks if a process makes two communicators at once
 };

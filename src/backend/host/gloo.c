@@ -29,12 +29,4 @@ static void gloo_start(struct gate *gate, struct transfer *transfer) {
 }
 
 const struct backend backend_gloo = {
-    .name = "gloo",
-    .is_host_library = true,
-    .probe = gloo_probe,
-    .start = gloo_start,
-    .poll = host_poll,
-    .cancel = host_cancel,
-    .finish = team_finish_all,
-    .switches = host_switches,
-};
+    .name = "gloo", .probe = gloo_probe, .start = gloo_start, HOST_BACKEND};

@@ -222,8 +222,8 @@ void close_mesh(void *communicator) { delete &mesh_of(communicator); }
 extern "C" {
 extern const host_adapter distrun_gloo_adapter;
 extern const char *const distrun_gloo_version;
-const host_adapter distrun_gloo_adapter = {ADDRESS_BYTES, open_mesh,   connect_mesh, run,
-                                           exchange,      abort_calls, close_mesh};
+const host_adapter distrun_gloo_adapter = {ADDRESS_BYTES, open_mesh,  connect_mesh, run,  exchange,
+                                           abort_calls,   close_mesh, nullptr,      false};
 const char *const distrun_gloo_version =
     VERSION_TEXT(GLOO_VERSION_MAJOR, GLOO_VERSION_MINOR, GLOO_VERSION_PATCH);
 }

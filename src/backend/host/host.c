@@ -7,10 +7,12 @@
 #include "backend/host/layers.h"
 #include "backend/host/team.h"
 #include "backend/shm/window.h"
+#include "backend/turn.h"
 
 enum phase {
-  PHASE_GATE,    // the members compare their calls
-  PHASE_OPENING, // these four only in a team's first transfer
+  PHASE_GATE,         // the members compare their calls
+  PHASE_TAKING_TURNS, // these five only in a team's first transfer
+  PHASE_OPENING,
   PHASE_GREETING,
   PHASE_CONNECTING,
   PHASE_CONNECTED,
@@ -32,6 +34,7 @@ struct site {
 struct state {
   enum phase phase;
   struct team *team; // NULL until the gate is passed
+  struct turn_taking turns;
 };
 
 static struct state *state_of(struct transfer *transfer) { return (struct state *)transfer->state; }
@@ -81,8 +84,10 @@ void host_start(const struct host_adapter *adapter, const struct problem *proble
   publish_input(gate, transfer, transfer->call);
 }
 
-static bool has_passed(struct gate *gate, const struct state *state, struct site *site) {
+static bool has_passed(struct gate *gate, struct state *state, struct site *site) {
   switch (state->phase) {
+  case PHASE_TAKING_TURNS:
+    return !state->team->adapter->connects_in_turn || turn_take(gate, &state->turns);
   case PHASE_OPENING:
   case PHASE_CONNECTING:
   case PHASE_RUNNING:
@@ -125,6 +130,8 @@ static void begin_next_phase(struct gate *gate, struct transfer *transfer, struc
   struct team *team = state->team;
   state->phase = next == PHASE_COLLECTING && team == site->whole ? PHASE_CLOSING : next;
   switch (state->phase) {
+  case PHASE_TAKING_TURNS:
+    break;
   case PHASE_OPENING:
     team_open(team);
     break;
@@ -136,6 +143,7 @@ static void begin_next_phase(struct gate *gate, struct transfer *transfer, struc
     break;
   case PHASE_CONNECTED: // the greeting has taken the place of our offer
     team->is_connected = true;
+    turn_give_back(gate, gate->member);
     publish_input(gate, transfer, NULL);
     break;
   case PHASE_RUNNING:
@@ -149,7 +157,6 @@ static void begin_next_phase(struct gate *gate, struct transfer *transfer, struc
     if (team == site->rail) {
       layers_collect(&site->layers, gate, transfer);
     }
-    team_tidy(team);
     if (!gate->failure) {
       gate_publish(gate, 0, NULL);
     }
@@ -159,6 +166,7 @@ static void begin_next_phase(struct gate *gate, struct transfer *transfer, struc
 enum progress host_poll(struct gate *gate, struct transfer *transfer) {
   struct state *state = state_of(transfer);
   enum progress progress = PROGRESS_NONE;
+  uint32_t stamp = gate->stamp;
   while (progress != PROGRESS_DONE && !gate->failure && has_passed(gate, state, gate->host.state)) {
     progress = state->phase == PHASE_CLOSING ? PROGRESS_DONE : PROGRESS_SOME;
     if (progress != PROGRESS_DONE) {
@@ -166,7 +174,7 @@ enum progress host_poll(struct gate *gate, struct transfer *transfer) {
     }
   }
   gate->busy = progress != PROGRESS_DONE && !gate->waiting;
-  return progress;
+  return progress == PROGRESS_NONE && gate->stamp != stamp ? PROGRESS_SOME : progress;
 }
 
 void host_cancel(struct gate *gate, struct transfer *transfer) {
@@ -178,6 +186,7 @@ void host_cancel(struct gate *gate, struct transfer *transfer) {
   if (state->team) {
     team_abort(state->team, state->phase == PHASE_RUNNING);
   }
+  turn_give_all_back(gate);
   window_close_ended();
   gate->busy = false;
 }

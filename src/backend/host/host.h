@@ -14,3 +14,7 @@ void host_start(const struct host_adapter *adapter, const struct problem *proble
 enum progress host_poll(struct gate *gate, struct transfer *transfer);
 void host_cancel(struct gate *gate, struct transfer *transfer);
 int host_switches(int size, size_t bytes[BACKEND_SWITCH_LIMIT]);
+
+#define HOST_BACKEND                                                                               \
+  .is_host_library = true, .poll = host_poll, .cancel = host_cancel, .finish = team_finish_all,    \
+  .switches = host_switches

@@ -276,12 +276,4 @@ static void mpi_start(struct gate *gate, struct transfer *transfer) {
 }
 
 const struct backend backend_mpi = {
-    .name = "mpi",
-    .is_host_library = true,
-    .probe = mpi_probe,
-    .start = mpi_start,
-    .poll = host_poll,
-    .cancel = host_cancel,
-    .finish = team_finish_all,
-    .switches = host_switches,
-};
+    .name = "mpi", .probe = mpi_probe, .start = mpi_start, HOST_BACKEND};

@@ -1,13 +1,12 @@
-// Calls on a library's communicator. What the libraries lack is composed here: averages,
-// reduce_scatter, and counts that an int cannot hold.
+// Calls on a library's communicator, in stretches whose counts an int can hold.
 #include "backend/host/team.h"
 
 #include <stdlib.h>
 
+#include "backend/compose.h"
 #include "backend/translate.h"
 #include "base/clock.h"
 #include "core/kernels/kernels.h"
-#include "device/cpu/heap.h"
 
 static atomic_bool any_is_abandoned;
 
@@ -90,54 +89,29 @@ static void combine(enum dtype dtype, enum op op, void *output, const void *firs
                                      count * dtype_size(dtype)});
 }
 
-SPECIALISED void divide(enum dtype dtype, void *data, size_t count, int divisor) {
-  for (size_t i = 0; i < count; i++) {
-    element_store(dtype, data, i,
-                  element_finish(dtype, OP_AVG, element_load(dtype, data, i), divisor));
-  }
-}
-
-static bool run_in_stretches(const struct team *team, struct problem *problem) {
-  const struct operation *whole = &team->operation;
+static bool run_in_stretches(void *context, const struct operation *whole,
+                             struct problem *problem) {
+  const struct team *team = context;
   size_t width = dtype_size(whole->dtype);
-  bool takes_result = whole->pattern != PATTERN_REDUCE || whole->root == team->members.member;
-  for (size_t done = 0; done < whole->count; done += HOST_CALL_BYTES / width) {
+  bool going = true;
+  for (size_t done = 0; going && done < whole->count; done += HOST_CALL_BYTES / width) {
     struct operation part = *whole;
     part.input = (const char *)whole->input + done * width;
     part.output = (char *)whole->output + done * width;
     part.count = size_min(whole->count - done, HOST_CALL_BYTES / width);
-    part.op = whole->op == OP_AVG ? OP_SUM : whole->op;
-    if (!team->adapter->run(team->handle, &part, combine, problem)) {
-      return false;
-    }
-    if (whole->op == OP_AVG && takes_result) {
-      part.dtype == DTYPE_F32 ? divide(DTYPE_F32, part.output, part.count, team->divisor)
-                              : divide(part.dtype, part.output, part.count, team->divisor);
-    }
+    going = team->adapter->run(team->handle, &part, combine, problem);
   }
-  return true;
+  return going;
 }
 
-// Every member sends each other one its part, and reduces what it gets in rank order.
-static bool run_reduce_scatter(const struct team *team, struct problem *problem) {
-  const struct operation *operation = &team->operation;
-  size_t part = operation->count * dtype_size(operation->dtype);
-  int size = team->members.size;
-  const void **inputs = memory_zeroed((size_t)size, sizeof *inputs);
-  for (int i = 0; i < size; i++) {
-    bool is_own = i == team->members.member;
-    size_t offset = (size_t)i * part;
-    team->pieces[i] = (struct piece){offset, is_own ? 0 : part, offset, is_own ? 0 : part};
-    inputs[i] = (is_own ? (const char *)operation->input : team->scratch.data) + offset;
-  }
-  bool exchanged = team->adapter->exchange(team->handle, operation->input, team->scratch.data,
-                                           team->pieces, problem);
-  if (exchanged) {
-    kernels_reduce(&(struct reduction){operation->dtype, operation->op, operation->output, inputs,
-                                       size, part});
-  }
-  free(inputs);
-  return exchanged;
+static bool exchange(void *context, const char *input, char *output, const struct piece *pieces,
+                     struct problem *problem) {
+  const struct team *team = context;
+  return team->adapter->exchange(team->handle, input, output, pieces, problem);
+}
+
+static bool reduces_with_our_kernels(enum pattern pattern, enum dtype dtype, enum op op) {
+  return pattern != PATTERN_REDUCE_SCATTER && op != OP_AVG;
 }
 
 static void copy_own_piece(struct team *team) {
@@ -154,11 +128,18 @@ static bool run(void *argument, struct problem *problem) {
   const struct operation *operation = &team->operation;
   if (team->exchanges) {
     copy_own_piece(team);
-    return team->adapter->exchange(team->handle, operation->input, operation->output, team->pieces,
-                                   problem);
+    return exchange(team, operation->input, operation->output, team->pieces, problem);
   }
-  return operation->pattern == PATTERN_REDUCE_SCATTER ? run_reduce_scatter(team, problem)
-                                                      : run_in_stretches(team, problem);
+  struct composer composer = {.device = &device_cpu,
+                              .size = team->members.size,
+                              .member = team->members.member,
+                              .divisor = team->divisor,
+                              .reduces = team->adapter->reduces ? team->adapter->reduces
+                                                                : reduces_with_our_kernels,
+                              .context = team,
+                              .run = run_in_stretches,
+                              .exchange = exchange};
+  return compose_run(&composer, operation, problem);
 }
 
 void team_run(struct team *team, const struct transfer *transfer, int divisor) {
@@ -175,23 +156,8 @@ void team_run(struct team *team, const struct transfer *transfer, int divisor) {
       translate_transfer(&asked, (int)size, team->members.member, operation, team->pieces);
   team->divisor = divisor;
   team->errand.succeeded = true;
-  if (!team->exchanges && operation->count == 0) {
-    return;
-  }
-  bool lacks_output = asked.pattern == PATTERN_REDUCE && !asked.output.data;
-  if ((lacks_output || asked.pattern == PATTERN_REDUCE_SCATTER) &&
-      !heap_allocate(&team->scratch, asked.input.bytes, &team->errand.problem)) {
-    team->errand.succeeded = false;
-    return;
-  }
-  operation->output = lacks_output ? team->scratch.data : operation->output;
-  start(team, run);
-}
-
-void team_tidy(struct team *team) {
-  if (team->scratch.data) {
-    heap_release(&team->scratch);
-    team->scratch.data = NULL;
+  if (team->exchanges || operation->count > 0) {
+    start(team, run);
   }
 }
 
@@ -204,5 +170,4 @@ void team_abort(struct team *team, bool is_running) {
   if (is_running && !errand_wait(&team->errand, clock_add(clock_now(), node.shared->grace))) {
     errand_give_up();
   }
-  team_tidy(team);
 }

@@ -1,4 +1,4 @@
-// A library's communicator among some members of a gate, and the calls that are composed on it.
+// A library's communicator among some members of a gate.
 #pragma once
 
 #include "backend/backend.h"
@@ -19,7 +19,6 @@ struct team {
   struct piece *pieces;
   bool exchanges;
   int divisor; // of an average
-  struct allocation scratch;
 };
 
 // Takes over `seats`. A rank that is in none of the teams that are being made has one of size 0.
@@ -37,8 +36,6 @@ void team_run(struct team *team, const struct transfer *transfer, int divisor);
 // The exchange of addresses between opening and connecting. `pieces` has one for each gate member.
 struct transfer team_describe_greeting(struct team *team, struct piece *pieces);
 
-// Frees what the latest run needed, once it has ended.
-void team_tidy(struct team *team);
 // Ends a run. If that outlasts the grace period, so does the process.
 void team_abort(struct team *team, bool is_running);
 // False if a thread is still inside a library.

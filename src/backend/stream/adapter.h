@@ -2,15 +2,17 @@
 #pragma once
 
 #include "backend/backend.h"
-#include "device/device.h"
+#include "backend/compose.h"
+#include "device/accelerator.h"
 
-#define ADAPTER_ID_BYTES 128
+#define ADAPTER_ID_BYTES 4108 // at most
 
 // Any of these may block for as long as a peer is missing, except `check`.
 struct adapter {
-  const struct device *device;
-  bool (*new_id)(char id[ADAPTER_ID_BYTES], struct problem *problem);
-  bool (*connect)(void **communicator, const char id[ADAPTER_ID_BYTES], int size, int member,
+  size_t id_bytes;
+  compose_reduces *reduces; // NULL if it has all, and needs no output off the root
+  bool (*new_id)(char *id, struct problem *problem);
+  bool (*connect)(void **communicator, const char *id, int size, int member,
                   struct problem *problem);
   bool (*enqueue)(void *communicator, const struct operation *operation, void *stream,
                   struct problem *problem);
@@ -19,6 +21,6 @@ struct adapter {
                    int size, void *stream, struct problem *problem);
   // False if the communicator has met an error by itself.
   bool (*check)(void *communicator, struct problem *problem);
-  // Frees the communicator: in good order, or stopping what it has on the device.
+  // Frees the communicator: in good order, or stopping what it has on the device if it can.
   void (*close)(void *communicator, bool abort);
 };

@@ -23,13 +23,9 @@ struct communicator *communicator_new(const struct adapter *adapter, int size, i
   return communicator;
 }
 
-static bool enter(const struct communicator *communicator, struct problem *problem) {
-  return communicator->adapter->device->accelerator->enter(problem);
-}
-
 static bool run_connect(void *argument, struct problem *problem) {
   struct communicator *self = argument;
-  return enter(self, problem) &&
+  return accelerator_enter(problem) &&
          self->adapter->connect(&self->handle, self->id, self->size, self->member, problem);
 }
 
@@ -37,8 +33,37 @@ void communicator_connect(struct communicator *communicator) {
   errand_start(&communicator->errand, run_connect, communicator);
 }
 
-static bool enqueue_once(const struct communicator *self, struct problem *problem) {
+static bool run_now(void *context, const struct operation *operation, struct problem *problem) {
+  const struct communicator *self = context;
+  return self->adapter->enqueue(self->handle, operation, self->stream, problem) &&
+         accelerator_finish_collective(problem);
+}
+
+static bool exchange_now(void *context, const char *input, char *output, const struct piece *pieces,
+                         struct problem *problem) {
+  const struct communicator *self = context;
+  return self->adapter->exchange(self->handle, input, output, pieces, self->size, self->stream,
+                                 problem) &&
+         accelerator_finish_collective(problem);
+}
+
+static bool is_composed(const struct communicator *self) {
+  return !self->exchanges && compose_is_needed(self->adapter->reduces, &self->operation);
+}
+
+static bool enqueue_once(struct communicator *self, struct problem *problem) {
   const struct operation *operation = &self->operation;
+  if (is_composed(self)) {
+    struct composer composer = {.device = accelerator_device(),
+                                .size = self->size,
+                                .member = self->member,
+                                .divisor = self->size,
+                                .reduces = self->adapter->reduces,
+                                .context = self,
+                                .run = run_now,
+                                .exchange = exchange_now};
+    return compose_run(&composer, operation, problem);
+  }
   return self->exchanges
              ? self->adapter->exchange(self->handle, operation->input, operation->output,
                                        self->pieces, self->size, self->stream, problem)
@@ -46,16 +71,15 @@ static bool enqueue_once(const struct communicator *self, struct problem *proble
 }
 
 static bool run_enqueue(void *argument, struct problem *problem) {
-  const struct communicator *self = argument;
-  const struct accelerator *accelerator = self->adapter->device->accelerator;
+  struct communicator *self = argument;
   if (self->repeats == 0) {
-    return enter(self, problem) && enqueue_once(self, problem);
+    return accelerator_enter(problem) && enqueue_once(self, problem);
   }
-  bool going = enter(self, problem) && accelerator->mark_timer(false, problem);
+  bool going = accelerator_enter(problem) && accelerator_mark_timer(false, problem);
   for (size_t i = 0; going && i < self->repeats; i++) {
     going = enqueue_once(self, problem);
   }
-  return going && accelerator->mark_timer(true, problem);
+  return going && accelerator_mark_timer(true, problem);
 }
 
 // A library connects to peers when it first needs to, and its choice of algorithm goes by the size.
@@ -65,7 +89,7 @@ static bool may_block(struct communicator *self, const struct transfer *transfer
   uint64_t size_bit = UINT64_C(1) << (bytes ? 64 - __builtin_clzl(bytes) : 0);
   bool is_first = !(self->tried[transfer->pattern] & size_bit);
   self->tried[transfer->pattern] |= transfer->pieces ? 0 : size_bit;
-  return is_first ||
+  return is_first || is_composed(self) ||
          (self->exchanges && (transfer->pieces || transfer->pattern != PATTERN_ALL_TO_ALL));
 }
 
@@ -74,7 +98,7 @@ void communicator_enqueue(struct communicator *self, const struct transfer *tran
   self->exchanges =
       translate_transfer(transfer, self->size, self->member, &self->operation, self->pieces);
   self->repeats = transfer->repeats;
-  if (!self->adapter->device->accelerator->begin_collective(&self->stream, &errand->problem)) {
+  if (!accelerator_begin_collective(&self->stream, &errand->problem)) {
     errand->succeeded = false;
   } else if (may_block(self, transfer) || self->repeats > 1) { // many may fill its queue
     errand_start(errand, run_enqueue, self);
@@ -85,12 +109,12 @@ void communicator_enqueue(struct communicator *self, const struct transfer *tran
 
 static bool run_abort(void *argument, struct problem *problem) {
   struct communicator *self = argument;
-  if (enter(self, problem)) {
+  if (accelerator_enter(problem)) {
     self->adapter->close(self->handle, true);
   }
   self->handle = NULL;
   bool idle = !self->has_stream;
-  while (self->adapter->device->accelerator->poll_collective(&idle, problem) && !idle) {
+  while (accelerator_poll_collective(&idle, problem) && !idle) {
     nanosleep(&(struct timespec){.tv_nsec = 100 * CLOCK_MICROSECOND}, NULL);
   }
   return true;
@@ -110,7 +134,7 @@ void communicator_abort(struct communicator *self, bool has_stream) {
 
 static bool run_close(void *argument, struct problem *problem) {
   struct communicator *self = argument;
-  if (enter(self, problem)) {
+  if (accelerator_enter(problem)) {
     self->adapter->close(self->handle, false);
   }
   return true;

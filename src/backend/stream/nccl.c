@@ -1,7 +1,6 @@
-// NCCL, as an adapter of the stream backend.
+// NCCL and RCCL, which have the same API, as an adapter of the stream backend.
 #include <stdlib.h>
 
-#include "backend/stream/communicator.h"
 #include "backend/stream/nccl_api.h"
 #include "backend/stream/stream.h"
 #include "base/clock.h"
@@ -9,40 +8,45 @@
 
 #define OLDEST_VERSION 21003 // the first with avg and bf16
 
-static struct {
-#define X(result, name, parameters, optional) result(*name) parameters;
-  NCCL_FUNCTIONS(X)
-#undef X
-} nccl;
+static struct { NCCL_FUNCTIONS(LIBRARY_POINTER) } nccl;
 
-static const struct library_symbol symbols[] = {
-#define X(result, name, parameters, optional) {#name, &nccl.name, optional},
-    NCCL_FUNCTIONS(X)
-#undef X
-        {0}};
+#define LIBRARY_TABLE nccl
+static const struct library_symbol symbols[] = {NCCL_FUNCTIONS(LIBRARY_SYMBOL){0}};
 
-static const char *const folders[] = {"lib", "lib64", "lib/python3*/*-packages/nvidia/nccl/lib",
-                                      NULL};
+// A process loads one of the two.
+static struct library nccl_library = {
+    .soname = "libnccl.so.2",
+    .variable = "DISTRUN_NCCL_LIBRARY",
+    .places = (const char *const[]){LIBRARY_ENVIRONMENTS, "CUDA_HOME", "CUDA_PATH",
+                                    LIBRARY_USERS_PLACES, "/usr/local/cuda", NULL},
+    .folders =
+        (const char *const[]){"lib", "lib64", "lib/python3*/*-packages/nvidia/nccl/lib", NULL},
+    .symbols = symbols};
 
-static struct library library = {.soname = "libnccl.so.2",
-                                 .variable = "DISTRUN_NCCL_LIBRARY",
-                                 .folders = folders,
-                                 .symbols = symbols};
+static struct library rccl_library = {.soname = "librccl.so.1",
+                                      .variable = "DISTRUN_RCCL_LIBRARY",
+                                      .places =
+                                          (const char *const[]){"ROCM_PATH", "/opt/rocm", NULL},
+                                      .folders = (const char *const[]){"lib", NULL},
+                                      .symbols = symbols};
 
-static bool nccl_probe(struct backend_status *status) {
+static bool probe(struct library *library, struct backend_status *status) {
   int code = 0;
-  if (!library_load(&library, &status->reason)) {
+  if (!library_load(library, &status->reason)) {
     return false;
   }
   nccl.ncclGetVersion(&code);
   int major_unit = code < 10000 ? 1000 : 10000;
   text_format(status->version, sizeof status->version, "%d.%d.%d", code / major_unit,
               code % major_unit / 100, code % 100);
-  status->library = library.path;
+  status->library = library->path;
   return code >= OLDEST_VERSION ||
-         problem_set(&status->reason, "%s is NCCL %s, but 2.10.3 or later is needed", library.path,
-                     status->version);
+         problem_set(&status->reason, "%s is %s %s, but 2.10.3 or later is needed", library->path,
+                     library == &nccl_library ? "NCCL" : "RCCL", status->version);
 }
+
+static bool nccl_probe(struct backend_status *status) { return probe(&nccl_library, status); }
+static bool rccl_probe(struct backend_status *status) { return probe(&rccl_library, status); }
 
 static bool explain(ncclResult_t result, const char *call, struct problem *problem) {
   if (result == ncclSuccess) {
@@ -67,15 +71,16 @@ static bool complete(ncclResult_t result, ncclComm_t communicator, const char *c
 
 static bool is_usable(struct problem *problem) {
   struct backend_status status;
-  return nccl_probe(&status) || problem_set(problem, "%s", status.reason.text);
+  return probe(accelerator_device() == &device_rocm ? &rccl_library : &nccl_library, &status) ||
+         problem_set(problem, "%s", status.reason.text);
 }
 
-static bool nccl_new_id(char bytes[ADAPTER_ID_BYTES], struct problem *problem) {
+static bool nccl_new_id(char *bytes, struct problem *problem) {
   return is_usable(problem) &&
          explain(nccl.ncclGetUniqueId((ncclUniqueId *)bytes), "ncclGetUniqueId", problem);
 }
 
-static bool nccl_connect(void **handle, const char bytes[ADAPTER_ID_BYTES], int size, int member,
+static bool nccl_connect(void **handle, const char *bytes, int size, int member,
                          struct problem *problem) {
   if (!is_usable(problem)) {
     return false;
@@ -151,7 +156,7 @@ static void nccl_close(void *communicator, bool abort) {
 }
 
 static const struct adapter adapter = {
-    .device = &device_cuda,
+    .id_bytes = sizeof(ncclUniqueId),
     .new_id = nccl_new_id,
     .connect = nccl_connect,
     .enqueue = nccl_enqueue,
@@ -164,18 +169,8 @@ static void nccl_start(struct gate *gate, struct transfer *transfer) {
   stream_start(&adapter, gate, transfer);
 }
 
-// NCCL's own choices are not ours to test, but the copies to and from the device are.
-static int nccl_switches(int size, size_t bytes[BACKEND_SWITCH_LIMIT]) {
-  bytes[0] = device_cuda.accelerator->staging_bytes;
-  return 1;
-}
-
 const struct backend backend_nccl = {
-    .name = "nccl",
-    .probe = nccl_probe,
-    .start = nccl_start,
-    .poll = stream_poll,
-    .cancel = stream_cancel,
-    .finish = communicator_finish_all,
-    .switches = nccl_switches,
-};
+    .name = "nccl", .probe = nccl_probe, .start = nccl_start, STREAM_BACKEND};
+// Users know this one as nccl too.
+const struct backend backend_rccl = {
+    .name = "rccl", .probe = rccl_probe, .start = nccl_start, STREAM_BACKEND};

@@ -4,13 +4,11 @@
 #include "backend/stream/stream.h"
 
 #include "backend/stream/communicator.h"
-#include "backend/stream/turn.h"
+#include "backend/turn.h"
 
 enum phase {
-  PHASE_YIELDING,   // only if a node has missed a turn, and then all start again
-  PHASE_GATE,       // the members compare their calls
-  PHASE_TAKING,     // one member on each node takes its devices' turns...
-  PHASE_TOLD,       // ...and tells the others
+  PHASE_GATE, // the members compare their calls
+  PHASE_TAKING_TURNS,
   PHASE_SHARING_ID, // these two only in a gate's first transfer
   PHASE_CONNECTING,
   PHASE_ENQUEUING,
@@ -18,12 +16,9 @@ enum phase {
   PHASE_CLOSING, // so that any member that ends before this is known to have failed
 };
 
-enum { FLAG_YIELDED = 1 }; // a node has given its turns up
-
 struct state {
   enum phase phase;
-  int next_turn;
-  enum turn_outcome turns;
+  struct turn_taking turns;
 };
 
 // The gate whose transfer has the collective stream. Turns alone would do, but for a gate that has
@@ -37,7 +32,7 @@ void stream_start(const struct adapter *adapter, struct gate *gate, struct trans
     gate->device = (struct gate_extra){communicator_new(adapter, gate->size, gate->member),
                                        communicator_close};
   }
-  *state_of(transfer) = (struct state){PHASE_GATE, 0};
+  *state_of(transfer) = (struct state){PHASE_GATE};
   memcpy(gate_next_payload(gate), &transfer->input.data, sizeof transfer->input.data);
   // A member may have found the terms wrong, so even after those they meet once more.
   gate_publish(gate, 0, transfer->call);
@@ -46,11 +41,11 @@ void stream_start(const struct adapter *adapter, struct gate *gate, struct trans
 // Every id serves one communicator, and its maker stays alive as a member.
 static void share_id(struct gate *gate, struct communicator *communicator) {
   struct problem problem;
-  if (gate->member == 0 && (!communicator->adapter->device->accelerator->enter(&problem) ||
+  if (gate->member == 0 && (!accelerator_enter(&problem) ||
                             !communicator->adapter->new_id(communicator->id, &problem))) {
     gate_fail_here(gate, FAILURE_BACKEND, problem.text);
   }
-  struct span id = {communicator->id, sizeof communicator->id, DEVICE_NOT_SHARED};
+  struct span id = {communicator->id, communicator->adapter->id_bytes, DEVICE_NOT_SHARED};
   struct transfer *transfer = &communicator->id_transfer;
   *transfer = (struct transfer){.pattern = PATTERN_BROADCAST};
   *(gate->member == 0 ? &transfer->input : &transfer->output) = id;
@@ -64,7 +59,7 @@ static bool has_run(struct gate *gate, struct communicator *communicator) {
   struct problem problem;
   bool done = false;
   // In this order, since an error may end the device's work early.
-  if (!adapter->device->accelerator->poll_collective(&done, &problem) ||
+  if (!accelerator_poll_collective(&done, &problem) ||
       !adapter->check(communicator->handle, &problem)) {
     gate_fail_unless_died(gate, problem.text);
     return false;
@@ -75,13 +70,8 @@ static bool has_run(struct gate *gate, struct communicator *communicator) {
 // Whether the phase is over.
 static bool has_passed(struct gate *gate, struct state *state, struct communicator *communicator) {
   switch (state->phase) {
-  case PHASE_YIELDING:
-    return state->turns != TURN_YIELDED || turn_is_free(state->next_turn);
-  case PHASE_TAKING:
-    state->turns = turn_take_all(gate, &state->next_turn);
-    return state->turns != TURN_WAITING;
-  case PHASE_TOLD:
-    return (!gate->waiting || gate_poll(gate)) && (!stream_user || gate->flags & FLAG_YIELDED);
+  case PHASE_TAKING_TURNS:
+    return turn_take(gate, &state->turns) && !stream_user;
   case PHASE_SHARING_ID:
     return backend_shm.poll(gate, &communicator->id_transfer) == PROGRESS_DONE;
   case PHASE_CONNECTING:
@@ -95,12 +85,12 @@ static bool has_passed(struct gate *gate, struct state *state, struct communicat
 }
 
 // Both ends of a send to oneself are in this process, which needs no library.
-static void copy_from_self(struct gate *gate, const struct device *device, struct span output) {
+static void copy_from_self(struct gate *gate, struct span output) {
   const char *input;
   memcpy(&input, gate_line(gate, 0)->payload, sizeof input);
   struct problem problem;
-  if (input != output.data && (!device->copy(output.data, input, output.bytes, &problem) ||
-                               !device->accelerator->synchronize(&problem))) {
+  if (input != output.data && (!accelerator_copy(output.data, input, output.bytes, &problem) ||
+                               !accelerator_synchronize(&problem))) {
     gate_fail_here(gate, FAILURE_BACKEND, problem.text);
   }
 }
@@ -110,32 +100,22 @@ static void begin_next_phase(struct gate *gate, struct transfer *transfer) {
   struct communicator *communicator = gate->device.state;
   if (gate_is_to_self(gate)) {
     if (gate->member == 1) {
-      copy_from_self(gate, communicator->adapter->device, transfer->output);
+      copy_from_self(gate, transfer->output);
     }
     state->phase = PHASE_CLOSING;
     gate_publish(gate, 0, NULL);
     return;
   }
-  if (state->phase == PHASE_TOLD && gate->flags & FLAG_YIELDED) {
-    turn_give_up(gate);
-    state->phase = PHASE_YIELDING;
-    return;
-  }
-  if (state->phase == PHASE_YIELDING) {
-    *state = (struct state){PHASE_GATE};
-    gate_publish(gate, 0, NULL);
-    return;
-  }
-  bool skips = state->phase == PHASE_TOLD && communicator->handle;
+  bool skips = state->phase == PHASE_TAKING_TURNS && communicator->handle;
   state->phase = skips ? PHASE_ENQUEUING : state->phase + 1;
   if (state->phase == PHASE_CLOSING) {
     stream_user = NULL;
     turn_give_back(gate, gate->member);
-  } else if (state->phase > PHASE_TOLD) {
+  } else if (state->phase > PHASE_TAKING_TURNS) {
     stream_user = gate;
   }
-  if (state->phase == PHASE_TOLD || state->phase == PHASE_CLOSING) {
-    gate_publish(gate, state->turns == TURN_YIELDED ? FLAG_YIELDED : 0, NULL);
+  if (state->phase == PHASE_CLOSING) {
+    gate_publish(gate, 0, NULL);
   } else if (state->phase == PHASE_SHARING_ID) {
     share_id(gate, communicator);
   } else if (state->phase == PHASE_CONNECTING) {
@@ -148,6 +128,7 @@ static void begin_next_phase(struct gate *gate, struct transfer *transfer) {
 enum progress stream_poll(struct gate *gate, struct transfer *transfer) {
   struct state *state = state_of(transfer);
   enum progress progress = PROGRESS_NONE;
+  uint32_t stamp = gate->stamp;
   while (progress != PROGRESS_DONE && !gate->failure &&
          has_passed(gate, state, gate->device.state)) {
     progress = state->phase == PHASE_CLOSING ? PROGRESS_DONE : PROGRESS_SOME;
@@ -156,7 +137,7 @@ enum progress stream_poll(struct gate *gate, struct transfer *transfer) {
     }
   }
   gate->busy = progress != PROGRESS_DONE && !gate->waiting;
-  return progress;
+  return progress == PROGRESS_NONE && gate->stamp != stamp ? PROGRESS_SOME : progress;
 }
 
 void stream_cancel(struct gate *gate, struct transfer *transfer) {
@@ -170,7 +151,11 @@ void stream_cancel(struct gate *gate, struct transfer *transfer) {
   }
   stream_user = stream_user == gate ? NULL : stream_user;
   gate->busy = false;
-  for (int member = 0; member < gate->size; member++) {
-    turn_give_back(gate, member);
-  }
+  turn_give_all_back(gate);
+}
+
+// A library's own choices are not ours to test, but the copies to and from the device are.
+int stream_switches(int size, size_t bytes[BACKEND_SWITCH_LIMIT]) {
+  bytes[0] = ACCELERATOR_STAGING_BYTES;
+  return 1;
 }

@@ -4,6 +4,7 @@
 
 #include <stdlib.h>
 
+#include "device/accelerator.h"
 #include "device/cuda/driver.h"
 
 #define BLOCK_THREADS ((size_t)256)
@@ -32,7 +33,7 @@ static size_t threads_for(size_t count) {
 
 static bool launch(CUfunction kernel, size_t threads, void **parameters, struct problem *problem) {
   return DRIVER(problem, cuLaunchKernel, kernel, (unsigned)(threads / BLOCK_THREADS), 1, 1,
-                BLOCK_THREADS, 1, 1, 0, driver.stream, parameters, NULL);
+                BLOCK_THREADS, 1, 1, 0, accelerator_stream(), parameters, NULL);
 }
 
 static bool fold(const struct computation *job, struct scalar *result, struct problem *problem) {
@@ -56,11 +57,11 @@ static bool fold(const struct computation *job, struct scalar *result, struct pr
 }
 
 bool cuda_compute(const struct computation *job, struct scalar *result, struct problem *problem) {
-  if (job->count == 0 || !driver_enter(problem)) {
+  if (job->count == 0 || !accelerator_enter(problem)) {
     return job->count == 0;
   }
   if (!cuda_has_kernels()) {
-    return device_compute_through_host(&device_cuda, job, result, problem);
+    return accelerator_compute_through_host(job, result, problem);
   }
   if (computation_gives_result(job)) {
     return fold(job, result, problem);
@@ -69,7 +70,7 @@ bool cuda_compute(const struct computation *job, struct scalar *result, struct p
 }
 
 bool cuda_copy_rows(const struct rows *rows, struct problem *problem) {
-  if (!driver_enter(problem)) {
+  if (!accelerator_enter(problem)) {
     return false;
   }
   if (rows->count == 1 || !cuda_has_kernels()) {

@@ -1,4 +1,4 @@
-// Taking turns on the devices. NCCL and its kin may deadlock unless all ranks launch the operations
+// Taking turns in a library. NCCL and its kin may deadlock unless all ranks launch the operations
 // of different communicators in one order, which a script's async work does not promise. So an
 // operation runs only while it has the turn of every member's device. On each node the first
 // member takes the turns, once all members are at the gate, in the order of local ranks. So the
@@ -10,11 +10,15 @@
 
 #include "core/gate.h"
 
-enum turn_outcome { TURN_TAKEN, TURN_WAITING, TURN_YIELDED };
+// All zeros is the start.
+struct turn_taking {
+  enum { TURN_TAKING, TURN_TELLING, TURN_YIELDING, TURN_MEETING } step;
+  int next; // the local rank whose turn is wanted next
+  bool has_yielded;
+};
 
-// Takes the turns that are free, from local rank `*next` on, if that is up to this member.
-enum turn_outcome turn_take_all(const struct gate *gate, int *next);
-bool turn_is_free(int local_rank);
-// Gives back all that turn_take_all has taken here.
-void turn_give_up(const struct gate *gate);
+// Called by all members, once they have passed the gate, until it is true: the gate has the turns
+// of all its members. It uses the gate's lines.
+bool turn_take(struct gate *gate, struct turn_taking *taking);
 void turn_give_back(const struct gate *gate, int member);
+void turn_give_all_back(const struct gate *gate);

@@ -1,0 +1,165 @@
+// An average is a sum and a division. Any other reduction is made in parts: each member gets one
+// part of every input, reduces them in rank order with our kernels, and passes the result on.
+#include "backend/compose.h"
+
+#include <stdlib.h>
+
+#include "core/kernels/kernels.h"
+#include "device/accelerator.h"
+
+// Of all the inputs together, where they must visit the host.
+#define VISIT_BYTES (8 * MIB)
+
+SPECIALISED void divide(enum dtype dtype, void *data, size_t count, int divisor) {
+  for (size_t i = 0; i < count; i++) {
+    element_store(dtype, data, i,
+                  element_finish(dtype, OP_AVG, element_load(dtype, data, i), divisor));
+  }
+}
+
+// One input is the output itself, which is only divided.
+static void reduce_on_host(struct reduction job, int divisor) {
+  bool divides = job.op == OP_AVG && (job.input_count == 1 || job.input_count != divisor);
+  size_t count = job.bytes / dtype_size(job.dtype);
+  job.op = divides ? OP_SUM : job.op;
+  if (job.input_count > 1) {
+    kernels_reduce(&job);
+  }
+  if (divides) {
+    job.dtype == DTYPE_F32 ? divide(DTYPE_F32, job.output, count, divisor)
+                           : divide(job.dtype, job.output, count, divisor);
+  }
+}
+
+static bool reduce(const struct composer *composer, struct reduction job, struct problem *problem) {
+  if (!composer->device->accelerator) {
+    reduce_on_host(job, composer->divisor);
+    return true;
+  }
+  size_t count = (size_t)job.input_count;
+  size_t room = size_round_up(size_min(job.bytes, VISIT_BYTES / count), CACHE_LINE);
+  char *host = memory_zeroed(count, room);
+  const void **inputs = memory_zeroed(count, sizeof *inputs);
+  bool going = true;
+  for (size_t done = 0; going && done < job.bytes; done += room) {
+    struct reduction step = {job.dtype, job.op,          host,
+                             inputs,    job.input_count, size_min(room, job.bytes - done)};
+    for (size_t i = 0; going && i < count; i++) {
+      inputs[i] = host + i * room;
+      going = accelerator_download(host + i * room, (const char *)job.inputs[i] + done, step.bytes,
+                                   problem);
+    }
+    if (going) {
+      reduce_on_host(step, composer->divisor);
+      going = accelerator_upload((char *)job.output + done, host, step.bytes, problem);
+    }
+  }
+  free(inputs);
+  free(host);
+  return going && accelerator_synchronize(problem);
+}
+
+// A member's part of the input, as what we send to it.
+static struct piece part_of(const struct operation *operation, int size, int member) {
+  bool is_cut = operation->pattern == PATTERN_REDUCE_SCATTER;
+  size_t each = is_cut ? operation->count : (operation->count + (size_t)size - 1) / (size_t)size;
+  size_t whole = operation->count * (is_cut ? (size_t)size : 1);
+  size_t first = size_min((size_t)member * each, whole);
+  size_t width = dtype_size(operation->dtype);
+  return (struct piece){first * width, size_min(each, whole - first) * width};
+}
+
+static bool pass_on(const struct composer *composer, const struct operation *operation,
+                    const char *result, struct piece *pieces, struct problem *problem) {
+  bool is_for_all = operation->pattern == PATTERN_ALL_REDUCE;
+  size_t own_bytes = part_of(operation, composer->size, composer->member).send_bytes;
+  for (int peer = 0; peer < composer->size; peer++) {
+    struct piece part = part_of(operation, composer->size, peer);
+    pieces[peer] =
+        (struct piece){0, is_for_all || peer == operation->root ? own_bytes : 0, part.send_offset,
+                       is_for_all || composer->member == operation->root ? part.send_bytes : 0};
+  }
+  pieces[composer->member] = (struct piece){0};
+  return composer->exchange(composer->context, result, operation->output, pieces, problem);
+}
+
+static bool run_in_parts(const struct composer *composer, const struct operation *operation,
+                         char *scratch, struct problem *problem) {
+  int size = composer->size;
+  struct piece own = part_of(operation, size, composer->member);
+  struct piece *pieces = memory_zeroed((size_t)size, sizeof *pieces);
+  const void **inputs = memory_zeroed((size_t)size, sizeof *inputs);
+  for (int peer = 0; peer < size; peer++) {
+    pieces[peer] = part_of(operation, size, peer);
+    pieces[peer].receive_offset = (size_t)peer * own.send_bytes;
+    pieces[peer].receive_bytes = own.send_bytes;
+    inputs[peer] = scratch + pieces[peer].receive_offset;
+  }
+  pieces[composer->member] = (struct piece){0};
+  inputs[composer->member] = (const char *)operation->input + own.send_offset;
+  bool stays = operation->pattern == PATTERN_REDUCE_SCATTER;
+  bool takes_result = operation->pattern != PATTERN_REDUCE || operation->root == composer->member;
+  char *result = takes_result ? (char *)operation->output + (stays ? 0 : own.send_offset)
+                              : scratch + (size_t)composer->member * own.send_bytes;
+  struct reduction job = {operation->dtype, operation->op, result, inputs, size, own.send_bytes};
+  bool done = composer->exchange(composer->context, operation->input, scratch, pieces, problem) &&
+              (own.send_bytes == 0 || reduce(composer, job, problem)) &&
+              (stays || pass_on(composer, operation, result, pieces, problem));
+  free(inputs);
+  free(pieces);
+  return done;
+}
+
+static bool run_whole(const struct composer *composer, struct operation operation, char *scratch,
+                      struct problem *problem) {
+  bool divides = operation.op == OP_AVG &&
+                 (operation.pattern != PATTERN_REDUCE || operation.root == composer->member);
+  operation.op = operation.op == OP_AVG ? OP_SUM : operation.op;
+  operation.output = operation.output ? operation.output : scratch;
+  struct reduction division = {operation.dtype,
+                               OP_AVG,
+                               operation.output,
+                               (const void *[]){operation.output},
+                               1,
+                               operation.count * dtype_size(operation.dtype)};
+  return composer->run(composer->context, &operation, problem) &&
+         (!divides || reduce(composer, division, problem));
+}
+
+static bool is_reduction(const struct operation *operation) {
+  return operation->pattern != PATTERN_BROADCAST && operation->pattern != PATTERN_ALL_GATHER;
+}
+
+bool compose_is_needed(compose_reduces *reduces, const struct operation *operation) {
+  return reduces && is_reduction(operation) && operation->count > 0 &&
+         (!operation->output || !reduces(operation->pattern, operation->dtype, operation->op));
+}
+
+bool compose_run(const struct composer *composer, const struct operation *operation,
+                 struct problem *problem) {
+  if (!compose_is_needed(composer->reduces, operation)) {
+    return composer->run(composer->context, operation, problem);
+  }
+  size_t bytes = operation->count * dtype_size(operation->dtype);
+  if (composer->size == 1) {
+    return operation->input == operation->output ||
+           (composer->device->copy(operation->output, operation->input, bytes, problem) &&
+            (!composer->device->accelerator || accelerator_synchronize(problem)));
+  }
+  bool is_whole = composer->reduces(operation->pattern, operation->dtype,
+                                    operation->op == OP_AVG ? OP_SUM : operation->op);
+  size_t parts = part_of(operation, composer->size, 0).send_bytes * (size_t)composer->size;
+  size_t needed = !is_whole ? parts : operation->output ? 0 : bytes;
+  struct allocation scratch = {0};
+  if (needed > 0 && !composer->device->allocate(&scratch, needed, problem)) {
+    return false;
+  }
+  // Work on the main stream may still use what a cache has given us.
+  bool done = (!composer->device->accelerator || accelerator_synchronize(problem)) &&
+              (is_whole ? run_whole(composer, *operation, scratch.data, problem)
+                        : run_in_parts(composer, operation, scratch.data, problem));
+  if (needed > 0) {
+    composer->device->release(&scratch);
+  }
+  return done;
+}

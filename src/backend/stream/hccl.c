@@ -1,0 +1,153 @@
+// HCCL, as an adapter of the stream backend.
+#include <stdlib.h>
+
+#include "backend/stream/hccl_api.h"
+#include "backend/stream/stream.h"
+#include "base/library.h"
+
+static struct { HCCL_FUNCTIONS(LIBRARY_POINTER) } hccl;
+
+#define LIBRARY_TABLE hccl
+static const struct library_symbol symbols[] = {HCCL_FUNCTIONS(LIBRARY_SYMBOL){0}};
+
+static struct library library = {.soname = "libhccl.so",
+                                 .variable = "DISTRUN_HCCL_LIBRARY",
+                                 .places = (const char *const[]){ACL_PLACES, NULL},
+                                 .folders = (const char *const[]){"lib64", NULL},
+                                 .symbols = symbols};
+
+struct link {
+  void *communicator;
+  int member;
+};
+
+// It has no call that tells its version.
+static bool hccl_probe(struct backend_status *status) {
+  bool loaded = library_load(&library, &status->reason);
+  status->library = loaded ? library.path : NULL;
+  return loaded;
+}
+
+static bool check(HcclResult result, const char *call, struct problem *problem) {
+  return result == HCCL_SUCCESS ||
+         problem_set(problem, "%s failed: %s (HCCL error %u)", call,
+                     hccl.HcclGetErrorString ? hccl.HcclGetErrorString(result) : "no message",
+                     result);
+}
+#define HCCL(name, ...) check(hccl.name(__VA_ARGS__), #name, problem)
+
+static bool hccl_new_id(char *id, struct problem *problem) {
+  return library_load(&library, problem) && HCCL(HcclGetRootInfo, (HcclRootInfo *)id);
+}
+
+static bool hccl_connect(void **handle, const char *id, int size, int member,
+                         struct problem *problem) {
+  struct link link = {NULL, member};
+  if (!library_load(&library, problem) ||
+      !HCCL(HcclCommInitRootInfo, (uint32_t)size, (const HcclRootInfo *)id, (uint32_t)member,
+            &link.communicator)) {
+    return false;
+  }
+  *handle = memcpy(memory_zeroed(1, sizeof link), &link, sizeof link);
+  return true;
+}
+
+// What the A2 and A3 chips all have. HCCL does not say what min and max make of NaN, nor whether
+// i8 wraps.
+static bool hccl_reduces(enum pattern pattern, enum dtype dtype, enum op op) {
+  if (dtype == DTYPE_I32 || dtype == DTYPE_I64) {
+    return op != OP_AVG;
+  }
+  return dtype == DTYPE_F32 || dtype == DTYPE_F16 ? op == OP_SUM || op == OP_PROD
+                                                  : dtype == DTYPE_BF16 && op == OP_SUM;
+}
+
+static bool hccl_enqueue(void *handle, const struct operation *job, void *stream,
+                         struct problem *problem) {
+  static const HcclDataType dtypes[DTYPE_COUNT] = {
+      [DTYPE_U8] = HCCL_DATA_TYPE_INT8, // which is only moved
+      [DTYPE_F32] = HCCL_DATA_TYPE_FP32,   [DTYPE_F16] = HCCL_DATA_TYPE_FP16,
+      [DTYPE_BF16] = HCCL_DATA_TYPE_BFP16, [DTYPE_I32] = HCCL_DATA_TYPE_INT32,
+      [DTYPE_I64] = HCCL_DATA_TYPE_INT64};
+  static const HcclReduceOp ops[OP_COUNT] = {[OP_SUM] = HCCL_REDUCE_SUM,
+                                             [OP_PROD] = HCCL_REDUCE_PROD,
+                                             [OP_MIN] = HCCL_REDUCE_MIN,
+                                             [OP_MAX] = HCCL_REDUCE_MAX};
+  void *communicator = ((struct link *)handle)->communicator;
+  uint32_t root = (uint32_t)job->root;
+  if (job->count == 0) {
+    return true;
+  }
+#define DATA (void *)job->input, job->output, job->count, dtypes[job->dtype]
+  switch (job->pattern) {
+  case PATTERN_ALL_REDUCE:
+    return HCCL(HcclAllReduce, DATA, ops[job->op], communicator, stream);
+  case PATTERN_REDUCE:
+    return HCCL(HcclReduce, DATA, ops[job->op], root, communicator, stream);
+  case PATTERN_REDUCE_SCATTER:
+    return HCCL(HcclReduceScatter, DATA, ops[job->op], communicator, stream);
+  case PATTERN_BROADCAST:
+    return HCCL(HcclBroadcast, job->output, job->count, dtypes[job->dtype], root, communicator,
+                stream);
+  default:
+    return HCCL(HcclAllGather, DATA, communicator, stream);
+  }
+#undef DATA
+}
+
+static bool hccl_exchange(void *handle, const char *input, char *output, const struct piece *pieces,
+                          int size, void *stream, struct problem *problem) {
+  const struct link *link = handle;
+  const struct piece *own = &pieces[link->member];
+  HcclSendRecvItem *items = memory_zeroed(2 * (size_t)size, sizeof *items);
+  uint32_t count = 0;
+  for (int peer = 0; peer < size; peer++) {
+    const struct piece *piece = &pieces[peer];
+    if (piece != own && piece->send_bytes > 0) {
+      items[count++] = (HcclSendRecvItem){HCCL_SEND, (char *)input + piece->send_offset,
+                                          piece->send_bytes, HCCL_DATA_TYPE_INT8, (uint32_t)peer};
+    }
+    if (piece != own && piece->receive_bytes > 0) {
+      items[count++] =
+          (HcclSendRecvItem){HCCL_RECV, output + piece->receive_offset, piece->receive_bytes,
+                             HCCL_DATA_TYPE_INT8, (uint32_t)peer};
+    }
+  }
+  bool done =
+      (own->send_bytes == 0 ||
+       device_npu.accelerator->copy(output + own->receive_offset, input + own->send_offset,
+                                    own->send_bytes, DIRECTION_ON_DEVICE, stream, problem)) &&
+      (count == 0 || HCCL(HcclBatchSendRecv, items, count, link->communicator, stream));
+  free(items);
+  return done;
+}
+
+static bool hccl_check(void *handle, struct problem *problem) {
+  HcclResult state = HCCL_SUCCESS;
+  return !hccl.HcclGetCommAsyncError ||
+         (HCCL(HcclGetCommAsyncError, ((struct link *)handle)->communicator, &state) &&
+          check(state, "HCCL", problem));
+}
+
+// It cannot abort, so a communicator that has failed is left as it is.
+static void hccl_close(void *handle, bool abort) {
+  if (!abort) {
+    hccl.HcclCommDestroy(((struct link *)handle)->communicator);
+  }
+  free(handle);
+}
+
+static void hccl_start(struct gate *gate, struct transfer *transfer) {
+  static const struct adapter adapter = {.id_bytes = sizeof(HcclRootInfo),
+                                         .reduces = hccl_reduces,
+                                         .new_id = hccl_new_id,
+                                         .connect = hccl_connect,
+                                         .enqueue = hccl_enqueue,
+                                         .exchange = hccl_exchange,
+                                         .check = hccl_check,
+                                         .close = hccl_close};
+  stream_start(&adapter, gate, transfer);
+}
+
+const struct backend backend_hccl = {
+    .name = "hccl", .probe = hccl_probe, .start = hccl_start, STREAM_BACKEND};

@@ -1,0 +1,196 @@
+// This rank's accelerator, whoever has made it.
+#include "device/accelerator.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "device/pool.h"
+
+#define STAGE ACCELERATOR_STAGING_BYTES
+#define HOST_STEP_ELEMENTS (256 * KIB)
+
+static const struct device *selected;
+static const struct accelerator *vendor;
+static int selected_index;
+static void *main_stream, *collective_stream;
+
+void accelerator_select(const struct device *device, int index) {
+  selected = device;
+  vendor = device->accelerator;
+  selected_index = index;
+  // It would give every communicator one address. No thread of ours reads the environment yet.
+  unsetenv("NCCL_COMM_ID");
+}
+
+const struct device *accelerator_device(void) { return selected; }
+
+bool accelerator_enter(struct problem *problem) {
+  static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+  static _Thread_local bool entered;
+  if (!entered) {
+    pthread_mutex_lock(&lock);
+    entered = vendor->enter(selected_index, problem) &&
+              (collective_stream || vendor->new_stream(&collective_stream, problem)) &&
+              (main_stream || vendor->new_stream(&main_stream, problem));
+    pthread_mutex_unlock(&lock);
+  }
+  return entered;
+}
+
+void *accelerator_stream(void) { return main_stream; }
+
+bool accelerator_synchronize(struct problem *problem) {
+  return accelerator_enter(problem) && vendor->finish_stream(main_stream, problem);
+}
+
+static bool acquire(char **data, size_t bytes, struct problem *problem) {
+  return accelerator_enter(problem) && vendor->acquire((void **)data, bytes, problem);
+}
+
+// Work on our stream may still use it, and freeing need not wait for a non-blocking stream.
+static void give_back(char *data) {
+  if (accelerator_synchronize(&(struct problem){0})) {
+    vendor->give_back(data);
+  }
+}
+
+static struct pool pool = {acquire, give_back, PTHREAD_MUTEX_INITIALIZER};
+
+bool accelerator_allocate(struct allocation *allocation, size_t bytes, struct problem *problem) {
+  return pool_allocate(&pool, allocation, bytes, problem);
+}
+
+void accelerator_release(const struct allocation *allocation) { pool_release(&pool, allocation); }
+
+void accelerator_empty_cache(void) { pool_empty(&pool); }
+
+bool accelerator_is_full(size_t left, size_t total, struct problem *problem) {
+  return problem_set(problem, "only %s of its %s is free", text_size((double)left).text,
+                     text_size((double)total).text);
+}
+
+// An event is made when it is first recorded, since not every runtime can wait for a fresh one.
+static bool record(void **event, bool is_timed, void *stream, struct problem *problem) {
+  return (*event || vendor->new_event(event, is_timed, problem)) &&
+         vendor->record_event(*event, stream, problem);
+}
+
+static pthread_mutex_t staging_lock = PTHREAD_MUTEX_INITIALIZER;
+static struct stage {
+  void *data;
+  void *idle; // an event, recorded after the latest copy that uses it
+} stages[2];
+
+static bool await_stage(struct stage *stage, struct problem *problem) {
+  return (stage->data || vendor->pin(&stage->data, STAGE, problem)) &&
+         (!stage->idle || vendor->finish_event(stage->idle, problem));
+}
+
+bool accelerator_upload(void *target, const void *host, size_t bytes, struct problem *problem) {
+  static size_t uploads;
+  bool going = accelerator_enter(problem);
+  pthread_mutex_lock(&staging_lock);
+  for (size_t done = 0; going && done < bytes; done += STAGE) {
+    size_t step = size_min(STAGE, bytes - done);
+    struct stage *stage = &stages[uploads++ % 2];
+    going =
+        await_stage(stage, problem) &&
+        vendor->copy((char *)target + done, memcpy(stage->data, (const char *)host + done, step),
+                     step, DIRECTION_TO_DEVICE, main_stream, problem) &&
+        record(&stage->idle, false, main_stream, problem);
+  }
+  pthread_mutex_unlock(&staging_lock);
+  return going;
+}
+
+// Each round asks for one step, and collects the step before it.
+bool accelerator_download(void *host, const void *source, size_t bytes, struct problem *problem) {
+  bool going = accelerator_enter(problem);
+  pthread_mutex_lock(&staging_lock);
+  for (size_t asked = 0; going && asked < bytes + STAGE; asked += STAGE) {
+    struct stage *next = &stages[asked / STAGE % 2];
+    struct stage *last = &stages[~(asked / STAGE) % 2];
+    going = asked >= bytes ||
+            ((next->data || await_stage(next, problem)) &&
+             vendor->copy(next->data, (const char *)source + asked, size_min(STAGE, bytes - asked),
+                          DIRECTION_TO_HOST, main_stream, problem) &&
+             record(&next->idle, false, main_stream, problem));
+    if (going && asked > 0 && (going = await_stage(last, problem))) {
+      size_t done = asked - STAGE;
+      memcpy((char *)host + done, last->data, size_min(STAGE, bytes - done));
+    }
+  }
+  pthread_mutex_unlock(&staging_lock);
+  return going;
+}
+
+bool accelerator_copy(void *target, const void *source, size_t bytes, struct problem *problem) {
+  return bytes == 0 ||
+         (accelerator_enter(problem) &&
+          vendor->copy(target, source, bytes, DIRECTION_ON_DEVICE, main_stream, problem));
+}
+
+bool accelerator_compute_through_host(const struct computation *job, struct scalar *result,
+                                      struct problem *problem) {
+  size_t room = size_min(job->count, HOST_STEP_ELEMENTS);
+  uint64_t *host = memory_zeroed(2 * room, sizeof *host);
+  bool gives_result = computation_gives_result(job);
+  size_t size = dtype_size(job->dtype);
+  size_t source_size = dtype_size(job->source_dtype);
+  bool going = true;
+  for (size_t done = 0; going && done < job->count; done += room) {
+    struct computation step = *job;
+    step.target = host;
+    step.source = job->source ? host + room : NULL;
+    step.count = size_min(room, job->count - done);
+    step.first += done;
+    char *target = (char *)job->target + done * size;
+    struct scalar part = {0};
+    going = (!job->source ||
+             accelerator_download(host + room, (const char *)job->source + done * source_size,
+                                  step.count * source_size, problem)) &&
+            (!(gives_result || job->kind == COMPUTE_COMBINE) ||
+             accelerator_download(host, target, step.count * size, problem)) &&
+            device_cpu.compute(&step, &part, problem) &&
+            (gives_result || accelerator_upload(target, host, step.count * size, problem));
+    if (gives_result) {
+      *result = done == 0 ? part : computation_merge(job, *result, part);
+    }
+  }
+  free(host);
+  return going;
+}
+
+bool accelerator_begin_collective(void **stream, struct problem *problem) {
+  static void *inputs_ready;
+  bool is_idle = false;
+  if (!accelerator_enter(problem)) {
+    return false;
+  }
+  *stream = collective_stream;
+  // Asking is cheaper than an event, and the stream is usually idle in a loop of collectives.
+  return vendor->query_stream(main_stream, &is_idle, problem) &&
+         (is_idle || (record(&inputs_ready, false, main_stream, problem) &&
+                      vendor->hold_stream(collective_stream, inputs_ready, problem)));
+}
+
+bool accelerator_poll_collective(bool *done, struct problem *problem) {
+  return accelerator_enter(problem) && vendor->query_stream(collective_stream, done, problem);
+}
+
+bool accelerator_finish_collective(struct problem *problem) {
+  return vendor->finish_stream(collective_stream, problem);
+}
+
+static void *timer_events[2];
+
+bool accelerator_mark_timer(bool is_end, struct problem *problem) {
+  return record(&timer_events[is_end], true, collective_stream, problem);
+}
+
+bool accelerator_read_timer(double *seconds, struct problem *problem) {
+  float milliseconds = 0;
+  bool read = vendor->time_between(&milliseconds, timer_events[0], timer_events[1], problem);
+  *seconds = (double)milliseconds / 1e3;
+  return read;
+}

@@ -1,0 +1,153 @@
+// AMD GPUs as a device, on the HIP runtime.
+#include <string.h>
+
+#include "base/library.h"
+#include "device/accelerator.h"
+#include "device/hip/api.h"
+
+static struct { HIP_FUNCTIONS(LIBRARY_POINTER) } hip;
+
+#define LIBRARY_TABLE hip
+static const struct library_symbol symbols[] = {HIP_FUNCTIONS(LIBRARY_SYMBOL){0}};
+
+static struct library library = {
+    .soname = "libamdhip64.so",
+    .other_sonames =
+        (const char *const[]){"libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so.5", NULL},
+    .variable = "DISTRUN_HIP_LIBRARY",
+    .places = (const char *const[]){"ROCM_PATH", "/opt/rocm", NULL},
+    .folders = (const char *const[]){"lib", NULL},
+    .symbols = symbols};
+
+static bool check(hipError_t result, const char *call, struct problem *problem) {
+  return result == hipSuccess || problem_set(problem, "%s failed: %s (HIP error %u)", call,
+                                             hip.hipGetErrorString(result), result);
+}
+#define HIP(name, ...) check(hip.name(__VA_ARGS__), #name, problem)
+
+static bool is_installed(struct problem *problem) {
+  return library_is_installed(&library, problem);
+}
+
+// The runtime itself reads ROCR_VISIBLE_DEVICES and HIP_VISIBLE_DEVICES. Older ones call the lack
+// of any device an invalid one.
+static bool count_devices(int *count, struct problem *problem) {
+  *count = 0;
+  if (!library_load(&library, problem)) {
+    return false;
+  }
+  hipError_t result = hip.hipInit(0);
+  const char *call = result == hipSuccess ? "hipGetDeviceCount" : "hipInit";
+  result = result == hipSuccess ? hip.hipGetDeviceCount(count) : result;
+  return result == hipErrorNoDevice || result == hipErrorInvalidDevice ||
+         check(result, call, problem);
+}
+
+// Its UUID is 16 hexadecimal digits as text, which ROCR_VISIBLE_DEVICES takes after "GPU-".
+static bool describe(int index, struct device_description *description, struct problem *problem) {
+  hipUUID uuid;
+  if (hip.hipDeviceGetUuid && hip.hipDeviceGetUuid(&uuid, index) == hipSuccess && *uuid.bytes) {
+    text_format(description->uuid, sizeof description->uuid, "GPU-%.16s", uuid.bytes);
+    if (strspn(description->uuid + 4, "0123456789abcdefABCDEF") < sizeof uuid.bytes) {
+      device_set_uuid(description, "GPU-", uuid.bytes);
+    }
+  }
+  return HIP(hipDeviceGetName, description->name, sizeof description->name, index) &&
+         HIP(hipDeviceGetPCIBusId, description->pci, sizeof description->pci, index) &&
+         HIP(hipDeviceTotalMem, &description->memory, index);
+}
+
+static bool enter(int index, struct problem *problem) {
+  int count;
+  return count_devices(&count, problem) && HIP(hipSetDevice, index);
+}
+
+static bool acquire(void **data, size_t bytes, struct problem *problem) {
+  hipError_t result = hip.hipMalloc(data, bytes);
+  size_t left;
+  size_t total;
+  return result == hipErrorOutOfMemory && hip.hipMemGetInfo(&left, &total) == hipSuccess
+             ? accelerator_is_full(left, total, problem)
+             : check(result, "hipMalloc", problem);
+}
+
+static void give_back(void *data) { hip.hipFree(data); }
+
+static bool pin(void **host, size_t bytes, struct problem *problem) {
+  return HIP(hipHostMalloc, host, bytes, 0);
+}
+
+static bool copy(void *target, const void *source, size_t bytes, enum direction direction,
+                 void *stream, struct problem *problem) {
+  return HIP(hipMemcpyAsync, target, source, bytes, direction, stream);
+}
+
+static bool copy_rows(const struct rows *rows, struct problem *problem) {
+  if (rows->count == 1) { // which has no pitch
+    return device_copy_each_row(&device_rocm, rows, problem);
+  }
+  return accelerator_enter(problem) &&
+         HIP(hipMemcpy2DAsync, rows->target, rows->target_pitch, rows->source, rows->source_pitch,
+             rows->width, rows->count, hipMemcpyDeviceToDevice, accelerator_stream());
+}
+
+static bool new_stream(void **stream, struct problem *problem) {
+  return HIP(hipStreamCreateWithFlags, (hipStream_t *)stream, hipStreamNonBlocking);
+}
+
+static bool query_stream(void *stream, bool *is_idle, struct problem *problem) {
+  hipError_t result = hip.hipStreamQuery(stream);
+  *is_idle = result == hipSuccess;
+  return result == hipErrorNotReady || check(result, "hipStreamQuery", problem);
+}
+
+static bool finish_stream(void *stream, struct problem *problem) {
+  return HIP(hipStreamSynchronize, stream);
+}
+
+static bool hold_stream(void *stream, void *until_event, struct problem *problem) {
+  return HIP(hipStreamWaitEvent, stream, until_event, 0);
+}
+
+static bool new_event(void **event, bool is_timed, struct problem *problem) {
+  return HIP(hipEventCreateWithFlags, (hipEvent_t *)event, is_timed ? 0 : hipEventDisableTiming);
+}
+
+static bool record_event(void *event, void *stream, struct problem *problem) {
+  return HIP(hipEventRecord, event, stream);
+}
+
+static bool finish_event(void *event, struct problem *problem) {
+  return HIP(hipEventSynchronize, event);
+}
+
+static bool time_between(float *milliseconds, void *start, void *end, struct problem *problem) {
+  return HIP(hipEventElapsedTime, milliseconds, start, end);
+}
+
+static const struct accelerator accelerator = {
+    .enter = enter,
+    .acquire = acquire,
+    .give_back = give_back,
+    .pin = pin,
+    .copy = copy,
+    .new_stream = new_stream,
+    .query_stream = query_stream,
+    .finish_stream = finish_stream,
+    .hold_stream = hold_stream,
+    .new_event = new_event,
+    .record_event = record_event,
+    .finish_event = finish_event,
+    .time_between = time_between,
+};
+
+const struct device device_rocm = {
+    .type = "rocm",
+    .accelerator = &accelerator,
+    .is_installed = is_installed,
+    .count = count_devices,
+    .describe = describe,
+    ACCELERATOR_MEMORY,
+    .copy_rows = copy_rows,
+    .compute = accelerator_compute_through_host,
+};

@@ -1,0 +1,47 @@
+// What the doubles of the vendors' runtimes share: visible devices, pinned memory, copies and
+// events. The fault "slow_stream=N" holds every copy and kernel back by N microseconds.
+#pragma once
+
+#include <string.h>
+
+#include "double.h"
+
+#define RUNTIME_MOST_DEVICES 64
+
+// The physical number of each visible device, once a double has begun.
+extern struct runtime_devices {
+  int count;
+  int physical[RUNTIME_MOST_DEVICES];
+} runtime_visible;
+
+// Makes all `vendor`'s devices visible: DOUBLE_<vendor>_DEVICES, or else DOUBLE_DEVICES. False if
+// it has begun already.
+bool runtime_begin(const char *vendor);
+// Keeps the devices of a list like "2,0", up to its first bad entry. NULL keeps all. Device N also
+// has the name GPU-NNNNNNNN, in which each byte is N + 16.
+void runtime_filter(const char *list);
+// Whose runtime has begun in this process, or "".
+const char *runtime_vendor(void);
+
+#define STARTED()                                                                                  \
+  MAY_FAIL();                                                                                      \
+  RULE(*runtime_vendor(), "%s before the runtime has begun in this process", __func__)
+#define IN_CONTEXT()                                                                               \
+  STARTED();                                                                                       \
+  RULE(double_current_device() >= 0, "%s on a thread with no current context", __func__)
+
+// NULL if there is no more.
+void *runtime_pin(size_t bytes);
+void runtime_hold_back(void);
+// The kinds are 1 for to the device, 2 for to the host and 3 for on the device. Without a stream
+// it is made at once.
+void runtime_copy(void *to, const void *from, size_t bytes, unsigned kind, void *stream);
+
+bool runtime_is_idle(void *stream);
+void runtime_finish_stream(void *stream);
+void runtime_hold_stream(void *stream, void *event);
+void *runtime_new_event(bool is_timed);
+void runtime_record(void *event, void *stream);
+void runtime_finish_event(void *event);
+// False until both have happened.
+bool runtime_time_between(float *milliseconds, const void *start, const void *end);
