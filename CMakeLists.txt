@@ -75,7 +75,19 @@ include(scripts/cmake/gloo.cmake)
 add_executable(nccl_all_reduce bench/nccl_all_reduce.c)
 target_link_libraries(nccl_all_reduce PRIVATE ${CMAKE_DL_LIBS})
 
+add_custom_command(
+  OUTPUT distrun.1
+  COMMAND distrun --launcher=none ${PROJECT_SOURCE_DIR}/scripts/cmake/man.lua distrun.1
+  DEPENDS distrun scripts/cmake/man.lua
+  VERBATIM)
+add_custom_target(man ALL DEPENDS distrun.1)
+
 install(TARGETS distrun)
+install(FILES ${CMAKE_BINARY_DIR}/distrun.1 DESTINATION ${CMAKE_INSTALL_MANDIR}/man1)
+install(FILES scripts/completion.bash DESTINATION ${CMAKE_INSTALL_DATADIR}/bash-completion/completions
+        RENAME distrun)
+# For editors. The binary has its own copy of the modules.
+install(DIRECTORY lua/ DESTINATION ${CMAKE_INSTALL_DATADIR}/distrun/types)
 install(DIRECTORY docs examples DESTINATION ${CMAKE_INSTALL_DOCDIR})
 install(FILES README.md DESTINATION ${CMAKE_INSTALL_DOCDIR})
 

@@ -1,5 +1,5 @@
 ---@meta
--- Groups and their calls on tensors, which src/bind/ implements.
+-- Groups and their calls, which src/bind/ implements or distrun.group adds at run time.
 
 ---@class distrun.CallOptions
 ---@field op? "sum"|"prod"|"min"|"max"|"avg"
@@ -15,7 +15,8 @@
 ---@field wait fun(self: distrun.Work): any, integer[]?
 ---@field done fun(self: distrun.Work): boolean
 
----@alias distrun.Result distrun.Tensor|distrun.Work a work with `async`
+---A tensor, or with `async` a work.
+---@class distrun.Result: distrun.Tensor, distrun.Work
 
 ---@class distrun.Group
 ---@field rank fun(self: distrun.Group): integer
@@ -24,6 +25,18 @@
 ---@field broadcast_object fun(self: distrun.Group, value: any, options?: distrun.CallOptions): any
 ---@field all_gather_object fun(self: distrun.Group, value: any, options?: distrun.CallOptions): any[]
 ---@field gather_object fun(self: distrun.Group, value: any, options?: distrun.CallOptions): any[]?
+---@field scatter_object fun(self: distrun.Group, list: any[]?, options?: distrun.CallOptions): any
+---@field send_object fun(self: distrun.Group, value: any, to: integer, options?: distrun.CallOptions)
+---@field recv_object fun(self: distrun.Group, from: integer, options?: distrun.CallOptions): any
+---@field split fun(self: distrun.Group, color: any, key?: number, options?: distrun.CallOptions): distrun.Group?
+---@field reset fun(self: distrun.Group, options?: distrun.CallOptions)
+---@field shrink fun(self: distrun.Group, options?: distrun.CallOptions): survivors: distrun.Group, lost: integer[]
+---@field run_on_rank0 fun(self: distrun.Group, label_or_body: string|function, ...: any): ...
+---@field run_or_wait_on_rank0 fun(self: distrun.Group, label_or_body: string|function, body?: function): ...
+---@field run_on_rank fun(self: distrun.Group, rank_or_body: integer|function, ...: any): ...
+---@field only_on_rank fun(self: distrun.Group, rank_or_body: integer|function, body?: function): function
+---@field rank0_first fun(self: distrun.Group, label_or_body: string|function, ...: any): ...
+---@field free fun(self: distrun.Group)
 ---@field barrier fun(self: distrun.Group, options?: distrun.CallOptions): distrun.Work?
 ---@field all_reduce fun(self: distrun.Group, data: distrun.Tensor|number, options?: distrun.CallOptions): any
 ---@field reduce fun(self: distrun.Group, data: distrun.Tensor|number, options?: distrun.CallOptions): any
@@ -38,6 +51,20 @@
 ---@field sendrecv fun(self: distrun.Group, t: distrun.Tensor, to: integer, into: distrun.Tensor, from: integer, options?: distrun.CallOptions): distrun.Result
 
 ---@class distrun.WorldCalls
+---@field broadcast_object fun(value: any, options?: distrun.CallOptions): any
+---@field all_gather_object fun(value: any, options?: distrun.CallOptions): any[]
+---@field gather_object fun(value: any, options?: distrun.CallOptions): any[]?
+---@field scatter_object fun(list: any[]?, options?: distrun.CallOptions): any
+---@field send_object fun(value: any, to: integer, options?: distrun.CallOptions)
+---@field recv_object fun(from: integer, options?: distrun.CallOptions): any
+---@field split fun(color: any, key?: number, options?: distrun.CallOptions): distrun.Group?
+---@field reset fun(options?: distrun.CallOptions)
+---@field shrink fun(options?: distrun.CallOptions): survivors: distrun.Group, lost: integer[]
+---@field run_on_rank0 fun(label_or_body: string|function, ...: any): ...
+---@field run_or_wait_on_rank0 fun(label_or_body: string|function, body?: function): ...
+---@field run_on_rank fun(rank_or_body: integer|function, ...: any): ...
+---@field only_on_rank fun(rank_or_body: integer|function, body?: function): function
+---@field rank0_first fun(label_or_body: string|function, ...: any): ...
 ---@field barrier fun(options?: distrun.CallOptions): distrun.Work?
 ---@field all_reduce fun(data: distrun.Tensor|number, options?: distrun.CallOptions): any
 ---@field reduce fun(data: distrun.Tensor|number, options?: distrun.CallOptions): any

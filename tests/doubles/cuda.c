@@ -1,4 +1,5 @@
 // A double of the CUDA driver. It runs the source of our kernels on its stream threads.
+// The fault "one_model=1" gives all devices the same name.
 #include "device/cuda/api.h"
 #include "runtime.h"
 
@@ -51,7 +52,8 @@ CUresult cuDeviceGet(CUdevice *device, int ordinal) {
 
 CUresult cuDeviceGetName(char *name, int capacity, CUdevice device) {
   STARTED();
-  text_format(name, (size_t)capacity, "Double %d", runtime_visible.physical[device]);
+  text_format(name, (size_t)capacity, "Double %d",
+              double_fault("one_model") > 0 ? 0 : runtime_visible.physical[device]);
   return CUDA_SUCCESS;
 }
 

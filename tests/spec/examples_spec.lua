@@ -1,4 +1,5 @@
 local helper = require "support.helper"
+local nodes = require "support.nodes"
 
 local function output_of(...)
   return helper.expect(helper.run { ... }, 0).stdout
@@ -60,6 +61,48 @@ describe("the example", function()
       assert.equal("resuming after step 20\n" .. calm, killed)
       assert.equal(helper.read(folder .. "/calm"), helper.read(folder .. "/killed"))
     end)
+  end)
+
+  it("smoke lists the ranks", function()
+    assert.matches("rank 2: .*\nall ok on shm", output_of("-n3", "examples/smoke.lua"))
+  end)
+
+  it("hunt finds the slow rank", function()
+    local output =
+      output_of("-n4", "--inject=rank=2,action=delay,seconds=100ms", "examples/hunt.lua")
+    assert.equal("rank 2 was slow with both partners\n", output)
+  end)
+
+  it("rails measures each rail and each pair", function()
+    local output = output_of(unpack(nodes.on("a:2,b:2", "examples/rails.lua")))
+    assert.same({ 2, 14 }, { helper.count(output, "GB/s"), helper.count(output, "%d%.%d%d") })
+  end)
+
+  it("straggler rates every rank", function()
+    assert.equal(3, helper.count(output_of("-n3", "examples/straggler.lua"), "of typical"))
+  end)
+
+  it("drift names the host that differs", function()
+    local output =
+      output_of(unpack(nodes.on("a,b,c", "examples/drift.lua", "test $RANK -lt 2 && echo ok")))
+    assert.matches(": ok on 2 of 3 hosts\n.*: status 1 on ", output)
+  end)
+
+  it("soak checks its data, and gives a total on Ctrl-C", function()
+    local job = helper.start({ "-n3", "examples/soak.lua", "600" }):expect "step 100"
+    assert.matches("steps, all correct\n$", job:signal("sigint"):finish().stdout)
+    helper.expect(
+      helper.run { "-n2", "--inject=rank=1,action=corrupt", "examples/soak.lua" },
+      1,
+      "wrong data"
+    )
+  end)
+
+  it("list is whole here", function()
+    local spec = helper.read "tests/spec/examples_spec.lua"
+    for name in helper.shell("ls examples/*.lua").stdout:gmatch "%S+" do
+      assert.matches('"' .. name .. '"', spec, 1, true)
+    end
   end)
 
   it("roles trains its server", function()

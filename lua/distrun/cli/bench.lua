@@ -17,12 +17,7 @@ local FORMS = { { "json", "json" }, { "csv", "csv" }, { "plot", "svg" } }
 local Watcher = {}
 Watcher.__index = Watcher
 
----@param text string
-local function show_progress(text)
-  if native.is_terminal(2) then
-    io.stderr:write("\r\27[K", text)
-  end
-end
+local show_progress = require("distrun.cli.subcommand").show_progress
 
 ---@param _ distrun.Job
 ---@param event distrun.Event

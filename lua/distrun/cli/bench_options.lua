@@ -1,9 +1,9 @@
 -- The options of `distrun bench`. Those that nccl-tests has keep its letters, but for -n.
 local baseline = require "distrun.bench.baseline"
 local cases = require "distrun.bench.cases"
-local check = require "distrun.util.check"
 local duration = require "distrun.util.duration"
 local size = require "distrun.util.size"
+local subcommand = require "distrun.cli.subcommand"
 
 ---@class distrun.BenchRequest
 ---@field options distrun.BenchOptions
@@ -14,15 +14,9 @@ local size = require "distrun.util.size"
 ---@field tolerance number
 ---@field min_busbw? number
 
-local DEFAULT_LEAST, DEFAULT_MOST = 8, 64 * 2 ^ 20
+local path, whole_from = subcommand.path, subcommand.whole_from
 
----@param least integer
----@return distrun.OptionParser
-local function whole_from(least)
-  return function(text)
-    return check.to_whole(text, least, 2 ^ 40), "a whole number from " .. least
-  end
-end
+local DEFAULT_LEAST, DEFAULT_MOST = 8, 64 * 2 ^ 20
 
 ---@type distrun.OptionParser
 local function number(text)
@@ -37,11 +31,6 @@ local function names(text)
     list[#list + 1] = name
   end
   return list
-end
-
----@type distrun.OptionParser
-local function path(text)
-  return text == "-" and "/dev/stdout" or text:match ".+", "a file's name"
 end
 
 ---@type distrun.OptionParser
@@ -86,65 +75,14 @@ Measures collectives, by default all_reduce. An OP is all, or one of:
 Without -n there is a rank for each device or core. The options of distrun --help apply too.
 ]]
 
----@return string
-local function help()
-  local lines = { HELP:format(table.concat(cases.NAMES, " ")) }
-  for i, option in ipairs(OPTIONS) do
-    local flags = (option[1]:match "^%-%a %S+" or option[1]):gsub(" ", ", ")
-    lines[i + 1] = ("   %-24s%s"):format(flags .. " " .. (option[2] or ""), option[4])
-  end
-  return table.concat(lines, "\n")
-end
-
----@return table argparse's parser
-local function build()
-  local parser = require "argparse"("distrun bench"):add_help(false)
-  parser:argument("ops"):args "*"
-  for _, option in ipairs(OPTIONS) do
-    parser[option[2] and "option" or "flag"](parser, option[1]):target(option[1])
-  end
-  parser:flag "-h --help"
-  return parser
-end
-
----@param given table argparse's
----@return table? values by each option's first long name
----@return string? refusal
-local function read_values(given)
-  local values = {}
-  for _, option in ipairs(OPTIONS) do
-    local value = given[option[1]]
-    if value and option[3] then
-      local expected
-      value, expected = option[3](value)
-      if not value then
-        return nil,
-          ("%s must be %s, not %s"):format(
-            option[1]:match "%S+",
-            expected,
-            check.describe(given[option[1]])
-          )
-      end
-    end
-    values[option[1]:match("%-%-(%S+)"):gsub("%-", "_")] = value
-  end
-  return values
-end
-
 ---@param line distrun.CommandLine
 ---@return distrun.BenchRequest? request neither, after --help
 ---@return string? refusal
 return function(line)
-  local parsed, given = build():pparse(line.rest)
-  if not parsed then
-    return nil, given:gsub("\n", "; "):gsub("; D", "; d") .. " (see distrun bench --help)"
-  elseif given.help then
-    print(help())
-    return nil
-  end
-  local values, refusal = read_values(given)
-  if not values or line.flags.eval or line.flags.dry_run then
-    return nil, refusal or "bench takes neither --dry-run nor, before its name, -e"
+  local values, refusal =
+    subcommand.parse(line, OPTIONS, HELP:format(table.concat(cases.NAMES, " ")))
+  if not values then
+    return nil, refusal
   elseif values.tolerance and not values.baseline then
     return nil, "--tolerance needs --baseline"
   end
@@ -158,7 +96,7 @@ return function(line)
   )
   values.tolerance = values.tolerance or require("distrun.bench.report").DEFAULT_TOLERANCE
   values.options = {
-    ops = given.ops[1] and names(table.concat(given.ops, ",")),
+    ops = values.arguments[1] and names(table.concat(values.arguments, ",")),
     sizes = sizes,
     dtype = values.datatype,
     op = values.op,

@@ -9,10 +9,18 @@ local parser = {}
 ---@field flags table the switches and values that are not a job's options
 ---@field rest string[] the script or program, and its own arguments
 
-local COMMANDS =
-  { exec = true, info = true, ps = true, status = true, test = true, bench = true, repl = true }
+local COMMANDS = {
+  exec = true,
+  info = true,
+  ps = true,
+  status = true,
+  test = true,
+  bench = true,
+  check = true,
+  repl = true,
+}
 -- These parse their own options, which win over a job's. Here are those that have a job's name.
-local OWN_OPTIONS = { test = { ["--keep-going"] = true }, bench = {} }
+local OWN_OPTIONS = { test = { ["--keep-going"] = true }, bench = {}, check = {} }
 
 local USAGE = [=[
 Usage: distrun [options] job.lua [args...]
@@ -21,6 +29,7 @@ Usage: distrun [options] job.lua [args...]
        distrun [options] train.py [args...]
        distrun [options] test [paths] [busted's options]
        distrun [options] bench [OP...] [bench's options]
+       distrun [options] check [check's options]
        distrun [options] repl
        distrun info [--json]
        distrun ps [--json]
@@ -31,6 +40,7 @@ Runs a Lua script as a job: once, or with -n on several ranks. The commands are:
   exec     any program as ranks, with torchrun's environment
   test     busted specs on ranks (see distrun test --help)
   bench    measures collectives (see distrun bench --help)
+  check    finds bad hosts, devices and links (see distrun check --help)
   repl     evaluates what you type on all ranks
   info     this machine's devices and backends
   ps       your running jobs on this node
@@ -166,7 +176,13 @@ end
 ---@param command? string
 ---@return string
 function parser.help(command)
-  return build(command):get_help() .. "\n"
+  -- argparse gives each spelling of an option with a value a line of its own.
+  local help = build(command)
+    :get_help()
+    :gsub("\n +(%-%a) %u+, +([^\n]*)\n +(%-%S+ %u+)", function(short, text, long)
+      return ("\n   %-24s%s"):format(short .. ", " .. long, text)
+    end)
+  return help .. "\n"
 end
 
 ---@return string

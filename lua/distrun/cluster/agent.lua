@@ -240,6 +240,7 @@ end
 
 local CALLS = {
   bench = "distrun.bench.rank",
+  check = "distrun.check.rank",
   test = "distrun.test.world_rank",
   repl = "distrun.repl.rank",
 }

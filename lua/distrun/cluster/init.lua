@@ -27,6 +27,7 @@ local starter = require "distrun.cluster.starter"
 ---@field invitation? distrun.Invitation
 ---@field ties table<string, distrun.Link|false> by the token that each was given
 ---@field guests? distrun.Guests the processes of another launcher
+---@field blamed? string[] the nodes that the latest failure or refusal was about
 ---@field has_gathered? boolean
 ---@field report? string of the latest job
 local Cluster = {}
@@ -138,6 +139,7 @@ function Cluster:admit(link, greeting)
     local refusal = "%s runs distrun %s, but %s runs %s; all nodes need the same version"
     refusal = refusal:format(greeting.host, greeting.version, native.hostname(), native.version)
     Cluster.turn_away(link, 1, "distrun: " .. refusal .. "\n")
+    self.blamed = { greeting.name }
     patience.fail("error", "%s", refusal)
   elseif greeting.token and self.ties[greeting.token] == false then
     self.ties[greeting.token] = link
@@ -165,6 +167,7 @@ end
 ---@param is_watched? boolean their agents may speak meanwhile
 function Cluster:await(names, what, is_missing, is_watched)
   local check = patience.begin(self.options, function()
+    self.blamed = names
     return what:format(self:describe(names))
   end)
   while true do
@@ -175,6 +178,7 @@ function Cluster:await(names, what, is_missing, is_watched)
     end
     names = missing
     if not names[1] then
+      self.blamed = nil
       return
     end
     assert(self.door):attend(
@@ -210,25 +214,28 @@ end
 ---@param names string[]
 ---@return string[] others those that are not our own
 function Cluster:gather(names)
-  local others, absent = {}, {}
+  local others, absent, unstarted = {}, {}, {}
   for _, name in ipairs(names) do
     if not self:is_own(name) then
       others[#others + 1] = name
-      absent[#absent + 1] = not (self.nodes[name] or {}).link and name or nil
+      local node = self.nodes[name] or {}
+      absent[#absent + 1] = not node.link and name or nil
+      unstarted[#unstarted + 1] = not node.link and not (node.starter or {}).pid and name or nil
     end
   end
   if absent[1] and self.options.report and not self.has_gathered then -- that may take long
     require("distrun.launch.record").begin { report = self.options.report }
   end
   self.has_gathered = true
-  if absent[1] and self.is_led then
-    self:start_agents(absent)
+  if unstarted[1] and self.is_led then
+    self:start_agents(unstarted)
   end
   local place = absent[1] and self.invitation and " " .. channel.describe(self.invitation) or ""
   self:await(absent, "%s to join" .. place:gsub("%%", "%%%%"), function(name)
     local node = self.nodes[name]
     local status = not node.link and node.starter and starter.poll(node.starter)
     if status then
+      self.blamed = { name }
       local hint = status == 127
           and "; if distrun is elsewhere on that host, --remote-distrun names it"
         or ""
@@ -252,6 +259,7 @@ function Cluster:listen_to(name)
   local message, obstacle = channel.receive(self.nodes[name].link, 0)
   if obstacle == "closed" then
     self:drop(name)
+    self.blamed = { name }
     patience.fail("peer_failed", "%s has left the job before it began", self:describe { name })
   end
   return message
@@ -273,6 +281,7 @@ function Cluster:ask(names, question)
   end, true)
   for _, name in ipairs(others) do
     if answers[name].refusal then
+      self.blamed = { name }
       return answers, ("on %s: %s"):format(self:describe { name }, answers[name].refusal)
     end
   end
@@ -312,7 +321,23 @@ function Cluster:drop(name)
   end
   if self.kind == "ssh" then
     starter.finish(node.starter, 0)
+  elseif node.starter then -- which the other nodes share
+    self.nodes[name .. " before"], node.starter = { starter = node.starter }, nil
   end
+end
+
+---Gives up the nodes that the latest failure or refusal was about.
+---@return table<string, true>? names
+function Cluster:take_blamed()
+  local names = {}
+  for _, name in ipairs(self.blamed or {}) do
+    names[name] = true
+    if self.nodes[name] then
+      self:drop(name)
+    end
+  end
+  self.blamed = nil
+  return next(names) and names
 end
 
 ---Tells every node how the job has ended, and waits for what we have started.

@@ -42,6 +42,7 @@ function orders.check(plan)
     local first, kind = first_of[rank.role] or rank, rank.device:match "^%a+"
     first_of[rank.role], plan.device = first, kind ~= "cpu" and kind or plan.device
     if first.device:match "^%a+" ~= kind then
+      cluster.blamed = { layout.names[(kind == "cpu" and rank or first).node_rank + 1] }
       local unlike = "%s would use %s, but %s would use %s; --device names one for all"
       return unlike:format(first.host, first.device:match "^%a+", rank.host, kind)
     end

@@ -71,6 +71,9 @@ end
 ---@param text string
 ---@return string? problem
 local function write(path, mode, text)
+  if require("distrun.util.file").STREAMS[path] then
+    return require("distrun.util.file").write(path, text)
+  end
   local file, problem = io.open(path, path:find "^/dev/" and "a" or mode) -- it may be the job's own output
   if not file then
     return "cannot write " .. problem

@@ -15,18 +15,12 @@ local function compare(group, call, texts)
   for i, text in ipairs(texts) do
     by_rank[members[i]] = text
   end
-  local sides, culprits, words = ranks.fold(by_rank), {}, {}
-  if not sides[2] then
+  local culprits, words = ranks.find_minority(by_rank), {}
+  if not culprits[1] then
     return
   end
-  local most, majority = 0, nil
-  for i, side in ipairs(sides) do
+  for i, side in ipairs(ranks.fold(by_rank)) do
     words[i] = ("%s gave %s"):format(ranks.label(side.ranks), side.text)
-    majority = #side.ranks > most and side.text or #side.ranks < most and majority or nil
-    most = math.max(most, #side.ranks)
-  end
-  for rank, text in pairs(by_rank) do
-    culprits[#culprits + 1] = text ~= majority and rank or nil
   end
   local message = ("ranks disagree on %s: %s"):format(call, table.concat(words, "; "))
   error(

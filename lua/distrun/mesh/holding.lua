@@ -123,10 +123,7 @@ function Holding:reduce_scatter(cuts, axis, op)
   local parts = self:members_boxes(cuts, { axis })
   local packed = self:pack(parts, box.count(parts[1].shape))
   self:release()
-  self:become(
-    self.mesh:group(axis):reduce_scatter(packed, { op = op }) --[[@as distrun.Tensor]],
-    cuts
-  )
+  self:become(self.mesh:group(axis):reduce_scatter(packed, { op = op }), cuts)
   packed:free()
 end
 
@@ -147,7 +144,6 @@ function Holding:exchange(cuts, axes, want_the_same)
   local received = want_the_same
       and group:all_gather(packed, { counts = not is_even and counts or nil })
     or group:all_to_all(packed, { send_counts = count_all(outgoing), recv_counts = counts })
-  ---@cast received distrun.Tensor
   packed:free()
   if box.are_in_order(incoming, wanted) then
     return self:become(received, cuts)
@@ -168,10 +164,7 @@ function Holding:deal(cuts, axes)
   local group, parts = self.mesh:group(unpack(axes)), self:members_boxes(cuts, axes)
   local slot = box.count(parts[1].shape)
   local packed = group:rank() == 0 and self:pack(parts, slot) or nil
-  self:become(
-    group:scatter(packed, { out = constructors.empty(slot, self.kind) }) --[[@as distrun.Tensor]],
-    cuts
-  )
+  self:become(group:scatter(packed, { out = constructors.empty(slot, self.kind) }), cuts)
   if packed then
     packed:free()
   end

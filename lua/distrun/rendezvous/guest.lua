@@ -332,10 +332,10 @@ function guest.main(line, arguments, launcher)
       return program and 1 or 2
     end
   end
-  -- A test needs fresh ranks after a failure, and a program its own variables.
+  -- A test needs fresh ranks after a failure, a check must outlive a dead one, and a program its own variables.
   local is_rank = request ~= nil
     or command == "bench"
-    or command == "test" and options.backend == "mpi"
+    or (command == "test" or command == "check") and options.backend == "mpi"
   local self = setmetatable({
     launcher = launcher,
     options = options,

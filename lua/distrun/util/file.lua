@@ -105,6 +105,25 @@ local function fill(descriptor, content)
   return nil
 end
 
+-- These cannot be opened again if they are sockets, as under systemd.
+file.STREAMS = { ["/dev/stdout"] = io.stdout, ["/dev/stderr"] = io.stderr }
+
+---@param path string
+---@param content string|fun(): string?
+---@return string? problem
+local function write_to_stream(path, content)
+  local stream, problem = file.STREAMS[path], nil
+  if type(content) == "string" then
+    problem = select(2, stream:write(content))
+  else
+    for piece in content do
+      problem = problem or select(2, stream:write(piece))
+    end
+  end
+  problem = problem or select(2, stream:flush())
+  return problem and explain(path, problem)
+end
+
 ---So that a new name survives a power cut, where the file system can promise that.
 ---@param folder string
 local function make_lasting(folder)
@@ -121,6 +140,9 @@ end
 ---@param is_private? boolean only its owner may read it
 ---@return string? problem
 function file.write(path, content, is_private)
+  if file.STREAMS[path] then
+    return write_to_stream(path, content)
+  end
   local target, temporary = choose_places(path)
   local old = temporary and uv.fs_stat(target)
   local folder, mode = target:match "^.*/" or ".", tonumber(is_private and "600" or "666", 8)

@@ -65,4 +65,20 @@ function ranks.fold(texts)
   return groups
 end
 
+---The ranks whose text is not the one that most have, or all of them on a tie.
+---@param texts table<integer, string> by rank
+---@return integer[] minority
+---@return string? usual
+function ranks.find_minority(texts)
+  local most, usual, minority = 0, nil, {}
+  for _, side in ipairs(ranks.fold(texts)) do
+    usual = #side.ranks > most and side.text or #side.ranks < most and usual or nil
+    most = math.max(most, #side.ranks)
+  end
+  for rank, text in pairs(texts) do
+    minority[#minority + 1] = text ~= usual and rank or nil
+  end
+  return minority, usual
+end
+
 return ranks

@@ -1,0 +1,27 @@
+-- A rank of `distrun check`. It tells the job's owner of the progress, and of the report.
+local codec = require "distrun.util.codec"
+local runtime = require "distrun.runtime"
+
+local rank = {}
+
+---@param topic string
+---@param value any
+local function tell(topic, value)
+  assert(runtime.link):send("note", { topic, codec.encode("check", value) })
+end
+
+---@param options distrun.CheckOptions
+---@param hosts string[] by node
+function rank.run(options, hosts)
+  options.host = hosts[runtime.node_rank + 1]
+  function options.on_step(title)
+    tell("step", title)
+  end
+  local report = require("distrun.check").run(options)
+  -- With nobody left, the ranks that were only dismissed speak.
+  if report and (report.survivors[1] or runtime.rank) == runtime.rank then
+    tell("report", report)
+  end
+end
+
+return rank

@@ -1,0 +1,273 @@
+-- distrun check: runs distrun.check on fresh ranks, and says what is wrong.
+local codec = require "distrun.util.codec"
+local file = require "distrun.util.file"
+local json = require "distrun.json"
+local native = require "distrun.native"
+local ranks = require "distrun.util.ranks"
+local runtime = require "distrun.runtime"
+local size = require "distrun.util.size"
+local subcommand = require "distrun.cli.subcommand"
+
+local VERSION, HAS_FINDINGS = 1, 3
+local JOIN_SECONDS, GRACE_SECONDS = 30, 1
+-- With no word for this many timeouts, no rank is left that could give one.
+local SILENT_TIMEOUTS = 10
+
+---@type distrun.OptionParser
+local function factor(text)
+  return (tonumber(text) or 0) > 1 and tonumber(text) or nil, "a number above 1"
+end
+
+-- stylua: ignore
+local OPTIONS = {
+  { "--json", "FILE", subcommand.path, "Save the report as JSON. A FILE of - is standard output." },
+  { "--plot", "FILE", subcommand.path, "Draw a heat map of the links as SVG." },
+  { "--healthy", "FILE", subcommand.path, "Write a host file of the hosts without findings." },
+  { "--rounds", "N", subcommand.whole_from(1), "Of pairs, at most (15). N ranks have N - 1 in all." },
+  { "--slowdown", "F", factor, "This many times slower than typical is a finding (3; accelerators 1.8)." },
+  { "--memory", "SIZE", size.parse, "To test on each device (16M; accelerators 256M)." },
+  { "--message", "SIZE", size.parse, "To send over each link (1M; accelerators 64M)." },
+}
+
+local HELP = [[
+Usage: distrun check [-n N] [--hosts LIST] [options]
+
+Tests hosts, devices and links, lists only what is wrong, and then exits with 3. Without -n there is
+a rank for each device or core. A rank that is silent for --timeout (5s; accelerators 60s) counts as
+hung. The options of distrun --help apply too.
+]]
+
+---@class distrun.CheckWatcher: distrun.Watcher
+---@field patience number
+---@field report? distrun.CheckReport
+local Watcher = {}
+Watcher.__index = Watcher
+
+---@param job distrun.Job
+---@param event distrun.Event
+function Watcher:watch(job, event)
+  local topic = event.kind == "note" and event.fields[2]
+  subcommand.show_progress(topic == "step" and codec.decode(event.fields[3]) .. " " or "")
+  self.deadline = topic and native.now() + self.patience or self.deadline
+  self.report = self.report or topic == "report" and codec.decode(event.fields[3]) or nil
+  if event.kind == "deadline" or topic == "report" and not self.report.ok then
+    self.deadline = nil
+    job:stop(native.signals.TERM, "unneeded")
+  end
+end
+
+---@param hosts distrun.Host[]
+---@return integer
+local function count_slots(hosts)
+  local count = 0
+  for _, host in ipairs(hosts) do
+    count = count + (host.slots or 1)
+  end
+  return count
+end
+
+---Plans the job without the hosts that cannot take part, each of which is a finding.
+---@param options distrun.JobOptions
+---@param findings distrun.Finding[]
+---@return distrun.Plan? plan
+---@return string? refusal
+local function make_plan(options, findings)
+  local program = { arguments = { "distrun", "check" }, title = "check" }
+  local ok, plan, refusal = pcall(require("distrun.launch.plan").make, options, program)
+  local cluster = runtime.cluster
+  local blamed = (not ok or not plan) and cluster and cluster.is_led and cluster:take_blamed()
+  if not blamed then
+    return ok and plan or not ok and error(plan, 0) or nil, refusal
+  end
+  ---@cast cluster distrun.Cluster
+  local left, all = {}, options.hosts or assert(cluster.hosts)
+  for _, host in ipairs(all) do
+    left[#left + 1] = not blamed[host.name] and host or nil
+    findings[#findings + 1] = blamed[host.name]
+      and { ranks = {}, host = host.name, test = "join", message = tostring(refusal or plan) }
+  end
+  options.hosts, cluster.hosts = options.hosts and left, cluster.hosts and left
+  if type(options.nproc) == "number" then
+    options.nproc = math.max(math.floor(options.nproc * count_slots(left) / count_slots(all)), 1)
+  end
+  if left[1] and #left < #all then
+    return make_plan(options, findings)
+  end
+  return nil
+end
+
+---The supervisors know how a lost rank has ended, and where it was even if it never said.
+---@param report? distrun.CheckReport
+---@param outcome distrun.Outcome
+---@return distrun.CheckReport
+local function complete(report, outcome)
+  local whole = report or { findings = {}, ranks = {}, links = {} }
+  for i, rank in ipairs(outcome.ranks) do
+    whole.ranks[i] = whole.ranks[i] or { rank = rank.rank }
+    whole.ranks[i].host = rank.host
+    whole.findings[#whole.findings + 1] = not report
+        and { ranks = { rank.rank }, test = "join", is_lost = true }
+      or nil
+  end
+  for _, finding in ipairs(whole.findings) do
+    local rank = finding.is_lost and outcome.ranks[finding.ranks[1] + 1]
+    if rank then
+      finding.host, finding.is_lost = rank.host, nil
+      finding.message = rank.failure
+          and rank.failure.message:gsub("^rank %d+ ", ""):gsub("(by SIG%u+),.*", "%1")
+        or (rank.stopped or rank.has_returned) and "hangs: it has stopped answering"
+        or "has exited in the middle of the check"
+    end
+  end
+  return whole
+end
+
+---@param report distrun.CheckReport
+---@return string
+local function format_findings(report)
+  local lines, hosts, count = {}, {}, 0
+  for i, each in ipairs(report.findings) do
+    local who = each.ranks[1] and ranks.label(each.ranks) .. " on " .. each.host or each.host
+    local device = each.device and each.device ~= "cpu" and " (" .. each.device .. ")" or ""
+    lines[i] = ("%s%s: %s: %s\n"):format(who, device, each.test, each.message)
+  end
+  for _, rank in ipairs(report.ranks) do
+    count, hosts[rank.host] = count + (hosts[rank.host] and 0 or 1), true
+  end
+  local function plural(number, noun)
+    return ("%s %s%s"):format(number == 0 and "no" or number, noun, number == 1 and "" or "s")
+  end
+  lines[#lines + 1] = ("%s among %s on %s\n"):format(
+    plural(#lines, "finding"),
+    plural(#report.ranks, "rank"),
+    plural(count, "host")
+  )
+  return table.concat(lines)
+end
+
+---@param report distrun.CheckReport
+---@return string
+local function format_healthy(report)
+  local slots, order, lines = {}, {}, {}
+  for _, rank in ipairs(report.ranks) do
+    order[#order + 1] = not slots[rank.host] and rank.host or nil
+    slots[rank.host] = (slots[rank.host] or 0) + 1
+  end
+  for _, finding in ipairs(report.findings) do
+    for _, rank in ipairs(finding.ranks) do
+      slots[report.ranks[rank + 1].host] = nil
+    end
+  end
+  for _, host in ipairs(order) do
+    lines[#lines + 1] = slots[host] and ("%s slots=%d\n"):format(host, slots[host])
+  end
+  return table.concat(lines)
+end
+
+---@param report distrun.CheckReport
+---@return string
+local function format_json(report)
+  for _, finding in ipairs(report.findings) do
+    finding.message = native.repair_utf8(finding.message)
+  end
+  local kept = {
+    version = VERSION,
+    ok = not report.findings[1],
+    findings = report.findings,
+    ranks = report.ranks,
+    links = report.links,
+  }
+  return json.encode(kept, { indent = 2 }) .. "\n"
+end
+
+local FORMS =
+  { json = format_json, plot = require "distrun.check.heat_map", healthy = format_healthy }
+
+---@param report distrun.CheckReport
+---@param values table
+---@return integer status
+local function publish(report, values)
+  local status, out = report.findings[1] and HAS_FINDINGS or 0, io.stdout
+  for name in pairs(FORMS) do
+    out = values[name] == "/dev/stdout" and io.stderr or out
+  end
+  out:write(format_findings(report))
+  out:flush()
+  for name, format in pairs(FORMS) do
+    local problem = values[name] and file.write(values[name], format(report))
+    if problem then
+      io.stderr:write("distrun: ", problem, "\n")
+      status = status == 0 and 1 or status
+    end
+  end
+  if runtime.cluster and report.findings[1] then
+    runtime.cluster.report = format_findings(report)
+  end
+  return status
+end
+
+---@param plan distrun.Plan
+---@param values table
+---@param timeout? number
+---@return distrun.CheckReport? report
+---@return integer|string|nil status_or_refusal
+local function examine(plan, values, timeout)
+  local defaults =
+    require("distrun.check").DEFAULTS[plan.device == "cpu" and "cpu" or "accelerator"]
+  local own = { timeout = timeout or defaults.timeout }
+  own.rounds, own.slowdown, own.memory, own.message =
+    values.rounds, values.slowdown, values.memory, values.message
+  local watcher = setmetatable(
+    { patience = own.timeout > 0 and SILENT_TIMEOUTS * own.timeout or math.huge },
+    Watcher
+  )
+  watcher.deadline = native.now() + watcher.patience
+  local request = { call = { "distrun.check.rank", "run", own, plan.layout.hosts } }
+  local outcome, problem = require("distrun.launch.attempts").run(plan, request, watcher)
+  subcommand.show_progress ""
+  if not outcome then
+    return nil, problem
+  elseif
+    not watcher.report
+    and not outcome.ok
+    and (outcome.stopped_by or outcome.has_own_problem or outcome.cause.kind == "time_limit")
+  then
+    io.stderr:write(require("distrun.launch.report").format(outcome))
+    return nil, outcome.exit_code
+  end
+  return complete(watcher.report, outcome)
+end
+
+---@param line distrun.CommandLine
+---@return integer? status
+---@return string? refusal
+return function(line)
+  local values, refusal = subcommand.parse(line, OPTIONS, HELP)
+  if not values then
+    return not refusal and 0 or nil, refusal
+  elseif values.arguments[1] then
+    return nil, ("check takes no arguments, but got '%s'"):format(values.arguments[1])
+  end
+  for name in pairs(FORMS) do
+    refusal = refusal or values[name] and file.check(values[name])
+  end
+  local options, timeout, absent = line.options, line.options.timeout, {}
+  options.nproc = options.nproc or not options.nproc_per_node and "auto" or nil
+  options.keep_going, options.max_restarts, options.notice = true, nil, options.notice or 0
+  options.timeout, options.grace = timeout or JOIN_SECONDS, options.grace or GRACE_SECONDS
+  local plan, report, status
+  if not refusal then
+    plan, refusal = make_plan(options, absent)
+  end
+  if plan then
+    report, status = examine(plan, values, timeout)
+  elseif absent[1] and not refusal then
+    report = { findings = {}, ranks = {}, links = {} }
+  end
+  if not report then
+    return tonumber(status), --[[@as integer?]]
+      refusal or status --[[@as string]]
+  end
+  report.findings = table.move(report.findings, 1, #report.findings, #absent + 1, absent)
+  return publish(report, values)
+end

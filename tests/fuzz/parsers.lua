@@ -1,0 +1,90 @@
+-- The fuzz targets for our parsers in Lua, each with the inputs that it starts from.
+-- Usage: parsers.lua TARGET [libFuzzer's options] FOLDER
+local codec = require "distrun.util.codec"
+local dist = require "distrun"
+
+local targets = {}
+
+targets.hosts = {
+  "a:4,b[1-3,07]_x[0-1] slots=2 max_slots=3 # c\r\nme@10.0.0.1,[fd00::1]:2",
+  check = function(text)
+    local list, refusal = require("distrun.cluster.hosts").parse(text, true)
+    assert(list and list[1] or type(refusal) == "string")
+    for _, host in ipairs(list or {}) do -- a name goes to ssh as an argument
+      assert(host.name:find "^[%w_:][%w_.@:-]*$" and (host.slots or 1) >= 1, host.name)
+    end
+    require("distrun.cluster.network").split_endpoint(text)
+  end,
+}
+
+targets.quantities = {
+  "1.5GiB",
+  "2.5e3 ms",
+  "0,2-5",
+  "rank=1,call=3,action=delay,seconds=1s",
+  check = function(text)
+    local bytes, seconds =
+      require("distrun.util.size").parse(text), require("distrun.util.duration").parse(text)
+    assert(not bytes or bytes >= 0 and bytes % 1 == 0)
+    assert(not seconds or seconds >= 0 and require("distrun.util.duration").format(seconds))
+    require("distrun.util.ranks").parse(text)
+    assert(select(2, require("distrun.fault").parse(text)) or text:find "rank")
+  end,
+}
+
+targets.safetensors = {
+  '{"__metadata__":{"a":"b"},"x":{"dtype":"F32","shape":[2,2],"data_offsets":[0,16]}}',
+  '{"x":{"dtype":"U8","shape":[],"data_offsets":[0,1]},"y":{"dtype":"I8","shape":[15,1],"data_offsets":[1,16]}}',
+  check = function(text)
+    local entries, flaw = require("distrun.checkpoint.header").decode(text, 16)
+    local bytes = 0
+    for _, entry in ipairs(entries or {}) do
+      assert(entry.first == bytes)
+      bytes = bytes + dist.empty(entry.shape, { dtype = entry.dtype, device = "cpu" }):nbytes()
+    end
+    assert(entries and bytes == 16 or not entries and type(flaw) == "string")
+  end,
+}
+
+targets.pmi = {
+  "cmd=response_to_init rc=0\ncmd=my_kvsname kvsname=k\ncmd=put_result\ncmd=barrier_out\ncmd=get_result value=v\n",
+  check = function(text)
+    local link = { write = function() end }
+    function link.read()
+      local piece = text:sub(1, 7)
+      text = text:sub(8)
+      return piece ~= "" and piece or nil, piece == "" and "closed" or nil
+    end
+    local pmi =
+      setmetatable({ link = link, options = {}, unread = "" }, require "distrun.rendezvous.pmi")
+    local ok, result = pcall(pmi.share, pmi, "text")
+    assert(type(result) == (ok and "string" or "table"), result)
+  end,
+}
+
+targets.tcpstore = {
+  "\0\3\0\0\0\0\0\0\0abc",
+  check = function(bytes)
+    local value, problem = require("distrun.rendezvous.tcpstore").parse(bytes)
+    assert(not value or not problem and bytes:sub(10, 9 + #value) == value)
+  end,
+}
+
+-- The reader of what no secret vouches for may raise, but must not crash, hang or fill the memory.
+targets.objects = {
+  codec.encode("fuzz", { 1, 2.5, "x", { a = true }, dist.ones(2, { device = "cpu" }) }),
+  check = function(bytes)
+    codec.distrust()
+    local ok, value = pcall(codec.decode, bytes)
+    assert(not ok or type(value) ~= "function" and tostring(value))
+  end,
+}
+
+local target = assert(targets[arg[1]], "there is no such target")
+for i, seed in ipairs(target) do
+  target.check(seed)
+  assert(not require("distrun.util.file").write(("%s/seed-%d"):format(arg[#arg], i), seed))
+end
+jit.off()
+jit.flush()
+require "fuzz_driver"(target.check, unpack(arg, 2))
