@@ -41,19 +41,32 @@ end
 ---@param key string
 ---@param value? string
 ---@param timeout? number
+---@param notice? number seconds after which to say that we wait
 ---@return string[]? reply nil at the timeout
-local function ask(kind, key, value, timeout)
+local function ask(kind, key, value, timeout, notice)
   if runtime.join then
     runtime.join()
   end
   local link = assert(runtime.link)
   tickets = tickets + 1
-  local ticket, deadline = tickets, timeout and timeout > 0 and native.now() + timeout or nil
+  local ticket, began = tickets, native.now()
+  timeout, notice =
+    (timeout or 0) > 0 and timeout or math.huge, (notice or 0) > 0 and notice or math.huge
   link:send(kind, { ticket, key, value })
   while not replies[ticket] do
-    local received, fields = link:receive(deadline)
+    local received, fields = link:receive(began + math.min(timeout, notice))
     if received == "store_reply" then
       replies[tonumber(fields[1])] = fields --[[@as string[] ]]
+    elseif fields == "timeout" and notice < timeout then
+      local waited = require("distrun.util.duration").format(notice)
+      io.stderr:write(
+        ("distrun: still waiting: store:get has waited %s for the key %s  %s\n"):format(
+          waited,
+          check.describe(key),
+          native.locate()
+        )
+      )
+      notice = 2 * notice
     elseif fields == "timeout" then
       return nil
     elseif fields == "closed" then
@@ -88,7 +101,9 @@ function store:get(key, options)
   local bytes = own[key] ---@type string?
   if runtime.launcher then
     local seconds = timeout or require("distrun.world").timeout()
-    bytes = (ask("store_get", key, nil, seconds) or {})[2]
+    bytes = (
+      ask("store_get", key, nil, seconds, runtime.options.notice or runtime.DEFAULT_NOTICE) or {}
+    )[2]
     reason = "and timed out after " .. require("distrun.util.duration").format(seconds)
   end
   if not bytes then

@@ -117,6 +117,29 @@ describe("check", function()
     assert.equal("true\ntrue\n", helper.expect(helper.run_code(2, code), 0).stdout)
   end)
 
+  it("puts its verdict in --report, as bench does", function()
+    helper.in_folder(function(folder)
+      for _, command in ipairs {
+        "check --inject=rank=1,action=corrupt",
+        "bench -e 8 --min-busbw 1e6",
+      } do
+        helper.expect(
+          helper.run(helper.join({ "-n2", "--report", folder .. "/r" }, helper.words(command))),
+          3
+        )
+        local report = dist.json.decode(helper.read(folder .. "/r"))
+        assert.same({ false, 3 }, { report.ok, report.exit_code })
+      end
+    end)
+  end)
+
+  it("has a dry run", function()
+    assert.matches(
+      "^3 ranks of check",
+      helper.expect(helper.run { "check", "-n3", "--dry-run" }, 0).stdout
+    )
+  end)
+
   it("refuses wrong options before it starts", function()
     helper.expect(helper.run { "check", "--slowdown=1" }, 2, "a number above 1")
     helper.expect(helper.run { "check", "--json=/no/such/file" }, 2, "cannot write /no/such/file")

@@ -37,6 +37,13 @@ describe("with RANK and WORLD_SIZE", function()
     end
   end)
 
+  it("a dry run says the process's place", function()
+    assert.matches(
+      "^rank 0 of 2 under env",
+      start_all(2, { "--dry-run", "-e", "" }, 1)[1]:finish().stdout
+    )
+  end)
+
   it("-n gets a warning", function()
     helper.expect(start_all(2, { "-n2", "-e", "" }, 1)[1]:finish(), 0, "starts a job of its own")
   end)

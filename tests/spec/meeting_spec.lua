@@ -60,6 +60,14 @@ describe("nodes that meet", function()
     assert.same({ "4/8", "5/8", "6/8", "7/8" }, lines_of(pods[1]))
   end)
 
+  it("take PET_NO_PYTHON, and give their ranks the id", function()
+    local env = { PET_NO_PYTHON = 1, PET_RDZV_ID = "abc", PET_NNODES = 1 }
+    assert.same(
+      { "abc" },
+      lines_of(helper.start({ "printenv", "TORCHELASTIC_RUN_ID" }, { env = env }))
+    )
+  end)
+
   it("all end with the same status and the same report", function()
     local start, jobs = nodes.meeting(3), {}
     for node = 0, 2 do

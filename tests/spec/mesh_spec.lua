@@ -47,7 +47,7 @@ describe("a mesh", function()
   it_on(3, "may cover a group", function()
     local group = dist.new_group { 1, 2 }
     if group then
-      assert.same({ 1, 2 }, dist.mesh(-1, nil, { group = group }):ranks())
+      assert.same({ 1, 2 }, dist.mesh(-1, { group = group }):ranks())
     end
   end)
 

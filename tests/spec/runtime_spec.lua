@@ -180,3 +180,8 @@ describe("time and ports", function()
     server:close()
   end)
 end)
+
+it("a long wait for a key of the store gets a notice", function()
+  local run = helper.run_code(1, "dist.store:get 'typo'", "--notice=50ms", "--timeout=300ms")
+  helper.expect(run, 1, "store:get has waited 50 ms for the key 'typo'  (command line):1")
+end)

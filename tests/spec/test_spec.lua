@@ -418,3 +418,11 @@ describe("in a plain job", function()
     helper.expect(helper.run_code(2, code), 1, "rank 1 raised an error", "rank 0  skipped")
   end)
 end)
+
+it("with_comms skips mpi outside its launcher", function()
+  helper.in_folder(function(folder)
+    local spec = 'it("x", require("distrun.test").with_comms({ backend = "mpi" }, function() end))'
+    local suite = helper.run { "test", helper.write(folder .. "/a_spec.lua", spec) }
+    assert.matches("0 failed, 1 skipped", helper.expect(suite, 0).stdout)
+  end)
+end)

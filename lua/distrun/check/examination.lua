@@ -14,8 +14,8 @@ local roll_call = require "distrun.check.roll_call"
 local Examination = {}
 Examination.__index = Examination
 
--- Noise adds to a time, so less than this much over the typical one is never too slow.
-local MARGIN_SECONDS = { cpu = 1e-3, accelerator = 1e-4 }
+-- A busy host adds about a time slice, so less than this much over the typical one is never too slow.
+local MARGIN_SECONDS = { cpu = 3e-3, accelerator = 1e-4 }
 
 local examinations = 0
 

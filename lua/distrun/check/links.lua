@@ -24,6 +24,7 @@ local Test = {}
 Test.__index = Test
 
 local TRIES, MOST_EXTRA_ROUNDS = 3, 12
+local CALLS, CALLS_IN_A_RETRY = 12, 60
 
 ---@param a integer
 ---@param b integer
@@ -38,9 +39,10 @@ end
 
 ---@param title string
 ---@param partners table<integer, integer> both ways
-function Test:run_round(title, partners)
+---@param calls integer
+function Test:run_round(title, partners, calls)
   local answers = self.exam:step("link", title, function()
-    return partners[dist.rank()] and measure_pair(partners[dist.rank()], self.exam.options)
+    return partners[dist.rank()] and measure_pair(partners[dist.rank()], self.exam.options, calls)
   end)
   for a, b in pairs(partners) do
     if answers[a] and answers[a].is_wrong then
@@ -69,7 +71,7 @@ function Test:run_tournament()
         partners[a], partners[b] = b, a
       end
     end
-    self:run_round(("links, round %d of %d"):format(round, rounds), partners)
+    self:run_round(("links, round %d of %d"):format(round, rounds), partners, CALLS)
   end
 end
 
@@ -173,7 +175,7 @@ function Test:retry()
     if not next(partners) then
       return
     end
-    self:run_round("links, trying suspects again", partners)
+    self:run_round("links, trying suspects again", partners, CALLS_IN_A_RETRY)
     for rank in pairs(suspects) do
       local link = partners[rank] and self:link(rank, partners[rank])
       self.retries[rank] = (self.retries[rank] or 0) + (link and 1 or 0)

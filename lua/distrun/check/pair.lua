@@ -1,20 +1,21 @@
 -- Measuring the link between two ranks.
 local dist = require "distrun"
 
-local MOST_CALLS, SECONDS = 12, 0.25
+local SECONDS = 0.25
 
 ---Both ranks call it. Every result is checked, and the best time counts.
 ---@param partner integer
 ---@param options distrun.CheckOptions
+---@param most_calls integer
 ---@return {seconds: number, is_wrong: boolean?}
-return function(partner, options)
+return function(partner, options, most_calls)
   local group, count =
     assert(dist.new_group { dist.rank(), partner }), math.floor(options.message / 4)
   local due = dist.arange(2 * count, { dtype = "i32" }):mul(40503)
   local sent, got = due:narrow(group:rank() * count + 1, count):clone(), due:clone()
   local answer, deadline = { seconds = math.huge }, math.huge
   local ok, problem = pcall(function()
-    for call = 1, MOST_CALLS do
+    for call = 1, most_calls do
       -- Each side's last element says whether it has had enough, so both stop together.
       local has_enough = dist.now() > deadline and 1 or 0
       sent:set(count, has_enough)

@@ -6,6 +6,11 @@ local format = require "distrun.bench.table"
 local native = require "distrun.native"
 
 local WRONG_DATA, GATE_FAILED = 1, 3
+local VERDICTS = {
+  [0] = "the benchmark could not be saved",
+  [WRONG_DATA] = "the benchmark got wrong data",
+  [GATE_FAILED] = "the benchmark missed a gate",
+}
 local FORMS = { { "json", "json" }, { "csv", "csv" }, { "plot", "svg" } }
 
 ---Shows the rows of a running benchmark.
@@ -179,20 +184,24 @@ return function(line)
     { rows = {}, total = #list, out = takes_stdout and io.stderr or io.stdout },
     Watcher
   )
-  local outcome, problem = require("distrun.launch.attempts").run(
-    plan,
-    { call = { "distrun.bench.rank", "run", request.options } },
-    watcher
-  )
+  local function conclude(outcome)
+    local saved = not watcher.rows[1] or save(watcher, request)
+    local status = outcome.ok and judge(watcher.rows, request, earlier --[[@as table]]) or 0
+    if outcome.ok and (status ~= 0 or not saved) then
+      outcome:overrule(status ~= 0 and status or 1, VERDICTS[status])
+    end
+  end
+  local call = { "distrun.bench.rank", "run", request.options }
+  local outcome, problem =
+    require("distrun.launch.attempts").run(plan, { call = call }, watcher, conclude)
   if not outcome then
     return nil, problem
+  elseif
+    not outcome.ok
+    and not outcome.is_overruled
+    and outcome.stopped_by ~= native.signals.INT
+  then
+    io.stderr:write(require("distrun.launch.report").format(outcome))
   end
-  local saved = not watcher.rows[1] or save(watcher, request)
-  if not outcome.ok then
-    local is_interrupted = outcome.stopped_by == native.signals.INT
-    io.stderr:write(is_interrupted and "" or require("distrun.launch.report").format(outcome))
-    return outcome.exit_code
-  end
-  local status = judge(watcher.rows, request, earlier --[[@as table]])
-  return status == 0 and not saved and 1 or status
+  return outcome.exit_code
 end

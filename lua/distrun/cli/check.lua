@@ -200,18 +200,16 @@ local function publish(report, values)
       status = status == 0 and 1 or status
     end
   end
-  if runtime.cluster and report.findings[1] then
-    runtime.cluster.report = format_findings(report)
-  end
   return status
 end
 
 ---@param plan distrun.Plan
 ---@param values table
 ---@param timeout? number
----@return distrun.CheckReport? report
----@return integer|string|nil status_or_refusal
-local function examine(plan, values, timeout)
+---@param absent distrun.Finding[] about the hosts that the plan lacks
+---@return integer? status
+---@return string? refusal
+local function examine(plan, values, timeout, absent)
   local defaults =
     require("distrun.check").DEFAULTS[plan.device == "cpu" and "cpu" or "accelerator"]
   local own = { timeout = timeout or defaults.timeout }
@@ -223,19 +221,26 @@ local function examine(plan, values, timeout)
   )
   watcher.deadline = native.now() + watcher.patience
   local request = { call = { "distrun.check.rank", "run", own, plan.layout.hosts } }
-  local outcome, problem = require("distrun.launch.attempts").run(plan, request, watcher)
-  subcommand.show_progress ""
-  if not outcome then
-    return nil, problem
-  elseif
-    not watcher.report
-    and not outcome.ok
-    and (outcome.stopped_by or outcome.has_own_problem or outcome.cause.kind == "time_limit")
-  then
-    io.stderr:write(require("distrun.launch.report").format(outcome))
-    return nil, outcome.exit_code
+  local function conclude(outcome)
+    subcommand.show_progress ""
+    local is_cut_short = outcome.stopped_by
+      or outcome.has_own_problem
+      or (outcome.cause or {}).kind == "time_limit"
+    if not watcher.report and not outcome.ok and is_cut_short then
+      io.stderr:write(require("distrun.launch.report").format(outcome))
+      return
+    end
+    local report = complete(watcher.report, outcome)
+    report.findings = table.move(report.findings, 1, #report.findings, #absent + 1, absent)
+    local status = publish(report, values)
+    if status ~= 0 then
+      outcome:overrule(status, format_findings(report):sub(1, -2))
+    elseif not outcome.ok then
+      io.stderr:write(require("distrun.launch.report").format(outcome))
+    end
   end
-  return complete(watcher.report, outcome)
+  local outcome, problem = require("distrun.launch.attempts").run(plan, request, watcher, conclude)
+  return outcome and outcome.exit_code, problem
 end
 
 ---@param line distrun.CommandLine
@@ -255,19 +260,14 @@ return function(line)
   options.nproc = options.nproc or not options.nproc_per_node and "auto" or nil
   options.keep_going, options.max_restarts, options.notice = true, nil, options.notice or 0
   options.timeout, options.grace = timeout or JOIN_SECONDS, options.grace or GRACE_SECONDS
-  local plan, report, status
+  local plan
   if not refusal then
     plan, refusal = make_plan(options, absent)
   end
   if plan then
-    report, status = examine(plan, values, timeout)
-  elseif absent[1] and not refusal then
-    report = { findings = {}, ranks = {}, links = {} }
+    return examine(plan, values, timeout, absent)
+  elseif refusal then
+    return nil, refusal
   end
-  if not report then
-    return tonumber(status), --[[@as integer?]]
-      refusal or status --[[@as string]]
-  end
-  report.findings = table.move(report.findings, 1, #report.findings, #absent + 1, absent)
-  return publish(report, values)
+  return publish({ ok = false, findings = absent, ranks = {}, links = {}, survivors = {} }, values)
 end

@@ -6,6 +6,8 @@ local runtime = require "distrun.runtime"
 local cli = {}
 
 local WRONG_USAGE = 2
+local DEFAULT_RANKS = { bench = "auto", check = "auto", test = 1, repl = 1 }
+local TORCHRUNS_SWITCHES = { no_python = "PET_NO_PYTHON", module = "PET_MODULE" }
 local RUNS_NO_JOB = { info = true, ps = true, status = true }
 
 ---A command gives its exit status, or nil and what is wrong with how it was called.
@@ -13,7 +15,15 @@ local RUNS_NO_JOB = { info = true, ps = true, status = true }
 ---@return integer? status
 ---@return string? refusal
 local function run_command(line)
-  if line.command and line.command ~= "exec" then
+  if line.flags.dry_run and DEFAULT_RANKS[line.command] then
+    line.options.nproc = line.options.nproc
+      or not line.options.nproc_per_node and DEFAULT_RANKS[line.command]
+      or nil
+    return require("distrun.cli.run").run_job(
+      line,
+      { arguments = { "distrun", line.command }, title = line.command }
+    )
+  elseif line.command and line.command ~= "exec" then
     return require("distrun.cli." .. line.command)(line)
   end
   return require("distrun.cli.run").main(line)
@@ -41,13 +51,31 @@ end
 local function take_part(line, arguments)
   local options = line.options
   local refusal = options.launcher ~= "none" and detect.add_node_options(options)
+  for flag, variable in next, not line.command and not line.flags.eval and TORCHRUNS_SWITCHES or {} do
+    local is_meant = options.launcher ~= "none" and not os.getenv "TORCHELASTIC_RUN_ID"
+    if is_meant and (tonumber(os.getenv(variable) or "") or 0) ~= 0 then
+      line.command, line.flags[flag] = "exec", true
+    end
+  end
   local wants_ranks = next(options) and require("distrun.launch.options").ask_for_ranks(options)
   local launcher = options.launcher ~= "none" and detect.launcher()
   local status
-  if launcher and wants_ranks then
+  if launcher and wants_ranks and not refusal then
     warn_of_copies(launcher, options)
   end
-  if launcher and not wants_ranks and not refusal and not line.flags.dry_run then
+  if launcher and not wants_ranks and not refusal then
+    if line.flags.dry_run then
+      local place = "rank %d of %d under %s: host %s"
+      print(
+        place:format(
+          launcher.rank,
+          launcher.world_size,
+          launcher.name,
+          require("distrun.native").hostname()
+        )
+      )
+      return 0
+    end
     return require("distrun.rendezvous.guest").main(line, arguments, launcher)
   elseif wants_ranks then
     require("distrun.signal").set_default("exit", "INT", "TERM", "HUP")

@@ -100,7 +100,7 @@ end
 ---@return boolean
 local function is_the_commands(command, word)
   local flag = word:match("^[^=]*"):gsub("_", "-")
-  if not OWN_OPTIONS[command] or word:find "^%-n%d*$" then
+  if not OWN_OPTIONS[command] or word:find "^%-n%d*$" or flag == "--dry-run" then
     return false
   end
   for _, option in ipairs(require("distrun.launch.options").SCHEMA) do

@@ -40,15 +40,8 @@ end
 ---@return integer? status
 ---@return string? refusal
 return function(line)
-  if
-    line.rest[1]
-    or line.flags.eval
-    or line.flags.dry_run
-    or line.options.max_restarts
-    or line.options.time_limit
-  then
-    return nil,
-      "repl takes no arguments, and none of -e, --dry-run, --max-restarts and --time-limit"
+  if line.rest[1] or line.flags.eval or line.options.max_restarts or line.options.time_limit then
+    return nil, "repl takes no arguments, and none of -e, --max-restarts and --time-limit"
   end
   local has_failed = false
   while true do

@@ -86,8 +86,15 @@ end
 ---@param request? distrun.Request
 ---@return integer? status
 ---@return string? refusal
-local function run_job(line, program, request)
+function run.run_job(line, program, request)
   line.options.is_dry = line.flags.dry_run
+  if
+    line.flags.dry_run
+    and request
+    and not require("distrun.launch.options").ask_for_ranks(line.options)
+  then
+    line.options.bind = nil -- it is for the lone script's spawns
+  end
   local plan, refusal = require("distrun.launch.plan").make(line.options, program)
   if not plan then
     return nil, refusal
@@ -127,7 +134,7 @@ function run.run_script(line, source)
     line.flags.dry_run
     or next(options) and require("distrun.launch.options").ask_for_ranks(options)
   then
-    return run_job(line, program, { script = source })
+    return run.run_job(line, program, { script = source })
   elseif not next(options) or not require("distrun.launch.options").need_supervisor(options) then
     return run_here(source, options)
   end
@@ -137,7 +144,7 @@ function run.run_script(line, source)
     return nil, refusal
   end
   program.is_lone, program.is_suite = true, line.command == "test"
-  return run_job(line, program, { script = source })
+  return run.run_job(line, program, { script = source })
 end
 
 ---What a command line runs.
@@ -170,7 +177,7 @@ function run.main(line)
   elseif request then
     return run.run_script(line, request.script)
   end
-  return run_job(line, program)
+  return run.run_job(line, program)
 end
 
 return run

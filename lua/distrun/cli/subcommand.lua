@@ -48,8 +48,8 @@ function subcommand.parse(line, options, heading)
   elseif given.help then
     print_help(options, heading)
     return nil
-  elseif line.flags.eval or line.flags.dry_run then
-    return nil, line.command .. " takes neither --dry-run nor, before its name, -e"
+  elseif line.flags.eval then
+    return nil, line.command .. " takes no -e before its name"
   end
   local values = { arguments = given.arguments }
   for _, option in ipairs(options) do

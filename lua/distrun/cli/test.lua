@@ -18,8 +18,8 @@ return function(line)
   local arguments, options = line.rest, line.options
   require("distrun.launch.script").add_searchers()
   local missing = harness.find_busted()
-  if missing or line.flags.eval or line.flags.dry_run then
-    return nil, missing or "test takes neither --dry-run nor, before its name, -e"
+  if missing or line.flags.eval then
+    return nil, missing or "test takes no -e before its name"
   elseif check.find(arguments, "--help") or check.find(arguments, "-h") then
     local _, text = require "busted.modules.cli"({}):parse { "--help" }
     print(

@@ -24,9 +24,10 @@ end
 ---@param plan distrun.Plan of the first attempt
 ---@param request? distrun.Request for Lua ranks
 ---@param watcher? distrun.Watcher
+---@param judge? fun(outcome: distrun.Outcome) may overrule it, before it is recorded
 ---@return distrun.Outcome? outcome of the last attempt
 ---@return string? refusal
-function attempts.run(plan, request, watcher)
+function attempts.run(plan, request, watcher, judge)
   local options = plan.options
   -- The trace of a lone script takes in those of its spawns.
   local files = {
@@ -53,6 +54,9 @@ function attempts.run(plan, request, watcher)
       break
     end
     outcome = attempt(again, request, watcher)
+  end
+  if judge then
+    judge(outcome)
   end
   problem = record and record.finish(files, outcome)
   if problem and outcome.ok then

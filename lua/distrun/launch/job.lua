@@ -104,7 +104,7 @@ function Job:send_plan()
     plan.cores,
     milliseconds((options.grace or runtime.DEFAULT_GRACE) + (is_lone and LONE_GRACE or 0)),
     options.keep_going == true,
-    tags and (options.tag or self.has_terminal),
+    tags and (options.tag or self.has_terminal and not plan.guests),
     tags,
     milliseconds(options.notice or runtime.DEFAULT_NOTICE),
     is_lone,
@@ -235,6 +235,7 @@ function Job:run(request, rank)
   local context = {
     options = {
       timeout = options.timeout,
+      notice = options.notice,
       inject = options.inject,
       trace = options.trace,
       backend = options.backend,

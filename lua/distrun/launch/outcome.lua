@@ -28,6 +28,7 @@ local signal = require "distrun.signal"
 ---@field cause distrun.Failure nil if ok
 ---@field stopped_by? integer the signal that ended the job from outside
 ---@field has_own_problem? boolean such as output that cannot be written, which no restart cures
+---@field is_overruled? boolean
 ---@field is_spawning? boolean its lone script is running a job
 ---@field spawned? {record: string, report: string?} the latest such job, as JSON
 ---@field others distrun.Outcome[] of the job's further worlds
@@ -250,6 +251,14 @@ function Outcome:conclude()
     self.cause.ranks = self:find_origins(self.cause)
   end
   return self
+end
+
+---Makes it a failure of the job as a whole, whatever its ranks have done.
+---@param status integer
+---@param message string
+function Outcome:overrule(status, message)
+  self.ok, self.exit_code, self.is_overruled = false, status, true
+  self.cause = { kind = "error", ranks = {}, message = message }
 end
 
 ---@return boolean

@@ -86,7 +86,7 @@ end
 ---@param made distrun.Plan
 ---@return table<string, string|number|false>
 local function shared_variables(made)
-  local layout, id = made.layout, made.id
+  local layout, id = made.layout, made.options.rdzv_id or made.id
   local variables = {
     WORLD_SIZE = #made.ranks,
     LOCAL_WORLD_SIZE = #made.own_ranks,

@@ -217,6 +217,9 @@ end
 ---@param options? {group: distrun.Group?}
 ---@return distrun.Mesh
 function Mesh.new(shape, names, options)
+  if type(names) == "table" and not names[1] and next(names) and not options then
+    names, options = nil, names
+  end
   local given = check.options("mesh", options, { "group" }).group
   if given ~= nil and not native.group_name(given) then
     check.fail("mesh: group must be a group, not %s", check.describe(given))

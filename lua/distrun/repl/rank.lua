@@ -152,6 +152,7 @@ end
 ---A rank of `distrun repl`.
 function rank.main()
   rawset(_G, "dist", require "distrun")
+  rawset(_G, "arg", { [0] = "repl" })
   signal.set_default("ignore", "INT")
   serve(Scope.new(_G), nil, exchange_with_owner)
 end

@@ -148,7 +148,13 @@ function scenario.find_obstacle(chosen, size)
   if count and count < size then
     return ("needs %d %s devices, and has %d"):format(size, kind, count)
   end
-  return refusal, kind
+  return refusal or not runtime.launcher and backend.refuse_for_world(
+    chosen.backend,
+    size,
+    1,
+    false
+  ) or nil,
+    kind
 end
 
 ---@param each distrun.Scenario
