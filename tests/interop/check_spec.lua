@@ -23,3 +23,17 @@ it("check outlives a dead rank under srun", function()
     helper.expect(run, 3).stdout
   )
 end)
+
+it("check names a dead link, and keeps the other hosts", function()
+  hosts.must(helper.words "ip -n node2 route add blackhole 10.77.0.3/32")
+  finally(function()
+    hosts.must(helper.words "ip -n node2 route delete blackhole 10.77.0.3/32")
+  end)
+  local run =
+    helper.run(helper.words "check --hosts=head:1,node[1-3]:1 --timeout=2 --message=1K --healthy=-")
+  assert.matches(
+    "ranks 2%-3 on node2,node3: link: [^\n]* carries nothing[^\n]*\n1 finding ",
+    run.stderr
+  )
+  assert.equal("head slots=1\nnode1 slots=1\n", helper.expect(run, 3).stdout)
+end)

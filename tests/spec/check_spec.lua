@@ -42,9 +42,38 @@ describe("check", function()
       "link 3: failed: injected error at call 3",
     }, helper.sorted_lines(run.findings))
     assert.equal(
-      "join 0: was killed by SIGKILL",
+      "collectives 0: was killed by SIGKILL",
       check({ "-n1", "--inject=rank=0,action=kill" }).findings
     )
+  end)
+
+  it("names half of the ranks, if they are slow #unsanitized", function()
+    local run = check {
+      "-n4",
+      "--inject=rank=1,action=delay,seconds=0.1",
+      "--inject=rank=2,action=delay,seconds=0.1",
+    }
+    assert.matches("^link 1: its links carry[^\n]*\nlink 2: its links carry[^\n]*$", run.findings)
+  end)
+
+  it("keeps wrong data from a partner that dies later", function()
+    local run =
+      check { "-n2", "--inject=rank=1,call=1,action=corrupt", "--inject=rank=0,call=2,action=kill" }
+    assert.matches("^link 0: was killed by SIGKILL\nlink 1: got wrong data", run.findings)
+  end)
+
+  it("does not blame the partners that a library takes down with a dead rank", function()
+    for call, test in pairs { HcclAllGather = "link", HcclAllReduce = "collectives" } do
+      local env = doubles.env_for("npu", 3, call .. "=kill@1")
+      local run = helper.run(
+        helper.words "check --memory=4K --message=4K --slowdown=1e6 --timeout=2",
+        { env = env }
+      )
+      assert.matches(
+        "^rank 1 [^\n]*: " .. test .. ": was killed by SIGKILL\n1 finding ",
+        run.stdout
+      )
+    end
   end)
 
   it("finds a wrong collective", function()

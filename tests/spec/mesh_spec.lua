@@ -120,6 +120,25 @@ describe("a distributed tensor", function()
     assert.equal("distributed({10, 2}, f32, mesh(4), {Shard{dim = 1}})", tostring(spread))
   end)
 
+  local travelled = { S(1) }
+  it_on(
+    2,
+    "works while async work reads its part, and with placements that have travelled",
+    function()
+      local part = dist.ones(4)
+      local spread, work =
+        dist.from_local(part, dist.mesh(2), travelled), dist.all_gather(part, { async = true })
+      dist.save("/dev/null", { part = part })
+      assert.is_true(spread:full():equal(work:wait()) and spread.placements[1] == travelled[1])
+    end
+  )
+
+  it("names the call that only one rank makes", function()
+    local code =
+      "local d = dist.distribute(dist.ones(2), dist.mesh(2)) dist.only_on_rank(d.full)(d)"
+    helper.expect(helper.run_code(2, code), 1, "all ranks of the mesh must call full")
+  end)
+
   it_on(4, "may be Partial in every op", function()
     local mesh = dist.mesh(4)
     for op, due in pairs { sum = 10, avg = 2.5, min = 1, max = 4, product = 24 } do
@@ -154,7 +173,7 @@ describe("a distributed tensor", function()
       mesh,
       { S(1) }
     )
-    raises.misuse("rank 1 has the shape {2}", dist.from_local, dist.ones(rank + 1), mesh, { R() })
+    raises.failure("mismatch", { 0 }, dist.from_local, dist.ones(rank == 0 and 2 or 1), mesh)
     assert.equal(16, spread:full():sum())
   end)
 end)

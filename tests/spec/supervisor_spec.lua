@@ -255,3 +255,9 @@ describe("nothing is left", function()
     helper.expect(job:finish(2), 1, "the supervisor died")
   end)
 end)
+
+it("SIGTERM ends a job whose supervisor has been stopped", function()
+  local job = helper.start_code(1, "print(require('luv').os_getppid()) dist.sleep(999)"):expect "\n"
+  require("luv").kill(tonumber(job.stdout), "sigstop")
+  helper.expect(job:signal("sigterm"):finish(), 143)
+end)

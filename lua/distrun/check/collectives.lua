@@ -45,14 +45,19 @@ return function(exam)
       end))
     do
       texts[rank] = answer.wrong and answer.wrong[1] and table.concat(answer.wrong, ", ") or nil
-      failure = failure or answer.failure
+      failure = failure or answer.failure and answer
     end
     for _, side in ipairs(require("distrun.util.ranks").fold(texts)) do
       exam:find(side.ranks, "collectives", "got a wrong result from %s", side.text)
     end
     local has_culprit = #exam.present < #members -- so the rest deserve another try
     if failure and (not has_culprit or try == TRIES) then
-      exam:find(exam.present, "collectives", "%s", failure)
+      exam:find(
+        failure.culprits[1] and failure.culprits or members,
+        "collectives",
+        "%s",
+        failure.failure
+      )
     end
     if not (failure and has_culprit) then
       return

@@ -105,13 +105,13 @@ local function attempt(name, body)
   end
   ---@cast result any
   local culprits = type(result) == "table" and result.ranks or { dist.rank() }
-  if #culprits == 1 and culprits[1] == dist.rank() and result.kind ~= "timeout" then
+  if #culprits == 1 and culprits[1] == dist.rank() then
     return { error = tostring(result) }
   end
   for _, rank in ipairs(culprits) do
     roll_call.report_missing(name, rank)
   end
-  return { failure = tostring(result) }
+  return { failure = tostring(result), culprits = culprits, is_wrong = result.is_wrong }
 end
 
 ---Runs `body` on every rank that takes part, and shares their answers. A rank that raises an error or
@@ -124,7 +124,7 @@ function Examination:step(test, title, body)
   if self.is_left_out then
     return {}
   elseif self.options.on_step and dist.rank() == self.present[1] then
-    self.options.on_step(title)
+    self.options.on_step(title, test, self.findings)
   end
   self.steps = self.steps + 1
   local name, members = ("%s step %d"):format(self.name, self.steps), {}
@@ -144,12 +144,12 @@ function Examination:step(test, title, body)
   return answers
 end
 
----Most of the times may be those of a bad rank's partners, so this is a third of the way up.
+---Even with half of the ranks bad, a sixth of the links are between good ones.
 ---@param times number[]
----@return number? seconds
+---@return number? seconds a sixth of the way from the fastest to the slowest
 function Examination.typical(times)
   table.sort(times)
-  return times[math.ceil(#times / 3)]
+  return times[math.ceil(#times / 6)]
 end
 
 ---@param seconds number

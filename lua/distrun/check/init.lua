@@ -14,7 +14,7 @@ local check = {}
 ---@field memory? distrun.Size to test on each device
 ---@field message? distrun.Size to send over each link
 ---@field host? string what to call this rank's
----@field on_step? fun(step: string) called on one rank as each step begins
+---@field on_step? fun(title: string, test: string, so_far: distrun.Finding[]) called on one rank as each step begins
 
 ---@class distrun.Finding
 ---@field ranks integer[]
@@ -46,6 +46,8 @@ check.DEFAULTS = {
   accelerator = { timeout = 60, rounds = 15, slowdown = 1.8, memory = 2 ^ 28, message = 2 ^ 26 },
 }
 
+-- Less would travel with the gate, and not over the link.
+local LEAST_ON_A_NETWORK = 2 ^ 16
 local OPTIONS = { "timeout", "rounds", "slowdown", "memory", "message", "host", "on_step" }
 
 ---@param given table
@@ -57,7 +59,7 @@ local function settle(given)
   end
   options.timeout = arguments.duration("check.run", "timeout", options.timeout)
   options.timeout = options.timeout > 0 and options.timeout or 1e6
-  arguments.whole("check.run", "rounds", options.rounds, 1, 2 ^ 31)
+  arguments.whole("check.run", "rounds", options.rounds, 1, 2 ^ 53)
   arguments.type("check.run", "slowdown", options.slowdown, "number")
   for _, name in ipairs { "memory", "message" } do
     local bytes, expected = require("distrun.util.size").parse(options[name])
@@ -65,6 +67,9 @@ local function settle(given)
       arguments.fail("check.run: %s must be %s", name, expected)
     end
     options[name] = math.max(assert(bytes), 64)
+  end
+  if dist.node_count() > 1 and dist.device_type() == "cpu" then
+    options.message = math.max(options.message --[[@as integer]], LEAST_ON_A_NETWORK)
   end
   return options
 end

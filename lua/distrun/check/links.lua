@@ -19,7 +19,6 @@ local measure_pair = require "distrun.check.pair"
 ---@field typical table<string, number> by class
 ---@field wrong {receiver: integer, sender: integer}[]
 ---@field retries table<integer, integer> by rank: how often it was slow with a good partner
----@field cleared table<integer, true>
 local Test = {}
 Test.__index = Test
 
@@ -114,7 +113,7 @@ function Test:is_slow(link)
     or self.exam:is_slow(link.seconds, self.typical[link.class] or math.huge)
 end
 
----@return table<integer, string> suspects the class in which most of a rank's links are slow
+---@return table<integer, string> suspects the class in which all of a rank's links are slow
 ---@return table<integer, number> shares of each rank's links that are slow, in its worse class
 function Test:find_suspects()
   local suspects, shares = {}, {}
@@ -132,7 +131,7 @@ function Test:find_suspects()
     end
     for rank, count in pairs(all) do
       shares[rank] = math.max(shares[rank] or 0, slow[rank] / count)
-      if slow[rank] > math.max(count / 2, 1) and not self.cleared[rank] then
+      if slow[rank] == count and count > 1 then
         suspects[rank] = class
       end
     end
@@ -177,9 +176,7 @@ function Test:retry()
     end
     self:run_round("links, trying suspects again", partners, CALLS_IN_A_RETRY)
     for rank in pairs(suspects) do
-      local link = partners[rank] and self:link(rank, partners[rank])
-      self.retries[rank] = (self.retries[rank] or 0) + (link and 1 or 0)
-      self.cleared[rank] = link and not self:is_slow(link) or nil
+      self.retries[rank] = (self.retries[rank] or 0) + (partners[rank] and 1 or 0)
     end
   end
 end
@@ -217,6 +214,8 @@ function Test:blame_slowness()
       and not (suspects[link[1]] or suspects[link[2]])
     then
       self:report({ link[1], link[2] }, "the link between them carries", link)
+      self.exam:dismiss(link[1])
+      self.exam:dismiss(link[2])
     end
   end
   for rank, link in pairs(best) do
@@ -231,10 +230,8 @@ end
 
 ---@param exam distrun.Examination
 return function(exam)
-  local test = setmetatable(
-    { exam = exam, links = {}, typical = {}, wrong = {}, retries = {}, cleared = {} },
-    Test
-  )
+  local test =
+    setmetatable({ exam = exam, links = {}, typical = {}, wrong = {}, retries = {} }, Test)
   test:run_tournament()
   test:blame_wrong_data()
   test:retry()

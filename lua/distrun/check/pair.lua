@@ -37,5 +37,8 @@ return function(partner, options, most_calls)
   for _, tensor in ipairs { due, sent, got } do
     tensor:free()
   end
+  if type(problem) == "table" then
+    problem.is_wrong = answer.is_wrong
+  end
   return ok and answer or error(problem, 0)
 end

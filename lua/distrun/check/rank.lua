@@ -14,8 +14,8 @@ end
 ---@param hosts string[] by node
 function rank.run(options, hosts)
   options.host = hosts[runtime.node_rank + 1]
-  function options.on_step(title)
-    tell("step", title)
+  function options.on_step(title, test, findings)
+    tell("step", { title = title, test = test, findings = findings })
   end
   local report = require("distrun.check").run(options)
   -- With nobody left, the ranks that were only dismissed speak.

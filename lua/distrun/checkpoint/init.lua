@@ -28,7 +28,7 @@ local function pieces_of(tensor)
     end
     local flat = tensor:view(count)
     local piece = flat:narrow(done - step + 1, math.min(step, count - done + step))
-    flat:free()
+    pcall(flat.free, flat) -- pending work may be reading the tensor
     return piece
   end
 end
@@ -91,7 +91,9 @@ end
 function checkpoint.save(path, tensors, metadata)
   check_path("save", path)
   check.type("save", "the tensors by name", tensors, "table")
-  if metadata ~= nil and not header.is_metadata(metadata) then
+  if getmetatable(tensors) and rawget(tensors, "placements") then
+    check.fail "save: give the tensors like {weights = d:full()}"
+  elseif metadata ~= nil and not header.is_metadata(metadata) then
     check.fail "save: the metadata must be strings by name; use tostring or json.encode"
   end
   for key, value in next, metadata or {} do
@@ -112,7 +114,7 @@ function checkpoint.save(path, tensors, metadata)
       for _, entry in ipairs(entries) do
         for piece in pieces_of(tensors[entry.name]) do
           local bytes = piece:bytes()
-          piece:free()
+          pcall(piece.free, piece)
           coroutine.yield(bytes)
         end
       end

@@ -39,6 +39,7 @@ hung. The options of distrun --help apply too.
 
 ---@class distrun.CheckWatcher: distrun.Watcher
 ---@field patience number
+---@field step {title: string, test: string, findings: distrun.Finding[]} the latest
 ---@field report? distrun.CheckReport
 local Watcher = {}
 Watcher.__index = Watcher
@@ -47,7 +48,8 @@ Watcher.__index = Watcher
 ---@param event distrun.Event
 function Watcher:watch(job, event)
   local topic = event.kind == "note" and event.fields[2]
-  subcommand.show_progress(topic == "step" and codec.decode(event.fields[3]) .. " " or "")
+  self.step = topic == "step" and codec.decode(event.fields[3]) or self.step
+  subcommand.show_progress(topic == "step" and self.step.title .. " " or "")
   self.deadline = topic and native.now() + self.patience or self.deadline
   self.report = self.report or topic == "report" and codec.decode(event.fields[3]) or nil
   if event.kind == "deadline" or topic == "report" and not self.report.ok then
@@ -94,32 +96,6 @@ local function make_plan(options, findings)
     return make_plan(options, findings)
   end
   return nil
-end
-
----The supervisors know how a lost rank has ended, and where it was even if it never said.
----@param report? distrun.CheckReport
----@param outcome distrun.Outcome
----@return distrun.CheckReport
-local function complete(report, outcome)
-  local whole = report or { findings = {}, ranks = {}, links = {} }
-  for i, rank in ipairs(outcome.ranks) do
-    whole.ranks[i] = whole.ranks[i] or { rank = rank.rank }
-    whole.ranks[i].host = rank.host
-    whole.findings[#whole.findings + 1] = not report
-        and { ranks = { rank.rank }, test = "join", is_lost = true }
-      or nil
-  end
-  for _, finding in ipairs(whole.findings) do
-    local rank = finding.is_lost and outcome.ranks[finding.ranks[1] + 1]
-    if rank then
-      finding.host, finding.is_lost = rank.host, nil
-      finding.message = rank.failure
-          and rank.failure.message:gsub("^rank %d+ ", ""):gsub("(by SIG%u+),.*", "%1")
-        or (rank.stopped or rank.has_returned) and "hangs: it has stopped answering"
-        or "has exited in the middle of the check"
-    end
-  end
-  return whole
 end
 
 ---@param report distrun.CheckReport
@@ -219,6 +195,7 @@ local function examine(plan, values, timeout, absent)
     { patience = own.timeout > 0 and SILENT_TIMEOUTS * own.timeout or math.huge },
     Watcher
   )
+  watcher.step = { title = "", test = "join", findings = {} }
   watcher.deadline = native.now() + watcher.patience
   local request = { call = { "distrun.check.rank", "run", own, plan.layout.hosts } }
   local function conclude(outcome)
@@ -230,7 +207,7 @@ local function examine(plan, values, timeout, absent)
       io.stderr:write(require("distrun.launch.report").format(outcome))
       return
     end
-    local report = complete(watcher.report, outcome)
+    local report = require "distrun.check.inquest"(watcher.report, watcher.step, outcome)
     report.findings = table.move(report.findings, 1, #report.findings, #absent + 1, absent)
     local status = publish(report, values)
     if status ~= 0 then

@@ -271,6 +271,9 @@ end
 ---@param number? integer
 ---@param reason? distrun.StopReason unless it is that we got the signal
 function Job:stop(number, reason)
+  if self.link then -- somebody may have stopped the supervisor
+    require("luv").kill(self.pid, "sigcont")
+  end
   self:send(number and "signal" or "kill", { number or 0, true, reason or "" })
 end
 

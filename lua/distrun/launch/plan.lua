@@ -224,9 +224,14 @@ local function equip_ranks(made, own, addresses)
   for _ in next, addresses do
     taken = taken + 1
   end
-  if accelerators[1] and taken + #own > #accelerators and not options.share_devices then
+  if
+    accelerators[1]
+    and taken + #own > #accelerators
+    and (not options.share_devices or kind == "npu")
+  then
     refusal = "%d ranks need a device each, but only %d %s device%s visible; "
-      .. "--share-devices lets them share, and --device cpu runs them on the CPU"
+      .. (kind == "npu" and "HCCL cannot share one" or "--share-devices lets them share")
+      .. ", and --device cpu runs them on the CPU"
     return refusal:format(
       taken + #own,
       #accelerators,

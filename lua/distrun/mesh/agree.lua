@@ -33,9 +33,18 @@ end
 ---@param group distrun.Group
 ---@param call string
 ---@param text string
-return function(group, call, text)
+---@param written? string the call as the user has written it
+return function(group, call, text, written)
   local digest = tonumber(native.digest(call .. text):sub(-12), 16)
-  local extremes = group:all_reduce(constructors.tensor({ digest, -digest }, HOST_REALS), MAX)
+  local own = constructors.tensor({ digest, -digest }, HOST_REALS)
+  local ok, extremes = failure.pass(group.all_reduce, group, own, MAX)
+  if not ok then
+    for _, field in ipairs(failure.is(extremes) and { "message", "summary" } or {}) do
+      local words = "all ranks of the mesh must call %s: %s"
+      extremes[field] = words:format(written or call, rawget(extremes, field) or extremes.message)
+    end
+    error(extremes, 0)
+  end
   if extremes:sum() ~= 0 then
     compare(group, call, group:all_gather_object(("%s(%s)"):format(call, text)))
   end

@@ -111,7 +111,7 @@ local function redistribute(call, self, placements)
     describe(self.part, from),
     placement.format(to)
   )
-  agree(self.mesh:group(), "redistribute", text)
+  agree(self.mesh:group(), "redistribute", text, call)
   route.follow(holding, from, to)
   return wrap(self.mesh, self.shape, to, holding.tensor)
 end
@@ -220,11 +220,11 @@ end
 function distributed.from_local(tensor, mesh, given)
   local placements = read_arguments("from_local", tensor, mesh, given)
   local group, axes = mesh:group(), {}
-  agree(
-    group,
-    "from_local",
-    ("%d dimensions of %s"):format(#tensor.shape, describe(tensor, placements))
-  )
+  local common = tensor.shape --[[@as any[] ]]
+  for _, each in ipairs(placements) do
+    common[each.dim or 0] = "any"
+  end
+  agree(group, "from_local", format_shape(common) .. " " .. describe(tensor, placements))
   local shapes = group:all_gather_object(tensor.shape)
   local holding = Holding.new(mesh, add_up(mesh, placements, shapes), placements, tensor)
   for i in ipairs(placements) do

@@ -82,7 +82,8 @@ end
 
 ---@param parts distrun.Box[]
 ---@param slot? integer the room for each, if that is equal
----@return distrun.Tensor flat the parts one after the other; a view if they lie so already
+---@return distrun.Tensor flat the parts one after the other; a view if they lie so already, which
+---cannot be freed while work of the caller's reads it
 function Holding:pack(parts, slot)
   local counts, total = count_all(parts)
   local room, first = slot and slot * #parts or total, 0
@@ -124,7 +125,7 @@ function Holding:reduce_scatter(cuts, axis, op)
   local packed = self:pack(parts, box.count(parts[1].shape))
   self:release()
   self:become(self.mesh:group(axis):reduce_scatter(packed, { op = op }), cuts)
-  packed:free()
+  pcall(packed.free, packed)
 end
 
 ---@param cuts distrun.Cuts
@@ -144,7 +145,7 @@ function Holding:exchange(cuts, axes, want_the_same)
   local received = want_the_same
       and group:all_gather(packed, { counts = not is_even and counts or nil })
     or group:all_to_all(packed, { send_counts = count_all(outgoing), recv_counts = counts })
-  packed:free()
+  pcall(packed.free, packed)
   if box.are_in_order(incoming, wanted) then
     return self:become(received, cuts)
   end
@@ -166,7 +167,7 @@ function Holding:deal(cuts, axes)
   local packed = group:rank() == 0 and self:pack(parts, slot) or nil
   self:become(group:scatter(packed, { out = constructors.empty(slot, self.kind) }), cuts)
   if packed then
-    packed:free()
+    pcall(packed.free, packed)
   end
 end
 

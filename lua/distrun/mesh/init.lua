@@ -133,9 +133,10 @@ function Mesh:coordinate(dimension)
   return coordinate
 end
 
+---@param ... distrun.MeshDimension
 ---@return integer[] ranks of the world, row-major
-function Mesh:ranks()
-  return ranks_along(self.family, choose(self, "ranks"))
+function Mesh:ranks(...)
+  return ranks_along(self.family, choose(self, "ranks", ...))
 end
 
 ---The ranks that differ from this one only in these dimensions, or all of them.

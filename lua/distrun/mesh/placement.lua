@@ -25,9 +25,12 @@ end
 ---@param a distrun.Placement
 ---@param b distrun.Placement
 ---@return boolean
-function metatable.__eq(a, b)
+function placement.are_equal(a, b)
   return a.dim == b.dim and a.op == b.op
 end
+
+-- As a member of the module it keeps its identity in a spawn, which == needs.
+metatable.__eq = placement.are_equal
 
 ---@param options {dim: integer}
 ---@return distrun.Placement
