@@ -86,10 +86,16 @@ static void *allocate(void *unused, void *memory, size_t old_bytes, size_t bytes
     free(memory);
     return NULL;
   }
+  // The JIT of March 2022 takes a missing key for a present one if the global state, which is the
+  // first block, has the same low 32 address bits as the table. The sanitizer's small blocks often
+  // do, since each size has a region of its own. A large one is mapped apart.
+  static bool is_first = true;
+  bytes = is_first ? size_max(bytes, MIB) : bytes;
+  is_first = false;
   return realloc(memory, bytes);
 }
-// LuaJIT points into the middle of its compiler's buffers, or before them.
-const char *__lsan_default_suppressions(void) { return "leak:lj_mem_realloc"; }
+// LuaJIT points into the middle of its compiler's buffers, or before them. PMIx leaks by itself.
+const char *__lsan_default_suppressions(void) { return "leak:lj_mem_realloc\nleak:libpmix"; }
 const char *__lsan_default_options(void) { return "print_suppressions=0"; }
 #define luaL_newstate() lua_newstate(allocate, NULL)
 #endif

@@ -14,7 +14,7 @@ for backend, suite in pairs {
   for _, ranks in ipairs(suite.sizes) do
     local env = suite.env and suite.env(ranks)
     describe(("%s on %d ranks"):format(backend, ranks), function()
-      local tag = ranks > 3 and " #unsanitized" or "" -- for time
+      local tag = ranks ~= 3 and " #unsanitized" or "" -- for time
       it("matches the reference for every call, dtype, op and size" .. tag, function()
         conforms(backend, ranks, suite.calls, { "matrix" }, env)
       end)
@@ -73,11 +73,17 @@ end)
 for kind, backend in pairs { rocm = "nccl", npu = "hccl" } do
   describe(("%s on %s"):format(backend, kind), function()
     for _, ranks in ipairs { 1, 3 } do
-      it(("conforms on %d ranks"):format(ranks), function()
-        local env = doubles.env_for(kind, ranks)
-        conforms(backend, ranks, 2500, { "matrix" }, env)
-        conforms(backend, ranks, 100, { "random", ranks, 400 }, env)
-      end)
+      it(
+        ("conforms on %d ranks%s"):format(
+          ranks,
+          (kind == "rocm" or ranks == 1) and " #unsanitized" or ""
+        ),
+        function()
+          local env = doubles.env_for(kind, ranks)
+          conforms(backend, ranks, 2500, { "matrix" }, env)
+          conforms(backend, ranks, 100, { "random", ranks, 400 }, env)
+        end
+      )
     end
 
     it("conforms on slow streams", function()
