@@ -7,7 +7,7 @@ local function kill_self(signal)
 end
 
 describe("the exit status", function()
-  it("is the failing rank's own, in 200 of 200 runs", function()
+  it("is the failing rank's own, in 200 of 200 runs #unsanitized", function()
     local loop = 'for i in $(seq 200); do $0 -n 3 -e "$CODE" 2>/dev/null; echo $?; done'
     local env = { CODE = "if dist.rank() == 1 then os.exit(3) end dist.barrier()" }
     assert.equal(("3\n"):rep(200), helper.shell(loop, { env = env }).stdout)
