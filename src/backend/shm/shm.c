@@ -9,6 +9,9 @@
 
 // Slicing takes one more synchronisation, and saves each member from reading every input whole.
 #define SLICING_SAVES_BYTES (32 * KIB)
+// A pair reads as much of each other either way. But a line that both have read is dear for its
+// owner to write again, and sliced inputs have one reader for each line.
+#define PAIR_SLICING_BYTES (256 * KIB)
 #define SLICE_LEAST_BYTES (4 * KIB)
 // What the members' inputs and outputs may take together and still be found in the cache later.
 #define CACHE_BYTES (32 * MIB)
@@ -36,14 +39,21 @@ static bool bypasses_cache(const struct gate *gate, const struct transfer *trans
 }
 
 static size_t slicing_threshold(int size) {
-  return size <= 2 ? SIZE_MAX : SLICING_SAVES_BYTES / size_max((size_t)size - 2, 1);
+  return size <= 2 ? PAIR_SLICING_BYTES : SLICING_SAVES_BYTES / size_max((size_t)size - 2, 1);
+}
+
+static bool slicing_pays(const struct gate *gate, const struct transfer *transfer) {
+  size_t bytes = transfer->input.bytes;
+  // Beyond the cache, a pair's slices would be one more trip through memory.
+  return bytes > slicing_threshold(gate->size) &&
+         (gate->size > 2 || 2 * bytes < bypass_threshold(gate->size));
 }
 
 // Every member decides alike, since the flags are the union of all members' flags.
 static size_t choose_slice_bytes(const struct gate *gate, const struct transfer *transfer) {
   size_t bytes = transfer->input.bytes;
   if (!(gate->flags & OFFER_BORROWED) ||
-      (!(gate->flags & OFFER_IN_PLACE) && bytes <= slicing_threshold(gate->size))) {
+      !(gate->flags & OFFER_IN_PLACE || slicing_pays(gate, transfer))) {
     return 0;
   }
   size_t even = (bytes + (size_t)gate->size - 1) / (size_t)gate->size;
@@ -101,6 +111,18 @@ static void reduce(struct gate *gate, struct transfer *transfer, struct range wa
                                      .bypass_cache = bypasses_cache(gate, transfer) &&
                                                      !state_of(transfer)->slice_bytes &&
                                                      output != inputs[gate->member]});
+}
+
+// Members start at different places. Lines that they read at the same moment would stay in both
+// cores' caches, which makes the owner's next write several times slower.
+static void reduce_whole(struct gate *gate, struct transfer *transfer) {
+  size_t bytes = transfer->input.bytes;
+  if (gate->flags & OFFER_IN_HEAP && transfer->pattern == PATTERN_ALL_REDUCE) {
+    size_t start = bytes / CACHE_LINE / (size_t)gate->size * (size_t)gate->member * CACHE_LINE;
+    reduce(gate, transfer, (struct range){start, bytes}, transfer->output.data + start);
+    bytes = start;
+  }
+  reduce(gate, transfer, (struct range){0, bytes}, transfer->output.data);
 }
 
 // Copies the range `wanted` of a member's offer to `target`, as far as this round allows.
@@ -164,7 +186,7 @@ static void consume_inputs(struct gate *gate, struct transfer *transfer) {
     if (state->slice_bytes) {
       reduce(gate, transfer, slice_of(transfer, gate->member), own_slice(gate, transfer).data);
     } else {
-      reduce(gate, transfer, (struct range){0, transfer->input.bytes}, output);
+      reduce_whole(gate, transfer);
     }
     break;
   case PATTERN_REDUCE_SCATTER:
@@ -271,9 +293,7 @@ static int shm_switches(int size, size_t bytes[BACKEND_SWITCH_LIMIT]) {
   bytes[count++] = SLICE_LEAST_BYTES * (size_t)size;
   bytes[count++] = OFFER_ROUND_BYTES;
   bytes[count++] = bypass_threshold(size) / 2;
-  if (slicing_threshold(size) != SIZE_MAX) {
-    bytes[count++] = slicing_threshold(size);
-  }
+  bytes[count++] = slicing_threshold(size);
   return count;
 }
 
