@@ -105,7 +105,12 @@ static bool pass_descriptors(const struct process_options *options) {
   return true;
 }
 
-// Runs in the child, and returns only on failure.
+static bool needs_search(const struct process_options *options) {
+  return !strchr(options->program, '/');
+}
+
+// Runs in the child, and returns only on failure. Unless the program needs a search, the child is
+// in its parent's memory, so this may make system calls but not allocate, lock or set a global.
 static void become(const struct process_options *options, char **variables, pid_t parent) {
   if ((options->group == PROCESS_NEW_GROUP && setpgid(0, 0) < 0) ||
       (options->group == PROCESS_NEW_SESSION && setsid() < 0) ||
@@ -118,8 +123,27 @@ static void become(const struct process_options *options, char **variables, pid_
     _exit(1);
   }
   reset_signals();
-  environ = variables;
-  execvp(options->program, options->arguments);
+  if (needs_search(options)) {
+    environ = variables; // for the child's own PATH
+  }
+  execvpe(options->program, options->arguments, variables);
+}
+
+// Lending our memory until the exec saves copying its page tables, and the faults that follow. Not
+// inlined, so that the child cannot overwrite its caller's variables.
+__attribute__((noinline)) static pid_t branch(const struct process_options *options,
+                                              char **variables, int report) {
+  pid_t parent = getpid();
+  // NOLINTBEGIN(clang-analyzer-*.vfork,clang-analyzer-*.Vfork): posix_spawn cannot do all of become
+  pid_t child = needs_search(options) ? fork() : vfork();
+  if (child == 0) {
+    become(options, variables, parent);
+    int error = errno;
+    descriptor_write_all(report, &error, sizeof error);
+    _exit(127);
+  }
+  // NOLINTEND(clang-analyzer-*.vfork,clang-analyzer-*.Vfork)
+  return child;
 }
 
 pid_t process_start(const struct process_options *options) {
@@ -128,18 +152,11 @@ pid_t process_start(const struct process_options *options) {
     return -1;
   }
   char **variables = build_environment(options);
-  pid_t parent = getpid();
   sigset_t all;
   sigset_t before;
   sigfillset(&all);
   pthread_sigmask(SIG_SETMASK, &all, &before);
-  pid_t child = fork();
-  if (child == 0) {
-    become(options, variables, parent);
-    int error = errno;
-    descriptor_write_all(report[1], &error, sizeof error);
-    _exit(127);
-  }
+  pid_t child = branch(options, variables, report[1]);
   int error = errno;
   close(report[1]);
   if (child > 0 && read(report[0], &error, sizeof error) == sizeof error) {

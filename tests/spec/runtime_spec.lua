@@ -118,6 +118,21 @@ describe("run", function()
     raises.misuse("expected a list of a program and its arguments", dist.run, "ls -l")
   end)
 
+  it("finds a program by its path or in the PATH given to it, and keeps our variables", function()
+    helper.in_folder(function(folder)
+      local path, env = folder .. "/greet", { PATH = folder, GREETING = "hello" }
+      helper.write(path, 'echo "$GREETING"') -- with no #! line
+      assert.matches("Permission denied", dist.run({ path }, { env = env }).stderr)
+      assert(uv.fs_chmod(path, tonumber("755", 8)))
+      local ours = uv.os_environ()
+      for _, program in ipairs { path, "greet" } do
+        assert.equal("hello\n", dist.run({ program }, { env = env }).stdout)
+        assert.equal(127, dist.run({ program .. "-not" }, { env = env }).code)
+        assert.same(ours, uv.os_environ())
+      end
+    end)
+  end)
+
   it("ends the program and its children at the timeout", function()
     local job = helper.start_code(
       nil,
