@@ -17,6 +17,12 @@ describe("a script", function()
     end)
   end)
 
+  it("runs with the JIT on, alone and on ranks", function()
+    for _, option in ipairs { "--device=cpu", "-n1" } do
+      assert.equal("true\n", helper.run({ option, "-e", "print((jit.status()))" }).stdout)
+    end
+  end)
+
   it(
     "runs with a byte-order mark, CRLF and a #! line, in a folder with spaces and accents",
     function()

@@ -98,7 +98,9 @@ local function dispatch(arguments)
   if version then
     return require("distrun.cluster.agent").serve_leader(version)
   end
+  jit.off() -- it would compile dozens of argparse's loops, which run once
   local line, refusal = parser.parse(is_helper and { unpack(arguments, 2) } or arguments)
+  jit.on()
   if not line then
     return nil, refusal .. " (see distrun --help)"
   elseif is_helper then
