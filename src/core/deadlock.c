@@ -7,6 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/clock.h"
 #include "base/graph.h"
 
 // How things stood when a rank was first seen in its cycle.
@@ -39,6 +40,20 @@ void deadlock_note_moving(void) {
   }
 }
 
+void deadlock_note_timeout(const struct failure *timeout, uint64_t since) {
+  if (!since || failure_has(timeout, FAILURE_ORIGINS, node.self->rank)) {
+    return;
+  }
+  for (int rank = 0; rank < timeout->world_size; rank++) {
+    if (failure_has(timeout, FAILURE_ORIGINS, rank)) {
+      atomic_store(&node.self->holdup.origin, rank);
+      atomic_store(&node.self->holdup.since, since);
+      atomic_store(&node.self->holdup.until, clock_now());
+      return;
+    }
+  }
+}
+
 static struct blockage *blockage_of(int rank) { return &node.shared->ranks[rank].blockage; }
 
 static struct node_rank *rank_at(int rank) { return &node.shared->ranks[rank]; }
@@ -47,7 +62,7 @@ static bool is_stopped(int rank) { return atomic_load(&rank_at(rank)->stopped_si
 
 // Without the table's lock, the area may be reused meanwhile. That gives wrong edges for a rank
 // that has just moved, which will do for a message but not for a proof.
-uint64_t deadlock_list_awaited(int local_rank, struct buffer *awaited) {
+static uint64_t list_absent(int local_rank, bool even_if_failed, struct buffer *absent) {
   struct blockage *blockage = blockage_of(local_rank);
   uint64_t version = atomic_load(&blockage->version);
   struct gate_area *area = gate_area_at(blockage->gate);
@@ -57,17 +72,39 @@ uint64_t deadlock_list_awaited(int local_rank, struct buffer *awaited) {
       atomic_load(&rank_at(local_rank)->state) != RANK_RUNNING) {
     return 0;
   }
-  for (int member = 0; member < area->size && !atomic_load(&area->failed_at); member++) {
+  for (int member = 0; member < area->size && (even_if_failed || !atomic_load(&area->failed_at));
+       member++) {
     int rank = gate_area_members(area)[member].local_rank;
     if (rank >= 0 && rank < node.shared->world_size && !gate_area_reached(area, member, stamp)) {
-      buffer_append(awaited, &rank_at(rank)->rank, sizeof(int));
+      buffer_append(absent, &rank_at(rank)->rank, sizeof(int));
     }
   }
   return version;
 }
 
+uint64_t deadlock_list_awaited(int local_rank, struct buffer *awaited) {
+  return list_absent(local_rank, false, awaited);
+}
+
+// Adds the world ranks that have held one up since that time. False if it is late by itself.
+// A chain of waits tends to time out all at once, so a rank whose own wait has just failed still
+// counts as held up, until it has been free for as long as it was held.
+static bool list_holders(int local_rank, uint64_t since, struct buffer *holders) {
+  if (list_absent(local_rank, true, holders)) {
+    return true;
+  }
+  const struct holdup *holdup = &rank_at(local_rank)->holdup;
+  uint64_t until = atomic_load(&holdup->until);
+  since = size_max(since, atomic_load(&holdup->since));
+  if (until <= since || clock_now() - until >= until - since) {
+    return false;
+  }
+  buffer_append(holders, &(int){atomic_load(&holdup->origin)}, sizeof(int));
+  return true;
+}
+
 // What a rank on another node waits for is not known here, so the graph ends at it.
-void deadlock_add_origins(struct failure *timeout) {
+void deadlock_add_origins(struct failure *timeout, uint64_t since) {
   struct buffer queue = {0};
   for (int rank = 0; rank < timeout->world_size; rank++) {
     buffer_append(&queue, &rank, failure_has(timeout, FAILURE_CULPRITS, rank) ? sizeof rank : 0);
@@ -76,7 +113,7 @@ void deadlock_add_origins(struct failure *timeout) {
   bool found = false;
   for (size_t next = 0; next < queue.length / sizeof(int); next++) {
     int rank = node_find(((const int *)queue.data)[next]);
-    if (!visited[rank] && (is_stopped(rank) || !deadlock_list_awaited(rank, &queue)) &&
+    if (!visited[rank] && (is_stopped(rank) || !list_holders(rank, since, &queue)) &&
         rank != node.local_rank) {
       failure_add(timeout, FAILURE_ORIGINS, rank_at(rank)->rank);
       found = true;

@@ -6,12 +6,15 @@
 // A rank's side: its script waits at `gate` and none of its work can move; or something has moved.
 void deadlock_note_blocked(const struct gate *gate);
 void deadlock_note_moving(void);
+// A wait that began at `since` has ended in this timeout. Comes before deadlock_note_moving.
+void deadlock_note_timeout(const struct failure *timeout, uint64_t since);
 
 // Adds the world ranks that one of the node's ranks waits for, as ints. Gives the version of its
 // blockage, or 0 if it is not blocked.
 uint64_t deadlock_list_awaited(int local_rank, struct buffer *awaited);
-// Follows the graph from the culprits of a timeout, and adds the ranks at its ends as the origins.
-void deadlock_add_origins(struct failure *timeout);
+// Follows the graph from the culprits of a wait that began at `since` and has timed out, and adds
+// the ranks at its ends as the origins.
+void deadlock_add_origins(struct failure *timeout, uint64_t since);
 
 // The rest is for one thread on the node.
 

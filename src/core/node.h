@@ -51,6 +51,12 @@ struct blockage {
   uint32_t stamp;
 };
 
+// A rank's latest wait that timed out.
+struct holdup {
+  _Atomic uint64_t since, until;
+  _Atomic int origin; // a world rank; the first, if there were several
+};
+
 struct node_rank {
   // Read by peers, and seldom written.
   alignas(NODE_SPACING) _Atomic int state;
@@ -60,6 +66,7 @@ struct node_rank {
   int heap_descriptor;
   _Atomic uint64_t stopped_since; // by a signal like SIGSTOP; or 0
   _Atomic uint64_t guard_until;   // CLOCK_NEVER while it runs or waits for a guard
+  struct holdup holdup;
 
   alignas(NODE_SPACING) _Atomic uint64_t device_turn; // see backend/turn.h
 

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "backend/host/host.h"
+#include "core/deadlock.h"
 #include "core/terms.h"
 
 static const enum pattern patterns[CALL_NAME_COUNT] = {
@@ -116,6 +117,9 @@ static void free_plans(struct request *request) {
 // A failure sticks to a group's collectives. On a channel it costs only the send that it hit.
 RARE static enum progress fail(struct request *request) {
   struct lane *lane = request->lane;
+  if (lane->gate.failure->kind == FAILURE_TIMEOUT) {
+    deadlock_note_timeout(lane->gate.failure, request->waiting_since);
+  }
   if (request->stage >= STAGE_TERMS) {
     request->backend->cancel(&lane->gate, &request->transfer);
   }

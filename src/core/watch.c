@@ -27,7 +27,7 @@ static enum absence absence_of(const struct gate *gate, int member) {
   return departure == GATE_FREED ? FREED : departure == GATE_RESET ? RESET : LATE;
 }
 
-static void fail_for(struct gate *gate, enum absence absence, double seconds) {
+static void fail_for(struct request *request, enum absence absence) {
   static const struct {
     enum failure_kind kind;
     const char *detail;
@@ -38,9 +38,10 @@ static void fail_for(struct gate *gate, enum absence absence, double seconds) {
       [EXITED] = {FAILURE_PEER_EXITED, ""},
       [FAILED] = {FAILURE_PEER_FAILED, ""},
   };
+  struct gate *gate = &request->lane->gate;
   struct failure *failure = gate_new_failure(gate, verdicts[absence].kind);
   problem_set(&failure->detail, "%s", verdicts[absence].detail);
-  failure->seconds = seconds;
+  failure->seconds = (double)request->timeout / 1e9;
   bool blamed = false;
   for (int member = gate->busy ? 0 : gate->arrived; member < gate->size; member++) {
     if (absence_of(gate, member) == absence) {
@@ -49,7 +50,7 @@ static void fail_for(struct gate *gate, enum absence absence, double seconds) {
     }
   }
   if (absence == LATE) {
-    deadlock_add_origins(failure);
+    deadlock_add_origins(failure, request->waiting_since);
   }
   if (blamed || !gate->area) {
     gate_fail(gate, failure);
@@ -79,7 +80,7 @@ uint64_t watch_request(struct request *request, uint64_t now) {
   uint64_t since = size_max(request->waiting_since, request->timeout_pauses ? paused_until : 0);
   uint64_t deadline = clock_add(since, request->timeout);
   if (gravest > LATE || now >= deadline) {
-    fail_for(gate, gravest, (double)request->timeout / 1e9);
+    fail_for(request, gravest);
   }
   if (gate->area && !gate->busy) {
     return deadline;

@@ -118,6 +118,31 @@ describe("the report", function()
     assert.same({ 2 }, job.report.cause.ranks)
   end)
 
+  it("follows that chain through a rank that has just timed out itself", function()
+    local text = [[local rank, t = dist.rank(), dist.ones(1) dist.barrier()
+      if rank == 0 then dist.recv(t, 1, { timeout = 2 }) end
+      if rank == 1 then pcall(dist.recv, t, 2, { timeout = 1.8 }) end
+      dist.sleep(100)]]
+    local job = helper.expect(run(text, "-n", "3"), 1, "waiting for rank 1, held up by rank 2\n")
+    assert.same({ 2 }, job.report.cause.ranks)
+  end)
+
+  it("blames a rank that got over its own timeout long ago", function()
+    local text = [[local rank, t = dist.rank(), dist.ones(1) dist.barrier()
+      if rank == 0 then dist.recv(t, 1, { timeout = 2 }) end
+      if rank == 1 then pcall(dist.recv, t, 2, { timeout = 0.1 }) end
+      dist.sleep(100)]]
+    local job = helper.expect(run(text, "-n", "3"), 1, "waiting for rank 1\n")
+    assert.same({ 1 }, job.report.cause.ranks)
+  end)
+
+  it("blames the end of a chain whose waits all time out together", function()
+    local text = [[local rank = dist.rank() dist.barrier()
+      if rank == 15 then dist.sleep(100) end
+      dist.recv(dist.ones(1), rank + 1, { timeout = 0.5 })]]
+    assert.same({ 15 }, helper.expect(run(text, "-n", "16"), 1).report.cause.ranks)
+  end)
+
   it("comes under --keep-going once only late ranks are left", function()
     local text = "if dist.rank() == 1 then dist.sleep(1000) end dist.barrier()"
     helper.expect(run(text, "-n", "3", "--keep-going", "--timeout=200ms"), 1, "timed out", "rank 1")
