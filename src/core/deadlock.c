@@ -103,7 +103,20 @@ static bool list_holders(int local_rank, uint64_t since, struct buffer *holders)
   return true;
 }
 
+static bool add_stopped_origins(struct failure *timeout) {
+  bool found = false;
+  for (int rank = 0; rank < timeout->world_size; rank++) {
+    if (is_stopped(rank)) {
+      failure_add(timeout, FAILURE_ORIGINS, rank_at(rank)->rank);
+      found = true;
+    }
+  }
+  return found;
+}
+
 // What a rank on another node waits for is not known here, so the graph ends at it.
+// Nor does the graph show a wait inside a library, for a device's turn or for the table's lock.
+// Any stopped rank may be what holds those up, so it takes the blame from a rank that waits there.
 void deadlock_add_origins(struct failure *timeout, uint64_t since) {
   struct buffer queue = {0};
   for (int rank = 0; rank < timeout->world_size; rank++) {
@@ -113,20 +126,23 @@ void deadlock_add_origins(struct failure *timeout, uint64_t since) {
   bool found = false;
   for (size_t next = 0; next < queue.length / sizeof(int); next++) {
     int rank = node_find(((const int *)queue.data)[next]);
-    if (!visited[rank] && (is_stopped(rank) || !list_holders(rank, since, &queue)) &&
-        rank != node.local_rank) {
-      failure_add(timeout, FAILURE_ORIGINS, rank_at(rank)->rank);
-      found = true;
+    if (visited[rank]) {
+      continue;
     }
     visited[rank] = true;
+    // Read first, since a wait that times out leaves its holdup before it ends.
+    bool is_waiting = !is_stopped(rank) && atomic_load(&rank_at(rank)->place.waiting_since);
+    if ((is_stopped(rank) || !list_holders(rank, since, &queue)) && rank != node.local_rank) {
+      found = true;
+      if (!is_waiting || !add_stopped_origins(timeout)) {
+        failure_add(timeout, FAILURE_ORIGINS, rank_at(rank)->rank);
+      }
+    }
   }
   free(visited);
   buffer_free(&queue);
-  // A stopped rank may hold what is no gate: the table's lock, or a device's turn.
-  for (int rank = 0; rank < timeout->world_size && !found; rank++) {
-    if (is_stopped(rank)) {
-      failure_add(timeout, FAILURE_ORIGINS, rank_at(rank)->rank);
-    }
+  if (!found) {
+    add_stopped_origins(timeout);
   }
 }
 

@@ -155,6 +155,26 @@ describe("a job on NCCL", function()
     end)
   end
 
+  for whom, stops in pairs { ["only the stopped rank"] = true, ["all"] = false } do
+    it("blames " .. whom .. " among late ranks that are inside the library", function()
+      local code = [[
+        local pair, t = dist.new_group { 1, 2 }, dist.ones(1)
+        if pair then
+          pair:all_reduce(t)
+          require("luv").os_setenv("DOUBLE_FAULTS", "device_hangs=1")
+        end
+        local pids = dist.all_gather_object(require("luv").os_getpid())
+        if pair then pair:all_reduce(t) end
+        dist.sleep(0.2)
+        if %s then require("luv").kill(pids[2], "sigstop") end
+        local _, failure = pcall(dist.barrier, { timeout = 1 })
+        print(table.concat(failure.ranks, ","), table.concat(failure.origins, ","))
+        os.exit(3)]]
+      local job = helper.expect(run(doubles.env(3), "-n", "3", "-e", code:format(stops)), 3)
+      assert.equal(stops and "1,2\t1\n" or "1,2\t1,2\n", job.stdout)
+    end)
+  end
+
   it("lets the survivors of a death inside a collective go on", function()
     local code = [[
       local t = dist.all_reduce(dist.ones(2 ^ 20))
