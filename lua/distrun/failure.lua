@@ -57,17 +57,16 @@ end
 ---@field location string
 ---@field seconds number
 ---@field sequence? integer absent for a send
+---@field passer? integer the rank that gave this send up; the rest tells of its other half
 ---@field calls table<integer, string> by world rank, for a mismatch
 
 ---@param facts distrun.FailureFacts
+---@param call string the call, as what failed
+---@param subject string the call, as what ranks disagree on
 ---@return string
-local function summarise(facts)
+local function explain(facts, call, subject)
   local who, one = ranks.label(facts.ranks), #facts.ranks == 1
-  local where = facts.sequence and ("call %d of group %s"):format(facts.sequence, facts.group)
-  local call = where and ("%s, %s,"):format(facts.call, where)
-    or ("%s in group %s"):format(facts.call, facts.group)
   if facts.kind == "mismatch" then
-    local subject = where or ("a send in group " .. facts.group)
     return "ranks disagree on " .. subject .. (facts.detail == "" and "" or ": " .. facts.detail)
   elseif facts.kind == "peer_exited" or facts.kind == "peer_failed" then
     local fate = facts.kind == "peer_failed" and "failed"
@@ -84,6 +83,22 @@ local function summarise(facts)
   end
   local verb = facts.kind == "interrupted" and "was interrupted" or "failed"
   return ("%s %s%s: %s"):format(call, verb, #facts.ranks > 0 and " on " .. who or "", facts.detail)
+end
+
+---@param facts distrun.FailureFacts
+---@return string
+local function summarise(facts)
+  if facts.sequence then
+    local where = ("call %d of group %s"):format(facts.sequence, facts.group)
+    return explain(facts, ("%s, %s,"):format(facts.call, where), where)
+  end
+  local call = ("%s in group %s"):format(facts.call, facts.group)
+  if facts.passer then
+    local half = "the other half of a sendrecv"
+    local cause = explain(facts, half, half)
+    return ("%s was given up by rank %d, where %s"):format(call, facts.passer, cause)
+  end
+  return explain(facts, call, "a send in group " .. facts.group)
 end
 
 ---Words what the native call has found.

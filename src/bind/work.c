@@ -9,7 +9,7 @@
 #include "core/engine.h"
 #include "host/interrupt.h"
 
-#define OTHER_HALF_FAILED "the other half of its sendrecv failed"
+#define HANDLER_RAISED "a signal handler raised an error"
 
 static int metatable;
 // Async work that holds its tensors, mapped to its number in the order of issue. It keeps them
@@ -94,13 +94,20 @@ static bool is_done(const struct work *work) {
          atomic_load(&work->requests[work->request_count - 1].done);
 }
 
+// 0 for a failure of the call itself, and most for one that we have caused.
+static int remoteness(const struct failure *failure) {
+  return failure->passer == node.self->rank     ? 3
+         : failure->kind == FAILURE_INTERRUPTED ? 2
+                                                : failure->passer >= 0;
+}
+
 // Of a sendrecv's two failures, the one that made us cancel the other half.
 static const struct request *failed_request(const struct work *work) {
   const struct request *failed = NULL;
   for (int i = 0; i < work->request_count; i++) {
     const struct request *request = &work->requests[i];
     if (atomic_load(&request->done) && request->failure &&
-        (!failed || failed->failure->kind == FAILURE_INTERRUPTED)) {
+        (!failed || remoteness(request->failure) < remoteness(failed->failure))) {
       failed = request;
     }
   }
@@ -127,10 +134,18 @@ static void publish_place(lua_State *L, const struct work *work, const struct re
   place->inside = true;
 }
 
+// If a half of the work has failed, gives the reason to cancel `request`. Its peer may report
+// first, so it is told the cause.
+static const char *follow_other_half(const struct work *work, struct request *request) {
+  const struct request *failed = failed_request(work);
+  request->cause = failed ? failed->failure : NULL;
+  return failed ? "the other half of its sendrecv failed" : NULL;
+}
+
 struct attendance {
   lua_State *L;
   struct work *work;
-  const struct request *request;
+  struct request *request;
   bool published, raised;
 };
 
@@ -145,9 +160,8 @@ RARE static const char *attend(void *context) {
     }
   }
   attendance->raised = !interrupt_handle(attendance->L);
-  return attendance->raised                 ? "a signal handler raised an error"
-         : failed_request(attendance->work) ? OTHER_HALF_FAILED
-                                            : NULL;
+  return attendance->raised ? HANDLER_RAISED
+                            : follow_other_half(attendance->work, attendance->request);
 }
 
 // Returns false, with the error on the stack, if a signal handler raised. The work is done anyway.
@@ -155,8 +169,10 @@ static bool wait_for(lua_State *L, struct work *work) {
   bool raised = false;
   for (int i = 0; i < work->request_count; i++) {
     struct attendance attendance = {L, work, &work->requests[i], false, false};
-    if (raised || (i > 0 && work->requests[0].failure)) {
-      engine_cancel(&work->requests[i], OTHER_HALF_FAILED);
+    if (raised) {
+      engine_cancel(&work->requests[i], HANDLER_RAISED);
+    } else if (i > 0 && work->requests[0].failure) {
+      engine_cancel(&work->requests[i], follow_other_half(work, &work->requests[i]));
     } else {
       engine_wait(&work->requests[i], attend, &attendance);
     }
@@ -201,6 +217,9 @@ RARE static void push_failure(lua_State *L, const struct work *work,
   bind_set_number(L, "seconds", failure->seconds);
   if (!on_channel) {
     bind_set_number(L, "sequence", (double)failure->sequence);
+  }
+  if (failure->passer >= 0) {
+    bind_set_number(L, "passer", failure->passer);
   }
   set_ranks(L, "ranks", failure, FAILURE_CULPRITS);
   set_ranks(L, "origins", failure, FAILURE_ORIGINS);

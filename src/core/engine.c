@@ -219,10 +219,14 @@ static void cancel_in_lane(struct lane *lane, const struct request *last, const 
   empty_inbox();
   for (bool advanced = false; last ? !atomic_load(&last->done) : !STAILQ_EMPTY(&lane->queue);
        advanced = !advanced) {
-    if (advanced) {
-      gate_fail_here(&lane->gate, FAILURE_INTERRUPTED, reason);
-    } else {
+    if (!advanced) {
       advance_lane(lane);
+    } else if (last && last->cause) {
+      struct failure *failure = gate_new_failure(&lane->gate, last->cause->kind);
+      failure_pass_on(failure, last->cause, node.self->rank);
+      gate_fail(&lane->gate, failure);
+    } else {
+      gate_fail_here(&lane->gate, FAILURE_INTERRUPTED, reason);
     }
   }
   pthread_mutex_unlock(&driving);

@@ -18,6 +18,7 @@ typedef const char *engine_attend(void *context);
 // Returns when the request is done, and advances all other work meanwhile. Submits it if need be.
 void engine_wait(struct request *request, engine_attend *attend, void *context);
 
-// Fails a submitted request, or all of a group's, as interrupted. They are done on return.
+// Fails a submitted request, or all of a group's, as interrupted, or with its `cause` if it has
+// one. They are done on return.
 void engine_cancel(struct request *request, const char *reason);
 void engine_cancel_group(struct group *group, const char *reason);

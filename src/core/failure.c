@@ -22,6 +22,7 @@ struct failure *failure_new(enum failure_kind kind, int members, int world_size)
   failure->kind = kind;
   failure->members = members;
   failure->world_size = world_size;
+  failure->passer = -1;
   return failure;
 }
 
@@ -47,4 +48,21 @@ bool failure_has(const struct failure *failure, enum failure_set set, int world_
   const uint8_t *bits = (const uint8_t *)&failure->calls[failure->members];
   int bit = (int)set * failure->world_size + world_rank;
   return bits[bit / 8] >> bit % 8 & 1;
+}
+
+void failure_pass_on(struct failure *failure, const struct failure *cause, int passer) {
+  failure->passer = passer;
+  failure->seconds = cause->seconds;
+  failure->detail = cause->detail;
+  failure->has_calls = cause->has_calls && cause->members == failure->members;
+  if (failure->has_calls) {
+    memcpy(failure->calls, cause->calls, (size_t)cause->members * sizeof *cause->calls);
+  }
+  for (enum failure_set set = 0; set < FAILURE_SETS; set++) {
+    for (int rank = 0; rank < cause->world_size; rank++) {
+      if (failure_has(cause, set, rank)) {
+        failure_add(failure, set, rank);
+      }
+    }
+  }
 }

@@ -21,6 +21,7 @@ enum failure_kind {
 struct failure {
   enum failure_kind kind;
   int members, world_size;
+  int passer; // the world rank that gave this call up because another failed so; or -1
   bool has_calls;
   uint64_t sequence;     // the call of its gate that failed, from 1
   struct call call;      // as the member that failed it made it
@@ -45,6 +46,9 @@ enum failure_set { FAILURE_CULPRITS, FAILURE_ORIGINS, FAILURE_SETS };
 
 void failure_add(struct failure *failure, enum failure_set set, int world_rank);
 bool failure_has(const struct failure *failure, enum failure_set set, int world_rank);
+
+// Makes a new failure of the same kind tell of what happened to another call.
+void failure_pass_on(struct failure *failure, const struct failure *cause, int passer);
 
 static inline void failure_blame(struct failure *failure, int world_rank) {
   failure_add(failure, FAILURE_CULPRITS, world_rank);

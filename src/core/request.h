@@ -30,7 +30,8 @@ struct request {
   uint64_t ended;                // set only for queued requests, and only under --trace
   struct piece *pieces;
   void *terms;
-  struct failure *failure; // the outcome, for the caller to free
+  struct failure *failure;     // the outcome, for the caller to free
+  const struct failure *cause; // of its cancellation, if that is for its peer to hear
   atomic_bool done;
   bool queued;
   STAILQ_ENTRY(request) next;

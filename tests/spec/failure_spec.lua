@@ -120,6 +120,28 @@ describe("a rank that has gone", function()
     end
   )
 
+  helper.it_on(4, "is named to all whose sendrecv is given up for it, down a chain", function()
+    local rank, t, u = dist.rank(), dist.ones(1), dist.ones(1)
+    if rank == 1 or rank == 2 then
+      dist.store:get("through" .. rank - 1)
+    end
+    if rank < 2 then
+      local from = rank == 0 and 3 or 0
+      local failure = raises.failure("peer_exited", { 3 }, dist.sendrecv, t, rank + 1, u, from)
+      assert.equal(rank == 1, failure:find "was given up by rank 0" ~= nil, failure.message)
+    elseif rank == 2 then
+      assert.equal(
+        "recv(1 x f32, from 1) in group world was given up by rank 1, where the other half of a "
+          .. "sendrecv needs rank 3, which has already finished",
+        raises.failure("peer_exited", { 3 }, dist.recv, t, 1).message
+      )
+    end
+    dist.store:set("through" .. rank, true)
+    if rank < 3 then
+      dist.store:get "through2"
+    end
+  end)
+
   it("is seen at once even if it has forked", function()
     local code = "local ffi = require 'ffi' ffi.cdef 'int fork(void); int pause(void);' "
       .. "if dist.rank() == 1 then if ffi.C.fork() == 0 then ffi.C.pause() end os.exit(4) end dist.barrier()"

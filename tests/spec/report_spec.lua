@@ -143,6 +143,25 @@ describe("the report", function()
     assert.same({ 15 }, helper.expect(run(text, "-n", "16"), 1).report.cause.ranks)
   end)
 
+  for kind, case in pairs {
+    peer_exited = { "os.exit(0)", { 2 }, "sendrecv needs rank 2, which has already finished" },
+    mismatch = { "pcall(dist.send, dist.ones(2), 0)", { 0, 2 }, "disagree on the other half" },
+  } do
+    it("has the " .. kind .. " for which a peer gave up a sendrecv", function()
+      local text = [[local rank, t = dist.rank(), dist.ones(1) dist.barrier()
+        if rank == 0 then
+          pcall(dist.sendrecv, t, 1, dist.ones(1), 2)
+          dist.store:set("through", true)
+        end
+        if rank == 1 then dist.store:get "through" dist.recv(t, 0) end
+        if rank == 2 then %s end
+        dist.sleep(100)]]
+      local job = run(text:format(case[1]), "-n", "3")
+      local cause = helper.expect(job, 1, "was given up by rank 0", case[3]).report.cause
+      assert.same({ kind, case[2] }, { cause.kind, cause.ranks })
+    end)
+  end
+
   it("comes under --keep-going once only late ranks are left", function()
     local text = "if dist.rank() == 1 then dist.sleep(1000) end dist.barrier()"
     helper.expect(run(text, "-n", "3", "--keep-going", "--timeout=200ms"), 1, "timed out", "rank 1")
