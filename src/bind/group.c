@@ -86,7 +86,7 @@ static int new_group(lua_State *L) {
   return 1;
 }
 
-static int free_group(lua_State *L) {
+static int drop_group(lua_State *L) {
   struct group_handle *handle = test_group(L, 1);
   if (handle) {
     world = handle == world ? NULL : world;
@@ -94,6 +94,14 @@ static int free_group(lua_State *L) {
     handle->group = NULL;
   }
   return 0;
+}
+
+static int free_group(lua_State *L) {
+  const struct group_handle *handle = test_group(L, 1);
+  if (handle && handle->group) {
+    handle->group->is_freed = true;
+  }
+  return drop_group(L);
 }
 
 static int rank(lua_State *L) {
@@ -221,6 +229,6 @@ void bind_open_group(lua_State *L) {
   luaL_register(L, NULL, (luaL_Reg[]){{"rank", rank}, {"size", size}, {"ranks", ranks}, {0}});
   lua_pop(L, 1);
   bind_push_section(L, "group_metatable");
-  luaL_register(L, NULL, (luaL_Reg[]){{"__gc", free_group}, {0}});
+  luaL_register(L, NULL, (luaL_Reg[]){{"__gc", drop_group}, {0}});
   metatable = luaL_ref(L, LUA_REGISTRYINDEX);
 }

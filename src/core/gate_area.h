@@ -24,7 +24,9 @@ struct gate_slot {
   struct gate_line lines[2];
 };
 
-enum gate_departure { GATE_PRESENT, GATE_FREED, GATE_RESET, GATE_DEPARTURES };
+// A member that has only dropped its group counts as late, so that no verdict depends on when the
+// collector runs, and peers hear of the error or the exit that made the group garbage.
+enum gate_departure { GATE_PRESENT, GATE_DROPPED, GATE_FREED, GATE_RESET, GATE_DEPARTURES };
 
 struct gate_member {
   int local_rank;

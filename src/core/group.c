@@ -72,7 +72,7 @@ static void leave_gates(struct group *group, enum gate_departure departure) {
 
 void group_release(struct group *group) {
   if (group && --group->references == 0) {
-    leave_gates(group, node.ending ? GATE_PRESENT : GATE_FREED);
+    leave_gates(group, group->is_freed ? GATE_FREED : GATE_DROPPED);
     free(group->world_ranks);
     free(group->local_ranks);
     free(group);

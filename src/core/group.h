@@ -28,6 +28,7 @@ struct group {
   struct lane collectives;
   struct lane **channels; // to and from each member, made at first use
   int references;
+  bool is_freed; // by the script, and not by the collector
 };
 
 // Members that give the same identity get the same group. Waits for nobody. NULL on failure.

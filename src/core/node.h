@@ -110,7 +110,6 @@ extern struct node_view {
   struct node *shared;
   struct node_rank *self;
   int local_rank;
-  bool ending; // the process is about to exit, which peers should hear of in place of its details
 } node;
 
 static inline struct whereabouts *node_whereabouts(int local_rank) {

@@ -7,7 +7,6 @@
 #include <stdlib.h>
 
 #include "bind/bind.h"
-#include "core/node.h"
 #include "host/interrupt.h"
 #include "host/modules.h"
 
@@ -112,7 +111,6 @@ int state_run(int argc, char **argv, int link) {
     (void)fprintf(stderr, "distrun: internal error: %s\n", lua_tostring(L, -1));
   }
   interrupt_attach(NULL);
-  node.ending = true;
   lua_close(L);
   if (entry.status == 0 && (fflush(stdout) != 0 || ferror(stdout))) { // print does not tell
     (void)fputs("distrun: cannot write standard output\n", stderr);

@@ -160,6 +160,39 @@ describe("a rank that has gone", function()
     end
     dist.barrier()
   end)
+
+  helper.it_on(2, "is not what the collection of a group looks like", function()
+    local held = setmetatable({}, { __mode = "v" })
+    local group = dist.new_group { 0, 1 }
+    group:barrier()
+    if dist.rank() == 1 then
+      held[1], group = group, nil
+      collectgarbage()
+      assert.is_nil(held[1])
+    end
+    dist.barrier()
+    if group then
+      raises.failure("timeout", { 1 }, group.barrier, group, { timeout = 0.05 })
+    end
+    dist.barrier()
+  end)
+
+  it("is the cause, and not a rank that cleans up after it", function()
+    local code = [[
+      local group = dist.new_group { 0, 1 }
+      if not group then return end
+      group:barrier()
+      if dist.rank() == 0 then group:barrier() end
+      local _, failure = pcall(dist.recv, dist.ones(1), 2)
+      group:free()
+      pcall(dist.recv, dist.ones(1), 0) -- until rank 0 has failed
+      error(failure)]]
+    helper.expect(
+      helper.run_code(3, code, "--keep-going"),
+      1,
+      "job failed: recv(1 x f32, from 2) in group world needs rank 2"
+    )
+  end)
 end)
 
 describe("a timeout", function()

@@ -225,7 +225,8 @@ function Outcome:is_derived(failure)
   end
   for _, culprit in ipairs(DERIVED[failure.kind] and failure.ranks or {}) do
     local own = self.ranks[culprit + 1] and self.ranks[culprit + 1].failure
-    if own and own.kind ~= failure.kind and own.kind ~= "skip" then
+    local is_same = own and own.kind == failure.kind and check.find(own.ranks, culprit)
+    if own and not is_same and own.kind ~= "skip" then
       return true
     end
   end
