@@ -4,7 +4,7 @@ local helper = require "support.helper"
 
 local conformance = {}
 
--- `start` is the command line up to the options that this adds, and `options` are helper.start's.
+-- `start` is the command line up to the options that this adds, and `options` are helper.run's.
 function conformance.run(start, backend, arguments, options)
   local suite = { "--backend", backend, "--timeout", "60", "tests/conformance.lua" }
   return helper.run(helper.join(start, suite, arguments), options)

@@ -87,7 +87,7 @@ function Process:signal(name)
   return self
 end
 
--- Descendants get `patience` seconds to follow, where distrun was killed and could not wait for them.
+-- Descendants get `patience` seconds to follow, where distrun was killed or is not their parent.
 function Process:finish(patience)
   self:wait_for(function()
     return self.code
@@ -136,8 +136,9 @@ function helper.start(arguments, options)
   return self
 end
 
+-- Options: those of helper.start, and the patience of finish.
 function helper.run(arguments, options)
-  return helper.start(arguments, options):finish()
+  return helper.start(arguments, options):finish(options and options.patience)
 end
 
 -- Starts `code` on `count` ranks, or alone for nil. Further arguments are options of distrun.
