@@ -173,7 +173,7 @@ describe("distrun bench", function()
 
   it("reads a baseline of format version 1", function()
     helper.expect(
-      run "-n 2 -b 1K -e 1K --iters 1 --tolerance 1e9% --baseline tests/formats/bench-1.json",
+      run "-n 2 -b 1K -e 1K --iters 1 --tolerance 1e9% --baseline tests/release/formats/bench-1.json",
       0
     )
   end)

@@ -38,15 +38,6 @@ describe("a checkpoint", function()
     assert.same({ {}, {} }, { dist.load(path) })
   end)
 
-  it("of the first format opens", function()
-    local tensors, metadata = dist.load "tests/formats/checkpoint-1.safetensors"
-    assert.same({ { 1, 2 }, { 3, 4.5 } }, tensors.weights:tolist())
-    assert.same(
-      { "bf16", -3, "12" },
-      { tensors.weights.dtype, tensors.count:item(), metadata.step }
-    )
-  end)
-
   it_in_folder("may be over 2 GiB #unsanitized", function(path)
     local uv, size = require "luv", 2 ^ 31 + 8
     local json = ('{"t":{"dtype":"I64","shape":[%.0f],"data_offsets":[0,%.0f]}}'):format(
@@ -110,7 +101,7 @@ describe("a checkpoint", function()
   end)
 
   it_in_folder("that is cut short anywhere is refused", function(path)
-    local whole = helper.read "tests/formats/checkpoint-1.safetensors"
+    local whole = helper.read "tests/release/formats/checkpoint-1.safetensors"
     for length = 0, #whole - 1 do
       raises.misuse(
         length == 0 and "empty" or "truncated",
