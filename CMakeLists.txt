@@ -39,21 +39,21 @@ elseif(CMAKE_BUILD_TYPE STREQUAL "Release")
   endif()
 endif()
 
-set(kernels src/core/kernels/kernels.c src/core/kernels/portable.c)
+set(kernels src/compute/kernels/kernels.c src/compute/kernels/portable.c)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  list(APPEND kernels src/core/kernels/avx2.c src/core/kernels/avx512.c)
-  set_source_files_properties(src/core/kernels/avx2.c PROPERTIES COMPILE_OPTIONS "-mavx2;-mf16c")
-  set_source_files_properties(src/core/kernels/avx512.c PROPERTIES COMPILE_OPTIONS
+  list(APPEND kernels src/compute/kernels/avx2.c src/compute/kernels/avx512.c)
+  set_source_files_properties(src/compute/kernels/avx2.c PROPERTIES COMPILE_OPTIONS "-mavx2;-mf16c")
+  set_source_files_properties(src/compute/kernels/avx512.c PROPERTIES COMPILE_OPTIONS
                               "-mavx512f;-mavx512bw;-mavx512dq;-mavx512vl")
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
-  list(APPEND kernels src/core/kernels/neon.c)
+  list(APPEND kernels src/compute/kernels/neon.c)
 endif()
 add_library(distrun_kernels OBJECT ${kernels})
 # Each set has its own instructions, which must not be inlined into code that runs everywhere.
 set_target_properties(distrun_kernels PROPERTIES INTERPROCEDURAL_OPTIMIZATION OFF)
 
-file(GLOB core CONFIGURE_DEPENDS src/base/*.c src/core/*.c src/device/*.c src/device/*/*.c
-     src/backend/*.c src/backend/*/*.c)
+file(GLOB core CONFIGURE_DEPENDS src/base/*.c src/compute/*.c src/device/*.c src/device/*/*.c
+     src/control/*.c src/backend/*.c src/backend/*/*.c src/core/*.c)
 include(scripts/cmake/ptx.cmake)
 add_library(distrun_core OBJECT ${core} ${ptx_source})
 target_link_libraries(distrun_core PUBLIC sodium Threads::Threads m ${CMAKE_DL_LIBS})

@@ -13,7 +13,7 @@ express.in_full = {}
 local getmetatable, next, type = getmetatable, next, type
 local TENSOR, GROUP, RANK_LIMIT =
   native.tensor_metatable, native.group_metatable, native.node_rank_limit
-local OPS = { sum = 0, prod = 1, min = 2, max = 3, avg = 4 } -- as in core/dtype.h
+local OPS = { sum = 0, prod = 1, min = 2, max = 3, avg = 4 } -- as in compute/dtype.h
 express.OPS = OPS
 local signature = ffi.typeof "int (*const *)(const void *, const void *, const void *, int)"
 

@@ -27,7 +27,7 @@
 ---@field group_metatable table
 ---@field work_metatable table
 ---@field world_functions table<string, function>
----@field express table<string, string> the bytes of a pointer to each function of bind/express.c
+---@field express table<string, string> the bytes of a pointer to each function of bind/fast_path.c
 ---@field dtypes string[]
 ---@field pending_work table<distrun.Work, integer> each with its place in the order of issue
 ---@field json_null lightuserdata

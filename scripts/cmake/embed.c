@@ -3,7 +3,7 @@
 #include <lauxlib.h>
 #include <stdio.h>
 
-#include "host/modules.h"
+#include "bind/modules.h"
 
 static const char *read_file(lua_State *L, void *file, size_t *bytes) {
   static char text[4096];
@@ -45,7 +45,7 @@ int main(int argc, char **argv) {
     return 2;
   }
   int failed = 0;
-  (void)fputs("#include \"host/modules.h\"\n", output);
+  (void)fputs("#include \"bind/modules.h\"\n", output);
   for (int i = 2; i < argc; i += 2) {
     failed |= embed(L, output, i, argv[i], argv[i + 1]);
   }

@@ -9,7 +9,7 @@ if(NOT CMAKE_CXX_COMPILER OR NOT gloo_LIBRARY OR NOT gloo_INCLUDE)
 endif()
 
 enable_language(CXX)
-add_library(distrun_gloo MODULE src/backend/host/gloo_module.cc)
+add_library(distrun_gloo MODULE src/backend/cpu_library/gloo_module.cc)
 target_compile_features(distrun_gloo PRIVATE cxx_std_17)
 target_include_directories(distrun_gloo SYSTEM PRIVATE ${gloo_INCLUDE})
 target_link_libraries(distrun_gloo PRIVATE ${gloo_LIBRARY} Threads::Threads)

@@ -22,7 +22,7 @@ add_custom_command(
   COMMAND ${CMAKE_COMMAND} -Dptx=${CMAKE_BINARY_DIR}/kernels.ptx -Doutput=${ptx_source}
           -P ${CMAKE_CURRENT_LIST_FILE}
   DEPENDS src/device/cuda/kernels.cu src/device/cuda/kernels.h src/device/computation.h
-          src/core/element.h src/core/dtype.h
+          src/compute/element.h src/compute/dtype.h
   WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}
   COMMENT "Compiling the CUDA kernels"
   VERBATIM)

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "backend/operation.h"
-#include "core/gate.h"
+#include "control/gate.h"
 
 struct span {
   char *data;

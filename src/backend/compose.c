@@ -4,7 +4,7 @@
 
 #include <stdlib.h>
 
-#include "core/kernels/kernels.h"
+#include "compute/kernels/kernels.h"
 #include "device/accelerator.h"
 
 // Of all the inputs together, where they must visit the host.

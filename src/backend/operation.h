@@ -1,7 +1,7 @@
 // What a collective library is asked to do. C++ includes this too.
 #pragma once
 
-#include "core/dtype.h"
+#include "compute/dtype.h"
 
 // A send is a broadcast from member 0 of a two-member gate.
 enum pattern {

@@ -5,7 +5,7 @@
 // On a sealed link the fields are encrypted, and followed by a tag that the body length counts.
 #pragma once
 
-#include "base/seal.h"
+#include "base/cipher.h"
 
 #define FRAME_VERSION 1
 #define FRAME_HEADER_BYTES 8
@@ -61,7 +61,7 @@
   X(TAKEN, taken)     /* the hub has room for more output */                                       \
   X(LATE, late)       /* a notice is due */                                                        \
   X(GATE, gate)       /* see supervisor/mirror.c */                                                \
-  X(STATE, state)     /* see supervisor/gossip.c, and for the next two as well */                  \
+  X(STATE, state)     /* see supervisor/rank_state_sync.c, and for the next two as well */                  \
   X(WAITS, waits)                                                                                  \
   X(DEADLOCK, deadlock)                                                                            \
   /* Between the processes that set a job up; see lua/distrun/cluster/channel.lua. */              \

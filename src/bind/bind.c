@@ -5,7 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "host/modules.h"
+#include "bind/modules.h"
 
 RARE void bind_push_function(lua_State *L, const char *module, const char *name) {
   // Test runners unload modules and scripts replace `require`, so both are kept where they cannot.

@@ -5,7 +5,7 @@
 #include <lua.h>
 
 #include "base/common.h"
-#include "core/element.h"
+#include "compute/element.h"
 
 #define BIND_TYPE_CDATA 10
 

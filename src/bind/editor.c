@@ -10,8 +10,8 @@
 #include <wchar.h>
 
 #include "base/clock.h"
+#include "bind/interrupt.h"
 #include "bind/link.h"
-#include "host/interrupt.h"
 
 #define HISTORY_LINES 1000
 #define READ_BYTES (16 * KIB)

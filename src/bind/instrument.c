@@ -2,7 +2,7 @@
 #include "bind/instrument.h"
 
 #include "base/clock.h"
-#include "core/trace.h"
+#include "control/trace.h"
 
 bool instrument_is_on;
 static bool has_faults;

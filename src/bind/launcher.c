@@ -4,14 +4,14 @@
 #include <signal.h>
 #include <stdlib.h>
 
-#include "backend/host/ccl.h"
-#include "backend/host/mpi.h"
+#include "backend/cpu_library/ccl.h"
+#include "backend/cpu_library/mpi.h"
 #include "backend/shm/window.h"
 #include "base/library.h"
 #include "base/process.h"
 #include "bind/bind.h"
-#include "core/node.h"
-#include "host/witness.h"
+#include "bind/stack_dump.h"
+#include "control/control.h"
 
 // These give nothing, or the problem.
 static int push_problem(lua_State *L, bool succeeded, const struct problem *problem) {

@@ -8,7 +8,7 @@
 
 #include "base/clock.h"
 #include "base/local_socket.h"
-#include "host/interrupt.h"
+#include "bind/interrupt.h"
 
 #define READ_BYTES (64 * KIB)
 

@@ -10,8 +10,8 @@
 #include "base/clock.h"
 #include "base/local_socket.h"
 #include "base/process.h"
+#include "bind/interrupt.h"
 #include "bind/link.h"
-#include "host/interrupt.h"
 
 #define STRANGERS_FRAME_LIMIT KIB
 #define ADDRESS_LIMIT 64

@@ -9,9 +9,9 @@
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "bind/interrupt.h"
 #include "bind/link.h"
-#include "host/interrupt.h"
-#include "host/witness.h"
+#include "bind/stack_dump.h"
 #include "supervisor/supervisor.h"
 
 #define RUN_OUTPUT_LIMIT GIB

@@ -10,9 +10,9 @@
 #include "base/clock.h"
 #include "base/resources.h"
 #include "bind/bind.h"
-#include "core/kernels/kernels.h"
-#include "core/node.h"
-#include "host/interrupt.h"
+#include "bind/interrupt.h"
+#include "compute/kernels/kernels.h"
+#include "control/control.h"
 
 static int now(lua_State *L) {
   lua_pushnumber(L, (double)clock_now() / 1e9);

@@ -1,9 +1,9 @@
 // The timing loop of distrun.bench.
 #include "base/clock.h"
-#include "bind/express.h"
+#include "bind/fast_path.h"
 #include "bind/tensor.h"
 #include "bind/work.h"
-#include "core/backoff.h"
+#include "control/backoff.h"
 #include "device/accelerator.h"
 
 // Of more calls than this, evenly spaced ones are sampled.

@@ -5,9 +5,9 @@
 
 #include "base/clock.h"
 #include "bind/instrument.h"
+#include "bind/interrupt.h"
 #include "bind/options.h"
 #include "core/engine.h"
-#include "host/interrupt.h"
 
 #define HANDLER_RAISED "a signal handler raised an error"
 

@@ -4,10 +4,10 @@
 #include "core/engine.h"
 
 #include "base/thread.h"
-#include "core/backoff.h"
-#include "core/deadlock.h"
-#include "core/trace.h"
-#include "core/watch.h"
+#include "control/backoff.h"
+#include "control/deadlock.h"
+#include "control/trace.h"
+#include "core/watchdog.h"
 
 // How often a sleeper looks around by itself, which the proof of deadlock needs.
 #define TICK (100 * CLOCK_MILLISECOND)

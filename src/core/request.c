@@ -4,9 +4,9 @@
 
 #include <stdlib.h>
 
-#include "backend/host/host.h"
-#include "core/deadlock.h"
-#include "core/terms.h"
+#include "backend/cpu_library/cpu_library.h"
+#include "control/deadlock.h"
+#include "core/size_exchange.h"
 
 static const enum pattern patterns[CALL_NAME_COUNT] = {
     [CALL_BARRIER] = PATTERN_BARRIER,

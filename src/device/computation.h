@@ -1,7 +1,7 @@
 // A local operation on tensors, as every device and its kernels are given it.
 #pragma once
 
-#include "core/element.h"
+#include "compute/element.h"
 
 enum computation_kind {
   COMPUTE_FILL,      // target = value

@@ -6,9 +6,9 @@
 #include <unistd.h>
 
 #include "backend/backend.h"
-#include "core/kernels/kernels.h"
-#include "core/node.h"
-#include "host/interrupt.h"
+#include "bind/interrupt.h"
+#include "compute/kernels/kernels.h"
+#include "control/control.h"
 #include "host/state.h"
 #include "supervisor/rank.h"
 #include "supervisor/supervisor.h"

@@ -7,8 +7,8 @@
 #include <stdlib.h>
 
 #include "bind/bind.h"
-#include "host/interrupt.h"
-#include "host/modules.h"
+#include "bind/interrupt.h"
+#include "bind/modules.h"
 
 #define FIRST_COLLECTION_KIB 1024
 

@@ -6,10 +6,10 @@
 
 #include "base/clock.h"
 #include "base/process.h"
-#include "supervisor/adoption.h"
-#include "supervisor/census.h"
-#include "supervisor/gossip.h"
-#include "supervisor/sweep.h"
+#include "supervisor/external_rank.h"
+#include "supervisor/kill_descendants.h"
+#include "supervisor/rank_state_sync.h"
+#include "supervisor/status_cluster.h"
 #include "supervisor/timeline.h"
 
 // After a failure, the other ranks get this long to meet it and tell where they are.

@@ -1,8 +1,8 @@
 // The life of a job on this node, from running to done. The hub decides when it ends.
 #pragma once
 
+#include "supervisor/peer.h"
 #include "supervisor/rank.h"
-#include "supervisor/tie.h"
 
 enum phase { RUNNING, SETTLING, SURVEYING, STOPPING, KILLING, GATHERING, FLUSHING, PARTING, DONE };
 

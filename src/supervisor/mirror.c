@@ -11,7 +11,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "core/gate.h"
+#include "control/gate.h"
 
 #define HOLD_BACK_MS 10
 

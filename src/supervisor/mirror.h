@@ -3,7 +3,7 @@
 // member like a near one.
 #pragma once
 
-#include "supervisor/tie.h"
+#include "supervisor/peer.h"
 
 // Opens the doorbell, before any rank starts.
 bool mirror_start(struct problem *problem);

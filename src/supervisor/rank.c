@@ -10,7 +10,7 @@
 
 #include "base/process.h"
 #include "base/resources.h"
-#include "core/node.h"
+#include "control/control.h"
 
 static char **read_list(struct frame *frame, size_t most) {
   struct buffer list = {0};

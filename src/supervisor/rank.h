@@ -1,7 +1,7 @@
 // One rank's process, as the supervisor sees it.
 #pragma once
 
-#include "core/node.h"
+#include "control/control.h"
 #include "supervisor/link.h"
 #include "supervisor/output.h"
 

@@ -4,10 +4,10 @@
 #include <sys/wait.h>
 
 #include "base/clock.h"
-#include "supervisor/adoption.h"
-#include "supervisor/census.h"
-#include "supervisor/gossip.h"
+#include "supervisor/external_rank.h"
 #include "supervisor/job.h"
+#include "supervisor/rank_state_sync.h"
+#include "supervisor/status_cluster.h"
 #include "supervisor/store.h"
 #include "supervisor/tick.h"
 #include "supervisor/timeline.h"

@@ -1,7 +1,7 @@
 // Frames that pass through a supervisor, on their way between the owner, the ranks and the nodes.
 #pragma once
 
-#include "supervisor/tie.h"
+#include "supervisor/peer.h"
 
 // Takes what the owner says to the ranks: FRAME_RUN, _TELL, _SIGNAL, _SUSPEND and _CONSOLE.
 void route_order(struct frame *frame);

@@ -11,14 +11,14 @@
 
 #include "base/clock.h"
 #include "base/process.h"
-#include "supervisor/adoption.h"
-#include "supervisor/gossip.h"
+#include "supervisor/external_rank.h"
 #include "supervisor/job.h"
+#include "supervisor/job_socket.h"
+#include "supervisor/rank_state_sync.h"
 #include "supervisor/route.h"
-#include "supervisor/survey.h"
+#include "supervisor/status_local.h"
 #include "supervisor/tick.h"
 #include "supervisor/timeline.h"
-#include "supervisor/visitor.h"
 
 static pid_t owner_pid;
 static bool pipes_output;

@@ -2,10 +2,10 @@
 #include "supervisor/tick.h"
 
 #include "base/clock.h"
-#include "supervisor/adoption.h"
-#include "supervisor/gossip.h"
+#include "supervisor/external_rank.h"
 #include "supervisor/job.h"
-#include "supervisor/lateness.h"
+#include "supervisor/rank_state_sync.h"
+#include "supervisor/wait_notice.h"
 
 #define TICK_MS 100
 // How many fast calls of a rank get their line looked up in one tick; see struct place.

@@ -9,8 +9,8 @@
 #include <uv.h>
 
 #include "base/clock.h"
-#include "core/trace.h"
-#include "supervisor/tie.h"
+#include "control/trace.h"
+#include "supervisor/peer.h"
 
 #define DRAIN_MS 5
 

@@ -31,7 +31,7 @@ describe("the C unit tests", function()
     end
     helper.in_folder(function(folder)
       local compile = 'aarch64-linux-gnu-gcc -O2 -ffp-contract=off -Wall -Werror -static -Isrc -o "$0" '
-        .. "tests/unit/kernels_test.c src/core/kernels/{kernels,portable,neon}.c -lm"
+        .. "tests/unit/kernels_test.c src/compute/kernels/{kernels,portable,neon}.c -lm"
       succeeds { "bash", "-c", compile, folder .. "/test" }
       assert.equal("neon agrees\n", succeeds { "qemu-aarch64", folder .. "/test" })
     end)

@@ -1,7 +1,7 @@
 // Compiles only if our declarations equal oneCCL's. tests/interop/vendors_spec.lua builds it.
 #include <oneapi/ccl.h>
 
-#include "backend/host/ccl_api.h"
+#include "backend/cpu_library/ccl_api.h"
 
 #define X(name, value) static_assert(name == (value), #name);
 CCL_CONSTANTS(X)

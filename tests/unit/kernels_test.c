@@ -5,7 +5,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "core/kernels/kernels.h"
+#include "compute/kernels/kernels.h"
 
 #define MOST_INPUTS 5
 #define MOST_BYTES 2048

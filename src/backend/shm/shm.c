@@ -2,9 +2,9 @@
 // needs from the others' offers; it writes only its own tensors. A large reduction has a second
 // phase: each member reduces one slice, and then the slices are offered and pulled in turn.
 #include "backend/backend.h"
-#include "backend/shm/offer.h"
+#include "backend/shm/send_buffer.h"
 #include "backend/shm/window.h"
-#include "core/kernels/kernels.h"
+#include "compute/kernels/kernels.h"
 #include "device/cpu/heap.h"
 
 // Slicing takes one more synchronisation, and saves each member from reading every input whole.

@@ -9,7 +9,7 @@
 #include <unistd.h>
 
 #include "base/process.h"
-#include "core/node.h"
+#include "control/control.h"
 
 // Every rank keeping a window on every other would cost gigabytes of page tables at 1,024 ranks.
 // Collectives visit peers in a cycle, so keeping the first ones is better than keeping the latest.

@@ -3,7 +3,7 @@
 
 #include <sys/queue.h>
 
-#include "backend/errand.h"
+#include "backend/blocking_call.h"
 #include "backend/stream/adapter.h"
 
 struct communicator {

@@ -3,8 +3,8 @@
 // inside it.
 #include "backend/stream/stream.h"
 
+#include "backend/launch_order.h"
 #include "backend/stream/communicator.h"
-#include "backend/turn.h"
 
 enum phase {
   PHASE_GATE, // the members compare their calls

@@ -2,7 +2,7 @@
 #include <stdio.h>
 #include <unistd.h>
 
-#include "core/kernels/kernels.h"
+#include "compute/kernels/kernels.h"
 #include "device/cpu/heap.h"
 #include "device/device.h"
 

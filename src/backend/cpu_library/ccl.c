@@ -1,0 +1,175 @@
+// The ccl backend: oneCCL on CPU tensors, where its calls block.
+#include "backend/cpu_library/ccl.h"
+
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "backend/cpu_library/ccl_api.h"
+#include "backend/cpu_library/cpu_library.h"
+#include "backend/cpu_library/team.h"
+#include "base/library.h"
+
+static struct { CCL_FUNCTIONS(LIBRARY_POINTER) } ccl;
+
+#define LIBRARY_TABLE ccl
+static const struct library_symbol symbols[] = {CCL_FUNCTIONS(LIBRARY_SYMBOL){0}};
+
+static struct library library = {
+    .soname = "libccl.so.2",
+    .variable = "DISTRUN_CCL_LIBRARY",
+    .places = (const char *const[]){"CCL_ROOT", LIBRARY_ENVIRONMENTS, LIBRARY_USERS_PLACES,
+                                    "/opt/intel/oneapi/ccl/latest", NULL},
+    .folders = (const char *const[]){"lib", NULL},
+    .symbols = symbols};
+
+struct communicator {
+  onecclComm_t handle;
+  int size, member;
+  onecclUniqueId id;
+};
+
+static bool check(onecclResult_t result, const char *call, struct problem *problem) {
+  const char *detail = result == onecclSuccess ? NULL : ccl.onecclGetLastError(NULL);
+  return result == onecclSuccess ||
+         problem_set(problem, "%s failed: %s%s%s", call, ccl.onecclGetErrorString(result),
+                     detail && *detail ? ": " : "", detail ? detail : "");
+}
+#define CCL(name, ...) check(ccl.name(__VA_ARGS__), #name, problem)
+
+// Asking for the version loads its plugins, so it shows whether any of them works.
+static bool ccl_probe(struct backend_status *status) {
+  struct problem *problem = &status->reason;
+  int code = 0;
+  if (!library_load(&library, problem)) {
+    return false;
+  }
+  status->library = library.path;
+  if (!CCL(onecclGetVersion, &code)) {
+    return false;
+  }
+  text_format(status->version, sizeof status->version, "%d.%d.%d", code / 10000, code / 100 % 100,
+              code % 100);
+  return true;
+}
+
+static void skip_exit_handlers(int status, void *unused) {
+  (void)fflush(NULL);
+  _exit(status);
+}
+
+// oneCCL's own handlers would wait for the other ranks. It adds some as it goes, and the latest
+// runs first.
+static bool after_setup(bool succeeded) {
+  on_exit(skip_exit_handlers, NULL);
+  return succeeded;
+}
+
+bool ccl_begin(struct problem *problem) {
+  onecclUniqueId unused;
+  (void)fflush(stdout);
+  int output = fcntl(STDOUT_FILENO, F_DUPFD_CLOEXEC, 0);
+  int nowhere = open("/dev/null", O_WRONLY | O_CLOEXEC);
+  bool is_hidden = output >= 0 && dup2(nowhere, STDOUT_FILENO) >= 0;
+  bool has_begun = library_load(&library, problem) && after_setup(CCL(onecclGetUniqueId, &unused));
+  (void)fflush(stdout);
+  if (is_hidden) {
+    dup2(output, STDOUT_FILENO);
+  }
+  close(nowhere);
+  close(output);
+  return has_begun;
+}
+
+// The first member's address is the id.
+static bool ccl_open(void **communicator, const struct host_members *members, char *addresses,
+                     struct problem *problem) {
+  struct communicator *self = *communicator = memory_zeroed(1, sizeof *self);
+  self->size = members->size;
+  self->member = members->member;
+  if (self->member == 0 && !after_setup(CCL(onecclGetUniqueId, &self->id))) {
+    return false;
+  }
+  for (size_t peer = 0; peer < (size_t)self->size; peer++) {
+    memcpy(addresses + peer * sizeof self->id, &self->id, sizeof self->id);
+  }
+  return true;
+}
+
+static bool ccl_connect(void *communicator, const char *addresses, struct problem *problem) {
+  struct communicator *self = communicator;
+  memcpy(&self->id, addresses, sizeof self->id);
+  return after_setup(
+      CCL(onecclCommInitRank, &self->handle, (size_t)self->size, self->id, self->member));
+}
+
+// Its min and max give NaN or not by the order of the ranks, and how it rounds 16-bit reals depends
+// on the CPU.
+static bool ccl_reduces(enum pattern pattern, enum dtype dtype, enum op op) {
+  return pattern != PATTERN_REDUCE_SCATTER && op != OP_AVG && dtype_size(dtype) != 2 &&
+         (op == OP_SUM || op == OP_PROD || !dtype_is_real(dtype));
+}
+
+static bool ccl_run(void *communicator, const struct operation *job, host_combine *combine,
+                    struct problem *problem) {
+  static const onecclDataType_t dtypes[DTYPE_COUNT] = {
+      [DTYPE_F32] = onecclFloat32, [DTYPE_F64] = onecclFloat64, [DTYPE_I8] = onecclInt8,
+      [DTYPE_U8] = onecclUint8,    [DTYPE_I32] = onecclInt32,   [DTYPE_U32] = onecclUint32,
+      [DTYPE_I64] = onecclInt64,   [DTYPE_U64] = onecclUint64};
+  static const onecclRedOp_t ops[OP_COUNT] = {
+      [OP_SUM] = onecclSum, [OP_PROD] = onecclProd, [OP_MIN] = onecclMin, [OP_MAX] = onecclMax};
+  onecclComm_t handle = ((struct communicator *)communicator)->handle;
+#define DATA (void *)job->input, job->output, job->count, dtypes[job->dtype]
+  switch (job->pattern) {
+  case PATTERN_ALL_REDUCE:
+    return CCL(onecclAllReduce, DATA, ops[job->op], handle, NULL);
+  case PATTERN_REDUCE:
+    return CCL(onecclReduce, DATA, ops[job->op], job->root, handle, NULL);
+  case PATTERN_BROADCAST:
+    return CCL(onecclBroadcast, DATA, job->root, handle, NULL);
+  default:
+    return CCL(onecclAllGather, DATA, handle, NULL);
+  }
+#undef DATA
+}
+
+// Its groups of sends do not wait on the CPU. So the members meet in pairs, in each of which the
+// lower one sends first.
+static bool ccl_exchange(void *communicator, const char *input, char *output,
+                         const struct piece *pieces, struct problem *problem) {
+  const struct communicator *self = communicator;
+  bool going = true;
+  for (int step = 0; going && step < 2 * self->size; step++) {
+    int peer = (step / 2 + self->size - self->member) % self->size;
+    const struct piece *piece = &pieces[peer];
+    going = (step % 2 == 0) == (self->member < peer)
+                ? piece->send_bytes == 0 ||
+                      CCL(onecclSend, input + piece->send_offset, piece->send_bytes, onecclUint8,
+                          peer, self->handle, NULL)
+                : piece->receive_bytes == 0 ||
+                      CCL(onecclRecv, output + piece->receive_offset, piece->receive_bytes,
+                          onecclUint8, peer, self->handle, NULL);
+  }
+  return going;
+}
+
+// Destroying a communicator waits for all its members, and is not safe on another thread. So it
+// stays.
+static void ccl_close(void *communicator) { free(communicator); }
+
+static void ccl_start(struct gate *gate, struct transfer *transfer) {
+  static const struct host_adapter adapter = {.address_bytes = sizeof(onecclUniqueId),
+                                              .open = ccl_open,
+                                              .connect = ccl_connect,
+                                              .run = ccl_run,
+                                              .exchange = ccl_exchange,
+                                              .close = ccl_close,
+                                              .reduces = ccl_reduces,
+                                              .connects_in_turn = true};
+  struct problem problem;
+  host_start(library_load(&library, &problem) ? &adapter : NULL, &problem, gate, transfer);
+}
+
+const struct backend backend_ccl = {
+    .name = "ccl", .probe = ccl_probe, .start = ccl_start, HOST_BACKEND};

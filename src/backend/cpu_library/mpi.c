@@ -1,0 +1,279 @@
+// The mpi backend, for Open MPI and the MPICH family. Their handles are a pointer and an int, and
+// either travels in a register, so one set of declarations with the wider type serves both.
+#include "backend/cpu_library/mpi.h"
+
+#include <stdlib.h>
+
+#include "backend/cpu_library/cpu_library.h"
+#include "backend/cpu_library/team.h"
+#include "base/library.h"
+
+#define THREAD_MULTIPLE 3
+#define LEAST_TAG_LIMIT 32767
+
+typedef uintptr_t handle;
+typedef void user_function(void *input, void *output, const int *count, void *type);
+
+#define MPI_FUNCTIONS(X)                                                                           \
+  X(Get_library_version, char *, int *)                                                            \
+  X(Init_thread, int *, char ***, int, int *)                                                      \
+  X(Finalize, void)                                                                                \
+  X(Error_string, int, char *, int *)                                                              \
+  X(Comm_rank, handle, int *)                                                                      \
+  X(Comm_size, handle, int *)                                                                      \
+  X(Comm_set_errhandler, handle, handle)                                                           \
+  X(Comm_group, handle, handle *)                                                                  \
+  X(Group_incl, handle, int, const int *, handle *)                                                \
+  X(Group_free, handle *)                                                                          \
+  X(Comm_create_group, handle, handle, int, handle *)                                              \
+  X(Comm_free, handle *)                                                                           \
+  X(Type_contiguous, int, handle, handle *)                                                        \
+  X(Type_commit, handle *)                                                                         \
+  X(Op_create, user_function *, int, handle *)                                                     \
+  X(Allreduce, const void *, void *, int, handle, handle, handle)                                  \
+  X(Reduce, const void *, void *, int, handle, handle, int, handle)                                \
+  X(Bcast, void *, int, handle, int, handle)                                                       \
+  X(Allgather, const void *, int, handle, void *, int, handle, handle)                             \
+  X(Isend, const void *, int, handle, int, int, handle, handle *)                                  \
+  X(Irecv, void *, int, handle, int, int, handle, handle *)                                        \
+  X(Wait, handle *, void *)
+
+static struct {
+#define X(name, ...) int (*name)(__VA_ARGS__);
+  MPI_FUNCTIONS(X)
+#undef X
+} mpi;
+
+// Open MPI's symbols fill these in.
+static struct constants { handle world, errors_return, sum, byte, f32, f64; } constants;
+static const struct constants mpich_constants = {0x44000000, 0x54000001, 0x58000003,
+                                                 0x4c00010d, 0x4c00040a, 0x4c00080b};
+
+static const struct library_symbol symbols[] = {
+#define X(name, ...) {"MPI_" #name, &mpi.name},
+    MPI_FUNCTIONS(X)
+#undef X
+        {"ompi_mpi_comm_world", &constants.world, true},
+    {"ompi_mpi_errors_return", &constants.errors_return, true},
+    {"ompi_mpi_op_sum", &constants.sum, true},
+    {"ompi_mpi_byte", &constants.byte, true},
+    {"ompi_mpi_float", &constants.f32, true},
+    {"ompi_mpi_double", &constants.f64, true},
+    {0}};
+
+static struct library library = {.variable = "DISTRUN_MPI_LIBRARY",
+                                 .is_launchers = true,
+                                 .is_global = true, // Open MPI's plugins need its symbols
+                                 .symbols = symbols};
+
+static bool has_begun;
+static const void *in_place;
+static handle types[DTYPE_COUNT], operators[DTYPE_COUNT][OP_AVG];
+static host_combine *_Atomic combine;
+
+// An operator is told nothing but its data, so there is one for each dtype and op.
+#define EACH_OP(X, DTYPE) X(DTYPE, SUM) X(DTYPE, PROD) X(DTYPE, MIN) X(DTYPE, MAX)
+#define DEFINE(DTYPE, OP)                                                                          \
+  static void combine_##DTYPE##_##OP(void *input, void *output, const int *count, void *type) {    \
+    combine(DTYPE_##DTYPE, OP_##OP, output, input, output, (size_t)*count);                        \
+  }
+#define X(DTYPE) EACH_OP(DEFINE, DTYPE)
+DTYPES(X)
+#undef X
+static user_function *const user_functions[DTYPE_COUNT][OP_AVG] = {
+#define ENTRY(DTYPE, OP) [DTYPE_##DTYPE][OP_##OP] = combine_##DTYPE##_##OP,
+#define X(DTYPE) EACH_OP(ENTRY, DTYPE)
+    DTYPES(X)
+#undef X
+};
+
+static bool check(int result, const char *call, struct problem *problem) {
+  char text[1024] = "";
+  int length;
+  if (result != 0) {
+    mpi.Error_string(result, text, &length);
+  }
+  return result == 0 || problem_set(problem, "MPI_%s failed: %s", call, text);
+}
+#define CALL(name, ...) check(mpi.name(__VA_ARGS__), #name, problem)
+
+// The launcher tells the family.
+static bool load(struct problem *problem) {
+  static const char *const mpich_names[] = {"libmpich.so.12", NULL};
+  bool is_mpich = getenv("PMI_FD") && !getenv("OMPI_COMM_WORLD_SIZE");
+  library.soname = is_mpich ? "libmpi.so.12" : "libmpi.so.40";
+  library.other_sonames = is_mpich ? mpich_names : NULL;
+  return library_load(&library, problem);
+}
+
+static bool mpi_probe(struct backend_status *status) {
+  if (!load(&status->reason)) {
+    return false;
+  }
+  char text[8192] = "";
+  int length;
+  mpi.Get_library_version(text, &length);
+  const char *number = text + strcspn(text, "0123456789");
+  text_format(status->version, sizeof status->version, "%.*s", (int)strspn(number, "0123456789."),
+              number);
+  status->library = library.path;
+  return true;
+}
+
+// MPI's own min and max disagree about NaN, it has no 16-bit reals, and Open MPI's vector code
+// saturates small integers. So only the sums of f32 and f64 are its own.
+static bool make_operators(struct problem *problem) {
+  bool made = true;
+  for (enum dtype dtype = 0; dtype < DTYPE_COUNT; dtype++) {
+    made = made && CALL(Type_contiguous, (int)dtype_size(dtype), constants.byte, &types[dtype]) &&
+           CALL(Type_commit, &types[dtype]);
+    for (enum op op = 0; op < OP_AVG; op++) {
+      made = made && CALL(Op_create, user_functions[dtype][op], 1, &operators[dtype][op]);
+    }
+  }
+  types[DTYPE_F32] = constants.f32;
+  types[DTYPE_F64] = constants.f64;
+  operators[DTYPE_F32][OP_SUM] = operators[DTYPE_F64][OP_SUM] = constants.sum;
+  return made;
+}
+
+bool mpi_begin(int rank, int world_size, struct problem *problem) {
+  if (has_begun || !load(problem)) {
+    return has_begun;
+  }
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): MPI_IN_PLACE is such a pointer
+  in_place = (const void *)(constants.world ? (intptr_t)1 : -1);
+  constants = constants.world ? constants : mpich_constants;
+  int level;
+  int own_rank;
+  int size;
+  if (!CALL(Init_thread, NULL, NULL, THREAD_MULTIPLE, &level) ||
+      !CALL(Comm_set_errhandler, constants.world, constants.errors_return) ||
+      !CALL(Comm_rank, constants.world, &own_rank) || !CALL(Comm_size, constants.world, &size)) {
+    return false;
+  }
+  if (own_rank != rank || size != world_size) {
+    return problem_set(problem,
+                       "%s takes this process for rank %d of %d, and not %d of %d; %s must name "
+                       "the launcher's own library",
+                       library.path, own_rank, size, rank, world_size, library.variable);
+  }
+  has_begun = level == THREAD_MULTIPLE
+                  ? make_operators(problem)
+                  : problem_set(problem, "%s lacks MPI_THREAD_MULTIPLE", library.path);
+  return has_begun;
+}
+
+bool mpi_end(void) {
+  bool had_begun = has_begun;
+  has_begun = false;
+  if (had_begun) {
+    mpi.Finalize();
+  }
+  return had_begun;
+}
+
+struct communicator {
+  struct host_members members;
+  handle comm;
+};
+
+static bool mpi_open(void **communicator, const struct host_members *members, char *addresses,
+                     struct problem *problem) {
+  struct communicator *self = *communicator = memory_zeroed(1, sizeof *self);
+  self->members = *members;
+  return true;
+}
+
+static bool mpi_connect(void *communicator, const char *addresses, struct problem *problem) {
+  struct communicator *self = communicator;
+  handle all = 0;
+  handle chosen = 0;
+  // The tag keeps apart the communicators that several threads make at once.
+  return CALL(Comm_group, constants.world, &all) &&
+         CALL(Group_incl, all, self->members.size, self->members.world_ranks, &chosen) &&
+         CALL(Comm_create_group, constants.world, chosen,
+              (int)(self->members.key % LEAST_TAG_LIMIT), &self->comm) &&
+         CALL(Comm_set_errhandler, self->comm, constants.errors_return) &&
+         CALL(Group_free, &chosen) && CALL(Group_free, &all);
+}
+
+static bool mpi_run(void *communicator, const struct operation *job, host_combine *ours,
+                    struct problem *problem) {
+  const struct communicator *self = communicator;
+  int count = (int)job->count;
+  const void *input = job->input == job->output ? in_place : job->input;
+  combine = ours;
+  switch (job->pattern) {
+  case PATTERN_ALL_REDUCE:
+    return CALL(Allreduce, input, job->output, count, types[job->dtype],
+                operators[job->dtype][job->op], self->comm);
+  case PATTERN_REDUCE:
+    return CALL(Reduce, input, job->output, count, types[job->dtype],
+                operators[job->dtype][job->op], job->root, self->comm);
+  case PATTERN_BROADCAST:
+    return CALL(Bcast, job->output, count, constants.byte, job->root, self->comm);
+  default:
+    input = job->input == (char *)job->output + (size_t)self->members.member * job->count
+                ? in_place
+                : job->input;
+    return CALL(Allgather, input, count, constants.byte, job->output, count, constants.byte,
+                self->comm);
+  }
+}
+
+static int stretch(size_t bytes, size_t done) {
+  return (int)size_min(bytes - done, HOST_CALL_BYTES);
+}
+
+static handle *add_request(struct buffer *requests) {
+  buffer_append(requests, &(handle){0}, sizeof(handle));
+  return (handle *)(requests->data + requests->length) - 1;
+}
+
+static bool mpi_exchange(void *communicator, const char *input, char *output,
+                         const struct piece *pieces, struct problem *problem) {
+  const struct communicator *self = communicator;
+  struct buffer requests = {0};
+  bool going = true;
+  for (int step = 1; step < self->members.size; step++) {
+    int peer = (self->members.member + step) % self->members.size;
+    const struct piece *piece = &pieces[peer];
+    for (size_t done = 0; going && done < piece->receive_bytes; done += HOST_CALL_BYTES) {
+      going =
+          CALL(Irecv, output + piece->receive_offset + done, stretch(piece->receive_bytes, done),
+               constants.byte, peer, 0, self->comm, add_request(&requests));
+    }
+    for (size_t done = 0; going && done < piece->send_bytes; done += HOST_CALL_BYTES) {
+      going = CALL(Isend, input + piece->send_offset + done, stretch(piece->send_bytes, done),
+                   constants.byte, peer, 0, self->comm, add_request(&requests));
+    }
+  }
+  for (size_t at = 0; going && at < requests.length; at += sizeof(handle)) {
+    uint64_t status[4];
+    going = CALL(Wait, (handle *)(requests.data + at), status);
+  }
+  buffer_free(&requests);
+  return going;
+}
+
+static void mpi_close(void *communicator) {
+  struct communicator *self = communicator;
+  if (has_begun && self->comm) {
+    mpi.Comm_free(&self->comm);
+  }
+  free(self);
+}
+
+static void mpi_start(struct gate *gate, struct transfer *transfer) {
+  static const struct host_adapter adapter = {.open = mpi_open,
+                                              .connect = mpi_connect,
+                                              .run = mpi_run,
+                                              .exchange = mpi_exchange,
+                                              .close = mpi_close};
+  static const struct problem problem = {"MPI has not been started on this rank"};
+  host_start(has_begun ? &adapter : NULL, &problem, gate, transfer);
+}
+
+const struct backend backend_mpi = {
+    .name = "mpi", .probe = mpi_probe, .start = mpi_start, HOST_BACKEND};

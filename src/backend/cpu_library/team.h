@@ -1,0 +1,42 @@
+// A library's communicator among some members of a gate.
+#pragma once
+
+#include "backend/backend.h"
+#include "backend/blocking_call.h"
+#include "backend/cpu_library/adapter.h"
+#include "device/device.h"
+
+struct team {
+  const struct host_adapter *adapter;
+  struct host_members members;
+  int *seats; // each member's number in the gate
+  void *handle;
+  bool is_connected;
+  char *addresses; // ours for each member, and then each member's for us
+  struct errand errand;
+  // What is being run.
+  struct operation operation;
+  struct piece *pieces;
+  bool exchanges;
+  int divisor; // of an average
+};
+
+// Takes over `seats`. A rank that is in none of the teams that are being made has one of size 0.
+struct team *team_new(const struct host_adapter *adapter, const struct gate *gate, int *seats,
+                      int size);
+// Takes NULL. One whose errand never ends is left to it.
+void team_free(struct team *team);
+
+// These start the team's errand, or leave it with its outcome at once.
+void team_open(struct team *team);
+void team_connect(struct team *team);
+// An average is the sum over `divisor`.
+void team_run(struct team *team, const struct transfer *transfer, int divisor);
+
+// The exchange of addresses between opening and connecting. `pieces` has one for each gate member.
+struct transfer team_describe_greeting(struct team *team, struct piece *pieces);
+
+// Ends a run. If that outlasts the grace period, so does the process.
+void team_abort(struct team *team, bool is_running);
+// False if a thread is still inside a library.
+bool team_finish_all(void);

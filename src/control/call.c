@@ -1,0 +1,66 @@
+// A call's record in words.
+#include "control/call.h"
+
+#include <inttypes.h>
+
+#include "compute/dtype.h"
+
+const char *const call_names[CALL_NAME_COUNT + 1] = {
+#define X(NAME, name) #name,
+    CALL_NAMES(X)
+#undef X
+};
+
+enum { HAS_DATA = 1, HAS_OP = 2, HAS_ROOT = 4 };
+
+static const int arguments[CALL_NAME_COUNT] = {
+    [CALL_ALL_REDUCE] = HAS_DATA | HAS_OP,
+    [CALL_REDUCE] = HAS_DATA | HAS_OP | HAS_ROOT,
+    [CALL_BROADCAST] = HAS_DATA | HAS_ROOT,
+    [CALL_ALL_GATHER] = HAS_DATA,
+    [CALL_GATHER] = HAS_DATA | HAS_ROOT,
+    [CALL_SCATTER] = HAS_ROOT,
+    [CALL_REDUCE_SCATTER] = HAS_DATA | HAS_OP,
+    [CALL_ALL_TO_ALL] = HAS_DATA,
+    [CALL_SEND] = HAS_DATA,
+    [CALL_BROADCAST_OBJECT] = HAS_ROOT,
+    [CALL_GATHER_OBJECT] = HAS_ROOT,
+    [CALL_SCATTER_OBJECT] = HAS_ROOT,
+    [CALL_GUARD] = HAS_ROOT,
+};
+
+struct call_text call_describe(const struct call *call, bool receiving) {
+  struct call_text words = {"an unknown call"};
+  // The record may come from memory that a crashing rank has written over.
+  if (call->name >= CALL_NAME_COUNT || call->dtype >= DTYPE_COUNT || call->op >= OP_COUNT) {
+    return words;
+  }
+  const char *name = !receiving                ? call_names[call->name]
+                     : call->name == CALL_SEND ? "recv"
+                                               : "recv_object";
+  char list[96] = "  "; // each item starts with ", "
+  size_t at = 0;
+#define ADD(...) (at += text_format(list + at, sizeof list - at, ", " __VA_ARGS__))
+  if (arguments[call->name] & HAS_DATA) {
+    ADD("%s%" PRIu64 " x %s", call->uneven ? "rows of " : "", call->count,
+        dtype_names[call->dtype]);
+  }
+  if (call->on_accelerator) {
+    at += text_format(list + at, sizeof list - at, " on the device");
+  }
+  if (call->uneven && call->counts_digest) {
+    ADD("counts #%06" PRIx64, call->counts_digest & 0xffffff);
+  }
+  if (arguments[call->name] & HAS_OP) {
+    ADD("%s", op_names[call->op]);
+  }
+  if (arguments[call->name] & HAS_ROOT) {
+    ADD("root %d", call->root);
+  }
+  if (call_is_send(call)) {
+    ADD("%s %d", receiving ? "from" : "to", receiving ? (int)call->sender : call->root);
+  }
+#undef ADD
+  text_format(words.text, sizeof words.text, "%s(%s)", name, list + 2);
+  return words;
+}

@@ -1,0 +1,244 @@
+// The gate, as one member sees it.
+#include "control/gate.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/clock.h"
+
+RARE bool gate_attach(struct gate *gate) {
+  if (!gate_area_try_lock()) {
+    return false;
+  }
+  gate->area = gate_area_open(gate->key, gate->local_ranks, gate->size, gate->buffer_bytes);
+  gate_area_unlock();
+  if (!gate->area) {
+    gate_fail_here(gate, FAILURE_BACKEND,
+                   "the node's control memory is full; free the groups that are no longer used");
+    return false;
+  }
+  gate->slots = gate_area_slots(gate->area);
+  gate->buffers = gate_area_buffers(gate->area);
+  for (int member = 0; member < gate->size; member++) {
+    int local_rank = gate->local_ranks[member];
+    if (node_is_local(local_rank)) {
+      gate->bells_used |= UINT32_C(1) << local_rank / 32;
+      gate->bells[local_rank / 32] |= UINT32_C(1) << local_rank % 32;
+    }
+  }
+  return true;
+}
+
+RARE static void tell_other_nodes(struct gate *gate) {
+  gate->told = gate->stamp;
+  if (gate->spans) {
+    node_tell_supervisor(gate->key);
+  }
+}
+
+void gate_note_slow(struct gate *gate) {
+  if (gate->told != gate->stamp) {
+    tell_other_nodes(gate);
+  }
+}
+
+// The node's last member to arrive speaks for them all.
+RARE static void tell_if_last(struct gate *gate) {
+  for (int member = 0; member < gate->size; member++) {
+    if (node_is_local(gate->local_ranks[member]) &&
+        !gate_area_reached(gate->area, member, gate->stamp)) {
+      return;
+    }
+  }
+  tell_other_nodes(gate);
+}
+
+void gate_detach(struct gate *gate, enum gate_departure departure) {
+  if (gate->area) {
+    gate_area_release(gate->area, gate->member, departure);
+    gate_wake_members(gate);
+    tell_other_nodes(gate);
+  }
+  if (gate->host.state) {
+    gate->host.close(gate->host.state);
+  }
+  if (gate->device.state) {
+    gate->device.close(gate->device.state);
+  }
+  free(gate->failure);
+  *gate = (struct gate){.key = gate->key,
+                        .size = gate->size,
+                        .member = gate->member,
+                        .local_ranks = gate->local_ranks,
+                        .buffer_bytes = gate->buffer_bytes,
+                        .spans = gate->spans};
+}
+
+// A member that has ended will never arrive, so all who look later agree on whether it did.
+static bool is_gone(const struct gate *gate, int member) {
+  return atomic_load(&gate_rank(gate, member)->state) != RANK_RUNNING &&
+         !gate_area_reached(gate->area, member, gate->stamp);
+}
+
+static inline bool all_arrived(struct gate *gate) {
+  const struct call *own = &gate_line(gate, gate->member)->call;
+  for (; gate->arrived < gate->size; gate->arrived++) {
+    const struct gate_line *line = gate_line(gate, gate->arrived);
+    if (gate->arrived == gate->member) {
+      continue;
+    }
+    if (atomic_load_explicit(&line->stamp, memory_order_acquire) == gate->stamp) {
+      gate->flags |= line->flags;
+      gate->differs |= gate->comparing && !call_equals(&line->call, own);
+    } else if (!gate->skips_gone || !is_gone(gate, gate->arrived)) {
+      return false;
+    }
+  }
+  return true;
+}
+
+void gate_publish(struct gate *gate, uint32_t flags, const struct call *call) {
+  struct gate_line *line = &gate->slots[gate->member].lines[++gate->stamp & 1];
+  line->flags = flags;
+  if (call) {
+    line->call = *call;
+  }
+  atomic_store_explicit(&line->stamp, gate->stamp, memory_order_release);
+  gate->waiting = true;
+  gate->comparing = call != NULL;
+  gate->arrived = 0;
+  gate->flags = flags;
+  // The last member to pass this fence sees every line, and does the one wake-up that is needed.
+  // Asking for a peer's line first lets that miss overlap with the fence's.
+  __builtin_prefetch(gate_line(gate, gate->member == 0 ? gate->size - 1 : 0));
+  atomic_thread_fence(memory_order_seq_cst);
+  if (all_arrived(gate)) {
+    gate_wake_members(gate);
+  }
+  if (gate->spans) {
+    tell_if_last(gate);
+  }
+}
+
+// Blames the members whose call is not the one that most made, or all of them on a tie.
+static void blame_minority(const struct gate *gate, struct failure *failure) {
+  const struct call *calls = failure->calls;
+  int favourite = 0;
+  int most = 0;
+  bool tie = false;
+  for (int i = 0; i < gate->size && 2 * most <= gate->size; i++) {
+    int votes = 0;
+    for (int j = i; j < gate->size; j++) {
+      votes += call_equals(&calls[i], &calls[j]);
+    }
+    if (votes >= most) {
+      tie = votes == most;
+      most = votes;
+      favourite = i;
+    }
+  }
+  for (int i = 0; i < gate->size; i++) {
+    if (tie || !call_equals(&calls[i], &calls[favourite])) {
+      failure_blame(failure, gate_rank(gate, i)->rank);
+    }
+  }
+}
+
+RARE static void fail_with_mismatch(struct gate *gate) {
+  struct failure *failure = gate_new_failure(gate, FAILURE_MISMATCH);
+  failure->has_calls = true;
+  for (int member = 0; member < gate->size; member++) {
+    failure->calls[member] = gate_line(gate, member)->call;
+  }
+  blame_minority(gate, failure);
+  gate_fail(gate, failure);
+}
+
+// A member that is still finishing an earlier call is not touched by the failure of a later one.
+static inline bool failure_applies(const struct gate *gate) {
+  uint64_t failed_at = atomic_load_explicit(&gate->area->failed_at, memory_order_acquire);
+  return failed_at != 0 && failed_at <= gate->sequence;
+}
+
+bool gate_poll(struct gate *gate) {
+  if (!all_arrived(gate)) {
+    return false;
+  }
+  gate->waiting = false;
+  // Nobody reads our other line any more. Taking it back now hides that miss behind the work that
+  // comes before our next publication.
+  gate_claim(&gate->slots[gate->member].lines[~gate->stamp & 1]);
+  // A member that gave up may have changed its tensor while we read it, but it posted first.
+  if (failure_applies(gate) && gate_has_failed(gate)) {
+    return false;
+  }
+  if (gate->differs) {
+    fail_with_mismatch(gate);
+  }
+  return !gate->differs;
+}
+
+struct failure *gate_new_failure(const struct gate *gate, enum failure_kind kind) {
+  struct failure *failure = failure_new(kind, gate->size, node.shared->world_size);
+  failure->sequence = gate->sequence;
+  failure->call = gate->call;
+  return failure;
+}
+
+static struct failure *read_posted_failure(const struct gate *gate) {
+  uint64_t deadline = clock_now() + CLOCK_SECOND;
+  while (!atomic_load(&gate->area->failure_written)) {
+    if (clock_now() > deadline) {
+      struct failure *failure = gate_new_failure(gate, FAILURE_BACKEND);
+      problem_set(&failure->detail, "a member failed the call, and stopped before it said why");
+      return failure;
+    }
+    nanosleep(&(struct timespec){.tv_nsec = 20 * CLOCK_MICROSECOND}, NULL);
+  }
+  return failure_copy(gate_area_failure(gate->area));
+}
+
+RARE bool gate_has_failed(struct gate *gate) {
+  if (!gate->failure && gate->area && failure_applies(gate)) {
+    gate->failure = read_posted_failure(gate);
+  }
+  return gate->failure != NULL;
+}
+
+RARE void gate_fail(struct gate *gate, struct failure *failure) {
+  if (!gate->failure && gate->area && gate_area_fail(gate->area, failure)) {
+    gate->failure = failure;
+    gate_wake_members(gate);
+    tell_other_nodes(gate);
+  } else if (gate_has_failed(gate)) {
+    free(failure);
+  } else {
+    gate->failure = failure;
+  }
+}
+
+RARE void gate_fail_here(struct gate *gate, enum failure_kind kind, const char *detail) {
+  struct failure *failure = gate_new_failure(gate, kind);
+  failure_blame(failure, node.self->rank);
+  problem_set(&failure->detail, "%s", detail);
+  gate_fail(gate, failure);
+}
+
+// A dying process closes its descriptors a moment before its supervisor can see that it has ended.
+RARE void gate_fail_unless_died(struct gate *gate, const char *detail) {
+  uint64_t deadline = clock_now() + 200 * CLOCK_MILLISECOND;
+  while (gate->size > 1 && !gate_has_failed(gate) && clock_now() < deadline) {
+    for (int member = 0; member < gate->size; member++) {
+      int state = atomic_load(&gate_rank(gate, member)->state);
+      if (state != RANK_RUNNING) {
+        struct failure *failure = gate_new_failure(
+            gate, state == RANK_EXITED ? FAILURE_PEER_EXITED : FAILURE_PEER_FAILED);
+        failure_blame(failure, gate_rank(gate, member)->rank);
+        gate_fail(gate, failure);
+        return;
+      }
+    }
+    nanosleep(&(struct timespec){.tv_nsec = CLOCK_MILLISECOND}, NULL);
+  }
+  gate_fail_here(gate, FAILURE_BACKEND, detail);
+}

@@ -1,0 +1,138 @@
+// The table of gate areas. Every change is ordered so that a rank which dies in the middle of it
+// loses an area at worst, and leaves the lists whole.
+#include "control/gate_area.h"
+
+#include <errno.h>
+#include <sched.h>
+#include <string.h>
+
+static size_t bytes_before_buffers(int size) {
+  size_t per_member = sizeof(struct gate_slot) + sizeof(struct gate_member);
+  return size_round_up(sizeof(struct gate_area) + (size_t)size * per_member +
+                           failure_bytes(size, node.shared->world_size),
+                       NODE_SPACING);
+}
+
+char *gate_area_buffers(struct gate_area *area) {
+  return (char *)area + bytes_before_buffers(area->size);
+}
+
+bool gate_area_try_lock(void) {
+  pthread_mutex_t *lock = &node.shared->gates.lock;
+  int error = pthread_mutex_trylock(lock);
+  return error == 0 || (error == EOWNERDEAD && pthread_mutex_consistent(lock) == 0);
+}
+
+bool gate_area_lock_briefly(void) {
+  for (int tries = 0; tries < 100; tries++, sched_yield()) {
+    if (gate_area_try_lock()) {
+      return true;
+    }
+  }
+  return false;
+}
+
+void gate_area_unlock(void) { pthread_mutex_unlock(&node.shared->gates.lock); }
+
+static void set_link(uint64_t *link, uint64_t offset) {
+  atomic_signal_fence(memory_order_seq_cst);
+  *link = offset;
+  atomic_signal_fence(memory_order_seq_cst);
+}
+
+static uint64_t *bucket_of(uint64_t key) {
+  struct gate_table *table = &node.shared->gates;
+  return &table->buckets[key % LENGTH(table->buckets)];
+}
+
+// On the way it frees the areas that all their members have released.
+struct gate_area *gate_area_find(uint64_t key) {
+  struct gate_area *found = NULL;
+  for (uint64_t *link = bucket_of(key); *link;) {
+    uint64_t offset = *link;
+    struct gate_area *area = gate_area_at(offset);
+    if (atomic_load(&area->released) == area->size + area->spans) {
+      uint64_t *freed = &node.shared->gates.freed[area->size_class];
+      set_link(link, area->next);
+      set_link(&area->next, *freed);
+      set_link(freed, offset);
+    } else {
+      found = area->key == key ? area : found;
+      link = &area->next;
+    }
+  }
+  return found;
+}
+
+void gate_area_each(void (*visit)(struct gate_area *area)) {
+  const struct gate_table *table = &node.shared->gates;
+  for (size_t i = 0; i < LENGTH(table->buckets); i++) {
+    for (uint64_t offset = table->buckets[i]; offset; offset = gate_area_at(offset)->next) {
+      visit(gate_area_at(offset));
+    }
+  }
+}
+
+static uint64_t allocate(int size_class) {
+  struct gate_table *table = &node.shared->gates;
+  uint64_t offset = table->freed[size_class];
+  if (offset) {
+    set_link(&table->freed[size_class], gate_area_at(offset)->next);
+  } else if (node.shared->bytes - table->untouched >= (size_t)1 << size_class) {
+    offset = table->untouched;
+    set_link(&table->untouched, offset + ((size_t)1 << size_class));
+  }
+  return offset;
+}
+
+struct gate_area *gate_area_open(uint64_t key, const int *local_ranks, int size,
+                                 size_t buffer_bytes) {
+  struct gate_area *area = gate_area_find(key);
+  if (area) {
+    return area;
+  }
+  size_t bytes = bytes_before_buffers(size) + 2 * (size_t)size * buffer_bytes;
+  int size_class = 64 - __builtin_clzl(bytes - 1);
+  uint64_t offset = allocate(size_class);
+  if (!offset) {
+    return NULL;
+  }
+  area = gate_area_at(offset);
+  memset(area, 0, sizeof *area + (size_t)size * sizeof(struct gate_slot));
+  area->size = size;
+  area->size_class = size_class;
+  area->buffer_bytes = (uint32_t)buffer_bytes;
+  area->key = key;
+  area->next = *bucket_of(key);
+  for (int i = 0; i < size; i++) {
+    gate_area_members(area)[i] = (struct gate_member){local_ranks[i], GATE_PRESENT};
+    area->spans |= !node_is_local(local_ranks[i]);
+  }
+  set_link(bucket_of(key), offset);
+  return area;
+}
+
+void gate_area_let_go(struct gate_area *area) {
+  uint64_t key = area->key;
+  int holders = area->size + area->spans;
+  // If the lock is busy, the next look into this bucket frees the area.
+  if (atomic_fetch_add(&area->released, 1) + 1 == holders && gate_area_try_lock()) {
+    gate_area_find(key);
+    gate_area_unlock();
+  }
+}
+
+void gate_area_release(struct gate_area *area, int member, enum gate_departure departure) {
+  atomic_store(&gate_area_members(area)[member].departure, (int)departure);
+  gate_area_let_go(area);
+}
+
+bool gate_area_fail(struct gate_area *area, const struct failure *failure) {
+  uint64_t healthy = 0;
+  if (!atomic_compare_exchange_strong(&area->failed_at, &healthy, failure->sequence)) {
+    return false;
+  }
+  memcpy(gate_area_failure(area), failure, failure_bytes(failure->members, failure->world_size));
+  atomic_store(&area->failure_written, true);
+  return true;
+}

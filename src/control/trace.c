@@ -1,0 +1,25 @@
+// The rings of finished calls.
+#include "control/trace.h"
+
+#include "base/clock.h"
+
+bool trace_turn_on(void) {
+  struct node *shared = node.shared;
+  size_t bytes = size_round_up((size_t)shared->size * sizeof(struct trace_ring), 4 * KIB);
+  if (bytes > (shared->bytes - shared->gates.untouched) / 2) {
+    return false;
+  }
+  shared->trace_rings = shared->gates.untouched;
+  shared->gates.untouched += bytes;
+  return true;
+}
+
+void trace_add(const struct trace_event *event) {
+  struct trace_ring *ring = trace_ring(node.local_rank);
+  uint64_t written = atomic_load(&ring->written);
+  while (written - atomic_load(&ring->read) == TRACE_RING_EVENTS) {
+    nanosleep(&(struct timespec){.tv_nsec = CLOCK_MILLISECOND}, NULL);
+  }
+  ring->events[written % TRACE_RING_EVENTS] = *event;
+  atomic_store(&ring->written, written + 1);
+}

@@ -1,0 +1,36 @@
+// The calls that a rank has finished, on their way to the supervisor for --trace.
+#pragma once
+
+#include <stdatomic.h>
+
+#include "control/control.h"
+
+#define TRACE_RING_EVENTS 2048
+
+struct trace_event {
+  uint64_t began, ended;
+  uint64_t number; // among the rank's calls
+  struct call call;
+  bool receiving, async;
+  char failure[16]; // its kind, or empty
+  char group[NODE_GROUP_NAME_BYTES];
+  char location[256];
+};
+
+struct trace_ring {
+  alignas(NODE_SPACING) _Atomic uint64_t written;
+  alignas(NODE_SPACING) _Atomic uint64_t read;
+  struct trace_event current; // the call in progress, if it has begun and not ended
+  struct trace_event events[TRACE_RING_EVENTS];
+};
+
+static inline bool trace_is_on(void) { return node.shared->trace_rings != 0; }
+
+static inline struct trace_ring *trace_ring(int local_rank) {
+  return (struct trace_ring *)((char *)node.shared + node.shared->trace_rings) + local_rank;
+}
+
+// Gives every rank a ring, before any has started. False if there is no room.
+bool trace_turn_on(void);
+// Waits for room, so that no call is lost. Only for the script's thread.
+void trace_add(const struct trace_event *event);

@@ -1,0 +1,145 @@
+// The exchange of terms. A member that finds a disagreement in them fails the gate in place of
+// moving on, so the others meet the failure at the first synchronisation of the data.
+#include "core/size_exchange.h"
+
+// What one member will send to another. Both are in rows.
+struct share {
+  size_t offset, rows;
+};
+
+static struct span private_span(void *data, size_t bytes) {
+  return (struct span){data, bytes, DEVICE_NOT_SHARED};
+}
+
+static bool is_pairwise(const struct request *request) { return request->send_rows != NULL; }
+
+// What the root of a scatter tells.
+struct announcement {
+  struct layout layout;
+  bool on_accelerator;
+};
+
+static void describe_layout(struct request *request) {
+  struct announcement *terms = request->terms = memory_zeroed(1, sizeof *terms);
+  struct transfer *transfer = &request->transfer;
+  transfer->pattern = PATTERN_BROADCAST;
+  if (request->input) {
+    *terms = (struct announcement){request->input->layout, request->device != &device_cpu};
+  }
+  *(request->input ? &transfer->input : &transfer->output) = private_span(terms, sizeof *terms);
+}
+
+// The shares that we receive come first, and then those that we send.
+static void describe_shares(struct request *request) {
+  size_t size = (size_t)request->lane->gate.size;
+  size_t sent = is_pairwise(request) ? size : 1;
+  struct share *shares = request->terms = memory_zeroed(size + sent, sizeof *shares);
+  for (size_t i = 0, offset = 0; i < sent; i++) {
+    size_t rows = is_pairwise(request) ? request->send_rows[i] : request->input->count;
+    shares[size + i] = (struct share){offset, rows};
+    offset += rows;
+  }
+  struct transfer *transfer = &request->transfer;
+  transfer->pattern = is_pairwise(request) ? PATTERN_ALL_TO_ALL : PATTERN_ALL_GATHER;
+  transfer->input = private_span(shares + size, sent * sizeof *shares);
+  transfer->output = private_span(shares, size * sizeof *shares);
+  transfer->part = sizeof *shares;
+}
+
+void terms_describe(struct request *request) {
+  request->transfer = (struct transfer){.root = request->call.root, .call = &request->call};
+  if (request->call.name == CALL_SCATTER) {
+    describe_layout(request);
+  } else {
+    describe_shares(request);
+  }
+}
+
+// Allocates the output with `layout`, or checks that the one given can hold it.
+static bool provide_output(struct request *request, const struct layout *layout) {
+  struct gate *gate = &request->lane->gate;
+  struct tensor *output = request->output;
+  struct problem problem;
+  size_t count;
+  if (!output->storage) {
+    if (!tensor_allocate(output, request->device, layout, &problem)) {
+      gate_fail_here(gate, FAILURE_BACKEND, problem.text);
+    }
+  } else if (!layout_count(layout, &count) || count != output->count ||
+             layout->dtype != output->layout.dtype) {
+    problem_set(&problem, "rank %d is sent %zu x %s, but its out holds %zu x %s", node.self->rank,
+                count, dtype_names[layout->dtype], output->count,
+                dtype_names[output->layout.dtype]);
+    gate_fail_here(gate, FAILURE_MISMATCH, problem.text);
+  }
+  return !gate->failure;
+}
+
+static void fail_with_splits(struct gate *gate, int sender, size_t sent, size_t expected) {
+  struct failure *failure = gate_new_failure(gate, FAILURE_MISMATCH);
+  failure_blame(failure, gate_rank(gate, sender)->rank);
+  failure_blame(failure, node.self->rank);
+  problem_set(&failure->detail,
+              "the splits differ: rank %d sends %zu row%s to rank %d, which expects %zu",
+              gate_rank(gate, sender)->rank, sent, sent == 1 ? "" : "s", node.self->rank, expected);
+  gate_fail(gate, failure);
+}
+
+static bool settle_shares(struct request *request) {
+  struct gate *gate = &request->lane->gate;
+  const struct share *shares = request->terms;
+  size_t total = 0;
+  for (int member = 0; member < gate->size; member++) {
+    size_t *expected = &request->receive_rows[member];
+    if (*expected != REQUEST_UNKNOWN_ROWS && *expected != shares[member].rows) {
+      fail_with_splits(gate, member, shares[member].rows, *expected);
+      return false;
+    }
+    *expected = shares[member].rows;
+    total += *expected;
+  }
+  if (total == 0 && !is_pairwise(request)) { // every member knows that nobody has anything
+    return false;
+  }
+  terms_lay_out_pieces(request);
+  const struct layout *rows = &request->input->layout;
+  for (int member = 0; member < gate->size; member++) {
+    request->pieces[member].remote_offset =
+        shares[member].offset * layout_row_elements(rows) * dtype_size(rows->dtype);
+  }
+  struct layout layout = layout_with_rows(rows, total);
+  return !request->output || provide_output(request, &layout);
+}
+
+bool terms_settle(struct request *request) {
+  if (request->call.name != CALL_SCATTER) {
+    return settle_shares(request);
+  }
+  const struct announcement *terms = request->terms;
+  const struct layout *whole = &terms->layout;
+  request->device = terms->on_accelerator ? request->device : &device_cpu;
+  const struct storage *out = request->output->storage;
+  if (terms->on_accelerator != ((out ? out->device : request->device) != &device_cpu)) {
+    gate_fail_here(&request->lane->gate, FAILURE_MISMATCH,
+                   "the root's tensor and this rank's out are not both on the CPU or both off it");
+    return false;
+  }
+  struct layout part = layout_with_rows(whole, layout_rows(whole) / (size_t)request->group->size);
+  return provide_output(request, &part);
+}
+
+void terms_lay_out_pieces(struct request *request) {
+  int size = request->lane->gate.size;
+  const struct layout *layout = &request->input->layout;
+  size_t row_bytes = layout_row_elements(layout) * dtype_size(layout->dtype);
+  request->pieces = memory_zeroed((size_t)size, sizeof *request->pieces);
+  struct piece piece = {0};
+  for (int member = 0; member < size; member++) {
+    piece.send_offset += is_pairwise(request) ? piece.send_bytes : 0;
+    piece.send_bytes = is_pairwise(request) ? request->send_rows[member] * row_bytes
+                                            : tensor_bytes(request->input);
+    piece.receive_offset += piece.receive_bytes;
+    piece.receive_bytes = request->receive_rows[member] * row_bytes;
+    request->pieces[member] = piece;
+  }
+}
