@@ -1,13 +1,13 @@
 -- The public module.
-local backend = require "distrun.backend"
-local device = require "distrun.device"
-local group = require "distrun.group"
+local backend = require "distrun.process.backend"
+local device = require "distrun.process.device"
+local group = require "distrun.api.group"
 local native = require "distrun.native"
-local runtime = require "distrun.runtime"
-local system = require "distrun.system"
-local world = require "distrun.world"
+local runtime = require "distrun.process.runtime"
+local system = require "distrun.api.system"
+local world = require "distrun.api.world"
 
-require "distrun.express"
+require "distrun.api.fast_path"
 
 ---@class distrun: distrun.Constructors, distrun.WorldCalls
 ---@field json table
@@ -41,9 +41,9 @@ local dist = {
   free_port = system.free_port,
   manual_seed = system.manual_seed,
   run = system.run,
-  on_signal = require("distrun.signal").on,
-  json = require "distrun.json",
-  store = require "distrun.store",
+  on_signal = require("distrun.process.signal").on,
+  json = require "distrun.util.json",
+  store = require "distrun.process.store",
 }
 
 ---@param field string
@@ -80,14 +80,14 @@ end
 ---@param options? distrun.SpawnOptions
 ---@return any[] results each rank's first one, with false for nil
 function dist.spawn(body, options)
-  return require("distrun.spawn").spawn(body, options)
+  return require("distrun.api.spawn").spawn(body, options)
 end
 
 ---Runs roles as one job.
 ---@param spec table the roles as a list, and the job's options by name
 ---@return table outcome what --report writes, and `results`
 function dist.launch(spec)
-  return (require("distrun.launch.roles").launch(spec))
+  return (require("distrun.api.launch").launch(spec))
 end
 
 -- Each is loaded at first use.
@@ -101,28 +101,28 @@ local function lazy(module, name)
 end
 
 ---@type fun(path: string, tensors: table<string, distrun.Tensor>, metadata?: table<string, string>)
-dist.save = lazy("distrun.checkpoint", "save")
+dist.save = lazy("distrun.api.checkpoint", "save")
 ---@type fun(path: string, options?: {device: string?}): table<string, distrun.Tensor>, table<string, string>
-dist.load = lazy("distrun.checkpoint", "load")
+dist.load = lazy("distrun.api.checkpoint", "load")
 ---@type fun(shape: integer|integer[], names?: string[], options?: {group: distrun.Group?}): distrun.Mesh
-dist.mesh = lazy("distrun.mesh", "new")
+dist.mesh = lazy("distrun.api.mesh", "new")
 ---@type fun(tensor: distrun.Tensor, mesh: distrun.Mesh, placements?: distrun.Placement[]): distrun.DTensor
-dist.distribute = lazy("distrun.mesh.distributed", "distribute")
+dist.distribute = lazy("distrun.api.mesh.distributed", "distribute")
 ---@type fun(tensor: distrun.Tensor, mesh: distrun.Mesh, placements?: distrun.Placement[]): distrun.DTensor
-dist.from_local = lazy("distrun.mesh.distributed", "from_local")
+dist.from_local = lazy("distrun.api.mesh.distributed", "from_local")
 ---@type fun(options: {dim: integer}): distrun.Placement
-dist.Shard = lazy("distrun.mesh.placement", "Shard")
+dist.Shard = lazy("distrun.api.mesh.placement", "Shard")
 ---@type fun(): distrun.Placement
-dist.Replicate = lazy("distrun.mesh.placement", "Replicate")
+dist.Replicate = lazy("distrun.api.mesh.placement", "Replicate")
 ---@type fun(op?: string): distrun.Placement
-dist.Partial = lazy("distrun.mesh.placement", "Partial")
+dist.Partial = lazy("distrun.api.mesh.placement", "Partial")
 
 ---Opens the REPL on the ranks that call it, with the caller's locals in scope.
 function dist.breakpoint()
   require("distrun.repl.rank").breakpoint()
 end
 
-for _, functions in ipairs { require "distrun.tensor", native.world_functions } do
+for _, functions in ipairs { require "distrun.util.tensor", native.world_functions } do
   for name, each in next, functions do
     dist[name] = each
   end

@@ -1,6 +1,6 @@
 -- Where the host enters Lua: as the command, or as a rank.
 local native = require "distrun.native"
-local runtime = require "distrun.runtime"
+local runtime = require "distrun.process.runtime"
 
 local main = {}
 
@@ -8,12 +8,12 @@ local main = {}
 ---@param link integer a rank's descriptor to its supervisor, or -1
 ---@return integer status
 function main.run(arguments, link)
-  rawset(_G, "pairs", require "distrun.util.order")
+  rawset(_G, "pairs", require "distrun.util.sorted_pairs")
   for name, value in next, _G do
     runtime.builtins[name] = value
   end
   if link >= 0 then
-    local rank = require "distrun.launch.rank"
+    local rank = require "distrun.rank.serve"
     runtime.launcher = "distrun"
     rank.settle(native.open_link(link))
     return rank.serve()

@@ -76,7 +76,7 @@ RARE const char *bind_describe(lua_State *L, int index) {
     return "nothing";
   }
   lua_pushvalue(L, index);
-  bind_push_function(L, "distrun.util.check", "describe");
+  bind_push_function(L, "distrun.util.validate", "describe");
   lua_insert(L, -2);
   lua_call(L, 1, 1);
   return lua_tostring(L, -1);

@@ -14,7 +14,7 @@ const struct device *bind_check_device(lua_State *L, int index, const char *call
   if (index && lua_type(L, index) == LUA_TSTRING && strcmp(lua_tostring(L, index), "cpu") == 0) {
     return &device_cpu;
   }
-  bind_push_function(L, "distrun.device", "use");
+  bind_push_function(L, "distrun.process.device", "use");
   lua_pushstring(L, call);
   index ? lua_pushvalue(L, index) : lua_pushnil(L);
   lua_call(L, 2, 2);

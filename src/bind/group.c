@@ -31,7 +31,7 @@ struct group_handle *bind_check_group(lua_State *L, int index, const char *call)
 
 struct group_handle *bind_world(lua_State *L) {
   if (!world) {
-    bind_push_function(L, "distrun.world", "world");
+    bind_push_function(L, "distrun.api.world", "world");
     lua_call(L, 0, 1);
     world = bind_check_group(L, -1, "world");
     lua_pop(L, 1);
@@ -54,7 +54,7 @@ static void push_ranks(lua_State *L, const int *ranks, int count) {
 
 void bind_check_allowed(lua_State *L, const struct group *group, int peer, const char *call) {
   if (restricted) {
-    bind_push_function(L, "distrun.restriction", "check");
+    bind_push_function(L, "distrun.process.collective_ban", "check");
     lua_pushstring(L, call);
     int count = !group ? 0 : peer < 0 ? group->size : 1;
     push_ranks(L, group ? group->world_ranks + (peer < 0 ? 0 : peer) : NULL, count);

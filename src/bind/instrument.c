@@ -25,7 +25,7 @@ RARE void instrument_before(lua_State *L, struct work *work) {
   memcpy(place->location, work->location, sizeof place->location);
   work->corrupts = false;
   if (has_faults) {
-    bind_push_function(L, "distrun.fault", "strike");
+    bind_push_function(L, "distrun.process.fault", "strike");
     lua_pushnumber(L, (double)work->ordinal);
     lua_call(L, 1, 1);
     work->corrupts = lua_toboolean(L, -1);

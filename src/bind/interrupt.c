@@ -52,7 +52,7 @@ bool interrupt_handle(lua_State *L) {
   if (!interrupt_is_pending()) {
     return true;
   }
-  bind_push_function(L, "distrun.signal", "dispatch");
+  bind_push_function(L, "distrun.process.signal", "dispatch");
   return lua_pcall(L, 0, 0, 0) == 0;
 }
 

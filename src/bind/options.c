@@ -50,7 +50,7 @@ void bind_open_options(lua_State *L) {
 RARE static _Noreturn void raise_unknown(lua_State *L, int index, const char *call,
                                          const char *what, const char *const *names, int count,
                                          unsigned allowed) {
-  bind_push_function(L, "distrun.util.check", "unknown");
+  bind_push_function(L, "distrun.util.validate", "unknown");
   lua_pushstring(L, what);
   lua_pushvalue(L, index);
   lua_newtable(L);
@@ -118,7 +118,7 @@ enum dtype options_dtype(lua_State *L, int index, const char *call) {
 uint64_t options_timeout(lua_State *L, int index, const char *call) {
   double seconds = lua_type(L, index) == LUA_TNUMBER ? lua_tonumber(L, index) : -1;
   if (!(seconds >= 0)) {
-    bind_push_function(L, "distrun.util.check", "duration");
+    bind_push_function(L, "distrun.util.validate", "duration");
     lua_pushstring(L, call);
     lua_pushliteral(L, "timeout");
     lua_pushvalue(L, index);

@@ -200,7 +200,7 @@ static int to(lua_State *L) {
       lua_type(L, 2) == LUA_TSTRING ? dtype_from_name(lua_tostring(L, 2)) : DTYPE_COUNT;
   const struct device *device = tensor->storage->device;
   if (dtype == DTYPE_COUNT) {
-    bind_push_function(L, "distrun.device", "is_name");
+    bind_push_function(L, "distrun.process.device", "is_name");
     lua_pushvalue(L, 2);
     lua_call(L, 1, 1);
     dtype = lua_toboolean(L, -1) ? tensor->layout.dtype : options_dtype(L, 2, "to");

@@ -202,7 +202,7 @@ RARE static void push_failure(lua_State *L, const struct work *work,
   const struct failure *failure = request->failure;
   const struct group *group = work->group;
   publish_place(L, work, request);
-  bind_push_function(L, "distrun.failure", "from_facts");
+  bind_push_function(L, "distrun.util.failure", "from_facts");
   lua_newtable(L);
   bind_set_text(L, "kind", failure_kind_name(failure->kind));
   bind_set_text(L, "detail", failure->detail.text);

@@ -8,12 +8,12 @@ local targets = {}
 targets.hosts = {
   "a:4,b[1-3,07]_x[0-1] slots=2 max_slots=3 # c\r\nme@10.0.0.1,[fd00::1]:2",
   check = function(text)
-    local list, refusal = require("distrun.cluster.hosts").parse(text, true)
+    local list, refusal = require("distrun.util.host_list").parse(text, true)
     assert(list and list[1] or type(refusal) == "string")
     for _, host in ipairs(list or {}) do -- a name goes to ssh as an argument
       assert(host.name:find "^[%w_:][%w_.@:-]*$" and (host.slots or 1) >= 1, host.name)
     end
-    require("distrun.cluster.network").split_endpoint(text)
+    require("distrun.net.address").split_endpoint(text)
   end,
 }
 
@@ -28,7 +28,7 @@ targets.quantities = {
     assert(not bytes or bytes >= 0 and bytes % 1 == 0)
     assert(not seconds or seconds >= 0 and require("distrun.util.duration").format(seconds))
     require("distrun.util.ranks").parse(text)
-    assert(select(2, require("distrun.fault").parse(text)) or text:find "rank")
+    assert(select(2, require("distrun.process.fault").parse(text)) or text:find "rank")
   end,
 }
 
@@ -36,7 +36,7 @@ targets.safetensors = {
   '{"__metadata__":{"a":"b"},"x":{"dtype":"F32","shape":[2,2],"data_offsets":[0,16]}}',
   '{"x":{"dtype":"U8","shape":[],"data_offsets":[0,1]},"y":{"dtype":"I8","shape":[15,1],"data_offsets":[1,16]}}',
   check = function(text)
-    local entries, flaw = require("distrun.checkpoint.header").decode(text, 16)
+    local entries, flaw = require("distrun.api.checkpoint.header").decode(text, 16)
     local bytes = 0
     for _, entry in ipairs(entries or {}) do
       assert(entry.first == bytes)

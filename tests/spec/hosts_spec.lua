@@ -1,6 +1,6 @@
 -- Host lists and host files, and where they put the ranks.
 local helper = require "support.helper"
-local hosts = require "distrun.cluster.hosts"
+local hosts = require "distrun.util.host_list"
 
 local function listed(text)
   local names = {}

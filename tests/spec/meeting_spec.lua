@@ -29,7 +29,7 @@ end
 describe("nodes that meet", function()
   for _, host in ipairs { "127.0.0.1", "::1" } do
     it("form one world at " .. host .. ", whichever starts first", function()
-      if not require("distrun.cluster.network").is_own(host) then
+      if not require("distrun.net.address").is_own(host) then
         pending "this machine lacks that address"
       end
       local start = nodes.meeting(2, host)
@@ -147,7 +147,7 @@ describe("nodes that meet", function()
 end)
 
 describe("bytes that no secret vouches for", function()
-  local buffer, wary = require "string.buffer", require "distrun.util.wary"
+  local buffer, wary = require "string.buffer", require "distrun.util.safe_decoder"
 
   it("are read as LuaJIT reads them", function()
     local long = ("x"):rep(9000)

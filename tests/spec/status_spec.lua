@@ -89,7 +89,7 @@ describe("a running job", function()
   end)
 
   it("outlives visitors that leave early or talk nonsense", function()
-    local name = require("distrun.launch.visit").socket_name(listed(job.pid).job, 0)
+    local name = require("distrun.job.status_client").socket_name(listed(job.pid).job, 0)
     for _, kind in ipairs { "survey", "kill", "signal", "job" } do
       local link = assert(require("distrun.native").connect_link(name))
       link:send(kind, { 9, 1 })

@@ -1,6 +1,6 @@
 -- Holding a benchmark's rows to those of an earlier report.
 local cases = require "distrun.bench.cases"
-local json = require "distrun.json"
+local json = require "distrun.util.json"
 
 local baseline = {}
 

@@ -1,5 +1,5 @@
 -- From a benchmark's options to its cases. Sizes and bandwidths are defined as in nccl-tests.
-local check = require "distrun.util.check"
+local check = require "distrun.util.validate"
 local native = require "distrun.native"
 local size = require "distrun.util.size"
 

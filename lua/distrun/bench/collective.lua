@@ -1,7 +1,7 @@
 -- Measuring one case of a collective, and checking its result outside the timed part.
 local cases = require "distrun.bench.cases"
-local constructors = require "distrun.tensor"
-local express = require "distrun.express"
+local constructors = require "distrun.util.tensor"
+local express = require "distrun.api.fast_path"
 local measure = require "distrun.bench.measure"
 local native = require "distrun.native"
 local pattern = require "distrun.bench.pattern"

@@ -1,6 +1,6 @@
 -- The public module for benchmarks.
 local cases = require "distrun.bench.cases"
-local check = require "distrun.util.check"
+local check = require "distrun.util.validate"
 local measure = require "distrun.bench.measure"
 local native = require "distrun.native"
 local report = require "distrun.bench.report"

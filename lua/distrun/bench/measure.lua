@@ -1,6 +1,6 @@
 -- Timing something on all ranks of a group, and agreeing on the figures. What the ranks tell each
 -- other travels as objects, which no injected fault corrupts.
-local check = require "distrun.util.check"
+local check = require "distrun.util.validate"
 local ffi = require "ffi"
 
 local measure = {}

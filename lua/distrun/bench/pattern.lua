@@ -1,7 +1,7 @@
 -- A benchmark's inputs, and the results that they must give. Values depend on rank and position, and
 -- every dtype reduces them exactly in any order. They repeat with a prime period, so a large tensor is
 -- filled by a few copies, and data from a wrong offset still shows.
-local constructors = require "distrun.tensor"
+local constructors = require "distrun.util.tensor"
 
 local pattern = {}
 

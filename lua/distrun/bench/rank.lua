@@ -1,6 +1,6 @@
 -- A rank of `distrun bench`. Rank 0 tells the owner of each row, so that those survive any ending.
 local codec = require "distrun.util.codec"
-local runtime = require "distrun.runtime"
+local runtime = require "distrun.process.runtime"
 
 local rank = {}
 
@@ -18,7 +18,7 @@ end
 function rank.run(options)
   options.on_start, options.on_row = teller "start", teller "row"
   -- Faults count from the first call that is checked, so they are armed once this has been told.
-  local fault = require "distrun.fault"
+  local fault = require "distrun.process.fault"
   fault.arm {}
   teller "system"(require("distrun.bench.report").describe_system(require("distrun").world()))
   fault.arm(fault.select(runtime.options.inject, runtime.rank, runtime.attempt))

@@ -1,6 +1,6 @@
 -- A benchmark's report, and the forms in which it is shown and saved.
 local baseline = require "distrun.bench.baseline"
-local check = require "distrun.util.check"
+local check = require "distrun.util.validate"
 local format = require "distrun.bench.table"
 local native = require "distrun.native"
 
@@ -72,7 +72,7 @@ function Report:render(form)
   if form == "json" then
     local fields =
       { version = self.version, system = self.system, rows = self.rows, complete = self.complete }
-    return require("distrun.json").encode(fields, { indent = 2 }) .. "\n"
+    return require("distrun.util.json").encode(fields, { indent = 2 }) .. "\n"
   end
   return form == "csv" and format.csv(self.rows)
     or require "distrun.bench.plot"(self.system, self.rows)

@@ -1,8 +1,8 @@
 -- Judges the hosts, devices and links of a world. It is an ordinary script that every rank runs, and
 -- uses only the public API. Any rank may die or hang at any point, so the ranks never rely on a
 -- collective to agree: they meet in the store, and use collectives only as what is tested.
-local Examination = require "distrun.check.examination"
-local arguments = require "distrun.util.check"
+local Examination = require "distrun.check.session"
+local arguments = require "distrun.util.validate"
 local dist = require "distrun"
 
 local check = {}

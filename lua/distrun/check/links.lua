@@ -2,7 +2,7 @@
 -- measured in rounds of disjoint pairs, and what looks slow is tried again until it is clear whether a
 -- rank is to blame, or one link, or only noise.
 local dist = require "distrun"
-local find = require("distrun.util.check").find
+local find = require("distrun.util.validate").find
 local measure_pair = require "distrun.check.pair"
 
 ---@class distrun.CheckedLink

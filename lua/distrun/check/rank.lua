@@ -1,6 +1,6 @@
 -- A rank of `distrun check`. It tells the job's owner of the progress, and of the report.
 local codec = require "distrun.util.codec"
-local runtime = require "distrun.runtime"
+local runtime = require "distrun.process.runtime"
 
 local rank = {}
 

@@ -51,7 +51,7 @@ end
 ---@return string? refusal
 local function make_plan(options)
   local plans, program =
-    require "distrun.launch.plan", { arguments = { "distrun", "bench" }, title = "bench" }
+    require "distrun.plan", { arguments = { "distrun", "bench" }, title = "bench" }
   options.nproc = options.nproc or not options.nproc_per_node and "auto" or nil
   local plan, refusal = plans.make(options, program)
   if
@@ -193,7 +193,7 @@ return function(line)
   end
   local call = { "distrun.bench.rank", "run", request.options }
   local outcome, problem =
-    require("distrun.launch.attempts").run(plan, { call = call }, watcher, conclude)
+    require("distrun.job.restart").run(plan, { call = call }, watcher, conclude)
   if not outcome then
     return nil, problem
   elseif
@@ -201,7 +201,7 @@ return function(line)
     and not outcome.is_overruled
     and outcome.stopped_by ~= native.signals.INT
   then
-    io.stderr:write(require("distrun.launch.report").format(outcome))
+    io.stderr:write(require("distrun.report.text").format(outcome))
   end
   return outcome.exit_code
 end

@@ -1,10 +1,10 @@
 -- distrun check: runs distrun.check on fresh ranks, and says what is wrong.
 local codec = require "distrun.util.codec"
 local file = require "distrun.util.file"
-local json = require "distrun.json"
+local json = require "distrun.util.json"
 local native = require "distrun.native"
 local ranks = require "distrun.util.ranks"
-local runtime = require "distrun.runtime"
+local runtime = require "distrun.process.runtime"
 local size = require "distrun.util.size"
 local subcommand = require "distrun.cli.subcommand"
 
@@ -75,7 +75,7 @@ end
 ---@return string? refusal
 local function make_plan(options, findings)
   local program = { arguments = { "distrun", "check" }, title = "check" }
-  local ok, plan, refusal = pcall(require("distrun.launch.plan").make, options, program)
+  local ok, plan, refusal = pcall(require("distrun.plan").make, options, program)
   local cluster = runtime.cluster
   local blamed = (not ok or not plan) and cluster and cluster.is_led and cluster:take_blamed()
   if not blamed then
@@ -204,19 +204,19 @@ local function examine(plan, values, timeout, absent)
       or outcome.has_own_problem
       or (outcome.cause or {}).kind == "time_limit"
     if not watcher.report and not outcome.ok and is_cut_short then
-      io.stderr:write(require("distrun.launch.report").format(outcome))
+      io.stderr:write(require("distrun.report.text").format(outcome))
       return
     end
-    local report = require "distrun.check.inquest"(watcher.report, watcher.step, outcome)
+    local report = require "distrun.check.lost_ranks"(watcher.report, watcher.step, outcome)
     report.findings = table.move(report.findings, 1, #report.findings, #absent + 1, absent)
     local status = publish(report, values)
     if status ~= 0 then
       outcome:overrule(status, format_findings(report):sub(1, -2))
     elseif not outcome.ok then
-      io.stderr:write(require("distrun.launch.report").format(outcome))
+      io.stderr:write(require("distrun.report.text").format(outcome))
     end
   end
-  local outcome, problem = require("distrun.launch.attempts").run(plan, request, watcher, conclude)
+  local outcome, problem = require("distrun.job.restart").run(plan, request, watcher, conclude)
   return outcome and outcome.exit_code, problem
 end
 

@@ -1,6 +1,6 @@
 -- distrun info: what this machine offers, and why the rest is missing.
-local backend = require "distrun.backend"
-local device = require "distrun.device"
+local backend = require "distrun.process.backend"
+local device = require "distrun.process.device"
 local native = require "distrun.native"
 
 ---@param options distrun.JobOptions
@@ -90,7 +90,7 @@ return function(line)
   end
   local facts = gather(line.options, kind)
   if line.flags.json then
-    print(require("distrun.json").encode(facts, { indent = 2 }))
+    print(require("distrun.util.json").encode(facts, { indent = 2 }))
   else
     show(facts)
   end

@@ -1,7 +1,7 @@
 -- The command: parses its line, finds this process's part in the job, and hands over to a command.
 local detect = require "distrun.rendezvous.detect"
 local parser = require "distrun.cli.parser"
-local runtime = require "distrun.runtime"
+local runtime = require "distrun.process.runtime"
 
 local cli = {}
 
@@ -57,7 +57,7 @@ local function take_part(line, arguments)
       line.command, line.flags[flag] = "exec", true
     end
   end
-  local wants_ranks = next(options) and require("distrun.launch.options").ask_for_ranks(options)
+  local wants_ranks = next(options) and require("distrun.plan.options").ask_for_ranks(options)
   local launcher = options.launcher ~= "none" and detect.launcher()
   local status
   if launcher and wants_ranks and not refusal then
@@ -76,12 +76,12 @@ local function take_part(line, arguments)
       )
       return 0
     end
-    return require("distrun.rendezvous.guest").main(line, arguments, launcher)
+    return require("distrun.rendezvous.external_rank").main(line, arguments, launcher)
   elseif wants_ranks then
-    require("distrun.signal").set_default("exit", "INT", "TERM", "HUP")
+    require("distrun.process.signal").set_default("exit", "INT", "TERM", "HUP")
   end
   if not refusal and (options.nnodes or 1) > 1 and not options.standalone then
-    status, refusal = require("distrun.cluster.meeting").attend(line)
+    status, refusal = require("distrun.cluster.static_rendezvous").attend(line)
   end
   if status or refusal then
     return status, refusal --[[@as string?]]
@@ -104,7 +104,7 @@ local function dispatch(arguments)
   if not line then
     return nil, refusal .. " (see distrun --help)"
   elseif is_helper then
-    return require "distrun.rendezvous.helper"(line, run_command)
+    return require "distrun.rendezvous.node_daemon"(line, run_command)
   elseif line.flags.help or line.flags.version then
     io.stdout:write(line.flags.help and parser.help(line.command) or parser.version())
     return 0
@@ -140,7 +140,7 @@ function cli.run(arguments)
   io.stderr:write(text or "")
   status = status or WRONG_USAGE
   if runtime.cluster and not ran and runtime.cluster.options.report then
-    require("distrun.launch.record").false_start(
+    require("distrun.report.files").false_start(
       runtime.cluster.options.report,
       status,
       refusal --[[@as string]]

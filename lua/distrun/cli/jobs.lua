@@ -19,7 +19,7 @@ function jobs.describe(job)
     world_size = job.world_size,
     restarts = job.restarts,
     seconds = math.floor(job.seconds * 1000) / 1000,
-    command = require("distrun.launch.record").field(job.command),
+    command = require("distrun.report.files").field(job.command),
   }
 end
 

@@ -8,7 +8,7 @@ return function(line)
   if line.rest[1] then
     return nil, ("ps takes no arguments, but got '%s'"):format(line.rest[1])
   end
-  local running, problem = require("distrun.launch.visit").list()
+  local running, problem = require("distrun.job.status_client").list()
   if not running then
     return jobs.fail(problem)
   elseif line.flags.json then
@@ -16,7 +16,7 @@ return function(line)
     for i, job in ipairs(running) do
       described[i] = jobs.describe(job)
     end
-    print(require("distrun.json").encode(described, { indent = 2 }))
+    print(require("distrun.util.json").encode(described, { indent = 2 }))
   else
     io.stdout:write(jobs.format_table(running))
   end

@@ -25,15 +25,15 @@ end
 ---@return string? refusal
 local function make_plan(options)
   local program = { arguments = { "distrun", "repl" }, title = "repl", is_console = true }
-  if not require("distrun.launch.options").ask_for_ranks(options) then
-    local kind, refusal = require("distrun.backend").choose_device(options)
+  if not require("distrun.plan.options").ask_for_ranks(options) then
+    local kind, refusal = require("distrun.process.backend").choose_device(options)
     if not kind then
       return nil, refusal
     end
-    options.nproc = #require("distrun.device").discover(kind, options.env)
+    options.nproc = #require("distrun.process.device").discover(kind, options.env)
   end
   options.keep_going, options.notice = true, 0
-  return require("distrun.launch.plan").make(options, program)
+  return require("distrun.plan").make(options, program)
 end
 
 ---@param line distrun.CommandLine
@@ -61,16 +61,13 @@ return function(line)
       )
     end
     local watcher = setmetatable({}, Watcher)
-    local outcome, problem = require("distrun.launch.attempts").run(
-      plan,
-      { call = { "distrun.repl.rank", "main" } },
-      watcher
-    )
+    local outcome, problem =
+      require("distrun.job.restart").run(plan, { call = { "distrun.repl.rank", "main" } }, watcher)
     local console = watcher.console
     if not outcome then
       return nil, problem
     elseif not console or outcome.stopped_by or outcome.has_own_problem then
-      io.stderr:write(outcome.ok and "" or require("distrun.launch.report").format(outcome))
+      io.stderr:write(outcome.ok and "" or require("distrun.report.text").format(outcome))
       return outcome.exit_code
     end
     has_failed = has_failed or console.has_failed == true and not console.screen.is_terminal

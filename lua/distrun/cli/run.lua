@@ -1,6 +1,6 @@
 -- Running a script or a program: in this process, or as a job of ranks.
 local native = require "distrun.native"
-local script = require "distrun.launch.script"
+local script = require "distrun.rank.script"
 
 local run = {}
 
@@ -76,7 +76,7 @@ local function run_here(source, options)
   end)
   if not ok then
     io.stdout:flush()
-    io.stderr:write(require("distrun.launch.report").format_lone(failure))
+    io.stderr:write(require("distrun.report.text").format_lone(failure))
   end
   return ok and 0 or failure.exit_code or 1
 end
@@ -91,22 +91,22 @@ function run.run_job(line, program, request)
   if
     line.flags.dry_run
     and request
-    and not require("distrun.launch.options").ask_for_ranks(line.options)
+    and not require("distrun.plan.options").ask_for_ranks(line.options)
   then
     line.options.bind = nil -- it is for the lone script's spawns
   end
-  local plan, refusal = require("distrun.launch.plan").make(line.options, program)
+  local plan, refusal = require("distrun.plan").make(line.options, program)
   if not plan then
     return nil, refusal
   elseif line.flags.dry_run then
     print_plan(plan)
     return 0
   end
-  local outcome, problem = require("distrun.launch.attempts").run(plan, request)
+  local outcome, problem = require("distrun.job.restart").run(plan, request)
   if not outcome then
     return nil, problem
   elseif not outcome.ok and not (plan.guests and plan.guests.are_on_their_own) then
-    io.stderr:write(require("distrun.launch.report").format(outcome))
+    io.stderr:write(require("distrun.report.text").format(outcome))
   end
   return outcome.exit_code
 end
@@ -132,14 +132,14 @@ function run.run_script(line, source)
     return 1
   elseif
     line.flags.dry_run
-    or next(options) and require("distrun.launch.options").ask_for_ranks(options)
+    or next(options) and require("distrun.plan.options").ask_for_ranks(options)
   then
     return run.run_job(line, program, { script = source })
-  elseif not next(options) or not require("distrun.launch.options").need_supervisor(options) then
+  elseif not next(options) or not require("distrun.plan.options").need_supervisor(options) then
     return run_here(source, options)
   end
   local refusal = (options.device or options.backend)
-    and select(2, require("distrun.backend").choose_device(options))
+    and select(2, require("distrun.process.backend").choose_device(options))
   if refusal then
     return nil, refusal
   end
@@ -169,7 +169,7 @@ end
 ---@return integer? status
 ---@return string? refusal
 function run.main(line)
-  local cluster = require("distrun.runtime").cluster
+  local cluster = require("distrun.process.runtime").cluster
   local program, request =
     run.describe(line, cluster and cluster.guests and cluster.guests.are_ranks)
   if not program then

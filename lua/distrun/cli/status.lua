@@ -1,7 +1,7 @@
 -- distrun status: where each rank of a running job is now.
 local jobs = require "distrun.cli.jobs"
-local place = require "distrun.launch.place"
-local visit = require "distrun.launch.visit"
+local place = require "distrun.report.rank_status"
+local visit = require "distrun.job.status_client"
 
 ---A job is named by its owner's pid, or else by the start of its id.
 ---@param running distrun.RunningJob[]
@@ -20,7 +20,7 @@ end
 ---@param sightings distrun.Sighting[]
 ---@return table for JSON
 local function describe(job, sightings)
-  local described, field = jobs.describe(job), require("distrun.launch.record").field
+  local described, field = jobs.describe(job), require("distrun.report.files").field
   described.ranks = {}
   for i, seen in ipairs(sightings) do
     described.ranks[i] = {
@@ -65,7 +65,7 @@ return function(line)
     if not sightings then
       status = jobs.fail(silence)
     elseif line.flags.json then
-      print(require("distrun.json").encode(describe(job, sightings), { indent = 2 }))
+      print(require("distrun.util.json").encode(describe(job, sightings), { indent = 2 }))
     else
       local summary = place.summarise_wait(sightings)
       io.stdout:write(

@@ -1,5 +1,5 @@
 -- What the commands that have options of their own share.
-local check = require "distrun.util.check"
+local check = require "distrun.util.validate"
 
 local subcommand = {}
 

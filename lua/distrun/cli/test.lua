@@ -1,5 +1,5 @@
 -- distrun test: busted specs, with `with_comms` tests on fresh ranks, or all on the world of -n.
-local check = require "distrun.util.check"
+local check = require "distrun.util.validate"
 local harness = require "distrun.test.harness"
 
 local HELP = [[
@@ -16,7 +16,7 @@ options (see distrun --help) are the tests' defaults.
 ---@return string? refusal
 return function(line)
   local arguments, options = line.rest, line.options
-  require("distrun.launch.script").add_searchers()
+  require("distrun.rank.script").add_searchers()
   local missing = harness.find_busted()
   if missing or line.flags.eval then
     return nil, missing or "test takes no -e before its name"
@@ -33,7 +33,7 @@ return function(line)
   local lists = check.find(arguments, "--list") or check.find(arguments, "-l")
   if lists then
     options.nproc, options.nproc_per_node, options.hosts, options.nnodes = nil, nil, nil, nil
-  elseif require("distrun.launch.options").ask_for_ranks(options) then
+  elseif require("distrun.plan.options").ask_for_ranks(options) then
     return require("distrun.test.world_owner").run(options, arguments)
   end
   arguments[0] = "test"

@@ -1,14 +1,14 @@
 -- A node that is not the job's owner. It plans and starts its own ranks as the owner says. One that
 -- the owner has started takes everything from there. Any other runs what its own command line names,
 -- and takes no code, path or variable from the network.
-local channel = require "distrun.cluster.channel"
-local job = require "distrun.launch.job"
-local layouts = require "distrun.launch.layout"
+local channel = require "distrun.net.secure_link"
+local job = require "distrun.job.handle"
+local layouts = require "distrun.plan.placement"
 local native = require "distrun.native"
-local network = require "distrun.cluster.network"
-local options = require "distrun.launch.options"
-local patience = require "distrun.cluster.patience"
-local runtime = require "distrun.runtime"
+local network = require "distrun.net.address"
+local options = require "distrun.plan.options"
+local patience = require "distrun.net.deadline"
+local runtime = require "distrun.process.runtime"
 
 ---@class distrun.Agent
 ---@field link distrun.Link to the owner
@@ -48,7 +48,7 @@ function Agent:plan(order)
   for _, text in ipairs { layout.id, layout.master_addr, order.address } do
     assert(text:find "^[%w_.:%%-]+$", "the owner has sent a malformed plan")
   end
-  return require("distrun.launch.plan").for_node(
+  return require("distrun.plan").for_node(
     self:options_of(order),
     self.program or order.program,
     layout,
@@ -83,7 +83,7 @@ function Agent:start(order)
     is_led = not self.options,
     is_exposed = self.invitation.is_exposed,
     has_terminal = surroundings and surroundings.has_terminal,
-    clock_offset = require("distrun.cluster.orders").clock_base() - order.clock_base,
+    clock_offset = require("distrun.cluster.agent_rpc").clock_base() - order.clock_base,
   })
   table.insert(self.jobs, started)
 end
@@ -140,7 +140,7 @@ function Agent:follow()
     if restore and not links[1] then
       restore = restore()
     elseif links[1] and not restore then
-      restore = require("distrun.signal").intercept(job.signal_handlers(self.jobs))
+      restore = require("distrun.process.signal").intercept(job.signal_handlers(self.jobs))
     end
     if (verdict or complaint) and not links[1] then
       return verdict or { status = 1, text = ("distrun: %s\n"):format(complaint), is_own = true }
@@ -167,8 +167,8 @@ end
 ---@param waiting distrun.JobOptions
 ---@return integer status
 local function serve(fields, greeting, waiting)
-  require("distrun.signal").set_default("exit", "INT", "TERM", "HUP")
-  require("distrun.signal").set_default("ignore", "USR1", "USR2")
+  require("distrun.process.signal").set_default("exit", "INT", "TERM", "HUP")
+  require("distrun.process.signal").set_default("ignore", "USR1", "USR2")
   local refusal
   if waiting.iface then
     greeting.address, refusal = network.address_of(waiting.iface)
@@ -187,7 +187,7 @@ local function serve(fields, greeting, waiting)
     fields.invitation.addresses = { (select(3, fields.link:ends())) }
   end
   local verdict = setmetatable(fields, Agent):follow()
-  local status = require("distrun.util.check").to_whole(verdict.status, 0, 255) or 1
+  local status = require("distrun.util.validate").to_whole(verdict.status, 0, 255) or 1
   if verdict.text and (not fields.is_quiet or verdict.is_own and fields.options) then
     io.stderr:write(tostring(verdict.text))
   end
@@ -223,7 +223,7 @@ function agent.serve_leader(version)
   local seen_from = brief.name and (os.getenv "SSH_CONNECTION" or ""):match "^%S+"
     or os.getenv "SLURM_LAUNCH_NODE_IPADDR"
   if seen_from and brief.invitation.addresses[2] then
-    local known = require("distrun.util.check").find(brief.invitation.addresses, seen_from)
+    local known = require("distrun.util.validate").find(brief.invitation.addresses, seen_from)
     table.insert(
       brief.invitation.addresses,
       1,

@@ -1,13 +1,13 @@
 -- The nodes of a job, as its owner sees them. Each other node has an agent (agent.lua), with which the
 -- owner plans. To run a plan, each agent calls once more, and both sides hand that link, the tie, to
 -- their supervisors.
-local channel = require "distrun.cluster.channel"
+local channel = require "distrun.net.secure_link"
 local native = require "distrun.native"
-local network = require "distrun.cluster.network"
-local patience = require "distrun.cluster.patience"
+local network = require "distrun.net.address"
+local patience = require "distrun.net.deadline"
 local ranks = require "distrun.util.ranks"
-local runtime = require "distrun.runtime"
-local starter = require "distrun.cluster.starter"
+local runtime = require "distrun.process.runtime"
+local starter = require "distrun.cluster.remote_start"
 
 ---@class distrun.Node
 ---@field link? distrun.Link to its agent
@@ -224,7 +224,7 @@ function Cluster:gather(names)
     end
   end
   if absent[1] and self.options.report and not self.has_gathered then -- that may take long
-    require("distrun.launch.record").begin { report = self.options.report }
+    require("distrun.report.files").begin { report = self.options.report }
   end
   self.has_gathered = true
   if unstarted[1] and self.is_led then

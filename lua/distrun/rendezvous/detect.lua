@@ -118,7 +118,7 @@ function detect.add_node_options(options)
     or options.nnodes
     or options.nproc_per_node
   then
-    local schema, values = require "distrun.launch.options", {}
+    local schema, values = require "distrun.plan.options", {}
     for _, option in ipairs(schema.SCHEMA) do
       local value = option.is_torchruns
           and (os.getenv("PET_" .. option.name:upper()) or ""):match ".+"

@@ -1,6 +1,6 @@
 -- A client of PMI-1, which MPICH's launcher, Flux and srun --mpi=pmi2 speak over an inherited socket.
 local native = require "distrun.native"
-local patience = require "distrun.cluster.patience"
+local patience = require "distrun.net.deadline"
 
 ---@class distrun.Pmi
 ---@field link distrun.Link
@@ -47,7 +47,7 @@ function Pmi:call(request, expected)
       "error",
       "the launcher answered %s with %s",
       command,
-      require("distrun.util.check").describe(line)
+      require("distrun.util.validate").describe(line)
     )
   end
   return reply

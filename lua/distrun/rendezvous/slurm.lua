@@ -1,6 +1,6 @@
 -- What Slurm's variables say about an allocation, and about a step.
 local detect = require "distrun.rendezvous.detect"
-local hosts = require "distrun.cluster.hosts"
+local hosts = require "distrun.util.host_list"
 local number = require("distrun.util.environment").number
 
 local slurm = {}
@@ -12,7 +12,7 @@ local FIRST_PORT, PORTS = 20011, 9473
 ---@return distrun.Host[]
 local function read_hosts(variable)
   local list, refusal = hosts.parse(os.getenv(variable) or "")
-  return list or require("distrun.cluster.patience").fail("error", "%s: %s", variable, refusal) --[[@as any]]
+  return list or require("distrun.net.deadline").fail("error", "%s: %s", variable, refusal) --[[@as any]]
 end
 
 ---The nodes on which srun is to start a job; nil if the job stays here.

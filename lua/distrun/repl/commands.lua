@@ -1,5 +1,5 @@
 -- The console's commands, which start with a colon.
-local check = require "distrun.util.check"
+local check = require "distrun.util.validate"
 local ranks = require "distrun.util.ranks"
 
 local commands = {}
@@ -32,13 +32,15 @@ end
 
 ---@param console distrun.Console
 local function show_status(console)
-  local place, rows = require "distrun.launch.place", {}
+  local place, rows = require "distrun.report.rank_status", {}
   local remote = console.ranks --[[@as distrun.RemoteRanks]]
   for _, job in
-    ipairs(#remote.present < remote.size and require("distrun.launch.visit").list() or {})
+    ipairs(#remote.present < remote.size and require("distrun.job.status_client").list() or {})
   do
     for _, seen in
-      ipairs(job.id == remote.job.plan.id and require("distrun.launch.visit").survey(job) or {})
+      ipairs(
+        job.id == remote.job.plan.id and require("distrun.job.status_client").survey(job) or {}
+      )
     do
       rows[seen.rank] = place.row(seen)
     end
@@ -130,7 +132,7 @@ commands.ALL = {
     help = "Run a file as an entry",
     run = function(console, path)
       local source, problem =
-        require("distrun.launch.script").read(path:match "^[\"'](.*)[\"']$" or path, {})
+        require("distrun.rank.script").read(path:match "^[\"'](.*)[\"']$" or path, {})
       local text = source and source.text:gsub("^\239\187\191", ""):gsub("^#", "--")
       return problem or console:evaluate(text --[[@as string]], { name = assert(source).name })
     end,

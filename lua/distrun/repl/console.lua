@@ -264,7 +264,7 @@ end
 function console.on_job(job, outcome, event)
   local location = event.fields[3]
   local screen = Screen.new(location ~= "")
-  local remote = require("distrun.repl.remote").new(job, outcome, screen)
+  local remote = require("distrun.repl.rank_client").new(job, outcome, screen)
   local self =
     setmetatable({ ranks = remote, screen = screen, is_breakpoint = location ~= "" }, Console)
   remote:take(event)

@@ -72,7 +72,7 @@ function help.look_up(topic)
     parts[i] = wrap(entry.usage, "")
       .. wrap(("%s (docs/%s)"):format(entry.meaning, entry.page), "  ")
   end
-  local unknown = require("distrun.util.check").unknown("function", name, help.topics())
+  local unknown = require("distrun.util.validate").unknown("function", name, help.topics())
   return parts[1] and table.concat(parts), (unknown:gsub("expected one of.*", "Tab lists them"))
 end
 

@@ -1,5 +1,5 @@
 -- Values as the REPL shows them. No address appears, so that equal values on different ranks fold.
-local failure = require "distrun.failure"
+local failure = require "distrun.util.failure"
 local native = require "distrun.native"
 
 local inspect = {}

@@ -1,12 +1,12 @@
 -- A rank's side of the REPL and of a breakpoint: it answers the console's requests.
 local Scope = require "distrun.repl.scope"
 local codec = require "distrun.util.codec"
-local failure = require "distrun.failure"
-local group = require "distrun.group"
+local failure = require "distrun.util.failure"
+local group = require "distrun.api.group"
 local native = require "distrun.native"
-local runtime = require "distrun.runtime"
-local script = require "distrun.launch.script"
-local signal = require "distrun.signal"
+local runtime = require "distrun.process.runtime"
+local script = require "distrun.rank.script"
+local signal = require "distrun.process.signal"
 
 local rank = {}
 
@@ -47,9 +47,9 @@ end
 local function run(request, scope)
   local absent, answer = {}, {}
   for other = 0, #request.present < runtime.world_size and last_location and runtime.world_size - 1 or -1 do
-    absent[other] = not require("distrun.util.check").find(request.present, other) or nil
+    absent[other] = not require("distrun.util.validate").find(request.present, other) or nil
   end
-  local restriction, started = require "distrun.restriction", native.now()
+  local restriction, started = require "distrun.process.collective_ban", native.now()
   if next(absent) then
     restriction.push {
       waiting = absent,
@@ -82,7 +82,7 @@ local function describe_state()
   for work in next, native.pending_work do
     pending = pending + (work:done() and 0 or 1)
   end
-  local _, device = pcall(require("distrun.device").name)
+  local _, device = pcall(require("distrun.process.device").name)
   local state = last_location and "at the breakpoint  " .. last_location or "ready"
   local work = pending > 0 and (", %d pending work%s"):format(pending, pending == 1 and "" or "s")
     or ""

@@ -1,6 +1,6 @@
 -- The console's input and output: prompts, history and whole lines.
 local native = require "distrun.native"
-local signal = require "distrun.signal"
+local signal = require "distrun.process.signal"
 
 local HISTORY_LINES = 1000
 

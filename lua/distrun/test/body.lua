@@ -1,8 +1,8 @@
 -- A test's body on its way to fresh ranks, and running there with what busted would give it.
 local codec = require "distrun.util.codec"
-local failure = require "distrun.failure"
-local pack = require "distrun.launch.pack"
-local skip = require "distrun.skip"
+local failure = require "distrun.util.failure"
+local pack = require "distrun.rank.closure"
+local skip = require "distrun.process.skip"
 
 local body = {}
 
@@ -87,8 +87,8 @@ function body.run(bytes, seed)
   end
   local run = pack.unpack(packed[1], sandbox)
   require("distrun").manual_seed(seed)
-  local ok, raised = require("distrun.launch.script").protect(run)
-  local cleaned, problem = require("distrun.launch.script").protect(clean_up or function() end)
+  local ok, raised = require("distrun.rank.script").protect(run)
+  local cleaned, problem = require("distrun.rank.script").protect(clean_up or function() end)
   if not cleaned and (ok or raised.kind == "skip") then
     ok, raised = false, problem
   end

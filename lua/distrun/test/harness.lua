@@ -1,7 +1,7 @@
 -- Running busted in this process, with each combination of a matrix as a test of its own.
-local runtime = require "distrun.runtime"
+local runtime = require "distrun.process.runtime"
 local scenario = require "distrun.test.scenario"
-local skip = require "distrun.skip"
+local skip = require "distrun.process.skip"
 
 local harness = {}
 
@@ -38,7 +38,7 @@ end
 local function skip_test(reason)
   local busted = assert(harness.busted)
   if busted.context.get().descriptor ~= "it" then
-    require("distrun.util.check").fail("a skip belongs in the body of a test (%s)", reason)
+    require("distrun.util.validate").fail("a skip belongs in the body of a test (%s)", reason)
   end
   local location = require("distrun.native").locate()
   local test = busted.context.get().trace
@@ -139,7 +139,7 @@ function harness.run(arguments, prepare)
   local call_runner =
     assert(load('require "busted.runner" { standalone = false }', "@/lua/busted/distrun test"))
   local ok, problem = xpcall(call_runner, function(value)
-    return value and require("distrun.failure").text(value)
+    return value and require("distrun.util.failure").text(value)
   end)
   if problem then
     io.stderr:write("distrun: ", problem, "\n")

@@ -1,10 +1,10 @@
 -- The public module for tests: `with_comms`, and the ways to skip.
-local backend = require "distrun.backend"
-local check = require "distrun.util.check"
-local device = require "distrun.device"
-local failure = require "distrun.failure"
-local runtime = require "distrun.runtime"
-local skip = require "distrun.skip"
+local backend = require "distrun.process.backend"
+local check = require "distrun.util.validate"
+local device = require "distrun.process.device"
+local failure = require "distrun.util.failure"
+local runtime = require "distrun.process.runtime"
+local skip = require "distrun.process.skip"
 
 local test = {}
 

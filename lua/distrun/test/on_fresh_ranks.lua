@@ -1,11 +1,11 @@
 -- Running a scenario as a job of its own.
-local backend = require "distrun.backend"
+local backend = require "distrun.process.backend"
 local body = require "distrun.test.body"
 local harness = require "distrun.test.harness"
-local options = require "distrun.launch.options"
-local runtime = require "distrun.runtime"
+local options = require "distrun.plan.options"
+local runtime = require "distrun.process.runtime"
 local scenario = require "distrun.test.scenario"
-local skip = require "distrun.skip"
+local skip = require "distrun.process.skip"
 
 local DEFAULT_WORLD_SIZE = 2
 
@@ -34,12 +34,12 @@ return function(each)
   local outcome
   if packed then
     local request = { call = { "distrun.test.body", "run", packed, each.seed } }
-    outcome, refusal = require("distrun.spawn").plan_and_run(chosen, program, request)
+    outcome, refusal = require("distrun.api.spawn").plan_and_run(chosen, program, request)
   end
   if not outcome then
     error(("%s: with_comms: %s"):format(each.location, refusal), 0)
   end
-  local status, message = require("distrun.test.verdict").of(outcome, each.expect, each.location)
+  local status, message = require("distrun.test.result").of(outcome, each.expect, each.location)
   if status == "pending" and not harness.busted then
     skip.raise(outcome.cause.message, outcome.exit_code)
   end

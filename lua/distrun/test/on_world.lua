@@ -1,10 +1,10 @@
 -- Running a scenario as one rank of the world that the suite runs on.
-local backend = require "distrun.backend"
-local device = require "distrun.device"
-local fault = require "distrun.fault"
+local backend = require "distrun.process.backend"
+local device = require "distrun.process.device"
+local fault = require "distrun.process.fault"
 local harness = require "distrun.test.harness"
-local runtime = require "distrun.runtime"
-local skip = require "distrun.skip"
+local runtime = require "distrun.process.runtime"
+local skip = require "distrun.process.skip"
 
 local HONOURED = { backend = true, device = true, inject = true, share_devices = true }
 

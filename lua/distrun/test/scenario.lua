@@ -1,10 +1,10 @@
 -- What `with_comms` is asked for: its options, and one scenario for each combination of their lists.
-local backend = require "distrun.backend"
-local check = require "distrun.util.check"
-local device = require "distrun.device"
+local backend = require "distrun.process.backend"
+local check = require "distrun.util.validate"
+local device = require "distrun.process.device"
 local native = require "distrun.native"
-local options = require "distrun.launch.options"
-local runtime = require "distrun.runtime"
+local options = require "distrun.plan.options"
+local runtime = require "distrun.process.runtime"
 
 local scenario = {}
 

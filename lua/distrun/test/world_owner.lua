@@ -5,7 +5,7 @@ local codec = require "distrun.util.codec"
 local harness = require "distrun.test.harness"
 local native = require "distrun.native"
 local scenario = require "distrun.test.scenario"
-local verdict = require "distrun.test.verdict"
+local verdict = require "distrun.test.result"
 
 local world_owner = {}
 
@@ -224,10 +224,10 @@ local function run_suite(busted, arguments, make_plan, note, finish)
     run:allow()
     local file_count = #busted.context.children(busted.context.get())
     local request = { call = { "distrun.test.world_rank", "run", arguments, done, file_count } }
-    local outcome = require("distrun.spawn").run(plan, request, run)
+    local outcome = require("distrun.api.spawn").run(plan, request, run)
     note(outcome)
     if native.now() >= (plan.deadline or math.huge) and not outcome.ok then
-      io.stderr:write(require("distrun.launch.report").format(outcome))
+      io.stderr:write(require("distrun.report.text").format(outcome))
       os.exit(finish(outcome.exit_code))
     end
   until not run:conclude(outcome)
@@ -239,13 +239,13 @@ end
 ---@return string? refusal
 function world_owner.run(options, arguments)
   local plans, program =
-    require "distrun.launch.plan",
+    require "distrun.plan",
     { arguments = { "distrun", "test" }, title = "test " .. table.concat(arguments, " ") }
   local files, runtime =
-    { report = options.report, trace = options.trace }, require "distrun.runtime"
+    { report = options.report, trace = options.trace }, require "distrun.process.runtime"
   options.max_restarts, options.report, options.notice = nil, nil, options.notice or 0
   local first, refusal = plans.make(options, program)
-  local record = require "distrun.launch.record"
+  local record = require "distrun.report.files"
   refusal = refusal or record.begin(files)
   if not first or refusal then
     return nil, refusal
@@ -256,7 +256,7 @@ function world_owner.run(options, arguments)
   local function make_plan()
     return assert(plans.make(options, program))
   end
-  local last = require("distrun.launch.outcome").new(first)
+  local last = require("distrun.report.outcome").new(first)
   local function note(outcome)
     last = outcome
   end

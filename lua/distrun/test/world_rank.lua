@@ -2,11 +2,11 @@
 -- the job's owner (world_owner.lua) as it enters and leaves each file, block and test. The owner lets
 -- it go on once all have come that far.
 local codec = require "distrun.util.codec"
-local failure = require "distrun.failure"
+local failure = require "distrun.util.failure"
 local harness = require "distrun.test.harness"
 local native = require "distrun.native"
-local runtime = require "distrun.runtime"
-local skip = require "distrun.skip"
+local runtime = require "distrun.process.runtime"
+local skip = require "distrun.process.skip"
 
 local world_rank = {}
 
@@ -58,7 +58,7 @@ local function meet(note)
   until kind == "tell" or fields == "closed"
   local answer = kind and fields[1]
   if answer == "reset" then
-    require("distrun.group").methods.reset(require("distrun").world())
+    require("distrun.api.group").methods.reset(require("distrun").world())
   elseif answer ~= "go" then
     if pending then
       skip.announce(skip.KNOWN_ISSUE)
@@ -78,7 +78,11 @@ local function describe(busted, element)
       return busted.context.parent(step)
     end
   do
-    table.insert(path, 1, require("distrun.util.check").find(busted.context.children(parent), step))
+    table.insert(
+      path,
+      1,
+      require("distrun.util.validate").find(busted.context.children(parent), step)
+    )
     if step.descriptor ~= "file" or step == element then
       table.insert(names, 1, tostring(step.name))
     end
@@ -101,7 +105,7 @@ local function on_failure(is_assertion)
     if not parent then -- the owner has met what is wrong with the paths and files
       return
     elseif failure.is(raised) then
-      leave_world(skip.follow(require("distrun.launch.script").describe_error(raised)))
+      leave_world(skip.follow(require("distrun.rank.script").describe_error(raised)))
     else
       local traceback = "stack traceback:"
         .. ((trace or {}).traceback or ""):gsub("^.-traceback:", ""):gsub("\t", "  ")
@@ -118,10 +122,10 @@ end
 
 ---@param unit distrun.Unit
 local function finish_test(unit)
-  local script = require "distrun.launch.script"
+  local script = require "distrun.rank.script"
   local finished, raised = script.protect(script.finish_work)
   if finished then
-    require("distrun.group").meet(
+    require("distrun.api.group").meet(
       require("distrun.util.ranks").all(runtime.world_size),
       "test " .. unit.key
     )

@@ -1,5 +1,5 @@
 -- The FFI values that the bindings take and give, for which Lua's C API has no calls.
-local check = require "distrun.util.check"
+local check = require "distrun.util.validate"
 local ffi = require "ffi"
 
 local cdata = {}

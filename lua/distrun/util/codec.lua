@@ -1,7 +1,7 @@
 -- Lua data as bytes, for other processes of the same job. Simple values are in string.buffer's
 -- format; anything else is a small table that says what follows.
 local buffer = require "string.buffer"
-local check = require "distrun.util.check"
+local check = require "distrun.util.validate"
 local native = require "distrun.native"
 
 local codec = {}
@@ -168,7 +168,7 @@ function Decoder:value()
     return self.values[header[2]]
   elseif header[1] == "tensor" then
     local options = { dtype = header[2], device = header[4] and "cpu" or nil }
-    local flat = require("distrun.tensor").from_bytes(self.input:decode(), options)
+    local flat = require("distrun.util.tensor").from_bytes(self.input:decode(), options)
     return self:begin(flat:view(header[3]))
   elseif header[1] ~= "table" then
     return self:extension(header)
@@ -192,7 +192,7 @@ end
 ---@return any
 function codec.decode(bytes, extension)
   require "ffi" -- string.buffer needs it for 64-bit integers
-  local input = is_wary and require "distrun.util.wary"(bytes) or buffer.new():put(bytes)
+  local input = is_wary and require "distrun.util.safe_decoder"(bytes) or buffer.new():put(bytes)
   return setmetatable({ input = input, values = {}, extension = extension }, Decoder):value()
 end
 

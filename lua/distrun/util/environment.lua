@@ -1,5 +1,5 @@
 -- Environment variables as options give them.
-local check = require "distrun.util.check"
+local check = require "distrun.util.validate"
 
 local environment = {}
 

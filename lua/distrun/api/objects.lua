@@ -1,0 +1,125 @@
+-- Collectives on plain Lua data, as methods of a group.
+local check = require "distrun.util.validate"
+local codec = require "distrun.util.codec"
+local native = require "distrun.native"
+
+local objects = {}
+
+---@class distrun.ObjectOptions
+---@field root? integer
+---@field timeout? distrun.Duration
+
+local TIMED, ROOTED = { "timeout" }, { "root", "timeout" }
+
+---@param group distrun.Group
+---@param call string
+---@param what string
+---@param rank any
+---@return integer
+local function check_member(group, call, what, rank)
+  return check.whole(call, what, rank, 0, group:size() - 1)
+end
+
+---@param group distrun.Group
+---@param call string
+---@param options? distrun.ObjectOptions
+---@return integer root
+---@return distrun.Duration? timeout
+local function read_rooted(group, call, options)
+  options = check.options(call, options, ROOTED)
+  return check_member(group, call, "root", options.root or 0), options.timeout
+end
+
+---@param parts string[]
+---@return any[] with false for nil
+local function decode_all(parts)
+  local values = {}
+  for i, bytes in ipairs(parts) do
+    values[i] = codec.decode(bytes) or false
+  end
+  return values
+end
+
+---Gives every member the root's value.
+---@param group distrun.Group
+---@param value any
+---@param options? distrun.ObjectOptions
+---@return any
+function objects.broadcast_object(group, value, options)
+  local call = "broadcast_object"
+  local root, timeout = read_rooted(group, call, options)
+  local bytes = group:rank() == root and codec.encode(call, value) or ""
+  return codec.decode(native.exchange(group, call, bytes, root, timeout)[root + 1])
+end
+
+---Gives every member the per-rank list of values.
+---@param group distrun.Group
+---@param value any
+---@param options? {timeout: distrun.Duration?}
+---@return any[]
+function objects.all_gather_object(group, value, options)
+  local call = "all_gather_object"
+  local timeout = check.options(call, options, TIMED).timeout
+  return decode_all(native.exchange(group, call, codec.encode(call, value), 0, timeout))
+end
+
+---Gives the root the per-rank list of values, and the others nil.
+---@param group distrun.Group
+---@param value any
+---@param options? distrun.ObjectOptions
+---@return any[]?
+function objects.gather_object(group, value, options)
+  local call = "gather_object"
+  local root, timeout = read_rooted(group, call, options)
+  local parts = native.exchange(group, call, codec.encode(call, value), root, timeout)
+  return parts and decode_all(parts)
+end
+
+---Gives each member its entry of the root's per-rank list.
+---@param group distrun.Group
+---@param list? any[]
+---@param options? distrun.ObjectOptions
+---@return any
+function objects.scatter_object(group, list, options)
+  local call = "scatter_object"
+  local root, timeout = read_rooted(group, call, options)
+  local is_root = group:rank() == root
+  if is_root and (type(list) ~= "table" or table.maxn(list) ~= group:size()) then
+    check.fail(
+      "%s: the root needs a list with a value for each of the %d ranks",
+      call,
+      group:size()
+    )
+  end
+  local parts, lengths = {}, {}
+  for i = 1, group:size() do
+    parts[i] = is_root and list and codec.encode(call, list[i], ("list[%d]"):format(i)) or ""
+    lengths[i] = #parts[i]
+  end
+  local received = native.exchange(group, call, table.concat(parts), root, timeout, lengths)
+  return codec.decode(received[root + 1])
+end
+
+---@param group distrun.Group
+---@param value any
+---@param to integer
+---@param options? {timeout: distrun.Duration?}
+function objects.send_object(group, value, to, options)
+  local call = "send_object"
+  check_member(group, call, "the receiver", to)
+  local timeout = check.options(call, options, TIMED).timeout
+  native.exchange(group, call, codec.encode(call, value), to, timeout)
+end
+
+---@param group distrun.Group
+---@param from integer
+---@param options? {timeout: distrun.Duration?}
+---@return any
+function objects.recv_object(group, from, options)
+  local call = "recv_object"
+  check_member(group, call, "the sender", from)
+  local timeout = check.options(call, options, TIMED).timeout
+  return codec.decode(native.exchange(group, call, "", from, timeout)[1])
+end
+
+return objects

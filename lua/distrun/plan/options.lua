@@ -1,0 +1,335 @@
+-- The options of a job. One schema serves the command line and `spawn`.
+local backend = require "distrun.process.backend"
+local check = require "distrun.util.validate"
+local device = require "distrun.process.device"
+local duration = require "distrun.util.duration"
+local environment = require "distrun.util.environment"
+local native = require "distrun.native"
+local ranks = require "distrun.util.ranks"
+
+local options = {}
+
+---@class distrun.JobOptions
+---@field nproc? integer|"auto"
+---@field nproc_per_node? integer|"auto"
+---@field device? string
+---@field backend? string
+---@field share_devices? boolean
+---@field timeout? number
+---@field grace? number
+---@field time_limit? number
+---@field notice? number
+---@field max_restarts? integer
+---@field report? string
+---@field trace? string
+---@field inject? distrun.Fault[]
+---@field keep_going? boolean
+---@field bind? string
+---@field env? table<string, string|false>
+---@field tag? boolean
+---@field show? table<integer, true>
+---@field log_dir? string
+---@field master_addr? string
+---@field master_port? integer
+---@field launcher? string
+---@field hosts? distrun.Host[]
+---@field ssh? string
+---@field remote_distrun? string
+---@field iface? string
+---@field heartbeat? number
+---@field nnodes? integer
+---@field node_rank? integer
+---@field rdzv_endpoint? string
+---@field rdzv_id? string
+---@field standalone? boolean
+---@field is_dry? boolean the plan is only to be shown
+
+---Gives the value, or nil and what was expected, or else what is wrong. It takes text and Lua values alike.
+---@alias distrun.OptionParser fun(value: any): any, string?, string?
+
+---@class distrun.Option
+---@field name string its flag has hyphens for the underscores
+---@field short? string
+---@field value? string what help calls its value; absent for a switch
+---@field parse distrun.OptionParser
+---@field help string
+---@field repeatable? boolean
+---@field opposite? string the help of its --no- form
+---@field in_process? boolean a process can honour it for itself, without a supervisor
+---@field target? string the option that it is another way to give
+---@field is_torchruns? boolean a PET_ variable may give it
+---@field is_for_command? boolean a script cannot give it
+---@field supervises? boolean a lone script gets a supervisor for it
+
+---@type distrun.OptionParser
+local function rank_count(value)
+  return value == "auto" and value or check.to_whole(value, 1, ranks.WORLD_LIMIT),
+    ("auto, or a number of ranks from 1 to %d, the limit of a world"):format(ranks.WORLD_LIMIT)
+end
+
+---torchrun has two more words.
+---@type distrun.OptionParser
+local function count_per_node(value)
+  local limit = native.node_rank_limit
+  value = value == "gpu" and "auto"
+    or value == "cpu" and math.min(native.usable_cores(), limit)
+    or value
+  return value == "auto" and value or check.to_whole(value, 1, limit),
+    ("auto, or a number of ranks from 1 to %d, the limit on one node"):format(limit)
+end
+
+---@type distrun.OptionParser
+local function node_count(value)
+  return check.to_whole(tostring(value):match "^(%d+):%1$" or value, 1, ranks.WORLD_LIMIT),
+    ("a number from 1 to %d, since a job neither grows nor shrinks"):format(ranks.WORLD_LIMIT)
+end
+
+---@type distrun.OptionParser
+local function host_list(value)
+  local ok, listed = pcall(table.concat, type(value) == "table" and value or { value }, ",")
+  if not ok then
+    return nil, "a list of hosts, like a:4,b:4 or node[1-4]"
+  end
+  local list, refusal = require("distrun.util.host_list").parse(listed)
+  return list, nil, refusal
+end
+
+---@type distrun.OptionParser
+local function host_file(value)
+  if type(value) ~= "string" then
+    return nil, "a path"
+  end
+  local list, refusal = require("distrun.util.host_list").read(value)
+  return list, nil, refusal
+end
+
+---@type distrun.OptionParser
+local function endpoint(value)
+  return type(value) == "string" and require("distrun.net.address").split_endpoint(value) and value
+    or nil,
+    "HOST or HOST:PORT, with an IPv6 address in brackets"
+end
+
+---@type distrun.OptionParser
+local function heartbeat(value)
+  local seconds = duration.parse(value)
+  return seconds and seconds >= 0.1 and seconds or nil, "a duration of at least 100ms"
+end
+
+---@type distrun.OptionParser
+local function port(value)
+  return check.to_whole(value, 1, 65535), "a port from 1 to 65535"
+end
+
+---@type distrun.OptionParser
+local function text(value)
+  return type(value) == "string" and value:match "^%Z+$" or nil, "some text"
+end
+
+---@type distrun.OptionParser
+local function switch(value)
+  if type(value) == "boolean" then
+    return value
+  end
+  return nil, "true or false"
+end
+
+---@type distrun.OptionParser
+local function rank_set(value)
+  local ok, listed = pcall(table.concat, type(value) == "table" and value or { value }, ",")
+  return ok and ranks.parse(listed) or nil, "ranks like 0,2-5"
+end
+
+---@type distrun.OptionParser
+local function count(value)
+  return check.to_whole(value, 0, 1e9), "a whole number from 0"
+end
+
+---@type distrun.OptionParser
+local function faults(value)
+  return require("distrun.process.fault").parse(value)
+end
+
+---@param ... string
+---@return distrun.OptionParser
+local function one_of(...)
+  local names = { ... }
+  return function(value)
+    return check.find(names, value) and value, "one of " .. table.concat(names, ", ")
+  end
+end
+
+-- stylua: ignore
+---@type distrun.Option[]
+options.SCHEMA = {
+  { name = "nproc", short = "-n", value = "N", parse = rank_count, in_process = true,
+    help = "Ranks in all. auto is one per accelerator, else one per usable core." },
+  { name = "nproc_per_node", value = "N", parse = count_per_node, in_process = true, is_torchruns = true,
+    help = "Ranks on each node, or auto." },
+  { name = "device", value = "TYPE", parse = one_of("auto", unpack(device.TYPES)), in_process = true,
+    help = "Where tensors live by default. See distrun info." },
+  { name = "backend", value = "NAME", parse = one_of("auto", unpack(backend.NAMES)), in_process = true,
+    help = "What moves them. A named device or backend never falls back." },
+  { name = "share_devices", parse = switch, in_process = true,
+    help = "Allow more ranks than accelerators." },
+  { name = "timeout", value = "T", parse = duration.parse, in_process = true,
+    help = "The longest wait in one collective (600s); 0 is none." },
+  { name = "time_limit", value = "T", parse = duration.parse, supervises = true,
+    help = "For the whole job. It then says where every rank is, and exits with 124." },
+  { name = "notice", value = "T", parse = duration.parse, in_process = true,
+    help = "Say who is awaited once a wait has lasted this long (30s); 0 is never." },
+  { name = "max_restarts", value = "N", parse = count, supervises = true, is_torchruns = true,
+    help = "Start all ranks afresh after a failure, up to N times." },
+  { name = "grace", value = "T", parse = duration.parse, in_process = true,
+    help = "From SIGTERM to SIGKILL (10s)." },
+  { name = "keep_going", parse = switch, in_process = true,
+    help = "A dead rank does not stop the others." },
+  { name = "bind", value = "HOW", parse = one_of("auto", "none", "core", "numa"),
+    help = "CPU binding within the inherited mask: auto, none, core or numa." },
+  { name = "env", value = "K=V", parse = environment.parse, repeatable = true,
+    help = "Set a variable in every rank. Repeatable." },
+  { name = "tag", parse = switch, in_process = true,
+    help = "Start lines of standard output with [RANK], even if it is not a terminal.",
+    opposite = "Tag no lines, not even on standard error." },
+  { name = "show", value = "RANKS", parse = rank_set,
+    help = "Show the output of these ranks only, like 0,2-5." },
+  { name = "log_dir", value = "DIR", parse = text, supervises = true, is_torchruns = true,
+    help = "Also write DIR/main/attempt-K/rank-N.log." },
+  { name = "report", value = "FILE", parse = text, supervises = true,
+    help = "Write the outcome as JSON." },
+  { name = "trace", value = "FILE", parse = text, supervises = true,
+    help = "Write every collective of every rank as a timeline for Perfetto." },
+  { name = "inject", value = "SPEC", parse = faults, repeatable = true, supervises = true,
+    help = "A fault on purpose, like rank=1,call=3,action=kill. Repeatable." },
+  { name = "hosts", value = "LIST", parse = host_list,
+    help = "Start the ranks on these hosts over ssh, like a:4,b:4 or node[1-4]." },
+  { name = "hostfile", value = "FILE", parse = host_file, target = "hosts",
+    help = "The same from a file of Open MPI, Hydra or DeepSpeed." },
+  { name = "ssh", value = "CMD", parse = text,
+    help = "The command in place of ssh, like 'ssh -p 2222'." },
+  { name = "remote_distrun", value = "PATH", parse = text,
+    help = "distrun on those hosts (where it is here, or else on the PATH)." },
+  { name = "iface", value = "NAME", parse = text,
+    help = "The network interface (the one that leads to the first node)." },
+  { name = "heartbeat", value = "T", parse = heartbeat, in_process = true,
+    help = "A node that is silent for this long is lost (30s)." },
+  { name = "nnodes", value = "N", parse = node_count, is_torchruns = true, is_for_command = true,
+    help = "This is one of N distruns, one on each node, as with torchrun." },
+  { name = "node_rank", value = "K", parse = count, is_torchruns = true, is_for_command = true,
+    help = "Which of them. By default they are numbered as they come." },
+  { name = "master_addr", value = "HOST", parse = text, is_torchruns = true,
+    help = "Where the nodes meet, or else the ranks' MASTER_ADDR." },
+  { name = "master_port", value = "PORT", parse = port, is_torchruns = true,
+    help = "Their port (29500), or else the ranks' MASTER_PORT (a free one)." },
+  { name = "rdzv_endpoint", value = "HOST:PORT", parse = endpoint, is_torchruns = true,
+    help = "Where the nodes meet, in place of those two." },
+  { name = "rdzv_id", value = "ID", parse = text, is_torchruns = true, is_for_command = true,
+    help = "Only nodes with the same id meet." },
+  { name = "rdzv_backend", value = "NAME", parse = one_of("static", "c10d"), is_for_command = true,
+    help = "Taken for torchrun's sake; both are the same here." },
+  { name = "standalone", parse = switch, in_process = true, is_torchruns = true,
+    help = "Stay on this node, even in a Slurm allocation." },
+  { name = "launcher", value = "WHICH", parse = one_of("auto", "none"), in_process = true,
+    help = "none ignores the variables of Slurm, MPI and torchrun." },
+}
+
+---Parses the options among `values`.
+---@param values table by name
+---@param spell fun(option: distrun.Option): string how a refusal names an option
+---@return distrun.JobOptions? given
+---@return string? refusal
+function options.parse(values, spell)
+  local given = {}
+  for _, option in ipairs(options.SCHEMA) do
+    local value = values[option.name]
+    if value ~= nil then
+      local parsed, expected, refusal = option.parse(value)
+      if option.target and given[option.target] then
+        refusal = ("it cannot be given along with %s"):format(option.target)
+      end
+      if refusal then
+        return nil, ("%s: %s"):format(spell(option), refusal)
+      elseif parsed == nil then
+        local shown = type(value) == "table" and "" or ", not " .. check.describe(value)
+        return nil, ("%s must be %s%s"):format(spell(option), expected, shown)
+      end
+      given[option.target or option.name] = parsed
+    end
+  end
+  return given
+end
+
+---Checks an options table from a script, where the number of ranks is `nprocs`.
+---@param call string
+---@param values? table
+---@param extra string[] further keys that the caller reads itself
+---@return distrun.JobOptions
+function options.from_script(call, values, extra)
+  local known = { "nprocs", unpack(extra) }
+  for _, option in ipairs(options.SCHEMA) do
+    known[#known + 1] = not option.is_for_command and option.name or nil
+  end
+  values = check.options(call, values, known)
+  local renamed = setmetatable({ nproc = values.nprocs }, { __index = values })
+  local given, refusal = options.parse(renamed, function(option)
+    return option.name == "nproc" and "nprocs" or option.name
+  end)
+  if not given then
+    check.fail("%s: %s", call, refusal)
+  end
+  return given --[[@as distrun.JobOptions]]
+end
+
+---@param defaults distrun.JobOptions
+---@param given distrun.JobOptions
+---@return distrun.JobOptions
+function options.merge(defaults, given)
+  local merged = { env = {} }
+  for _, layer in ipairs { defaults, given } do
+    for name, value in next, layer do
+      merged[name] = name == "env" and merged.env or value
+    end
+    for name, value in next, layer.env or {} do
+      merged.env[name] = value
+    end
+  end
+  if not backend.is_automatic(given) then -- they are one choice
+    merged.device, merged.backend = given.device, given.backend
+  else
+    merged.device, merged.backend = defaults.device, defaults.backend
+  end
+  return merged
+end
+
+---Whether the whole script runs on ranks that distrun starts.
+---@param given distrun.JobOptions
+---@return boolean
+function options.ask_for_ranks(given)
+  return (given.nproc or given.nproc_per_node or given.hosts or given.nnodes) ~= nil
+end
+
+---Whether a lone script needs a supervisor for any of these.
+---@param given distrun.JobOptions
+---@return boolean
+function options.need_supervisor(given)
+  for _, option in ipairs(options.SCHEMA) do
+    if option.supervises and given[option.name] ~= nil and given[option.name] ~= 0 then
+      return true
+    end
+  end
+  return false
+end
+
+---The first of the given options that a process cannot honour for itself.
+---@param given distrun.JobOptions
+---@return string?
+function options.needing_processes(given)
+  for _, option in ipairs(options.SCHEMA) do
+    if given[option.name] ~= nil and not option.in_process then
+      return option.name
+    end
+  end
+  return nil
+end
+
+return options

@@ -1,0 +1,238 @@
+-- Which devices there are, and which one is this rank's.
+local check = require "distrun.util.validate"
+local native = require "distrun.native"
+local runtime = require "distrun.process.runtime"
+
+local device = {}
+
+---@class distrun.DeviceInfo
+---@field type string
+---@field index integer
+---@field name string
+---@field memory integer bytes
+---@field uuid? string
+---@field pci? string
+
+---@alias distrun.Variables table<string, string|false>
+
+-- Those that hold tensors, in the order of preference.
+device.TYPES = { "cuda", "rocm", "npu", "cpu" }
+device.ALL_TYPES = { "cuda", "rocm", "npu", "xpu", "mps", "cpu" }
+
+device.NO_TENSORS = {
+  xpu = "Intel GPUs hold no tensors, since oneCCL needs a SYCL queue for that",
+  mps = "Apple's GPUs need macOS",
+}
+
+local default_type ---@type string?
+local chosen_index ---@type integer?
+local used_index ---@type integer? once a tensor has been made on an accelerator
+local used_type ---@type string?
+local is_settled = false
+
+---Whether these variables may change which libraries load.
+---@param variables? distrun.Variables
+---@return boolean
+local function names_libraries(variables)
+  for name in next, variables or {} do
+    if name:find "_LIBRARY" then
+      return true
+    end
+  end
+  return false
+end
+
+---@param kind string
+---@param variables? distrun.Variables what a job's ranks get on top of our environment
+---@return distrun.DeviceInfo[] devices
+---@return string? reason why there are none
+---@return boolean? broken whether it is installed but fails to start
+function device.discover(kind, variables)
+  local installed, missing = native.is_installed(kind)
+  if installed == nil then
+    return {}, device.NO_TENSORS[kind]
+  elseif not installed and not names_libraries(variables) then
+    return {}, missing
+  end
+  local found, problem
+  -- A rank's owner has tried the driver, and the rank is about to start it anyway.
+  if kind == "cpu" or runtime.launcher and kind == default_type and not variables then
+    found, problem = native.list_devices(kind)
+  else
+    found, problem = require("distrun.process.probe").ask("list_devices", kind, variables)
+  end
+  if found == false then
+    return {}, problem
+  end
+  return found or {}, not found and problem or #found == 0 and "none is visible" or nil, not found
+end
+
+---The type that the user has named, if it can be used; or else the first usable one.
+---@param requested? string
+---@param variables? distrun.Variables
+---@return string? type
+---@return string? refusal
+function device.resolve(requested, variables)
+  if requested and requested ~= "auto" then
+    local reason = device.NO_TENSORS[requested]
+      or requested ~= "cpu" and select(2, device.discover(requested, variables))
+    if reason then
+      return nil, ("device %s is not available: %s"):format(requested, reason)
+    end
+    return requested
+  end
+  for i = 1, #device.TYPES - 1 do
+    local found, reason, broken = device.discover(device.TYPES[i], variables)
+    if broken then
+      local refusal = "%s is installed but fails to start: %s (--device cpu runs without it)"
+      return nil, refusal:format(device.TYPES[i], reason)
+    elseif #found > 0 then
+      return device.TYPES[i]
+    end
+  end
+  return "cpu"
+end
+
+---The type of device on which tensors live by default.
+---@return string
+function device.type()
+  if not default_type then
+    local kind, refusal = device.resolve()
+    default_type = kind or check.fail("%s", refusal)
+  end
+  return default_type --[[@as string]]
+end
+
+---Makes a usable type the default, unless tensors or groups have been made for another.
+---@param kind string
+---@return boolean
+function device.prefer(kind)
+  default_type = is_settled and default_type or kind
+  return default_type == kind
+end
+
+---Takes the device that the job's plan has for this rank.
+---@param name string a type, or a device like "cuda:1"
+function device.assign(name)
+  device.prefer(name:match "^%a+")
+  chosen_index = tonumber(name:match "%d+$") --[[@as integer?]]
+end
+
+---From now on the default type stays as it is.
+function device.settle()
+  device.type()
+  is_settled = true
+end
+
+---Lets the default type be chosen again.
+function device.unsettle()
+  is_settled = false
+  native.forget_default_device()
+end
+
+---@param kind? string by default this rank's
+---@return distrun.DeviceInfo[]
+function device.list(kind)
+  kind = kind or device.type()
+  check.name("devices", "device type", kind, device.ALL_TYPES)
+  local found, reason, broken = device.discover(kind)
+  if broken then
+    check.fail("%s is installed but fails to start: %s", kind, reason)
+  end
+  local copies = {}
+  for i, info in ipairs(found) do
+    copies[i] = {}
+    for key, value in next, info do
+      copies[i][key] = value
+    end
+  end
+  return copies
+end
+
+---@param kind? string by default this rank's
+---@return integer
+function device.count(kind)
+  kind = kind or device.type()
+  check.name("device_count", "device type", kind, device.ALL_TYPES)
+  return kind == "cpu" and 1 or #device.list(kind)
+end
+
+---A rank that sees fewer devices than there are ranks, as under per-task binding, wraps around.
+---@param kind string
+---@return integer
+local function own_index(kind)
+  return kind == "cpu" and 0
+    or used_index
+    or chosen_index
+    or runtime.local_rank % device.count(kind)
+end
+
+---This rank's device, like "cuda:1" or "cpu".
+---@return string
+function device.name()
+  local kind = device.type()
+  return kind == "cpu" and kind or kind .. ":" .. own_index(kind)
+end
+
+---@return distrun.DeviceInfo
+function device.info()
+  return device.list()[own_index(device.type()) + 1]
+end
+
+---Chooses this rank's device, before its first use.
+---@param index integer from 0
+function device.set(index)
+  check.whole("set_device", "the index", index, 0, device.count() - 1)
+  if device.type() ~= "cpu" then
+    if used_index and index ~= used_index then
+      check.fail("set_device: %s is already in use; choose before the first tensor", device.name())
+    end
+    chosen_index = index
+  end
+end
+
+---@param name any
+---@return boolean
+function device.is_name(name)
+  return type(name) == "string" and check.find(device.ALL_TYPES, name:match "^(%a+):?%d*$") ~= nil
+end
+
+---Checks that tensors can live on the named device, or on this rank's.
+---@param call string
+---@param name any
+---@return string type
+---@return integer index
+function device.use(call, name)
+  if name == nil then
+    device.settle()
+  elseif not device.is_name(name) then
+    check.name(call, "device", name, device.TYPES)
+  end
+  local kind = name and name:match "^%a+" or device.type()
+  if kind ~= "cpu" and used_type and kind ~= used_type then
+    check.fail(
+      "%s: a rank uses one device, and this one's is %s:%d, not %s",
+      call,
+      used_type,
+      used_index,
+      kind
+    )
+  elseif kind ~= "cpu" and not used_index then
+    local _, refusal = device.resolve(kind)
+    if refusal then
+      check.fail("%s: %s", call, refusal)
+    end
+  end
+  local index, named = own_index(kind), name and tonumber(name:match "%d+$")
+  if named and named ~= index then
+    local refusal =
+      "%s: a rank uses one device, and this one's is %s:%d, not %s; see dist.set_device"
+    check.fail(refusal, call, kind, index, name)
+  end
+  if kind ~= "cpu" then
+    used_type, used_index = kind, index
+  end
+  return kind, index
+end
+
+return device

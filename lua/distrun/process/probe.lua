@@ -1,0 +1,62 @@
+-- Asking a vendor's library in a short-lived child. A driver that hangs or crashes then costs a
+-- message and not the process, and a job's owner never holds a device that its ranks need.
+local environment = require "distrun.util.environment"
+local native = require "distrun.native"
+
+local probe = {}
+
+-- Without a persistence daemon, a driver can take many seconds for each GPU.
+local DEFAULT_TIMEOUT = 120
+local MARK = "distrun-probe:" -- a library may print too
+
+local answers = {} ---@type table<string, table>
+
+---The child's side.
+---@param question string a native function
+---@param subject string its argument
+function probe.answer(question, subject)
+  local value, reason = native[question](subject)
+  print(MARK .. require("distrun.util.json").encode { value = value, reason = reason or "" })
+end
+
+---@param question string
+---@param subject string
+---@param changes string[]
+---@return {value: any, reason: string?}
+local function ask_child(question, subject, changes)
+  local duration = require "distrun.util.duration"
+  local timeout = duration.parse(os.getenv "DISTRUN_PROBE_TIMEOUT" or "") or DEFAULT_TIMEOUT
+  local code = ("require('distrun.process.probe').answer(%q, %q)"):format(question, subject)
+  local status, output, errors = native.run(
+    { "/proc/self/exe", "--launcher=none", "-e", code },
+    changes,
+    timeout > 0 and timeout or nil
+  )
+  local json = status and output:match(MARK:gsub("%-", "%%-") .. "([^\n]*)")
+  if json then
+    return require("distrun.util.json").decode(json)
+  elseif status == 124 then
+    return { reason = "its library gave no answer in " .. duration.format(timeout) }
+  end
+  local cause = status
+    and ("status %d%s"):format(
+      status,
+      errors:match "^[^\n]+" and ": " .. errors:match "^[^\n]+" or ""
+    )
+  return { reason = "the process that tried its library failed: " .. (cause or output) }
+end
+
+---What a native function gives in a process that has these further variables. It is asked once.
+---@param question "list_devices"|"probe_backend"
+---@param subject string
+---@param variables? table<string, string|false>
+---@return any value nil on failure
+---@return string? reason
+function probe.ask(question, subject, variables)
+  local changes = environment.changes(variables or {})
+  local key = table.concat({ question, subject, unpack(changes) }, "\0")
+  answers[key] = answers[key] or ask_child(question, subject, changes)
+  return answers[key].value, answers[key].reason
+end
+
+return probe

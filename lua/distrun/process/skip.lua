@@ -1,0 +1,77 @@
+-- Skipping: a rank ends without having failed, and takes along those that then miss it.
+local failure = require "distrun.util.failure"
+local native = require "distrun.native"
+local runtime = require "distrun.process.runtime"
+
+local skip = {}
+
+skip.TOO_FEW, skip.NO_BACKEND, skip.KNOWN_ISSUE = 75, 76, 77
+
+local FOLLOWS_FROM_A_SKIP = { peer_exited = true, guard = true }
+
+---While busted runs in this process: raises what it takes for a skip.
+---@type fun(message: string)?
+skip.in_busted = nil
+
+---@param rank integer
+---@return string
+local function key_of(rank)
+  return "distrun/skipped/" .. rank
+end
+
+---Lets the other ranks tell our skip from an early exit. 0 takes that back.
+---@param status integer
+function skip.announce(status)
+  if runtime.launcher and not runtime.join then
+    require("distrun.process.store"):set(key_of(runtime.rank), status)
+  end
+end
+
+---@param reason string
+---@param status integer
+---@return distrun.Failure
+function skip.new(reason, status)
+  return failure.new {
+    kind = "skip",
+    ranks = { runtime.rank },
+    message = reason,
+    exit_code = status,
+    location = native.locate(),
+  }
+end
+
+---@param reason string
+---@param status integer
+function skip.raise(reason, status)
+  skip.announce(status)
+  if skip.in_busted then
+    skip.in_busted(reason)
+  end
+  error(skip.new(reason, status))
+end
+
+---Turns a failure into a skip if all its culprits have skipped.
+---@param raised distrun.Failure
+---@return distrun.Failure
+function skip.follow(raised)
+  local status
+  for _, rank in ipairs(FOLLOWS_FROM_A_SKIP[raised.kind] and raised.ranks or {}) do
+    status = require("distrun.process.store"):add(key_of(rank), 0)
+    if status == 0 then
+      return raised
+    end
+  end
+  if not status then
+    return raised
+  end
+  skip.announce(status)
+  return {
+    kind = "skip",
+    ranks = raised.ranks,
+    message = raised.message,
+    exit_code = status,
+    follows = true,
+  }
+end
+
+return skip

@@ -1,0 +1,203 @@
+-- Reading a script, and running the user's code in this process.
+local failure = require "distrun.util.failure"
+local native = require "distrun.native"
+local runtime = require "distrun.process.runtime"
+
+local script = {}
+
+---@class distrun.Script
+---@field name string its chunk name
+---@field text string
+---@field arguments string[] with the script's name at 0
+---@field folder? string where its modules are
+---@field is_inline? boolean from -e, where `dist` is already loaded
+
+---@param path string
+---@param arguments string[]
+---@return distrun.Script? script
+---@return string? problem
+function script.read(path, arguments)
+  local file, problem = io.open(path, "rb")
+  local text
+  if file then
+    text, problem = file:read "*a"
+    file:close()
+    problem = problem and path .. ": " .. problem
+  end
+  if not text then
+    return nil, "cannot read the script " .. problem
+  elseif text:find "^\255\254" or text:find "^\254\255" then
+    return nil, ("the script %s is saved as UTF-16; save it as UTF-8"):format(path)
+  elseif text:find "^\127ELF" then
+    return nil,
+      ("%s is a program and not a Lua script; run it with: distrun exec %s"):format(path, path)
+  end
+  arguments[0] = path
+  local folder = (native.real_path(path) or ""):match "^(.*)/"
+  return { name = "@" .. path, text = text, arguments = arguments, folder = folder }
+end
+
+---@param source distrun.Script
+---@return function? chunk
+---@return string? syntax_error
+function script.compile(source)
+  return load(source.text, source.name, "t")
+end
+
+---@param folder string
+---@param module string
+---@return string? path
+function script.find_module(folder, module)
+  local stem = folder .. "/" .. module:gsub("%.", "/")
+  return native.real_path(stem .. ".lua") and stem .. ".lua"
+    or native.real_path(stem .. "/init.lua") and stem .. "/init.lua"
+end
+
+---A searcher of its own, since package.path cannot hold a folder with `;` or `?` in its name.
+---@param folder string
+---@param module string
+---@return function|string
+local function search_folder(folder, module)
+  local path = script.find_module(folder, module)
+  if not path then
+    return ("\n\tno file '%s/%s.lua'"):format(folder, (module:gsub("%.", "/")))
+  end
+  local chunk, problem = loadfile(path)
+  return chunk or error(problem, 0)
+end
+
+---@param module string
+---@return function|string|nil
+local function search_beside_script(module)
+  if runtime.modules and runtime.modules[module] then
+    local chunk, problem = script.compile(runtime.modules[module] --[[@as distrun.Script]])
+    return chunk or error(problem, 0)
+  end
+  return runtime.script_folder and search_folder(runtime.script_folder, module)
+end
+
+---The archive carries busted and what it needs. They come last, after the user's own.
+---@param module string
+---@return function|string|nil
+local function search_archive(module)
+  local top = (native.real_path "/proc/self/exe" or ""):match "^(.*)/bin/[^/]*$"
+  if not top then
+    return nil
+  end
+  local library = ("%s/lib/distrun/%s.so"):format(top, module:gsub("%.", "/"))
+  if native.real_path(library) then
+    return assert(package.loadlib(library, "luaopen_" .. module:gsub("%.", "_")))
+  end
+  return search_folder(top .. "/share/distrun/lua", module)
+end
+
+---Lets `require` look beside the script, and in the archive.
+function script.add_searchers()
+  if package.loaders[2] ~= search_beside_script then
+    table.insert(package.loaders, 2, search_beside_script)
+    table.insert(package.loaders, search_archive)
+  end
+end
+
+---Readies this process for the user's code. Its place in the job must be known.
+function script.prepare()
+  script.add_searchers()
+  native.seed(runtime.rank)
+  math.randomseed(runtime.rank)
+  runtime.seed = runtime.rank
+end
+
+---Gives this process the command line's options. It looks for devices only once it needs one, unless
+---they name one.
+---@param options distrun.JobOptions
+---@return string? refusal
+function script.take_options(options)
+  runtime.options = options
+  for name, value in next, options.env or {} do
+    native.set_variable(name, value --[[@as string]])
+  end
+  require("distrun.process.signal").set_default("ignore", "USR1", "USR2")
+  if not options.device and not options.backend then
+    return nil
+  end
+  local kind, refusal = require("distrun.process.backend").choose_device(options)
+  if kind then
+    require("distrun.process.device").prefer(kind)
+  end
+  return refusal
+end
+
+---@param options distrun.JobOptions
+---@return string? refusal
+function script.prepare_lone(options)
+  require("distrun.process.signal").set_default("exit", "INT", "TERM", "HUP")
+  return script.take_options(options)
+end
+
+---Turns any error into plain data.
+---@param value any
+---@return distrun.Failure
+function script.describe_error(value)
+  local captured = { kind = "error", ranks = { runtime.rank }, message = failure.text(value) }
+  if failure.is(value) then
+    for key, field in next, value do
+      captured[key] = field
+    end
+  elseif type(value) ~= "string" and require("distrun.util.codec").try_encode(value) then
+    captured.value = value
+  end
+  captured.traceback = captured.traceback or failure.traceback(value)
+  return captured
+end
+
+---@param body function
+---@param ... any
+---@return boolean ok
+---@return any result the first one, or else the distrun.Failure
+function script.protect(body, ...)
+  local ok, result = xpcall(body, script.describe_error, ...)
+  if not ok and type(result) ~= "table" then -- without memory or stack, the handler does not run
+    result = { kind = "error", ranks = { runtime.rank }, message = tostring(result) }
+  end
+  return ok, result
+end
+
+---Waits for the async work that the script has left, since its peers may need it. Work that no peer
+---ever matches is only worth a warning.
+function script.finish_work()
+  local works = {}
+  for work, issued in next, native.pending_work do
+    works[issued] = work
+  end
+  for _, work in pairs(works) do
+    local ok, problem = pcall(work.wait, work)
+    if
+      not ok
+      and failure.is(problem)
+      and problem.kind ~= "mismatch"
+      and problem.kind ~= "backend"
+    then
+      local warning = "distrun: warning: %s: async work was never waited for: %s\n"
+      io.stderr:write(warning:format(problem.location, problem.message))
+    elseif not ok then
+      error(problem, 0)
+    end
+  end
+end
+
+---@param source distrun.Script
+function script.run(source)
+  runtime.script_name, runtime.script_folder, runtime.script_text =
+    source.name, source.folder, source.text
+  rawset(_G, "arg", source.arguments)
+  if source.is_inline then
+    rawset(_G, "dist", require "distrun")
+  end
+  local chunk, problem = script.compile(source)
+  if not chunk then
+    error(problem, 0)
+  end
+  chunk(unpack(source.arguments))
+end
+
+return script
