@@ -1,5 +1,5 @@
 // Compiles only if our declarations equal the toolkit's, and links only if its libraries have the
-// symbols. tests/spec/toolkit_spec.lua builds it.
+// symbols. tests/spec/device/toolkit_spec.lua builds it.
 #include <cuda.h>
 #include <nccl.h>
 
