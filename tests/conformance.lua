@@ -17,7 +17,7 @@ local TAKES_COUNTS = { all_gather = true, gather = true, all_to_all = true }
 local LARGE_BYTES = 2 ^ 20
 
 local size, check = dist.world_size(), cases.start
-local switches = native.backend_switches(dist.backend(), size)
+local switches = native.backend_thresholds(dist.backend(), size)
 
 local function counts_for(name, dtype)
   local counts = { [0] = true, true, [3] = true, [4097] = true }

@@ -1,20 +1,7 @@
 ---@meta distrun.native
--- The native module, which src/bind/ implements.
+-- The native module, which src/bind/ implements. link.lua and backend.lua list more of its functions.
 
 ---@alias distrun.SignalAction "default"|"ignore"|"exit"|"waits"|"always"
-
----@class distrun.Link
----@field send fun(self: distrun.Link, kind: string, fields: any[]): boolean
----@field receive fun(self: distrun.Link, deadline: number?): string?, any
----@field close fun(self: distrun.Link)
----@field write fun(self: distrun.Link, bytes: string): boolean
----@field read fun(self: distrun.Link, deadline: number?): bytes: string?, obstacle: string?
----@field accept fun(self: distrun.Link): distrun.Link?
----@field ends fun(self: distrun.Link): host: string?, port: string?, peer: string?, peers_port: string?
----@field offer_key fun(self: distrun.Link): string
----@field agree fun(self: distrun.Link, key: string?, secret: string, is_server: boolean): own: string?, expected: string?
----@field seal fun(self: distrun.Link)
----@field export fun(self: distrun.Link): descriptor: integer, seal: string
 
 ---@class distrun.Native
 ---@field version string
@@ -27,7 +14,7 @@
 ---@field group_metatable table
 ---@field work_metatable table
 ---@field world_functions table<string, function>
----@field express table<string, string> the bytes of a pointer to each function of bind/fast_path.c
+---@field fast_path table<string, string> the bytes of a pointer to each function of bind/fast_path.c
 ---@field dtypes string[]
 ---@field pending_work table<distrun.Work, integer> each with its place in the order of issue
 ---@field json_null lightuserdata
@@ -52,34 +39,15 @@
 ---@field arrived_ranks fun(group: distrun.Group): integer[]
 ---@field exchange fun(group: distrun.Group, call: string, bytes: string?, target: integer, ...: any): string[]
 ---@field placement fun(): rank: integer, size: integer, local_rank: integer, node: integer, nodes: integer, node_ranks: integer[]
----@field node_address fun(): string at which the other nodes reach this one
 ---@field set_timeout fun(seconds: number)
 ---@field set_restricted fun(restricted: boolean)
 ---@field set_in_guard fun(inside: boolean)
 ---
----@field join_node fun(supervisor: string, descriptor: string, local_rank: string): problem: string?
----@field leave_node fun(): problem: string?
----@field begin_mpi fun(rank: integer, world_size: integer): problem: string?
----@field begin_ccl fun(): problem: string?
----@field end_mpi fun(): had_begun: boolean
----@field dismiss_rank fun(pid: integer, status: integer)
----@field end_pmix fun()
----@field share_by_pmix fun(text: string?): text: string?, problem: string?
----
----@field listen fun(host: string, port: integer): link: distrun.Link?, reason: string?
----@field listen_locally fun(name: string): link: distrun.Link?, reason: string?
----@field connect fun(hosts: string[], port: integer, deadline: number): link: distrun.Link?, reason: string?
----@field open_link fun(descriptor: integer, copies: boolean?): distrun.Link
----@field connect_link fun(name: string): link: distrun.Link?, reason: string?
----@field wait_for_links fun(links: distrun.Link[], deadline: number)
----@field start_witness fun() answers the supervisor's questions from now on
+---@field start_stack_dump fun() answers the supervisor's questions from now on
 ---@field note_end fun() leaves the supervisor word of where the script is
 ---@field instrument fun(has_faults: boolean): integer the collectives that this rank has begun
 ---@field process_ids fun(): pid: integer, user: integer
 ---@field repair_utf8 fun(text: string): string
----@field start_supervisor fun(without_input: boolean, ties: distrun.Link[]): link: distrun.Link?, pid_or_reason: integer|string
----@field start_process fun(arguments: string[], changes: string[], death_signal: integer, links: distrun.Link[]?): input: distrun.Link?, pid_or_reason: integer|string
----@field wait_for_child fun(pid: integer, only_looks: boolean?): integer?
 ---@field run fun(arguments: string[], changes: string[], timeout: number?): integer?, string, any
 ---@field set_signal fun(number: integer, action: distrun.SignalAction)
 ---@field take_signal fun(): integer?
@@ -105,16 +73,6 @@
 ---@field kernel_sets fun(): current: string, supported: string[]
 ---@field json_encode fun(value: any, indent: integer): string
 ---@field json_decode fun(text: string): any
----
----@field is_installed fun(kind: string): installed: boolean?, missing: string?
----@field list_devices fun(kind: string): devices: distrun.DeviceInfo[]|false|nil, reason: string?
----@field forget_default_device fun()
----@field stream fun(): ffi.cdata*? the device's, for a script's own FFI calls; the CPU has none
----@field synchronize fun() waits for the device's stream
----@field empty_cache fun() gives cached device memory back to the driver
----@field has_kernels fun(): boolean
----@field probe_backend fun(name: string): distrun.BackendInfo
----@field backend_switches fun(name: string, size: integer): integer[]
 local native = {}
 
 return native

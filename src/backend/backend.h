@@ -30,12 +30,12 @@ struct transfer {
 struct backend_status {
   char version[24];    // empty if it did not load
   const char *library; // the file that did, if it has one
-  struct problem reason;
+  struct error reason;
 };
 
 struct backend {
   const char *name;
-  bool is_host_library; // it moves CPU tensors, which are otherwise left to shm and gloo
+  bool is_cpu_library; // it moves CPU tensors, which are otherwise left to shm and gloo
   // Whether it can be used here, given a device for it.
   bool (*probe)(struct backend_status *status);
   void (*start)(struct gate *gate, struct transfer *transfer);
@@ -46,7 +46,7 @@ struct backend {
   // Optional, for the end of the process. False if a thread is stuck in the library.
   bool (*finish)(void);
   // The sizes in bytes past which a group of `size` changes its algorithm. Returns how many.
-  int (*switches)(int size, size_t bytes[BACKEND_SWITCH_LIMIT]);
+  int (*algorithm_thresholds)(int size, size_t bytes[BACKEND_SWITCH_LIMIT]);
 };
 
 extern const struct backend backend_shm, backend_gloo, backend_mpi, backend_ccl, backend_nccl,

@@ -8,46 +8,47 @@
 #include "base/thread.h"
 
 static void *run(void *argument) {
-  struct errand *errand = argument;
-  errand->succeeded = errand->body(errand->argument, &errand->problem);
+  struct blocking_call *errand = argument;
+  errand->succeeded = errand->body(errand->argument, &errand->error);
   atomic_store(&errand->running, false);
-  node_wake_self();
+  control_wake_self();
   return NULL;
 }
 
-void errand_start(struct errand *errand, bool (*body)(void *, struct problem *), void *argument) {
-  *errand = (struct errand){.body = body, .argument = argument, .running = true};
-  if (!thread_start(run, errand, &errand->problem)) {
+void blocking_call_start(struct blocking_call *errand, bool (*body)(void *, struct error *),
+                         void *argument) {
+  *errand = (struct blocking_call){.body = body, .argument = argument, .running = true};
+  if (!thread_start(run, errand, &errand->error)) {
     atomic_store(&errand->running, false);
   }
 }
 
-bool errand_wait(struct errand *errand, uint64_t deadline) {
+bool blocking_call_wait(struct blocking_call *errand, uint64_t deadline) {
   for (;;) {
-    uint32_t ticket = node_take_ticket();
+    uint32_t generation = control_prepare_sleep();
     bool ended = !atomic_load(&errand->running);
     if (ended || clock_now() >= deadline) {
       return ended;
     }
-    node_sleep(ticket, deadline);
+    control_sleep(generation, deadline);
   }
 }
 
-bool errand_has_succeeded(struct errand *errand, struct gate *gate) {
+bool blocking_call_has_succeeded(struct blocking_call *errand, struct gate *gate) {
   if (atomic_load(&errand->running)) {
     return false;
   }
   if (!errand->succeeded) {
-    gate_fail_unless_died(gate, errand->problem.text);
+    gate_fail_unless_died(gate, errand->error.text);
   }
   return errand->succeeded;
 }
 
-_Noreturn void errand_give_up(void) {
+_Noreturn void blocking_call_abort_process(void) {
   (void)fprintf(stderr,
                 "distrun: rank %d ends, since its failed collective could not be aborted "
                 "within the grace period\n",
-                node.self->rank);
+                control.self->rank);
   (void)fflush(stdout);
   _exit(1);
 }

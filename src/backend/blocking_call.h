@@ -3,20 +3,21 @@
 
 #include "control/gate.h"
 
-struct errand {
-  bool (*body)(void *argument, struct problem *problem);
+struct blocking_call {
+  bool (*body)(void *argument, struct error *error);
   void *argument;
   atomic_bool running;
   bool succeeded;
-  struct problem problem;
+  struct error error;
 };
 
 // An errand that cannot start has failed. It must stay in memory for as long as it is running.
-void errand_start(struct errand *errand, bool (*body)(void *, struct problem *), void *argument);
+void blocking_call_start(struct blocking_call *errand, bool (*body)(void *, struct error *),
+                         void *argument);
 // Whether it has ended by `deadline`.
-bool errand_wait(struct errand *errand, uint64_t deadline);
+bool blocking_call_wait(struct blocking_call *errand, uint64_t deadline);
 // False while it runs. If it has failed, so does the gate.
-bool errand_has_succeeded(struct errand *errand, struct gate *gate);
+bool blocking_call_has_succeeded(struct blocking_call *errand, struct gate *gate);
 
 // Ends the process, for a library that may still write to tensors and cannot be stopped.
-_Noreturn void errand_give_up(void);
+_Noreturn void blocking_call_abort_process(void);

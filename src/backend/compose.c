@@ -31,7 +31,7 @@ static void reduce_on_host(struct reduction job, int divisor) {
   }
 }
 
-static bool reduce(const struct composer *composer, struct reduction job, struct problem *problem) {
+static bool reduce(const struct composer *composer, struct reduction job, struct error *error) {
   if (!composer->device->accelerator) {
     reduce_on_host(job, composer->divisor);
     return true;
@@ -47,16 +47,16 @@ static bool reduce(const struct composer *composer, struct reduction job, struct
     for (size_t i = 0; going && i < count; i++) {
       inputs[i] = host + i * room;
       going = accelerator_download(host + i * room, (const char *)job.inputs[i] + done, step.bytes,
-                                   problem);
+                                   error);
     }
     if (going) {
       reduce_on_host(step, composer->divisor);
-      going = accelerator_upload((char *)job.output + done, host, step.bytes, problem);
+      going = accelerator_upload((char *)job.output + done, host, step.bytes, error);
     }
   }
   free(inputs);
   free(host);
-  return going && accelerator_synchronize(problem);
+  return going && accelerator_synchronize(error);
 }
 
 // A member's part of the input, as what we send to it.
@@ -70,7 +70,7 @@ static struct piece part_of(const struct operation *operation, int size, int mem
 }
 
 static bool pass_on(const struct composer *composer, const struct operation *operation,
-                    const char *result, struct piece *pieces, struct problem *problem) {
+                    const char *result, struct piece *pieces, struct error *error) {
   bool is_for_all = operation->pattern == PATTERN_ALL_REDUCE;
   size_t own_bytes = part_of(operation, composer->size, composer->member).send_bytes;
   for (int peer = 0; peer < composer->size; peer++) {
@@ -80,11 +80,11 @@ static bool pass_on(const struct composer *composer, const struct operation *ope
                        is_for_all || composer->member == operation->root ? part.send_bytes : 0};
   }
   pieces[composer->member] = (struct piece){0};
-  return composer->exchange(composer->context, result, operation->output, pieces, problem);
+  return composer->exchange(composer->context, result, operation->output, pieces, error);
 }
 
 static bool run_in_parts(const struct composer *composer, const struct operation *operation,
-                         char *scratch, struct problem *problem) {
+                         char *scratch, struct error *error) {
   int size = composer->size;
   struct piece own = part_of(operation, size, composer->member);
   struct piece *pieces = memory_zeroed((size_t)size, sizeof *pieces);
@@ -102,16 +102,16 @@ static bool run_in_parts(const struct composer *composer, const struct operation
   char *result = takes_result ? (char *)operation->output + (stays ? 0 : own.send_offset)
                               : scratch + (size_t)composer->member * own.send_bytes;
   struct reduction job = {operation->dtype, operation->op, result, inputs, size, own.send_bytes};
-  bool done = composer->exchange(composer->context, operation->input, scratch, pieces, problem) &&
-              (own.send_bytes == 0 || reduce(composer, job, problem)) &&
-              (stays || pass_on(composer, operation, result, pieces, problem));
+  bool done = composer->exchange(composer->context, operation->input, scratch, pieces, error) &&
+              (own.send_bytes == 0 || reduce(composer, job, error)) &&
+              (stays || pass_on(composer, operation, result, pieces, error));
   free(inputs);
   free(pieces);
   return done;
 }
 
 static bool run_whole(const struct composer *composer, struct operation operation, char *scratch,
-                      struct problem *problem) {
+                      struct error *error) {
   bool divides = operation.op == OP_AVG &&
                  (operation.pattern != PATTERN_REDUCE || operation.root == composer->member);
   operation.op = operation.op == OP_AVG ? OP_SUM : operation.op;
@@ -122,8 +122,8 @@ static bool run_whole(const struct composer *composer, struct operation operatio
                                (const void *[]){operation.output},
                                1,
                                operation.count * dtype_size(operation.dtype)};
-  return composer->run(composer->context, &operation, problem) &&
-         (!divides || reduce(composer, division, problem));
+  return composer->run(composer->context, &operation, error) &&
+         (!divides || reduce(composer, division, error));
 }
 
 static bool is_reduction(const struct operation *operation) {
@@ -136,28 +136,28 @@ bool compose_is_needed(compose_reduces *reduces, const struct operation *operati
 }
 
 bool compose_run(const struct composer *composer, const struct operation *operation,
-                 struct problem *problem) {
+                 struct error *error) {
   if (!compose_is_needed(composer->reduces, operation)) {
-    return composer->run(composer->context, operation, problem);
+    return composer->run(composer->context, operation, error);
   }
   size_t bytes = operation->count * dtype_size(operation->dtype);
   if (composer->size == 1) {
     return operation->input == operation->output ||
-           (composer->device->copy(operation->output, operation->input, bytes, problem) &&
-            (!composer->device->accelerator || accelerator_synchronize(problem)));
+           (composer->device->copy(operation->output, operation->input, bytes, error) &&
+            (!composer->device->accelerator || accelerator_synchronize(error)));
   }
   bool is_whole = composer->reduces(operation->pattern, operation->dtype,
                                     operation->op == OP_AVG ? OP_SUM : operation->op);
   size_t parts = part_of(operation, composer->size, 0).send_bytes * (size_t)composer->size;
   size_t needed = !is_whole ? parts : operation->output ? 0 : bytes;
   struct allocation scratch = {0};
-  if (needed > 0 && !composer->device->allocate(&scratch, needed, problem)) {
+  if (needed > 0 && !composer->device->allocate(&scratch, needed, error)) {
     return false;
   }
   // Work on the main stream may still use what a cache has given us.
-  bool done = (!composer->device->accelerator || accelerator_synchronize(problem)) &&
-              (is_whole ? run_whole(composer, *operation, scratch.data, problem)
-                        : run_in_parts(composer, operation, scratch.data, problem));
+  bool done = (!composer->device->accelerator || accelerator_synchronize(error)) &&
+              (is_whole ? run_whole(composer, *operation, scratch.data, error)
+                        : run_in_parts(composer, operation, scratch.data, error));
   if (needed > 0) {
     composer->device->release(&scratch);
   }

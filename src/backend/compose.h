@@ -15,13 +15,13 @@ struct composer {
   compose_reduces *reduces;
   void *context;
   // Every member has an output.
-  bool (*run)(void *context, const struct operation *operation, struct problem *problem);
+  bool (*run)(void *context, const struct operation *operation, struct error *error);
   bool (*exchange)(void *context, const char *input, char *output, const struct piece *pieces,
-                   struct problem *problem);
+                   struct error *error);
 };
 
 // False for what the library can be given as it is.
 bool compose_is_needed(compose_reduces *reduces, const struct operation *operation);
 // Runs any operation. It blocks, and allocates up to its input's size.
 bool compose_run(const struct composer *composer, const struct operation *operation,
-                 struct problem *problem);
+                 struct error *error);

@@ -5,7 +5,7 @@ enum { FLAG_YIELDED = 1 }; // a node has given its turns up, so all start again
 
 static int taker_of(const struct gate *gate) {
   int member = 0;
-  while (!node_is_local(gate->local_ranks[member])) {
+  while (!control_is_local(gate->local_ranks[member])) {
     member++;
   }
   return member;
@@ -15,30 +15,30 @@ static int taker_of(const struct gate *gate) {
 // greatest.
 static uint64_t token_of(const struct gate *gate) {
   uint64_t name = (gate->key >> 11 | 1) * NODE_RANK_LIMIT;
-  return (uint64_t)gate->spans << 63 | name | (uint64_t)gate->local_ranks[taker_of(gate)];
+  return (uint64_t)gate->is_multi_node << 63 | name | (uint64_t)gate->local_ranks[taker_of(gate)];
 }
 
 static bool means_free(uint64_t holder) {
   return holder == 0 ||
-         atomic_load(&node.shared->ranks[holder % NODE_RANK_LIMIT].state) != RANK_RUNNING;
+         atomic_load(&control.shared->ranks[holder % NODE_RANK_LIMIT].state) != RANK_RUNNING;
 }
 
 static void give_up(const struct gate *gate) {
   if (gate->member == taker_of(gate)) {
-    turn_give_all_back(gate);
+    launch_lock_release_all(gate);
   }
 }
 
 // True once this member has taken all that is up to it, or has yielded.
-static bool take_own(const struct gate *gate, struct turn_taking *taking) {
-  for (; gate->member == taker_of(gate) && taking->next < node.shared->size; taking->next++) {
-    if (!(gate->bells[taking->next / 32] >> taking->next % 32 & 1)) {
+static bool take_own(const struct gate *gate, struct launch_lock_state *taking) {
+  for (; gate->member == taker_of(gate) && taking->next < control.shared->size; taking->next++) {
+    if (!(gate->futexes[taking->next / 32] >> taking->next % 32 & 1)) {
       continue;
     }
-    _Atomic uint64_t *turn = &node.shared->ranks[taking->next].device_turn;
+    _Atomic uint64_t *turn = &control.shared->ranks[taking->next].launch_lock;
     uint64_t holder = atomic_load(turn);
     bool is_free = means_free(holder);
-    if (!is_free && gate->spans && holder < token_of(gate)) {
+    if (!is_free && gate->is_multi_node && holder < token_of(gate)) {
       give_up(gate);
       return taking->has_yielded = true;
     }
@@ -49,15 +49,15 @@ static bool take_own(const struct gate *gate, struct turn_taking *taking) {
   return true;
 }
 
-bool turn_take(struct gate *gate, struct turn_taking *taking) {
+bool launch_lock_acquire(struct gate *gate, struct launch_lock_state *taking) {
   if (taking->step == TURN_YIELDING &&
       (!taking->has_yielded ||
-       means_free(atomic_load(&node.shared->ranks[taking->next].device_turn)))) {
+       means_free(atomic_load(&control.shared->ranks[taking->next].launch_lock)))) {
     taking->step = TURN_MEETING;
     gate_publish(gate, 0, NULL);
   }
   if (taking->step == TURN_MEETING && gate_poll(gate)) {
-    *taking = (struct turn_taking){TURN_TAKING};
+    *taking = (struct launch_lock_state){TURN_TAKING};
   }
   if (taking->step == TURN_TAKING && take_own(gate, taking)) {
     taking->step = TURN_TELLING;
@@ -73,13 +73,13 @@ bool turn_take(struct gate *gate, struct turn_taking *taking) {
   return taking->step == TURN_TELLING;
 }
 
-void turn_give_all_back(const struct gate *gate) {
+void launch_lock_release_all(const struct gate *gate) {
   for (int member = 0; member < gate->size; member++) {
-    turn_give_back(gate, member);
+    launch_lock_release(gate, member);
   }
 }
 
-void turn_give_back(const struct gate *gate, int member) {
+void launch_lock_release(const struct gate *gate, int member) {
   uint64_t token = token_of(gate);
-  atomic_compare_exchange_strong(&gate_rank(gate, member)->device_turn, &token, 0);
+  atomic_compare_exchange_strong(&gate_rank(gate, member)->launch_lock, &token, 0);
 }

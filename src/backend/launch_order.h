@@ -11,7 +11,7 @@
 #include "control/gate.h"
 
 // All zeros is the start.
-struct turn_taking {
+struct launch_lock_state {
   enum { TURN_TAKING, TURN_TELLING, TURN_YIELDING, TURN_MEETING } step;
   int next; // the local rank whose turn is wanted next
   bool has_yielded;
@@ -19,6 +19,6 @@ struct turn_taking {
 
 // Called by all members, once they have passed the gate, until it is true: the gate has the turns
 // of all its members. It uses the gate's lines.
-bool turn_take(struct gate *gate, struct turn_taking *taking);
-void turn_give_back(const struct gate *gate, int member);
-void turn_give_all_back(const struct gate *gate);
+bool launch_lock_acquire(struct gate *gate, struct launch_lock_state *taking);
+void launch_lock_release(const struct gate *gate, int member);
+void launch_lock_release_all(const struct gate *gate);

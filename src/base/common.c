@@ -9,10 +9,10 @@
 #include <string.h>
 #include <unistd.h>
 
-bool problem_set(struct problem *problem, const char *format, ...) {
+bool error_set(struct error *error, const char *format, ...) {
   va_list arguments;
   va_start(arguments, format);
-  (void)vsnprintf(problem->text, sizeof problem->text, format, arguments);
+  (void)vsnprintf(error->text, sizeof error->text, format, arguments);
   va_end(arguments);
   return false;
 }

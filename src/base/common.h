@@ -30,12 +30,12 @@ static inline uint64_t digest_add(uint64_t digest, uint64_t value) {
 }
 
 // Why an operation failed, in words for the user.
-struct problem {
+struct error {
   char text[320];
 };
 
 // Always returns false, so that a failing function can end with it.
-bool problem_set(struct problem *problem, const char *format, ...) PRINTF_LIKE(2);
+bool error_set(struct error *error, const char *format, ...) PRINTF_LIKE(2);
 
 // Formats into a fixed buffer, cutting what does not fit. Returns the length written.
 size_t text_format(char *text, size_t capacity, const char *format, ...) PRINTF_LIKE(3);

@@ -43,7 +43,7 @@ enum frame_status frame_read(struct frame_reader *reader, struct frame *frame) {
     size_t length = load_word(header);
     uint32_t version = load_word(header + 4) & 0xffff;
     uint32_t type = load_word(header + 4) >> 16;
-    size_t tag = reader->is_sealed ? SEAL_TAG_BYTES : 0;
+    size_t tag = reader->is_encrypted ? CIPHER_TAG_BYTES : 0;
     if (length > (reader->limit ? reader->limit : FRAME_BODY_LIMIT) || length < tag ||
         version != FRAME_VERSION || type >= FRAME_TYPE_COUNT) {
       return FRAME_INVALID;
@@ -52,7 +52,8 @@ enum frame_status frame_read(struct frame_reader *reader, struct frame *frame) {
       const char *body = header + FRAME_HEADER_BYTES;
       *frame = (struct frame){(enum frame_type)type, body, body + length - tag};
       reader->consumed += FRAME_HEADER_BYTES + length;
-      bool is_open = !tag || seal_open(&reader->seal, header, FRAME_HEADER_BYTES, length - tag);
+      bool is_open =
+          !tag || cipher_decrypt(&reader->cipher, header, FRAME_HEADER_BYTES, length - tag);
       return is_open && fields_fit(frame->next, frame->end) ? FRAME_READY : FRAME_INVALID;
     }
   }
@@ -115,10 +116,10 @@ void frame_add_rest(struct buffer *buffer, struct frame *source) {
   }
 }
 
-void frame_seal(struct buffer *buffer, struct seal *seal) {
+void frame_encrypt(struct buffer *buffer, struct cipher *cipher) {
   size_t bytes = buffer->length - FRAME_HEADER_BYTES;
-  buffer_reserve(buffer, SEAL_TAG_BYTES);
-  buffer->length += SEAL_TAG_BYTES;
-  store_word(buffer->data, bytes + SEAL_TAG_BYTES);
-  seal_close(seal, buffer->data, FRAME_HEADER_BYTES, bytes);
+  buffer_reserve(buffer, CIPHER_TAG_BYTES);
+  buffer->length += CIPHER_TAG_BYTES;
+  store_word(buffer->data, bytes + CIPHER_TAG_BYTES);
+  cipher_encrypt(cipher, buffer->data, FRAME_HEADER_BYTES, bytes);
 }

@@ -95,8 +95,8 @@ struct frame_reader {
   struct buffer bytes;
   size_t consumed;
   size_t limit; // on a body, if it is to be below FRAME_BODY_LIMIT
-  bool is_sealed;
-  struct seal seal;
+  bool is_encrypted;
+  struct cipher cipher;
 };
 
 enum frame_status { FRAME_READY, FRAME_INCOMPLETE, FRAME_INVALID };
@@ -120,4 +120,4 @@ void frame_add_number(struct buffer *buffer, long long number);
 // Adds the fields of `source` that have not been read.
 void frame_add_rest(struct buffer *buffer, struct frame *source);
 // Seals the finished frame in a buffer.
-void frame_seal(struct buffer *buffer, struct seal *seal);
+void frame_encrypt(struct buffer *buffer, struct cipher *cipher);

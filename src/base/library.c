@@ -33,7 +33,7 @@ static void *open_below(struct library *library, const char *prefix, size_t leng
       handle = open_file(library, found.gl_pathv[i]);
       if (!handle) {
         library->state = LIBRARY_BROKEN;
-        problem_set(&library->problem, "%s", dlerror());
+        error_set(&library->error, "%s", dlerror());
       }
     }
     globfree(&found);
@@ -44,14 +44,15 @@ static void *open_below(struct library *library, const char *prefix, size_t leng
 
 static void *search(struct library *library) {
   void *handle = NULL;
-  for (const char *const *place = library->places; *place && !handle; place++) {
+  for (const char *const *last_call = library->places; *last_call && !handle; last_call++) {
     char variable[64];
-    int name_length = (int)strcspn(*place, "/");
-    text_format(variable, sizeof variable, "%.*s", name_length, *place);
-    for (const char *next = name_length ? getenv(variable) : *place; next && *next && !handle;) {
+    int name_length = (int)strcspn(*last_call, "/");
+    text_format(variable, sizeof variable, "%.*s", name_length, *last_call);
+    for (const char *next = name_length ? getenv(variable) : *last_call;
+         next && *next && !handle;) {
       size_t length = strcspn(next, ":");
       handle = open_below(library, next, *next == '/' ? length : 0,
-                          name_length ? *place + name_length : "");
+                          name_length ? *last_call + name_length : "");
       next += length + (next[length] == ':');
     }
   }
@@ -133,17 +134,17 @@ static void *open_library(struct library *library) {
   if (handle) {
     return handle;
   }
-  const char *error = dlerror();
+  const char *reason = dlerror();
   // The loader starts with the bare name only if it found no such file.
   size_t length = strlen(library->soname);
-  bool absent = !is_named && strncmp(error, library->soname, length) == 0;
+  bool absent = !is_named && strncmp(reason, library->soname, length) == 0;
   library->state = absent ? LIBRARY_ABSENT : LIBRARY_BROKEN;
   if (absent) {
-    problem_set(&library->problem, "%s was not found; %s can name it", library->soname,
-                library->variable);
+    error_set(&library->error, "%s was not found; %s can name it", library->soname,
+              library->variable);
   } else {
-    problem_set(&library->problem, "cannot load %s: %s",
-                is_named ? library->variable : library->soname, error);
+    error_set(&library->error, "cannot load %s: %s", is_named ? library->variable : library->soname,
+              reason);
   }
   return !is_named && library->folders ? search(library) : NULL;
 }
@@ -162,23 +163,23 @@ static void load(struct library *library) {
     memcpy(symbol->pointer, &address, sizeof address);
     if (!address && !symbol->optional) {
       library->state = LIBRARY_BROKEN;
-      problem_set(&library->problem, "%s has no %s; it is too old, or another library",
-                  library->path, symbol->name);
+      error_set(&library->error, "%s has no %s; it is too old, or another library", library->path,
+                symbol->name);
       return;
     }
   }
 }
 
-bool library_load(struct library *library, struct problem *problem) {
+bool library_load(struct library *library, struct error *error) {
   static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
   pthread_mutex_lock(&lock);
   if (library->state == LIBRARY_UNTRIED) {
     load(library);
   }
   pthread_mutex_unlock(&lock);
-  return library->state == LIBRARY_LOADED || problem_set(problem, "%s", library->problem.text);
+  return library->state == LIBRARY_LOADED || error_set(error, "%s", library->error.text);
 }
 
-bool library_is_installed(struct library *library, struct problem *problem) {
-  return library_load(library, problem) || library->state != LIBRARY_ABSENT;
+bool library_is_installed(struct library *library, struct error *error) {
+  return library_load(library, error) || library->state != LIBRARY_ABSENT;
 }

@@ -31,13 +31,13 @@ struct library {
 
   enum { LIBRARY_UNTRIED, LIBRARY_LOADED, LIBRARY_ABSENT, LIBRARY_BROKEN } state;
   char path[PATH_MAX];
-  struct problem problem;
+  struct error error;
 };
 
 // Only the first call tries. Thread-safe.
-bool library_load(struct library *library, struct problem *problem);
+bool library_load(struct library *library, struct error *error);
 // Whether its file is there at all, even if it is of no use.
-bool library_is_installed(struct library *library, struct problem *problem);
+bool library_is_installed(struct library *library, struct error *error);
 
 // For a macro that lists functions as X(result, name, parameters, optional): the members of a
 // struct of pointers, and the symbols that fill the one that LIBRARY_TABLE names.

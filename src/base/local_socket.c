@@ -30,9 +30,9 @@ static int open_socket(const char *name, bool listens) {
                      fcntl(descriptor, F_SETFL, 0) == 0)) {
     return descriptor;
   }
-  int error = errno;
+  int error_number = errno;
   close(descriptor);
-  errno = error;
+  errno = error_number;
   return -1;
 }
 

@@ -138,8 +138,8 @@ __attribute__((noinline)) static pid_t branch(const struct process_options *opti
   pid_t child = needs_search(options) ? fork() : vfork();
   if (child == 0) {
     become(options, variables, parent);
-    int error = errno;
-    descriptor_write_all(report, &error, sizeof error);
+    int error_number = errno;
+    descriptor_write_all(report, &error_number, sizeof error_number);
     _exit(127);
   }
   // NOLINTEND(clang-analyzer-*.vfork,clang-analyzer-*.Vfork)
@@ -157,15 +157,15 @@ pid_t process_start(const struct process_options *options) {
   sigfillset(&all);
   pthread_sigmask(SIG_SETMASK, &all, &before);
   pid_t child = branch(options, variables, report[1]);
-  int error = errno;
+  int error_number = errno;
   close(report[1]);
-  if (child > 0 && read(report[0], &error, sizeof error) == sizeof error) {
+  if (child > 0 && read(report[0], &error_number, sizeof error_number) == sizeof error_number) {
     waitpid(child, NULL, 0);
     child = -1;
   }
   pthread_sigmask(SIG_SETMASK, &before, NULL);
   close(report[0]);
   free(variables);
-  errno = error;
+  errno = error_number;
   return child;
 }

@@ -26,7 +26,7 @@ void bind_open_launcher(lua_State *L);
 void bind_open_process(lua_State *L);
 void bind_open_system(lua_State *L);
 void bind_open_device(lua_State *L);
-void bind_open_express(lua_State *L);
+void bind_open_fast_path(lua_State *L);
 void bind_open_timing(lua_State *L);
 void bind_open_editor(lua_State *L);
 void bind_open_json(lua_State *L);

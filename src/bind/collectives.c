@@ -122,9 +122,9 @@ static void separate(const struct invocation *call, struct request *request,
   if (input && output->storage && tensor_overlaps(input, output) &&
       input->data - output->data != in_place) {
     struct tensor *copy = bind_push_tensor(call->L, request->device, &input->layout, call->name);
-    struct problem problem;
-    if (!tensor_copy(copy, input, &problem)) {
-      bind_raise(call->L, "%s: %s", call->name, problem.text);
+    struct error error;
+    if (!tensor_copy(copy, input, &error)) {
+      bind_raise(call->L, "%s: %s", call->name, error.text);
     }
     request->input = copy;
   }
@@ -327,7 +327,7 @@ static inline int invoke(lua_State *L, bool is_method) {
                                  : work_add(L, call.work, collective->call, -1, false, name));
   const struct request *last = &call.work->requests[call.work->request_count - 1];
   const struct backend *backend = call.group->backend;
-  if ((backend == &backend_shm || backend->is_host_library) &&
+  if ((backend == &backend_shm || backend->is_cpu_library) &&
       (is_off_cpu(call.work->requests) || is_off_cpu(last))) {
     bind_raise(L, "%s: this group's backend, %s, moves only CPU tensors; see --device", name,
                backend->name);

@@ -106,10 +106,10 @@ static void store_nested(lua_State *L, struct tensor *tensor, int depth, size_t 
 // Leaves on top of the stack the host tensor that is there, or its copy on `device`.
 static int deliver(lua_State *L, const struct tensor *host, const struct device *device,
                    const char *call) {
-  struct problem problem;
+  struct error error;
   if (device != &device_cpu &&
-      !tensor_copy(bind_push_tensor(L, device, &host->layout, call), host, &problem)) {
-    bind_raise(L, "%s: %s", call, problem.text);
+      !tensor_copy(bind_push_tensor(L, device, &host->layout, call), host, &error)) {
+    bind_raise(L, "%s: %s", call, error.text);
   }
   return 1;
 }
@@ -143,9 +143,9 @@ static int from_bytes(lua_State *L) {
   }
   layout.shape[0] = bytes / dtype_size(layout.dtype);
   struct tensor *tensor = bind_push_tensor(L, device, &layout, "from_bytes");
-  struct problem problem;
-  if (!device->upload(tensor->data, data, bytes, &problem)) {
-    bind_raise(L, "from_bytes: %s", problem.text);
+  struct error error;
+  if (!device->upload(tensor->data, data, bytes, &error)) {
+    bind_raise(L, "from_bytes: %s", error.text);
   }
   return 1;
 }

@@ -41,9 +41,9 @@ void bind_push_device_name(lua_State *L, const struct device *device) {
 bool bind_uses_accelerator(void) { return own_device != NULL; }
 
 void bind_synchronize(lua_State *L, const char *call) {
-  struct problem problem;
-  if (own_device && !accelerator_synchronize(&problem)) {
-    bind_raise(L, "%s: %s", call, problem.text);
+  struct error error;
+  if (own_device && !accelerator_synchronize(&error)) {
+    bind_raise(L, "%s: %s", call, error.text);
   }
 }
 
@@ -54,9 +54,9 @@ static int synchronize(lua_State *L) {
 
 static int stream(lua_State *L) {
   const struct accelerator *accelerator = bind_check_device(L, 0, "stream")->accelerator;
-  struct problem problem;
-  if (accelerator && !accelerator_enter(&problem)) {
-    bind_raise(L, "stream: %s", problem.text);
+  struct error error;
+  if (accelerator && !accelerator_enter(&error)) {
+    bind_raise(L, "stream: %s", error.text);
   }
   accelerator ? bind_push_pointer(L, accelerator_stream()) : lua_pushnil(L);
   return 1;
@@ -65,7 +65,7 @@ static int stream(lua_State *L) {
 static int has_kernels(lua_State *L) {
   const struct accelerator *accelerator = bind_check_device(L, 0, "has_kernels")->accelerator;
   lua_pushboolean(L, accelerator && accelerator->has_kernels &&
-                         accelerator_enter(&(struct problem){0}) && accelerator->has_kernels());
+                         accelerator_enter(&(struct error){0}) && accelerator->has_kernels());
   return 1;
 }
 
@@ -83,9 +83,9 @@ static int is_installed(lua_State *L) {
   if (!device) {
     return 0;
   }
-  struct problem problem = {""};
-  lua_pushboolean(L, !device->is_installed || device->is_installed(&problem));
-  lua_pushstring(L, problem.text);
+  struct error error = {""};
+  lua_pushboolean(L, !device->is_installed || device->is_installed(&error));
+  lua_pushstring(L, error.text);
   return 2;
 }
 
@@ -93,20 +93,20 @@ static int is_installed(lua_State *L) {
 // fails to start.
 static int list_devices(lua_State *L) {
   const struct device *device = device_find(luaL_checkstring(L, 1));
-  struct problem problem;
+  struct error error;
   int count;
   luaL_argcheck(L, device, 1, "no such device");
-  if (device->is_installed && !device->is_installed(&problem)) {
+  if (device->is_installed && !device->is_installed(&error)) {
     return is_installed(L);
   }
-  if (!device->count(&count, &problem)) {
-    return bind_push_nil_and(L, problem.text);
+  if (!device->count(&count, &error)) {
+    return bind_push_nil_and(L, error.text);
   }
   lua_createtable(L, count, 0);
   for (int index = 0; index < count; index++) {
     struct device_description description = {0};
-    if (!device->describe(index, &description, &problem)) {
-      return bind_push_nil_and(L, problem.text);
+    if (!device->describe(index, &description, &error)) {
+      return bind_push_nil_and(L, error.text);
     }
     lua_newtable(L);
     bind_set_text(L, "type", device->type);
@@ -135,13 +135,14 @@ static int probe_backend(lua_State *L) {
   return 1;
 }
 
-static int backend_switches(lua_State *L) {
+static int backend_thresholds(lua_State *L) {
   const struct backend *backend = backend_find(luaL_checkstring(L, 1));
   lua_Integer size = luaL_checkinteger(L, 2);
   size_t bytes[BACKEND_SWITCH_LIMIT];
-  struct problem problem;
-  int count =
-      backend && size > 0 && node_ensure(&problem) ? backend->switches((int)size, bytes) : 0;
+  struct error error;
+  int count = backend && size > 0 && control_ensure(&error)
+                  ? backend->algorithm_thresholds((int)size, bytes)
+                  : 0;
   lua_createtable(L, count, 0);
   for (int i = 0; i < count; i++) {
     lua_pushnumber(L, (double)bytes[i]);
@@ -160,7 +161,7 @@ void bind_open_device(lua_State *L) {
       {"is_installed", is_installed},
       {"list_devices", list_devices},
       {"probe_backend", probe_backend},
-      {"backend_switches", backend_switches},
+      {"backend_thresholds", backend_thresholds},
       {0},
   };
   luaL_register(L, NULL, functions);

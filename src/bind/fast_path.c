@@ -1,6 +1,6 @@
-// Small collectives through the FFI, for distrun.express. Compiled Lua calls these without leaving
-// its trace, so they never touch the Lua state. They refuse what the full call must see to, misuse
-// included, by giving -1.
+// Small collectives through the FFI, for distrun.api.fast_path. Compiled Lua calls these without
+// leaving its trace, so they never touch the Lua state. They refuse what the full call must see to,
+// misuse included, by giving -1.
 #include "bind/fast_path.h"
 
 #include "backend/shm/fast_path.h"
@@ -13,13 +13,14 @@
 
 SPECIALISED struct gate *open_gate(const struct group_handle *handle) {
   struct group *group = bind_unrestricted_group(handle);
-  if (!group || group->backend->is_host_library || instrument_is_on || !engine_is_idle() ||
-      atomic_load_explicit(&node.self->place.lookups_left, memory_order_relaxed) > 0) {
+  if (!group || group->backend->is_cpu_library || instrument_is_on || !engine_is_idle() ||
+      atomic_load_explicit(&control.self->last_call.lookups_left, memory_order_relaxed) > 0) {
     return NULL;
   }
   struct gate *gate = &group->collectives.gate;
-  return gate->area && !gate->failure && !gate->spans && gate->size <= EXPRESS_MEMBERS ? gate
-                                                                                       : NULL;
+  return gate->area && !gate->failure && !gate->is_multi_node && gate->size <= FAST_PATH_MEMBERS
+             ? gate
+             : NULL;
 }
 
 SPECIALISED bool is_on_cpu(const struct tensor_handle *handle) {
@@ -27,10 +28,10 @@ SPECIALISED bool is_on_cpu(const struct tensor_handle *handle) {
 }
 
 SPECIALISED bool run(struct gate *gate, const struct express *job) {
-  if (!express_run(gate, job)) {
+  if (!fast_path_run(gate, job)) {
     return false;
   }
-  place_begin_call(&node.self->place, &job->call, false);
+  last_call_begin(&control.self->last_call, &job->call, false);
   return true;
 }
 
@@ -78,7 +79,7 @@ SPECIALISED int call(enum call_name name, enum pattern pattern, const struct gro
 #define PARAMETERS                                                                                 \
   const struct group_handle *handle, const struct tensor_handle *data,                             \
       const struct tensor_handle *out, int choice
-#define EXPRESS_CALLS(X)                                                                           \
+#define FAST_PATH_CALLS(X)                                                                         \
   X(ALL_REDUCE, all_reduce)                                                                        \
   X(BROADCAST, broadcast)                                                                          \
   X(ALL_GATHER, all_gather) X(REDUCE_SCATTER, reduce_scatter) X(ALL_TO_ALL, all_to_all)
@@ -87,7 +88,7 @@ SPECIALISED int call(enum call_name name, enum pattern pattern, const struct gro
   HOT static int name(PARAMETERS) {                                                                \
     return call(CALL_##NAME, PATTERN_##NAME, handle, data, out, choice);                           \
   }
-EXPRESS_CALLS(X)
+FAST_PATH_CALLS(X)
 #undef X
 
 HOT static int barrier(PARAMETERS) {
@@ -97,14 +98,14 @@ HOT static int barrier(PARAMETERS) {
 
 static const struct {
   const char *name;
-  express_function *function;
+  fast_path_function *function;
 } functions[] = {
 #define X(NAME, name) {#name, name},
-    X(BARRIER, barrier) EXPRESS_CALLS(X)
+    X(BARRIER, barrier) FAST_PATH_CALLS(X)
 #undef X
 };
 
-express_function *express_find(const char *name) {
+fast_path_function *fast_path_find(const char *name) {
   for (size_t i = 0; i < LENGTH(functions); i++) {
     if (strcmp(functions[i].name, name) == 0) {
       return functions[i].function;
@@ -113,8 +114,8 @@ express_function *express_find(const char *name) {
   return NULL;
 }
 
-void bind_open_express(lua_State *L) {
-  bind_push_section(L, "express");
+void bind_open_fast_path(lua_State *L) {
+  bind_push_section(L, "fast_path");
   for (size_t i = 0; i < LENGTH(functions); i++) {
     lua_pushlstring(L, (const char *)&functions[i].function, sizeof functions[i].function);
     lua_setfield(L, -2, functions[i].name);

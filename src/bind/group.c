@@ -78,10 +78,10 @@ static int new_group(lua_State *L) {
   }
   struct group_handle *handle = bind_new(L, BIND_GROUP, sizeof *handle, metatable);
   text_format(handle->name, sizeof handle->name, "%s", name);
-  struct problem problem;
-  handle->group = group_create(identity, identity_length, ranks, (int)size, backend, &problem);
+  struct error error;
+  handle->group = group_create(identity, identity_length, ranks, (int)size, backend, &error);
   if (!handle->group) {
-    bind_raise(L, "cannot make group %s: %s", name, problem.text);
+    bind_raise(L, "cannot make group %s: %s", name, error.text);
   }
   return 1;
 }
@@ -167,7 +167,7 @@ static int arrived_ranks(lua_State *L) {
   const struct gate *gate = &group->collectives.gate;
   lua_newtable(L);
   for (int member = 0, count = 0; gate->area && member < group->size; member++) {
-    if (gate_area_reached(gate->area, member, gate->stamp)) {
+    if (gate_area_reached(gate->area, member, gate->sync_seq)) {
       lua_pushinteger(L, group->world_ranks[member]);
       lua_rawseti(L, -2, ++count);
     }
@@ -177,15 +177,15 @@ static int arrived_ranks(lua_State *L) {
 
 // Gives a launched rank's rank, world size, local rank, node, node count and its node's ranks.
 static int placement(lua_State *L) {
-  luaL_argcheck(L, node.self, 0, "not a rank");
-  lua_pushinteger(L, node.self->rank);
-  lua_pushinteger(L, node.shared->world_size);
-  lua_pushinteger(L, node.local_rank);
-  lua_pushinteger(L, node.self->node);
-  lua_pushinteger(L, node.shared->node_count);
-  lua_createtable(L, node.shared->size, 0);
-  for (int i = 0; i < node.shared->size; i++) {
-    lua_pushinteger(L, node.shared->ranks[i].rank);
+  luaL_argcheck(L, control.self, 0, "not a rank");
+  lua_pushinteger(L, control.self->rank);
+  lua_pushinteger(L, control.shared->world_size);
+  lua_pushinteger(L, control.slot);
+  lua_pushinteger(L, control.self->node);
+  lua_pushinteger(L, control.shared->node_count);
+  lua_createtable(L, control.shared->size, 0);
+  for (int i = 0; i < control.shared->size; i++) {
+    lua_pushinteger(L, control.shared->ranks[i].rank);
     lua_rawseti(L, -2, i + 1);
   }
   return 6;
@@ -202,8 +202,8 @@ static int set_restricted(lua_State *L) {
 }
 
 static int set_in_guard(lua_State *L) {
-  if (node.self) {
-    atomic_store(&node.self->guard_until, lua_toboolean(L, 1) ? CLOCK_NEVER : clock_now());
+  if (control.self) {
+    atomic_store(&control.self->guard_until, lua_toboolean(L, 1) ? CLOCK_NEVER : clock_now());
   }
   return 0;
 }

@@ -7,7 +7,7 @@
 struct group_handle {
   enum bind_tag tag;
   struct group *group; // NULL once freed
-  char name[NODE_GROUP_NAME_BYTES];
+  char name[CONTROL_GROUP_NAME_BYTES];
 };
 
 struct group_handle *bind_check_group(lua_State *L, int index, const char *call);

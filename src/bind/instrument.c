@@ -19,10 +19,10 @@ static void describe(struct trace_event *event, const struct work *work) {
 }
 
 RARE void instrument_before(lua_State *L, struct work *work) {
-  struct place *place = &node.self->place;
-  work->ordinal = place->calls;
+  struct last_call *last_call = &control.self->last_call;
+  work->ordinal = last_call->calls;
   work_note_origin(L, work);
-  memcpy(place->location, work->location, sizeof place->location);
+  memcpy(last_call->location, work->location, sizeof last_call->location);
   work->corrupts = false;
   if (has_faults) {
     bind_push_function(L, "distrun.process.fault", "strike");
@@ -33,7 +33,7 @@ RARE void instrument_before(lua_State *L, struct work *work) {
   }
   work->began = clock_now();
   if (trace_is_on() && !work->async) {
-    describe(&trace_ring(node.local_rank)->current, work);
+    describe(&trace_ring(control.slot)->current, work);
   }
 }
 
@@ -49,11 +49,11 @@ static void corrupt(const struct request *request) {
   }
   const struct device *device = result->storage->device;
   char *highest = result->data + dtype_size(result->layout.dtype) - 1;
-  struct problem problem;
+  struct error error;
   char byte;
-  if (device->download(&byte, highest, 1, &problem)) {
+  if (device->download(&byte, highest, 1, &error)) {
     byte ^= 1;
-    device->upload(highest, &byte, 1, &problem);
+    device->upload(highest, &byte, 1, &error);
   }
 }
 
@@ -70,7 +70,7 @@ RARE void instrument_after(struct work *work, const struct failure *failure) {
                 failure ? failure_kind_name(failure->kind) : "");
     trace_add(&event);
     if (!work->async) {
-      trace_ring(node.local_rank)->current.ended = event.ended;
+      trace_ring(control.slot)->current.ended = event.ended;
     }
   }
 }
@@ -79,7 +79,7 @@ RARE void instrument_after(struct work *work, const struct failure *failure) {
 static int instrument(lua_State *L) {
   has_faults = lua_toboolean(L, 1);
   instrument_is_on = has_faults || trace_is_on();
-  lua_pushnumber(L, (double)node.self->place.calls);
+  lua_pushnumber(L, (double)control.self->last_call.calls);
   return 1;
 }
 

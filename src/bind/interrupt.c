@@ -57,7 +57,7 @@ bool interrupt_handle(lua_State *L) {
 }
 
 static void between_statements(lua_State *L, lua_Debug *where) {
-  witness_answer(L);
+  stack_dump_answer(L);
   // Our own modules are not written to be re-entered; the hook stays until the script is back.
   if (lua_getinfo(L, "S", where) && bind_is_our_chunk(where->source) && interrupt_is_pending()) {
     return;

@@ -12,11 +12,11 @@ static int object_marker;
 struct encoder {
   lua_State *L;
   int digits; // enough for every real so far to be read back the same
-  struct problem problem;
+  struct error error;
 };
 
 static json_t *refuse(struct encoder *encoder, const char *what) {
-  problem_set(&encoder->problem, "JSON cannot hold %s", what);
+  error_set(&encoder->error, "JSON cannot hold %s", what);
   return NULL;
 }
 
@@ -139,7 +139,7 @@ static json_t *encode_value(struct encoder *encoder, int depth) {
 static int encode(lua_State *L) {
   size_t indent = (size_t)luaL_checkinteger(L, 2);
   lua_settop(L, 1);
-  struct encoder encoder = {.L = L, .digits = 15, .problem = {"out of memory"}};
+  struct encoder encoder = {.L = L, .digits = 15, .error = {"out of memory"}};
   json_t *value = encode_value(&encoder, 0);
   size_t layout = indent ? JSON_INDENT(indent) : JSON_COMPACT;
   char *text = value ? json_dumps(value, JSON_ENCODE_ANY | JSON_SORT_KEYS | layout |
@@ -147,7 +147,7 @@ static int encode(lua_State *L) {
                      : NULL;
   json_decref(value);
   if (!text) {
-    bind_raise(L, "json.encode: %s", encoder.problem.text);
+    bind_raise(L, "json.encode: %s", encoder.error.text);
   }
   lua_pushstring(L, text);
   free(text);

@@ -14,35 +14,34 @@
 #include "control/control.h"
 
 // These give nothing, or the problem.
-static int push_problem(lua_State *L, bool succeeded, const struct problem *problem) {
-  lua_pushstring(L, succeeded ? NULL : problem->text);
+static int push_error_text(lua_State *L, bool succeeded, const struct error *error) {
+  lua_pushstring(L, succeeded ? NULL : error->text);
   return 1;
 }
 
 // join_node(supervisor's pid, its descriptor, local rank)
 static int join_node(lua_State *L) {
-  struct problem problem;
+  struct error error;
   int descriptor =
       process_open_descriptor((pid_t)luaL_checkinteger(L, 1), (int)luaL_checkinteger(L, 2), O_RDWR);
-  bool joined =
-      descriptor >= 0
-          ? node_join(descriptor, (int)luaL_checkinteger(L, 3), &problem)
-          : problem_set(&problem, "cannot reach the supervisor through /proc: %s", strerror(errno));
+  bool joined = descriptor >= 0 ? control_join(descriptor, (int)luaL_checkinteger(L, 3), &error)
+                                : error_set(&error, "cannot reach the supervisor through /proc: %s",
+                                            strerror(errno));
   if (joined) {
-    witness_note_status();
+    exit_status_record();
   }
-  return push_problem(L, joined, &problem);
+  return push_error_text(L, joined, &error);
 }
 
 static int node_address(lua_State *L) {
-  lua_pushstring(L, node.shared ? node.shared->address : "");
+  lua_pushstring(L, control.shared ? control.shared->address : "");
   return 1;
 }
 
 static int leave_node(lua_State *L) {
-  struct problem problem;
+  struct error error;
   window_close_all();
-  return push_problem(L, node_leave(&problem), &problem);
+  return push_error_text(L, control_leave(&error), &error);
 }
 
 // dismiss_rank(pid, status) sends a SIGTERM on which an adopted rank exits with that status.
@@ -53,14 +52,14 @@ static int dismiss_rank(lua_State *L) {
 }
 
 static int begin_mpi(lua_State *L) {
-  struct problem problem;
-  return push_problem(
-      L, mpi_begin((int)luaL_checkinteger(L, 1), (int)luaL_checkinteger(L, 2), &problem), &problem);
+  struct error error;
+  return push_error_text(
+      L, mpi_begin((int)luaL_checkinteger(L, 1), (int)luaL_checkinteger(L, 2), &error), &error);
 }
 
 static int begin_ccl(lua_State *L) {
-  struct problem problem;
-  return push_problem(L, ccl_begin(&problem), &problem);
+  struct error error;
+  return push_error_text(L, ccl_begin(&error), &error);
 }
 
 static int end_mpi(lua_State *L) {
@@ -131,9 +130,9 @@ static int share_by_pmix(lua_State *L) {
   struct pmix_value own = {PMIX_STRING, .string = luaL_optstring(L, 1, NULL)};
   struct pmix_value *found = NULL;
   struct pmix_process first = {0};
-  struct problem problem;
-  if (!library_load(&library, &problem)) {
-    return bind_push_nil_and(L, problem.text);
+  struct error error;
+  if (!library_load(&library, &error)) {
+    return bind_push_nil_and(L, error.text);
   }
   sigset_t all;
   sigset_t before;
@@ -159,8 +158,8 @@ static int share_by_pmix(lua_State *L) {
     }
     free(found);
   }
-  problem_set(&problem, "%s failed: %s", library.path, pmix.explain(status));
-  return status ? bind_push_nil_and(L, problem.text) : 1;
+  error_set(&error, "%s failed: %s", library.path, pmix.explain(status));
+  return status ? bind_push_nil_and(L, error.text) : 1;
 }
 
 void bind_open_launcher(lua_State *L) {

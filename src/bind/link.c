@@ -117,8 +117,8 @@ static int send_frame(lua_State *L) {
     }
     lua_pop(L, 1);
   }
-  if (link->reader.is_sealed) {
-    frame_seal(&frame, &link->reader.seal);
+  if (link->reader.is_encrypted) {
+    frame_encrypt(&frame, &link->reader.cipher);
   }
   lua_pushboolean(L, send_all(link, frame.data, frame.length));
   buffer_free(&frame);

@@ -9,7 +9,7 @@ struct link_handle {
   int descriptor;
   bool reads_exactly; // no further than the frame, since a supervisor may take it over
   struct frame_reader reader;
-  struct seal_keys keys;
+  struct cipher_keys keys;
 };
 
 // Pushes a link, which takes over the descriptor.

@@ -42,9 +42,10 @@ static int push_connection(lua_State *L, int descriptor) {
 // NULL, with the reason, if the name does not resolve.
 static struct addrinfo *resolve(const char *host, const char *port, const char **reason) {
   struct addrinfo *found;
-  int error = getaddrinfo(host, port, &(struct addrinfo){.ai_socktype = SOCK_STREAM}, &found);
-  *reason = error ? gai_strerror(error) : *reason;
-  return error ? NULL : found;
+  int error_number =
+      getaddrinfo(host, port, &(struct addrinfo){.ai_socktype = SOCK_STREAM}, &found);
+  *reason = error_number ? gai_strerror(error_number) : *reason;
+  return error_number ? NULL : found;
 }
 
 static int open_socket(const struct addrinfo *address) {
@@ -149,11 +150,12 @@ static int connect_to(lua_State *L) {
       break;
     }
     for (size_t i = 0; i < count && connected < 0; i++) {
-      int error = 0;
+      int error_number = 0;
       if (tries[i].revents) {
-        (void)getsockopt(tries[i].fd, SOL_SOCKET, SO_ERROR, &error, &(socklen_t){sizeof error});
-        reason = strerror(error);
-        connected = error ? (close(tries[i].fd), -1) : tries[i].fd;
+        (void)getsockopt(tries[i].fd, SOL_SOCKET, SO_ERROR, &error_number,
+                         &(socklen_t){sizeof error_number});
+        reason = strerror(error_number);
+        connected = error_number ? (close(tries[i].fd), -1) : tries[i].fd;
         tries[i].fd = -1;
         left--;
       }
@@ -175,11 +177,11 @@ static int ends(lua_State *L) {
 }
 
 static int offer_key(lua_State *L) {
-  struct seal_keys *keys = &bind_check_link(L)->keys;
-  if (!seal_make_keys(keys)) {
+  struct cipher_keys *keys = &bind_check_link(L)->keys;
+  if (!cipher_make_keys(keys)) {
     bind_raise(L, "libsodium cannot start");
   }
-  lua_pushlstring(L, (const char *)keys->shown, sizeof keys->shown);
+  lua_pushlstring(L, (const char *)keys->public_key, sizeof keys->public_key);
   return 1;
 }
 
@@ -190,10 +192,10 @@ static int agree(lua_State *L) {
   size_t secret_bytes;
   const char *key = luaL_optlstring(L, 2, "", &key_bytes);
   const char *secret = luaL_checklstring(L, 3, &secret_bytes);
-  struct seal_proofs proofs;
-  if (key_bytes != SEAL_KEY_BYTES ||
-      !seal_agree(&link->reader.seal, &proofs, &link->keys, (const unsigned char *)key, secret,
-                  secret_bytes, lua_toboolean(L, 4))) {
+  struct cipher_proofs proofs;
+  if (key_bytes != CIPHER_KEY_BYTES ||
+      !cipher_agree(&link->reader.cipher, &proofs, &link->keys, (const unsigned char *)key, secret,
+                    secret_bytes, lua_toboolean(L, 4))) {
     return 0;
   }
   lua_pushlstring(L, (const char *)proofs.own, sizeof proofs.own);
@@ -201,9 +203,9 @@ static int agree(lua_State *L) {
   return 2;
 }
 
-static int seal_link(lua_State *L) {
+static int start_encryption(lua_State *L) {
   struct link_handle *link = bind_check_link(L);
-  link->reader.is_sealed = true;
+  link->reader.is_encrypted = true;
   link->reader.limit = 0;
   return 0;
 }
@@ -212,7 +214,7 @@ static int seal_link(lua_State *L) {
 static int export_link(lua_State *L) {
   const struct link_handle *link = bind_check_link(L);
   lua_pushinteger(L, link->descriptor);
-  lua_pushlstring(L, (const char *)&link->reader.seal, sizeof link->reader.seal);
+  lua_pushlstring(L, (const char *)&link->reader.cipher, sizeof link->reader.cipher);
   return 2;
 }
 
@@ -221,7 +223,7 @@ const luaL_Reg bind_network_methods[] = {
     {"ends", ends},
     {"offer_key", offer_key},
     {"agree", agree},
-    {"seal", seal_link},
+    {"seal", start_encryption},
     {"export", export_link},
     {0},
 };

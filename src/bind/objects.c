@@ -42,7 +42,7 @@ static int exchange(lua_State *L) {
   struct layout layout = {.dtype = DTYPE_U8, .dimensions = 1};
   const char *bytes = luaL_checklstring(L, BYTES, &layout.shape[0]);
   tensor_wrap(&work.scalar, &work.scalar_storage, &device_cpu, &layout, (void *)bytes);
-  int members = request->lane->gate.size;
+  int members = request->queue->gate.size;
   request->input = &work.scalar;
   request->device = &device_cpu;
   request->send_rows = lua_isnil(L, LENGTHS) ? NULL : push_rows(L, members, LENGTHS);

@@ -17,10 +17,10 @@
 #define RUN_OUTPUT_LIMIT GIB
 
 static int push_error(lua_State *L) {
-  int error = errno;
+  int error_number = errno;
   lua_pushnil(L);
-  lua_pushstring(L, strerror(error));
-  lua_pushinteger(L, error);
+  lua_pushstring(L, strerror(error_number));
+  lua_pushinteger(L, error_number);
   return 3;
 }
 
@@ -237,13 +237,13 @@ static int raise_signal(lua_State *L) {
   return 0;
 }
 
-static int start_witness(lua_State *L) {
-  witness_start();
+static int start_stack_dump(lua_State *L) {
+  stack_dump_start();
   return 0;
 }
 
 static int note_end(lua_State *L) {
-  witness_note_end(L);
+  stack_dump_at_exit(L);
   return 0;
 }
 
@@ -268,7 +268,7 @@ void bind_open_process(lua_State *L) {
       {"set_signal", set_signal},
       {"take_signal", take_signal},
       {"raise_signal", raise_signal},
-      {"start_witness", start_witness},
+      {"start_stack_dump", start_stack_dump},
       {"note_end", note_end},
       {0},
   };

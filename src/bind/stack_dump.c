@@ -39,14 +39,15 @@ static size_t describe_frame(const lua_Debug *frame, char *text, size_t capacity
                      frame->linedefined);
 }
 
-static void read_stack(lua_State *L, struct whereabouts *words) {
+static void read_stack(lua_State *L, struct stack_snapshot *snapshot) {
   size_t at = 0;
   lua_Debug frame;
   for (int level = 0; level < DEEPEST_LEVEL && lua_getstack(L, level, &frame); level++) {
     lua_getinfo(L, "Sln", &frame);
     if (!bind_is_users_frame(&frame)) {
       if (at == 0) {
-        text_format(words->function, sizeof words->function, "%s", frame.name ? frame.name : "");
+        text_format(snapshot->function, sizeof snapshot->function, "%s",
+                    frame.name ? frame.name : "");
       }
       continue;
     }
@@ -56,22 +57,22 @@ static void read_stack(lua_State *L, struct whereabouts *words) {
       frame.name = NULL;
     }
     if (at == 0) {
-      bind_format_location(&frame, words->location, sizeof words->location);
-      at = text_format(words->traceback, sizeof words->traceback, "stack traceback:");
+      bind_format_location(&frame, snapshot->location, sizeof snapshot->location);
+      at = text_format(snapshot->traceback, sizeof snapshot->traceback, "stack traceback:");
     }
-    at += describe_frame(&frame, words->traceback + at, sizeof words->traceback - at);
-    if (sizeof words->traceback - at < 2 * sizeof words->location) {
-      text_format(words->traceback + at, sizeof words->traceback - at, "\n  ...");
+    at += describe_frame(&frame, snapshot->traceback + at, sizeof snapshot->traceback - at);
+    if (sizeof snapshot->traceback - at < 2 * sizeof snapshot->location) {
+      text_format(snapshot->traceback + at, sizeof snapshot->traceback - at, "\n  ...");
       break;
     }
   }
-  if (at == 0 || strncmp(words->function, "__", 2) == 0) { // a metamethod is part of its line
-    *words->function = '\0';
+  if (at == 0 || strncmp(snapshot->function, "__", 2) == 0) { // a metamethod is part of its line
+    *snapshot->function = '\0';
   }
 }
 
-static void clear(struct whereabouts *words) {
-  *words->function = *words->location = *words->traceback = '\0';
+static void clear(struct stack_snapshot *snapshot) {
+  *snapshot->function = *snapshot->location = *snapshot->traceback = '\0';
 }
 
 static void on_fault(int number) {
@@ -92,7 +93,7 @@ static bool is_in_compiled_code(const ucontext_t *context) {
 }
 
 // Gives up unless the innermost frame is a C function, as it is whenever the stack is up to date.
-static bool read_from_handler(struct whereabouts *words, const ucontext_t *context) {
+static bool read_from_handler(struct stack_snapshot *snapshot, const ucontext_t *context) {
   if (is_in_compiled_code(context)) {
     return false;
   }
@@ -103,11 +104,11 @@ static bool read_from_handler(struct whereabouts *words, const ucontext_t *conte
   lua_State *L = interrupt_state();
   volatile bool read = false;
   lua_Debug frame;
-  clear(words);
+  clear(snapshot);
   if (sigsetjmp(escape, 1) != 0) {
-    clear(words);
+    clear(snapshot);
   } else if (L && lua_getstack(L, 0, &frame) && lua_getinfo(L, "S", &frame) && *frame.what == 'C') {
-    read_stack(L, words);
+    read_stack(L, snapshot);
     read = true;
   }
   for (size_t i = 0; i < LENGTH(fault_signals); i++) {
@@ -116,52 +117,52 @@ static bool read_from_handler(struct whereabouts *words, const ucontext_t *conte
   return read || !L;
 }
 
-static void read_between_statements(lua_State *L, struct whereabouts *words) {
+static void read_between_statements(lua_State *L, struct stack_snapshot *snapshot) {
   reading = true;
-  clear(words);
-  read_stack(L, words);
-  *words->function = '\0'; // it is only passing through
+  clear(snapshot);
+  read_stack(L, snapshot);
+  *snapshot->function = '\0'; // it is only passing through
   reading = false;
 }
 
-static void conclude(struct whereabouts *words, uint32_t question) {
-  atomic_store(&words->answered, question);
-  while (atomic_load(&words->holds)) {
+static void conclude(struct stack_snapshot *snapshot, uint32_t request_id) {
+  atomic_store(&snapshot->answered, request_id);
+  while (atomic_load(&snapshot->holds)) {
     nanosleep(&(struct timespec){.tv_nsec = CLOCK_MILLISECOND}, NULL);
   }
 }
 
-static struct whereabouts *open_question(uint32_t *question) {
-  struct whereabouts *words = node.self ? node_whereabouts(node.local_rank) : NULL;
-  *question = words ? atomic_load(&words->asked) : 0;
-  return words && *question != atomic_load(&words->answered) && !reading ? words : NULL;
+static struct stack_snapshot *open_request(uint32_t *request_id) {
+  struct stack_snapshot *snapshot = control.self ? control_stack_snapshot(control.slot) : NULL;
+  *request_id = snapshot ? atomic_load(&snapshot->asked) : 0;
+  return snapshot && *request_id != atomic_load(&snapshot->answered) && !reading ? snapshot : NULL;
 }
 
-void witness_answer(lua_State *L) {
-  uint32_t question;
-  struct whereabouts *words = open_question(&question);
-  if (words) {
-    if (!atomic_load(&words->is_last)) {
-      read_between_statements(L, words);
+void stack_dump_answer(lua_State *L) {
+  uint32_t request_id;
+  struct stack_snapshot *snapshot = open_request(&request_id);
+  if (snapshot) {
+    if (!atomic_load(&snapshot->is_final)) {
+      read_between_statements(L, snapshot);
     }
-    conclude(words, question);
+    conclude(snapshot, request_id);
   }
 }
 
-void witness_note_end(lua_State *L) {
-  struct whereabouts *words = node_whereabouts(node.local_rank);
-  atomic_store(&words->is_last, true);
-  read_between_statements(L, words);
+void stack_dump_at_exit(lua_State *L) {
+  struct stack_snapshot *snapshot = control_stack_snapshot(control.slot);
+  atomic_store(&snapshot->is_final, true);
+  read_between_statements(L, snapshot);
 }
 
-static void on_question(int number, siginfo_t *details, void *context) {
+static void on_request(int number, siginfo_t *details, void *context) {
   int saved_errno = errno;
-  uint32_t question;
-  struct whereabouts *words = open_question(&question);
-  if (words && !interrupt_pass_to_script_thread(number)) {
-    if (atomic_load(&words->is_last) ||
-        (atomic_load(&words->is_blocked) && read_from_handler(words, context))) {
-      conclude(words, question);
+  uint32_t request_id;
+  struct stack_snapshot *snapshot = open_request(&request_id);
+  if (snapshot && !interrupt_pass_to_script_thread(number)) {
+    if (atomic_load(&snapshot->is_final) ||
+        (atomic_load(&snapshot->is_blocked) && read_from_handler(snapshot, context))) {
+      conclude(snapshot, request_id);
     } else {
       interrupt_soon();
     }
@@ -171,11 +172,11 @@ static void on_question(int number, siginfo_t *details, void *context) {
 
 // The handler is gone by now, so a fault that happens again, or the signal raised again, is fatal.
 static void on_crash(int number, siginfo_t *details, void *context) {
-  struct whereabouts *words = node_whereabouts(node.local_rank);
-  if (interrupt_is_on_script_thread() && !reading && read_from_handler(words, context)) {
-    atomic_store(&words->is_last, true);
+  struct stack_snapshot *snapshot = control_stack_snapshot(control.slot);
+  if (interrupt_is_on_script_thread() && !reading && read_from_handler(snapshot, context)) {
+    atomic_store(&snapshot->is_final, true);
   }
-  atomic_store(&words->end, number + 1);
+  atomic_store(&snapshot->end, number + 1);
   if (details->si_code <= 0) {
     (void)raise(number);
   }
@@ -185,14 +186,14 @@ static void forget_crashes(void) { // the child of a fork has no control memory
   for (size_t i = 0; i < LENGTH(crash_signals); i++) {
     (void)signal(crash_signals[i], SIG_DFL);
   }
-  (void)signal(WHEREABOUTS_SIGNAL, SIG_DFL);
+  (void)signal(STACK_SNAPSHOT_SIGNAL, SIG_DFL);
 }
 
 static pid_t noting_pid;
 
 static void on_process_exit(int status, void *unused) {
   if (getpid() == noting_pid) {
-    atomic_store(&node_whereabouts(node.local_rank)->end, W_EXITCODE(status & 0xff, 0) + 1);
+    atomic_store(&control_stack_snapshot(control.slot)->end, W_EXITCODE(status & 0xff, 0) + 1);
   }
 }
 
@@ -201,12 +202,12 @@ static void on_ending_signal(int number, siginfo_t *details, void *context) {
     if (details->si_code == SI_QUEUE) { // the job is over, and its launcher should get its status
       _exit(details->si_value.sival_int);
     }
-    atomic_store(&node_whereabouts(node.local_rank)->end, number + 1);
+    atomic_store(&control_stack_snapshot(control.slot)->end, number + 1);
   }
   (void)raise(number);
 }
 
-void witness_note_status(void) {
+void exit_status_record(void) {
   static const int numbers[] = {SIGTERM, SIGINT, SIGHUP, SIGQUIT};
   if (noting_pid) {
     return;
@@ -223,13 +224,13 @@ void witness_note_status(void) {
   }
 }
 
-void witness_start(void) {
+void stack_dump_start(void) {
   const char *checks = getenv("DISTRUN_LINE_CHECKS");
   if (!checks || strcmp(checks, "0") != 0) {
     interrupt_reach_compiled_code();
   }
-  sigaction(WHEREABOUTS_SIGNAL,
-            &(struct sigaction){.sa_sigaction = on_question, .sa_flags = SA_SIGINFO | SA_RESTART},
+  sigaction(STACK_SNAPSHOT_SIGNAL,
+            &(struct sigaction){.sa_sigaction = on_request, .sa_flags = SA_SIGINFO | SA_RESTART},
             NULL);
   struct sigaction crash = {.sa_sigaction = on_crash,
                             .sa_flags = (int)(SA_SIGINFO | SA_RESETHAND | SA_NODEFER)};

@@ -39,11 +39,11 @@ struct tensor *bind_push_unallocated(lua_State *L) {
 struct tensor *bind_push_tensor(lua_State *L, const struct device *device,
                                 const struct layout *layout, const char *call) {
   struct tensor *tensor = bind_push_unallocated(L);
-  struct problem problem;
-  if (!tensor_allocate(tensor, device, layout, &problem)) {
+  struct error error;
+  if (!tensor_allocate(tensor, device, layout, &error)) {
     collect(L);
-    if (!tensor_allocate(tensor, device, layout, &problem)) {
-      bind_raise(L, "%s: %s", call, problem.text);
+    if (!tensor_allocate(tensor, device, layout, &error)) {
+      bind_raise(L, "%s: %s", call, error.text);
     }
   }
   return tensor;
@@ -87,9 +87,9 @@ struct scalar bind_check_scalar(lua_State *L, int index, const char *call, const
 struct scalar bind_compute(lua_State *L, struct tensor *target, const struct tensor *source,
                            struct computation computation, const char *call) {
   struct scalar result = {0};
-  struct problem problem;
-  if (!tensor_compute(target, source, computation, &result, &problem)) {
-    bind_raise(L, "%s: %s", call, problem.text);
+  struct error error;
+  if (!tensor_compute(target, source, computation, &result, &error)) {
+    bind_raise(L, "%s: %s", call, error.text);
   }
   return result;
 }

@@ -45,9 +45,9 @@ static char *locate_element(lua_State *L, const struct tensor *tensor, int given
 static int push_element(lua_State *L, const struct tensor *tensor, const char *at,
                         const char *call) {
   _Alignas(8) char element[8];
-  struct problem problem;
-  if (!tensor->storage->device->download(element, at, dtype_size(tensor->layout.dtype), &problem)) {
-    bind_raise(L, "%s: %s", call, problem.text);
+  struct error error;
+  if (!tensor->storage->device->download(element, at, dtype_size(tensor->layout.dtype), &error)) {
+    bind_raise(L, "%s: %s", call, error.text);
   }
   bind_push_scalar(L, element_load(tensor->layout.dtype, element, 0));
   return 1;
@@ -73,9 +73,9 @@ static int set(lua_State *L) {
   element_store(tensor->layout.dtype, element, 0,
                 bind_check_scalar(L, top > 1 ? top : 2, "set", "the value"));
   char *at = locate_element(L, tensor, top - 2, "set");
-  struct problem problem;
-  if (!tensor->storage->device->upload(at, element, dtype_size(tensor->layout.dtype), &problem)) {
-    bind_raise(L, "set: %s", problem.text);
+  struct error error;
+  if (!tensor->storage->device->upload(at, element, dtype_size(tensor->layout.dtype), &error)) {
+    bind_raise(L, "set: %s", error.text);
   }
   return return_self(L);
 }
@@ -85,9 +85,9 @@ static struct tensor *push_copy(lua_State *L, const struct tensor *source,
   struct layout layout = source->layout;
   layout.dtype = dtype;
   struct tensor *copy = bind_push_tensor(L, device, &layout, call);
-  struct problem problem;
-  if (!tensor_copy(copy, source, &problem)) {
-    bind_raise(L, "%s: %s", call, problem.text);
+  struct error error;
+  if (!tensor_copy(copy, source, &error)) {
+    bind_raise(L, "%s: %s", call, error.text);
   }
   return copy;
 }
@@ -179,9 +179,9 @@ static int mul(lua_State *L) { return combine(L, OP_PROD, "mul"); }
 
 static int copy(lua_State *L) {
   struct tensor *tensor = self(L, "copy");
-  struct problem problem;
-  if (!tensor_copy(tensor, check_partner(L, tensor, false, "copy"), &problem)) {
-    bind_raise(L, "copy: %s", problem.text);
+  struct error error;
+  if (!tensor_copy(tensor, check_partner(L, tensor, false, "copy"), &error)) {
+    bind_raise(L, "copy: %s", error.text);
   }
   return return_self(L);
 }
@@ -320,10 +320,10 @@ static int copy_rows(lua_State *L) {
   struct rows rows = {.count = count, .width = width * dtype_size(target->layout.dtype)};
   rows.target = check_rows(L, 4, target, count, width, &rows.target_pitch);
   rows.source = check_rows(L, 7, source, count, width, &rows.source_pitch);
-  struct problem problem;
-  if (!(device->copy_rows ? device->copy_rows(&rows, &problem)
-                          : device_copy_each_row(device, &rows, &problem))) {
-    bind_raise(L, "copy: %s", problem.text);
+  struct error error;
+  if (!(device->copy_rows ? device->copy_rows(&rows, &error)
+                          : device_copy_each_row(device, &rows, &error))) {
+    bind_raise(L, "copy: %s", error.text);
   }
   return 0;
 }

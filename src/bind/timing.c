@@ -14,7 +14,7 @@ enum { SETTINGS = 1, FUNCTION };
 struct loop {
   lua_State *L;
   int arguments;
-  express_function *express; // tried first, on the next three
+  fast_path_function *express; // tried first, on the next three
   const void *group, *data, *out;
   int choice;
   struct tensor *rewritten; // gets a copy of `pristine` before each call, outside its time
@@ -47,7 +47,7 @@ static struct loop read_loop(lua_State *L) {
                       .choice = (int)read_number(L, "choice"),
                       .synchronizes = read_number(L, "synchronizes") != 0};
   lua_getfield(L, SETTINGS, "express");
-  loop.express = lua_isstring(L, -1) ? express_find(lua_tostring(L, -1)) : NULL;
+  loop.express = lua_isstring(L, -1) ? fast_path_find(lua_tostring(L, -1)) : NULL;
   lua_getfield(L, SETTINGS, "data");
   struct tensor *data = bind_test_tensor(L, -1);
   lua_getfield(L, SETTINGS, "pristine");
@@ -75,10 +75,10 @@ static void call(const struct loop *loop) {
 static double call_on_device(const struct loop *loop, size_t repeats) {
   work_repeat_next(repeats);
   call(loop);
-  struct problem problem;
+  struct error error;
   double seconds = 0;
-  if (!accelerator_read_timer(&seconds, &problem)) {
-    bind_raise(loop->L, "bench: %s", problem.text);
+  if (!accelerator_read_timer(&seconds, &error)) {
+    bind_raise(loop->L, "bench: %s", error.text);
   }
   return seconds;
 }
@@ -101,10 +101,10 @@ static double run_singly(const struct loop *loop, size_t calls, double *samples,
                          double *on_host) {
   double total = 0;
   for (size_t i = 0; i < calls; i++) {
-    struct problem problem;
+    struct error error;
     if (loop->rewritten) {
-      if (!tensor_copy(loop->rewritten, loop->pristine, &problem)) {
-        bind_raise(loop->L, "bench: %s", problem.text);
+      if (!tensor_copy(loop->rewritten, loop->pristine, &error)) {
+        bind_raise(loop->L, "bench: %s", error.text);
       }
       bind_synchronize(loop->L, "bench");
     }

@@ -52,7 +52,7 @@ struct request *work_add(lua_State *L, struct work *work, enum call_name name, i
   request->group = group;
   request->repeats = repeats;
   request->receiving = receiving;
-  request->lane = peer < 0 ? &group->collectives : group_channel(group, peer, receiving);
+  request->queue = peer < 0 ? &group->collectives : group_channel(group, peer, receiving);
   request->timeout = work->timeout;
   request->timeout_pauses = work->timeout_pauses;
   if (peer >= 0) {
@@ -95,10 +95,10 @@ static bool is_done(const struct work *work) {
 }
 
 // 0 for a failure of the call itself, and most for one that we have caused.
-static int remoteness(const struct failure *failure) {
-  return failure->passer == node.self->rank     ? 3
-         : failure->kind == FAILURE_INTERRUPTED ? 2
-                                                : failure->passer >= 0;
+static int indirection(const struct failure *failure) {
+  return failure->relayed_by == control.self->rank ? 3
+         : failure->kind == FAILURE_INTERRUPTED    ? 2
+                                                   : failure->relayed_by >= 0;
 }
 
 // Of a sendrecv's two failures, the one that made us cancel the other half.
@@ -107,7 +107,7 @@ static const struct request *failed_request(const struct work *work) {
   for (int i = 0; i < work->request_count; i++) {
     const struct request *request = &work->requests[i];
     if (atomic_load(&request->done) && request->failure &&
-        (!failed || remoteness(request->failure) < remoteness(failed->failure))) {
+        (!failed || indirection(request->failure) < indirection(failed->failure))) {
       failed = request;
     }
   }
@@ -123,15 +123,15 @@ static void free_failures(struct work *work) {
 
 // Tells the supervisor where the script is, in a call that is slow or has failed.
 static void publish_place(lua_State *L, const struct work *work, const struct request *request) {
-  struct place *place = &node.self->place;
-  place->call = request->call;
-  place->receiving = request->receiving;
+  struct last_call *last_call = &control.self->last_call;
+  last_call->call = request->call;
+  last_call->receiving = request->receiving;
   if (work->async) {
-    memcpy(place->location, work->location, sizeof place->location);
+    memcpy(last_call->location, work->location, sizeof last_call->location);
   } else {
-    bind_locate(L, place->location, sizeof place->location);
+    bind_locate(L, last_call->location, sizeof last_call->location);
   }
-  place->inside = true;
+  last_call->inside = true;
 }
 
 // If a half of the work has failed, gives the reason to cancel `request`. Its peer may report
@@ -142,44 +142,43 @@ static const char *follow_other_half(const struct work *work, struct request *re
   return failed ? "the other half of its sendrecv failed" : NULL;
 }
 
-struct attendance {
+struct wait_context {
   lua_State *L;
   struct work *work;
   struct request *request;
   bool published, raised;
 };
 
-RARE static const char *attend(void *context) {
-  struct attendance *attendance = context;
-  if (!attendance->published) {
-    attendance->published = true;
-    publish_place(attendance->L, attendance->work, attendance->request);
-    atomic_store(&node.self->place.waiting_since, clock_now());
-    if (!attendance->work->holding) { // only a signal handler can free what a blocking call uses
-      hold(attendance->work);
+RARE static const char *attend(void *argument) {
+  struct wait_context *context = argument;
+  if (!context->published) {
+    context->published = true;
+    publish_place(context->L, context->work, context->request);
+    atomic_store(&control.self->last_call.waiting_since, clock_now());
+    if (!context->work->holding) { // only a signal handler can free what a blocking call uses
+      hold(context->work);
     }
   }
-  attendance->raised = !interrupt_handle(attendance->L);
-  return attendance->raised ? HANDLER_RAISED
-                            : follow_other_half(attendance->work, attendance->request);
+  context->raised = !interrupt_handle(context->L);
+  return context->raised ? HANDLER_RAISED : follow_other_half(context->work, context->request);
 }
 
 // Returns false, with the error on the stack, if a signal handler raised. The work is done anyway.
 static bool wait_for(lua_State *L, struct work *work) {
   bool raised = false;
   for (int i = 0; i < work->request_count; i++) {
-    struct attendance attendance = {L, work, &work->requests[i], false, false};
+    struct wait_context context = {L, work, &work->requests[i], false, false};
     if (raised) {
       engine_cancel(&work->requests[i], HANDLER_RAISED);
     } else if (i > 0 && work->requests[0].failure) {
       engine_cancel(&work->requests[i], follow_other_half(work, &work->requests[i]));
     } else {
-      engine_wait(&work->requests[i], attend, &attendance);
+      engine_wait(&work->requests[i], attend, &context);
     }
-    if (attendance.published) {
-      atomic_store(&node.self->place.waiting_since, 0);
+    if (context.published) {
+      atomic_store(&control.self->last_call.waiting_since, 0);
     }
-    raised |= attendance.raised;
+    raised |= context.raised;
   }
   return !raised;
 }
@@ -213,13 +212,13 @@ RARE static void push_failure(lua_State *L, const struct work *work,
       L, "call",
       call_describe(on_channel ? &request->call : &failure->call, on_channel && request->receiving)
           .text);
-  bind_set_text(L, "location", node.self->place.location);
+  bind_set_text(L, "location", control.self->last_call.location);
   bind_set_number(L, "seconds", failure->seconds);
   if (!on_channel) {
     bind_set_number(L, "sequence", (double)failure->sequence);
   }
-  if (failure->passer >= 0) {
-    bind_set_number(L, "passer", failure->passer);
+  if (failure->relayed_by >= 0) {
+    bind_set_number(L, "relayed_by", failure->relayed_by);
   }
   set_ranks(L, "ranks", failure, FAILURE_CULPRITS);
   set_ranks(L, "origins", failure, FAILURE_ORIGINS);
@@ -312,7 +311,7 @@ static int start_async(lua_State *L, struct work *work) {
     work_forget_finished(L, NULL);
   }
   work_note_origin(L, work);
-  memcpy(node.self->place.location, work->location, sizeof work->location);
+  memcpy(control.self->last_call.location, work->location, sizeof work->location);
   int top = lua_gettop(L);
   int index = 0;
   lua_createtable(L, top, 0); // everything that the requests point to is on the stack
@@ -322,9 +321,9 @@ static int start_async(lua_State *L, struct work *work) {
     lua_rawseti(L, -2, i);
   }
   lua_setfenv(L, index);
-  struct problem problem;
-  if (!engine_start_background(&problem)) {
-    bind_raise(L, "%s", problem.text);
+  struct error error;
+  if (!engine_start_background(&error)) {
+    bind_raise(L, "%s", error.text);
   }
   lua_rawgeti(L, LUA_REGISTRYINDEX, pending);
   lua_pushvalue(L, index);
@@ -340,14 +339,14 @@ static int start_async(lua_State *L, struct work *work) {
 }
 
 int work_run(lua_State *L, struct work *work) {
-  struct place *place = &node.self->place;
-  place_begin_call(place, &work->requests[0].call, work->requests[0].receiving);
-  int lookups_left = atomic_load_explicit(&place->lookups_left, memory_order_relaxed);
+  struct last_call *last_call = &control.self->last_call;
+  last_call_begin(last_call, &work->requests[0].call, work->requests[0].receiving);
+  int lookups_left = atomic_load_explicit(&last_call->lookups_left, memory_order_relaxed);
   if (instrument_is_on) {
     instrument_before(L, work);
   } else if (lookups_left > 0 && !work->async) {
-    atomic_store_explicit(&place->lookups_left, lookups_left - 1, memory_order_relaxed);
-    bind_locate(L, place->location, sizeof place->location);
+    atomic_store_explicit(&last_call->lookups_left, lookups_left - 1, memory_order_relaxed);
+    bind_locate(L, last_call->location, sizeof last_call->location);
   }
   if (work->async) {
     return start_async(L, work);
@@ -369,7 +368,7 @@ int work_run(lua_State *L, struct work *work) {
     free_failures(work);
     return lua_error(L);
   }
-  place->inside = false;
+  last_call->inside = false;
   return push_results(L, work, work->result, group_size);
 }
 
@@ -391,7 +390,7 @@ static int wait_method(lua_State *L) {
     if (!wait_for(L, work)) {
       return lua_error(L);
     }
-    node.self->place.inside = false;
+    control.self->last_call.inside = false;
     settle(L, 1);
   }
   lua_getfenv(L, 1);

@@ -22,7 +22,7 @@ struct work {
   struct tensor scalar; // wraps the number, or an object's bytes
   struct storage scalar_storage;
   struct storage *held[4];
-  char group_name[NODE_GROUP_NAME_BYTES]; // these two are set by work_note_origin
+  char group_name[CONTROL_GROUP_NAME_BYTES]; // these two are set by work_note_origin
   char location[256];
   uint64_t ordinal, began; // these three by bind/instrument.c
   bool corrupts;

@@ -45,10 +45,10 @@ static inline void backoff_relax(void) {
 // just the line that is awaited, and so sees it sooner.
 static inline bool backoff_pause(struct backoff *backoff, const struct gate *gate,
                                  uint64_t *no_yields_until) {
-  bool spins = !node.shared->crowded;
+  bool spins = !control.shared->crowded;
   while (spins && ++backoff->polls % 64 != 0) {
     backoff_relax();
-    if (!gate || !gate->waiting || gate_area_reached(gate->area, gate->arrived, gate->stamp)) {
+    if (!gate || !gate->waiting || gate_area_reached(gate->area, gate->arrived, gate->sync_seq)) {
       return true;
     }
   }

@@ -16,18 +16,18 @@
 #include "base/process.h"
 #include "base/resources.h"
 
-struct node_view node;
+struct control_view control;
 
 static int doorbell = -1;
 
-static bool map(int descriptor, size_t bytes, struct problem *problem) {
+static bool map(int descriptor, size_t bytes, struct error *error) {
   void *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
   if (memory == MAP_FAILED) {
-    return problem_set(problem, "cannot map the job's control memory: %s", strerror(errno));
+    return error_set(error, "cannot map the job's control memory: %s", strerror(errno));
   }
   (void)madvise(memory, bytes, MADV_DONTDUMP);
   (void)madvise(memory, bytes, MADV_DONTFORK);
-  node.shared = memory;
+  control.shared = memory;
   return true;
 }
 
@@ -38,20 +38,20 @@ static size_t choose_size(int size, int world_size) {
   return size_min(wanted, allowed);
 }
 
-static int node_of(const struct node_layout *layout, int rank) {
+static int node_of(const struct control_layout *layout, int rank) {
   return layout->nodes ? layout->nodes[rank] : 0;
 }
 
 static void initialise(size_t bytes, size_t header_bytes, int size,
-                       const struct node_layout *layout) {
-  struct node *shared = node.shared;
+                       const struct control_layout *layout) {
+  struct control_block *shared = control.shared;
   shared->bytes = bytes;
   shared->size = size;
   shared->world_size = layout->world_size;
   shared->grace = 10 * CLOCK_SECOND;
   shared->crowded = size > layout->usable_cores;
   shared->gates.untouched = header_bytes;
-  int *table = (int *)node_whereabouts(size);
+  int *table = (int *)control_stack_snapshot(size);
   for (int rank = 0, own = 0, mirror = size; rank < layout->world_size; rank++) {
     int home = node_of(layout, rank);
     table[rank] = home == layout->own ? own++ : mirror++;
@@ -67,24 +67,24 @@ static void initialise(size_t bytes, size_t header_bytes, int size,
   pthread_mutexattr_destroy(&attributes);
 }
 
-int node_create(const struct node_layout *layout, struct problem *problem) {
+int control_create(const struct control_layout *layout, struct error *error) {
   int size = 0;
   for (int rank = 0; rank < layout->world_size; rank++) {
     size += node_of(layout, rank) == layout->own;
   }
   size_t header_bytes =
-      size_round_up(sizeof(struct node) + (size_t)size * sizeof(struct whereabouts) +
-                        (size_t)layout->world_size * (sizeof(struct node_rank) + sizeof(int)),
+      size_round_up(sizeof(struct control_block) + (size_t)size * sizeof(struct stack_snapshot) +
+                        (size_t)layout->world_size * (sizeof(struct rank_slot) + sizeof(int)),
                     4 * KIB);
   size_t bytes = choose_size(size, layout->world_size);
   if (bytes < header_bytes) {
-    problem_set(problem, "the limit on file size (ulimit -f) leaves no room for shared memory");
+    error_set(error, "the limit on file size (ulimit -f) leaves no room for shared memory");
     return -1;
   }
   int descriptor = memfd_create("distrun-control", MFD_CLOEXEC);
   if (descriptor < 0 || ftruncate(descriptor, (off_t)bytes) < 0) {
-    problem_set(problem, "cannot make the job's control memory: %s", strerror(errno));
-  } else if (map(descriptor, bytes, problem)) {
+    error_set(error, "cannot make the job's control memory: %s", strerror(errno));
+  } else if (map(descriptor, bytes, error)) {
     initialise(bytes, header_bytes, size, layout);
     return descriptor;
   }
@@ -94,75 +94,77 @@ int node_create(const struct node_layout *layout, struct problem *problem) {
   return -1;
 }
 
-static bool become_rank(int local_rank, struct problem *problem) {
-  node.local_rank = local_rank;
-  node.self = &node.shared->ranks[local_rank];
-  node.self->pid = getpid();
+static bool become_rank(int slot, struct error *error) {
+  control.slot = slot;
+  control.self = &control.shared->ranks[slot];
+  control.self->pid = getpid();
   if (doorbell >= 0) {
     close(doorbell);
     doorbell = -1;
   }
-  if (node.shared->node_count > 1) {
+  if (control.shared->node_count > 1) {
     doorbell =
-        process_open_descriptor(node.shared->supervisor_pid, node.shared->doorbell, O_WRONLY);
+        process_open_descriptor(control.shared->supervisor_pid, control.shared->doorbell, O_WRONLY);
   }
-  return node.shared->node_count == 1 || doorbell >= 0 ||
-         problem_set(problem, "cannot reach the supervisor through /proc: %s", strerror(errno));
+  return control.shared->node_count == 1 || doorbell >= 0 ||
+         error_set(error, "cannot reach the supervisor through /proc: %s", strerror(errno));
 }
 
-bool node_join(int descriptor, int local_rank, struct problem *problem) {
+bool control_join(int descriptor, int slot, struct error *error) {
   struct stat status;
   if (fstat(descriptor, &status) < 0) {
-    return problem_set(problem, "the job's control memory is missing: %s", strerror(errno));
+    return error_set(error, "the job's control memory is missing: %s", strerror(errno));
   }
-  bool mapped = map(descriptor, (size_t)status.st_size, problem);
+  bool mapped = map(descriptor, (size_t)status.st_size, error);
   close(descriptor);
-  return mapped && become_rank(local_rank, problem);
+  return mapped && become_rank(slot, error);
 }
 
-bool node_leave(struct problem *problem) {
-  int descriptor = node_create(&(struct node_layout){.world_size = 1, .usable_cores = 1}, problem);
+bool control_leave(struct error *error) {
+  int descriptor =
+      control_create(&(struct control_layout){.world_size = 1, .usable_cores = 1}, error);
   if (descriptor < 0) {
     return false;
   }
   close(descriptor);
-  return become_rank(0, problem);
+  return become_rank(0, error);
 }
 
-bool node_ensure(struct problem *problem) { return node.shared || node_leave(problem); }
+bool control_ensure(struct error *error) { return control.shared || control_leave(error); }
 
 // It fails only once the supervisor has gone, and then so has the job.
-void node_tell_supervisor(uint64_t key) { descriptor_write_all(doorbell, &key, sizeof key); }
+void control_tell_supervisor(uint64_t key) { descriptor_write_all(doorbell, &key, sizeof key); }
 
-static struct bell *own_bell(void) { return &node.shared->bells[node.local_rank / 32]; }
-static uint32_t own_bit(void) { return UINT32_C(1) << node.local_rank % 32; }
+static struct futex_word *own_futex(void) { return &control.shared->futexes[control.slot / 32]; }
+static uint32_t own_bit(void) { return UINT32_C(1) << control.slot % 32; }
 
-uint32_t node_take_ticket(void) {
-  uint32_t ticket = atomic_load(&own_bell()->rings);
-  atomic_fetch_or(&own_bell()->sleepers, own_bit());
+uint32_t control_prepare_sleep(void) {
+  uint32_t generation = atomic_load(&own_futex()->generation);
+  atomic_fetch_or(&own_futex()->sleepers, own_bit());
   atomic_thread_fence(memory_order_seq_cst);
-  return ticket;
+  return generation;
 }
 
-void node_sleep(uint32_t ticket, uint64_t deadline) {
+void control_sleep(uint32_t generation, uint64_t deadline) {
   struct timespec until = clock_timespec(deadline);
-  (void)syscall(SYS_futex, &own_bell()->rings, FUTEX_WAIT_BITSET, ticket, &until, NULL, own_bit());
+  (void)syscall(SYS_futex, &own_futex()->generation, FUTEX_WAIT_BITSET, generation, &until, NULL,
+                own_bit());
 }
 
-RARE void node_ring(struct bell *bell, uint32_t ranks) {
-  atomic_fetch_and(&bell->sleepers, ~ranks);
-  atomic_fetch_add(&bell->rings, 1);
-  (void)syscall(SYS_futex, &bell->rings, FUTEX_WAKE_BITSET, INT_MAX, NULL, NULL, ranks);
+RARE void control_futex_wake(struct futex_word *futex, uint32_t ranks) {
+  atomic_fetch_and(&futex->sleepers, ~ranks);
+  atomic_fetch_add(&futex->generation, 1);
+  (void)syscall(SYS_futex, &futex->generation, FUTEX_WAKE_BITSET, INT_MAX, NULL, NULL, ranks);
 }
 
-void node_wake_all(void) {
+void control_wake_all(void) {
   atomic_thread_fence(memory_order_seq_cst);
-  for (int bell = 0; bell * 32 < node.shared->size; bell++) {
-    node_wake(bell, UINT32_MAX);
+  for (int futex = 0; futex * 32 < control.shared->size; futex++) {
+    control_wake(futex, UINT32_MAX);
   }
 }
 
-void node_wake_self(void) {
+void control_wake_self(void) {
   atomic_thread_fence(memory_order_seq_cst);
-  node_wake(node.local_rank / 32, own_bit());
+  control_wake(control.slot / 32, own_bit());
 }

@@ -11,7 +11,7 @@ void deadlock_note_timeout(const struct failure *timeout, uint64_t since);
 
 // Adds the world ranks that one of the node's ranks waits for, as ints. Gives the version of its
 // blockage, or 0 if it is not blocked.
-uint64_t deadlock_list_awaited(int local_rank, struct buffer *awaited);
+uint64_t deadlock_list_awaited(int slot, struct buffer *awaited);
 // Follows the graph from the culprits of a wait that began at `since` and has timed out, and adds
 // the ranks at its ends as the origins.
 void deadlock_add_origins(struct failure *timeout, uint64_t since);
@@ -23,7 +23,7 @@ struct deadlock_wait {
   uint64_t version;      // 0 unless it is blocked
   struct buffer awaited; // world ranks, as ints
 };
-struct deadlock_wait *deadlock_wait_of(int local_rank);
+struct deadlock_wait *deadlock_wait_of(int slot);
 
 // Reads the waits of the node's own ranks.
 void deadlock_read(void);

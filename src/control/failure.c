@@ -22,7 +22,7 @@ struct failure *failure_new(enum failure_kind kind, int members, int world_size)
   failure->kind = kind;
   failure->members = members;
   failure->world_size = world_size;
-  failure->passer = -1;
+  failure->relayed_by = -1;
   return failure;
 }
 
@@ -50,8 +50,8 @@ bool failure_has(const struct failure *failure, enum failure_set set, int world_
   return bits[bit / 8] >> bit % 8 & 1;
 }
 
-void failure_pass_on(struct failure *failure, const struct failure *cause, int passer) {
-  failure->passer = passer;
+void failure_pass_on(struct failure *failure, const struct failure *cause, int relayed_by) {
+  failure->relayed_by = relayed_by;
   failure->seconds = cause->seconds;
   failure->detail = cause->detail;
   failure->has_calls = cause->has_calls && cause->members == failure->members;

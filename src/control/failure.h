@@ -21,13 +21,13 @@ enum failure_kind {
 struct failure {
   enum failure_kind kind;
   int members, world_size;
-  int passer; // the world rank that gave this call up because another failed so; or -1
+  int relayed_by; // the world rank that gave this call up because another failed so; or -1
   bool has_calls;
-  uint64_t sequence;     // the call of its gate that failed, from 1
-  struct call call;      // as the member that failed it made it
-  double seconds;        // the timeout that ran out
-  struct problem detail; // empty where the kind says it all
-  struct call calls[];   // what each member called, if has_calls; then the sets of world ranks
+  uint64_t sequence;   // the call of its gate that failed, from 1
+  struct call call;    // as the member that failed it made it
+  double seconds;      // the timeout that ran out
+  struct error detail; // empty where the kind says it all
+  struct call calls[]; // what each member called, if has_calls; then the sets of world ranks
 };
 
 const char *failure_kind_name(enum failure_kind kind);
@@ -48,7 +48,7 @@ void failure_add(struct failure *failure, enum failure_set set, int world_rank);
 bool failure_has(const struct failure *failure, enum failure_set set, int world_rank);
 
 // Makes a new failure of the same kind tell of what happened to another call.
-void failure_pass_on(struct failure *failure, const struct failure *cause, int passer);
+void failure_pass_on(struct failure *failure, const struct failure *cause, int relayed_by);
 
 static inline void failure_blame(struct failure *failure, int world_rank) {
   failure_add(failure, FAILURE_CULPRITS, world_rank);

@@ -20,24 +20,24 @@ RARE bool gate_attach(struct gate *gate) {
   gate->slots = gate_area_slots(gate->area);
   gate->buffers = gate_area_buffers(gate->area);
   for (int member = 0; member < gate->size; member++) {
-    int local_rank = gate->local_ranks[member];
-    if (node_is_local(local_rank)) {
-      gate->bells_used |= UINT32_C(1) << local_rank / 32;
-      gate->bells[local_rank / 32] |= UINT32_C(1) << local_rank % 32;
+    int slot = gate->local_ranks[member];
+    if (control_is_local(slot)) {
+      gate->bells_used |= UINT32_C(1) << slot / 32;
+      gate->futexes[slot / 32] |= UINT32_C(1) << slot % 32;
     }
   }
   return true;
 }
 
 RARE static void tell_other_nodes(struct gate *gate) {
-  gate->told = gate->stamp;
-  if (gate->spans) {
-    node_tell_supervisor(gate->key);
+  gate->notified_seq = gate->sync_seq;
+  if (gate->is_multi_node) {
+    control_tell_supervisor(gate->key);
   }
 }
 
 void gate_note_slow(struct gate *gate) {
-  if (gate->told != gate->stamp) {
+  if (gate->notified_seq != gate->sync_seq) {
     tell_other_nodes(gate);
   }
 }
@@ -45,17 +45,17 @@ void gate_note_slow(struct gate *gate) {
 // The node's last member to arrive speaks for them all.
 RARE static void tell_if_last(struct gate *gate) {
   for (int member = 0; member < gate->size; member++) {
-    if (node_is_local(gate->local_ranks[member]) &&
-        !gate_area_reached(gate->area, member, gate->stamp)) {
+    if (control_is_local(gate->local_ranks[member]) &&
+        !gate_area_reached(gate->area, member, gate->sync_seq)) {
       return;
     }
   }
   tell_other_nodes(gate);
 }
 
-void gate_detach(struct gate *gate, enum gate_departure departure) {
+void gate_detach(struct gate *gate, enum gate_leave_reason leave_reason) {
   if (gate->area) {
-    gate_area_release(gate->area, gate->member, departure);
+    gate_area_release(gate->area, gate->member, leave_reason);
     gate_wake_members(gate);
     tell_other_nodes(gate);
   }
@@ -71,13 +71,13 @@ void gate_detach(struct gate *gate, enum gate_departure departure) {
                         .member = gate->member,
                         .local_ranks = gate->local_ranks,
                         .buffer_bytes = gate->buffer_bytes,
-                        .spans = gate->spans};
+                        .is_multi_node = gate->is_multi_node};
 }
 
 // A member that has ended will never arrive, so all who look later agree on whether it did.
 static bool is_gone(const struct gate *gate, int member) {
   return atomic_load(&gate_rank(gate, member)->state) != RANK_RUNNING &&
-         !gate_area_reached(gate->area, member, gate->stamp);
+         !gate_area_reached(gate->area, member, gate->sync_seq);
 }
 
 static inline bool all_arrived(struct gate *gate) {
@@ -87,7 +87,7 @@ static inline bool all_arrived(struct gate *gate) {
     if (gate->arrived == gate->member) {
       continue;
     }
-    if (atomic_load_explicit(&line->stamp, memory_order_acquire) == gate->stamp) {
+    if (atomic_load_explicit(&line->sync_seq, memory_order_acquire) == gate->sync_seq) {
       gate->flags |= line->flags;
       gate->differs |= gate->comparing && !call_equals(&line->call, own);
     } else if (!gate->skips_gone || !is_gone(gate, gate->arrived)) {
@@ -98,12 +98,12 @@ static inline bool all_arrived(struct gate *gate) {
 }
 
 void gate_publish(struct gate *gate, uint32_t flags, const struct call *call) {
-  struct gate_line *line = &gate->slots[gate->member].lines[++gate->stamp & 1];
+  struct gate_line *line = &gate->slots[gate->member].lines[++gate->sync_seq & 1];
   line->flags = flags;
   if (call) {
     line->call = *call;
   }
-  atomic_store_explicit(&line->stamp, gate->stamp, memory_order_release);
+  atomic_store_explicit(&line->sync_seq, gate->sync_seq, memory_order_release);
   gate->waiting = true;
   gate->comparing = call != NULL;
   gate->arrived = 0;
@@ -115,7 +115,7 @@ void gate_publish(struct gate *gate, uint32_t flags, const struct call *call) {
   if (all_arrived(gate)) {
     gate_wake_members(gate);
   }
-  if (gate->spans) {
+  if (gate->is_multi_node) {
     tell_if_last(gate);
   }
 }
@@ -167,7 +167,7 @@ bool gate_poll(struct gate *gate) {
   gate->waiting = false;
   // Nobody reads our other line any more. Taking it back now hides that miss behind the work that
   // comes before our next publication.
-  gate_claim(&gate->slots[gate->member].lines[~gate->stamp & 1]);
+  gate_claim(&gate->slots[gate->member].lines[~gate->sync_seq & 1]);
   // A member that gave up may have changed its tensor while we read it, but it posted first.
   if (failure_applies(gate) && gate_has_failed(gate)) {
     return false;
@@ -179,7 +179,7 @@ bool gate_poll(struct gate *gate) {
 }
 
 struct failure *gate_new_failure(const struct gate *gate, enum failure_kind kind) {
-  struct failure *failure = failure_new(kind, gate->size, node.shared->world_size);
+  struct failure *failure = failure_new(kind, gate->size, control.shared->world_size);
   failure->sequence = gate->sequence;
   failure->call = gate->call;
   return failure;
@@ -190,7 +190,7 @@ static struct failure *read_posted_failure(const struct gate *gate) {
   while (!atomic_load(&gate->area->failure_written)) {
     if (clock_now() > deadline) {
       struct failure *failure = gate_new_failure(gate, FAILURE_BACKEND);
-      problem_set(&failure->detail, "a member failed the call, and stopped before it said why");
+      error_set(&failure->detail, "a member failed the call, and stopped before it said why");
       return failure;
     }
     nanosleep(&(struct timespec){.tv_nsec = 20 * CLOCK_MICROSECOND}, NULL);
@@ -219,8 +219,8 @@ RARE void gate_fail(struct gate *gate, struct failure *failure) {
 
 RARE void gate_fail_here(struct gate *gate, enum failure_kind kind, const char *detail) {
   struct failure *failure = gate_new_failure(gate, kind);
-  failure_blame(failure, node.self->rank);
-  problem_set(&failure->detail, "%s", detail);
+  failure_blame(failure, control.self->rank);
+  error_set(&failure->detail, "%s", detail);
   gate_fail(gate, failure);
 }
 

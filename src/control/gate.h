@@ -13,23 +13,23 @@ struct gate {
   int member;
   const int *local_ranks;
   size_t buffer_bytes;
-  bool spans;        // some members are on other nodes
-  uint64_t sequence; // the number of the call in progress, from 1
-  struct call call;  // ...and its record
-  bool skips_gone;   // passes without the members that have ended
+  bool is_multi_node; // some members are on other nodes
+  uint64_t sequence;  // the number of the call in progress, from 1
+  struct call call;   // ...and its record
+  bool skips_gone;    // passes without the members that have ended
 
   struct gate_area *area; // NULL until attached
   struct gate_slot *slots;
   char *buffers;
-  uint32_t bells_used;        // a bit for each of...
-  uint32_t bells[NODE_BELLS]; // ...the masks of the members on each bell
+  uint32_t bells_used;                   // a bit for each of...
+  uint32_t futexes[CONTROL_FUTEX_WORDS]; // ...the masks of the members on each bell
 
-  uint32_t stamp; // the latest synchronisation that we have reached
-  bool waiting;   // ...and not passed
+  uint32_t sync_seq; // the latest synchronisation that we have reached
+  bool waiting;      // ...and not passed
   bool comparing, differs;
-  int arrived;    // the members before this one have reached it
-  uint32_t flags; // the union of their flags
-  uint32_t told;  // the latest synchronisation of which we have told the supervisor
+  int arrived;           // the members before this one have reached it
+  uint32_t flags;        // the union of their flags
+  uint32_t notified_seq; // the latest synchronisation of which we have told the supervisor
 
   // A backend is at work between two synchronisations, and nobody will ring when it is through.
   bool busy;
@@ -58,24 +58,24 @@ static inline size_t gate_spanning_buffer_bytes(int size) {
 // Finds the shared area. False if that must be tried again, or if the gate has failed.
 bool gate_attach(struct gate *gate);
 // Leaves for good, and clears all that the owner did not set.
-void gate_detach(struct gate *gate, enum gate_departure departure);
+void gate_detach(struct gate *gate, enum gate_leave_reason leave_reason);
 
 // Where we put data for the next synchronisation, and where a member put it for the latest.
 static inline char *gate_next_payload(const struct gate *gate) {
-  return gate->slots[gate->member].lines[~gate->stamp & 1].payload;
+  return gate->slots[gate->member].lines[~gate->sync_seq & 1].payload;
 }
 static inline char *gate_next_buffer(const struct gate *gate) {
-  return gate->buffers + (2 * (size_t)gate->member + (~gate->stamp & 1)) * gate->buffer_bytes;
+  return gate->buffers + (2 * (size_t)gate->member + (~gate->sync_seq & 1)) * gate->buffer_bytes;
 }
 static inline const struct gate_line *gate_line(const struct gate *gate, int member) {
-  return &gate->slots[member].lines[gate->stamp & 1];
+  return &gate->slots[member].lines[gate->sync_seq & 1];
 }
 static inline const char *gate_buffer(const struct gate *gate, int member) {
-  return gate->buffers + (2 * (size_t)member + (gate->stamp & 1)) * gate->buffer_bytes;
+  return gate->buffers + (2 * (size_t)member + (gate->sync_seq & 1)) * gate->buffer_bytes;
 }
 
-static inline struct node_rank *gate_rank(const struct gate *gate, int member) {
-  return &node.shared->ranks[gate->local_ranks[member]];
+static inline struct rank_slot *gate_rank(const struct gate *gate, int member) {
+  return &control.shared->ranks[gate->local_ranks[member]];
 }
 
 static inline bool gate_is_to_self(const struct gate *gate) {
@@ -85,8 +85,8 @@ static inline bool gate_is_to_self(const struct gate *gate) {
 // A full fence must follow the change that they wait for.
 static inline void gate_wake_members(const struct gate *gate) {
   for (uint32_t used = gate->bells_used; used; used &= used - 1) {
-    int bell = __builtin_ctz(used);
-    node_wake(bell, gate->bells[bell]);
+    int futex = __builtin_ctz(used);
+    control_wake(futex, gate->futexes[futex]);
   }
 }
 

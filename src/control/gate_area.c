@@ -9,8 +9,8 @@
 static size_t bytes_before_buffers(int size) {
   size_t per_member = sizeof(struct gate_slot) + sizeof(struct gate_member);
   return size_round_up(sizeof(struct gate_area) + (size_t)size * per_member +
-                           failure_bytes(size, node.shared->world_size),
-                       NODE_SPACING);
+                           failure_bytes(size, control.shared->world_size),
+                       CONTROL_SPACING);
 }
 
 char *gate_area_buffers(struct gate_area *area) {
@@ -18,9 +18,9 @@ char *gate_area_buffers(struct gate_area *area) {
 }
 
 bool gate_area_try_lock(void) {
-  pthread_mutex_t *lock = &node.shared->gates.lock;
-  int error = pthread_mutex_trylock(lock);
-  return error == 0 || (error == EOWNERDEAD && pthread_mutex_consistent(lock) == 0);
+  pthread_mutex_t *lock = &control.shared->gates.lock;
+  int error_number = pthread_mutex_trylock(lock);
+  return error_number == 0 || (error_number == EOWNERDEAD && pthread_mutex_consistent(lock) == 0);
 }
 
 bool gate_area_lock_briefly(void) {
@@ -32,7 +32,7 @@ bool gate_area_lock_briefly(void) {
   return false;
 }
 
-void gate_area_unlock(void) { pthread_mutex_unlock(&node.shared->gates.lock); }
+void gate_area_unlock(void) { pthread_mutex_unlock(&control.shared->gates.lock); }
 
 static void set_link(uint64_t *link, uint64_t offset) {
   atomic_signal_fence(memory_order_seq_cst);
@@ -41,7 +41,7 @@ static void set_link(uint64_t *link, uint64_t offset) {
 }
 
 static uint64_t *bucket_of(uint64_t key) {
-  struct gate_table *table = &node.shared->gates;
+  struct gate_table *table = &control.shared->gates;
   return &table->buckets[key % LENGTH(table->buckets)];
 }
 
@@ -51,8 +51,8 @@ struct gate_area *gate_area_find(uint64_t key) {
   for (uint64_t *link = bucket_of(key); *link;) {
     uint64_t offset = *link;
     struct gate_area *area = gate_area_at(offset);
-    if (atomic_load(&area->released) == area->size + area->spans) {
-      uint64_t *freed = &node.shared->gates.freed[area->size_class];
+    if (atomic_load(&area->released) == area->size + area->is_multi_node) {
+      uint64_t *freed = &control.shared->gates.freed[area->size_class];
       set_link(link, area->next);
       set_link(&area->next, *freed);
       set_link(freed, offset);
@@ -65,7 +65,7 @@ struct gate_area *gate_area_find(uint64_t key) {
 }
 
 void gate_area_each(void (*visit)(struct gate_area *area)) {
-  const struct gate_table *table = &node.shared->gates;
+  const struct gate_table *table = &control.shared->gates;
   for (size_t i = 0; i < LENGTH(table->buckets); i++) {
     for (uint64_t offset = table->buckets[i]; offset; offset = gate_area_at(offset)->next) {
       visit(gate_area_at(offset));
@@ -74,11 +74,11 @@ void gate_area_each(void (*visit)(struct gate_area *area)) {
 }
 
 static uint64_t allocate(int size_class) {
-  struct gate_table *table = &node.shared->gates;
+  struct gate_table *table = &control.shared->gates;
   uint64_t offset = table->freed[size_class];
   if (offset) {
     set_link(&table->freed[size_class], gate_area_at(offset)->next);
-  } else if (node.shared->bytes - table->untouched >= (size_t)1 << size_class) {
+  } else if (control.shared->bytes - table->untouched >= (size_t)1 << size_class) {
     offset = table->untouched;
     set_link(&table->untouched, offset + ((size_t)1 << size_class));
   }
@@ -106,7 +106,7 @@ struct gate_area *gate_area_open(uint64_t key, const int *local_ranks, int size,
   area->next = *bucket_of(key);
   for (int i = 0; i < size; i++) {
     gate_area_members(area)[i] = (struct gate_member){local_ranks[i], GATE_PRESENT};
-    area->spans |= !node_is_local(local_ranks[i]);
+    area->is_multi_node |= !control_is_local(local_ranks[i]);
   }
   set_link(bucket_of(key), offset);
   return area;
@@ -114,7 +114,7 @@ struct gate_area *gate_area_open(uint64_t key, const int *local_ranks, int size,
 
 void gate_area_let_go(struct gate_area *area) {
   uint64_t key = area->key;
-  int holders = area->size + area->spans;
+  int holders = area->size + area->is_multi_node;
   // If the lock is busy, the next look into this bucket frees the area.
   if (atomic_fetch_add(&area->released, 1) + 1 == holders && gate_area_try_lock()) {
     gate_area_find(key);
@@ -122,8 +122,8 @@ void gate_area_let_go(struct gate_area *area) {
   }
 }
 
-void gate_area_release(struct gate_area *area, int member, enum gate_departure departure) {
-  atomic_store(&gate_area_members(area)[member].departure, (int)departure);
+void gate_area_release(struct gate_area *area, int member, enum gate_leave_reason leave_reason) {
+  atomic_store(&gate_area_members(area)[member].leave_reason, (int)leave_reason);
   gate_area_let_go(area);
 }
 

@@ -11,8 +11,8 @@
 
 // All that a member says at one synchronisation, in one cache line that only it writes.
 struct gate_line {
-  alignas(NODE_SPACING) _Atomic uint32_t stamp; // which synchronisation this is; written last
-  uint32_t flags;                               // the backend's
+  alignas(CONTROL_SPACING) _Atomic uint32_t sync_seq; // which synchronisation this is; written last
+  uint32_t flags;                                     // the backend's
   struct call call;
   alignas(8) char payload[GATE_LINE_PAYLOAD];
 };
@@ -26,21 +26,21 @@ struct gate_slot {
 
 // A member that has only dropped its group counts as late, so that no verdict depends on when the
 // collector runs, and peers hear of the error or the exit that made the group garbage.
-enum gate_departure { GATE_PRESENT, GATE_DROPPED, GATE_FREED, GATE_RESET, GATE_DEPARTURES };
+enum gate_leave_reason { GATE_PRESENT, GATE_DROPPED, GATE_FREED, GATE_RESET, GATE_DEPARTURES };
 
 struct gate_member {
-  int local_rank;
-  _Atomic int departure;
+  int slot;
+  _Atomic int leave_reason;
 };
 
 // Followed by the slots, the members, the failure and the buffers.
 struct gate_area {
-  alignas(NODE_SPACING) _Atomic uint64_t failed_at; // the first call that fails; 0 while healthy
+  alignas(CONTROL_SPACING) _Atomic uint64_t failed_at; // the first call that fails; 0 while healthy
   _Atomic bool failure_written;
   _Atomic int released; // by how many members
   int size;
   int size_class;
-  bool spans;            // it has members on other nodes, and the supervisor holds it like one more
+  bool is_multi_node;    // it has members on other nodes, and the supervisor holds it like one more
   struct mirror *mirror; // the supervisor's; see supervisor/mirror.c
   bool is_let_go;
   uint32_t buffer_bytes;
@@ -49,7 +49,7 @@ struct gate_area {
 };
 
 static inline struct gate_area *gate_area_at(uint64_t offset) {
-  return (struct gate_area *)((char *)node.shared + offset);
+  return (struct gate_area *)((char *)control.shared + offset);
 }
 
 static inline struct gate_slot *gate_area_slots(struct gate_area *area) {
@@ -65,9 +65,9 @@ static inline struct failure *gate_area_failure(struct gate_area *area) {
 }
 
 // Whether `member` has reached the synchronisation `stamp`, which the caller has reached.
-static inline bool gate_area_reached(struct gate_area *area, int member, uint32_t stamp) {
-  const struct gate_line *line = &gate_area_slots(area)[member].lines[stamp & 1];
-  return atomic_load_explicit(&line->stamp, memory_order_acquire) == stamp;
+static inline bool gate_area_reached(struct gate_area *area, int member, uint32_t sync_seq) {
+  const struct gate_line *line = &gate_area_slots(area)[member].lines[sync_seq & 1];
+  return atomic_load_explicit(&line->sync_seq, memory_order_acquire) == sync_seq;
 }
 
 // Two buffers for each member, for data that is too long for a line.
@@ -87,7 +87,7 @@ void gate_area_each(void (*visit)(struct gate_area *area));
 struct gate_area *gate_area_open(uint64_t key, const int *local_ranks, int size,
                                  size_t buffer_bytes);
 // The last member to release an area frees it. Never waits.
-void gate_area_release(struct gate_area *area, int member, enum gate_departure departure);
+void gate_area_release(struct gate_area *area, int member, enum gate_leave_reason leave_reason);
 // The supervisor's release of an area that spans nodes.
 void gate_area_let_go(struct gate_area *area);
 

@@ -4,7 +4,7 @@
 #include "base/clock.h"
 
 bool trace_turn_on(void) {
-  struct node *shared = node.shared;
+  struct control_block *shared = control.shared;
   size_t bytes = size_round_up((size_t)shared->size * sizeof(struct trace_ring), 4 * KIB);
   if (bytes > (shared->bytes - shared->gates.untouched) / 2) {
     return false;
@@ -15,7 +15,7 @@ bool trace_turn_on(void) {
 }
 
 void trace_add(const struct trace_event *event) {
-  struct trace_ring *ring = trace_ring(node.local_rank);
+  struct trace_ring *ring = trace_ring(control.slot);
   uint64_t written = atomic_load(&ring->written);
   while (written - atomic_load(&ring->read) == TRACE_RING_EVENTS) {
     nanosleep(&(struct timespec){.tv_nsec = CLOCK_MILLISECOND}, NULL);

@@ -13,21 +13,21 @@ struct trace_event {
   struct call call;
   bool receiving, async;
   char failure[16]; // its kind, or empty
-  char group[NODE_GROUP_NAME_BYTES];
+  char group[CONTROL_GROUP_NAME_BYTES];
   char location[256];
 };
 
 struct trace_ring {
-  alignas(NODE_SPACING) _Atomic uint64_t written;
-  alignas(NODE_SPACING) _Atomic uint64_t read;
+  alignas(CONTROL_SPACING) _Atomic uint64_t written;
+  alignas(CONTROL_SPACING) _Atomic uint64_t read;
   struct trace_event current; // the call in progress, if it has begun and not ended
   struct trace_event events[TRACE_RING_EVENTS];
 };
 
-static inline bool trace_is_on(void) { return node.shared->trace_rings != 0; }
+static inline bool trace_is_on(void) { return control.shared->trace_rings != 0; }
 
-static inline struct trace_ring *trace_ring(int local_rank) {
-  return (struct trace_ring *)((char *)node.shared + node.shared->trace_rings) + local_rank;
+static inline struct trace_ring *trace_ring(int slot) {
+  return (struct trace_ring *)((char *)control.shared + control.shared->trace_rings) + slot;
 }
 
 // Gives every rank a ring, before any has started. False if there is no room.

@@ -16,7 +16,7 @@ uint64_t backoff_waited;
 
 // Held by the driver, also through long copies, so submitting does not take it.
 static pthread_mutex_t driving = PTHREAD_MUTEX_INITIALIZER;
-static LIST_HEAD(, lane) active_lanes;
+static LIST_HEAD(, call_queue) active_queues;
 
 static pthread_mutex_t inbox_lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t background_needed = PTHREAD_COND_INITIALIZER;
@@ -30,28 +30,28 @@ static void empty_inbox(void) {
   pthread_mutex_lock(&inbox_lock);
   for (struct request *request; (request = STAILQ_FIRST(&inbox));) {
     STAILQ_REMOVE_HEAD(&inbox, next);
-    if (STAILQ_EMPTY(&request->lane->queue)) {
-      LIST_INSERT_HEAD(&active_lanes, request->lane, active);
+    if (STAILQ_EMPTY(&request->queue->queue)) {
+      LIST_INSERT_HEAD(&active_queues, request->queue, active);
     }
-    STAILQ_INSERT_TAIL(&request->lane->queue, request, next);
+    STAILQ_INSERT_TAIL(&request->queue->queue, request, next);
   }
   atomic_store(&inbox_filled, false);
   pthread_mutex_unlock(&inbox_lock);
 }
 
-static bool advance_lane(struct lane *lane) {
+static bool advance_queue(struct call_queue *queue) {
   bool moved = false;
   for (bool more = true; more;) {
-    struct request *request = STAILQ_FIRST(&lane->queue);
+    struct request *request = STAILQ_FIRST(&queue->queue);
     enum progress progress = request_advance(request);
     moved |= progress != PROGRESS_NONE;
     if (progress != PROGRESS_DONE) {
       break;
     }
-    STAILQ_REMOVE_HEAD(&lane->queue, next);
-    more = !STAILQ_EMPTY(&lane->queue);
+    STAILQ_REMOVE_HEAD(&queue->queue, next);
+    more = !STAILQ_EMPTY(&queue->queue);
     if (!more) {
-      LIST_REMOVE(lane, active);
+      LIST_REMOVE(queue, active);
     }
     request->ended = trace_is_on() ? clock_now() : 0;
     atomic_fetch_sub(&pending, 1);
@@ -74,9 +74,9 @@ static bool advance(struct request *direct) {
   if (atomic_load(&inbox_filled)) {
     empty_inbox();
   }
-  for (struct lane *lane = LIST_FIRST(&active_lanes), *next; lane; lane = next) {
-    next = LIST_NEXT(lane, active);
-    moved |= advance_lane(lane);
+  for (struct call_queue *queue = LIST_FIRST(&active_queues), *next; queue; queue = next) {
+    next = LIST_NEXT(queue, active);
+    moved |= advance_queue(queue);
   }
   pthread_mutex_unlock(&driving);
   return moved;
@@ -87,45 +87,45 @@ static uint64_t watch_all(struct request *awaited) {
   uint64_t now = clock_now();
   uint64_t again = now + TICK;
   pthread_mutex_lock(&driving);
-  struct lane *lane;
-  LIST_FOREACH (lane, &active_lanes, active) {
-    again = size_min(again, watch_request(STAILQ_FIRST(&lane->queue), now));
+  struct call_queue *queue;
+  LIST_FOREACH (queue, &active_queues, active) {
+    again = size_min(again, watchdog_check_request(STAILQ_FIRST(&queue->queue), now));
   }
   if (awaited && !atomic_load(&awaited->done)) {
-    again = size_min(again, watch_request(awaited, now));
+    again = size_min(again, watchdog_check_request(awaited, now));
   }
   pthread_mutex_unlock(&driving);
   return again;
 }
 
-static bool any_lane_is_busy(void) {
-  struct lane *lane = LIST_FIRST(&active_lanes);
-  while (lane && !lane->gate.busy) {
-    lane = LIST_NEXT(lane, active);
+static bool any_queue_is_busy(void) {
+  struct call_queue *queue = LIST_FIRST(&active_queues);
+  while (queue && !queue->gate.busy) {
+    queue = LIST_NEXT(queue, active);
   }
-  return lane != NULL;
+  return queue != NULL;
 }
 
 // Sleeps until something may have changed, unless something has. Returns whether anything moved.
 RARE static bool rest(struct request *awaited, struct request *direct) {
-  uint32_t ticket = node_take_ticket();
+  uint32_t generation = control_prepare_sleep();
   uint64_t again = watch_all(awaited);
   if (advance(direct) || (awaited && atomic_load(&awaited->done))) {
     return true;
   }
   if (awaited) {
     pthread_mutex_lock(&driving);
-    if (any_lane_is_busy() || awaited->lane->gate.busy) {
+    if (any_queue_is_busy() || awaited->queue->gate.busy) {
       deadlock_note_moving();
     } else {
-      deadlock_note_blocked(&awaited->lane->gate);
+      deadlock_note_blocked(&awaited->queue->gate);
     }
     pthread_mutex_unlock(&driving);
-    if (!node.shared->supervised) {
+    if (!control.shared->supervised) {
       deadlock_search(deadlock_fail);
     }
   }
-  node_sleep(ticket, again);
+  control_sleep(generation, again);
   return false;
 }
 
@@ -151,8 +151,8 @@ static void *drive_in_background(void *unused) {
   return NULL;
 }
 
-RARE bool engine_start_background(struct problem *problem) {
-  background_started = background_started || thread_start(drive_in_background, NULL, problem);
+RARE bool engine_start_background(struct error *error) {
+  background_started = background_started || thread_start(drive_in_background, NULL, error);
   return background_started;
 }
 
@@ -161,7 +161,7 @@ static void rouse_background(void) {
   pthread_mutex_lock(&inbox_lock);
   pthread_cond_signal(&background_needed);
   pthread_mutex_unlock(&inbox_lock);
-  node_wake_self();
+  control_wake_self();
 }
 
 bool engine_is_idle(void) { return atomic_load_explicit(&pending, memory_order_acquire) == 0; }
@@ -181,7 +181,7 @@ void engine_submit(struct request *request, bool background) {
   }
 }
 
-void engine_wait(struct request *request, engine_attend *attend, void *context) {
+void engine_wait(struct request *request, engine_before_sleep *attend, void *context) {
   static uint64_t no_yields_until;
   if (!request->queued && !engine_is_idle()) {
     engine_submit(request, false);
@@ -190,7 +190,8 @@ void engine_wait(struct request *request, engine_attend *attend, void *context) 
   atomic_store_explicit(&script_drives, !direct, memory_order_relaxed);
   for (struct backoff backoff = {0}; !atomic_load_explicit(&request->done, memory_order_acquire);) {
     bool moved = advance(direct);
-    if (!moved && !backoff_pause(&backoff, direct ? &direct->lane->gate : NULL, &no_yields_until)) {
+    if (!moved &&
+        !backoff_pause(&backoff, direct ? &direct->queue->gate : NULL, &no_yields_until)) {
       const char *reason = attend(context);
       if (reason) {
         engine_cancel(request, reason);
@@ -214,19 +215,20 @@ void engine_wait(struct request *request, engine_attend *attend, void *context) 
 
 // Fails the requests of a lane in turn, up to `last` or to the end. A request is advanced before it
 // is failed, so that its peers hear of it through the gate.
-static void cancel_in_lane(struct lane *lane, const struct request *last, const char *reason) {
+static void cancel_in_queue(struct call_queue *queue, const struct request *last,
+                            const char *reason) {
   pthread_mutex_lock(&driving);
   empty_inbox();
-  for (bool advanced = false; last ? !atomic_load(&last->done) : !STAILQ_EMPTY(&lane->queue);
+  for (bool advanced = false; last ? !atomic_load(&last->done) : !STAILQ_EMPTY(&queue->queue);
        advanced = !advanced) {
     if (!advanced) {
-      advance_lane(lane);
+      advance_queue(queue);
     } else if (last && last->cause) {
-      struct failure *failure = gate_new_failure(&lane->gate, last->cause->kind);
-      failure_pass_on(failure, last->cause, node.self->rank);
-      gate_fail(&lane->gate, failure);
+      struct failure *failure = gate_new_failure(&queue->gate, last->cause->kind);
+      failure_pass_on(failure, last->cause, control.self->rank);
+      gate_fail(&queue->gate, failure);
     } else {
-      gate_fail_here(&lane->gate, FAILURE_INTERRUPTED, reason);
+      gate_fail_here(&queue->gate, FAILURE_INTERRUPTED, reason);
     }
   }
   pthread_mutex_unlock(&driving);
@@ -239,14 +241,14 @@ RARE void engine_cancel(struct request *request, const char *reason) {
   if (!request->queued) {
     engine_submit(request, false);
   }
-  cancel_in_lane(request->lane, request, reason);
+  cancel_in_queue(request->queue, request, reason);
   deadlock_note_moving();
 }
 
-static void cancel_all_in_lane(struct lane *lane, void *reason) {
-  cancel_in_lane(lane, NULL, reason);
+static void cancel_all_in_queue(struct call_queue *queue, void *reason) {
+  cancel_in_queue(queue, NULL, reason);
 }
 
 void engine_cancel_group(struct group *group, const char *reason) {
-  group_each_lane(group, cancel_all_in_lane, (void *)reason);
+  group_each_queue(group, cancel_all_in_queue, (void *)reason);
 }

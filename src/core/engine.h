@@ -4,7 +4,7 @@
 #include "core/request.h"
 
 // Starts the thread that advances requests while the script computes, unless it is running.
-bool engine_start_background(struct problem *problem);
+bool engine_start_background(struct error *error);
 
 // Whether no request is queued.
 bool engine_is_idle(void);
@@ -13,10 +13,10 @@ bool engine_is_idle(void);
 void engine_submit(struct request *request, bool background);
 
 // Called before each sleep. Returning a reason cancels the request, as interrupted.
-typedef const char *engine_attend(void *context);
+typedef const char *engine_before_sleep(void *context);
 
 // Returns when the request is done, and advances all other work meanwhile. Submits it if need be.
-void engine_wait(struct request *request, engine_attend *attend, void *context);
+void engine_wait(struct request *request, engine_before_sleep *attend, void *context);
 
 // Fails a submitted request, or all of a group's, as interrupted, or with its `cause` if it has
 // one. They are done on return.

@@ -6,25 +6,25 @@
 
 enum { KEY_RENEWAL = 1, KEY_FIRST_CHANNEL };
 
-static void open_lane(struct lane *lane, uint64_t key, const int *local_ranks, int size, int member,
-                      size_t buffer_bytes) {
-  lane->gate = (struct gate){.key = key,
-                             .size = size,
-                             .member = member,
-                             .local_ranks = local_ranks,
-                             .buffer_bytes = buffer_bytes};
-  for (int i = 0; i < size && !lane->gate.spans; i++) {
-    lane->gate.spans = !node_is_local(local_ranks[i]);
+static void open_queue(struct call_queue *queue, uint64_t key, const int *local_ranks, int size,
+                       int member, size_t buffer_bytes) {
+  queue->gate = (struct gate){.key = key,
+                              .size = size,
+                              .member = member,
+                              .local_ranks = local_ranks,
+                              .buffer_bytes = buffer_bytes};
+  for (int i = 0; i < size && !queue->gate.is_multi_node; i++) {
+    queue->gate.is_multi_node = !control_is_local(local_ranks[i]);
   }
-  if (lane->gate.spans) {
-    lane->gate.buffer_bytes = gate_spanning_buffer_bytes(size);
+  if (queue->gate.is_multi_node) {
+    queue->gate.buffer_bytes = gate_spanning_buffer_bytes(size);
   }
-  STAILQ_INIT(&lane->queue);
+  STAILQ_INIT(&queue->queue);
 }
 
 struct group *group_create(const char *identity, size_t identity_length, const int *world_ranks,
-                           int size, const struct backend *backend, struct problem *problem) {
-  if (!node_ensure(problem)) {
+                           int size, const struct backend *backend, struct error *error) {
+  if (!control_ensure(error)) {
     return NULL;
   }
   struct group *group = memory_zeroed(1, sizeof *group);
@@ -37,20 +37,20 @@ struct group *group_create(const char *identity, size_t identity_length, const i
   for (int member = 0; member < size; member++) {
     group->key = digest_add(group->key, (uint64_t)world_ranks[member]);
     group->world_ranks[member] = world_ranks[member];
-    group->local_ranks[member] = node_find(world_ranks[member]);
+    group->local_ranks[member] = control_find_slot(world_ranks[member]);
     if (group->local_ranks[member] < 0) {
-      problem_set(problem, "the world has no rank %d", world_ranks[member]);
+      error_set(error, "the world has no rank %d", world_ranks[member]);
       goto fail;
     }
-    group->rank = group->local_ranks[member] == node.local_rank ? member : group->rank;
+    group->rank = group->local_ranks[member] == control.slot ? member : group->rank;
   }
   if (group->rank < 0) {
-    problem_set(problem, "rank %d is not a member of the group", node.self->rank);
+    error_set(error, "rank %d is not a member of the group", control.self->rank);
     goto fail;
   }
   group->first_key = group->key;
-  open_lane(&group->collectives, group->key, group->local_ranks, size, group->rank,
-            gate_buffer_bytes(size));
+  open_queue(&group->collectives, group->key, group->local_ranks, size, group->rank,
+             gate_buffer_bytes(size));
   return group;
 
 fail:
@@ -58,11 +58,11 @@ fail:
   return NULL;
 }
 
-static void leave_gates(struct group *group, enum gate_departure departure) {
-  gate_detach(&group->collectives.gate, departure);
+static void leave_gates(struct group *group, enum gate_leave_reason leave_reason) {
+  gate_detach(&group->collectives.gate, leave_reason);
   for (int i = 0; group->channels && i < 2 * group->size; i++) {
     if (group->channels[i]) {
-      gate_detach(&group->channels[i]->gate, departure);
+      gate_detach(&group->channels[i]->gate, leave_reason);
       free(group->channels[i]);
     }
   }
@@ -79,26 +79,27 @@ void group_release(struct group *group) {
   }
 }
 
-struct lane *group_channel(struct group *group, int peer, bool receiving) {
+struct call_queue *group_channel(struct group *group, int peer, bool receiving) {
   if (!group->channels) {
-    group->channels = memory_zeroed(2 * (size_t)group->size, sizeof(struct lane *));
+    group->channels = memory_zeroed(2 * (size_t)group->size, sizeof(struct call_queue *));
   }
-  struct lane **channel = &group->channels[2 * peer + receiving];
+  struct call_queue **channel = &group->channels[2 * peer + receiving];
   if (!*channel) {
     int sender = receiving ? peer : group->rank;
     int receiver = receiving ? group->rank : peer;
-    struct lane *lane = *channel = memory_zeroed(1, sizeof *lane);
-    lane->is_channel = true;
-    lane->channel_ranks[0] = group->local_ranks[sender];
-    lane->channel_ranks[1] = group->local_ranks[receiver];
+    struct call_queue *queue = *channel = memory_zeroed(1, sizeof *queue);
+    queue->is_channel = true;
+    queue->channel_ranks[0] = group->local_ranks[sender];
+    queue->channel_ranks[1] = group->local_ranks[receiver];
     uint64_t pair = (uint64_t)sender << 32 | (uint64_t)receiver;
-    open_lane(lane, digest_add(group->key, KEY_FIRST_CHANNEL + pair), lane->channel_ranks, 2,
-              receiving, GATE_CHANNEL_BUFFER_BYTES);
+    open_queue(queue, digest_add(group->key, KEY_FIRST_CHANNEL + pair), queue->channel_ranks, 2,
+               receiving, GATE_CHANNEL_BUFFER_BYTES);
   }
   return *channel;
 }
 
-void group_each_lane(struct group *group, void (*visit)(struct lane *, void *), void *context) {
+void group_each_queue(struct group *group, void (*visit)(struct call_queue *, void *),
+                      void *context) {
   visit(&group->collectives, context);
   for (int i = 0; group->channels && i < 2 * group->size; i++) {
     if (group->channels[i]) {
@@ -113,7 +114,7 @@ void group_renew(struct group *group, uint64_t era) {
   group->collectives.gate.key = group->key;
 }
 
-void group_renew_channel(struct lane *channel) {
+void group_renew_channel(struct call_queue *channel) {
   gate_detach(&channel->gate, GATE_RESET);
   channel->gate.key = digest_add(channel->gate.key, KEY_RENEWAL);
 }

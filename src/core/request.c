@@ -37,7 +37,7 @@ static bool is_carried(const struct gate *gate, const struct transfer *transfer)
   size_t input = transfer->pattern == PATTERN_BROADCAST
                      ? size_max(transfer->input.bytes, transfer->output.bytes)
                      : transfer->part * (transfer->pattern >= PATTERN_SCATTER ? size : 1);
-  return gate->spans && !transfer->pieces && size <= NODE_RANK_LIMIT &&
+  return gate->is_multi_node && !transfer->pieces && size <= NODE_RANK_LIMIT &&
          input <= HOST_CARRIED_BYTES / size;
 }
 
@@ -45,17 +45,18 @@ static bool is_carried(const struct gate *gate, const struct transfer *transfer)
 // several nodes, a library moves only the CPU tensors that leave a node.
 RARE static const struct backend *choose_backend(const struct request *request) {
   const struct backend *own = request->group->backend;
-  const struct gate *gate = &request->lane->gate;
+  const struct gate *gate = &request->queue->gate;
   if (request->device && request->device->accelerator) {
     return own;
   }
-  bool is_named_here = own->is_host_library && node.shared->node_count == 1 && gate->size > 1 &&
+  bool is_named_here = own->is_cpu_library && control.shared->node_count == 1 && gate->size > 1 &&
                        !gate_is_to_self(gate);
   bool has_tensors = request->call.name > CALL_BARRIER && request->call.name <= CALL_SEND;
-  if (!has_tensors || !(gate->spans || is_named_here) || is_carried(gate, &request->transfer)) {
+  if (!has_tensors || !(gate->is_multi_node || is_named_here) ||
+      is_carried(gate, &request->transfer)) {
     return &backend_shm;
   }
-  return own->is_host_library ? own : &backend_gloo;
+  return own->is_cpu_library ? own : &backend_gloo;
 }
 
 static struct span span_of(const struct tensor *tensor) {
@@ -69,7 +70,7 @@ static struct span span_of(const struct tensor *tensor) {
 }
 
 static void start_data(struct request *request, const struct call *to_compare) {
-  struct gate *gate = &request->lane->gate;
+  struct gate *gate = &request->queue->gate;
   struct transfer *transfer = &request->transfer;
   const struct call *call = &request->call;
   transfer->pattern = patterns[call->name];
@@ -83,23 +84,23 @@ static void start_data(struct request *request, const struct call *to_compare) {
                    : transfer->pattern >= PATTERN_SCATTER ? transfer->output.bytes
                                                           : transfer->input.bytes;
   if (request->receive_rows && !request->pieces) {
-    terms_lay_out_pieces(request);
+    size_exchange_lay_out_pieces(request);
   }
   transfer->pieces = request->pieces;
   transfer->call = to_compare;
   transfer->repeats = request->repeats;
   request->stage = STAGE_DATA;
-  bool is_plain = request->group->backend == &backend_shm && !gate->spans;
+  bool is_plain = request->group->backend == &backend_shm && !gate->is_multi_node;
   request->backend = is_plain ? &backend_shm : choose_backend(request);
   request->backend->start(gate, transfer);
 }
 
 static void start(struct request *request) {
-  if (terms_needed(&request->call)) {
-    terms_describe(request);
-    request->stage = STAGE_TERMS;
+  if (size_exchange_needed(&request->call)) {
+    size_exchange_describe(request);
+    request->stage = STAGE_SIZE_EXCHANGE;
     request->backend = &backend_shm;
-    backend_shm.start(&request->lane->gate, &request->transfer);
+    backend_shm.start(&request->queue->gate, &request->transfer);
   } else {
     start_data(request, &request->call);
   }
@@ -116,28 +117,28 @@ static void free_plans(struct request *request) {
 
 // A failure sticks to a group's collectives. On a channel it costs only the send that it hit.
 RARE static enum progress fail(struct request *request) {
-  struct lane *lane = request->lane;
-  if (lane->gate.failure->kind == FAILURE_TIMEOUT) {
-    deadlock_note_timeout(lane->gate.failure, request->waiting_since);
+  struct call_queue *queue = request->queue;
+  if (queue->gate.failure->kind == FAILURE_TIMEOUT) {
+    deadlock_note_timeout(queue->gate.failure, request->waiting_since);
   }
-  if (request->stage >= STAGE_TERMS) {
-    request->backend->cancel(&lane->gate, &request->transfer);
+  if (request->stage >= STAGE_SIZE_EXCHANGE) {
+    request->backend->cancel(&queue->gate, &request->transfer);
   }
   free_plans(request);
   // The peer may have given up on an earlier send just as that succeeded here.
-  if (lane->is_channel && lane->gate.failure->sequence < lane->gate.sequence) {
+  if (queue->is_channel && queue->gate.failure->sequence < queue->gate.sequence) {
     request->stage = STAGE_QUEUED;
   } else {
-    request->failure = failure_copy(lane->gate.failure);
+    request->failure = failure_copy(queue->gate.failure);
   }
-  if (lane->is_channel) {
-    group_renew_channel(lane);
+  if (queue->is_channel) {
+    group_renew_channel(queue);
   }
   return request->failure ? PROGRESS_DONE : PROGRESS_SOME;
 }
 
 static enum progress step(struct request *request) {
-  struct gate *gate = &request->lane->gate;
+  struct gate *gate = &request->queue->gate;
   if (request->stage == STAGE_QUEUED) {
     const struct failure *stuck = request->group->collectives.gate.failure;
     if (stuck) { // the group refuses every call, sends included, until it is reset
@@ -164,7 +165,7 @@ static enum progress step(struct request *request) {
   if (progress != PROGRESS_DONE) {
     return gate->failure ? PROGRESS_SOME : progress;
   }
-  if (request->stage == STAGE_TERMS && terms_settle(request)) {
+  if (request->stage == STAGE_SIZE_EXCHANGE && size_exchange_finish(request)) {
     start_data(request, NULL);
     return PROGRESS_SOME;
   }

@@ -4,14 +4,14 @@
 #include "core/group.h"
 #include "core/tensor.h"
 
-enum request_stage { STAGE_QUEUED, STAGE_ATTACHING, STAGE_TERMS, STAGE_DATA };
+enum request_stage { STAGE_QUEUED, STAGE_ATTACHING, STAGE_SIZE_EXCHANGE, STAGE_DATA };
 
 struct request {
   // Set by the caller, who keeps what they point to alive until the request is done.
   struct call call;
   bool receiving;
   struct group *group;
-  struct lane *lane;
+  struct call_queue *queue;
   const struct tensor *input; // NULL where this rank gives nothing
   // NULL where it takes nothing. Without storage, it is allocated once its size is known, with the
   // dtype and the rows of its layout.

@@ -31,7 +31,7 @@ static void describe_layout(struct request *request) {
 
 // The shares that we receive come first, and then those that we send.
 static void describe_shares(struct request *request) {
-  size_t size = (size_t)request->lane->gate.size;
+  size_t size = (size_t)request->queue->gate.size;
   size_t sent = is_pairwise(request) ? size : 1;
   struct share *shares = request->terms = memory_zeroed(size + sent, sizeof *shares);
   for (size_t i = 0, offset = 0; i < sent; i++) {
@@ -46,7 +46,7 @@ static void describe_shares(struct request *request) {
   transfer->part = sizeof *shares;
 }
 
-void terms_describe(struct request *request) {
+void size_exchange_describe(struct request *request) {
   request->transfer = (struct transfer){.root = request->call.root, .call = &request->call};
   if (request->call.name == CALL_SCATTER) {
     describe_layout(request);
@@ -57,20 +57,19 @@ void terms_describe(struct request *request) {
 
 // Allocates the output with `layout`, or checks that the one given can hold it.
 static bool provide_output(struct request *request, const struct layout *layout) {
-  struct gate *gate = &request->lane->gate;
+  struct gate *gate = &request->queue->gate;
   struct tensor *output = request->output;
-  struct problem problem;
+  struct error error;
   size_t count;
   if (!output->storage) {
-    if (!tensor_allocate(output, request->device, layout, &problem)) {
-      gate_fail_here(gate, FAILURE_BACKEND, problem.text);
+    if (!tensor_allocate(output, request->device, layout, &error)) {
+      gate_fail_here(gate, FAILURE_BACKEND, error.text);
     }
   } else if (!layout_count(layout, &count) || count != output->count ||
              layout->dtype != output->layout.dtype) {
-    problem_set(&problem, "rank %d is sent %zu x %s, but its out holds %zu x %s", node.self->rank,
-                count, dtype_names[layout->dtype], output->count,
-                dtype_names[output->layout.dtype]);
-    gate_fail_here(gate, FAILURE_MISMATCH, problem.text);
+    error_set(&error, "rank %d is sent %zu x %s, but its out holds %zu x %s", control.self->rank,
+              count, dtype_names[layout->dtype], output->count, dtype_names[output->layout.dtype]);
+    gate_fail_here(gate, FAILURE_MISMATCH, error.text);
   }
   return !gate->failure;
 }
@@ -78,15 +77,15 @@ static bool provide_output(struct request *request, const struct layout *layout)
 static void fail_with_splits(struct gate *gate, int sender, size_t sent, size_t expected) {
   struct failure *failure = gate_new_failure(gate, FAILURE_MISMATCH);
   failure_blame(failure, gate_rank(gate, sender)->rank);
-  failure_blame(failure, node.self->rank);
-  problem_set(&failure->detail,
-              "the splits differ: rank %d sends %zu row%s to rank %d, which expects %zu",
-              gate_rank(gate, sender)->rank, sent, sent == 1 ? "" : "s", node.self->rank, expected);
+  failure_blame(failure, control.self->rank);
+  error_set(
+      &failure->detail, "the splits differ: rank %d sends %zu row%s to rank %d, which expects %zu",
+      gate_rank(gate, sender)->rank, sent, sent == 1 ? "" : "s", control.self->rank, expected);
   gate_fail(gate, failure);
 }
 
 static bool settle_shares(struct request *request) {
-  struct gate *gate = &request->lane->gate;
+  struct gate *gate = &request->queue->gate;
   const struct share *shares = request->terms;
   size_t total = 0;
   for (int member = 0; member < gate->size; member++) {
@@ -101,7 +100,7 @@ static bool settle_shares(struct request *request) {
   if (total == 0 && !is_pairwise(request)) { // every member knows that nobody has anything
     return false;
   }
-  terms_lay_out_pieces(request);
+  size_exchange_lay_out_pieces(request);
   const struct layout *rows = &request->input->layout;
   for (int member = 0; member < gate->size; member++) {
     request->pieces[member].remote_offset =
@@ -111,7 +110,7 @@ static bool settle_shares(struct request *request) {
   return !request->output || provide_output(request, &layout);
 }
 
-bool terms_settle(struct request *request) {
+bool size_exchange_finish(struct request *request) {
   if (request->call.name != CALL_SCATTER) {
     return settle_shares(request);
   }
@@ -120,7 +119,7 @@ bool terms_settle(struct request *request) {
   request->device = terms->on_accelerator ? request->device : &device_cpu;
   const struct storage *out = request->output->storage;
   if (terms->on_accelerator != ((out ? out->device : request->device) != &device_cpu)) {
-    gate_fail_here(&request->lane->gate, FAILURE_MISMATCH,
+    gate_fail_here(&request->queue->gate, FAILURE_MISMATCH,
                    "the root's tensor and this rank's out are not both on the CPU or both off it");
     return false;
   }
@@ -128,8 +127,8 @@ bool terms_settle(struct request *request) {
   return provide_output(request, &part);
 }
 
-void terms_lay_out_pieces(struct request *request) {
-  int size = request->lane->gate.size;
+void size_exchange_lay_out_pieces(struct request *request) {
+  int size = request->queue->gate.size;
   const struct layout *layout = &request->input->layout;
   size_t row_bytes = layout_row_elements(layout) * dtype_size(layout->dtype);
   request->pieces = memory_zeroed((size_t)size, sizeof *request->pieces);

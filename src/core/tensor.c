@@ -66,18 +66,18 @@ static void describe(struct tensor *tensor, struct storage *storage, const struc
 }
 
 bool tensor_allocate(struct tensor *tensor, const struct device *device,
-                     const struct layout *layout, struct problem *problem) {
+                     const struct layout *layout, struct error *error) {
   size_t count;
   if (!layout_count(layout, &count)) {
-    return problem_set(problem, "a tensor of shape %s is too large for any memory",
-                       layout_shape_text(layout).text);
+    return error_set(error, "a tensor of shape %s is too large for any memory",
+                     layout_shape_text(layout).text);
   }
   size_t bytes = count * dtype_size(layout->dtype);
   struct allocation allocation;
-  struct problem cause;
+  struct error cause;
   if (!device->allocate(&allocation, bytes, &cause)) {
-    return problem_set(problem, "out of memory for a tensor of %s on %s: %s",
-                       text_size((double)bytes).text, device->type, cause.text);
+    return error_set(error, "out of memory for a tensor of %s on %s: %s",
+                     text_size((double)bytes).text, device->type, cause.text);
   }
   struct storage *storage = memory_zeroed(1, sizeof *storage);
   *storage = (struct storage){.device = device, .allocation = allocation};
@@ -118,43 +118,41 @@ void tensor_release(struct tensor *tensor) {
 }
 
 // For tensors of one dtype.
-static bool copy_bytes(struct tensor *target, const struct tensor *source,
-                       struct problem *problem) {
-  // NOLINTBEGIN(clang-analyzer-core.NullDereference): it takes problem_set for able to succeed
+static bool copy_bytes(struct tensor *target, const struct tensor *source, struct error *error) {
+  // NOLINTBEGIN(clang-analyzer-core.NullDereference): it takes error_set for able to succeed
   const struct device *to = target->storage->device;
   const struct device *from = source->storage->device;
   // NOLINTEND(clang-analyzer-core.NullDereference)
   size_t bytes = tensor_bytes(source);
-  return to == from            ? to->copy(target->data, source->data, bytes, problem)
-         : from == &device_cpu ? to->upload(target->data, source->data, bytes, problem)
-                               : from->download(target->data, source->data, bytes, problem);
+  return to == from            ? to->copy(target->data, source->data, bytes, error)
+         : from == &device_cpu ? to->upload(target->data, source->data, bytes, error)
+                               : from->download(target->data, source->data, bytes, error);
 }
 
 static bool clone_onto(struct tensor *clone, const struct device *device,
-                       const struct tensor *source, struct problem *problem) {
-  if (!tensor_allocate(clone, device, &source->layout, problem)) {
+                       const struct tensor *source, struct error *error) {
+  if (!tensor_allocate(clone, device, &source->layout, error)) {
     return false;
   }
-  if (!copy_bytes(clone, source, problem)) {
+  if (!copy_bytes(clone, source, error)) {
     tensor_release(clone);
     return false;
   }
   return true;
 }
 
-bool tensor_clone(struct tensor *clone, const struct tensor *source, struct problem *problem) {
-  return clone_onto(clone, source->storage->device, source, problem);
+bool tensor_clone(struct tensor *clone, const struct tensor *source, struct error *error) {
+  return clone_onto(clone, source->storage->device, source, error);
 }
 
 bool tensor_compute(struct tensor *target, const struct tensor *source,
-                    struct computation computation, struct scalar *result,
-                    struct problem *problem) {
+                    struct computation computation, struct scalar *result, struct error *error) {
   const struct device *device = target->storage->device;
   struct tensor snapshot = {0};
   if (source) {
     bool identical = source->data == target->data && source->layout.dtype == target->layout.dtype;
     if (source->storage->device != device || (!identical && tensor_overlaps(target, source))) {
-      if (!clone_onto(&snapshot, device, source, problem)) {
+      if (!clone_onto(&snapshot, device, source, error)) {
         return false;
       }
       source = &snapshot;
@@ -165,17 +163,16 @@ bool tensor_compute(struct tensor *target, const struct tensor *source,
   computation.target = target->data;
   computation.dtype = target->layout.dtype;
   computation.count = target->count;
-  bool done = device->compute(&computation, result, problem);
+  bool done = device->compute(&computation, result, error);
   tensor_release(&snapshot);
   return done;
 }
 
-bool tensor_copy(struct tensor *target, const struct tensor *source, struct problem *problem) {
+bool tensor_copy(struct tensor *target, const struct tensor *source, struct error *error) {
   bool may_overlap = target->storage->device == &device_cpu;
   if (target->layout.dtype == source->layout.dtype &&
       (may_overlap || !tensor_overlaps(target, source))) {
-    return copy_bytes(target, source, problem);
+    return copy_bytes(target, source, error);
   }
-  return tensor_compute(target, source, (struct computation){.kind = COMPUTE_CONVERT}, NULL,
-                        problem);
+  return tensor_compute(target, source, (struct computation){.kind = COMPUTE_CONVERT}, NULL, error);
 }

@@ -42,7 +42,7 @@ struct shape_text {
 struct shape_text layout_shape_text(const struct layout *layout);
 
 bool tensor_allocate(struct tensor *tensor, const struct device *device,
-                     const struct layout *layout, struct problem *problem);
+                     const struct layout *layout, struct error *error);
 // Wraps memory that stays its owner's, with `storage` as the record of it.
 void tensor_wrap(struct tensor *tensor, struct storage *storage, const struct device *device,
                  const struct layout *layout, void *data);
@@ -65,12 +65,12 @@ static inline bool tensor_overlaps(const struct tensor *a, const struct tensor *
 }
 
 // Copies between any devices and dtypes. The counts must be equal.
-bool tensor_copy(struct tensor *target, const struct tensor *source, struct problem *problem);
-bool tensor_clone(struct tensor *clone, const struct tensor *source, struct problem *problem);
+bool tensor_copy(struct tensor *target, const struct tensor *source, struct error *error);
+bool tensor_clone(struct tensor *clone, const struct tensor *source, struct error *error);
 
 // Runs `computation` on `target` and, unless NULL, `source`, which is on the same device.
 bool tensor_compute(struct tensor *target, const struct tensor *source,
-                    struct computation computation, struct scalar *result, struct problem *problem);
+                    struct computation computation, struct scalar *result, struct error *error);
 
 // The bytes of all live tensors, which Lua's collector cannot see.
 size_t tensor_live_bytes(void);

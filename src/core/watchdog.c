@@ -16,15 +16,15 @@ static enum absence absence_of(const struct gate *gate, int member) {
     return ARRIVED;
   }
   int state = atomic_load(&gate_rank(gate, member)->state);
-  int departure = atomic_load(&gate_area_members(gate->area)[member].departure);
+  int leave_reason = atomic_load(&gate_area_members(gate->area)[member].leave_reason);
   // Read last, since a member may do its part and then leave.
-  if (gate_area_reached(gate->area, member, gate->stamp + gate->busy)) {
+  if (gate_area_reached(gate->area, member, gate->sync_seq + gate->busy)) {
     return ARRIVED;
   }
   if (state != RANK_RUNNING) {
     return gate->skips_gone ? ARRIVED : state == RANK_FAILED ? FAILED : EXITED;
   }
-  return departure == GATE_FREED ? FREED : departure == GATE_RESET ? RESET : LATE;
+  return leave_reason == GATE_FREED ? FREED : leave_reason == GATE_RESET ? RESET : LATE;
 }
 
 static void fail_for(struct request *request, enum absence absence) {
@@ -38,9 +38,9 @@ static void fail_for(struct request *request, enum absence absence) {
       [EXITED] = {FAILURE_PEER_EXITED, ""},
       [FAILED] = {FAILURE_PEER_FAILED, ""},
   };
-  struct gate *gate = &request->lane->gate;
+  struct gate *gate = &request->queue->gate;
   struct failure *failure = gate_new_failure(gate, verdicts[absence].kind);
-  problem_set(&failure->detail, "%s", verdicts[absence].detail);
+  error_set(&failure->detail, "%s", verdicts[absence].detail);
   failure->seconds = (double)request->timeout / 1e9;
   bool blamed = false;
   for (int member = gate->busy ? 0 : gate->arrived; member < gate->size; member++) {
@@ -59,14 +59,14 @@ static void fail_for(struct request *request, enum absence absence) {
   }
 }
 
-uint64_t watch_request(struct request *request, uint64_t now) {
-  struct gate *gate = &request->lane->gate;
+uint64_t watchdog_check_request(struct request *request, uint64_t now) {
+  struct gate *gate = &request->queue->gate;
   if (gate_has_failed(gate)) {
     return now;
   }
   gate_note_slow(gate);
   enum absence gravest = LATE;
-  uint64_t paused_until = atomic_load(&node.shared->paused_until);
+  uint64_t paused_until = atomic_load(&control.shared->paused_until);
   for (int member = gate->busy ? 0 : gate->arrived; member < gate->size; member++) {
     enum absence absence = absence_of(gate, member);
     gravest = absence > gravest ? absence : gravest;

@@ -5,4 +5,4 @@
 
 // Fails the request's gate if a member that it waits for will never come, or if the request's time
 // is up. Returns its deadline.
-uint64_t watch_request(struct request *request, uint64_t now);
+uint64_t watchdog_check_request(struct request *request, uint64_t now);

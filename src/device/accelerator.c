@@ -24,14 +24,14 @@ void accelerator_select(const struct device *device, int index) {
 
 const struct device *accelerator_device(void) { return selected; }
 
-bool accelerator_enter(struct problem *problem) {
+bool accelerator_enter(struct error *error) {
   static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
   static _Thread_local bool entered;
   if (!entered) {
     pthread_mutex_lock(&lock);
-    entered = vendor->enter(selected_index, problem) &&
-              (collective_stream || vendor->new_stream(&collective_stream, problem)) &&
-              (main_stream || vendor->new_stream(&main_stream, problem));
+    entered = vendor->enter(selected_index, error) &&
+              (collective_stream || vendor->new_stream(&collective_stream, error)) &&
+              (main_stream || vendor->new_stream(&main_stream, error));
     pthread_mutex_unlock(&lock);
   }
   return entered;
@@ -39,40 +39,40 @@ bool accelerator_enter(struct problem *problem) {
 
 void *accelerator_stream(void) { return main_stream; }
 
-bool accelerator_synchronize(struct problem *problem) {
-  return accelerator_enter(problem) && vendor->finish_stream(main_stream, problem);
+bool accelerator_synchronize(struct error *error) {
+  return accelerator_enter(error) && vendor->stream_synchronize(main_stream, error);
 }
 
-static bool acquire(char **data, size_t bytes, struct problem *problem) {
-  return accelerator_enter(problem) && vendor->acquire((void **)data, bytes, problem);
+static bool acquire(char **data, size_t bytes, struct error *error) {
+  return accelerator_enter(error) && vendor->acquire((void **)data, bytes, error);
 }
 
 // Work on our stream may still use it, and freeing need not wait for a non-blocking stream.
 static void give_back(char *data) {
-  if (accelerator_synchronize(&(struct problem){0})) {
+  if (accelerator_synchronize(&(struct error){0})) {
     vendor->give_back(data);
   }
 }
 
 static struct pool pool = {acquire, give_back, PTHREAD_MUTEX_INITIALIZER};
 
-bool accelerator_allocate(struct allocation *allocation, size_t bytes, struct problem *problem) {
-  return pool_allocate(&pool, allocation, bytes, problem);
+bool accelerator_allocate(struct allocation *allocation, size_t bytes, struct error *error) {
+  return pool_allocate(&pool, allocation, bytes, error);
 }
 
 void accelerator_release(const struct allocation *allocation) { pool_release(&pool, allocation); }
 
 void accelerator_empty_cache(void) { pool_empty(&pool); }
 
-bool accelerator_is_full(size_t left, size_t total, struct problem *problem) {
-  return problem_set(problem, "only %s of its %s is free", text_size((double)left).text,
-                     text_size((double)total).text);
+bool accelerator_is_full(size_t left, size_t total, struct error *error) {
+  return error_set(error, "only %s of its %s is free", text_size((double)left).text,
+                   text_size((double)total).text);
 }
 
 // An event is made when it is first recorded, since not every runtime can wait for a fresh one.
-static bool record(void **event, bool is_timed, void *stream, struct problem *problem) {
-  return (*event || vendor->new_event(event, is_timed, problem)) &&
-         vendor->record_event(*event, stream, problem);
+static bool record(void **event, bool is_timed, void *stream, struct error *error) {
+  return (*event || vendor->new_event(event, is_timed, error)) &&
+         vendor->record_event(*event, stream, error);
 }
 
 static pthread_mutex_t staging_lock = PTHREAD_MUTEX_INITIALIZER;
@@ -81,41 +81,41 @@ static struct stage {
   void *idle; // an event, recorded after the latest copy that uses it
 } stages[2];
 
-static bool await_stage(struct stage *stage, struct problem *problem) {
-  return (stage->data || vendor->pin(&stage->data, STAGE, problem)) &&
-         (!stage->idle || vendor->finish_event(stage->idle, problem));
+static bool await_stage(struct stage *stage, struct error *error) {
+  return (stage->data || vendor->pin(&stage->data, STAGE, error)) &&
+         (!stage->idle || vendor->finish_event(stage->idle, error));
 }
 
-bool accelerator_upload(void *target, const void *host, size_t bytes, struct problem *problem) {
+bool accelerator_upload(void *target, const void *host, size_t bytes, struct error *error) {
   static size_t uploads;
-  bool going = accelerator_enter(problem);
+  bool going = accelerator_enter(error);
   pthread_mutex_lock(&staging_lock);
   for (size_t done = 0; going && done < bytes; done += STAGE) {
     size_t step = size_min(STAGE, bytes - done);
     struct stage *stage = &stages[uploads++ % 2];
     going =
-        await_stage(stage, problem) &&
+        await_stage(stage, error) &&
         vendor->copy((char *)target + done, memcpy(stage->data, (const char *)host + done, step),
-                     step, DIRECTION_TO_DEVICE, main_stream, problem) &&
-        record(&stage->idle, false, main_stream, problem);
+                     step, DIRECTION_TO_DEVICE, main_stream, error) &&
+        record(&stage->idle, false, main_stream, error);
   }
   pthread_mutex_unlock(&staging_lock);
   return going;
 }
 
 // Each round asks for one step, and collects the step before it.
-bool accelerator_download(void *host, const void *source, size_t bytes, struct problem *problem) {
-  bool going = accelerator_enter(problem);
+bool accelerator_download(void *host, const void *source, size_t bytes, struct error *error) {
+  bool going = accelerator_enter(error);
   pthread_mutex_lock(&staging_lock);
   for (size_t asked = 0; going && asked < bytes + STAGE; asked += STAGE) {
     struct stage *next = &stages[asked / STAGE % 2];
     struct stage *last = &stages[~(asked / STAGE) % 2];
     going = asked >= bytes ||
-            ((next->data || await_stage(next, problem)) &&
+            ((next->data || await_stage(next, error)) &&
              vendor->copy(next->data, (const char *)source + asked, size_min(STAGE, bytes - asked),
-                          DIRECTION_TO_HOST, main_stream, problem) &&
-             record(&next->idle, false, main_stream, problem));
-    if (going && asked > 0 && (going = await_stage(last, problem))) {
+                          DIRECTION_TO_HOST, main_stream, error) &&
+             record(&next->idle, false, main_stream, error));
+    if (going && asked > 0 && (going = await_stage(last, error))) {
       size_t done = asked - STAGE;
       memcpy((char *)host + done, last->data, size_min(STAGE, bytes - done));
     }
@@ -124,14 +124,14 @@ bool accelerator_download(void *host, const void *source, size_t bytes, struct p
   return going;
 }
 
-bool accelerator_copy(void *target, const void *source, size_t bytes, struct problem *problem) {
+bool accelerator_copy(void *target, const void *source, size_t bytes, struct error *error) {
   return bytes == 0 ||
-         (accelerator_enter(problem) &&
-          vendor->copy(target, source, bytes, DIRECTION_ON_DEVICE, main_stream, problem));
+         (accelerator_enter(error) &&
+          vendor->copy(target, source, bytes, DIRECTION_ON_DEVICE, main_stream, error));
 }
 
 bool accelerator_compute_through_host(const struct computation *job, struct scalar *result,
-                                      struct problem *problem) {
+                                      struct error *error) {
   size_t room = size_min(job->count, HOST_STEP_ELEMENTS);
   uint64_t *host = memory_zeroed(2 * room, sizeof *host);
   bool gives_result = computation_gives_result(job);
@@ -148,11 +148,11 @@ bool accelerator_compute_through_host(const struct computation *job, struct scal
     struct scalar part = {0};
     going = (!job->source ||
              accelerator_download(host + room, (const char *)job->source + done * source_size,
-                                  step.count * source_size, problem)) &&
+                                  step.count * source_size, error)) &&
             (!(gives_result || job->kind == COMPUTE_COMBINE) ||
-             accelerator_download(host, target, step.count * size, problem)) &&
-            device_cpu.compute(&step, &part, problem) &&
-            (gives_result || accelerator_upload(target, host, step.count * size, problem));
+             accelerator_download(host, target, step.count * size, error)) &&
+            device_cpu.compute(&step, &part, error) &&
+            (gives_result || accelerator_upload(target, host, step.count * size, error));
     if (gives_result) {
       *result = done == 0 ? part : computation_merge(job, *result, part);
     }
@@ -161,36 +161,36 @@ bool accelerator_compute_through_host(const struct computation *job, struct scal
   return going;
 }
 
-bool accelerator_begin_collective(void **stream, struct problem *problem) {
+bool accelerator_begin_collective(void **stream, struct error *error) {
   static void *inputs_ready;
   bool is_idle = false;
-  if (!accelerator_enter(problem)) {
+  if (!accelerator_enter(error)) {
     return false;
   }
   *stream = collective_stream;
   // Asking is cheaper than an event, and the stream is usually idle in a loop of collectives.
-  return vendor->query_stream(main_stream, &is_idle, problem) &&
-         (is_idle || (record(&inputs_ready, false, main_stream, problem) &&
-                      vendor->hold_stream(collective_stream, inputs_ready, problem)));
+  return vendor->query_stream(main_stream, &is_idle, error) &&
+         (is_idle || (record(&inputs_ready, false, main_stream, error) &&
+                      vendor->stream_wait_event(collective_stream, inputs_ready, error)));
 }
 
-bool accelerator_poll_collective(bool *done, struct problem *problem) {
-  return accelerator_enter(problem) && vendor->query_stream(collective_stream, done, problem);
+bool accelerator_poll_collective(bool *done, struct error *error) {
+  return accelerator_enter(error) && vendor->query_stream(collective_stream, done, error);
 }
 
-bool accelerator_finish_collective(struct problem *problem) {
-  return vendor->finish_stream(collective_stream, problem);
+bool accelerator_finish_collective(struct error *error) {
+  return vendor->stream_synchronize(collective_stream, error);
 }
 
 static void *timer_events[2];
 
-bool accelerator_mark_timer(bool is_end, struct problem *problem) {
-  return record(&timer_events[is_end], true, collective_stream, problem);
+bool accelerator_mark_timer(bool is_end, struct error *error) {
+  return record(&timer_events[is_end], true, collective_stream, error);
 }
 
-bool accelerator_read_timer(double *seconds, struct problem *problem) {
+bool accelerator_read_timer(double *seconds, struct error *error) {
   float milliseconds = 0;
-  bool read = vendor->time_between(&milliseconds, timer_events[0], timer_events[1], problem);
+  bool read = vendor->event_elapsed(&milliseconds, timer_events[0], timer_events[1], error);
   *seconds = (double)milliseconds / 1e3;
   return read;
 }

@@ -12,20 +12,20 @@ enum direction { DIRECTION_TO_DEVICE = 1, DIRECTION_TO_HOST, DIRECTION_ON_DEVICE
 
 // What a vendor's runtime provides. All but `enter` are called only on a thread that has entered.
 struct accelerator {
-  bool (*enter)(int index, struct problem *problem); // makes the device this thread's
-  bool (*acquire)(void **data, size_t bytes, struct problem *problem);
+  bool (*enter)(int index, struct error *error); // makes the device this thread's
+  bool (*acquire)(void **data, size_t bytes, struct error *error);
   void (*give_back)(void *data);
-  bool (*pin)(void **host, size_t bytes, struct problem *problem);
+  bool (*pin)(void **host, size_t bytes, struct error *error);
   bool (*copy)(void *target, const void *source, size_t bytes, enum direction direction,
-               void *stream, struct problem *problem);
-  bool (*new_stream)(void **stream, struct problem *problem);
-  bool (*query_stream)(void *stream, bool *is_idle, struct problem *problem);
-  bool (*finish_stream)(void *stream, struct problem *problem);
-  bool (*hold_stream)(void *stream, void *until_event, struct problem *problem);
-  bool (*new_event)(void **event, bool is_timed, struct problem *problem);
-  bool (*record_event)(void *event, void *stream, struct problem *problem);
-  bool (*finish_event)(void *event, struct problem *problem);
-  bool (*time_between)(float *milliseconds, void *start, void *end, struct problem *problem);
+               void *stream, struct error *error);
+  bool (*new_stream)(void **stream, struct error *error);
+  bool (*query_stream)(void *stream, bool *is_idle, struct error *error);
+  bool (*stream_synchronize)(void *stream, struct error *error);
+  bool (*stream_wait_event)(void *stream, void *until_event, struct error *error);
+  bool (*new_event)(void **event, bool is_timed, struct error *error);
+  bool (*record_event)(void *event, void *stream, struct error *error);
+  bool (*finish_event)(void *event, struct error *error);
+  bool (*event_elapsed)(float *milliseconds, void *start, void *end, struct error *error);
   bool (*has_kernels)(void); // optional; without them, local operations go through the host
 };
 
@@ -34,33 +34,33 @@ void accelerator_select(const struct device *device, int index);
 // NULL before that.
 const struct device *accelerator_device(void);
 // Readies this thread for a library that uses the device.
-bool accelerator_enter(struct problem *problem);
+bool accelerator_enter(struct error *error);
 // Once entered: where local operations and the script's own work go. Collectives have a stream of
 // their own, so that the two overlap.
 void *accelerator_stream(void);
-bool accelerator_synchronize(struct problem *problem);
+bool accelerator_synchronize(struct error *error);
 void accelerator_empty_cache(void);
 
 // Gives the stream for collectives, ordered after all that is on the main stream now.
-bool accelerator_begin_collective(void **stream, struct problem *problem);
-bool accelerator_poll_collective(bool *done, struct problem *problem);
-bool accelerator_finish_collective(struct problem *problem);
+bool accelerator_begin_collective(void **stream, struct error *error);
+bool accelerator_poll_collective(bool *done, struct error *error);
+bool accelerator_finish_collective(struct error *error);
 // Events on that stream: the start or the end of what is timed, and once done the time between.
-bool accelerator_mark_timer(bool is_end, struct problem *problem);
-bool accelerator_read_timer(double *seconds, struct problem *problem);
+bool accelerator_mark_timer(bool is_end, struct error *error);
+bool accelerator_read_timer(double *seconds, struct error *error);
 
 // For a vendor's `acquire`.
-bool accelerator_is_full(size_t left, size_t total, struct problem *problem);
+bool accelerator_is_full(size_t left, size_t total, struct error *error);
 
 // The parts of an accelerator's `struct device` that are the same for all vendors.
-bool accelerator_allocate(struct allocation *allocation, size_t bytes, struct problem *problem);
+bool accelerator_allocate(struct allocation *allocation, size_t bytes, struct error *error);
 void accelerator_release(const struct allocation *allocation);
-bool accelerator_upload(void *target, const void *host, size_t bytes, struct problem *problem);
-bool accelerator_download(void *host, const void *source, size_t bytes, struct problem *problem);
-bool accelerator_copy(void *target, const void *source, size_t bytes, struct problem *problem);
+bool accelerator_upload(void *target, const void *host, size_t bytes, struct error *error);
+bool accelerator_download(void *host, const void *source, size_t bytes, struct error *error);
+bool accelerator_copy(void *target, const void *source, size_t bytes, struct error *error);
 #define ACCELERATOR_MEMORY                                                                         \
   .allocate = accelerator_allocate, .release = accelerator_release, .upload = accelerator_upload,  \
   .download = accelerator_download, .copy = accelerator_copy
 // A device's `compute` where it has no kernels.
 bool accelerator_compute_through_host(const struct computation *job, struct scalar *result,
-                                      struct problem *problem);
+                                      struct error *error);

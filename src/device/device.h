@@ -28,17 +28,17 @@ struct device {
   const struct accelerator *accelerator; // NULL for the CPU, and for one that is only listed
   // Whether its driver is there at all, without starting it. If not, `problem` says what is
   // missing. NULL for the CPU.
-  bool (*is_installed)(struct problem *problem);
-  bool (*count)(int *count, struct problem *problem);
-  bool (*describe)(int index, struct device_description *description, struct problem *problem);
-  bool (*allocate)(struct allocation *allocation, size_t bytes, struct problem *problem);
+  bool (*is_installed)(struct error *error);
+  bool (*count)(int *count, struct error *error);
+  bool (*describe)(int index, struct device_description *description, struct error *error);
+  bool (*allocate)(struct allocation *allocation, size_t bytes, struct error *error);
   void (*release)(const struct allocation *allocation);
-  bool (*upload)(void *target, const void *host, size_t bytes, struct problem *problem);
-  bool (*download)(void *host, const void *source, size_t bytes, struct problem *problem);
-  bool (*copy)(void *target, const void *source, size_t bytes, struct problem *problem);
-  bool (*copy_rows)(const struct rows *rows, struct problem *problem); // optional
+  bool (*upload)(void *target, const void *host, size_t bytes, struct error *error);
+  bool (*download)(void *host, const void *source, size_t bytes, struct error *error);
+  bool (*copy)(void *target, const void *source, size_t bytes, struct error *error);
+  bool (*copy_rows)(const struct rows *rows, struct error *error); // optional
   bool (*compute)(const struct computation *computation, struct scalar *result,
-                  struct problem *problem);
+                  struct error *error);
 };
 
 extern const struct device device_cpu, device_cuda, device_rocm, device_npu, device_xpu;
@@ -50,4 +50,4 @@ const struct device *device_find(const char *type);
 void device_set_uuid(struct device_description *description, const char *prefix, const void *bytes);
 
 bool device_copy_each_row(const struct device *device, const struct rows *rows,
-                          struct problem *problem);
+                          struct error *error);

@@ -48,14 +48,14 @@ bool pool_empty(struct pool *pool) {
 }
 
 bool pool_allocate(struct pool *pool, struct allocation *allocation, size_t bytes,
-                   struct problem *problem) {
+                   struct error *error) {
   struct pool_block *block = take_cached(pool, bytes);
   if (!block) {
     size_t rounded =
         bytes > ROUNDED_BYTES ? bytes : size_class_of(size_max(bytes, SMALLEST_BYTES)).block_bytes;
     char *data;
-    if (!pool->acquire(&data, rounded, problem) &&
-        !(pool_empty(pool) && pool->acquire(&data, rounded, problem))) {
+    if (!pool->acquire(&data, rounded, error) &&
+        !(pool_empty(pool) && pool->acquire(&data, rounded, error))) {
       return false;
     }
     block = memory_zeroed(1, sizeof *block);

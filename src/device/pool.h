@@ -10,7 +10,7 @@
 #define POOL_SIZE_CLASSES 256
 
 struct pool {
-  bool (*acquire)(char **data, size_t bytes, struct problem *problem);
+  bool (*acquire)(char **data, size_t bytes, struct error *error);
   void (*give_back)(char *data);
   pthread_mutex_t lock;
   struct pool_block *cached[POOL_SIZE_CLASSES];
@@ -18,7 +18,7 @@ struct pool {
 
 // When the device is full, this gives back all that is cached and tries again.
 bool pool_allocate(struct pool *pool, struct allocation *allocation, size_t bytes,
-                   struct problem *problem);
+                   struct error *error);
 void pool_release(struct pool *pool, const struct allocation *allocation);
 // Gives back all that is cached, and tells whether there was any.
 bool pool_empty(struct pool *pool);

@@ -45,9 +45,9 @@ int main(int argc, char **argv) {
     supervisor_run(numbers[0]);
   }
   interrupt_survive_broken_pipes(true);
-  struct problem problem;
-  if (take_variable(RANK_VARIABLE, numbers, 3) && !node_join(numbers[1], numbers[2], &problem)) {
-    (void)fprintf(stderr, "distrun: %s\n", problem.text);
+  struct error error;
+  if (take_variable(RANK_VARIABLE, numbers, 3) && !control_join(numbers[1], numbers[2], &error)) {
+    (void)fprintf(stderr, "distrun: %s\n", error.text);
     return 1;
   }
   const char *kernels = getenv("DISTRUN_KERNELS");

@@ -8,7 +8,7 @@
 
 #include "supervisor/job.h"
 
-void adoption_end(struct rank *rank, int wait_status) {
+void external_rank_end(struct rank *rank, int wait_status) {
   if (rank->pid) {
     if (rank->exit_descriptor >= 0) {
       uv_close((uv_handle_t *)&rank->exit_poll, NULL);
@@ -21,14 +21,14 @@ void adoption_end(struct rank *rank, int wait_status) {
 // Only SIGKILL, or _exit, leaves no word.
 static void note_death(struct rank *rank) {
   link_finish(&rank->link);
-  int end = atomic_load(&node_whereabouts(rank->local_rank)->end);
-  adoption_end(rank, end ? end - 1 : SIGKILL);
+  int end = atomic_load(&control_stack_snapshot(rank->slot)->end);
+  external_rank_end(rank, end ? end - 1 : SIGKILL);
   job_finish_if_empty();
 }
 
 static void on_exit_poll(uv_poll_t *poll, int status, int events) { note_death(poll->data); }
 
-void adoption_begin(struct rank *rank, pid_t pid) {
+void external_rank_watch(struct rank *rank, pid_t pid) {
   rank->pid = pid;
   rank->has_started = true;
   rank->exit_descriptor = (int)syscall(SYS_pidfd_open, pid, 0);
@@ -39,8 +39,8 @@ void adoption_begin(struct rank *rank, pid_t pid) {
   }
 }
 
-void adoption_tick(void) {
-  for (int i = 0; job.adopts && i < job.announced; i++) {
+void external_rank_tick(void) {
+  for (int i = 0; job.has_external_ranks && i < job.announced; i++) {
     struct rank *rank = &job.ranks[i];
     if (rank->pid && rank->exit_descriptor < 0 && kill(rank->pid, 0) < 0 && errno == ESRCH) {
       note_death(rank);
@@ -48,16 +48,17 @@ void adoption_tick(void) {
   }
 }
 
-void adoption_attach(struct link *visitor, struct frame *frame) {
-  int index = node_find(frame_number(frame));
-  struct rank *rank = job.adopts && index >= 0 && index < job.announced ? &job.ranks[index] : NULL;
+void external_rank_attach(struct link *visitor, struct frame *frame) {
+  int index = control_find_slot(frame_number(frame));
+  struct rank *rank =
+      job.has_external_ranks && index >= 0 && index < job.announced ? &job.ranks[index] : NULL;
   if (rank && rank->pid && !rank->link.pipe.loop) {
     link_open(&rank->link, fcntl(link_descriptor(visitor), F_DUPFD_CLOEXEC, 0));
-    struct parcel *parcel = parcel_begin(FRAME_ATTACH);
-    frame_add_number(&parcel->frame, getpid());
-    frame_add_number(&parcel->frame, job.control);
-    frame_add_number(&parcel->frame, index);
-    link_send(&rank->link, parcel);
+    struct shared_frame *shared = shared_frame_begin(FRAME_ATTACH);
+    frame_add_number(&shared->frame, getpid());
+    frame_add_number(&shared->frame, job.control_descriptor);
+    frame_add_number(&shared->frame, index);
+    link_send(&rank->link, shared);
     if (rank->first_request) {
       link_send(&rank->link, rank->first_request);
     }

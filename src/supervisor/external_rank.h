@@ -5,9 +5,9 @@
 
 #include "supervisor/rank.h"
 
-void adoption_begin(struct rank *rank, pid_t pid);
+void external_rank_watch(struct rank *rank, pid_t pid);
 // Takes a visitor's FRAME_ATTACH.
-void adoption_attach(struct link *visitor, struct frame *frame);
+void external_rank_attach(struct link *visitor, struct frame *frame);
 // Finds the deaths that no pidfd tells of.
-void adoption_tick(void);
-void adoption_end(struct rank *rank, int wait_status);
+void external_rank_tick(void);
+void external_rank_end(struct rank *rank, int wait_status);

@@ -4,12 +4,22 @@
 #include "supervisor/peer.h"
 #include "supervisor/rank.h"
 
-enum phase { RUNNING, SETTLING, SURVEYING, STOPPING, KILLING, GATHERING, FLUSHING, PARTING, DONE };
+enum phase {
+  RUNNING,
+  AWAITING_PEER_FAILURES,
+  QUERYING_STATUS,
+  STOPPING,
+  KILLING,
+  AWAITING_SPOKES,
+  FLUSHING,
+  CLOSING,
+  DONE
+};
 
 extern struct job {
   enum phase phase;
   struct link owner; // a spoke's is the agent that has started it
-  int control;
+  int control_descriptor;
   struct program program;
   struct rank *ranks; // of this node
   int size, announced;
@@ -17,13 +27,14 @@ extern struct job {
   uint64_t grace_ms;
   uint64_t notice_after; // 0 for never
   bool keep_going;
-  bool is_lone; // one script that may run a job of its own
-  bool adopts;  // its ranks are another launcher's, so whoever has started us must end them
+  bool is_singleton;       // one script that may run a job of its own
+  bool has_external_ranks; // its ranks are another launcher's, so whoever has started us must end
+                           // them
 } job;
 
 void job_prepare(void);
 // Sends the owner of the whole job a frame, and releases it.
-void job_report(struct parcel *parcel);
+void job_report(struct shared_frame *shared);
 
 void job_end_rank(struct rank *rank, int wait_status);
 // Starts the end of the job, unless it keeps going.

@@ -11,19 +11,19 @@
 
 static uv_poll_t listener;
 static int listening;
-static struct parcel *description;
+static struct shared_frame *description;
 
-static void say_done(struct link *link) { link_send(link, parcel_begin(FRAME_DONE)); }
+static void say_done(struct link *link) { link_send(link, shared_frame_begin(FRAME_DONE)); }
 
 static void on_frame(struct link *link, struct frame *frame) {
   if (frame->type == FRAME_SURVEY) {
-    census_start(link, false, say_done);
+    status_cluster_query(link, false, say_done);
   } else if (frame->type == FRAME_ATTACH) {
-    adoption_attach(link, frame);
+    external_rank_attach(link, frame);
   }
 }
 
-static void on_close(struct link *link) { census_cancel(link); }
+static void on_close(struct link *link) { status_cluster_cancel(link); }
 
 static void on_visit(uv_poll_t *poll, int status, int events) {
   int descriptor = accept4(listening, NULL, NULL, SOCK_CLOEXEC);
@@ -40,8 +40,8 @@ static void on_visit(uv_poll_t *poll, int status, int events) {
   link_share(link, description);
 }
 
-void visitor_listen(const char *name, struct frame *about) {
-  description = parcel_copy(*about);
+void job_socket_listen(const char *name, struct frame *about) {
+  description = shared_frame_copy(*about);
   listening = local_socket_listen(name);
   if (listening >= 0 && uv_poll_init(uv_default_loop(), &listener, listening) == 0) {
     uv_poll_start(&listener, UV_READABLE, on_visit);

@@ -5,4 +5,4 @@
 
 // Listens under an abstract name, which leaves no file. Every visitor of our own user is sent the
 // fields of `about`. A job runs just as well if this fails.
-void visitor_listen(const char *name, struct frame *about);
+void job_socket_listen(const char *name, struct frame *about);

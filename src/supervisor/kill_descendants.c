@@ -24,7 +24,7 @@ static pid_t parent_of(pid_t pid) {
   return name_end && strlen(name_end) > 4 ? (pid_t)strtol(name_end + 4, NULL, 10) : -1;
 }
 
-bool sweep_children(void) {
+bool kill_descendants(void) {
   DIR *processes = opendir("/proc");
   if (!processes) {
     return false;

@@ -6,4 +6,4 @@
 // Kills our children. We are a subreaper, so theirs become ours as they die, and repeating this
 // whenever a child is reaped ends them all, whatever group or session they have moved to.
 // Returns false if there was none that we may kill.
-bool sweep_children(void);
+bool kill_descendants(void);

@@ -7,28 +7,28 @@
 struct write {
   uv_write_t request;
   struct link *link;
-  struct parcel *parcel;
+  struct shared_frame *shared;
 };
 
 static char scratch[64 * KIB];
 
-struct parcel *parcel_begin(enum frame_type type) {
-  struct parcel *parcel = memory_zeroed(1, sizeof *parcel);
-  parcel->references = 1;
-  frame_begin(&parcel->frame, type);
-  return parcel;
+struct shared_frame *shared_frame_begin(enum frame_type type) {
+  struct shared_frame *shared = memory_zeroed(1, sizeof *shared);
+  shared->references = 1;
+  frame_begin(&shared->frame, type);
+  return shared;
 }
 
-struct parcel *parcel_copy(struct frame frame) {
-  struct parcel *parcel = parcel_begin(frame.type);
-  frame_add_rest(&parcel->frame, &frame);
-  return parcel;
+struct shared_frame *shared_frame_copy(struct frame frame) {
+  struct shared_frame *shared = shared_frame_begin(frame.type);
+  frame_add_rest(&shared->frame, &frame);
+  return shared;
 }
 
-void parcel_release(struct parcel *parcel) {
-  if (parcel && --parcel->references == 0) {
-    buffer_free(&parcel->frame);
-    free(parcel);
+void shared_frame_release(struct shared_frame *shared) {
+  if (shared && --shared->references == 0) {
+    buffer_free(&shared->frame);
+    free(shared);
   }
 }
 
@@ -106,34 +106,34 @@ static void on_written(uv_write_t *request, int status) {
   if (write->link->on_written) {
     write->link->on_written();
   }
-  parcel_release(write->parcel);
+  shared_frame_release(write->shared);
   free(write);
 }
 
-void link_share(struct link *link, struct parcel *parcel) {
+void link_share(struct link *link, struct shared_frame *shared) {
   if (!link->open) {
     return;
   }
-  if (link->reader.is_sealed) {
-    struct parcel *plain = parcel;
-    parcel = memory_zeroed(1, sizeof *parcel);
-    buffer_reserve(&parcel->frame, plain->frame.length + SEAL_TAG_BYTES);
-    buffer_append(&parcel->frame, plain->frame.data, plain->frame.length);
-    frame_seal(&parcel->frame, &link->reader.seal);
+  if (link->reader.is_encrypted) {
+    struct shared_frame *plain = shared;
+    shared = memory_zeroed(1, sizeof *shared);
+    buffer_reserve(&shared->frame, plain->frame.length + CIPHER_TAG_BYTES);
+    buffer_append(&shared->frame, plain->frame.data, plain->frame.length);
+    frame_encrypt(&shared->frame, &link->reader.cipher);
   }
-  parcel->references++;
+  shared->references++;
   struct write *write = memory_zeroed(1, sizeof *write);
-  *write = (struct write){.request.data = write, .link = link, .parcel = parcel};
-  uv_buf_t bytes = {parcel->frame.data, parcel->frame.length};
+  *write = (struct write){.request.data = write, .link = link, .shared = shared};
+  uv_buf_t bytes = {shared->frame.data, shared->frame.length};
   if (uv_write(&write->request, (uv_stream_t *)&link->pipe, &bytes, 1, on_written) < 0) {
-    parcel_release(parcel);
+    shared_frame_release(shared);
     free(write);
   } else {
     link->writes_pending++;
   }
 }
 
-void link_send(struct link *link, struct parcel *parcel) {
-  link_share(link, parcel);
-  parcel_release(parcel); // NOLINT(clang-analyzer-unix.Malloc): it does not count references
+void link_send(struct link *link, struct shared_frame *shared) {
+  link_share(link, shared);
+  shared_frame_release(shared); // NOLINT(clang-analyzer-unix.Malloc): it does not count references
 }

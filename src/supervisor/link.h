@@ -26,18 +26,18 @@ void link_close(struct link *link);
 int link_descriptor(const struct link *link);
 
 // A frame that several links can send without a copy each.
-struct parcel {
+struct shared_frame {
   struct buffer frame;
   int references;
 };
 
 // The caller holds the one reference.
-struct parcel *parcel_begin(enum frame_type type);
+struct shared_frame *shared_frame_begin(enum frame_type type);
 // With the fields of `frame` that have not been read.
-struct parcel *parcel_copy(struct frame frame);
-void parcel_release(struct parcel *parcel);
+struct shared_frame *shared_frame_copy(struct frame frame);
+void shared_frame_release(struct shared_frame *shared);
 
 // Does nothing on a closed link.
-void link_share(struct link *link, struct parcel *parcel);
+void link_share(struct link *link, struct shared_frame *shared);
 // Also releases the caller's reference.
-void link_send(struct link *link, struct parcel *parcel);
+void link_send(struct link *link, struct shared_frame *shared);

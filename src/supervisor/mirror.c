@@ -17,22 +17,22 @@
 
 struct run {
   uint32_t first, count; // members
-  uint32_t stamp, flags;
+  uint32_t sync_seq, flags;
   struct call call;
   char payload[GATE_LINE_PAYLOAD];
 };
 
-struct departure {
+struct leave_reason {
   uint32_t member, how;
 };
 
 struct seat {
-  uint32_t stamp; // the latest that has been passed on
-  bool has_left;  // ...and likewise its departure
+  uint32_t sync_seq; // the latest that has been passed on
+  bool has_left;     // ...and likewise its departure
 };
 
 struct audience {
-  struct tie *tie;
+  struct peer *peer;
   bool knows_members;
 };
 
@@ -55,15 +55,15 @@ static struct buffer rung_keys;
 static uv_timer_t timer;
 
 static int rank_of(struct gate_area *area, int member) {
-  return gate_area_members(area)[member].local_rank;
+  return gate_area_members(area)[member].slot;
 }
 
-static struct gate_line *line_of(struct gate_area *area, size_t member, uint32_t stamp) {
-  return &gate_area_slots(area)[member].lines[stamp & 1];
+static struct gate_line *line_of(struct gate_area *area, size_t member, uint32_t sync_seq) {
+  return &gate_area_slots(area)[member].lines[sync_seq & 1];
 }
 
-static char *buffer_of(struct gate_area *area, size_t member, uint32_t stamp) {
-  return gate_area_buffers(area) + (2 * member + (stamp & 1)) * area->buffer_bytes;
+static char *buffer_of(struct gate_area *area, size_t member, uint32_t sync_seq) {
+  return gate_area_buffers(area) + (2 * member + (sync_seq & 1)) * area->buffer_bytes;
 }
 
 static size_t carried_bytes(uint32_t flags) { return flags >> GATE_CARRIED_SHIFT; }
@@ -74,21 +74,21 @@ static size_t buffered_bytes(uint32_t flags) {
 
 // Under the table's lock. NULL for an area that is not, or no longer, ours to keep.
 static struct mirror *mirror_of(struct gate_area *area) {
-  if (!area || !area->spans || area->is_let_go || area->mirror) {
+  if (!area || !area->is_multi_node || area->is_let_go || area->mirror) {
     return area ? area->mirror : NULL;
   }
   struct mirror *mirror = area->mirror = memory_zeroed(1, sizeof *mirror);
   *mirror = (struct mirror){.area = area, .present = area->size, .awaited = 1};
   mirror->seats = memory_zeroed((size_t)area->size, sizeof *mirror->seats);
   mirror->audiences =
-      memory_zeroed(size_min((size_t)area->size, (size_t)ties.count), sizeof *mirror->audiences);
-  bool *is_listed = memory_zeroed((size_t)ties.count + 1, sizeof *is_listed);
+      memory_zeroed(size_min((size_t)area->size, (size_t)peers.count), sizeof *mirror->audiences);
+  bool *is_listed = memory_zeroed((size_t)peers.count + 1, sizeof *is_listed);
   int nodes = 0;
   for (int member = 0; member < area->size; member++) {
-    struct tie *tie = tie_to(rank_of(area, member));
-    bool *listed = &is_listed[tie ? tie - ties.all : ties.count];
-    if (tie && !*listed) {
-      mirror->audiences[mirror->audience_count++].tie = tie;
+    struct peer *peer = peer_of_slot(rank_of(area, member));
+    bool *listed = &is_listed[peer ? peer - peers.all : peers.count];
+    if (peer && !*listed) {
+      mirror->audiences[mirror->audience_count++].peer = peer;
     }
     nodes += !*listed;
     *listed = true;
@@ -110,13 +110,13 @@ static void let_go(struct mirror *mirror) {
 }
 
 struct news {
-  struct buffer runs, departures;
+  struct buffer runs, leave_reasons;
   struct run open; // not yet among the runs
   bool has_failure, exists;
-  const struct tie *source; // if it has all come by one tie
+  const struct peer *source; // if it has all come by one tie
 };
 
-static void note_source(struct news *news, const struct tie *source) {
+static void note_source(struct news *news, const struct peer *source) {
   news->source = !news->exists || news->source == source ? source : NULL;
   news->exists = true;
 }
@@ -126,14 +126,15 @@ static void close_run(struct news *news) {
   news->open.count = 0;
 }
 
-static void add_line(struct news *news, struct gate_area *area, uint32_t member, uint32_t stamp) {
-  const struct gate_line *line = line_of(area, member, stamp);
-  struct run run = {member, 1, stamp, line->flags, line->call};
+static void add_line(struct news *news, struct gate_area *area, uint32_t member,
+                     uint32_t sync_seq) {
+  const struct gate_line *line = line_of(area, member, sync_seq);
+  struct run run = {member, 1, sync_seq, line->flags, line->call};
   size_t buffered = size_min(buffered_bytes(run.flags), area->buffer_bytes);
   memcpy(run.payload, line->payload,
          buffered ? 0 : size_min(carried_bytes(run.flags), sizeof run.payload));
   struct run *open = &news->open;
-  if (open->count && open->first + open->count == member && open->stamp == stamp &&
+  if (open->count && open->first + open->count == member && open->sync_seq == sync_seq &&
       open->flags == run.flags && call_equals(&open->call, &run.call) &&
       memcmp(open->payload, run.payload, sizeof run.payload) == 0) {
     open->count++;
@@ -143,7 +144,7 @@ static void add_line(struct news *news, struct gate_area *area, uint32_t member,
   *open = run;
   if (buffered) {
     close_run(news);
-    buffer_append(&news->runs, buffer_of(area, member, stamp), buffered);
+    buffer_append(&news->runs, buffer_of(area, member, sync_seq), buffered);
   }
 }
 
@@ -151,14 +152,14 @@ static void add_line(struct news *news, struct gate_area *area, uint32_t member,
 static void gather_news(struct mirror *mirror, struct news *news) {
   struct gate_area *area = mirror->area;
   for (int member = 0; member < area->size; member++) {
-    struct departure departure = {
-        (uint32_t)member, (uint32_t)atomic_load(&gate_area_members(area)[member].departure)};
-    if (departure.how != GATE_PRESENT && !mirror->seats[member].has_left) {
+    struct leave_reason leave_reason = {
+        (uint32_t)member, (uint32_t)atomic_load(&gate_area_members(area)[member].leave_reason)};
+    if (leave_reason.how != GATE_PRESENT && !mirror->seats[member].has_left) {
       mirror->seats[member].has_left = true;
       mirror->present--;
-      if (!ties.is_spoke || node_is_local(rank_of(area, member))) {
-        buffer_append(&news->departures, &departure, sizeof departure);
-        note_source(news, tie_to(rank_of(area, member)));
+      if (!peers.is_spoke || control_is_local(rank_of(area, member))) {
+        buffer_append(&news->leave_reasons, &leave_reason, sizeof leave_reason);
+        note_source(news, peer_of_slot(rank_of(area, member)));
       }
     }
   }
@@ -167,58 +168,59 @@ static void gather_news(struct mirror *mirror, struct news *news) {
     note_source(news, NULL);
   }
   for (int member = 0; member < area->size; member++) {
-    uint32_t *stamp = &mirror->seats[member].stamp;
-    while ((!ties.is_spoke || node_is_local(rank_of(area, member))) &&
-           gate_area_reached(area, member, *stamp + 1)) {
-      add_line(news, area, (uint32_t)member, ++*stamp);
-      note_source(news, tie_to(rank_of(area, member)));
+    uint32_t *sync_seq = &mirror->seats[member].sync_seq;
+    while ((!peers.is_spoke || control_is_local(rank_of(area, member))) &&
+           gate_area_reached(area, member, *sync_seq + 1)) {
+      add_line(news, area, (uint32_t)member, ++*sync_seq);
+      note_source(news, peer_of_slot(rank_of(area, member)));
     }
   }
   close_run(news);
 }
 
-static struct parcel *pack(struct gate_area *area, const struct news *news, bool with_members) {
+static struct shared_frame *pack(struct gate_area *area, const struct news *news,
+                                 bool with_members) {
   struct buffer members = {0};
   for (int member = 0; with_members && member < area->size; member++) {
-    buffer_append(&members, &node.shared->ranks[rank_of(area, member)].rank, sizeof(int));
+    buffer_append(&members, &control.shared->ranks[rank_of(area, member)].rank, sizeof(int));
   }
-  struct parcel *parcel = parcel_begin(FRAME_GATE);
-  frame_add(&parcel->frame, &area->key, sizeof area->key);
-  frame_add(&parcel->frame, members.data, members.length);
-  frame_add(&parcel->frame, news->runs.data, news->runs.length);
-  frame_add(&parcel->frame, news->departures.data, news->departures.length);
-  frame_add(&parcel->frame, gate_area_failure(area),
-            news->has_failure ? failure_bytes(area->size, node.shared->world_size) : 0);
+  struct shared_frame *shared = shared_frame_begin(FRAME_GATE);
+  frame_add(&shared->frame, &area->key, sizeof area->key);
+  frame_add(&shared->frame, members.data, members.length);
+  frame_add(&shared->frame, news->runs.data, news->runs.length);
+  frame_add(&shared->frame, news->leave_reasons.data, news->leave_reasons.length);
+  frame_add(&shared->frame, gate_area_failure(area),
+            news->has_failure ? failure_bytes(area->size, control.shared->world_size) : 0);
   buffer_free(&members);
-  return parcel;
+  return shared;
 }
 
 // The mirror may be gone afterwards.
 static void flush(struct mirror *mirror) {
   struct news news = {0};
   gather_news(mirror, &news);
-  struct parcel *parcels[2] = {0};
+  struct shared_frame *frames[2] = {0};
   for (int i = 0; news.exists && i < mirror->audience_count; i++) {
     struct audience *audience = &mirror->audiences[i];
-    struct parcel **parcel = &parcels[audience->knows_members];
-    if (audience->tie != news.source) {
-      *parcel = *parcel ? *parcel : pack(mirror->area, &news, !audience->knows_members);
-      link_share(&audience->tie->link, *parcel);
+    struct shared_frame **shared = &frames[audience->knows_members];
+    if (audience->peer != news.source) {
+      *shared = *shared ? *shared : pack(mirror->area, &news, !audience->knows_members);
+      link_share(&audience->peer->link, *shared);
       audience->knows_members = true;
     }
   }
-  parcel_release(parcels[0]);
-  parcel_release(parcels[1]);
+  shared_frame_release(frames[0]);
+  shared_frame_release(frames[1]);
   buffer_free(&news.runs);
-  buffer_free(&news.departures);
+  buffer_free(&news.leave_reasons);
   mirror->is_held_back = false;
   if (mirror->present == 0) {
     let_go(mirror);
   }
 }
 
-static bool has_reached(struct gate_area *area, int member, uint32_t stamp) {
-  return gate_area_reached(area, member, stamp) || gate_area_reached(area, member, stamp + 1);
+static bool has_reached(struct gate_area *area, int member, uint32_t sync_seq) {
+  return gate_area_reached(area, member, sync_seq) || gate_area_reached(area, member, sync_seq + 1);
 }
 
 static void answer_doorbell(void);
@@ -241,7 +243,7 @@ static void look_again_soon(void) {
 
 static void pass_on(struct mirror *mirror) {
   struct gate_area *area = mirror->area;
-  bool is_due = ties.is_spoke || mirror->is_between_two ||
+  bool is_due = peers.is_spoke || mirror->is_between_two ||
                 (atomic_load(&area->failed_at) && !mirror->has_passed_failure);
   while (has_reached(area, mirror->arrived, mirror->awaited)) {
     if (++mirror->arrived == area->size) {
@@ -281,13 +283,13 @@ static void answer_doorbell(void) {
 
 static void on_doorbell(uv_poll_t *poll, int status, int events) { answer_doorbell(); }
 
-bool mirror_start(struct problem *problem) {
+bool mirror_start(struct error *error) {
   int ends[2];
   if (pipe2(ends, O_CLOEXEC) < 0) {
-    return problem_set(problem, "cannot make a pipe: %s", strerror(errno));
+    return error_set(error, "cannot make a pipe: %s", strerror(errno));
   }
   doorbell_descriptor = ends[0];
-  node.shared->doorbell = ends[1];
+  control.shared->doorbell = ends[1];
   uv_timer_init(uv_default_loop(), &timer);
   uv_poll_init(uv_default_loop(), &doorbell, ends[0]); // also makes it non-blocking
   uv_poll_start(&doorbell, UV_READABLE, on_doorbell);
@@ -312,9 +314,9 @@ void mirror_flush_all(void) {
 static struct gate_area *open_area(uint64_t key, struct field members) {
   int size = (int)(members.length / sizeof(int));
   int *ranks = memcpy(memory_zeroed(members.length, 1), members.data, members.length);
-  bool is_valid = size >= 2 && size <= node.shared->world_size;
+  bool is_valid = size >= 2 && size <= control.shared->world_size;
   for (int member = 0; member < size; member++) {
-    ranks[member] = node_find(ranks[member]);
+    ranks[member] = control_find_slot(ranks[member]);
     is_valid &= ranks[member] >= 0;
   }
   struct gate_area *area =
@@ -324,11 +326,11 @@ static struct gate_area *open_area(uint64_t key, struct field members) {
 }
 
 // The hub sends the same to all, so a spoke may hear of its own members.
-static bool speaks_for(const struct tie *tie, struct gate_area *area, size_t member) {
-  return tie_to(rank_of(area, (int)member)) == tie;
+static bool speaks_for(const struct peer *peer, struct gate_area *area, size_t member) {
+  return peer_of_slot(rank_of(area, (int)member)) == peer;
 }
 
-static bool apply_runs(const struct tie *tie, struct gate_area *area, struct field runs) {
+static bool apply_runs(const struct peer *peer, struct gate_area *area, struct field runs) {
   for (struct run run; runs.length >= sizeof run;) {
     memcpy(&run, runs.data, sizeof run);
     size_t buffered = buffered_bytes(run.flags);
@@ -337,13 +339,13 @@ static bool apply_runs(const struct tie *tie, struct gate_area *area, struct fie
       return false;
     }
     for (size_t member = run.first; member < (size_t)run.first + run.count; member++) {
-      struct gate_line *line = line_of(area, member, run.stamp);
-      if (speaks_for(tie, area, member)) {
+      struct gate_line *line = line_of(area, member, run.sync_seq);
+      if (speaks_for(peer, area, member)) {
         line->flags = run.flags;
         line->call = run.call;
         memcpy(line->payload, run.payload, sizeof run.payload);
-        memcpy(buffer_of(area, member, run.stamp), runs.data + sizeof run, buffered);
-        atomic_store_explicit(&line->stamp, run.stamp, memory_order_release);
+        memcpy(buffer_of(area, member, run.sync_seq), runs.data + sizeof run, buffered);
+        atomic_store_explicit(&line->sync_seq, run.sync_seq, memory_order_release);
       }
     }
     runs = (struct field){runs.data + sizeof run + buffered, runs.length - sizeof run - buffered};
@@ -354,51 +356,52 @@ static bool apply_runs(const struct tie *tie, struct gate_area *area, struct fie
 static bool apply_failure(struct mirror *mirror, struct field bytes) {
   struct gate_area *area = mirror->area;
   struct failure *failure = memcpy(memory_zeroed(bytes.length, 1), bytes.data, bytes.length);
-  bool is_valid = failure_is_valid(failure, bytes.length, area->size, node.shared->world_size);
+  bool is_valid = failure_is_valid(failure, bytes.length, area->size, control.shared->world_size);
   if (is_valid && gate_area_fail(area, failure)) {
-    mirror->has_passed_failure = ties.is_spoke;
+    mirror->has_passed_failure = peers.is_spoke;
   }
   free(failure);
   return is_valid;
 }
 
-static bool apply_departures(const struct tie *tie, struct gate_area *area, struct field list) {
-  for (size_t at = 0; at + sizeof(struct departure) <= list.length;
-       at += sizeof(struct departure)) {
-    struct departure each;
+static bool apply_leave_reasons(const struct peer *peer, struct gate_area *area,
+                                struct field list) {
+  for (size_t at = 0; at + sizeof(struct leave_reason) <= list.length;
+       at += sizeof(struct leave_reason)) {
+    struct leave_reason each;
     memcpy(&each, list.data + at, sizeof each);
     if (each.member >= (uint32_t)area->size || each.how == GATE_PRESENT ||
         each.how >= GATE_DEPARTURES) {
       return false;
     }
-    if (speaks_for(tie, area, each.member) &&
-        atomic_load(&gate_area_members(area)[each.member].departure) == GATE_PRESENT) {
-      gate_area_release(area, (int)each.member, (enum gate_departure)each.how);
+    if (speaks_for(peer, area, each.member) &&
+        atomic_load(&gate_area_members(area)[each.member].leave_reason) == GATE_PRESENT) {
+      gate_area_release(area, (int)each.member, (enum gate_leave_reason)each.how);
     }
   }
   return true;
 }
 
 static void wake_members(struct gate_area *area) {
-  uint32_t masks[NODE_BELLS] = {0};
+  uint32_t masks[CONTROL_FUTEX_WORDS] = {0};
   for (int member = 0; member < area->size; member++) {
     int rank = rank_of(area, member);
-    if (node_is_local(rank)) {
+    if (control_is_local(rank)) {
       masks[rank / 32] |= UINT32_C(1) << rank % 32;
     }
   }
   atomic_thread_fence(memory_order_seq_cst);
-  for (int bell = 0; bell * 32 < node.shared->size; bell++) {
-    node_wake(bell, masks[bell]);
+  for (int futex = 0; futex * 32 < control.shared->size; futex++) {
+    control_wake(futex, masks[futex]);
   }
 }
 
-bool mirror_receive(struct tie *tie, struct frame frame) {
+bool mirror_receive(struct peer *peer, struct frame frame) {
   uint64_t key = 0;
   struct field key_bytes = frame_field(&frame);
   struct field members = frame_field(&frame);
   struct field runs = frame_field(&frame);
-  struct field departures = frame_field(&frame);
+  struct field leave_reasons = frame_field(&frame);
   struct field failure = frame_field(&frame);
   memcpy(&key, key_bytes.data, size_min(key_bytes.length, sizeof key));
   if (!gate_area_lock_briefly()) {
@@ -408,13 +411,13 @@ bool mirror_receive(struct tie *tie, struct frame frame) {
   struct mirror *mirror = mirror_of(area);
   gate_area_unlock();
   if (mirror
-          ? !apply_runs(tie, area, runs) || (failure.length && !apply_failure(mirror, failure)) ||
-                !apply_departures(tie, area, departures)
+          ? !apply_runs(peer, area, runs) || (failure.length && !apply_failure(mirror, failure)) ||
+                !apply_leave_reasons(peer, area, leave_reasons)
           : members.length && !area) {
-    link_close(&tie->link);
+    link_close(&peer->link);
   } else if (mirror) {
     wake_members(area);
-    if (!ties.is_spoke || departures.length) {
+    if (!peers.is_spoke || leave_reasons.length) {
       pass_on(mirror);
     }
   }

@@ -6,9 +6,9 @@
 #include "supervisor/peer.h"
 
 // Opens the doorbell, before any rank starts.
-bool mirror_start(struct problem *problem);
+bool mirror_start(struct error *error);
 // Applies a FRAME_GATE, or closes a tie that has sent nonsense. False if the table of gates is
 // busy, and the frame must be offered again.
-bool mirror_receive(struct tie *tie, struct frame frame);
+bool mirror_receive(struct peer *peer, struct frame frame);
 // Sends all that is known of every gate, so that what is sent next cannot overtake it.
 void mirror_flush_all(void);

@@ -60,14 +60,14 @@ bool output_is_behind(void) {
   return writer_is_behind() || pending > DIVERTED_FRAMES_LIMIT;
 }
 
-void output_count_on(struct link *hub, bool is_led, bool hub_has_terminal) {
+void output_count_on(struct link *hub, bool started_by_owner, bool hub_has_terminal) {
   credited = hub;
   unanswered_frames = 0;
-  for (int i = 0; i < 2 && is_led; i++) {
+  for (int i = 0; i < 2 && started_by_owner; i++) {
     consoles[i].terminal = hub_has_terminal;
     consoles[i].cursor = &cursors[hub_has_terminal ? 0 : i];
   }
-  output_divert(is_led ? hub : NULL);
+  output_divert(started_by_owner ? hub : NULL);
 }
 
 void output_take_credit(void) {
@@ -76,10 +76,10 @@ void output_take_credit(void) {
 }
 
 void output_send_frame(struct link *link, int standard, const struct buffer *bytes) {
-  struct parcel *parcel = parcel_begin(FRAME_OUTPUT);
-  frame_add_number(&parcel->frame, standard);
-  frame_add(&parcel->frame, bytes->data, bytes->length);
-  link_send(link, parcel);
+  struct shared_frame *shared = shared_frame_begin(FRAME_OUTPUT);
+  frame_add_number(&shared->frame, standard);
+  frame_add(&shared->frame, bytes->data, bytes->length);
+  link_send(link, shared);
   unanswered_frames += link == credited;
 }
 

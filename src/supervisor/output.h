@@ -40,8 +40,9 @@ void output_relay(struct output *source, int standard, const char *data, size_t 
 // Whether the ranks should wait for the reader.
 bool output_is_behind(void);
 
-// Only a few frames of output to the hub may be unanswered. With `is_led`, all output goes there.
-void output_count_on(struct link *hub, bool is_led, bool hub_has_terminal);
+// Only a few frames of output to the hub may be unanswered. With `started_by_owner`, all output
+// goes there.
+void output_count_on(struct link *hub, bool started_by_owner, bool hub_has_terminal);
 // One such frame, which may also be for descriptor 3.
 void output_send_frame(struct link *link, int standard, const struct buffer *bytes);
 void output_take_credit(void);

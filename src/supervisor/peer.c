@@ -7,83 +7,83 @@
 
 #define BEATS 20 // in the time after which a silent node is lost
 
-struct ties ties;
+struct peers peers;
 
-static void (*report_end)(struct tie *tie, const char *fate);
+static void (*report_end)(struct peer *peer, const char *close_reason);
 static uv_timer_t beat_timer;
 
 static void on_close(struct link *link) {
-  struct tie *tie = (struct tie *)link;
-  report_end(tie, tie->is_done ? NULL : tie->silent_beats >= BEATS - 1 ? "silent" : "closed");
+  struct peer *peer = (struct peer *)link;
+  report_end(peer, peer->is_done ? NULL : peer->silent_beats >= BEATS - 1 ? "silent" : "closed");
 }
 
 static void beat(uv_timer_t *timer) {
-  tie_broadcast(parcel_begin(FRAME_BEAT));
-  TIES_EACH (tie) {
-    tie->silent_beats = tie->link.has_heard ? 0 : tie->silent_beats + 1;
-    tie->link.has_heard = false;
-    if (tie->silent_beats >= BEATS - 1) {
-      link_close(&tie->link);
+  peer_broadcast(shared_frame_begin(FRAME_BEAT));
+  PEERS_EACH(peer) {
+    peer->silent_beats = peer->link.has_heard ? 0 : peer->silent_beats + 1;
+    peer->link.has_heard = false;
+    if (peer->silent_beats >= BEATS - 1) {
+      link_close(&peer->link);
     }
   }
 }
 
-void tie_open_all(struct frame *nodes, void (*on_frame)(struct link *, struct frame *),
-                  void (*on_end)(struct tie *tie, const char *fate)) {
+void peer_open_all(struct frame *nodes, void (*on_frame)(struct link *, struct frame *),
+                   void (*on_end)(struct peer *peer, const char *close_reason)) {
   static struct buffer homes;
   report_end = on_end;
-  ties.layout.own = (int)frame_number(nodes);
-  ties.is_spoke = !frame_number(nodes);
+  peers.layout.own = (int)frame_number(nodes);
+  peers.is_spoke = !frame_number(nodes);
   uint64_t period = size_max((size_t)frame_number(nodes) / BEATS, 1);
-  ties.is_exposed = frame_number(nodes);
-  ties.is_led = frame_number(nodes);
-  ties.hub_has_terminal = frame_number(nodes);
-  ties.address = memory_copy_text(frame_field(nodes).data);
-  ties.clock_offset = frame_number(nodes);
-  ties.layout.world_size = (int)buffer_append_numbers(&homes, frame_field(nodes).data);
-  ties.layout.nodes = (const int *)homes.data;
-  ties.count = 1;
-  for (int rank = 0; rank < ties.layout.world_size && !ties.is_spoke; rank++) {
-    ties.count = ties.layout.nodes[rank] < ties.count ? ties.count : ties.layout.nodes[rank] + 1;
+  peers.is_unauthenticated = frame_number(nodes);
+  peers.started_by_owner = frame_number(nodes);
+  peers.hub_has_terminal = frame_number(nodes);
+  peers.address = memory_copy_text(frame_field(nodes).data);
+  peers.clock_offset = frame_number(nodes);
+  peers.layout.world_size = (int)buffer_append_numbers(&homes, frame_field(nodes).data);
+  peers.layout.nodes = (const int *)homes.data;
+  peers.count = 1;
+  for (int rank = 0; rank < peers.layout.world_size && !peers.is_spoke; rank++) {
+    peers.count =
+        peers.layout.nodes[rank] < peers.count ? peers.count : peers.layout.nodes[rank] + 1;
   }
-  ties.all = memory_zeroed((size_t)ties.count, sizeof *ties.all);
-  for (int rank = 0; rank < ties.layout.world_size && !ties.is_spoke; rank++) {
-    ties.all[ties.layout.nodes[rank]].running += ties.layout.nodes[rank] != ties.layout.own;
+  peers.all = memory_zeroed((size_t)peers.count, sizeof *peers.all);
+  for (int rank = 0; rank < peers.layout.world_size && !peers.is_spoke; rank++) {
+    peers.all[peers.layout.nodes[rank]].running += peers.layout.nodes[rank] != peers.layout.own;
   }
   while (frame_has_field(nodes)) {
     int home = (int)frame_number(nodes);
     int descriptor = (int)frame_number(nodes);
-    struct tie *tie = &ties.all[ties.is_spoke ? 0 : home];
-    tie->node = home;
-    tie->link = (struct link){.on_frame = on_frame, .on_close = on_close, .reader.is_sealed = true};
-    memcpy(&tie->link.reader.seal, frame_field(nodes).data, sizeof(struct seal));
+    struct peer *peer = &peers.all[peers.is_spoke ? 0 : home];
+    peer->node = home;
+    peer->link =
+        (struct link){.on_frame = on_frame, .on_close = on_close, .reader.is_encrypted = true};
+    memcpy(&peer->link.reader.cipher, frame_field(nodes).data, sizeof(struct cipher));
     (void)fcntl(descriptor, F_SETFD, FD_CLOEXEC);
-    link_open(&tie->link, descriptor);
+    link_open(&peer->link, descriptor);
   }
   uv_timer_init(uv_default_loop(), &beat_timer);
   uv_timer_start(&beat_timer, beat, period, period);
 }
 
-struct tie *tie_to(int local_rank) {
-  return local_rank < 0 || node_is_local(local_rank) ? NULL
-         : ties.is_spoke                             ? ties.all
-                         : &ties.all[node.shared->ranks[local_rank].node];
+struct peer *peer_of_slot(int slot) {
+  return slot < 0 || control_is_local(slot) ? NULL
+         : peers.is_spoke                   ? peers.all
+                                            : &peers.all[control.shared->ranks[slot].node];
 }
 
-void tie_broadcast(struct parcel *parcel) {
-  TIES_EACH (tie) {
-    link_share(&tie->link, parcel);
-  }
-  parcel_release(parcel);
+void peer_broadcast(struct shared_frame *shared) {
+  PEERS_EACH(peer) { link_share(&peer->link, shared); }
+  shared_frame_release(shared);
 }
 
-void tie_send_to_hub(struct parcel *parcel) {
-  ties.is_spoke ? tie_broadcast(parcel) : parcel_release(parcel);
+void peer_send_to_hub(struct shared_frame *shared) {
+  peers.is_spoke ? peer_broadcast(shared) : shared_frame_release(shared);
 }
 
-bool tie_any_is_open(void) {
-  TIES_EACH (tie) {
-    if (tie->link.open) {
+bool peer_any_is_open(void) {
+  PEERS_EACH(peer) {
+    if (peer->link.open) {
       return true;
     }
   }

@@ -5,7 +5,7 @@
 #include "control/control.h"
 #include "supervisor/output.h"
 
-struct tie {
+struct peer {
   struct link link; // first, so that one is the other
   int node;
   bool is_done; // so its closing is no loss
@@ -18,27 +18,29 @@ struct tie {
 };
 
 // A job of one node has a hub without ties.
-extern struct ties {
-  struct tie *all; // a hub's by node, and a spoke's one
+extern struct peers {
+  struct peer *all; // a hub's by node, and a spoke's one
   int count;
   bool is_spoke;
-  bool is_exposed; // no secret protects them, so they carry no code
-  bool is_led;     // the owner has started the other nodes, so their output and signals are its own
+  bool is_unauthenticated; // no secret protects them, so they carry no code
+  bool started_by_owner;   // the owner has started the other nodes, so their output and signals are
+                           // its own
   bool hub_has_terminal;
   long long clock_offset; // the hub's less ours, in microseconds
   const char *address;
-  struct node_layout layout;
-} ties;
+  struct control_layout layout;
+} peers;
 
-#define TIES_EACH(tie) for (struct tie * (tie) = ties.all; (tie) != ties.all + ties.count; (tie)++)
+#define PEERS_EACH(peer)                                                                           \
+  for (struct peer * (peer) = peers.all; (peer) != peers.all + peers.count; (peer)++)
 
 // Reads a FRAME_NODES. `on_end` is called once for each tie, with what became of the other side, or
 // with NULL if it was done.
-void tie_open_all(struct frame *nodes, void (*on_frame)(struct link *, struct frame *),
-                  void (*on_end)(struct tie *tie, const char *fate));
+void peer_open_all(struct frame *nodes, void (*on_frame)(struct link *, struct frame *),
+                   void (*on_end)(struct peer *peer, const char *close_reason));
 // The tie behind which a rank or its mirror lies; NULL for one of our own, or for -1.
-struct tie *tie_to(int local_rank);
+struct peer *peer_of_slot(int slot);
 // Both release the parcel.
-void tie_broadcast(struct parcel *parcel);
-void tie_send_to_hub(struct parcel *parcel);
-bool tie_any_is_open(void);
+void peer_broadcast(struct shared_frame *shared);
+void peer_send_to_hub(struct shared_frame *shared);
+bool peer_any_is_open(void);

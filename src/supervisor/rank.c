@@ -47,30 +47,31 @@ static bool read_cpus(const char *list, cpu_set_t *cpus, size_t bytes) {
   return CPU_COUNT_S(bytes, cpus) > 0;
 }
 
-static bool open_log(struct rank *rank, const char *path, bool appends, struct problem *problem) {
+static bool open_log(struct rank *rank, const char *path, bool appends, struct error *error) {
   rank->log.name = memory_copy_text(path);
   rank->log.descriptor =
       open(path, O_WRONLY | O_CREAT | O_CLOEXEC | (appends ? O_APPEND : O_TRUNC), 0666);
   return rank->log.descriptor >= 0 ||
-         problem_set(problem, "cannot write %s: %s", path, strerror(errno));
+         error_set(error, "cannot write %s: %s", path, strerror(errno));
 }
 
-static int explain(const struct rank *rank, const char *program, struct problem *problem) {
-  int error = errno;
-  const char *hint = error == EMFILE   ? " (each rank takes up to 4 descriptors; see ulimit -Hn)"
-                     : error == EAGAIN ? " (see ulimit -u)"
-                                       : "";
-  problem_set(problem, "cannot start rank %d: %s: %s%s", rank->rank, program, strerror(error),
-              hint);
-  return error == ENOENT ? 127 : error == EACCES || error == ENOEXEC ? 126 : 1;
+static int explain(const struct rank *rank, const char *program, struct error *error) {
+  int error_number = errno;
+  const char *hint = error_number == EMFILE
+                         ? " (each rank takes up to 4 descriptors; see ulimit -Hn)"
+                     : error_number == EAGAIN ? " (see ulimit -u)"
+                                              : "";
+  error_set(error, "cannot start rank %d: %s: %s%s", rank->rank, program, strerror(error_number),
+            hint);
+  return error_number == ENOENT ? 127 : error_number == EACCES || error_number == ENOEXEC ? 126 : 1;
 }
 
-int rank_start(struct rank *rank, const struct program *program, struct frame *frame, int control,
-               bool piped, struct problem *problem) {
+int rank_start(struct rank *rank, const struct program *program, struct frame *frame,
+               int control_descriptor, bool piped, struct error *error) {
   bool shown = frame_number(frame);
   const char *log = frame_field(frame).data;
   bool appends = frame_number(frame);
-  if (*log && !open_log(rank, log, appends, problem)) {
+  if (*log && !open_log(rank, log, appends, error)) {
     return 1;
   }
   piped |= *log || !shown;
@@ -82,8 +83,8 @@ int rank_start(struct rank *rank, const struct program *program, struct frame *f
   if ((!program->is_lua || socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, pairs[0]) == 0) &&
       (!piped || (pipe2(pairs[1], O_CLOEXEC) == 0 && pipe2(pairs[2], O_CLOEXEC) == 0))) {
     char marker[80];
-    text_format(marker, sizeof marker, RANK_VARIABLE "=%d,%d,%d", pairs[0][1], control,
-                rank->local_rank);
+    text_format(marker, sizeof marker, RANK_VARIABLE "=%d,%d,%d", pairs[0][1], control_descriptor,
+                rank->slot);
     pid = process_start(&(struct process_options){
         .program = program->is_lua ? PROCESS_SELF : program->arguments[0],
         .arguments = program->arguments,
@@ -91,13 +92,13 @@ int rank_start(struct rank *rank, const struct program *program, struct frame *f
                     (char *[]){program->is_lua ? marker : NULL, NULL}},
         .standard = {rank->rank == 0 ? STDIN_FILENO : PROCESS_NO_INPUT,
                      piped ? pairs[1][1] : STDOUT_FILENO, piped ? pairs[2][1] : STDERR_FILENO},
-        .kept = program->is_lua ? (int[]){pairs[0][1], control, 0} : NULL,
+        .kept = program->is_lua ? (int[]){pairs[0][1], control_descriptor, 0} : NULL,
         .group = PROCESS_NEW_GROUP,
         .death_signal = SIGKILL,
         .cpus = bound ? cpus : NULL,
         .cpus_bytes = sizeof cpus});
   }
-  int status = pid < 0 ? explain(rank, program->arguments[0], problem) : 0;
+  int status = pid < 0 ? explain(rank, program->arguments[0], error) : 0;
   rank->pid = pid < 0 ? 0 : pid;
   rank->has_started = pid >= 0;
   for (int i = 0; i < 3; i++) {

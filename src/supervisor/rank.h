@@ -17,7 +17,7 @@ struct program {
 
 struct rank {
   int rank; // in the world
-  int local_rank;
+  int slot;
   pid_t pid; // 0 unless it is running
   bool has_started;
   bool stopped_by_us;               // we have told it to end
@@ -29,11 +29,11 @@ struct rank {
   // Of one that another launcher has started; see adoption.h.
   int exit_descriptor;
   uv_poll_t exit_poll;
-  struct parcel *first_request;
+  struct shared_frame *first_request;
 };
 
-static inline struct node_rank *rank_shared(const struct rank *rank) {
-  return &node.shared->ranks[rank->local_rank];
+static inline struct rank_slot *rank_shared(const struct rank *rank) {
+  return &control.shared->ranks[rank->slot];
 }
 
 // Reads a FRAME_PROGRAM, in place of what `program` held.
@@ -41,8 +41,8 @@ void rank_read_program(struct program *program, struct frame *frame);
 
 // Starts the rank that a FRAME_RANK describes; its link's callbacks must be set. Unless `piped` or
 // logged, it writes straight to our own output. Returns 0, or an exit status for the job.
-int rank_start(struct rank *rank, const struct program *program, struct frame *frame, int control,
-               bool piped, struct problem *problem);
+int rank_start(struct rank *rank, const struct program *program, struct frame *frame,
+               int control_descriptor, bool piped, struct error *error);
 
 // Signals the rank and all that it started in its process group.
 void rank_signal_group(const struct rank *rank, int number);

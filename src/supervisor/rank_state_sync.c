@@ -24,8 +24,8 @@ struct blocked {
 
 // A frame that must wait for the table of gates, or for an earlier frame that does.
 struct deferred {
-  struct tie *tie;
-  struct parcel *parcel;
+  struct peer *peer;
+  struct shared_frame *shared;
   STAILQ_ENTRY(deferred) next;
 };
 
@@ -33,112 +33,113 @@ static STAILQ_HEAD(, deferred) backlog = STAILQ_HEAD_INITIALIZER(backlog);
 static uv_timer_t batch_timer, backlog_timer;
 static uint8_t *told; // each rank's state, as last sent
 
-bool gossip_start(struct problem *problem) {
-  told = memory_zeroed((size_t)node.shared->world_size, sizeof *told);
+bool rank_state_sync_start(struct error *error) {
+  told = memory_zeroed((size_t)control.shared->world_size, sizeof *told);
   uv_timer_init(uv_default_loop(), &batch_timer);
   uv_timer_init(uv_default_loop(), &backlog_timer);
-  return mirror_start(problem);
+  return mirror_start(error);
 }
 
-static int state_of(const struct node_rank *rank) {
+static int state_of(const struct rank_slot *rank) {
   return atomic_load(&rank->state) | (atomic_load(&rank->stopped_since) ? STATE_STOPPED : 0) |
          (atomic_load(&rank->guard_until) == CLOCK_NEVER ? STATE_IN_GUARD : 0);
 }
 
-void gossip_flush(void) {
+void rank_state_sync_flush(void) {
   struct buffer changes = {0};
-  for (int i = 0; told && i < (ties.is_spoke ? node.shared->size : node.shared->world_size); i++) {
-    struct change change = {node.shared->ranks[i].rank, state_of(&node.shared->ranks[i])};
+  for (int i = 0; told && i < (peers.is_spoke ? control.shared->size : control.shared->world_size);
+       i++) {
+    struct change change = {control.shared->ranks[i].rank, state_of(&control.shared->ranks[i])};
     buffer_append(&changes, &change, change.state != told[i] ? sizeof change : 0);
     told[i] = (uint8_t)change.state;
   }
   if (changes.length > 0) {
     mirror_flush_all();
-    struct parcel *parcel = parcel_begin(FRAME_STATE);
-    frame_add(&parcel->frame, changes.data, changes.length);
-    tie_broadcast(parcel);
+    struct shared_frame *shared = shared_frame_begin(FRAME_STATE);
+    frame_add(&shared->frame, changes.data, changes.length);
+    peer_broadcast(shared);
   }
   buffer_free(&changes);
 }
 
-static void on_batch_timer(uv_timer_t *timer) { gossip_flush(); }
+static void on_batch_timer(uv_timer_t *timer) { rank_state_sync_flush(); }
 
-void gossip_note_change(void) {
+void rank_state_sync_note_change(void) {
   if (told && !uv_is_active((uv_handle_t *)&batch_timer)) {
     uv_timer_start(&batch_timer, on_batch_timer, BATCH_MS, 0);
   }
 }
 
-static void apply_states(const struct tie *tie, struct field changes) {
+static void apply_states(const struct peer *peer, struct field changes) {
   for (size_t at = 0; at + sizeof(struct change) <= changes.length; at += sizeof(struct change)) {
     struct change change;
     memcpy(&change, changes.data + at, sizeof change);
-    int index = node_find(change.rank);
-    if (tie_to(index) != tie || (change.state & STATE_MASK) > RANK_FAILED) {
+    int index = control_find_slot(change.rank);
+    if (peer_of_slot(index) != peer || (change.state & STATE_MASK) > RANK_FAILED) {
       continue;
     }
-    struct node_rank *rank = &node.shared->ranks[index];
+    struct rank_slot *rank = &control.shared->ranks[index];
     if ((change.state ^ state_of(rank)) & STATE_IN_GUARD) {
       atomic_store(&rank->guard_until, change.state & STATE_IN_GUARD ? CLOCK_NEVER : clock_now());
     }
     atomic_store(&rank->stopped_since, change.state & STATE_STOPPED ? clock_now() : 0);
     atomic_compare_exchange_strong(&rank->state, &(int){RANK_RUNNING}, change.state & STATE_MASK);
   }
-  node_wake_all();
-  gossip_note_change();
+  control_wake_all();
+  rank_state_sync_note_change();
 }
 
 static void answer_waits(void) {
   deadlock_read();
-  struct parcel *parcel = parcel_begin(FRAME_WAITS);
-  for (int i = 0; i < node.shared->size; i++) {
+  struct shared_frame *shared = shared_frame_begin(FRAME_WAITS);
+  for (int i = 0; i < control.shared->size; i++) {
     const struct deadlock_wait *wait = deadlock_wait_of(i);
-    const struct node_rank *rank = &node.shared->ranks[i];
+    const struct rank_slot *rank = &control.shared->ranks[i];
     struct blocked blocked = {(uint64_t)rank->rank, wait->version,
-                              atomic_load(&rank->blockage.passes)};
-    if (wait->version && atomic_load(&rank->blockage.version) == wait->version) {
-      frame_add(&parcel->frame, &blocked, sizeof blocked);
-      frame_add(&parcel->frame, wait->awaited.data, wait->awaited.length);
+                              atomic_load(&rank->wait_state.passes)};
+    if (wait->version && atomic_load(&rank->wait_state.version) == wait->version) {
+      frame_add(&shared->frame, &blocked, sizeof blocked);
+      frame_add(&shared->frame, wait->awaited.data, wait->awaited.length);
     }
   }
   mirror_flush_all();
-  tie_broadcast(parcel);
+  peer_broadcast(shared);
 }
 
 // Appends a list of world ranks. False if the world lacks one.
 static bool read_ranks(struct field list, struct buffer *ranks) {
   buffer_append(ranks, list.data, list.length / sizeof(int) * sizeof(int));
   for (size_t i = 0; i < ranks->length / sizeof(int); i++) {
-    if (node_find(((const int *)ranks->data)[i]) < 0) {
+    if (control_find_slot(((const int *)ranks->data)[i]) < 0) {
       return false;
     }
   }
   return true;
 }
 
-static void take_waits(struct tie *tie, struct frame *frame) {
+static void take_waits(struct peer *peer, struct frame *frame) {
   while (frame_has_field(frame)) {
     struct blocked blocked = {0};
     struct field field = frame_field(frame);
     memcpy(&blocked, field.data, size_min(field.length, sizeof blocked));
     field = frame_field(frame);
-    int index = node_find((long long)blocked.rank);
-    if (tie_to(index) == tie) {
+    int index = control_find_slot((long long)blocked.rank);
+    if (peer_of_slot(index) == peer) {
       struct deadlock_wait *wait = deadlock_wait_of(index);
       wait->awaited.length = 0;
       wait->version = read_ranks(field, &wait->awaited) ? blocked.version : 0;
-      atomic_store(&node.shared->ranks[index].blockage.version, blocked.version);
-      atomic_store(&node.shared->ranks[index].blockage.passes, blocked.passes);
+      atomic_store(&control.shared->ranks[index].wait_state.version, blocked.version);
+      atomic_store(&control.shared->ranks[index].wait_state.passes, blocked.passes);
     }
   }
-  tie->owes_waits = false;
+  peer->owes_waits = false;
 }
 
 static void fail_cycle(const int *ranks, size_t count) {
-  if (!ties.is_spoke) {
-    struct parcel *parcel = parcel_begin(FRAME_DEADLOCK);
-    frame_add(&parcel->frame, ranks, count * sizeof *ranks);
-    tie_broadcast(parcel);
+  if (!peers.is_spoke) {
+    struct shared_frame *shared = shared_frame_begin(FRAME_DEADLOCK);
+    frame_add(&shared->frame, ranks, count * sizeof *ranks);
+    peer_broadcast(shared);
   }
   deadlock_fail(ranks, count);
   if (told) {
@@ -146,38 +147,34 @@ static void fail_cycle(const int *ranks, size_t count) {
   }
 }
 
-void gossip_tick(void) {
-  gossip_flush();
-  bool is_complete = !ties.is_spoke;
-  TIES_EACH (tie) {
-    is_complete &= !tie->link.open || !tie->owes_waits;
-  }
+void rank_state_sync_tick(void) {
+  rank_state_sync_flush();
+  bool is_complete = !peers.is_spoke;
+  PEERS_EACH(peer) { is_complete &= !peer->link.open || !peer->owes_waits; }
   if (!is_complete) {
     return;
   }
   deadlock_search(fail_cycle);
   if (told) {
-    for (int i = node.shared->size; i < node.shared->world_size; i++) {
+    for (int i = control.shared->size; i < control.shared->world_size; i++) {
       deadlock_wait_of(i)->version = 0;
     }
-    TIES_EACH (tie) {
-      tie->owes_waits = true;
-    }
+    PEERS_EACH(peer) { peer->owes_waits = true; }
     mirror_flush_all();
-    tie_broadcast(parcel_begin(FRAME_WAITS));
+    peer_broadcast(shared_frame_begin(FRAME_WAITS));
   }
 }
 
-static bool apply(struct tie *tie, struct frame frame) {
+static bool apply(struct peer *peer, struct frame frame) {
   if (frame.type == FRAME_GATE) {
-    return mirror_receive(tie, frame);
+    return mirror_receive(peer, frame);
   }
   struct buffer cycle = {0};
   if (frame.type == FRAME_STATE) {
-    apply_states(tie, frame_field(&frame));
+    apply_states(peer, frame_field(&frame));
   } else if (frame.type == FRAME_WAITS) {
-    ties.is_spoke ? answer_waits() : take_waits(tie, &frame);
-  } else if (ties.is_spoke && read_ranks(frame_field(&frame), &cycle)) {
+    peers.is_spoke ? answer_waits() : take_waits(peer, &frame);
+  } else if (peers.is_spoke && read_ranks(frame_field(&frame), &cycle)) {
     fail_cycle((const int *)cycle.data, cycle.length / sizeof(int));
   }
   buffer_free(&cycle);
@@ -186,20 +183,20 @@ static bool apply(struct tie *tie, struct frame frame) {
 
 static void work_off_backlog(uv_timer_t *timer) {
   for (struct deferred *first; (first = STAILQ_FIRST(&backlog));) {
-    if (!apply(first->tie, frame_in(&first->parcel->frame))) {
+    if (!apply(first->peer, frame_in(&first->shared->frame))) {
       return;
     }
     STAILQ_REMOVE_HEAD(&backlog, next);
-    parcel_release(first->parcel);
+    shared_frame_release(first->shared);
     free(first);
   }
   uv_timer_stop(&backlog_timer);
 }
 
-void gossip_receive(struct tie *tie, struct frame *frame) {
-  if (told && (!STAILQ_EMPTY(&backlog) || !apply(tie, *frame))) {
+void rank_state_sync_receive(struct peer *peer, struct frame *frame) {
+  if (told && (!STAILQ_EMPTY(&backlog) || !apply(peer, *frame))) {
     struct deferred *deferred = memory_zeroed(1, sizeof *deferred);
-    *deferred = (struct deferred){.tie = tie, .parcel = parcel_copy(*frame)};
+    *deferred = (struct deferred){.peer = peer, .shared = shared_frame_copy(*frame)};
     if (STAILQ_EMPTY(&backlog)) {
       uv_timer_start(&backlog_timer, work_off_backlog, 1, 1);
     }

@@ -4,12 +4,12 @@
 
 #include "supervisor/peer.h"
 
-bool gossip_start(struct problem *problem);
+bool rank_state_sync_start(struct error *error);
 // Takes a FRAME_GATE, FRAME_STATE, FRAME_WAITS or FRAME_DEADLOCK.
-void gossip_receive(struct tie *tie, struct frame *frame);
+void rank_state_sync_receive(struct peer *peer, struct frame *frame);
 // A rank's state has changed in the control memory.
-void gossip_note_change(void);
+void rank_state_sync_note_change(void);
 // Says at once what has changed.
-void gossip_flush(void);
+void rank_state_sync_flush(void);
 // Searches for deadlocks, on one node too.
-void gossip_tick(void);
+void rank_state_sync_tick(void);

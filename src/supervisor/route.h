@@ -6,5 +6,5 @@
 // Takes what the owner says to the ranks: FRAME_RUN, _TELL, _SIGNAL, _SUSPEND and _CONSOLE.
 void route_order(struct frame *frame);
 void route_from_rank(struct link *link, struct frame *frame);
-void route_from_tie(struct link *link, struct frame *frame);
-void route_on_tie_end(struct tie *tie, const char *fate);
+void route_from_peer(struct link *link, struct frame *frame);
+void route_on_peer_close(struct peer *peer, const char *close_reason);

@@ -10,7 +10,7 @@
 struct turn {
   struct link *link; // NULL once cancelled
   bool final;
-  survey_done *done;
+  status_done *done;
   STAILQ_ENTRY(turn) next;
 };
 
@@ -26,37 +26,35 @@ static void end_turn(uv_timer_t *handle) {
     begin_turn();
   }
   if (turn->link) {
-    ties.is_spoke ? turn->done(turn->link) : survey_start(turn->link, turn->final, turn->done);
+    peers.is_spoke ? turn->done(turn->link)
+                   : status_local_query(turn->link, turn->final, turn->done);
   }
   free(turn);
 }
 
-void census_note_end(void) {
+void status_cluster_check_complete(void) {
   bool is_complete = !STAILQ_EMPTY(&turns);
-  TIES_EACH (tie) {
-    is_complete &= !tie->link.open || tie->open_surveys == 0;
-  }
+  PEERS_EACH(peer) { is_complete &= !peer->link.open || peer->open_surveys == 0; }
   if (is_complete) {
     uv_timer_start(&timer, end_turn, 0, 0);
   }
 }
 
 static void begin_turn(void) {
-  struct parcel *parcel = parcel_begin(FRAME_SURVEY);
-  frame_add_number(&parcel->frame, STAILQ_FIRST(&turns)->final);
-  tie_broadcast(parcel);
-  TIES_EACH (tie) {
-    tie->open_surveys++;
-  }
-  uint64_t patience = PATIENCE_MS + PATIENCE_FOR_EACH_RANK_MS * (uint64_t)(node.shared->world_size /
-                                                                           node.shared->node_count);
-  uv_timer_start(&timer, end_turn, ties.is_spoke ? 3 * patience : patience, 0);
-  census_note_end();
+  struct shared_frame *shared = shared_frame_begin(FRAME_SURVEY);
+  frame_add_number(&shared->frame, STAILQ_FIRST(&turns)->final);
+  peer_broadcast(shared);
+  PEERS_EACH(peer) { peer->open_surveys++; }
+  uint64_t patience =
+      PATIENCE_MS + PATIENCE_FOR_EACH_RANK_MS *
+                        (uint64_t)(control.shared->world_size / control.shared->node_count);
+  uv_timer_start(&timer, end_turn, peers.is_spoke ? 3 * patience : patience, 0);
+  status_cluster_check_complete();
 }
 
-void census_start(struct link *link, bool final, survey_done *done) {
-  if (!tie_any_is_open()) {
-    survey_start(link, final, done);
+void status_cluster_query(struct link *link, bool final, status_done *done) {
+  if (!peer_any_is_open()) {
+    status_local_query(link, final, done);
     return;
   }
   if (!timer.loop) {
@@ -70,25 +68,25 @@ void census_start(struct link *link, bool final, survey_done *done) {
   }
 }
 
-static void say_surveyed(struct link *link) { link_send(link, parcel_begin(FRAME_SURVEYED)); }
+static void say_surveyed(struct link *link) { link_send(link, shared_frame_begin(FRAME_SURVEYED)); }
 
-void census_receive(struct tie *tie, struct frame *frame) {
+void status_cluster_receive(struct peer *peer, struct frame *frame) {
   const struct turn *turn = STAILQ_FIRST(&turns);
   if (frame->type == FRAME_SURVEY) {
-    ties.is_spoke ? survey_start(&tie->link, frame_number(frame), say_surveyed)
-                  : census_start(&tie->link, false, say_surveyed);
-  } else if (frame->type == FRAME_SURVEYED && tie->open_surveys > 0) {
-    tie->open_surveys--;
-    census_note_end();
-  } else if (frame->type == FRAME_WHERE && tie->open_surveys == 1 && turn && turn->link) {
-    link_send(turn->link, parcel_copy(*frame));
+    peers.is_spoke ? status_local_query(&peer->link, frame_number(frame), say_surveyed)
+                   : status_cluster_query(&peer->link, false, say_surveyed);
+  } else if (frame->type == FRAME_SURVEYED && peer->open_surveys > 0) {
+    peer->open_surveys--;
+    status_cluster_check_complete();
+  } else if (frame->type == FRAME_WHERE && peer->open_surveys == 1 && turn && turn->link) {
+    link_send(turn->link, shared_frame_copy(*frame));
   }
 }
 
-void census_cancel(const struct link *link) {
+void status_cluster_cancel(const struct link *link) {
   struct turn *turn;
   STAILQ_FOREACH (turn, &turns, next) {
     turn->link = turn->link == link ? NULL : turn->link;
   }
-  survey_cancel(link);
+  status_local_cancel(link);
 }

@@ -4,10 +4,10 @@
 #include "supervisor/peer.h"
 #include "supervisor/status_local.h"
 
-// Like survey_start. The ranks of a node that does not answer in time are left out.
-void census_start(struct link *link, bool final, survey_done *done);
+// Like status_local_query. The ranks of a node that does not answer in time are left out.
+void status_cluster_query(struct link *link, bool final, status_done *done);
 // Takes a FRAME_SURVEY, FRAME_WHERE or FRAME_SURVEYED.
-void census_receive(struct tie *tie, struct frame *frame);
+void status_cluster_receive(struct peer *peer, struct frame *frame);
 // Stops waiting for a tie that has closed.
-void census_note_end(void);
-void census_cancel(const struct link *link);
+void status_cluster_check_complete(void);
+void status_cluster_cancel(const struct link *link);

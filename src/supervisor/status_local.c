@@ -20,7 +20,7 @@
 
 struct asker {
   struct link *link;
-  survey_done *done;
+  status_done *done;
   LIST_ENTRY(asker) all;
 };
 
@@ -31,11 +31,11 @@ static struct {
   uv_timer_t timer;
   char host[HOST_NAME_MAX + 1];
   bool final;
-  uint32_t question;
+  uint32_t request_id;
   uint64_t began, last_asked;
 } survey;
 
-void survey_prepare(struct rank *ranks, const struct program *program) {
+void status_local_prepare(struct rank *ranks, const struct program *program) {
   survey.ranks = ranks;
   survey.program = program;
   (void)gethostname(survey.host, HOST_NAME_MAX);
@@ -46,31 +46,31 @@ void survey_prepare(struct rank *ranks, const struct program *program) {
 #define ADD_TEXT(frame, array, is_valid)                                                           \
   frame_add(frame, array, (is_valid) ? strnlen(array, sizeof(array)) : 0)
 
-static void add_place(struct buffer *frame, int local_rank, bool inside, bool has_words) {
-  const struct place *place = &node.shared->ranks[local_rank].place;
-  const struct whereabouts *words = node_whereabouts(local_rank);
-  struct call call = place->call;
+static void add_place(struct buffer *frame, int slot, bool inside, bool has_snapshot) {
+  const struct last_call *last_call = &control.shared->ranks[slot].last_call;
+  const struct stack_snapshot *snapshot = control_stack_snapshot(slot);
+  struct call call = last_call->call;
   frame_add_number(frame, inside);
-  frame_add_text(frame, place->calls ? call_describe(&call, place->receiving).text : "");
-  ADD_TEXT(frame, place->location, true);
-  ADD_TEXT(frame, words->function, has_words);
-  ADD_TEXT(frame, words->location, has_words);
-  ADD_TEXT(frame, words->traceback, has_words);
+  frame_add_text(frame, last_call->calls ? call_describe(&call, last_call->receiving).text : "");
+  ADD_TEXT(frame, last_call->location, true);
+  ADD_TEXT(frame, snapshot->function, has_snapshot);
+  ADD_TEXT(frame, snapshot->location, has_snapshot);
+  ADD_TEXT(frame, snapshot->traceback, has_snapshot);
 }
 
-void survey_add_last_place(struct buffer *frame, int local_rank) {
-  add_place(frame, local_rank, node.shared->ranks[local_rank].place.inside,
-            atomic_load(&node_whereabouts(local_rank)->is_last));
+void survey_add_last_place(struct buffer *frame, int slot) {
+  add_place(frame, slot, control.shared->ranks[slot].last_call.inside,
+            atomic_load(&control_stack_snapshot(slot)->is_final));
 }
 
 static uint64_t waiting_since(const struct rank *rank) {
-  return atomic_load(&rank_shared(rank)->place.waiting_since);
+  return atomic_load(&rank_shared(rank)->last_call.waiting_since);
 }
 
-static void add_awaited(struct buffer *frame, int local_rank) {
+static void add_awaited(struct buffer *frame, int slot) {
   struct buffer list = {0};
   struct buffer awaited = {0};
-  deadlock_list_awaited(local_rank, &awaited);
+  deadlock_list_awaited(slot, &awaited);
   for (size_t i = 0; i < awaited.length / sizeof(int); i++) {
     list.length += text_format(buffer_reserve(&list, 16), 16, "%s%d", i ? "," : "",
                                ((const int *)awaited.data)[i]);
@@ -93,17 +93,17 @@ static const char *state_of(const struct rank *rank, bool waits) {
 static void send_rank(struct link *link, const struct rank *rank) {
   uint64_t since = waiting_since(rank);
   bool waits = rank->pid && since;
-  struct parcel *parcel = parcel_begin(FRAME_WHERE);
-  frame_add_number(&parcel->frame, rank->rank);
-  frame_add_number(&parcel->frame, rank->pid);
-  frame_add_text(&parcel->frame, state_of(rank, waits));
-  frame_add_number(&parcel->frame,
+  struct shared_frame *shared = shared_frame_begin(FRAME_WHERE);
+  frame_add_number(&shared->frame, rank->rank);
+  frame_add_number(&shared->frame, rank->pid);
+  frame_add_text(&shared->frame, state_of(rank, waits));
+  frame_add_number(&shared->frame,
                    waits ? (long long)((clock_now() - since) / CLOCK_MILLISECOND) : 0);
-  add_awaited(&parcel->frame, rank->local_rank);
-  add_place(&parcel->frame, rank->local_rank, waits,
-            atomic_load(&node_whereabouts(rank->local_rank)->answered) == survey.question);
-  frame_add_text(&parcel->frame, survey.host);
-  link_send(link, parcel);
+  add_awaited(&shared->frame, rank->slot);
+  add_place(&shared->frame, rank->slot, waits,
+            atomic_load(&control_stack_snapshot(rank->slot)->answered) == survey.request_id);
+  frame_add_text(&shared->frame, survey.host);
+  link_send(link, shared);
 }
 
 // The system call in which a process is blocked; -1 if it runs, or if we may not know.
@@ -126,17 +126,17 @@ static bool is_wanted(const struct rank *rank) {
 
 // Whether the rank was asked.
 static bool ask(struct rank *rank, bool again) {
-  struct whereabouts *words = node_whereabouts(rank->local_rank);
+  struct stack_snapshot *snapshot = control_stack_snapshot(rank->slot);
   long call = system_call_of(rank->pid);
   // Any signal cuts these sleeps short, and a look at a healthy job must not change it.
   rank->found_asleep = !survey.final && (call == SYS_nanosleep || call == SYS_clock_nanosleep);
   if (rank->found_asleep) {
     return false;
   }
-  atomic_store(&words->is_blocked, again || call >= 0);
-  atomic_store(&words->holds, survey.final);
-  atomic_store(&words->asked, survey.question);
-  kill(rank->pid, WHEREABOUTS_SIGNAL);
+  atomic_store(&snapshot->is_blocked, again || call >= 0);
+  atomic_store(&snapshot->holds, survey.final);
+  atomic_store(&snapshot->asked, survey.request_id);
+  kill(rank->pid, STACK_SNAPSHOT_SIGNAL);
   if (rank->found_stopped) {
     kill(rank->pid, SIGCONT);
   }
@@ -149,7 +149,7 @@ static void finish(void) {
     struct asker copy = *asker;
     LIST_REMOVE(asker, all);
     free(asker);
-    for (int i = 0; i < node.shared->size && survey.ranks[i].has_started; i++) {
+    for (int i = 0; i < control.shared->size && survey.ranks[i].has_started; i++) {
       send_rank(copy.link, &survey.ranks[i]);
     }
     copy.done(copy.link);
@@ -160,22 +160,22 @@ static void collect(uv_timer_t *timer) {
   uint64_t now = clock_now();
   bool asks = now - survey.last_asked >= ASK_AGAIN;
   bool awaits = false;
-  for (int i = 0; i < node.shared->size; i++) {
+  for (int i = 0; i < control.shared->size; i++) {
     struct rank *rank = &survey.ranks[i];
-    const struct whereabouts *words = node_whereabouts(i);
-    if (is_wanted(rank) && atomic_load(&words->answered) != survey.question) {
-      bool was_asked = atomic_load(&words->asked) == survey.question;
+    const struct stack_snapshot *snapshot = control_stack_snapshot(i);
+    if (is_wanted(rank) && atomic_load(&snapshot->answered) != survey.request_id) {
+      bool was_asked = atomic_load(&snapshot->asked) == survey.request_id;
       awaits |= asks ? ask(rank, was_asked) : was_asked;
     }
   }
   survey.last_asked = asks ? now : survey.last_asked;
-  uint64_t patience = PATIENCE + (uint64_t)node.shared->size * PATIENCE_FOR_EACH_RANK;
+  uint64_t patience = PATIENCE + (uint64_t)control.shared->size * PATIENCE_FOR_EACH_RANK;
   if (!awaits || now - survey.began >= patience) {
     finish();
   }
 }
 
-void survey_start(struct link *link, bool final, survey_done *done) {
+void status_local_query(struct link *link, bool final, status_done *done) {
   bool joins = !LIST_EMPTY(&survey.askers) && (survey.final || !final);
   struct asker *asker = memory_zeroed(1, sizeof *asker);
   *asker = (struct asker){.link = link, .done = done};
@@ -184,24 +184,24 @@ void survey_start(struct link *link, bool final, survey_done *done) {
     return;
   }
   survey.final = final;
-  survey.question++;
+  survey.request_id++;
   survey.began = clock_now();
   survey.last_asked = 0;
-  for (int i = 0; i < node.shared->size; i++) {
-    survey.ranks[i].found_stopped = atomic_load(&node.shared->ranks[i].stopped_since) != 0;
+  for (int i = 0; i < control.shared->size; i++) {
+    survey.ranks[i].found_stopped = atomic_load(&control.shared->ranks[i].stopped_since) != 0;
     survey.ranks[i].found_asleep = false;
   }
   uv_timer_start(&survey.timer, collect, 0, 1);
 }
 
-void survey_release(void) {
+void status_local_release(void) {
   survey.final = false;
-  for (int i = 0; survey.question && i < node.shared->size; i++) {
-    atomic_store(&node_whereabouts(i)->holds, false);
+  for (int i = 0; survey.request_id && i < control.shared->size; i++) {
+    atomic_store(&control_stack_snapshot(i)->holds, false);
   }
 }
 
-void survey_cancel(const struct link *link) {
+void status_local_cancel(const struct link *link) {
   for (struct asker *asker = LIST_FIRST(&survey.askers), *next; asker; asker = next) {
     next = LIST_NEXT(asker, all);
     if (asker->link == link) {

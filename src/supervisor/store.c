@@ -43,12 +43,12 @@ static struct record *entry_for(struct field key) {
 }
 
 static void reply(struct link *link, long long ticket, const struct record *entry) {
-  struct parcel *parcel = parcel_begin(FRAME_STORE_REPLY);
-  frame_add_number(&parcel->frame, ticket);
+  struct shared_frame *shared = shared_frame_begin(FRAME_STORE_REPLY);
+  frame_add_number(&shared->frame, ticket);
   if (entry) {
-    frame_add(&parcel->frame, entry->value.data, entry->value.length - 1);
+    frame_add(&shared->frame, entry->value.data, entry->value.length - 1);
   }
-  link_send(link, parcel);
+  link_send(link, shared);
 }
 
 static void set(struct record *entry, struct field value) {

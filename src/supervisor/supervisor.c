@@ -22,12 +22,13 @@
 
 static pid_t owner_pid;
 static bool pipes_output;
-static struct parcel *nodes; // its ties are opened along with the job, so that no frame comes early
+static struct shared_frame
+    *nodes; // its ties are opened along with the job, so that no frame comes early
 
 static void on_output_error(const struct destination *destination) {
-  struct problem problem;
-  problem_set(&problem, "cannot write %s: %s", destination->name, strerror(destination->error));
-  job_abort(destination->error == EPIPE ? 128 + SIGPIPE : 1, problem.text, -1);
+  struct error error;
+  error_set(&error, "cannot write %s: %s", destination->name, strerror(destination->error));
+  job_abort(destination->error == EPIPE ? 128 + SIGPIPE : 1, error.text, -1);
 }
 
 static void reap(uv_signal_t *handle, int number) {
@@ -37,7 +38,7 @@ static void reap(uv_signal_t *handle, int number) {
       if (job.ranks[i].pid != pid) {
         continue;
       }
-      atomic_store(&node.shared->ranks[i].stopped_since, WIFSTOPPED(status) ? clock_now() : 0);
+      atomic_store(&control.shared->ranks[i].stopped_since, WIFSTOPPED(status) ? clock_now() : 0);
       if (WIFEXITED(status) || WIFSIGNALED(status)) {
         link_finish(&job.ranks[i].link);
         job_end_rank(&job.ranks[i], status);
@@ -47,72 +48,71 @@ static void reap(uv_signal_t *handle, int number) {
   job_go_on();
 }
 
-static bool make_node(int usable_cores, const char *trace, struct problem *problem) {
-  ties.layout.usable_cores = usable_cores;
-  job.control = node_create(&ties.layout, problem);
-  if (job.control < 0) {
+static bool make_node(int usable_cores, const char *trace, struct error *error) {
+  peers.layout.usable_cores = usable_cores;
+  job.control_descriptor = control_create(&peers.layout, error);
+  if (job.control_descriptor < 0) {
     return false;
   }
-  node.shared->supervised = true;
-  node.shared->supervisor_pid = getpid();
-  node.shared->grace = job.grace_ms * CLOCK_MILLISECOND;
-  text_format(node.shared->address, sizeof node.shared->address, "%s",
-              ties.address ? ties.address : "");
+  control.shared->supervised = true;
+  control.shared->supervisor_pid = getpid();
+  control.shared->grace = job.grace_ms * CLOCK_MILLISECOND;
+  text_format(control.shared->address, sizeof control.shared->address, "%s",
+              peers.address ? peers.address : "");
   tick_start();
-  return (!ties.count || gossip_start(problem)) && (!*trace || timeline_start(trace, problem));
+  return (!peers.count || rank_state_sync_start(error)) &&
+         (!*trace || timeline_start(trace, error));
 }
 
 static void begin_job(struct frame *frame) {
-  job.size = ties.layout.world_size = (int)frame_number(frame);
+  job.size = peers.layout.world_size = (int)frame_number(frame);
   if (nodes) {
     struct frame fields = frame_in(&nodes->frame);
-    tie_open_all(&fields, route_from_tie, route_on_tie_end);
+    peer_open_all(&fields, route_from_peer, route_on_peer_close);
   }
-  TIES_EACH (tie) {
-    job.running += tie->running;
-  }
+  PEERS_EACH(peer) { job.running += peer->running; }
   int usable_cores = (int)frame_number(frame);
   job.grace_ms = (uint64_t)frame_number(frame);
   job.keep_going = frame_number(frame);
   bool tag_stdout = frame_number(frame);
   bool tag_stderr = frame_number(frame);
   job.notice_after = (uint64_t)frame_number(frame) * CLOCK_MILLISECOND;
-  job.is_lone = frame_number(frame);
+  job.is_singleton = frame_number(frame);
   const char *trace = frame_field(frame).data;
-  bool is_several = ties.layout.world_size > 1;
-  pipes_output = frame_number(frame) || is_several || ties.is_spoke;
+  bool is_several = peers.layout.world_size > 1;
+  pipes_output = frame_number(frame) || is_several || peers.is_spoke;
   output_start(is_several || tag_stderr, tag_stdout, tag_stderr, frame_field(frame).data);
-  job.adopts = frame_number(frame);
-  if (ties.is_spoke) {
-    output_count_on(&ties.all->link, ties.is_led, ties.hub_has_terminal);
+  job.has_external_ranks = frame_number(frame);
+  if (peers.is_spoke) {
+    output_count_on(&peers.all->link, peers.started_by_owner, peers.hub_has_terminal);
   }
   job.ranks = memory_zeroed((size_t)job.size, sizeof *job.ranks);
-  survey_prepare(job.ranks, &job.program);
-  struct problem problem;
-  if (!make_node(usable_cores, trace, &problem)) {
-    job_abort(1, problem.text, -1);
+  status_local_prepare(job.ranks, &job.program);
+  struct error error;
+  if (!make_node(usable_cores, trace, &error)) {
+    job_abort(1, error.text, -1);
   }
 }
 
 static void add_rank(struct frame *frame) {
-  if (job.phase > SETTLING || job.announced == job.size || !node.shared) {
+  if (job.phase > AWAITING_PEER_FAILURES || job.announced == job.size || !control.shared) {
     return;
   }
   struct rank *rank = &job.ranks[job.announced];
-  rank->local_rank = job.announced++;
+  rank->slot = job.announced++;
   rank->rank = rank_shared(rank)->rank;
   rank->link = (struct link){.on_frame = route_from_rank, .context = rank};
-  struct problem problem;
+  struct error error;
   int status = 0;
-  if (job.adopts) {
-    adoption_begin(rank, (pid_t)frame_number(frame));
+  if (job.has_external_ranks) {
+    external_rank_watch(rank, (pid_t)frame_number(frame));
   } else {
-    status = rank_start(rank, &job.program, frame, job.control, pipes_output, &problem);
+    status = rank_start(rank, &job.program, frame, job.control_descriptor, pipes_output, &error);
   }
   if (status == 0) {
     job.running++;
   } else {
-    job_abort(status, problem.text, -1);
+    job_abort(status, error.text, -1);
   }
 }
 
@@ -121,14 +121,14 @@ static void abandon(struct link *owner) { job_abandon(); }
 static void on_owner_frame(struct link *owner, struct frame *frame) {
   switch (frame->type) {
   case FRAME_NODES:
-    nodes = parcel_copy(*frame);
+    nodes = shared_frame_copy(*frame);
     break;
   case FRAME_JOB:
     begin_job(frame);
     break;
   case FRAME_ABOUT:
-    if (node.shared) {
-      visitor_listen(frame_field(frame).data, frame);
+    if (control.shared) {
+      job_socket_listen(frame_field(frame).data, frame);
     }
     break;
   case FRAME_PROGRAM:

@@ -8,22 +8,22 @@
 #include "supervisor/wait_notice.h"
 
 #define TICK_MS 100
-// How many fast calls of a rank get their line looked up in one tick; see struct place.
+// How many fast calls of a rank get their line looked up in one tick; see struct last_call.
 #define LOOKUPS_PER_TICK 256
 
 static uv_timer_t timer;
 
 static void allow_lookups(void) {
   for (int i = 0; i < job.size; i++) {
-    atomic_store(&node.shared->ranks[i].place.lookups_left, LOOKUPS_PER_TICK);
+    atomic_store(&control.shared->ranks[i].last_call.lookups_left, LOOKUPS_PER_TICK);
   }
 }
 
 static void tick(uv_timer_t *handle) {
-  gossip_tick();
-  adoption_tick();
+  rank_state_sync_tick();
+  external_rank_tick();
   allow_lookups();
-  if (job.notice_after && lateness_is_due(job.ranks, job.notice_after)) {
+  if (job.notice_after && wait_notice_is_due(job.ranks, job.notice_after)) {
     job_ask_notice();
   }
 }
@@ -35,7 +35,7 @@ void tick_start(void) {
 }
 
 void tick_stand_still(bool stands_still) {
-  atomic_store(&node.shared->paused_until, stands_still ? CLOCK_NEVER : clock_now());
+  atomic_store(&control.shared->paused_until, stands_still ? CLOCK_NEVER : clock_now());
   allow_lookups();
   stands_still ? uv_timer_stop(&timer) : uv_timer_again(&timer);
 }

@@ -19,13 +19,13 @@ static uv_timer_t timer;
 static struct buffer for_hub;
 
 void timeline_relay(const char *events, size_t bytes) {
-  ties.is_spoke ? buffer_append(&for_hub, events, bytes)
-                : writer_add(&file, events, file.name ? bytes : 0);
+  peers.is_spoke ? buffer_append(&for_hub, events, bytes)
+                 : writer_add(&file, events, file.name ? bytes : 0);
 }
 
 static void send_to_hub(void) {
   if (for_hub.length > 0) {
-    output_send_frame(&ties.all->link, 3, &for_hub);
+    output_send_frame(&peers.all->link, 3, &for_hub);
     for_hub.length = 0;
   }
 }
@@ -51,7 +51,7 @@ static json_t *text_of(char *text, size_t capacity) {
 static json_t *mark(const char *phase, const char *call, int rank, uint64_t time) {
   return json_pack("{ss% ss ss si si sf}", "name", call, strcspn(call, "("), "cat", "collective",
                    "ph", phase, "pid", rank, "tid", rank, "ts",
-                   (double)time / 1e3 + (double)ties.clock_offset);
+                   (double)time / 1e3 + (double)peers.clock_offset);
 }
 
 static void write_event(struct trace_event event, int rank) {
@@ -76,12 +76,12 @@ static void write_event(struct trace_event event, int rank) {
   }
 }
 
-static void drain(int local_rank) {
-  struct trace_ring *ring = trace_ring(local_rank);
+static void drain(int slot) {
+  struct trace_ring *ring = trace_ring(slot);
   uint64_t read = atomic_load(&ring->read);
   uint64_t end = read + size_min(atomic_load(&ring->written) - read, TRACE_RING_EVENTS);
   for (; read < end; read++) {
-    write_event(ring->events[read % TRACE_RING_EVENTS], node.shared->ranks[local_rank].rank);
+    write_event(ring->events[read % TRACE_RING_EVENTS], control.shared->ranks[slot].rank);
   }
   atomic_store(&ring->read, end);
   send_to_hub();
@@ -91,34 +91,34 @@ static void drain(int local_rank) {
 static void drain_all(uv_timer_t *handle) {
   static int next;
   for (int i = 0;
-       i < node.shared->size && !writer_is_behind() && !(ties.is_spoke && output_is_behind());
+       i < control.shared->size && !writer_is_behind() && !(peers.is_spoke && output_is_behind());
        i++) {
     drain(next);
-    next = (next + 1) % node.shared->size;
+    next = (next + 1) % control.shared->size;
   }
 }
 
-bool timeline_start(const char *path, struct problem *problem) {
+bool timeline_start(const char *path, struct error *error) {
   file.name = memory_copy_text(path);
-  file.descriptor = ties.is_spoke ? 0 : open(path, O_WRONLY | O_APPEND | O_CLOEXEC);
+  file.descriptor = peers.is_spoke ? 0 : open(path, O_WRONLY | O_APPEND | O_CLOEXEC);
   if (file.descriptor < 0) {
-    return problem_set(problem, "cannot write %s: %s", path, strerror(errno));
+    return error_set(error, "cannot write %s: %s", path, strerror(errno));
   }
   if (!trace_turn_on()) {
-    return problem_set(problem, "--trace needs more memory than ulimit -v and -f leave");
+    return error_set(error, "--trace needs more memory than ulimit -v and -f leave");
   }
   uv_timer_init(uv_default_loop(), &timer);
   uv_timer_start(&timer, drain_all, DRAIN_MS, DRAIN_MS);
   return true;
 }
 
-void timeline_finish_rank(int local_rank) {
+void timeline_finish_rank(int slot) {
   if (!trace_is_on()) {
     return;
   }
-  drain(local_rank);
-  int rank = node.shared->ranks[local_rank].rank;
-  struct trace_event last = trace_ring(local_rank)->current;
+  drain(slot);
+  int rank = control.shared->ranks[slot].rank;
+  struct trace_event last = trace_ring(slot)->current;
   if (last.began && !last.ended) {
     last.ended = clock_now();
     text_format(last.failure, sizeof last.failure, "unfinished");

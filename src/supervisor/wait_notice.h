@@ -5,4 +5,4 @@
 
 // Whether a notice is due now. One wait gets its first after `patience`, and later ones each time
 // that it has doubled.
-bool lateness_is_due(struct rank *ranks, uint64_t patience);
+bool wait_notice_is_due(struct rank *ranks, uint64_t patience);

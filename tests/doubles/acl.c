@@ -106,13 +106,13 @@ aclError aclrtStreamQuery(void *stream, aclrtStreamStatus *status) {
 
 aclError aclrtSynchronizeStream(void *stream) {
   IN_CONTEXT();
-  runtime_finish_stream(stream);
+  runtime_stream_synchronize(stream);
   return ACL_SUCCESS;
 }
 
 aclError aclrtStreamWaitEvent(void *stream, void *event) {
   IN_CONTEXT();
-  runtime_hold_stream(stream, event);
+  runtime_stream_wait_event(stream, event);
   return ACL_SUCCESS;
 }
 
@@ -136,5 +136,5 @@ aclError aclrtSynchronizeEvent(void *event) {
 
 aclError aclrtEventElapsedTime(float *milliseconds, void *start, void *end) {
   IN_CONTEXT();
-  return runtime_time_between(milliseconds, start, end) ? ACL_SUCCESS : EVENT_NOT_COMPLETE;
+  return runtime_event_elapsed(milliseconds, start, end) ? ACL_SUCCESS : EVENT_NOT_COMPLETE;
 }

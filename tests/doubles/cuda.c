@@ -143,13 +143,13 @@ CUresult cuStreamQuery(CUstream stream) {
 
 CUresult cuStreamSynchronize(CUstream stream) {
   IN_CONTEXT();
-  runtime_finish_stream(stream);
+  runtime_stream_synchronize(stream);
   return CUDA_SUCCESS;
 }
 
 CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags) {
   IN_CONTEXT();
-  runtime_hold_stream(stream, event);
+  runtime_stream_wait_event(stream, event);
   return CUDA_SUCCESS;
 }
 
@@ -167,7 +167,7 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
 
 CUresult cuEventElapsedTime(float *milliseconds, CUevent start, CUevent end) {
   IN_CONTEXT();
-  return runtime_time_between(milliseconds, start, end) ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
+  return runtime_event_elapsed(milliseconds, start, end) ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
 }
 
 CUresult cuEventSynchronize(CUevent event) {

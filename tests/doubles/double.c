@@ -148,7 +148,7 @@ struct double_stream *double_new_stream(void) {
   pthread_mutex_init(&stream->lock, NULL);
   pthread_cond_init(&stream->changed, NULL);
   STAILQ_INIT(&stream->tasks);
-  RULE(thread_start(serve, stream, &(struct problem){0}), "no thread for a stream");
+  RULE(thread_start(serve, stream, &(struct error){0}), "no thread for a stream");
   return stream;
 }
 

@@ -117,13 +117,13 @@ hipError_t hipStreamQuery(hipStream_t stream) {
 
 hipError_t hipStreamSynchronize(hipStream_t stream) {
   IN_CONTEXT();
-  runtime_finish_stream(stream);
+  runtime_stream_synchronize(stream);
   return hipSuccess;
 }
 
 hipError_t hipStreamWaitEvent(hipStream_t stream, hipEvent_t event, unsigned flags) {
   IN_CONTEXT();
-  runtime_hold_stream(stream, event);
+  runtime_stream_wait_event(stream, event);
   return hipSuccess;
 }
 
@@ -147,5 +147,5 @@ hipError_t hipEventSynchronize(hipEvent_t event) {
 
 hipError_t hipEventElapsedTime(float *milliseconds, hipEvent_t start, hipEvent_t end) {
   IN_CONTEXT();
-  return runtime_time_between(milliseconds, start, end) ? hipSuccess : hipErrorNotReady;
+  return runtime_event_elapsed(milliseconds, start, end) ? hipSuccess : hipErrorNotReady;
 }

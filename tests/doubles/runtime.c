@@ -113,7 +113,7 @@ void runtime_copy(void *to, const void *from, size_t bytes, unsigned kind, void 
 
 bool runtime_is_idle(void *stream) { return double_has_run(stream, double_enqueued(stream)); }
 
-void runtime_finish_stream(void *stream) { double_wait(stream, double_enqueued(stream)); }
+void runtime_stream_synchronize(void *stream) { double_wait(stream, double_enqueued(stream)); }
 
 struct event {
   struct double_stream *stream;
@@ -128,7 +128,7 @@ void runtime_finish_event(void *event) {
   double_wait(self->stream, self->number);
 }
 
-void runtime_hold_stream(void *stream, void *event) {
+void runtime_stream_wait_event(void *stream, void *event) {
   double_enqueue(stream, runtime_finish_event, event, sizeof(struct event));
 }
 
@@ -147,7 +147,7 @@ void runtime_record(void *event, void *stream) {
                                 : double_enqueued(stream);
 }
 
-bool runtime_time_between(float *milliseconds, const void *start, const void *end) {
+bool runtime_event_elapsed(float *milliseconds, const void *start, const void *end) {
   const struct event *first = start;
   const struct event *last = end;
   RULE(first && last && first->is_timed && last->is_timed && first->stream && last->stream,

@@ -38,10 +38,10 @@ void runtime_hold_back(void);
 void runtime_copy(void *to, const void *from, size_t bytes, unsigned kind, void *stream);
 
 bool runtime_is_idle(void *stream);
-void runtime_finish_stream(void *stream);
-void runtime_hold_stream(void *stream, void *event);
+void runtime_stream_synchronize(void *stream);
+void runtime_stream_wait_event(void *stream, void *event);
 void *runtime_new_event(bool is_timed);
 void runtime_record(void *event, void *stream);
 void runtime_finish_event(void *event);
 // False until both have happened.
-bool runtime_time_between(float *milliseconds, const void *start, const void *end);
+bool runtime_event_elapsed(float *milliseconds, const void *start, const void *end);

@@ -24,13 +24,13 @@ static void write_again(struct frame frame) {
 
 // The first byte says how much arrives at a time, and whether the link is sealed.
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
-  struct frame_reader reader = {.is_sealed = size > 0 && data[0] & 1};
+  struct frame_reader reader = {.is_encrypted = size > 0 && data[0] & 1};
   enum frame_status status = FRAME_INCOMPLETE;
   for (size_t at = 1, step; at < size && status != FRAME_INVALID; at += step) {
     step = size_min(data[0] / 2 + 1, size - at);
     buffer_append(&reader.bytes, data + at, step);
     for (struct frame frame; (status = frame_read(&reader, &frame)) == FRAME_READY;) {
-      if (reader.is_sealed) { // no input knows the key
+      if (reader.is_encrypted) { // no input knows the key
         abort();
       }
       write_again(frame);

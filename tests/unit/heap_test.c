@@ -27,7 +27,7 @@ static void random_allocations_stay_apart(void **state) {
       check_and_release(&live[slot], (char)slot);
     }
     size_t bytes = 1 + (random >> 32) % ((size_t)1 << (random >> 8) % 22);
-    assert_true(heap_allocate(&live[slot], bytes, &(struct problem){0}));
+    assert_true(heap_allocate(&live[slot], bytes, &(struct error){0}));
     assert_int_equal((uintptr_t)live[slot].data % CACHE_LINE, 0);
     memset(live[slot].data, (int)slot, bytes);
   }
@@ -39,7 +39,7 @@ static void random_allocations_stay_apart(void **state) {
 static void keeps_a_bounded_amount(void **state) {
   struct allocation allocations[40];
   for (size_t i = 0; i < LENGTH(allocations); i++) {
-    assert_true(heap_allocate(&allocations[i], SEGMENT_CACHE_BYTES / 16, &(struct problem){0}));
+    assert_true(heap_allocate(&allocations[i], SEGMENT_CACHE_BYTES / 16, &(struct error){0}));
   }
   for (size_t i = 0; i < LENGTH(allocations); i++) {
     heap_release(&allocations[i]);

@@ -20,7 +20,7 @@ local signature = ffi.typeof "int (*const *)(const void *, const void *, const v
 ---@param name string
 ---@return fun(group: distrun.Group?, data: any, out: any, choice: integer): integer
 local function bind(name)
-  return ffi.cast(signature, native.express[name])[0]
+  return ffi.cast(signature, native.fast_path[name])[0]
 end
 
 local barrier, all_reduce, broadcast = bind "barrier", bind "all_reduce", bind "broadcast"

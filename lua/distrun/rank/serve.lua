@@ -88,7 +88,7 @@ function rank.settle(link)
   runtime.rank, runtime.world_size, runtime.local_rank, runtime.node_rank, runtime.node_count, runtime.node_ranks =
     native.placement()
   runtime.local_world_size = #runtime.node_ranks
-  native.start_witness()
+  native.start_stack_dump()
 end
 
 ---Runs a request, and tells the supervisor how that went.

@@ -57,7 +57,7 @@ end
 ---@field location string
 ---@field seconds number
 ---@field sequence? integer absent for a send
----@field passer? integer the rank that gave this send up; the rest tells of its other half
+---@field relayed_by? integer the rank that gave this send up; the rest tells of its other half
 ---@field calls table<integer, string> by world rank, for a mismatch
 
 ---@param facts distrun.FailureFacts
@@ -93,10 +93,10 @@ local function summarise(facts)
     return explain(facts, ("%s, %s,"):format(facts.call, where), where)
   end
   local call = ("%s in group %s"):format(facts.call, facts.group)
-  if facts.passer then
+  if facts.relayed_by then
     local half = "the other half of a sendrecv"
     local cause = explain(facts, half, half)
-    return ("%s was given up by rank %d, where %s"):format(call, facts.passer, cause)
+    return ("%s was given up by rank %d, where %s"):format(call, facts.relayed_by, cause)
   end
   return explain(facts, call, "a send in group " .. facts.group)
 end

@@ -23,14 +23,14 @@ struct host_adapter {
   // What a member must tell each other one between `open` and `connect`. May be 0.
   size_t address_bytes;
   bool (*open)(void **communicator, const struct host_members *members, char *addresses,
-               struct problem *problem);
-  bool (*connect)(void *communicator, const char *addresses, struct problem *problem);
+               struct error *error);
+  bool (*connect)(void *communicator, const char *addresses, struct error *error);
   // Never gets a reduce_scatter, an average or no data. Every member has an output.
   bool (*run)(void *communicator, const struct operation *operation, host_combine *combine,
-              struct problem *problem);
+              struct error *error);
   // Sends and receives all the pieces. A member's own is empty.
   bool (*exchange)(void *communicator, const char *input, char *output, const struct piece *pieces,
-                   struct problem *problem);
+                   struct error *error);
   // Optional. Makes a call that another thread is inside fail.
   void (*abort)(void *communicator);
   void (*close)(void *communicator);

@@ -30,19 +30,19 @@ struct communicator {
   onecclUniqueId id;
 };
 
-static bool check(onecclResult_t result, const char *call, struct problem *problem) {
+static bool check(onecclResult_t result, const char *call, struct error *error) {
   const char *detail = result == onecclSuccess ? NULL : ccl.onecclGetLastError(NULL);
   return result == onecclSuccess ||
-         problem_set(problem, "%s failed: %s%s%s", call, ccl.onecclGetErrorString(result),
-                     detail && *detail ? ": " : "", detail ? detail : "");
+         error_set(error, "%s failed: %s%s%s", call, ccl.onecclGetErrorString(result),
+                   detail && *detail ? ": " : "", detail ? detail : "");
 }
-#define CCL(name, ...) check(ccl.name(__VA_ARGS__), #name, problem)
+#define CCL(name, ...) check(ccl.name(__VA_ARGS__), #name, error)
 
 // Asking for the version loads its plugins, so it shows whether any of them works.
 static bool ccl_probe(struct backend_status *status) {
-  struct problem *problem = &status->reason;
+  struct error *error = &status->reason;
   int code = 0;
-  if (!library_load(&library, problem)) {
+  if (!library_load(&library, error)) {
     return false;
   }
   status->library = library.path;
@@ -66,13 +66,13 @@ static bool after_setup(bool succeeded) {
   return succeeded;
 }
 
-bool ccl_begin(struct problem *problem) {
+bool ccl_begin(struct error *error) {
   onecclUniqueId unused;
   (void)fflush(stdout);
   int output = fcntl(STDOUT_FILENO, F_DUPFD_CLOEXEC, 0);
   int nowhere = open("/dev/null", O_WRONLY | O_CLOEXEC);
   bool is_hidden = output >= 0 && dup2(nowhere, STDOUT_FILENO) >= 0;
-  bool has_begun = library_load(&library, problem) && after_setup(CCL(onecclGetUniqueId, &unused));
+  bool has_begun = library_load(&library, error) && after_setup(CCL(onecclGetUniqueId, &unused));
   (void)fflush(stdout);
   if (is_hidden) {
     dup2(output, STDOUT_FILENO);
@@ -84,7 +84,7 @@ bool ccl_begin(struct problem *problem) {
 
 // The first member's address is the id.
 static bool ccl_open(void **communicator, const struct host_members *members, char *addresses,
-                     struct problem *problem) {
+                     struct error *error) {
   struct communicator *self = *communicator = memory_zeroed(1, sizeof *self);
   self->size = members->size;
   self->member = members->member;
@@ -97,7 +97,7 @@ static bool ccl_open(void **communicator, const struct host_members *members, ch
   return true;
 }
 
-static bool ccl_connect(void *communicator, const char *addresses, struct problem *problem) {
+static bool ccl_connect(void *communicator, const char *addresses, struct error *error) {
   struct communicator *self = communicator;
   memcpy(&self->id, addresses, sizeof self->id);
   return after_setup(
@@ -112,7 +112,7 @@ static bool ccl_reduces(enum pattern pattern, enum dtype dtype, enum op op) {
 }
 
 static bool ccl_run(void *communicator, const struct operation *job, host_combine *combine,
-                    struct problem *problem) {
+                    struct error *error) {
   static const onecclDataType_t dtypes[DTYPE_COUNT] = {
       [DTYPE_F32] = onecclFloat32, [DTYPE_F64] = onecclFloat64, [DTYPE_I8] = onecclInt8,
       [DTYPE_U8] = onecclUint8,    [DTYPE_I32] = onecclInt32,   [DTYPE_U32] = onecclUint32,
@@ -137,7 +137,7 @@ static bool ccl_run(void *communicator, const struct operation *job, host_combin
 // Its groups of sends do not wait on the CPU. So the members meet in pairs, in each of which the
 // lower one sends first.
 static bool ccl_exchange(void *communicator, const char *input, char *output,
-                         const struct piece *pieces, struct problem *problem) {
+                         const struct piece *pieces, struct error *error) {
   const struct communicator *self = communicator;
   bool going = true;
   for (int step = 0; going && step < 2 * self->size; step++) {
@@ -167,8 +167,8 @@ static void ccl_start(struct gate *gate, struct transfer *transfer) {
                                               .close = ccl_close,
                                               .reduces = ccl_reduces,
                                               .connects_in_turn = true};
-  struct problem problem;
-  host_start(library_load(&library, &problem) ? &adapter : NULL, &problem, gate, transfer);
+  struct error error;
+  host_start(library_load(&library, &error) ? &adapter : NULL, &error, gate, transfer);
 }
 
 const struct backend backend_ccl = {

@@ -5,4 +5,4 @@
 
 // As it starts, oneCCL lists its variables on standard output, whatever its log level. This starts
 // it where that goes nowhere, so no other thread may be writing.
-bool ccl_begin(struct problem *problem);
+bool ccl_begin(struct error *error);

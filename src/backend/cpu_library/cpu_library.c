@@ -34,7 +34,7 @@ struct site {
 struct state {
   enum phase phase;
   struct team *team; // NULL until the gate is passed
-  struct turn_taking turns;
+  struct launch_lock_state turns;
 };
 
 static struct state *state_of(struct transfer *transfer) { return (struct state *)transfer->state; }
@@ -71,11 +71,11 @@ static void publish_input(struct gate *gate, const struct transfer *transfer,
   gate_publish(gate, in_heap ? 0 : FLAG_NOT_IN_HEAP, call);
 }
 
-void host_start(const struct host_adapter *adapter, const struct problem *problem,
-                struct gate *gate, struct transfer *transfer) {
+void host_start(const struct host_adapter *adapter, const struct error *error, struct gate *gate,
+                struct transfer *transfer) {
   *state_of(transfer) = (struct state){PHASE_GATE, NULL};
   if (!adapter) {
-    gate_fail_here(gate, FAILURE_BACKEND, problem->text);
+    gate_fail_here(gate, FAILURE_BACKEND, error->text);
     return;
   }
   if (!gate->host.state) {
@@ -87,11 +87,11 @@ void host_start(const struct host_adapter *adapter, const struct problem *proble
 static bool has_passed(struct gate *gate, struct state *state, struct site *site) {
   switch (state->phase) {
   case PHASE_TAKING_TURNS:
-    return !state->team->adapter->connects_in_turn || turn_take(gate, &state->turns);
+    return !state->team->adapter->connects_in_turn || launch_lock_acquire(gate, &state->turns);
   case PHASE_OPENING:
   case PHASE_CONNECTING:
   case PHASE_RUNNING:
-    return errand_has_succeeded(&state->team->errand, gate);
+    return blocking_call_has_succeeded(&state->team->errand, gate);
   case PHASE_GREETING:
     return backend_shm.poll(gate, &site->greeting) == PROGRESS_DONE;
   default:
@@ -143,7 +143,7 @@ static void begin_next_phase(struct gate *gate, struct transfer *transfer, struc
     break;
   case PHASE_CONNECTED: // the greeting has taken the place of our offer
     team->is_connected = true;
-    turn_give_back(gate, gate->member);
+    launch_lock_release(gate, gate->member);
     publish_input(gate, transfer, NULL);
     break;
   case PHASE_RUNNING:
@@ -166,7 +166,7 @@ static void begin_next_phase(struct gate *gate, struct transfer *transfer, struc
 enum progress host_poll(struct gate *gate, struct transfer *transfer) {
   struct state *state = state_of(transfer);
   enum progress progress = PROGRESS_NONE;
-  uint32_t stamp = gate->stamp;
+  uint32_t sync_seq = gate->sync_seq;
   while (progress != PROGRESS_DONE && !gate->failure && has_passed(gate, state, gate->host.state)) {
     progress = state->phase == PHASE_CLOSING ? PROGRESS_DONE : PROGRESS_SOME;
     if (progress != PROGRESS_DONE) {
@@ -174,7 +174,7 @@ enum progress host_poll(struct gate *gate, struct transfer *transfer) {
     }
   }
   gate->busy = progress != PROGRESS_DONE && !gate->waiting;
-  return progress == PROGRESS_NONE && gate->stamp != stamp ? PROGRESS_SOME : progress;
+  return progress == PROGRESS_NONE && gate->sync_seq != sync_seq ? PROGRESS_SOME : progress;
 }
 
 void host_cancel(struct gate *gate, struct transfer *transfer) {
@@ -186,12 +186,12 @@ void host_cancel(struct gate *gate, struct transfer *transfer) {
   if (state->team) {
     team_abort(state->team, state->phase == PHASE_RUNNING);
   }
-  turn_give_all_back(gate);
+  launch_lock_release_all(gate);
   window_close_ended();
   gate->busy = false;
 }
 
-int host_switches(int size, size_t bytes[BACKEND_SWITCH_LIMIT]) {
+int host_thresholds(int size, size_t bytes[BACKEND_SWITCH_LIMIT]) {
   bytes[0] = GATE_LINE_PAYLOAD;
   bytes[1] = HOST_CARRIED_BYTES / (size_t)size;
   return 2;

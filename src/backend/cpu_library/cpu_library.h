@@ -9,12 +9,12 @@
 #define HOST_CARRIED_BYTES (64 * KIB)
 
 // `adapter` is NULL if the library is missing, and then `problem` says why.
-void host_start(const struct host_adapter *adapter, const struct problem *problem,
-                struct gate *gate, struct transfer *transfer);
+void host_start(const struct host_adapter *adapter, const struct error *error, struct gate *gate,
+                struct transfer *transfer);
 enum progress host_poll(struct gate *gate, struct transfer *transfer);
 void host_cancel(struct gate *gate, struct transfer *transfer);
-int host_switches(int size, size_t bytes[BACKEND_SWITCH_LIMIT]);
+int host_thresholds(int size, size_t bytes[BACKEND_SWITCH_LIMIT]);
 
 #define HOST_BACKEND                                                                               \
-  .is_host_library = true, .poll = host_poll, .cancel = host_cancel, .finish = team_finish_all,    \
-  .switches = host_switches
+  .is_cpu_library = true, .poll = host_poll, .cancel = host_cancel, .finish = team_finish_all,     \
+  .algorithm_thresholds = host_thresholds

@@ -24,8 +24,8 @@ static bool gloo_probe(struct backend_status *status) {
 }
 
 static void gloo_start(struct gate *gate, struct transfer *transfer) {
-  struct problem problem;
-  host_start(library_load(&library, &problem) ? adapter : NULL, &problem, gate, transfer);
+  struct error error;
+  host_start(library_load(&library, &error) ? adapter : NULL, &error, gate, transfer);
 }
 
 const struct backend backend_gloo = {

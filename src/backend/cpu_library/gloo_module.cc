@@ -100,14 +100,14 @@ std::shared_ptr<Mesh> &mesh_of(void *communicator) {
   return *static_cast<std::shared_ptr<Mesh> *>(communicator);
 }
 
-template <typename Body> bool attempt(problem *problem, Body body) {
+template <typename Body> bool attempt(struct error *error, Body body) {
   try {
     body();
     return true;
-  } catch (const std::exception &error) {
-    const char *text = error.what();
+  } catch (const std::exception &exception) {
+    const char *text = exception.what();
     const char *after_source = *text == '[' ? std::strstr(text, "] ") : nullptr;
-    (void)std::snprintf(problem->text, sizeof problem->text, "Gloo: %s",
+    (void)std::snprintf(error->text, sizeof error->text, "Gloo: %s",
                         after_source ? after_source + 2 : text);
     return false;
   }
@@ -185,28 +185,28 @@ void exchange_pieces(Mesh &mesh, const char *input, char *output, const piece *p
 }
 
 bool open_mesh(void **communicator, const host_members *members, char *addresses,
-               problem *problem) {
-  return attempt(problem, [&] {
+               struct error *error) {
+  return attempt(error, [&] {
     *communicator = new std::shared_ptr<Mesh>(std::make_shared<Mesh>(*members, addresses));
   });
 }
 
-bool connect_mesh(void *communicator, const char *addresses, problem *problem) {
-  return attempt(problem, [&] { mesh_of(communicator)->connect(addresses); });
+bool connect_mesh(void *communicator, const char *addresses, struct error *error) {
+  return attempt(error, [&] { mesh_of(communicator)->connect(addresses); });
 }
 
-bool run(void *communicator, const operation *job, host_combine *combine, problem *problem) {
-  return attempt(problem, [&] { run_collective(mesh_of(communicator), *job, combine); });
+bool run(void *communicator, const operation *job, host_combine *combine, struct error *error) {
+  return attempt(error, [&] { run_collective(mesh_of(communicator), *job, combine); });
 }
 
 bool exchange(void *communicator, const char *input, char *output, const piece *pieces,
-              problem *problem) {
-  return attempt(problem, [&] { exchange_pieces(*mesh_of(communicator), input, output, pieces); });
+              struct error *error) {
+  return attempt(error, [&] { exchange_pieces(*mesh_of(communicator), input, output, pieces); });
 }
 
 // Gloo has no abort. But a wait that times out closes every pair, and fails all that waits on them.
 void abort_calls(void *communicator) {
-  problem expected;
+  struct error expected;
   attempt(&expected, [&] {
     mesh_of(communicator)->createUnboundBuffer(nullptr, 0)->waitRecv(std::chrono::milliseconds(1));
   });

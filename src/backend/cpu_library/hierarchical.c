@@ -11,12 +11,12 @@ void layers_plan(struct layers *layers, const struct gate *gate, int **rail, int
   *layers = (struct layers){.neighbours = memory_zeroed(NODE_RANK_LIMIT, sizeof(int))};
   for (int member = 0; member < gate->size; member++) {
     layers->own = member == gate->member ? layers->neighbour_count : layers->own;
-    if (node_is_local(gate->local_ranks[member])) {
+    if (control_is_local(gate->local_ranks[member])) {
       layers->neighbours[layers->neighbour_count++] = member;
     }
   }
-  int *counts = memory_zeroed((size_t)node.shared->node_count, sizeof *counts);
-  *rail = memory_zeroed((size_t)node.shared->node_count, sizeof **rail);
+  int *counts = memory_zeroed((size_t)control.shared->node_count, sizeof *counts);
+  *rail = memory_zeroed((size_t)control.shared->node_count, sizeof **rail);
   *rail_size = 0;
   for (int member = 0; member < gate->size; member++) {
     if (counts[gate_rank(gate, member)->node]++ == layers->own) {
@@ -25,7 +25,7 @@ void layers_plan(struct layers *layers, const struct gate *gate, int **rail, int
   }
   int nodes = 0;
   layers->rails = layers->neighbour_count;
-  for (int i = 0; i < node.shared->node_count; i++) {
+  for (int i = 0; i < control.shared->node_count; i++) {
     nodes += counts[i] > 0;
     layers->rails = counts[i] > 0 && counts[i] < layers->rails ? counts[i] : layers->rails;
   }
@@ -35,7 +35,7 @@ void layers_plan(struct layers *layers, const struct gate *gate, int **rail, int
 }
 
 void layers_offer(struct gate *gate, struct span tensor) {
-  offer_share_heap();
+  send_buffer_share_heap();
   memcpy(gate_next_payload(gate), &tensor.heap_offset, sizeof tensor.heap_offset);
 }
 
@@ -48,7 +48,7 @@ static struct range slice_of(const struct layers *layers, size_t bytes, int plac
 static const char *locate(struct gate *gate, int member, struct range range) {
   uint64_t offset;
   memcpy(&offset, gate_line(gate, member)->payload, sizeof offset);
-  return offer_locate_in_heap(gate, member, offset + range.begin, range.end - range.begin);
+  return send_buffer_locate_in_heap(gate, member, offset + range.begin, range.end - range.begin);
 }
 
 struct transfer layers_reduce(const struct layers *layers, struct gate *gate,

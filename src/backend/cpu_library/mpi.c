@@ -87,23 +87,23 @@ static user_function *const user_functions[DTYPE_COUNT][OP_AVG] = {
 #undef X
 };
 
-static bool check(int result, const char *call, struct problem *problem) {
+static bool check(int result, const char *call, struct error *error) {
   char text[1024] = "";
   int length;
   if (result != 0) {
     mpi.Error_string(result, text, &length);
   }
-  return result == 0 || problem_set(problem, "MPI_%s failed: %s", call, text);
+  return result == 0 || error_set(error, "MPI_%s failed: %s", call, text);
 }
-#define CALL(name, ...) check(mpi.name(__VA_ARGS__), #name, problem)
+#define CALL(name, ...) check(mpi.name(__VA_ARGS__), #name, error)
 
 // The launcher tells the family.
-static bool load(struct problem *problem) {
+static bool load(struct error *error) {
   static const char *const mpich_names[] = {"libmpich.so.12", NULL};
   bool is_mpich = getenv("PMI_FD") && !getenv("OMPI_COMM_WORLD_SIZE");
   library.soname = is_mpich ? "libmpi.so.12" : "libmpi.so.40";
   library.other_sonames = is_mpich ? mpich_names : NULL;
-  return library_load(&library, problem);
+  return library_load(&library, error);
 }
 
 static bool mpi_probe(struct backend_status *status) {
@@ -122,7 +122,7 @@ static bool mpi_probe(struct backend_status *status) {
 
 // MPI's own min and max disagree about NaN, it has no 16-bit reals, and Open MPI's vector code
 // saturates small integers. So only the sums of f32 and f64 are its own.
-static bool make_operators(struct problem *problem) {
+static bool make_operators(struct error *error) {
   bool made = true;
   for (enum dtype dtype = 0; dtype < DTYPE_COUNT; dtype++) {
     made = made && CALL(Type_contiguous, (int)dtype_size(dtype), constants.byte, &types[dtype]) &&
@@ -137,8 +137,8 @@ static bool make_operators(struct problem *problem) {
   return made;
 }
 
-bool mpi_begin(int rank, int world_size, struct problem *problem) {
-  if (has_begun || !load(problem)) {
+bool mpi_begin(int rank, int world_size, struct error *error) {
+  if (has_begun || !load(error)) {
     return has_begun;
   }
   // NOLINTNEXTLINE(performance-no-int-to-ptr): MPI_IN_PLACE is such a pointer
@@ -153,14 +153,14 @@ bool mpi_begin(int rank, int world_size, struct problem *problem) {
     return false;
   }
   if (own_rank != rank || size != world_size) {
-    return problem_set(problem,
-                       "%s takes this process for rank %d of %d, and not %d of %d; %s must name "
-                       "the launcher's own library",
-                       library.path, own_rank, size, rank, world_size, library.variable);
+    return error_set(error,
+                     "%s takes this process for rank %d of %d, and not %d of %d; %s must name "
+                     "the launcher's own library",
+                     library.path, own_rank, size, rank, world_size, library.variable);
   }
   has_begun = level == THREAD_MULTIPLE
-                  ? make_operators(problem)
-                  : problem_set(problem, "%s lacks MPI_THREAD_MULTIPLE", library.path);
+                  ? make_operators(error)
+                  : error_set(error, "%s lacks MPI_THREAD_MULTIPLE", library.path);
   return has_begun;
 }
 
@@ -179,13 +179,13 @@ struct communicator {
 };
 
 static bool mpi_open(void **communicator, const struct host_members *members, char *addresses,
-                     struct problem *problem) {
+                     struct error *error) {
   struct communicator *self = *communicator = memory_zeroed(1, sizeof *self);
   self->members = *members;
   return true;
 }
 
-static bool mpi_connect(void *communicator, const char *addresses, struct problem *problem) {
+static bool mpi_connect(void *communicator, const char *addresses, struct error *error) {
   struct communicator *self = communicator;
   handle all = 0;
   handle chosen = 0;
@@ -199,7 +199,7 @@ static bool mpi_connect(void *communicator, const char *addresses, struct proble
 }
 
 static bool mpi_run(void *communicator, const struct operation *job, host_combine *ours,
-                    struct problem *problem) {
+                    struct error *error) {
   const struct communicator *self = communicator;
   int count = (int)job->count;
   const void *input = job->input == job->output ? in_place : job->input;
@@ -232,7 +232,7 @@ static handle *add_request(struct buffer *requests) {
 }
 
 static bool mpi_exchange(void *communicator, const char *input, char *output,
-                         const struct piece *pieces, struct problem *problem) {
+                         const struct piece *pieces, struct error *error) {
   const struct communicator *self = communicator;
   struct buffer requests = {0};
   bool going = true;
@@ -271,8 +271,8 @@ static void mpi_start(struct gate *gate, struct transfer *transfer) {
                                               .run = mpi_run,
                                               .exchange = mpi_exchange,
                                               .close = mpi_close};
-  static const struct problem problem = {"MPI has not been started on this rank"};
-  host_start(has_begun ? &adapter : NULL, &problem, gate, transfer);
+  static const struct error error = {"MPI has not been started on this rank"};
+  host_start(has_begun ? &adapter : NULL, &error, gate, transfer);
 }
 
 const struct backend backend_mpi = {

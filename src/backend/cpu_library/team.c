@@ -17,7 +17,7 @@ struct team *team_new(const struct host_adapter *adapter, const struct gate *gat
   team->adapter = adapter;
   team->seats = seats;
   team->members = (struct host_members){size, 0, world_ranks, digest_add(gate->key, (uint64_t)size),
-                                        node.shared->address};
+                                        control.shared->address};
   for (int i = 0; i < size; i++) {
     world_ranks[i] = gate_rank(gate, seats[i])->rank;
     team->members.member = seats[i] == gate->member ? i : team->members.member;
@@ -45,10 +45,10 @@ void team_free(struct team *team) {
 bool team_finish_all(void) { return !atomic_load(&any_is_abandoned); }
 
 // A team of one needs no library.
-static void start(struct team *team, bool (*body)(void *, struct problem *)) {
+static void start(struct team *team, bool (*body)(void *, struct error *)) {
   team->errand.succeeded = true;
   if (team->members.size > 1) {
-    errand_start(&team->errand, body, team);
+    blocking_call_start(&team->errand, body, team);
   }
 }
 
@@ -56,14 +56,14 @@ static char *received_addresses(const struct team *team) {
   return team->addresses + (size_t)team->members.size * team->adapter->address_bytes;
 }
 
-static bool run_open(void *argument, struct problem *problem) {
+static bool run_open(void *argument, struct error *error) {
   struct team *team = argument;
-  return team->adapter->open(&team->handle, &team->members, team->addresses, problem);
+  return team->adapter->open(&team->handle, &team->members, team->addresses, error);
 }
 
-static bool run_connect(void *argument, struct problem *problem) {
+static bool run_connect(void *argument, struct error *error) {
   struct team *team = argument;
-  return team->adapter->connect(team->handle, received_addresses(team), problem);
+  return team->adapter->connect(team->handle, received_addresses(team), error);
 }
 
 void team_open(struct team *team) { start(team, run_open); }
@@ -89,8 +89,7 @@ static void combine(enum dtype dtype, enum op op, void *output, const void *firs
                                      count * dtype_size(dtype)});
 }
 
-static bool run_in_stretches(void *context, const struct operation *whole,
-                             struct problem *problem) {
+static bool run_in_stretches(void *context, const struct operation *whole, struct error *error) {
   const struct team *team = context;
   size_t width = dtype_size(whole->dtype);
   bool going = true;
@@ -99,15 +98,15 @@ static bool run_in_stretches(void *context, const struct operation *whole,
     part.input = (const char *)whole->input + done * width;
     part.output = (char *)whole->output + done * width;
     part.count = size_min(whole->count - done, HOST_CALL_BYTES / width);
-    going = team->adapter->run(team->handle, &part, combine, problem);
+    going = team->adapter->run(team->handle, &part, combine, error);
   }
   return going;
 }
 
 static bool exchange(void *context, const char *input, char *output, const struct piece *pieces,
-                     struct problem *problem) {
+                     struct error *error) {
   const struct team *team = context;
-  return team->adapter->exchange(team->handle, input, output, pieces, problem);
+  return team->adapter->exchange(team->handle, input, output, pieces, error);
 }
 
 static bool reduces_with_our_kernels(enum pattern pattern, enum dtype dtype, enum op op) {
@@ -123,12 +122,12 @@ static void copy_own_piece(struct team *team) {
   own->send_bytes = own->receive_bytes = 0;
 }
 
-static bool run(void *argument, struct problem *problem) {
+static bool run(void *argument, struct error *error) {
   struct team *team = argument;
   const struct operation *operation = &team->operation;
   if (team->exchanges) {
     copy_own_piece(team);
-    return exchange(team, operation->input, operation->output, team->pieces, problem);
+    return exchange(team, operation->input, operation->output, team->pieces, error);
   }
   struct composer composer = {.device = &device_cpu,
                               .size = team->members.size,
@@ -139,7 +138,7 @@ static bool run(void *argument, struct problem *problem) {
                               .context = team,
                               .run = run_in_stretches,
                               .exchange = exchange};
-  return compose_run(&composer, operation, problem);
+  return compose_run(&composer, operation, error);
 }
 
 void team_run(struct team *team, const struct transfer *transfer, int divisor) {
@@ -167,7 +166,8 @@ void team_abort(struct team *team, bool is_running) {
   if (team->adapter->abort && team->is_connected && team->handle) {
     team->adapter->abort(team->handle);
   }
-  if (is_running && !errand_wait(&team->errand, clock_add(clock_now(), node.shared->grace))) {
-    errand_give_up();
+  if (is_running &&
+      !blocking_call_wait(&team->errand, clock_add(clock_now(), control.shared->grace))) {
+    blocking_call_abort_process();
   }
 }

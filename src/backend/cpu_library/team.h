@@ -13,7 +13,7 @@ struct team {
   void *handle;
   bool is_connected;
   char *addresses; // ours for each member, and then each member's for us
-  struct errand errand;
+  struct blocking_call errand;
   // What is being run.
   struct operation operation;
   struct piece *pieces;

@@ -9,7 +9,7 @@
 #include "control/backoff.h"
 
 // Groups up to this size; beyond it the wait outweighs the instructions.
-#define EXPRESS_MEMBERS 64
+#define FAST_PATH_MEMBERS 64
 
 // Input and output are equal or apart. `part` is the bytes for or from each member.
 struct express {
@@ -21,7 +21,7 @@ struct express {
 };
 
 // Calling memcpy costs more than moving so few bytes.
-SPECIALISED void express_copy(char *target, const char *source, size_t bytes) {
+SPECIALISED void fast_path_copy(char *target, const char *source, size_t bytes) {
   if (bytes >= 4 && bytes <= 8) {
     memcpy(target, source, 4);
     memcpy(target + bytes - 4, source + bytes - 4, 4);
@@ -31,48 +31,48 @@ SPECIALISED void express_copy(char *target, const char *source, size_t bytes) {
 }
 
 // Whether every other member has come with the same call, and with its data in the gate.
-SPECIALISED bool express_wait(const struct gate *gate, uint32_t stamp, const struct call *call,
-                              struct backoff *backoff) {
+SPECIALISED bool fast_path_wait(const struct gate *gate, uint32_t sync_seq, const struct call *call,
+                                struct backoff *backoff) {
   static uint64_t no_yields_until;
   for (int member = 0; member < gate->size; member++) {
-    const struct gate_line *line = &gate->slots[member].lines[stamp & 1];
+    const struct gate_line *line = &gate->slots[member].lines[sync_seq & 1];
     if (member == gate->member) {
       continue;
     }
-    while (atomic_load_explicit(&line->stamp, memory_order_acquire) != stamp) {
+    while (atomic_load_explicit(&line->sync_seq, memory_order_acquire) != sync_seq) {
       if (!backoff_pause(backoff, NULL, &no_yields_until)) {
         return false;
       }
     }
-    if (line->flags & ~(uint32_t)OFFER_BUFFERED || !call_equals(&line->call, call)) {
+    if (line->flags & ~(uint32_t)SEND_BUFFERED || !call_equals(&line->call, call)) {
       return false;
     }
   }
   return atomic_load_explicit(&gate->area->failed_at, memory_order_acquire) == 0;
 }
 
-SPECIALISED const char *express_source(const struct gate *gate, const struct express *job,
-                                       int member) {
+SPECIALISED const char *fast_path_source(const struct gate *gate, const struct express *job,
+                                         int member) {
   const struct gate_line *line = gate_line(gate, member);
   return member == gate->member ? job->input
          : line->flags          ? gate_buffer(gate, member)
                                 : line->payload;
 }
 
-SPECIALISED void express_consume(const struct gate *gate, const struct express *job) {
+SPECIALISED void fast_path_consume(const struct gate *gate, const struct express *job) {
   bool cuts_input = job->pattern == PATTERN_REDUCE_SCATTER || job->pattern == PATTERN_ALL_TO_ALL;
   size_t offset = cuts_input ? (size_t)gate->member * job->part : 0;
   if (job->pattern == PATTERN_BROADCAST) {
-    express_copy(job->output, express_source(gate, job, job->call.root), job->part);
+    fast_path_copy(job->output, fast_path_source(gate, job, job->call.root), job->part);
   } else if (job->pattern == PATTERN_ALL_GATHER || job->pattern == PATTERN_ALL_TO_ALL) {
     for (int member = 0; member < gate->size; member++) {
-      express_copy(job->output + (size_t)member * job->part,
-                   express_source(gate, job, member) + offset, job->part);
+      fast_path_copy(job->output + (size_t)member * job->part,
+                     fast_path_source(gate, job, member) + offset, job->part);
     }
   } else {
-    const void *inputs[EXPRESS_MEMBERS];
+    const void *inputs[FAST_PATH_MEMBERS];
     for (int member = 0; member < gate->size; member++) {
-      inputs[member] = express_source(gate, job, member) + offset;
+      inputs[member] = fast_path_source(gate, job, member) + offset;
     }
     kernels_reduce(&(struct reduction){.dtype = job->call.dtype,
                                        .op = job->call.op,
@@ -84,29 +84,29 @@ SPECIALISED void express_consume(const struct gate *gate, const struct express *
 }
 
 // The gate must be attached and idle. False if the call has not been made.
-SPECIALISED bool express_run(struct gate *gate, const struct express *job) {
+SPECIALISED bool fast_path_run(struct gate *gate, const struct express *job) {
   size_t bytes = job->input ? job->input_bytes : 0;
   bool is_buffered = bytes > GATE_LINE_PAYLOAD;
   if (job->input_bytes > size_max(GATE_LINE_PAYLOAD, gate->buffer_bytes)) {
     return false;
   }
-  uint32_t stamp = gate->stamp + 1;
-  struct gate_line *line = &gate->slots[gate->member].lines[stamp & 1];
-  express_copy(is_buffered ? gate_next_buffer(gate) : line->payload, job->input, bytes);
-  line->flags = is_buffered ? OFFER_BUFFERED : 0;
+  uint32_t sync_seq = gate->sync_seq + 1;
+  struct gate_line *line = &gate->slots[gate->member].lines[sync_seq & 1];
+  fast_path_copy(is_buffered ? gate_next_buffer(gate) : line->payload, job->input, bytes);
+  line->flags = is_buffered ? SEND_BUFFERED : 0;
   line->call = job->call;
-  atomic_store_explicit(&line->stamp, stamp, memory_order_release);
+  atomic_store_explicit(&line->sync_seq, sync_seq, memory_order_release);
   struct backoff backoff = {0};
-  bool have_met = express_wait(gate, stamp, &job->call, &backoff);
+  bool have_met = fast_path_wait(gate, sync_seq, &job->call, &backoff);
   backoff_end(&backoff);
   if (!have_met) {
     return false;
   }
-  gate->stamp = stamp;
+  gate->sync_seq = sync_seq;
   gate->sequence++;
-  gate_claim(&gate->slots[gate->member].lines[~stamp & 1]);
+  gate_claim(&gate->slots[gate->member].lines[~sync_seq & 1]);
   if (job->output) {
-    express_consume(gate, job);
+    fast_path_consume(gate, job);
   }
   for (size_t at = 0; is_buffered && at < bytes; at += CACHE_LINE) {
     gate_claim(gate_next_buffer(gate) + at);

@@ -5,36 +5,37 @@
 #include "device/device.h"
 
 // Memory outside the heap passes through two staging buffers of this size, one for each round.
-#define OFFER_ROUND_BYTES (256 * KIB)
+#define SEND_ROUND_BYTES (256 * KIB)
 
 // Flags of a gate line. With none of the first three, the bytes are in the line itself.
 enum {
-  OFFER_BUFFERED = 1, // copied to the gate's buffer
-  OFFER_IN_HEAP = 2,  // left where they lie
-  OFFER_STAGED = 4,   // this round's part is in a staging buffer
-  OFFER_MORE = 8,     // another round follows
-  OFFER_IN_PLACE = 16 // they will be overwritten with the result
+  SEND_BUFFERED = 1, // copied to the gate's buffer
+  SEND_IN_HEAP = 2,  // left where they lie
+  SEND_STAGED = 4,   // this round's part is in a staging buffer
+  SEND_MORE = 8,     // another round follows
+  SEND_IN_PLACE = 16 // they will be overwritten with the result
 };
 // Such offers must outlive their readers, which takes a closing synchronisation.
-#define OFFER_BORROWED (OFFER_IN_HEAP | OFFER_STAGED)
+#define SEND_BORROWED (SEND_IN_HEAP | SEND_STAGED)
 
-struct offer {
+struct send_buffer {
   struct span bytes;
   size_t round;
   struct allocation staging;
 };
 
 // Between nodes nothing can be borrowed, so all passes through the gate's buffers.
-static inline size_t offer_round_bytes(const struct gate *gate) {
-  return gate->spans ? gate->buffer_bytes : OFFER_ROUND_BYTES;
+static inline size_t send_buffer_round_bytes(const struct gate *gate) {
+  return gate->is_multi_node ? gate->buffer_bytes : SEND_ROUND_BYTES;
 }
 
 // Lets the node's other ranks open our heap.
-void offer_share_heap(void);
+void send_buffer_share_heap(void);
 
 // Publishes the offer's current round, or fails the gate.
-void offer_publish(struct offer *offer, struct gate *gate, bool in_place, const struct call *call);
-void offer_end(struct offer *offer);
+void send_buffer_publish(struct send_buffer *offer, struct gate *gate, bool in_place,
+                         const struct call *call);
+void send_buffer_end(struct send_buffer *offer);
 
 struct range {
   size_t begin, end;
@@ -42,16 +43,17 @@ struct range {
 
 // The part of `wanted`, a range in any member's offer, that the round just passed has made
 // readable.
-static inline struct range offer_readable(const struct offer *offer, const struct gate *gate,
-                                          struct range wanted) {
-  size_t begin = offer->round * offer_round_bytes(gate);
-  size_t end = gate->flags & OFFER_MORE ? begin + offer_round_bytes(gate) : SIZE_MAX;
+static inline struct range send_buffer_readable(const struct send_buffer *offer,
+                                                const struct gate *gate, struct range wanted) {
+  size_t begin = offer->round * send_buffer_round_bytes(gate);
+  size_t end = gate->flags & SEND_MORE ? begin + send_buffer_round_bytes(gate) : SIZE_MAX;
   return (struct range){size_max(wanted.begin, begin), size_min(wanted.end, end)};
 }
 
 // Where a readable range of another member's offer is. If it cannot be mapped, fails the gate and
 // gives NULL.
-const char *offer_locate(const struct offer *offer, struct gate *gate, int member,
-                         struct range range);
+const char *send_buffer_locate(const struct send_buffer *offer, struct gate *gate, int member,
+                               struct range range);
 // The same for any bytes in the heap of a member on this node.
-const char *offer_locate_in_heap(struct gate *gate, int member, uint64_t offset, size_t bytes);
+const char *send_buffer_locate_in_heap(struct gate *gate, int member, uint64_t offset,
+                                       size_t bytes);

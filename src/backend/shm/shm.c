@@ -21,7 +21,7 @@ enum phase { PHASE_INPUTS, PHASE_SLICES, PHASE_CLOSING };
 struct state {
   enum phase phase;
   size_t slice_bytes; // 0 unless the reduction is sliced
-  struct offer offer;
+  struct send_buffer offer;
   struct allocation scratch; // our slice, where we have no output to hold it
 };
 _Static_assert(sizeof(struct state) <= sizeof((struct transfer *)0)->state, "the state must fit");
@@ -52,8 +52,8 @@ static bool slicing_pays(const struct gate *gate, const struct transfer *transfe
 // Every member decides alike, since the flags are the union of all members' flags.
 static size_t choose_slice_bytes(const struct gate *gate, const struct transfer *transfer) {
   size_t bytes = transfer->input.bytes;
-  if (!(gate->flags & OFFER_BORROWED) ||
-      !(gate->flags & OFFER_IN_PLACE || slicing_pays(gate, transfer))) {
+  if (!(gate->flags & SEND_BORROWED) ||
+      !(gate->flags & SEND_IN_PLACE || slicing_pays(gate, transfer))) {
     return 0;
   }
   size_t even = (bytes + (size_t)gate->size - 1) / (size_t)gate->size;
@@ -77,9 +77,9 @@ static struct span own_slice(struct gate *gate, struct transfer *transfer) {
                          output->heap_offset + (in_heap ? slice.begin : 0)};
   }
   struct allocation *scratch = &state_of(transfer)->scratch;
-  struct problem problem;
-  if (!scratch->data && !heap_allocate(scratch, bytes, &problem)) {
-    gate_fail_here(gate, FAILURE_BACKEND, problem.text);
+  struct error error;
+  if (!scratch->data && !heap_allocate(scratch, bytes, &error)) {
+    gate_fail_here(gate, FAILURE_BACKEND, error.text);
   }
   return (struct span){scratch->data, bytes, scratch->heap_offset};
 }
@@ -87,15 +87,15 @@ static struct span own_slice(struct gate *gate, struct transfer *transfer) {
 // Reduces the range `wanted` of all inputs into `output`, as far as this round allows.
 static void reduce(struct gate *gate, struct transfer *transfer, struct range wanted,
                    char *output) {
-  const struct offer *offer = &state_of(transfer)->offer;
-  struct range range = offer_readable(offer, gate, wanted);
+  const struct send_buffer *offer = &state_of(transfer)->offer;
+  struct range range = send_buffer_readable(offer, gate, wanted);
   if (!output || range.begin >= range.end) {
     return;
   }
   const void *inputs[NODE_RANK_LIMIT]; // a larger group's reductions are a library's
   for (int member = 0; member < gate->size; member++) {
     inputs[member] = member == gate->member ? transfer->input.data + range.begin
-                                            : offer_locate(offer, gate, member, range);
+                                            : send_buffer_locate(offer, gate, member, range);
     if (!inputs[member]) {
       return;
     }
@@ -117,7 +117,7 @@ static void reduce(struct gate *gate, struct transfer *transfer, struct range wa
 // cores' caches, which makes the owner's next write several times slower.
 static void reduce_whole(struct gate *gate, struct transfer *transfer) {
   size_t bytes = transfer->input.bytes;
-  if (gate->flags & OFFER_IN_HEAP && transfer->pattern == PATTERN_ALL_REDUCE) {
+  if (gate->flags & SEND_IN_HEAP && transfer->pattern == PATTERN_ALL_REDUCE) {
     size_t start = bytes / CACHE_LINE / (size_t)gate->size * (size_t)gate->member * CACHE_LINE;
     reduce(gate, transfer, (struct range){start, bytes}, transfer->output.data + start);
     bytes = start;
@@ -128,13 +128,13 @@ static void reduce_whole(struct gate *gate, struct transfer *transfer) {
 // Copies the range `wanted` of a member's offer to `target`, as far as this round allows.
 static void pull(struct gate *gate, struct transfer *transfer, int member, struct range wanted,
                  char *target) {
-  const struct offer *offer = &state_of(transfer)->offer;
-  struct range range = offer_readable(offer, gate, wanted);
+  const struct send_buffer *offer = &state_of(transfer)->offer;
+  struct range range = send_buffer_readable(offer, gate, wanted);
   if (range.begin >= range.end) {
     return;
   }
   const char *source = member == gate->member ? transfer->input.data + range.begin
-                                              : offer_locate(offer, gate, member, range);
+                                              : send_buffer_locate(offer, gate, member, range);
   target += range.begin - wanted.begin;
   if (!source || source == target) {
     return;
@@ -213,7 +213,7 @@ static void publish(struct gate *gate, struct transfer *transfer, const struct c
   struct state *state = state_of(transfer);
   bool in_place = transfer->pattern == PATTERN_ALL_REDUCE && state->phase == PHASE_INPUTS &&
                   transfer->input.data == transfer->output.data;
-  offer_publish(&state->offer, gate, in_place, call);
+  send_buffer_publish(&state->offer, gate, in_place, call);
 }
 
 HOT static void shm_start(struct gate *gate, struct transfer *transfer) {
@@ -228,7 +228,7 @@ HOT static void shm_start(struct gate *gate, struct transfer *transfer) {
 }
 
 static void release(struct state *state) {
-  offer_end(&state->offer);
+  send_buffer_end(&state->offer);
   if (state->scratch.data) {
     heap_release(&state->scratch);
     state->scratch.data = NULL;
@@ -238,13 +238,13 @@ static void release(struct state *state) {
 // After a round's data has been consumed, publishes the next synchronisation if there is one.
 static bool publish_next(struct gate *gate, struct transfer *transfer) {
   struct state *state = state_of(transfer);
-  if (gate->flags & OFFER_MORE) {
+  if (gate->flags & SEND_MORE) {
     state->offer.round++;
   } else if (state->phase == PHASE_INPUTS && state->slice_bytes) {
     state->phase = PHASE_SLICES;
     state->offer.bytes = own_slice(gate, transfer);
     state->offer.round = 0;
-  } else if (gate->flags & OFFER_BORROWED) {
+  } else if (gate->flags & SEND_BORROWED) {
     state->phase = PHASE_CLOSING;
     state->offer.bytes.bytes = 0;
   } else {
@@ -264,7 +264,7 @@ HOT static enum progress shm_poll(struct gate *gate, struct transfer *transfer) 
     } else if (state->phase == PHASE_SLICES && transfer->output.data) {
       pull_from_all(gate, transfer);
     }
-    if (gate->flags & OFFER_BORROWED) {
+    if (gate->flags & SEND_BORROWED) {
       window_trim();
     }
     if (!gate->failure && !publish_next(gate, transfer)) {
@@ -285,13 +285,13 @@ static bool shm_probe(struct backend_status *status) {
   return true;
 }
 
-static int shm_switches(int size, size_t bytes[BACKEND_SWITCH_LIMIT]) {
+static int shm_thresholds(int size, size_t bytes[BACKEND_SWITCH_LIMIT]) {
   int count = 0;
   bytes[count++] = GATE_LINE_PAYLOAD;
   bytes[count++] = size_max(GATE_LINE_PAYLOAD, gate_buffer_bytes(size));
   bytes[count++] = GATE_CHANNEL_BUFFER_BYTES;
   bytes[count++] = SLICE_LEAST_BYTES * (size_t)size;
-  bytes[count++] = OFFER_ROUND_BYTES;
+  bytes[count++] = SEND_ROUND_BYTES;
   bytes[count++] = bypass_threshold(size) / 2;
   bytes[count++] = slicing_threshold(size);
   return count;
@@ -303,5 +303,5 @@ const struct backend backend_shm = {
     .start = shm_start,
     .poll = shm_poll,
     .cancel = shm_cancel,
-    .switches = shm_switches,
+    .algorithm_thresholds = shm_thresholds,
 };

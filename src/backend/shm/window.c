@@ -23,7 +23,7 @@ static struct window {
 static int opened[NODE_RANK_LIMIT]; // local ranks, the oldest first
 static int opened_count;
 
-RARE static void *map_heap(const struct node_rank *owner, size_t bytes) {
+RARE static void *map_heap(const struct rank_slot *owner, size_t bytes) {
   int descriptor = process_open_descriptor(owner->pid, owner->heap_descriptor, O_RDONLY);
   if (descriptor < 0) {
     return MAP_FAILED;
@@ -37,22 +37,22 @@ RARE static void *map_heap(const struct node_rank *owner, size_t bytes) {
   return data;
 }
 
-const char *window_open(int local_rank, uint64_t end, struct problem *problem) {
-  struct window *window = &windows[local_rank];
+const char *window_open(int slot, uint64_t end, struct error *error) {
+  struct window *window = &windows[slot];
   if (end <= window->bytes) {
     return window->data;
   }
-  const struct node_rank *owner = &node.shared->ranks[local_rank];
+  const struct rank_slot *owner = &control.shared->ranks[slot];
   size_t bytes = size_round_up(end, GROWTH);
   void *data = window->data ? mremap(window->data, window->bytes, bytes, MREMAP_MAYMOVE)
                             : map_heap(owner, bytes);
   if (data == MAP_FAILED) {
-    problem_set(problem, "cannot map the tensors of rank %d through /proc/%d/fd: %s", owner->rank,
-                owner->pid, strerror(errno));
+    error_set(error, "cannot map the tensors of rank %d through /proc/%d/fd: %s", owner->rank,
+              owner->pid, strerror(errno));
     return NULL;
   }
   if (!window->data) {
-    opened[opened_count++] = local_rank;
+    opened[opened_count++] = slot;
   }
   *window = (struct window){data, bytes};
   return data;
@@ -79,7 +79,7 @@ void window_close_all(void) {
 
 void window_close_ended(void) {
   for (int index = opened_count - 1; index >= 0; index--) {
-    if (atomic_load(&node.shared->ranks[opened[index]].state) != RANK_RUNNING) {
+    if (atomic_load(&control.shared->ranks[opened[index]].state) != RANK_RUNNING) {
       close_window(index);
     }
   }

@@ -5,7 +5,7 @@
 
 // The start of a rank's heap, mapped at least up to `end`. It is valid until the next call for that
 // rank, or window_trim. NULL on failure.
-const char *window_open(int local_rank, uint64_t end, struct problem *problem);
+const char *window_open(int slot, uint64_t end, struct error *error);
 
 // Unmaps the windows beyond the number that is kept between calls.
 void window_trim(void);

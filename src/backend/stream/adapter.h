@@ -11,16 +11,15 @@
 struct adapter {
   size_t id_bytes;
   compose_reduces *reduces; // NULL if it has all, and needs no output off the root
-  bool (*new_id)(char *id, struct problem *problem);
-  bool (*connect)(void **communicator, const char *id, int size, int member,
-                  struct problem *problem);
+  bool (*new_id)(char *id, struct error *error);
+  bool (*connect)(void **communicator, const char *id, int size, int member, struct error *error);
   bool (*enqueue)(void *communicator, const struct operation *operation, void *stream,
-                  struct problem *problem);
+                  struct error *error);
   // Sends and receives all the pieces, one for each member, as one operation.
   bool (*exchange)(void *communicator, const char *input, char *output, const struct piece *pieces,
-                   int size, void *stream, struct problem *problem);
+                   int size, void *stream, struct error *error);
   // False if the communicator has met an error by itself.
-  bool (*check)(void *communicator, struct problem *problem);
+  bool (*check)(void *communicator, struct error *error);
   // Frees the communicator: in good order, or stopping what it has on the device if it can.
   void (*close)(void *communicator, bool abort);
 };

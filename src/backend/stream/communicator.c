@@ -23,35 +23,35 @@ struct communicator *communicator_new(const struct adapter *adapter, int size, i
   return communicator;
 }
 
-static bool run_connect(void *argument, struct problem *problem) {
+static bool run_connect(void *argument, struct error *error) {
   struct communicator *self = argument;
-  return accelerator_enter(problem) &&
-         self->adapter->connect(&self->handle, self->id, self->size, self->member, problem);
+  return accelerator_enter(error) &&
+         self->adapter->connect(&self->handle, self->id, self->size, self->member, error);
 }
 
 void communicator_connect(struct communicator *communicator) {
-  errand_start(&communicator->errand, run_connect, communicator);
+  blocking_call_start(&communicator->errand, run_connect, communicator);
 }
 
-static bool run_now(void *context, const struct operation *operation, struct problem *problem) {
+static bool run_now(void *context, const struct operation *operation, struct error *error) {
   const struct communicator *self = context;
-  return self->adapter->enqueue(self->handle, operation, self->stream, problem) &&
-         accelerator_finish_collective(problem);
+  return self->adapter->enqueue(self->handle, operation, self->stream, error) &&
+         accelerator_finish_collective(error);
 }
 
 static bool exchange_now(void *context, const char *input, char *output, const struct piece *pieces,
-                         struct problem *problem) {
+                         struct error *error) {
   const struct communicator *self = context;
   return self->adapter->exchange(self->handle, input, output, pieces, self->size, self->stream,
-                                 problem) &&
-         accelerator_finish_collective(problem);
+                                 error) &&
+         accelerator_finish_collective(error);
 }
 
 static bool is_composed(const struct communicator *self) {
   return !self->exchanges && compose_is_needed(self->adapter->reduces, &self->operation);
 }
 
-static bool enqueue_once(struct communicator *self, struct problem *problem) {
+static bool enqueue_once(struct communicator *self, struct error *error) {
   const struct operation *operation = &self->operation;
   if (is_composed(self)) {
     struct composer composer = {.device = accelerator_device(),
@@ -62,24 +62,24 @@ static bool enqueue_once(struct communicator *self, struct problem *problem) {
                                 .context = self,
                                 .run = run_now,
                                 .exchange = exchange_now};
-    return compose_run(&composer, operation, problem);
+    return compose_run(&composer, operation, error);
   }
   return self->exchanges
              ? self->adapter->exchange(self->handle, operation->input, operation->output,
-                                       self->pieces, self->size, self->stream, problem)
-             : self->adapter->enqueue(self->handle, operation, self->stream, problem);
+                                       self->pieces, self->size, self->stream, error)
+             : self->adapter->enqueue(self->handle, operation, self->stream, error);
 }
 
-static bool run_enqueue(void *argument, struct problem *problem) {
+static bool run_enqueue(void *argument, struct error *error) {
   struct communicator *self = argument;
   if (self->repeats == 0) {
-    return accelerator_enter(problem) && enqueue_once(self, problem);
+    return accelerator_enter(error) && enqueue_once(self, error);
   }
-  bool going = accelerator_enter(problem) && accelerator_mark_timer(false, problem);
+  bool going = accelerator_enter(error) && accelerator_mark_timer(false, error);
   for (size_t i = 0; going && i < self->repeats; i++) {
-    going = enqueue_once(self, problem);
+    going = enqueue_once(self, error);
   }
-  return going && accelerator_mark_timer(true, problem);
+  return going && accelerator_mark_timer(true, error);
 }
 
 // A library connects to peers when it first needs to, and its choice of algorithm goes by the size.
@@ -94,27 +94,27 @@ static bool may_block(struct communicator *self, const struct transfer *transfer
 }
 
 void communicator_enqueue(struct communicator *self, const struct transfer *transfer) {
-  struct errand *errand = &self->errand;
+  struct blocking_call *errand = &self->errand;
   self->exchanges =
       translate_transfer(transfer, self->size, self->member, &self->operation, self->pieces);
   self->repeats = transfer->repeats;
-  if (!accelerator_begin_collective(&self->stream, &errand->problem)) {
+  if (!accelerator_begin_collective(&self->stream, &errand->error)) {
     errand->succeeded = false;
   } else if (may_block(self, transfer) || self->repeats > 1) { // many may fill its queue
-    errand_start(errand, run_enqueue, self);
+    blocking_call_start(errand, run_enqueue, self);
   } else {
-    errand->succeeded = run_enqueue(self, &errand->problem);
+    errand->succeeded = run_enqueue(self, &errand->error);
   }
 }
 
-static bool run_abort(void *argument, struct problem *problem) {
+static bool run_abort(void *argument, struct error *error) {
   struct communicator *self = argument;
-  if (accelerator_enter(problem)) {
+  if (accelerator_enter(error)) {
     self->adapter->close(self->handle, true);
   }
   self->handle = NULL;
   bool idle = !self->has_stream;
-  while (accelerator_poll_collective(&idle, problem) && !idle) {
+  while (accelerator_poll_collective(&idle, error) && !idle) {
     nanosleep(&(struct timespec){.tv_nsec = 100 * CLOCK_MICROSECOND}, NULL);
   }
   return true;
@@ -122,19 +122,19 @@ static bool run_abort(void *argument, struct problem *problem) {
 
 void communicator_abort(struct communicator *self, bool has_stream) {
   self->has_stream = has_stream;
-  uint64_t deadline = clock_add(clock_now(), node.shared->grace);
+  uint64_t deadline = clock_add(clock_now(), control.shared->grace);
   // Aborting frees what a thread that is still inside a call uses, so that call must end first.
-  if (errand_wait(&self->errand, deadline)) {
-    errand_start(&self->errand, run_abort, self);
+  if (blocking_call_wait(&self->errand, deadline)) {
+    blocking_call_start(&self->errand, run_abort, self);
   }
-  if (!errand_wait(&self->errand, deadline) || !self->errand.succeeded) {
-    errand_give_up();
+  if (!blocking_call_wait(&self->errand, deadline) || !self->errand.succeeded) {
+    blocking_call_abort_process();
   }
 }
 
-static bool run_close(void *argument, struct problem *problem) {
+static bool run_close(void *argument, struct error *error) {
   struct communicator *self = argument;
-  if (accelerator_enter(problem)) {
+  if (accelerator_enter(error)) {
     self->adapter->close(self->handle, false);
   }
   return true;
@@ -145,7 +145,7 @@ static bool reap(uint64_t deadline) {
   pthread_mutex_lock(&closing_lock);
   for (struct communicator *self = LIST_FIRST(&closing), *next; self; self = next) {
     next = LIST_NEXT(self, closing);
-    if (errand_wait(&self->errand, deadline)) {
+    if (blocking_call_wait(&self->errand, deadline)) {
       LIST_REMOVE(self, closing);
       free(self->pieces);
       free(self);
@@ -163,7 +163,7 @@ void communicator_close(void *communicator) {
   }
   // One that is still connecting, to a peer that will never come, is left to that thread.
   if (!atomic_load(&self->errand.running) && self->handle) {
-    errand_start(&self->errand, run_close, self);
+    blocking_call_start(&self->errand, run_close, self);
   }
   pthread_mutex_lock(&closing_lock);
   LIST_INSERT_HEAD(&closing, self, closing);

@@ -12,7 +12,7 @@ struct communicator {
   int size, member;
   char id[ADAPTER_ID_BYTES];
   struct transfer id_transfer;
-  struct errand errand;
+  struct blocking_call errand;
   // What is being enqueued. They are copies, which an abandoned errand may go on reading.
   struct operation operation;
   struct piece *pieces;

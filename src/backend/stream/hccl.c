@@ -28,22 +28,21 @@ static bool hccl_probe(struct backend_status *status) {
   return loaded;
 }
 
-static bool check(HcclResult result, const char *call, struct problem *problem) {
+static bool check(HcclResult result, const char *call, struct error *error) {
   return result == HCCL_SUCCESS ||
-         problem_set(problem, "%s failed: %s (HCCL error %u)", call,
-                     hccl.HcclGetErrorString ? hccl.HcclGetErrorString(result) : "no message",
-                     result);
+         error_set(error, "%s failed: %s (HCCL error %u)", call,
+                   hccl.HcclGetErrorString ? hccl.HcclGetErrorString(result) : "no message",
+                   result);
 }
-#define HCCL(name, ...) check(hccl.name(__VA_ARGS__), #name, problem)
+#define HCCL(name, ...) check(hccl.name(__VA_ARGS__), #name, error)
 
-static bool hccl_new_id(char *id, struct problem *problem) {
-  return library_load(&library, problem) && HCCL(HcclGetRootInfo, (HcclRootInfo *)id);
+static bool hccl_new_id(char *id, struct error *error) {
+  return library_load(&library, error) && HCCL(HcclGetRootInfo, (HcclRootInfo *)id);
 }
 
-static bool hccl_connect(void **handle, const char *id, int size, int member,
-                         struct problem *problem) {
+static bool hccl_connect(void **handle, const char *id, int size, int member, struct error *error) {
   struct link link = {NULL, member};
-  if (!library_load(&library, problem) ||
+  if (!library_load(&library, error) ||
       !HCCL(HcclCommInitRootInfo, (uint32_t)size, (const HcclRootInfo *)id, (uint32_t)member,
             &link.communicator)) {
     return false;
@@ -63,7 +62,7 @@ static bool hccl_reduces(enum pattern pattern, enum dtype dtype, enum op op) {
 }
 
 static bool hccl_enqueue(void *handle, const struct operation *job, void *stream,
-                         struct problem *problem) {
+                         struct error *error) {
   static const HcclDataType dtypes[DTYPE_COUNT] = {
       [DTYPE_U8] = HCCL_DATA_TYPE_INT8, // which is only moved
       [DTYPE_F32] = HCCL_DATA_TYPE_FP32,   [DTYPE_F16] = HCCL_DATA_TYPE_FP16,
@@ -96,7 +95,7 @@ static bool hccl_enqueue(void *handle, const struct operation *job, void *stream
 }
 
 static bool hccl_exchange(void *handle, const char *input, char *output, const struct piece *pieces,
-                          int size, void *stream, struct problem *problem) {
+                          int size, void *stream, struct error *error) {
   const struct link *link = handle;
   const struct piece *own = &pieces[link->member];
   HcclSendRecvItem *items = memory_zeroed(2 * (size_t)size, sizeof *items);
@@ -113,20 +112,19 @@ static bool hccl_exchange(void *handle, const char *input, char *output, const s
                              HCCL_DATA_TYPE_INT8, (uint32_t)peer};
     }
   }
-  bool done =
-      (own->send_bytes == 0 ||
-       device_npu.accelerator->copy(output + own->receive_offset, input + own->send_offset,
-                                    own->send_bytes, DIRECTION_ON_DEVICE, stream, problem)) &&
-      (count == 0 || HCCL(HcclBatchSendRecv, items, count, link->communicator, stream));
+  bool done = (own->send_bytes == 0 ||
+               device_npu.accelerator->copy(output + own->receive_offset, input + own->send_offset,
+                                            own->send_bytes, DIRECTION_ON_DEVICE, stream, error)) &&
+              (count == 0 || HCCL(HcclBatchSendRecv, items, count, link->communicator, stream));
   free(items);
   return done;
 }
 
-static bool hccl_check(void *handle, struct problem *problem) {
+static bool hccl_check(void *handle, struct error *error) {
   HcclResult state = HCCL_SUCCESS;
   return !hccl.HcclGetCommAsyncError ||
          (HCCL(HcclGetCommAsyncError, ((struct link *)handle)->communicator, &state) &&
-          check(state, "HCCL", problem));
+          check(state, "HCCL", error));
 }
 
 // It cannot abort, so a communicator that has failed is left as it is.

@@ -41,61 +41,61 @@ static bool probe(struct library *library, struct backend_status *status) {
               code % major_unit / 100, code % 100);
   status->library = library->path;
   return code >= OLDEST_VERSION ||
-         problem_set(&status->reason, "%s is %s %s, but 2.10.3 or later is needed", library->path,
-                     library == &nccl_library ? "NCCL" : "RCCL", status->version);
+         error_set(&status->reason, "%s is %s %s, but 2.10.3 or later is needed", library->path,
+                   library == &nccl_library ? "NCCL" : "RCCL", status->version);
 }
 
 static bool nccl_probe(struct backend_status *status) { return probe(&nccl_library, status); }
 static bool rccl_probe(struct backend_status *status) { return probe(&rccl_library, status); }
 
-static bool explain(ncclResult_t result, const char *call, struct problem *problem) {
+static bool explain(ncclResult_t result, const char *call, struct error *error) {
   if (result == ncclSuccess) {
     return true;
   }
   const char *detail = nccl.ncclGetLastError ? nccl.ncclGetLastError(NULL) : NULL;
-  return problem_set(problem, "%s failed: %s%s%s", call, nccl.ncclGetErrorString(result),
-                     detail && *detail ? ": " : "", detail ? detail : "");
+  return error_set(error, "%s failed: %s%s%s", call, nccl.ncclGetErrorString(result),
+                   detail && *detail ? ": " : "", detail ? detail : "");
 }
 
 // NCCL_COMM_BLOCKING=0 makes any call return early, and it must be seen through before the next.
 static bool complete(ncclResult_t result, ncclComm_t communicator, const char *call,
-                     struct problem *problem) {
+                     struct error *error) {
   while (result == ncclInProgress && communicator) {
     sched_yield();
     ncclResult_t asked = nccl.ncclCommGetAsyncError(communicator, &result);
     result = asked == ncclSuccess ? result : asked;
   }
-  return explain(result, call, problem);
+  return explain(result, call, error);
 }
-#define NCCL(name, ...) complete(nccl.name(__VA_ARGS__), communicator, #name, problem)
+#define NCCL(name, ...) complete(nccl.name(__VA_ARGS__), communicator, #name, error)
 
-static bool is_usable(struct problem *problem) {
+static bool is_usable(struct error *error) {
   struct backend_status status;
   return probe(accelerator_device() == &device_rocm ? &rccl_library : &nccl_library, &status) ||
-         problem_set(problem, "%s", status.reason.text);
+         error_set(error, "%s", status.reason.text);
 }
 
-static bool nccl_new_id(char *bytes, struct problem *problem) {
-  return is_usable(problem) &&
-         explain(nccl.ncclGetUniqueId((ncclUniqueId *)bytes), "ncclGetUniqueId", problem);
+static bool nccl_new_id(char *bytes, struct error *error) {
+  return is_usable(error) &&
+         explain(nccl.ncclGetUniqueId((ncclUniqueId *)bytes), "ncclGetUniqueId", error);
 }
 
 static bool nccl_connect(void **handle, const char *bytes, int size, int member,
-                         struct problem *problem) {
-  if (!is_usable(problem)) {
+                         struct error *error) {
+  if (!is_usable(error)) {
     return false;
   }
   ncclUniqueId id;
   memcpy(&id, bytes, sizeof id);
   ncclComm_t communicator = NULL;
   ncclResult_t result = nccl.ncclCommInitRank(&communicator, size, id, member);
-  bool connected = complete(result, communicator, "ncclCommInitRank", problem);
+  bool connected = complete(result, communicator, "ncclCommInitRank", error);
   *handle = connected ? communicator : NULL;
   return connected;
 }
 
 static bool nccl_enqueue(void *communicator, const struct operation *operation, void *stream,
-                         struct problem *problem) {
+                         struct error *error) {
   static const ncclDataType_t dtypes[DTYPE_COUNT] = {
       [DTYPE_F32] = ncclFloat32,   [DTYPE_F64] = ncclFloat64, [DTYPE_F16] = ncclFloat16,
       [DTYPE_BF16] = ncclBfloat16, [DTYPE_I8] = ncclInt8,     [DTYPE_U8] = ncclUint8,
@@ -123,9 +123,8 @@ static bool nccl_enqueue(void *communicator, const struct operation *operation, 
 }
 
 static bool nccl_exchange(void *communicator, const char *input, char *output,
-                          const struct piece *pieces, int size, void *stream,
-                          struct problem *problem) {
-  if (!explain(nccl.ncclGroupStart(), "ncclGroupStart", problem)) {
+                          const struct piece *pieces, int size, void *stream, struct error *error) {
+  if (!explain(nccl.ncclGroupStart(), "ncclGroupStart", error)) {
     return false;
   }
   bool going = true;
@@ -138,16 +137,16 @@ static bool nccl_exchange(void *communicator, const char *input, char *output,
                   communicator, stream));
   }
   ncclResult_t result = nccl.ncclGroupEnd();
-  return going && complete(result, communicator, "ncclGroupEnd", problem);
+  return going && complete(result, communicator, "ncclGroupEnd", error);
 }
 
-static bool nccl_check(void *communicator, struct problem *problem) {
+static bool nccl_check(void *communicator, struct error *error) {
   ncclResult_t state = ncclSuccess;
-  return NCCL(ncclCommGetAsyncError, communicator, &state) && explain(state, "NCCL", problem);
+  return NCCL(ncclCommGetAsyncError, communicator, &state) && explain(state, "NCCL", error);
 }
 
 static void nccl_close(void *communicator, bool abort) {
-  struct problem *problem = &(struct problem){0};
+  struct error *error = &(struct error){0};
   if (abort || (nccl.ncclCommFinalize && !NCCL(ncclCommFinalize, communicator))) {
     nccl.ncclCommAbort(communicator);
   } else {

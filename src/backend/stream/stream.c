@@ -18,7 +18,7 @@ enum phase {
 
 struct state {
   enum phase phase;
-  struct turn_taking turns;
+  struct launch_lock_state turns;
 };
 
 // The gate whose transfer has the collective stream. Turns alone would do, but for a gate that has
@@ -40,10 +40,10 @@ void stream_start(const struct adapter *adapter, struct gate *gate, struct trans
 
 // Every id serves one communicator, and its maker stays alive as a member.
 static void share_id(struct gate *gate, struct communicator *communicator) {
-  struct problem problem;
-  if (gate->member == 0 && (!accelerator_enter(&problem) ||
-                            !communicator->adapter->new_id(communicator->id, &problem))) {
-    gate_fail_here(gate, FAILURE_BACKEND, problem.text);
+  struct error error;
+  if (gate->member == 0 &&
+      (!accelerator_enter(&error) || !communicator->adapter->new_id(communicator->id, &error))) {
+    gate_fail_here(gate, FAILURE_BACKEND, error.text);
   }
   struct span id = {communicator->id, communicator->adapter->id_bytes, DEVICE_NOT_SHARED};
   struct transfer *transfer = &communicator->id_transfer;
@@ -56,12 +56,12 @@ static void share_id(struct gate *gate, struct communicator *communicator) {
 
 static bool has_run(struct gate *gate, struct communicator *communicator) {
   const struct adapter *adapter = communicator->adapter;
-  struct problem problem;
+  struct error error;
   bool done = false;
   // In this order, since an error may end the device's work early.
-  if (!accelerator_poll_collective(&done, &problem) ||
-      !adapter->check(communicator->handle, &problem)) {
-    gate_fail_unless_died(gate, problem.text);
+  if (!accelerator_poll_collective(&done, &error) ||
+      !adapter->check(communicator->handle, &error)) {
+    gate_fail_unless_died(gate, error.text);
     return false;
   }
   return done;
@@ -71,12 +71,12 @@ static bool has_run(struct gate *gate, struct communicator *communicator) {
 static bool has_passed(struct gate *gate, struct state *state, struct communicator *communicator) {
   switch (state->phase) {
   case PHASE_TAKING_TURNS:
-    return turn_take(gate, &state->turns) && !stream_user;
+    return launch_lock_acquire(gate, &state->turns) && !stream_user;
   case PHASE_SHARING_ID:
     return backend_shm.poll(gate, &communicator->id_transfer) == PROGRESS_DONE;
   case PHASE_CONNECTING:
   case PHASE_ENQUEUING:
-    return errand_has_succeeded(&communicator->errand, gate);
+    return blocking_call_has_succeeded(&communicator->errand, gate);
   case PHASE_RUNNING:
     return has_run(gate, communicator);
   default:
@@ -88,10 +88,10 @@ static bool has_passed(struct gate *gate, struct state *state, struct communicat
 static void copy_from_self(struct gate *gate, struct span output) {
   const char *input;
   memcpy(&input, gate_line(gate, 0)->payload, sizeof input);
-  struct problem problem;
-  if (input != output.data && (!accelerator_copy(output.data, input, output.bytes, &problem) ||
-                               !accelerator_synchronize(&problem))) {
-    gate_fail_here(gate, FAILURE_BACKEND, problem.text);
+  struct error error;
+  if (input != output.data && (!accelerator_copy(output.data, input, output.bytes, &error) ||
+                               !accelerator_synchronize(&error))) {
+    gate_fail_here(gate, FAILURE_BACKEND, error.text);
   }
 }
 
@@ -110,7 +110,7 @@ static void begin_next_phase(struct gate *gate, struct transfer *transfer) {
   state->phase = skips ? PHASE_ENQUEUING : state->phase + 1;
   if (state->phase == PHASE_CLOSING) {
     stream_user = NULL;
-    turn_give_back(gate, gate->member);
+    launch_lock_release(gate, gate->member);
   } else if (state->phase > PHASE_TAKING_TURNS) {
     stream_user = gate;
   }
@@ -128,7 +128,7 @@ static void begin_next_phase(struct gate *gate, struct transfer *transfer) {
 enum progress stream_poll(struct gate *gate, struct transfer *transfer) {
   struct state *state = state_of(transfer);
   enum progress progress = PROGRESS_NONE;
-  uint32_t stamp = gate->stamp;
+  uint32_t sync_seq = gate->sync_seq;
   while (progress != PROGRESS_DONE && !gate->failure &&
          has_passed(gate, state, gate->device.state)) {
     progress = state->phase == PHASE_CLOSING ? PROGRESS_DONE : PROGRESS_SOME;
@@ -137,7 +137,7 @@ enum progress stream_poll(struct gate *gate, struct transfer *transfer) {
     }
   }
   gate->busy = progress != PROGRESS_DONE && !gate->waiting;
-  return progress == PROGRESS_NONE && gate->stamp != stamp ? PROGRESS_SOME : progress;
+  return progress == PROGRESS_NONE && gate->sync_seq != sync_seq ? PROGRESS_SOME : progress;
 }
 
 void stream_cancel(struct gate *gate, struct transfer *transfer) {
@@ -151,11 +151,11 @@ void stream_cancel(struct gate *gate, struct transfer *transfer) {
   }
   stream_user = stream_user == gate ? NULL : stream_user;
   gate->busy = false;
-  turn_give_all_back(gate);
+  launch_lock_release_all(gate);
 }
 
 // A library's own choices are not ours to test, but the copies to and from the device are.
-int stream_switches(int size, size_t bytes[BACKEND_SWITCH_LIMIT]) {
+int stream_thresholds(int size, size_t bytes[BACKEND_SWITCH_LIMIT]) {
   bytes[0] = ACCELERATOR_STAGING_BYTES;
   return 1;
 }

@@ -17,37 +17,36 @@ static struct library library = {.soname = "libascendcl.so",
                                  .folders = (const char *const[]){"lib64", NULL},
                                  .symbols = symbols};
 
-static bool check(aclError result, const char *call, struct problem *problem) {
+static bool check(aclError result, const char *call, struct error *error) {
   const char *text = result == ACL_SUCCESS ? NULL : acl.aclGetRecentErrMsg();
-  return result == ACL_SUCCESS || problem_set(problem, "%s failed: %s (AscendCL error %d)", call,
-                                              text ? text : "no message", result);
+  return result == ACL_SUCCESS || error_set(error, "%s failed: %s (AscendCL error %d)", call,
+                                            text ? text : "no message", result);
 }
-#define ACL(name, ...) check(acl.name(__VA_ARGS__), #name, problem)
+#define ACL(name, ...) check(acl.name(__VA_ARGS__), #name, error)
 
 // The toolkit by itself, as on a machine that only builds, lacks the driver's library.
-static bool is_installed(struct problem *problem) {
-  return library_load(&library, problem) ||
-         (library.state != LIBRARY_ABSENT &&
-          !strstr(problem->text, "libascend_hal.so: cannot open"));
+static bool is_installed(struct error *error) {
+  return library_load(&library, error) ||
+         (library.state != LIBRARY_ABSENT && !strstr(error->text, "libascend_hal.so: cannot open"));
 }
 
 // The runtime itself reads ASCEND_RT_VISIBLE_DEVICES, but for an empty one.
-static bool count_devices(int *count, struct problem *problem) {
+static bool count_devices(int *count, struct error *error) {
   static bool has_begun;
   const char *visible = getenv("ASCEND_RT_VISIBLE_DEVICES");
   *count = 0;
-  if (!library_load(&library, problem) || (visible && !*visible)) {
+  if (!library_load(&library, error) || (visible && !*visible)) {
     return library.state == LIBRARY_LOADED;
   }
   aclError result = has_begun ? ACL_SUCCESS : acl.aclInit(NULL);
   has_begun = result == ACL_SUCCESS || result == ACL_ERROR_REPEAT_INITIALIZE;
   result = has_begun ? acl.aclrtGetDeviceCount((uint32_t *)count) : result;
   return result == ACL_ERROR_RT_NO_DEVICE || result == ACL_ERROR_RT_INVALID_DEVICEID ||
-         check(result, has_begun ? "aclrtGetDeviceCount" : "aclInit", problem);
+         check(result, has_begun ? "aclrtGetDeviceCount" : "aclInit", error);
 }
 
 // An older runtime tells the memory only of a device that is in use, so there it stays 0.
-static bool describe(int index, struct device_description *description, struct problem *problem) {
+static bool describe(int index, struct device_description *description, struct error *error) {
   const char *name = acl.aclrtGetSocName();
   text_format(description->name, sizeof description->name, "%s", name ? name : "Ascend");
   int64_t bytes = 0;
@@ -62,66 +61,66 @@ static bool describe(int index, struct device_description *description, struct p
   return true;
 }
 
-static bool enter(int index, struct problem *problem) {
+static bool enter(int index, struct error *error) {
   int count;
-  return count_devices(&count, problem) && ACL(aclrtSetDevice, index);
+  return count_devices(&count, error) && ACL(aclrtSetDevice, index);
 }
 
-static bool acquire(void **data, size_t bytes, struct problem *problem) {
+static bool acquire(void **data, size_t bytes, struct error *error) {
   aclError result = acl.aclrtMalloc(data, bytes, ACL_MEM_MALLOC_HUGE_FIRST);
   size_t left;
   size_t total;
   return result == ACL_ERROR_RT_MEMORY_ALLOCATION &&
                  acl.aclrtGetMemInfo(ACL_HBM_MEM, &left, &total) == ACL_SUCCESS
-             ? accelerator_is_full(left, total, problem)
-             : check(result, "aclrtMalloc", problem);
+             ? accelerator_is_full(left, total, error)
+             : check(result, "aclrtMalloc", error);
 }
 
 static void give_back(void *data) { acl.aclrtFree(data); }
 
-static bool pin(void **host, size_t bytes, struct problem *problem) {
+static bool pin(void **host, size_t bytes, struct error *error) {
   return ACL(aclrtMallocHost, host, bytes);
 }
 
 // The asynchronous copy needs addresses that are aligned to 64 bytes, which a view's are not.
 static bool copy(void *target, const void *source, size_t bytes, enum direction direction,
-                 void *stream, struct problem *problem) {
+                 void *stream, struct error *error) {
   return ACL(aclrtSynchronizeStream, stream) &&
          ACL(aclrtMemcpy, target, bytes, source, bytes, direction);
 }
 
-static bool new_stream(void **stream, struct problem *problem) {
+static bool new_stream(void **stream, struct error *error) {
   return ACL(aclrtCreateStream, stream);
 }
 
-static bool query_stream(void *stream, bool *is_idle, struct problem *problem) {
+static bool query_stream(void *stream, bool *is_idle, struct error *error) {
   aclrtStreamStatus status = ACL_STREAM_STATUS_COMPLETE;
   bool asked = ACL(aclrtStreamQuery, stream, &status);
   *is_idle = asked && status == ACL_STREAM_STATUS_COMPLETE;
   return asked;
 }
 
-static bool finish_stream(void *stream, struct problem *problem) {
+static bool stream_synchronize(void *stream, struct error *error) {
   return ACL(aclrtSynchronizeStream, stream);
 }
 
-static bool hold_stream(void *stream, void *until_event, struct problem *problem) {
+static bool stream_wait_event(void *stream, void *until_event, struct error *error) {
   return ACL(aclrtStreamWaitEvent, stream, until_event);
 }
 
-static bool new_event(void **event, bool is_timed, struct problem *problem) {
+static bool new_event(void **event, bool is_timed, struct error *error) {
   return ACL(aclrtCreateEventExWithFlag, event, is_timed ? ACL_EVENT_TIME_LINE : ACL_EVENT_SYNC);
 }
 
-static bool record_event(void *event, void *stream, struct problem *problem) {
+static bool record_event(void *event, void *stream, struct error *error) {
   return ACL(aclrtRecordEvent, event, stream);
 }
 
-static bool finish_event(void *event, struct problem *problem) {
+static bool finish_event(void *event, struct error *error) {
   return ACL(aclrtSynchronizeEvent, event);
 }
 
-static bool time_between(float *milliseconds, void *start, void *end, struct problem *problem) {
+static bool event_elapsed(float *milliseconds, void *start, void *end, struct error *error) {
   return ACL(aclrtEventElapsedTime, milliseconds, start, end);
 }
 
@@ -133,12 +132,12 @@ static const struct accelerator accelerator = {
     .copy = copy,
     .new_stream = new_stream,
     .query_stream = query_stream,
-    .finish_stream = finish_stream,
-    .hold_stream = hold_stream,
+    .stream_synchronize = stream_synchronize,
+    .stream_wait_event = stream_wait_event,
     .new_event = new_event,
     .record_event = record_event,
     .finish_event = finish_event,
-    .time_between = time_between,
+    .event_elapsed = event_elapsed,
 };
 
 const struct device device_npu = {

@@ -6,13 +6,12 @@
 #include "device/cpu/heap.h"
 #include "device/device.h"
 
-static bool cpu_count(int *count, struct problem *problem) {
+static bool cpu_count(int *count, struct error *error) {
   *count = 1;
   return true;
 }
 
-static bool cpu_describe(int index, struct device_description *description,
-                         struct problem *problem) {
+static bool cpu_describe(int index, struct device_description *description, struct error *error) {
   *description = (struct device_description){
       .name = "cpu", .memory = (size_t)sysconf(_SC_PHYS_PAGES) * (size_t)sysconf(_SC_PAGESIZE)};
   FILE *file = fopen("/proc/cpuinfo", "re");
@@ -26,7 +25,7 @@ static bool cpu_describe(int index, struct device_description *description,
   return true;
 }
 
-static bool cpu_copy(void *target, const void *source, size_t bytes, struct problem *problem) {
+static bool cpu_copy(void *target, const void *source, size_t bytes, struct error *error) {
   if (bytes > 0) {
     memmove(target, source, bytes);
   }
@@ -114,8 +113,7 @@ SPECIALISED void compute_as(enum dtype dtype, struct computation job, struct sca
 DTYPES(X)
 #undef X
 
-static bool cpu_compute(const struct computation *job, struct scalar *result,
-                        struct problem *problem) {
+static bool cpu_compute(const struct computation *job, struct scalar *result, struct error *error) {
   static void (*const by_dtype[])(const struct computation *, struct scalar *) = {
 #define X(NAME) [DTYPE_##NAME] = compute_##NAME,
     DTYPES(X)

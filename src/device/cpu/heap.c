@@ -28,12 +28,12 @@ static bool has_room(const struct slab *slab, struct size_class class) {
   return slab->freed || slab->segment->bytes - slab->untouched >= class.block_bytes;
 }
 
-static bool allocate_block(struct allocation *allocation, struct problem *problem) {
+static bool allocate_block(struct allocation *allocation, struct error *error) {
   struct size_class class = size_class_of(allocation->bytes);
   struct slab *slab = LIST_FIRST(&slabs_with_room[class.index]);
   if (!slab) {
     size_t slab_bytes = class.block_bytes <= 16 * KIB ? 256 * KIB : 4 * MIB;
-    struct segment *segment = segment_acquire(slab_bytes, false, problem);
+    struct segment *segment = segment_acquire(slab_bytes, false, error);
     if (!segment) {
       return false;
     }
@@ -73,8 +73,8 @@ static void release_block(const struct allocation *allocation) {
   }
 }
 
-static bool allocate_segment(struct allocation *allocation, struct problem *problem) {
-  struct segment *segment = segment_acquire(allocation->bytes, true, problem);
+static bool allocate_segment(struct allocation *allocation, struct error *error) {
+  struct segment *segment = segment_acquire(allocation->bytes, true, error);
   if (segment) {
     allocation->data = segment->data;
     allocation->heap_offset = segment->offset;
@@ -83,11 +83,11 @@ static bool allocate_segment(struct allocation *allocation, struct problem *prob
   return segment != NULL;
 }
 
-bool heap_allocate(struct allocation *allocation, size_t bytes, struct problem *problem) {
+bool heap_allocate(struct allocation *allocation, size_t bytes, struct error *error) {
   *allocation = (struct allocation){.bytes = bytes};
   pthread_mutex_lock(&lock);
-  bool allocated = bytes <= LARGEST_BLOCK ? allocate_block(allocation, problem)
-                                          : allocate_segment(allocation, problem);
+  bool allocated = bytes <= LARGEST_BLOCK ? allocate_block(allocation, error)
+                                          : allocate_segment(allocation, error);
   pthread_mutex_unlock(&lock);
   return allocated;
 }

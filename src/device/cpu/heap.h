@@ -4,5 +4,5 @@
 #include "device/device.h"
 
 // The memory is aligned to a cache line, and not cleared.
-bool heap_allocate(struct allocation *allocation, size_t bytes, struct problem *problem);
+bool heap_allocate(struct allocation *allocation, size_t bytes, struct error *error);
 void heap_release(const struct allocation *allocation);

@@ -50,40 +50,40 @@ static void trim_cache(size_t most) {
   }
 }
 
-static bool check_headroom(size_t needed, size_t taken, struct problem *problem) {
+static bool check_headroom(size_t needed, size_t taken, struct error *error) {
   struct headroom headroom = resources_memory_headroom();
   size_t usable = headroom.bytes - size_min(headroom.bytes, size_min(RESERVE, needed + taken));
-  return needed <= usable || problem_set(problem, "only %s of memory is left %s",
-                                         text_size((double)(usable + taken)).text, headroom.limit);
+  return needed <= usable || error_set(error, "only %s of memory is left %s",
+                                       text_size((double)(usable + taken)).text, headroom.limit);
 }
 
-static bool grow_file(size_t bytes, struct problem *problem) {
+static bool grow_file(size_t bytes, struct error *error) {
   if (descriptor < 0 && (descriptor = memfd_create("distrun-tensors", MFD_CLOEXEC)) < 0) {
-    return problem_set(problem, "memfd_create failed: %s", strerror(errno));
+    return error_set(error, "memfd_create failed: %s", strerror(errno));
   }
   if (bytes <= file_bytes) {
     return true;
   }
   if (bytes > resources_limit(RLIMIT_FSIZE)) {
-    return problem_set(problem, "tensors count against the file size limit (ulimit -f) of %s",
-                       text_size((double)resources_limit(RLIMIT_FSIZE)).text);
+    return error_set(error, "tensors count against the file size limit (ulimit -f) of %s",
+                     text_size((double)resources_limit(RLIMIT_FSIZE)).text);
   }
   if (ftruncate(descriptor, (off_t)bytes) < 0) {
-    return problem_set(problem, "growing the tensor heap failed: %s", strerror(errno));
+    return error_set(error, "growing the tensor heap failed: %s", strerror(errno));
   }
   file_bytes = bytes;
   return true;
 }
 
-static bool commit_pages(const struct segment *segment, struct problem *problem) {
+static bool commit_pages(const struct segment *segment, struct error *error) {
   for (size_t done = 0; done < segment->bytes; done += COMMIT_STEP) {
     size_t step = size_min(COMMIT_STEP, segment->bytes - done);
-    if (done > 0 && !check_headroom(segment->bytes - done, done, problem)) {
+    if (done > 0 && !check_headroom(segment->bytes - done, done, error)) {
       return false;
     }
     while (fallocate(descriptor, 0, (off_t)(segment->offset + done), (off_t)step) < 0) {
       if (errno != EINTR) {
-        return problem_set(problem, "the kernel refused the memory: %s", strerror(errno));
+        return error_set(error, "the kernel refused the memory: %s", strerror(errno));
       }
     }
 #ifdef MADV_POPULATE_WRITE
@@ -93,20 +93,19 @@ static bool commit_pages(const struct segment *segment, struct problem *problem)
   return true;
 }
 
-RARE static struct segment *create(size_t bytes, bool commit, struct problem *problem) {
+RARE static struct segment *create(size_t bytes, bool commit, struct error *error) {
   // The first gap that fits keeps the file, and so the peers' windows on it, short.
   uint64_t offset = 0;
   struct segment *after = TAILQ_FIRST(&mapped);
   for (; after && after->offset - offset < bytes; after = TAILQ_NEXT(after, by_offset)) {
     offset = after->offset + after->bytes;
   }
-  if (!check_headroom(bytes, 0, problem) || !grow_file(offset + bytes, problem)) {
+  if (!check_headroom(bytes, 0, error) || !grow_file(offset + bytes, error)) {
     return NULL;
   }
   char *data = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, (off_t)offset);
   if (data == MAP_FAILED) {
-    problem_set(problem, "mapping it failed: %s (see ulimit -v and vm.max_map_count)",
-                strerror(errno));
+    error_set(error, "mapping it failed: %s (see ulimit -v and vm.max_map_count)", strerror(errno));
     return NULL;
   }
   (void)madvise(data, bytes, MADV_DONTDUMP);
@@ -118,14 +117,14 @@ RARE static struct segment *create(size_t bytes, bool commit, struct problem *pr
   } else {
     TAILQ_INSERT_TAIL(&mapped, segment, by_offset);
   }
-  if (commit && !commit_pages(segment, problem)) {
+  if (commit && !commit_pages(segment, error)) {
     destroy(segment);
     return NULL;
   }
   return segment;
 }
 
-struct segment *segment_acquire(size_t bytes, bool commit, struct problem *problem) {
+struct segment *segment_acquire(size_t bytes, bool commit, struct error *error) {
   bytes = size_round_up(bytes, GRANULE);
   struct segment *segment;
   TAILQ_FOREACH (segment, &cached, by_age) {
@@ -134,10 +133,10 @@ struct segment *segment_acquire(size_t bytes, bool commit, struct problem *probl
       return segment;
     }
   }
-  segment = create(bytes, commit, problem);
+  segment = create(bytes, commit, error);
   if (!segment && cached_bytes > 0) {
     trim_cache(0);
-    segment = create(bytes, commit, problem);
+    segment = create(bytes, commit, error);
   }
   return segment;
 }

@@ -16,7 +16,7 @@ struct segment {
 };
 
 // With `commit`, the pages are taken now, so that running out is an error and not a kill later.
-struct segment *segment_acquire(size_t bytes, bool commit, struct problem *problem);
+struct segment *segment_acquire(size_t bytes, bool commit, struct error *error);
 void segment_release(struct segment *segment);
 
 // The heap file, or -1 before the first segment. It never shrinks, so a reader never gets SIGBUS.

@@ -31,22 +31,22 @@ static size_t threads_for(size_t count) {
   return size_min(size_round_up(count, BLOCK_THREADS), MAP_THREADS);
 }
 
-static bool launch(CUfunction kernel, size_t threads, void **parameters, struct problem *problem) {
-  return DRIVER(problem, cuLaunchKernel, kernel, (unsigned)(threads / BLOCK_THREADS), 1, 1,
+static bool launch(CUfunction kernel, size_t threads, void **parameters, struct error *error) {
+  return DRIVER(error, cuLaunchKernel, kernel, (unsigned)(threads / BLOCK_THREADS), 1, 1,
                 BLOCK_THREADS, 1, 1, 0, accelerator_stream(), parameters, NULL);
 }
 
-static bool fold(const struct computation *job, struct scalar *result, struct problem *problem) {
+static bool fold(const struct computation *job, struct scalar *result, struct error *error) {
   size_t threads =
       size_min(size_round_up(job->count / FOLD_ELEMENTS_EACH + 1, BLOCK_THREADS), FOLD_THREADS);
   size_t used = size_min(threads, job->count);
   struct allocation on_device;
-  if (!device_cuda.allocate(&on_device, used * sizeof *result, problem)) {
+  if (!device_cuda.allocate(&on_device, used * sizeof *result, error)) {
     return false;
   }
   struct scalar *partials = memory_zeroed(used, sizeof *partials);
-  bool done = launch(fold_kernel, threads, (void *[]){(void *)job, &on_device.data}, problem) &&
-              device_cuda.download(partials, on_device.data, on_device.bytes, problem);
+  bool done = launch(fold_kernel, threads, (void *[]){(void *)job, &on_device.data}, error) &&
+              device_cuda.download(partials, on_device.data, on_device.bytes, error);
   *result = partials[0];
   for (size_t i = 1; i < used; i++) {
     *result = computation_merge(job, *result, partials[i]);
@@ -56,29 +56,29 @@ static bool fold(const struct computation *job, struct scalar *result, struct pr
   return done;
 }
 
-bool cuda_compute(const struct computation *job, struct scalar *result, struct problem *problem) {
-  if (job->count == 0 || !accelerator_enter(problem)) {
+bool cuda_compute(const struct computation *job, struct scalar *result, struct error *error) {
+  if (job->count == 0 || !accelerator_enter(error)) {
     return job->count == 0;
   }
   if (!cuda_has_kernels()) {
-    return accelerator_compute_through_host(job, result, problem);
+    return accelerator_compute_through_host(job, result, error);
   }
   if (computation_gives_result(job)) {
-    return fold(job, result, problem);
+    return fold(job, result, error);
   }
-  return launch(map_kernel, threads_for(job->count), (void *[]){(void *)job}, problem);
+  return launch(map_kernel, threads_for(job->count), (void *[]){(void *)job}, error);
 }
 
-bool cuda_copy_rows(const struct rows *rows, struct problem *problem) {
-  if (!accelerator_enter(problem)) {
+bool cuda_copy_rows(const struct rows *rows, struct error *error) {
+  if (!accelerator_enter(error)) {
     return false;
   }
   if (rows->count == 1 || !cuda_has_kernels()) {
-    return device_copy_each_row(&device_cuda, rows, problem);
+    return device_copy_each_row(&device_cuda, rows, error);
   }
   size_t unit =
       (size_t)1 << __builtin_ctzl((uintptr_t)rows->target | (uintptr_t)rows->source | rows->width |
                                   rows->target_pitch | rows->source_pitch | 8);
   return launch(rows_kernel, threads_for(rows->count * rows->width / unit),
-                (void *[]){(void *)rows, &unit}, problem);
+                (void *[]){(void *)rows, &unit}, error);
 }

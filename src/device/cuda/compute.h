@@ -8,5 +8,5 @@ extern const char cuda_ptx[];
 
 // Needs the context.
 bool cuda_has_kernels(void);
-bool cuda_compute(const struct computation *job, struct scalar *result, struct problem *problem);
-bool cuda_copy_rows(const struct rows *rows, struct problem *problem);
+bool cuda_compute(const struct computation *job, struct scalar *result, struct error *error);
+bool cuda_copy_rows(const struct rows *rows, struct error *error);

@@ -12,15 +12,14 @@ static const struct library_symbol symbols[] = {
 struct library driver_library = {
     .soname = "libcuda.so.1", .variable = "DISTRUN_CUDA_LIBRARY", .symbols = symbols};
 
-bool driver_check(CUresult result, const char *call, struct problem *problem) {
+bool driver_check(CUresult result, const char *call, struct error *error) {
   if (result == CUDA_SUCCESS) {
     return true;
   }
   if (result == CUDA_ERROR_STUB_LIBRARY) { // whose cuGetErrorString says nothing
-    return problem_set(problem, "%s is the toolkit's stub, and not a driver", driver_library.path);
+    return error_set(error, "%s is the toolkit's stub, and not a driver", driver_library.path);
   }
   const char *text = NULL;
   driver.cuGetErrorString(result, &text);
-  return problem_set(problem, "%s failed: %s (CUDA error %u)", call, text ? text : "unknown",
-                     result);
+  return error_set(error, "%s failed: %s (CUDA error %u)", call, text ? text : "unknown", result);
 }

@@ -13,5 +13,5 @@ extern struct driver {
 extern struct library driver_library;
 
 // Whether a call succeeded, with the words for its error if not.
-bool driver_check(CUresult result, const char *call, struct problem *problem);
-#define DRIVER(problem, name, ...) driver_check(driver.name(__VA_ARGS__), #name, problem)
+bool driver_check(CUresult result, const char *call, struct error *error);
+#define DRIVER(error, name, ...) driver_check(driver.name(__VA_ARGS__), #name, error)

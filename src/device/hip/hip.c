@@ -19,32 +19,30 @@ static struct library library = {
     .folders = (const char *const[]){"lib", NULL},
     .symbols = symbols};
 
-static bool check(hipError_t result, const char *call, struct problem *problem) {
-  return result == hipSuccess || problem_set(problem, "%s failed: %s (HIP error %u)", call,
-                                             hip.hipGetErrorString(result), result);
+static bool check(hipError_t result, const char *call, struct error *error) {
+  return result == hipSuccess || error_set(error, "%s failed: %s (HIP error %u)", call,
+                                           hip.hipGetErrorString(result), result);
 }
-#define HIP(name, ...) check(hip.name(__VA_ARGS__), #name, problem)
+#define HIP(name, ...) check(hip.name(__VA_ARGS__), #name, error)
 
-static bool is_installed(struct problem *problem) {
-  return library_is_installed(&library, problem);
-}
+static bool is_installed(struct error *error) { return library_is_installed(&library, error); }
 
 // The runtime itself reads ROCR_VISIBLE_DEVICES and HIP_VISIBLE_DEVICES. Older ones call the lack
 // of any device an invalid one.
-static bool count_devices(int *count, struct problem *problem) {
+static bool count_devices(int *count, struct error *error) {
   *count = 0;
-  if (!library_load(&library, problem)) {
+  if (!library_load(&library, error)) {
     return false;
   }
   hipError_t result = hip.hipInit(0);
   const char *call = result == hipSuccess ? "hipGetDeviceCount" : "hipInit";
   result = result == hipSuccess ? hip.hipGetDeviceCount(count) : result;
   return result == hipErrorNoDevice || result == hipErrorInvalidDevice ||
-         check(result, call, problem);
+         check(result, call, error);
 }
 
 // Its UUID is 16 hexadecimal digits as text, which ROCR_VISIBLE_DEVICES takes after "GPU-".
-static bool describe(int index, struct device_description *description, struct problem *problem) {
+static bool describe(int index, struct device_description *description, struct error *error) {
   hipUUID uuid;
   if (hip.hipDeviceGetUuid && hip.hipDeviceGetUuid(&uuid, index) == hipSuccess && *uuid.bytes) {
     text_format(description->uuid, sizeof description->uuid, "GPU-%.16s", uuid.bytes);
@@ -57,71 +55,71 @@ static bool describe(int index, struct device_description *description, struct p
          HIP(hipDeviceTotalMem, &description->memory, index);
 }
 
-static bool enter(int index, struct problem *problem) {
+static bool enter(int index, struct error *error) {
   int count;
-  return count_devices(&count, problem) && HIP(hipSetDevice, index);
+  return count_devices(&count, error) && HIP(hipSetDevice, index);
 }
 
-static bool acquire(void **data, size_t bytes, struct problem *problem) {
+static bool acquire(void **data, size_t bytes, struct error *error) {
   hipError_t result = hip.hipMalloc(data, bytes);
   size_t left;
   size_t total;
   return result == hipErrorOutOfMemory && hip.hipMemGetInfo(&left, &total) == hipSuccess
-             ? accelerator_is_full(left, total, problem)
-             : check(result, "hipMalloc", problem);
+             ? accelerator_is_full(left, total, error)
+             : check(result, "hipMalloc", error);
 }
 
 static void give_back(void *data) { hip.hipFree(data); }
 
-static bool pin(void **host, size_t bytes, struct problem *problem) {
+static bool pin(void **host, size_t bytes, struct error *error) {
   return HIP(hipHostMalloc, host, bytes, 0);
 }
 
 static bool copy(void *target, const void *source, size_t bytes, enum direction direction,
-                 void *stream, struct problem *problem) {
+                 void *stream, struct error *error) {
   return HIP(hipMemcpyAsync, target, source, bytes, direction, stream);
 }
 
-static bool copy_rows(const struct rows *rows, struct problem *problem) {
+static bool copy_rows(const struct rows *rows, struct error *error) {
   if (rows->count == 1) { // which has no pitch
-    return device_copy_each_row(&device_rocm, rows, problem);
+    return device_copy_each_row(&device_rocm, rows, error);
   }
-  return accelerator_enter(problem) &&
+  return accelerator_enter(error) &&
          HIP(hipMemcpy2DAsync, rows->target, rows->target_pitch, rows->source, rows->source_pitch,
              rows->width, rows->count, hipMemcpyDeviceToDevice, accelerator_stream());
 }
 
-static bool new_stream(void **stream, struct problem *problem) {
+static bool new_stream(void **stream, struct error *error) {
   return HIP(hipStreamCreateWithFlags, (hipStream_t *)stream, hipStreamNonBlocking);
 }
 
-static bool query_stream(void *stream, bool *is_idle, struct problem *problem) {
+static bool query_stream(void *stream, bool *is_idle, struct error *error) {
   hipError_t result = hip.hipStreamQuery(stream);
   *is_idle = result == hipSuccess;
-  return result == hipErrorNotReady || check(result, "hipStreamQuery", problem);
+  return result == hipErrorNotReady || check(result, "hipStreamQuery", error);
 }
 
-static bool finish_stream(void *stream, struct problem *problem) {
+static bool stream_synchronize(void *stream, struct error *error) {
   return HIP(hipStreamSynchronize, stream);
 }
 
-static bool hold_stream(void *stream, void *until_event, struct problem *problem) {
+static bool stream_wait_event(void *stream, void *until_event, struct error *error) {
   return HIP(hipStreamWaitEvent, stream, until_event, 0);
 }
 
-static bool new_event(void **event, bool is_timed, struct problem *problem) {
+static bool new_event(void **event, bool is_timed, struct error *error) {
   return HIP(hipEventCreateWithFlags, (hipEvent_t *)event, is_timed ? 0 : hipEventDisableTiming);
 }
 
-static bool record_event(void *event, void *stream, struct problem *problem) {
+static bool record_event(void *event, void *stream, struct error *error) {
   return HIP(hipEventRecord, event, stream);
 }
 
-static bool finish_event(void *event, struct problem *problem) {
+static bool finish_event(void *event, struct error *error) {
   return HIP(hipEventSynchronize, event);
 }
 
-static bool time_between(float *milliseconds, void *start, void *end, struct problem *problem) {
+static bool event_elapsed(float *milliseconds, void *start, void *end, struct error *error) {
   return HIP(hipEventElapsedTime, milliseconds, start, end);
 }
 
@@ -133,12 +131,12 @@ static const struct accelerator accelerator = {
     .copy = copy,
     .new_stream = new_stream,
     .query_stream = query_stream,
-    .finish_stream = finish_stream,
-    .hold_stream = hold_stream,
+    .stream_synchronize = stream_synchronize,
+    .stream_wait_event = stream_wait_event,
     .new_event = new_event,
     .record_event = record_event,
     .finish_event = finish_event,
-    .time_between = time_between,
+    .event_elapsed = event_elapsed,
 };
 
 const struct device device_rocm = {

@@ -15,17 +15,15 @@ static struct library library = {
 
 static ze_device_handle_t gpus[LIST_LIMIT];
 
-static bool check(ze_result_t result, const char *call, struct problem *problem) {
+static bool check(ze_result_t result, const char *call, struct error *error) {
   return result == ZE_RESULT_SUCCESS ||
-         problem_set(problem, "%s failed: Level Zero error %#x", call, result);
+         error_set(error, "%s failed: Level Zero error %#x", call, result);
 }
-#define ZE(name, ...) check(ze.name(__VA_ARGS__), #name, problem)
+#define ZE(name, ...) check(ze.name(__VA_ARGS__), #name, error)
 
-static bool is_installed(struct problem *problem) {
-  return library_is_installed(&library, problem);
-}
+static bool is_installed(struct error *error) { return library_is_installed(&library, error); }
 
-static bool add_gpus(ze_driver_handle_t driver, int *count, struct problem *problem) {
+static bool add_gpus(ze_driver_handle_t driver, int *count, struct error *error) {
   ze_device_handle_t devices[LIST_LIMIT];
   uint32_t found = LIST_LIMIT;
   bool going = ZE(zeDeviceGet, driver, &found, devices);
@@ -39,24 +37,24 @@ static bool add_gpus(ze_driver_handle_t driver, int *count, struct problem *prob
 }
 
 // The drivers themselves read ZE_AFFINITY_MASK. A loader that finds none stays uninitialised.
-static bool count_devices(int *count, struct problem *problem) {
+static bool count_devices(int *count, struct error *error) {
   *count = 0;
-  if (!library_load(&library, problem)) {
+  if (!library_load(&library, error)) {
     return false;
   }
   ze_result_t result = ze.zeInit(ZE_INIT_FLAG_GPU_ONLY);
   ze_driver_handle_t drivers[LIST_LIMIT];
   uint32_t found = 0;
-  bool going = check(result, "zeInit", problem) && ZE(zeDriverGet, &found, NULL);
+  bool going = check(result, "zeInit", error) && ZE(zeDriverGet, &found, NULL);
   found = found < LIST_LIMIT ? found : LIST_LIMIT;
   going = going && ZE(zeDriverGet, &found, drivers);
   for (uint32_t i = 0; going && i < found; i++) {
-    going = add_gpus(drivers[i], count, problem);
+    going = add_gpus(drivers[i], count, error);
   }
   return going || result == ZE_RESULT_ERROR_UNINITIALIZED;
 }
 
-static bool describe(int index, struct device_description *description, struct problem *problem) {
+static bool describe(int index, struct device_description *description, struct error *error) {
   struct ze_properties properties = {ZE_STRUCTURE_TYPE_DEVICE_PROPERTIES};
   struct ze_memory memories[LIST_LIMIT];
   uint32_t count = LIST_LIMIT;

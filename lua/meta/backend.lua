@@ -1,0 +1,22 @@
+---@meta
+-- The devices and backends of the native module.
+
+---@class distrun.Native
+---@field node_address fun(): string at which the other nodes reach this one
+---@field join_node fun(supervisor: string, descriptor: string, local_rank: string): problem: string?
+---@field leave_node fun(): problem: string?
+---@field begin_mpi fun(rank: integer, world_size: integer): problem: string?
+---@field begin_ccl fun(): problem: string?
+---@field end_mpi fun(): had_begun: boolean
+---@field dismiss_rank fun(pid: integer, status: integer)
+---@field end_pmix fun()
+---@field share_by_pmix fun(text: string?): text: string?, problem: string?
+---@field is_installed fun(kind: string): installed: boolean?, missing: string?
+---@field list_devices fun(kind: string): devices: distrun.DeviceInfo[]|false|nil, reason: string?
+---@field forget_default_device fun()
+---@field stream fun(): ffi.cdata*? the device's, for a script's own FFI calls; the CPU has none
+---@field synchronize fun() waits for the device's stream
+---@field empty_cache fun() gives cached device memory back to the driver
+---@field has_kernels fun(): boolean
+---@field probe_backend fun(name: string): distrun.BackendInfo
+---@field backend_thresholds fun(name: string, size: integer): integer[]

@@ -1,0 +1,26 @@
+---@meta
+-- The links and child processes of the native module.
+
+---@class distrun.Link
+---@field send fun(self: distrun.Link, kind: string, fields: any[]): boolean
+---@field receive fun(self: distrun.Link, deadline: number?): string?, any
+---@field close fun(self: distrun.Link)
+---@field write fun(self: distrun.Link, bytes: string): boolean
+---@field read fun(self: distrun.Link, deadline: number?): bytes: string?, obstacle: string?
+---@field accept fun(self: distrun.Link): distrun.Link?
+---@field ends fun(self: distrun.Link): host: string?, port: string?, peer: string?, peers_port: string?
+---@field offer_key fun(self: distrun.Link): string
+---@field agree fun(self: distrun.Link, key: string?, secret: string, is_server: boolean): own: string?, expected: string?
+---@field seal fun(self: distrun.Link)
+---@field export fun(self: distrun.Link): descriptor: integer, seal: string
+
+---@class distrun.Native
+---@field listen fun(host: string, port: integer): link: distrun.Link?, reason: string?
+---@field listen_locally fun(name: string): link: distrun.Link?, reason: string?
+---@field connect fun(hosts: string[], port: integer, deadline: number): link: distrun.Link?, reason: string?
+---@field open_link fun(descriptor: integer, copies: boolean?): distrun.Link
+---@field connect_link fun(name: string): link: distrun.Link?, reason: string?
+---@field wait_for_links fun(links: distrun.Link[], deadline: number)
+---@field start_supervisor fun(without_input: boolean, ties: distrun.Link[]): link: distrun.Link?, pid_or_reason: integer|string
+---@field start_process fun(arguments: string[], changes: string[], death_signal: integer, links: distrun.Link[]?): input: distrun.Link?, pid_or_reason: integer|string
+---@field wait_for_child fun(pid: integer, only_looks: boolean?): integer?
