@@ -2,10 +2,20 @@
 local backend = require "distrun.process.backend"
 local device = require "distrun.process.device"
 local group = require "distrun.api.group"
+local identity = require "distrun.process.identity"
+local json = require "distrun.util.json"
+local lazy = require "distrun.util.lazy"
 local native = require "distrun.native"
-local runtime = require "distrun.process.runtime"
+local seed = require "distrun.process.seed"
+local store = require "distrun.process.store"
 local system = require "distrun.api.system"
+local tensor = require "distrun.util.tensor"
 local world = require "distrun.api.world"
+
+local launch = lazy "distrun.api.launch"
+local repl_rank = lazy "distrun.repl.rank"
+local signal = lazy "distrun.process.signal"
+local spawn = lazy "distrun.api.spawn"
 
 require "distrun.api.fast_path"
 
@@ -39,18 +49,19 @@ local dist = {
   now = native.now,
   sleep = system.sleep,
   free_port = system.free_port,
-  manual_seed = system.manual_seed,
+  manual_seed = seed.set,
+  initial_seed = seed.get,
   run = system.run,
-  on_signal = require("distrun.process.signal").on,
-  json = require "distrun.util.json",
-  store = require "distrun.process.store",
+  on_signal = signal.on,
+  json = json,
+  store = store,
 }
 
 ---@param field string
 ---@return fun(): any
 local function getter(field)
   return function()
-    return runtime[field]
+    return identity[field]
   end
 end
 
@@ -62,7 +73,6 @@ dist.node_rank = getter "node_rank" ---@type fun(): integer
 dist.node_count = getter "node_count" ---@type fun(): integer
 dist.launcher = getter "launcher" ---@type fun(): string?
 dist.restart_count = getter "attempt" ---@type fun(): integer
-dist.initial_seed = getter "seed" ---@type fun(): number
 
 ---The backend that moves tensors on this rank's device.
 ---@return string
@@ -80,49 +90,49 @@ end
 ---@param options? distrun.SpawnOptions
 ---@return any[] results each rank's first one, with false for nil
 function dist.spawn(body, options)
-  return require("distrun.api.spawn").spawn(body, options)
+  return spawn.spawn(body, options)
 end
 
 ---Runs roles as one job.
 ---@param spec table the roles as a list, and the job's options by name
 ---@return table outcome what --report writes, and `results`
 function dist.launch(spec)
-  return (require("distrun.api.launch").launch(spec))
+  return (launch.launch(spec))
 end
 
 -- Each is loaded at first use.
 ---@param module string
 ---@param name string
 ---@return function
-local function lazy(module, name)
+local function forward(module, name)
   return function(...)
     return require(module)[name](...)
   end
 end
 
 ---@type fun(path: string, tensors: table<string, distrun.Tensor>, metadata?: table<string, string>)
-dist.save = lazy("distrun.api.checkpoint", "save")
+dist.save = forward("distrun.api.checkpoint", "save")
 ---@type fun(path: string, options?: {device: string?}): table<string, distrun.Tensor>, table<string, string>
-dist.load = lazy("distrun.api.checkpoint", "load")
+dist.load = forward("distrun.api.checkpoint", "load")
 ---@type fun(shape: integer|integer[], names?: string[], options?: {group: distrun.Group?}): distrun.Mesh
-dist.mesh = lazy("distrun.api.mesh", "new")
+dist.mesh = forward("distrun.api.mesh", "new")
 ---@type fun(tensor: distrun.Tensor, mesh: distrun.Mesh, placements?: distrun.Placement[]): distrun.DTensor
-dist.distribute = lazy("distrun.api.mesh.distributed", "distribute")
+dist.distribute = forward("distrun.api.mesh.distributed", "distribute")
 ---@type fun(tensor: distrun.Tensor, mesh: distrun.Mesh, placements?: distrun.Placement[]): distrun.DTensor
-dist.from_local = lazy("distrun.api.mesh.distributed", "from_local")
+dist.from_local = forward("distrun.api.mesh.distributed", "from_local")
 ---@type fun(options: {dim: integer}): distrun.Placement
-dist.Shard = lazy("distrun.api.mesh.placement", "Shard")
+dist.Shard = forward("distrun.api.mesh.placement", "Shard")
 ---@type fun(): distrun.Placement
-dist.Replicate = lazy("distrun.api.mesh.placement", "Replicate")
+dist.Replicate = forward("distrun.api.mesh.placement", "Replicate")
 ---@type fun(op?: string): distrun.Placement
-dist.Partial = lazy("distrun.api.mesh.placement", "Partial")
+dist.Partial = forward("distrun.api.mesh.placement", "Partial")
 
 ---Opens the REPL on the ranks that call it, with the caller's locals in scope.
 function dist.breakpoint()
-  require("distrun.repl.rank").breakpoint()
+  repl_rank.breakpoint()
 end
 
-for _, functions in ipairs { require "distrun.util.tensor", native.world_functions } do
+for _, functions in ipairs { tensor, native.world_functions } do
   for name, each in next, functions do
     dist[name] = each
   end

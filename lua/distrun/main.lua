@@ -1,6 +1,12 @@
 -- Where the host enters Lua: as the command, or as a rank.
+local builtins = require "distrun.rank.builtins"
+local identity = require "distrun.process.identity"
+local lazy = require "distrun.util.lazy"
 local native = require "distrun.native"
-local runtime = require "distrun.process.runtime"
+local sorted_pairs = require "distrun.util.sorted_pairs"
+
+local cli = lazy "distrun.cli"
+local rank = lazy "distrun.rank.serve"
 
 local main = {}
 
@@ -8,17 +14,14 @@ local main = {}
 ---@param link integer a rank's descriptor to its supervisor, or -1
 ---@return integer status
 function main.run(arguments, link)
-  rawset(_G, "pairs", require "distrun.util.sorted_pairs")
-  for name, value in next, _G do
-    runtime.builtins[name] = value
-  end
+  rawset(_G, "pairs", sorted_pairs)
+  builtins.record()
   if link >= 0 then
-    local rank = require "distrun.rank.serve"
-    runtime.launcher = "distrun"
+    identity.update { launcher = "distrun" }
     rank.settle(native.open_link(link))
     return rank.serve()
   end
-  return require("distrun.cli").run(arguments)
+  return cli.run(arguments)
 end
 
 return main

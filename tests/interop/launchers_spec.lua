@@ -58,7 +58,7 @@ for _, launch in ipairs(LAUNCHES) do
         local options, rest = { program = start[1] }, { unpack(start, 2) }
         -- mpirun can exit before its ssh clients, which are all that the helper sees of such a job.
         options.patience = launch[2] > 1 and 5 or nil
-        rest[require("distrun.util.validate").find(rest, "6")] = "3" -- MPI's ranks spin
+        rest[require("distrun.util.lists").index_of(rest, "6")] = "3" -- MPI's ranks spin
         conformance.expect(2500, rest, "mpi", { "matrix" }, options)
         conformance.expect(100, rest, "mpi", { "random", 1, 200 }, options)
       end)

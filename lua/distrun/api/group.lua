@@ -1,10 +1,16 @@
 -- Making, splitting and recovering groups. Their calls on tensors are native.
 local backend = require "distrun.process.backend"
-local check = require "distrun.util.validate"
 local device = require "distrun.process.device"
+local identity = require "distrun.process.identity"
+local lazy = require "distrun.util.lazy"
+local lists = require "distrun.util.lists"
 local native = require "distrun.native"
 local ranks = require "distrun.util.ranks"
-local runtime = require "distrun.process.runtime"
+local supervisor_link = require "distrun.process.supervisor_link"
+local validate = require "distrun.util.validate"
+
+local codec = lazy "distrun.util.codec"
+local collective_ban = lazy "distrun.process.collective_ban"
 
 local group = {}
 
@@ -20,18 +26,16 @@ local identities = setmetatable({}, { __mode = "k" })
 ---@type table<distrun.Group, integer>
 local shrinks = setmetatable({}, { __mode = "k" })
 
----@param identity string the same on all members, and on no other group
+---@param key string the same on all members, and on no other group
 ---@param name string
 ---@param members integer[]
 ---@return distrun.Group
-function group.open(identity, name, members)
-  if runtime.join then
-    runtime.join()
-  end
+function group.open(key, name, members)
+  supervisor_link.finish_join()
   device.settle()
   local made =
-    native.new_group(identity, name, members, backend.library_name(backend.name(), device.type()))
-  identities[made] = identity
+    native.new_group(key, name, members, backend.library_name(backend.name(), device.type()))
+  identities[made] = key
   return made
 end
 
@@ -56,7 +60,7 @@ function group.meet(members, name)
   for try = 1, #members > 1 and math.huge or 0 do
     local meeting = native.new_group(name .. " " .. try, name, members, "shm")
     local met, problem = pcall(native.exchange, meeting, "shrink", nil, 0, 0)
-    if met and runtime.node_count > 1 then -- word of a failure may still be on its way here
+    if met and identity.node_count > 1 then -- word of a failure may still be on its way here
       met, problem = pcall(native.exchange, meeting, "shrink", nil, 0, 0)
     end
     native.free_group(meeting)
@@ -96,19 +100,19 @@ end
 ---@return distrun.Group?
 function group.new(members)
   if type(members) ~= "table" or #members == 0 then
-    check.fail "new_group: expected a list of ranks, like {0, 2}"
+    validate.fail "new_group: expected a list of ranks, like {0, 2}"
   end
   local sorted = {}
   for i = 1, table.maxn(members) do
-    sorted[i] = check.whole("new_group", "a rank", members[i], 0, runtime.world_size - 1)
+    sorted[i] = validate.whole("new_group", "a rank", members[i], 0, identity.world_size - 1)
   end
   table.sort(sorted)
   for i, rank in ipairs(sorted) do
     if rank == sorted[i + 1] then
-      check.fail("new_group: rank %d is listed twice", rank)
+      validate.fail("new_group: rank %d is listed twice", rank)
     end
   end
-  return check.find(sorted, runtime.rank) and group.create(sorted) or nil
+  return lists.index_of(sorted, identity.rank) and group.create(sorted) or nil
 end
 
 ---Cancels the pending work of every group, and frees them all.
@@ -132,13 +136,17 @@ group.methods = {}
 ---@param options? {timeout: distrun.Duration?}
 ---@return distrun.Group?
 function group.methods.split(self, color, key, options)
-  local codec = require "distrun.util.codec"
-  if not check.find({ "nil", "number", "string", "boolean" }, type(color)) or color ~= color then
-    check.fail("split: the color must be a number, a string or nil, not %s", check.describe(color))
+  if
+    not lists.index_of({ "nil", "number", "string", "boolean" }, type(color)) or color ~= color
+  then
+    validate.fail(
+      "split: the color must be a number, a string or nil, not %s",
+      validate.describe(color)
+    )
   elseif key ~= nil and (type(key) ~= "number" or key ~= key) then
-    check.fail("split: the key must be a number, not %s", check.describe(key))
+    validate.fail("split: the key must be a number, not %s", validate.describe(key))
   end
-  local timeout = check.options("split", options, { "timeout" }).timeout
+  local timeout = validate.options("split", options, { "timeout" }).timeout
   local choices = native.exchange(self, "split", codec.encode("split", { color, key }), 0, timeout)
   if color == nil then
     return nil
@@ -161,8 +169,8 @@ end
 ---@param self distrun.Group
 ---@param options? {timeout: distrun.Duration?}
 function group.methods.reset(self, options)
-  local timeout = check.options("reset", options, { "timeout" }).timeout
-  require("distrun.process.collective_ban").check("reset", self:ranks())
+  local timeout = validate.options("reset", options, { "timeout" }).timeout
+  collective_ban.check("reset", self:ranks())
   native.cancel_work(self, "the group was reset")
   native.renew_group(self)
   native.exchange(self, "reset", nil, 0, timeout)
@@ -174,9 +182,9 @@ end
 ---@return distrun.Group survivors
 ---@return integer[] lost as world ranks
 function group.methods.shrink(self, options)
-  local timeout = check.options("shrink", options, { "timeout" }).timeout
+  local timeout = validate.options("shrink", options, { "timeout" }).timeout
   local members = self:ranks()
-  require("distrun.process.collective_ban").check("shrink", members)
+  collective_ban.check("shrink", members)
   native.cancel_work(self, "the group was shrunk")
   -- The survivors may differ on how often they have reset, so they meet at a gate apart.
   shrinks[self] = (shrinks[self] or 0) + 1
@@ -195,7 +203,7 @@ end
 ---@param self distrun.Group
 function group.methods.free(self)
   if native.group_name(self) == "world" then
-    check.fail "free: the world is freed with dist.destroy()"
+    validate.fail "free: the world is freed with dist.destroy()"
   end
   native.free_group(self)
 end
@@ -219,9 +227,13 @@ for call, method in next, group.methods do
   native.group_methods[call] = function(self, ...)
     local name, alive = native.group_name(self)
     if not name then
-      check.fail("%s: expected a group as self (use a colon), not %s", call, check.describe(self))
+      validate.fail(
+        "%s: expected a group as self (use a colon), not %s",
+        call,
+        validate.describe(self)
+      )
     elseif not alive and call ~= "free" then
-      check.fail("%s: group %s has been freed", call, name)
+      validate.fail("%s: group %s has been freed", call, name)
     end
     return method(self, ...)
   end

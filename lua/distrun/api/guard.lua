@@ -1,10 +1,10 @@
 -- Guards, as methods of a group: one rank runs something while the others wait. They end in a
 -- meeting at which each member says whether its body raised, so an error leaves the group healthy.
-local check = require "distrun.util.validate"
+local collective_ban = require "distrun.process.collective_ban"
 local failure = require "distrun.util.failure"
 local native = require "distrun.native"
 local ranks = require "distrun.util.ranks"
-local restriction = require "distrun.process.collective_ban"
+local validate = require "distrun.util.validate"
 
 local guard = {}
 
@@ -62,11 +62,11 @@ end
 local function run_body(group, spec, ...)
   local others_wait = spec.sync_after and not spec.all
   if others_wait then
-    restriction.push { label = label_of(spec), waiting = waiting_ranks(group, spec) }
+    collective_ban.push { label = label_of(spec), waiting = waiting_ranks(group, spec) }
   end
   local outcome = pack(failure.pass(spec.body, ...))
   if others_wait then
-    restriction.pop()
+    collective_ban.pop()
   end
   return outcome
 end
@@ -103,10 +103,10 @@ end
 ---@param ... any the body's arguments
 ---@return any ...
 local function run(group, spec, ...)
-  check.type(spec.call, "the body", spec.body, "function")
+  validate.type(spec.call, "the body", spec.body, "function")
   local leads = group:rank() == spec.leader
   if spec.sync_before or spec.sync_after then
-    restriction.check(spec.call, group:ranks())
+    collective_ban.check(spec.call, group:ranks())
   end
   nest(1)
   local met, news = true, {} ---@type boolean, any
@@ -199,18 +199,19 @@ end
 function guard.run_on_rank(group, ...)
   local call = "run_on_rank"
   local rank, body, options = optional("number", ...)
-  options = check.options(call, options, { "sync_before", "sync_after", "label", "all", "timeout" })
-  check.type(call, "label", options.label or "", "string")
+  options =
+    validate.options(call, options, { "sync_before", "sync_after", "label", "all", "timeout" })
+  validate.type(call, "label", options.label or "", "string")
   for _, name in ipairs { "sync_before", "sync_after", "all" } do
-    check.type(call, name, options[name] or false, "boolean")
+    validate.type(call, name, options[name] or false, "boolean")
   end
   local spec = {
     call = call,
-    leader = check.whole(call, "the rank", rank or 0, 0, group:size() - 1),
+    leader = validate.whole(call, "the rank", rank or 0, 0, group:size() - 1),
     body = body,
     label = options.label,
     all = options.all,
-    timeout = options.timeout and check.duration(call, "timeout", options.timeout),
+    timeout = options.timeout and validate.duration(call, "timeout", options.timeout),
     sync_before = options.sync_before ~= false,
     sync_after = options.sync_after ~= false,
   }
@@ -226,8 +227,8 @@ end
 ---@return function
 function guard.only_on_rank(group, ...)
   local rank, body = optional("number", ...)
-  check.type("only_on_rank", "the body", body, "function")
-  local chosen = check.whole("only_on_rank", "the rank", rank or 0, 0, group:size() - 1)
+  validate.type("only_on_rank", "the body", body, "function")
+  local chosen = validate.whole("only_on_rank", "the rank", rank or 0, 0, group:size() - 1)
   return group:rank() == chosen and body or function()
     return nil
   end

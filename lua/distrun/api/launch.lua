@@ -1,10 +1,16 @@
 -- dist.launch: roles as one job. The Lua roles share a world. Each command and each daemon has a
 -- world of its own, and so its own supervisor.
-local check = require "distrun.util.validate"
+local identity = require "distrun.process.identity"
+local lazy = require "distrun.util.lazy"
 local native = require "distrun.native"
 local options = require "distrun.plan.options"
-local runtime = require "distrun.process.runtime"
+local script = require "distrun.rank.script"
+local settings = require "distrun.process.settings"
 local spawn = require "distrun.api.spawn"
+local validate = require "distrun.util.validate"
+
+local closures = lazy "distrun.rank.closure"
+local report_files = lazy "distrun.report.files"
 
 local roles = {}
 
@@ -40,17 +46,17 @@ local ROLE_KEYS = {
 ---@param list any
 ---@return string[]
 local function read_words(call, what, list)
-  check.type(call, what, list, "table")
+  validate.type(call, what, list, "table")
   local words = {}
   for i = 1, table.maxn(list) do
     words[i] = type(list[i]) == "number" and tostring(list[i]) or list[i]
     if type(words[i]) ~= "string" or words[i]:find "%z" then
-      check.fail(
+      validate.fail(
         "%s: word %d of %s must be text without NUL, not %s",
         call,
         i,
         what,
-        check.describe(list[i])
+        validate.describe(list[i])
       )
     end
   end
@@ -62,24 +68,24 @@ end
 ---@param spec distrun.RoleSpec
 ---@return distrun.Request
 local function read_script(call, spec)
-  check.type(call, "script", spec.script, "string")
-  local script, path = require "distrun.rank.script", spec.script --[[@as string]]
-  local beside = runtime.script_folder
+  validate.type(call, "script", spec.script, "string")
+  local path = spec.script --[[@as string]]
+  local beside = script.current.folder
     and not native.real_path(path)
-    and native.real_path(runtime.script_folder .. "/" .. path)
+    and native.real_path(script.current.folder .. "/" .. path)
   local source, problem = script.read(beside or path, read_words(call, "args", spec.args or {}))
   problem = problem or select(2, script.compile(assert(source)))
-  return problem and check.fail("%s: %s", call, problem) or { script = source }
+  return problem and validate.fail("%s: %s", call, problem) or { script = source }
 end
 
 ---@param call string
 ---@param spec distrun.RoleSpec
 ---@return distrun.Request
 local function read_function(call, spec)
-  check.type(call, "run", spec.run, "function")
+  validate.type(call, "run", spec.run, "function")
   local arguments = spawn.read_arguments(call, spec.args or {})
-  local closure, refusal = require("distrun.rank.closure").try_pack(assert(spec.run), arguments)
-  return refusal and check.fail("%s: %s", call, refusal) or { closure = closure }
+  local closure, refusal = closures.try_pack(assert(spec.run), arguments)
+  return refusal and validate.fail("%s: %s", call, refusal) or { closure = closure }
 end
 
 ---@param spec distrun.RoleSpec
@@ -87,16 +93,16 @@ end
 ---@return distrun.Role role
 ---@return string[]? command
 local function read_role(spec, index)
-  check.type("launch", "role " .. index, spec, "table")
+  validate.type("launch", "role " .. index, spec, "table")
   if type(spec.name) ~= "string" or not spec.name:find "^[%w_][%w_.-]*$" or #spec.name > 32 then
     local reason = "launch: role %d needs a name of up to 32 letters, digits and _.-, not %s"
-    check.fail(reason, index, check.describe(spec.name))
+    validate.fail(reason, index, validate.describe(spec.name))
   end
   local call = "launch: role " .. spec.name
-  check.options(call, spec, ROLE_KEYS)
-  check.type(call, "daemon", spec.daemon or false, "boolean")
+  validate.options(call, spec, ROLE_KEYS)
+  validate.type(call, "daemon", spec.daemon or false, "boolean")
   if (spec.run and 1 or 0) + (spec.script and 1 or 0) + (spec.command and 1 or 0) ~= 1 then
-    check.fail("%s: give one of run, script and command", call)
+    validate.fail("%s: give one of run, script and command", call)
   end
   local own = options.from_script(call, {
     nprocs = spec.nprocs or not spec.nproc_per_node and 1 or nil,
@@ -114,7 +120,7 @@ local function read_role(spec, index)
   end
   local command = read_words(call, "command", spec.command)
   if not command[1] then
-    check.fail("%s: the command is empty", call)
+    validate.fail("%s: the command is empty", call)
   end
   for _, word in ipairs(read_words(call, "args", spec.args or {})) do
     command[#command + 1] = word
@@ -131,7 +137,7 @@ local function read_worlds(specs)
   for index = 1, table.maxn(specs) do
     local role, command = read_role(specs[index], index)
     if names[role.name] then
-      check.fail("launch: two roles are called %s", role.name)
+      validate.fail("launch: two roles are called %s", role.name)
     elseif command or specs[index].daemon then
       table.insert(specs[index].daemon and daemons or commands, {
         arguments = command or shared.arguments,
@@ -148,7 +154,7 @@ local function read_worlds(specs)
   end
   local first = shared.roles[1] and shared or table.remove(commands, 1)
   if not first then
-    check.fail "launch: it needs a role that is no daemon"
+    validate.fail "launch: it needs a role that is no daemon"
   end
   for _, daemon in ipairs(daemons) do
     commands[#commands + 1] = daemon
@@ -160,11 +166,11 @@ end
 ---@param spec table the roles as a list, and the job's options by name
 ---@return table outcome what --report writes, and `results`
 function roles.launch(spec)
-  check.type("launch", "its argument", spec, "table")
-  if runtime.world_size > 1 then
-    check.fail(
+  validate.type("launch", "its argument", spec, "table")
+  if identity.world_size > 1 then
+    validate.fail(
       "launch: this script already runs on %d ranks; start it without -n",
-      runtime.world_size
+      identity.world_size
     )
   end
   local named = {}
@@ -172,21 +178,21 @@ function roles.launch(spec)
     named[key] = (type(key) ~= "number" or nil) and value
   end
   local given = options.from_script("launch", named, { "check" })
-  check.type("launch", "check", spec.check or false, "boolean")
+  validate.type("launch", "check", spec.check or false, "boolean")
   if given.nproc or given.nproc_per_node then
-    check.fail "launch: each role has its own nprocs"
+    validate.fail "launch: each role has its own nprocs"
   end
-  local chosen = options.merge(runtime.options, given)
+  local chosen = options.merge(settings.options, given)
   chosen.nproc, chosen.nproc_per_node = nil, nil
   local outcome, refusal = spawn.plan_and_run(chosen, read_worlds(spec))
   if not outcome then
-    check.fail("launch: %s", refusal)
+    validate.fail("launch: %s", refusal)
   end
   ---@cast outcome distrun.Outcome
   if not outcome.ok and spec.check ~= false then
     spawn.raise(outcome)
   end
-  local described = require("distrun.report.files").describe(outcome, true)
+  local described = report_files.describe(outcome, true)
   described.results = outcome.plan.program.is_command and {} or outcome.results
   return described
 end

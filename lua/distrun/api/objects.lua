@@ -1,7 +1,7 @@
 -- Collectives on plain Lua data, as methods of a group.
-local check = require "distrun.util.validate"
 local codec = require "distrun.util.codec"
 local native = require "distrun.native"
+local validate = require "distrun.util.validate"
 
 local objects = {}
 
@@ -17,7 +17,7 @@ local TIMED, ROOTED = { "timeout" }, { "root", "timeout" }
 ---@param rank any
 ---@return integer
 local function check_member(group, call, what, rank)
-  return check.whole(call, what, rank, 0, group:size() - 1)
+  return validate.whole(call, what, rank, 0, group:size() - 1)
 end
 
 ---@param group distrun.Group
@@ -26,7 +26,7 @@ end
 ---@return integer root
 ---@return distrun.Duration? timeout
 local function read_rooted(group, call, options)
-  options = check.options(call, options, ROOTED)
+  options = validate.options(call, options, ROOTED)
   return check_member(group, call, "root", options.root or 0), options.timeout
 end
 
@@ -59,7 +59,7 @@ end
 ---@return any[]
 function objects.all_gather_object(group, value, options)
   local call = "all_gather_object"
-  local timeout = check.options(call, options, TIMED).timeout
+  local timeout = validate.options(call, options, TIMED).timeout
   return decode_all(native.exchange(group, call, codec.encode(call, value), 0, timeout))
 end
 
@@ -85,7 +85,7 @@ function objects.scatter_object(group, list, options)
   local root, timeout = read_rooted(group, call, options)
   local is_root = group:rank() == root
   if is_root and (type(list) ~= "table" or table.maxn(list) ~= group:size()) then
-    check.fail(
+    validate.fail(
       "%s: the root needs a list with a value for each of the %d ranks",
       call,
       group:size()
@@ -107,7 +107,7 @@ end
 function objects.send_object(group, value, to, options)
   local call = "send_object"
   check_member(group, call, "the receiver", to)
-  local timeout = check.options(call, options, TIMED).timeout
+  local timeout = validate.options(call, options, TIMED).timeout
   native.exchange(group, call, codec.encode(call, value), to, timeout)
 end
 
@@ -118,7 +118,7 @@ end
 function objects.recv_object(group, from, options)
   local call = "recv_object"
   check_member(group, call, "the sender", from)
-  local timeout = check.options(call, options, TIMED).timeout
+  local timeout = validate.options(call, options, TIMED).timeout
   return codec.decode(native.exchange(group, call, "", from, timeout)[1])
 end
 

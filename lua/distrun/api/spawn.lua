@@ -1,15 +1,27 @@
 -- Running a function on several ranks, from a script.
 local backend = require "distrun.process.backend"
-local check = require "distrun.util.validate"
 local codec = require "distrun.util.codec"
 local device = require "distrun.process.device"
 local failure = require "distrun.util.failure"
+local identity = require "distrun.process.identity"
+local lazy = require "distrun.util.lazy"
 local native = require "distrun.native"
 local options = require "distrun.plan.options"
-local report = require "distrun.report.text"
+local report_text = require "distrun.report.text"
 local runtime = require "distrun.process.runtime"
 local script = require "distrun.rank.script"
+local settings = require "distrun.process.settings"
+local store = require "distrun.process.store"
+local validate = require "distrun.util.validate"
 local world = require "distrun.api.world"
+
+local closures = lazy "distrun.rank.closure"
+local group = lazy "distrun.api.group"
+local json = lazy "distrun.util.json"
+local planner = lazy "distrun.plan"
+local report_files = lazy "distrun.report.files"
+local restart = lazy "distrun.job.restart"
+local signal = lazy "distrun.process.signal"
 
 local spawn = {}
 
@@ -28,7 +40,7 @@ local collective_spawns = 0
 local function raise(cause, text)
   cause.report = text
   if cause.kind == "error" then
-    cause.message = report.headline(cause)
+    cause.message = report_text.headline(cause)
     cause.summary = cause.message
   end
   error(failure.new(cause))
@@ -37,7 +49,7 @@ end
 ---@param outcome distrun.Outcome one that is not ok
 function spawn.raise(outcome)
   outcome.cause.exit_code = outcome.exit_code
-  raise(outcome.cause, report.format(outcome))
+  raise(outcome.cause, report_text.format(outcome))
 end
 
 ---Calls the function in this process, as one rank of the world that it is in.
@@ -58,10 +70,9 @@ end
 ---@param result any
 ---@return any[]
 local function gather(ok, result)
-  local store = require "distrun.process.store"
   collective_spawns = collective_spawns + 1
   local key = "distrun/spawn/" .. collective_spawns
-  local meeting = require("distrun.api.group").create(world.world():ranks(), "spawn")
+  local meeting = group.create(world.world():ranks(), "spawn")
   local bytes = ""
   if ok then
     ok, result = script.protect(codec.encode, "spawn", result, "the result")
@@ -79,7 +90,7 @@ local function gather(ok, result)
   native.free_group(meeting)
   if store:add(key .. "/failures", 0) > 0 then
     if met then
-      require("distrun.api.group").methods.reset(world.world())
+      group.methods.reset(world.world())
     end
     raise(store:get(key))
   elseif not met then
@@ -98,10 +109,14 @@ end
 local function in_this_world(body, arguments, given)
   local needy = options.needing_processes(given)
   local count = given.nproc or given.nproc_per_node or "auto"
-  if needy or count ~= "auto" and count ~= runtime.world_size then
+  if needy or count ~= "auto" and count ~= identity.world_size then
     local reason =
       "spawn: %s needs new processes, but this script already runs on %d launched rank(s)"
-    check.fail(reason, needy and "the option " .. needy or "nprocs = " .. count, runtime.world_size)
+    validate.fail(
+      reason,
+      needy and "the option " .. needy or "nprocs = " .. count,
+      identity.world_size
+    )
   end
   return gather(call_here(body, arguments, given))
 end
@@ -117,27 +132,27 @@ function spawn.run(plan, request, watcher)
   if link then
     link:send("note", { "spawn" })
   end
-  local ok, outcome, problem = pcall(require("distrun.job.restart").run, plan, request, watcher)
+  local ok, outcome, problem = pcall(restart.run, plan, request, watcher)
   if link then
-    local record = ok and outcome and require("distrun.report.files").describe(outcome)
+    local record = ok and outcome and report_files.describe(outcome)
     local ends_script = record
       and outcome
       and not outcome.ok
       and (outcome.stopped_by or native.now() >= (runtime.deadline or math.huge))
     link:send("note", {
       "spawn",
-      require("distrun.util.json").encode(record or {}),
-      ends_script and report.format(assert(outcome)) or nil,
+      json.encode(record or {}),
+      ends_script and report_text.format(assert(outcome)) or nil,
     })
   end
   if not ok then
     error(outcome, 0)
   elseif not outcome then
-    check.fail("spawn: %s", problem)
+    validate.fail("spawn: %s", problem)
   end
   ---@cast outcome distrun.Outcome
-  if outcome.stopped_by and not require("distrun.process.signal").deliver(outcome.stopped_by) then
-    io.stderr:write(not runtime.link and not outcome.ok and report.format(outcome) or "")
+  if outcome.stopped_by and not signal.deliver(outcome.stopped_by) then
+    io.stderr:write(not runtime.link and not outcome.ok and report_text.format(outcome) or "")
     if runtime.cluster then
       runtime.cluster:dismiss(outcome.exit_code)
     end
@@ -155,7 +170,7 @@ end
 ---@return string? refusal
 function spawn.plan_and_run(chosen, program, request)
   local ok, outcome, refusal = failure.pass(function()
-    local plan, unplanned = require("distrun.plan").make(chosen, program)
+    local plan, unplanned = planner.make(chosen, program)
     return plan and spawn.run(plan, request), unplanned
   end)
   if runtime.cluster then
@@ -173,13 +188,13 @@ end
 ---@return any[]
 local function in_new_processes(body, arguments, chosen)
   local program = { arguments = { "distrun", "(spawn)" }, title = "spawn at " .. native.locate() }
-  local closure, refusal = require("distrun.rank.closure").try_pack(body, arguments)
+  local closure, refusal = closures.try_pack(body, arguments)
   local outcome
   if closure then
     outcome, refusal = spawn.plan_and_run(chosen, program, { closure = closure })
   end
   if not outcome then
-    check.fail("spawn: %s", refusal)
+    validate.fail("spawn: %s", refusal)
   end
   ---@cast outcome distrun.Outcome
   if not outcome.ok then
@@ -192,11 +207,11 @@ end
 ---@param list any
 ---@return table arguments with their count as `n`
 function spawn.read_arguments(call, list)
-  check.type(call, "args", list, "table")
+  validate.type(call, "args", list, "table")
   for key in next, list do
-    check.whole(call, "a key of the list args", key == "n" and 1 or key, 1, ARGUMENT_LIMIT)
+    validate.whole(call, "a key of the list args", key == "n" and 1 or key, 1, ARGUMENT_LIMIT)
   end
-  local count = check.whole(call, "args.n", list.n or table.maxn(list), 0, ARGUMENT_LIMIT)
+  local count = validate.whole(call, "args.n", list.n or table.maxn(list), 0, ARGUMENT_LIMIT)
   return { n = count, unpack(list, 1, count) }
 end
 
@@ -205,19 +220,19 @@ end
 ---@param spawn_options? distrun.SpawnOptions
 ---@return any[] results each rank's first one, with false for nil
 function spawn.spawn(body, spawn_options)
-  check.type("spawn", "the first argument", body, "function")
+  validate.type("spawn", "the first argument", body, "function")
   local given = options.from_script("spawn", spawn_options, { "args" })
   local arguments = spawn.read_arguments("spawn", spawn_options and spawn_options.args or {})
-  if runtime.launcher then
+  if identity.launcher then
     return in_this_world(body, arguments, given)
   end
-  local chosen = options.merge(runtime.options, given)
+  local chosen = options.merge(settings.options, given)
   if chosen.hosts then
     return in_new_processes(body, arguments, chosen)
   end
   local kind, refusal = backend.choose_device(chosen)
   if not kind then
-    check.fail("spawn: %s", refusal)
+    validate.fail("spawn: %s", refusal)
   elseif not chosen.nproc and not chosen.nproc_per_node then
     chosen.nproc = #device.discover(kind, chosen.env)
   end

@@ -1,11 +1,18 @@
 -- Joining and leaving the world.
 local backend = require "distrun.process.backend"
-local check = require "distrun.util.validate"
 local device = require "distrun.process.device"
 local group = require "distrun.api.group"
+local identity = require "distrun.process.identity"
+local lazy = require "distrun.util.lazy"
 local native = require "distrun.native"
 local ranks = require "distrun.util.ranks"
-local runtime = require "distrun.process.runtime"
+local settings = require "distrun.process.settings"
+local supervisor_link = require "distrun.process.supervisor_link"
+local validate = require "distrun.util.validate"
+
+local environment = lazy "distrun.util.environment"
+local external_rank = lazy "distrun.rendezvous.external_rank"
+local failure = lazy "distrun.util.failure"
 
 local world = {}
 
@@ -22,28 +29,14 @@ local INIT_OPTIONS = { "backend", "device", "rank", "world_size", "init_method",
 local world_group, node_group ---@type distrun.Group?, distrun.Group?
 local role_group ---@type distrun.Group?
 local guest ---@type distrun.Guest? where `init` has joined other processes
-local initialized = runtime.launcher ~= nil
-local timeout = runtime.options.timeout or runtime.DEFAULT_TIMEOUT
-native.set_timeout(timeout)
-
----@param seconds number
-local function set_timeout(seconds)
-  timeout = seconds
-  native.set_timeout(seconds)
-end
-
----The timeout of calls that give none.
----@return number seconds
-function world.timeout()
-  return timeout
-end
+local initialized = identity.launcher ~= nil
 
 ---The group of all ranks.
 ---@return distrun.Group
 function world.world()
   if not world_group then
-    world_group = group.create(ranks.all(runtime.world_size), "world")
-    initialized = initialized or runtime.launcher ~= nil
+    world_group = group.create(ranks.all(identity.world_size), "world")
+    initialized = initialized or identity.launcher ~= nil
   end
   return world_group
 end
@@ -52,24 +45,22 @@ end
 ---@return distrun.Group
 function world.node()
   if not node_group or not select(2, native.group_name(node_group)) then
-    if runtime.join then
-      runtime.join()
-    end
-    node_group = group.create(runtime.node_ranks, "node")
+    supervisor_link.finish_join()
+    node_group = group.create(identity.node_ranks, "node")
   end
   return node_group
 end
 
 ---@return {name: string, first: integer, count: integer}[]
 local function list_roles()
-  return runtime.roles or { { name = "main", first = 0, count = runtime.world_size } }
+  return identity.roles or { { name = "main", first = 0, count = identity.world_size } }
 end
 
 ---@return {name: string, first: integer, count: integer}
 local function own_role()
   local own
   for _, role in ipairs(list_roles()) do
-    own = role.first <= runtime.rank and role or own
+    own = role.first <= identity.rank and role or own
   end
   return own
 end
@@ -88,7 +79,7 @@ function world.role_group(name)
   for i, role in ipairs(list_roles()) do
     names[i] = role.name
   end
-  check.name("role_group", "role", name or own.name, names)
+  validate.name("role_group", "role", name or own.name, names)
   if name and name ~= own.name then
     return nil
   elseif not role_group or not select(2, native.group_name(role_group)) then
@@ -110,71 +101,71 @@ end
 ---@param options distrun.InitOptions
 local function take_place(call, options)
   local method = options.init_method or "env://"
-  check.type(call, "init_method", method, "string")
+  validate.type(call, "init_method", method, "string")
   if method ~= "env://" and not method:find "^tcp://.+:%d+$" and not method:find "^file://." then
-    check.fail(
+    validate.fail(
       "%s: init_method must be env://, tcp://host:port or file://path, not '%s'",
       call,
       method
     )
   end
-  local number = require("distrun.util.environment").number
-  local reads = not runtime.launcher and (options.init_method or options.rank or options.world_size)
-  local size = options.world_size or reads and number "WORLD_SIZE" or runtime.world_size
-  check.whole(call, "world_size", size, 1, ranks.WORLD_LIMIT)
+  local number = environment.number
+  local reads = not identity.launcher
+    and (options.init_method or options.rank or options.world_size)
+  local size = options.world_size or reads and number "WORLD_SIZE" or identity.world_size
+  validate.whole(call, "world_size", size, 1, ranks.WORLD_LIMIT)
   local rank = options.rank
     or reads and size > 1 and number "RANK"
-    or (runtime.launcher or size == 1) and runtime.rank
+    or (identity.launcher or size == 1) and identity.rank
     or nil
-  check.whole(call, "rank", rank, 0, size - 1)
-  if size == runtime.world_size and rank == runtime.rank then
+  validate.whole(call, "rank", rank, 0, size - 1)
+  if size == identity.world_size and rank == identity.rank then
     return
-  elseif initialized or runtime.launcher then
+  elseif initialized or identity.launcher then
     local reason = "%s: this process cannot be rank %d of %d: it %s rank %d of %d"
-    check.fail(
+    validate.fail(
       reason,
       call,
       rank,
       size,
-      runtime.launcher and not guest and "was launched as" or "is",
-      runtime.rank,
-      runtime.world_size
+      identity.launcher and not guest and "was launched as" or "is",
+      identity.rank,
+      identity.world_size
     )
   end
   group.free_all()
   world_group, node_group = nil, nil
-  local waits = options.timeout and check.duration(call, "timeout", options.timeout) or timeout
-  guest = require("distrun.rendezvous.external_rank").join_by_hand(
-    method,
-    rank --[[@as integer]],
-    size,
-    waits
-  )
+  local waits = options.timeout and validate.duration(call, "timeout", options.timeout)
+    or settings.timeout
+  guest = external_rank.join_by_hand(method, rank --[[@as integer]], size, waits)
 end
 
 ---Gives the world the device and backend that the options name.
 ---@param call string
 ---@param options table
 local function apply_choices(call, options)
-  check.name(call, "backend", options.backend or "auto", { "auto", unpack(backend.NAMES) })
-  check.name(call, "device", options.device or "auto", { "auto", unpack(device.TYPES) })
+  validate.name(call, "backend", options.backend or "auto", { "auto", unpack(backend.NAMES) })
+  validate.name(call, "device", options.device or "auto", { "auto", unpack(device.TYPES) })
   if backend.is_automatic(options) then
     return
   end
   local kind, refusal = backend.choose_device(options)
   if not kind then
-    check.fail("%s: %s", call, refusal)
+    validate.fail("%s: %s", call, refusal)
   elseif not device.prefer(kind) then
     local reason = "%s: the device is already %s, with backend %s, and cannot become %s"
-    check.fail(reason, call, device.type(), backend.name(), kind)
-  elseif runtime.join then
-    runtime.join()
+    validate.fail(reason, call, device.type(), backend.name(), kind)
   end
+  supervisor_link.finish_join()
   local name = options.backend ~= "auto" and options.backend or backend.name()
-  refusal =
-    backend.refuse_for_world(name, runtime.world_size, runtime.node_count, runtime.leave ~= nil)
+  refusal = backend.refuse_for_world(
+    name,
+    identity.world_size,
+    identity.node_count,
+    identity.is_external == true
+  )
   if refusal or world_group and name ~= backend.name() then
-    check.fail(
+    validate.fail(
       "%s: %s",
       call,
       refusal
@@ -191,11 +182,11 @@ end
 ---Joins by hand. A launched rank need not, since it joins at first use.
 ---@param options? distrun.InitOptions
 function world.init(options)
-  options = check.options("init", options, INIT_OPTIONS)
+  options = validate.options("init", options, INIT_OPTIONS)
   take_place("init", options)
   apply_choices("init", options)
   if options.timeout then
-    set_timeout(check.duration("init", "timeout", options.timeout))
+    settings.set_timeout(validate.duration("init", "timeout", options.timeout))
   end
   world.world()
   initialized = true
@@ -210,7 +201,7 @@ function world.destroy()
   end
   guest, backend.chosen = nil, nil
   world_group, node_group, initialized = nil, nil, false
-  set_timeout(runtime.options.timeout or runtime.DEFAULT_TIMEOUT)
+  settings.set_timeout()
 end
 
 ---Calls `body` in a world, which is made and destroyed around it unless one exists.
@@ -219,11 +210,11 @@ end
 ---@param ... any
 ---@return any ...
 function world.with_group(options, body, ...)
-  check.type("with_group", "the body", body, "function")
-  local existed, before = initialized, timeout
+  validate.type("with_group", "the body", body, "function")
+  local existed, before = initialized, settings.timeout
   world.init(options)
   local function finish(ok, ...)
-    set_timeout(before)
+    settings.set_timeout(before)
     if not existed then
       world.destroy()
     end
@@ -232,7 +223,7 @@ function world.with_group(options, body, ...)
     end
     return ...
   end
-  return finish(require("distrun.util.failure").pass(body, ...))
+  return finish(failure.pass(body, ...))
 end
 
 return world

@@ -1,7 +1,8 @@
 -- From a benchmark's options to its cases. Sizes and bandwidths are defined as in nccl-tests.
-local check = require "distrun.util.validate"
+local lists = require "distrun.util.lists"
 local native = require "distrun.native"
 local size = require "distrun.util.size"
+local validate = require "distrun.util.validate"
 
 local cases = {}
 
@@ -111,7 +112,7 @@ function cases.sweep(least, most, factor, step)
     return nil,
       ("a size must be %s, not %s"):format(
         expected or select(2, size.parse(most)),
-        check.describe(first and most or least)
+        validate.describe(first and most or least)
       )
   elseif first < 1 or first > last then
     return nil,
@@ -120,7 +121,7 @@ function cases.sweep(least, most, factor, step)
         size.format(last)
       )
   elseif not step and not (type(factor) == "number" and factor > 1) then
-    return nil, "the factor must be a number above 1, not " .. check.describe(factor)
+    return nil, "the factor must be a number above 1, not " .. validate.describe(factor)
   end
   local sizes, bytes = {}, first
   while bytes <= last do
@@ -143,11 +144,11 @@ local function read_names(what, value, known, resolve)
   local names = {}
   for _, given in ipairs(type(value) == "table" and value or { value }) do
     local name = resolve and type(given) == "string" and resolve(given) or given
-    if name ~= "all" and not check.find(known, name) then
-      return nil, check.unknown(what, name, known)
+    if name ~= "all" and not lists.index_of(known, name) then
+      return nil, validate.unknown(what, name, known)
     end
     for _, each in ipairs(name == "all" and known or { name }) do
-      names[#names + 1] = not check.find(names, each) and each or nil
+      names[#names + 1] = not lists.index_of(names, each) and each or nil
     end
   end
   return names[1] and names, not names[1] and ("no %s was given"):format(what) or nil
@@ -161,7 +162,7 @@ local function read_sizes(value)
   for i, given in ipairs(type(value) == "table" and value or { value }) do
     local bytes, expected = size.parse(given)
     if not bytes then
-      return nil, ("a size must be %s, not %s"):format(expected, check.describe(given))
+      return nil, ("a size must be %s, not %s"):format(expected, validate.describe(given))
     end
     sizes[i] = bytes
   end
@@ -221,7 +222,7 @@ function cases.list(options, ranks)
     read_names("dtype", options.dtype or "f32", native.dtypes, native.describe_dtype)
   local redops, no_redops = read_names("op", options.op or "sum", REDUCTIONS)
   local sizes, no_sizes = read_sizes(options.sizes or cases.sweep(8, "64M", 2))
-  local root = check.to_whole(options.root or 0, 0, ranks - 1)
+  local root = validate.to_whole(options.root or 0, 0, ranks - 1)
   if not (ops and dtypes and redops and sizes and root) then
     return nil,
       no_ops or no_dtypes or no_redops or no_sizes or ("root must be a rank from 0 to %d"):format(

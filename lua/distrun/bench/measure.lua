@@ -1,7 +1,7 @@
 -- Timing something on all ranks of a group, and agreeing on the figures. What the ranks tell each
 -- other travels as objects, which no injected fault corrupts.
-local check = require "distrun.util.validate"
 local ffi = require "ffi"
+local validate = require "distrun.util.validate"
 
 local measure = {}
 
@@ -36,9 +36,9 @@ local LEAST_ITERS, SAMPLES_BESIDE_A_BATCH = 5, 2000
 ---@return distrun.Effort
 function measure.read_effort(call, options)
   return {
-    warmup = options.warmup and check.whole(call, "warmup", options.warmup, 0, 2 ^ 40),
-    iters = options.iters and check.whole(call, "iters", options.iters, 1, 2 ^ 40),
-    duration = options.duration and check.duration(call, "duration", options.duration),
+    warmup = options.warmup and validate.whole(call, "warmup", options.warmup, 0, 2 ^ 40),
+    iters = options.iters and validate.whole(call, "iters", options.iters, 1, 2 ^ 40),
+    duration = options.duration and validate.duration(call, "duration", options.duration),
   }
 end
 

@@ -1,6 +1,9 @@
 -- A benchmark's bandwidth and latency over size, as SVG.
+local lazy = require "distrun.util.lazy"
 local size = require "distrun.util.size"
 local svg = require "distrun.util.svg"
+
+local bench_table = lazy "distrun.bench.table"
 
 local WIDTH, PANEL_WIDTH, PANEL_HEIGHT, TOP = 1000, 410, 300, 96
 local COLOURS = {
@@ -206,7 +209,7 @@ end
 ---@return string
 return function(system, rows)
   local drawing, list = svg.new(), make_series(rows)
-  local title = require("distrun.bench.table").describe_system(system)
+  local title = bench_table.describe_system(system)
   drawing:text(64, 32, title, { fill = svg.INK, font_size = 18, font_weight = "bold" })
   local facts = {
     "distrun " .. system.distrun,

@@ -1,8 +1,14 @@
 -- A benchmark's report, and the forms in which it is shown and saved.
 local baseline = require "distrun.bench.baseline"
-local check = require "distrun.util.validate"
 local format = require "distrun.bench.table"
+local lazy = require "distrun.util.lazy"
+local lists = require "distrun.util.lists"
 local native = require "distrun.native"
+local validate = require "distrun.util.validate"
+
+local file = lazy "distrun.util.file"
+local json = lazy "distrun.util.json"
+local plot = lazy "distrun.bench.plot"
 
 local report = {}
 
@@ -35,7 +41,7 @@ Report.__index = Report
 function report.describe_system(group)
   local dist, hosts = require "distrun", {}
   for _, host in ipairs(group:all_gather_object(native.repair_utf8(dist.hostname()))) do
-    hosts[#hosts + 1] = not check.find(hosts, host) and host or nil
+    hosts[#hosts + 1] = not lists.index_of(hosts, host) and host or nil
   end
   return group:broadcast_object(group:rank() == 0 and {
     distrun = dist.version,
@@ -72,21 +78,20 @@ function Report:render(form)
   if form == "json" then
     local fields =
       { version = self.version, system = self.system, rows = self.rows, complete = self.complete }
-    return require("distrun.util.json").encode(fields, { indent = 2 }) .. "\n"
+    return json.encode(fields, { indent = 2 }) .. "\n"
   end
-  return form == "csv" and format.csv(self.rows)
-    or require "distrun.bench.plot"(self.system, self.rows)
+  return form == "csv" and format.csv(self.rows) or plot(self.system, self.rows)
 end
 
 ---@param call string
 ---@param path string
 ---@param form "json"|"csv"|"svg"
 function Report:write(call, path, form)
-  check.type(call, "the path", path, "string")
+  validate.type(call, "the path", path, "string")
   self.saved[path] = not self.leads and form == "json" and self:render(form) or nil
-  local problem = self.leads and require("distrun.util.file").write(path, self:render(form))
+  local problem = self.leads and file.write(path, self:render(form))
   if problem then
-    check.fail("%s: %s", call, problem)
+    validate.fail("%s: %s", call, problem)
   end
 end
 
@@ -116,12 +121,12 @@ end
 ---@return boolean ok
 ---@return distrun.Regression[] regressions
 function Report:compare(path, options)
-  check.type("compare", "the path", path, "string")
-  local given = check.options("compare", options, { "tolerance" }).tolerance
+  validate.type("compare", "the path", path, "string")
+  local given = validate.options("compare", options, { "tolerance" }).tolerance
   local tolerance, expected = baseline.parse_tolerance(given or report.DEFAULT_TOLERANCE)
   local earlier, problem = baseline.read(path, self.system, self.rows, self.saved[path])
   if not tolerance or not earlier then
-    check.fail("compare: %s", not tolerance and "tolerance must be " .. expected or problem)
+    validate.fail("compare: %s", not tolerance and "tolerance must be " .. expected or problem)
   end
   local regressions = baseline.compare(self.rows, assert(earlier), assert(tolerance))
   return #regressions == 0, regressions

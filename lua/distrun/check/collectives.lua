@@ -1,5 +1,8 @@
 -- Collectives over all the good ranks together should give the right answers.
 local dist = require "distrun"
+local lazy = require "distrun.util.lazy"
+
+local ranks = lazy "distrun.util.ranks"
 
 local ELEMENTS, TRIES = 2 ^ 16, 3
 local WHOLE = { dtype = "i32" }
@@ -47,7 +50,7 @@ return function(exam)
       texts[rank] = answer.wrong and answer.wrong[1] and table.concat(answer.wrong, ", ") or nil
       failure = failure or answer.failure and answer
     end
-    for _, side in ipairs(require("distrun.util.ranks").fold(texts)) do
+    for _, side in ipairs(ranks.fold(texts)) do
       exam:find(side.ranks, "collectives", "got a wrong result from %s", side.text)
     end
     local has_culprit = #exam.present < #members -- so the rest deserve another try

@@ -2,8 +2,11 @@
 -- uses only the public API. Any rank may die or hang at any point, so the ranks never rely on a
 -- collective to agree: they meet in the store, and use collectives only as what is tested.
 local Examination = require "distrun.check.session"
-local arguments = require "distrun.util.validate"
 local dist = require "distrun"
+local lazy = require "distrun.util.lazy"
+local validate = require "distrun.util.validate"
+
+local size = lazy "distrun.util.size"
 
 local check = {}
 
@@ -57,14 +60,14 @@ local function settle(given)
   for name, default in pairs(check.DEFAULTS[dist.device_type() == "cpu" and "cpu" or "accelerator"]) do
     options[name] = given[name] or default
   end
-  options.timeout = arguments.duration("check.run", "timeout", options.timeout)
+  options.timeout = validate.duration("check.run", "timeout", options.timeout)
   options.timeout = options.timeout > 0 and options.timeout or 1e6
-  arguments.whole("check.run", "rounds", options.rounds, 1, 2 ^ 53)
-  arguments.type("check.run", "slowdown", options.slowdown, "number")
+  validate.whole("check.run", "rounds", options.rounds, 1, 2 ^ 53)
+  validate.type("check.run", "slowdown", options.slowdown, "number")
   for _, name in ipairs { "memory", "message" } do
-    local bytes, expected = require("distrun.util.size").parse(options[name])
+    local bytes, expected = size.parse(options[name])
     if not bytes then
-      arguments.fail("check.run: %s must be %s", name, expected)
+      validate.fail("check.run: %s must be %s", name, expected)
     end
     options[name] = math.max(assert(bytes), 64)
   end
@@ -78,7 +81,7 @@ end
 ---@param options? distrun.CheckOptions
 ---@return distrun.CheckReport?
 function check.run(options)
-  local exam = Examination.begin(settle(arguments.options("check.run", options, OPTIONS)))
+  local exam = Examination.begin(settle(validate.options("check.run", options, OPTIONS)))
   for _, test in ipairs { "config", "memory", "links", "collectives" } do
     require("distrun.check." .. test)(exam)
   end

@@ -2,8 +2,10 @@
 -- measured in rounds of disjoint pairs, and what looks slow is tried again until it is clear whether a
 -- rank is to blame, or one link, or only noise.
 local dist = require "distrun"
-local find = require("distrun.util.validate").find
+local lists = require "distrun.util.lists"
 local measure_pair = require "distrun.check.pair"
+
+local find = lists.index_of
 
 ---@class distrun.CheckedLink
 ---@field [1] integer the lower rank

@@ -1,6 +1,7 @@
 -- What the ranks of a check know in common, and the steps by which they learn it.
 local dist = require "distrun"
-local roll_call = require "distrun.check.tolerant_gather"
+local lists = require "distrun.util.lists"
+local tolerant_gather = require "distrun.check.tolerant_gather"
 
 ---@class distrun.Examination
 ---@field options distrun.CheckOptions
@@ -60,7 +61,7 @@ function Examination:find(ranks, test, format, ...)
   local hosts, first = {}, self.ranks[ranks[1] + 1]
   for _, rank in ipairs(ranks) do
     local host = self.ranks[rank + 1].host
-    hosts[#hosts + 1] = not require("distrun.util.validate").find(hosts, host) and host or nil
+    hosts[#hosts + 1] = not lists.index_of(hosts, host) and host or nil
   end
   local finding =
     { ranks = ranks, host = table.concat(hosts, ","), test = test, message = format:format(...) }
@@ -88,7 +89,7 @@ end
 ---Leaves a rank out of all that follows.
 ---@param rank integer
 function Examination:dismiss(rank)
-  local index = require("distrun.util.validate").find(self.present, rank)
+  local index = lists.index_of(self.present, rank)
   if index then
     table.remove(self.present, index)
   end
@@ -109,7 +110,7 @@ local function attempt(name, body)
     return { error = tostring(result) }
   end
   for _, rank in ipairs(culprits) do
-    roll_call.report_missing(name, rank)
+    tolerant_gather.report_missing(name, rank)
   end
   return { failure = tostring(result), culprits = culprits, is_wrong = result.is_wrong }
 end
@@ -129,9 +130,9 @@ function Examination:step(test, title, body)
   self.steps = self.steps + 1
   local name, members = ("%s step %d"):format(self.name, self.steps), {}
   table.move(self.present, 1, #self.present, 1, members)
-  local takes_part = require("distrun.util.validate").find(members, dist.rank())
+  local takes_part = lists.index_of(members, dist.rank())
   local answer = takes_part and attempt(name, body) or {}
-  local answers = roll_call.take(name, members, answer, 2.5 * self.options.timeout)
+  local answers = tolerant_gather.take(name, members, answer, 2.5 * self.options.timeout)
   for _, rank in ipairs(members) do
     if not answers[rank] or answers[rank].error then
       local problem = answers[rank] and "failed: " .. answers[rank].error

@@ -3,7 +3,15 @@ local baseline = require "distrun.bench.baseline"
 local cases = require "distrun.bench.cases"
 local codec = require "distrun.util.codec"
 local format = require "distrun.bench.table"
+local lazy = require "distrun.util.lazy"
 local native = require "distrun.native"
+local subcommand = require "distrun.cli.subcommand"
+
+local bench_options = lazy "distrun.cli.bench_options"
+local bench_report = lazy "distrun.bench.report"
+local file = lazy "distrun.util.file"
+local report_text = lazy "distrun.report.text"
+local restart = lazy "distrun.job.restart"
 
 local WRONG_DATA, GATE_FAILED = 1, 3
 local VERDICTS = {
@@ -22,7 +30,7 @@ local FORMS = { { "json", "json" }, { "csv", "csv" }, { "plot", "svg" } }
 local Watcher = {}
 Watcher.__index = Watcher
 
-local show_progress = require("distrun.cli.subcommand").show_progress
+local show_progress = subcommand.show_progress
 
 ---@param _ distrun.Job
 ---@param event distrun.Event
@@ -118,8 +126,7 @@ end
 ---@param request distrun.BenchRequest
 ---@return boolean saved
 local function save(watcher, request)
-  local report, saved =
-    require("distrun.bench.report").new(assert(watcher.system), watcher.rows, true), true
+  local report, saved = bench_report.new(assert(watcher.system), watcher.rows, true), true
   report.complete = #watcher.rows == watcher.total
   watcher.out:write(format.footer(watcher.rows))
   if not report.complete then
@@ -128,7 +135,7 @@ local function save(watcher, request)
   watcher.out:flush()
   for _, form in ipairs(FORMS) do
     local path = request[form[1]]
-    local problem = path and require("distrun.util.file").write(path, report:render(form[2]))
+    local problem = path and file.write(path, report:render(form[2]))
     if problem then
       saved = false
       io.stderr:write("distrun: ", problem, "\n")
@@ -148,7 +155,7 @@ local function prepare(request, plan)
     refusal = "--min-busbw would check nothing, since a barrier has no bandwidth"
   end
   for _, form in ipairs(FORMS) do
-    refusal = refusal or request[form[1]] and require("distrun.util.file").check(request[form[1]])
+    refusal = refusal or request[form[1]] and file.check(request[form[1]])
   end
   if refusal or not request.baseline then
     return not refusal and list or nil, refusal
@@ -165,7 +172,7 @@ end
 ---@return integer? status
 ---@return string? refusal
 return function(line)
-  local request, refusal = require "distrun.cli.bench_options"(line)
+  local request, refusal = bench_options(line)
   if not request then
     return not refusal and 0 or nil, refusal
   end
@@ -192,8 +199,7 @@ return function(line)
     end
   end
   local call = { "distrun.bench.rank", "run", request.options }
-  local outcome, problem =
-    require("distrun.job.restart").run(plan, { call = call }, watcher, conclude)
+  local outcome, problem = restart.run(plan, { call = call }, watcher, conclude)
   if not outcome then
     return nil, problem
   elseif
@@ -201,7 +207,7 @@ return function(line)
     and not outcome.is_overruled
     and outcome.stopped_by ~= native.signals.INT
   then
-    io.stderr:write(require("distrun.report.text").format(outcome))
+    io.stderr:write(report_text.format(outcome))
   end
   return outcome.exit_code
 end

@@ -2,8 +2,11 @@
 local baseline = require "distrun.bench.baseline"
 local cases = require "distrun.bench.cases"
 local duration = require "distrun.util.duration"
+local lazy = require "distrun.util.lazy"
 local size = require "distrun.util.size"
 local subcommand = require "distrun.cli.subcommand"
+
+local bench_report = lazy "distrun.bench.report"
 
 ---@class distrun.BenchRequest
 ---@field options distrun.BenchOptions
@@ -94,7 +97,7 @@ return function(line)
     values.stepfactor or 2,
     step
   )
-  values.tolerance = values.tolerance or require("distrun.bench.report").DEFAULT_TOLERANCE
+  values.tolerance = values.tolerance or bench_report.DEFAULT_TOLERANCE
   values.options = {
     ops = values.arguments[1] and names(table.concat(values.arguments, ",")),
     sizes = sizes,

@@ -2,11 +2,18 @@
 local codec = require "distrun.util.codec"
 local file = require "distrun.util.file"
 local json = require "distrun.util.json"
+local lazy = require "distrun.util.lazy"
 local native = require "distrun.native"
 local ranks = require "distrun.util.ranks"
 local runtime = require "distrun.process.runtime"
 local size = require "distrun.util.size"
 local subcommand = require "distrun.cli.subcommand"
+
+local cluster_check = lazy "distrun.check"
+local lost_ranks = lazy "distrun.check.lost_ranks"
+local planner = lazy "distrun.plan"
+local report_text = lazy "distrun.report.text"
+local restart = lazy "distrun.job.restart"
 
 local VERSION, HAS_FINDINGS = 1, 3
 local JOIN_SECONDS, GRACE_SECONDS = 30, 1
@@ -75,7 +82,7 @@ end
 ---@return string? refusal
 local function make_plan(options, findings)
   local program = { arguments = { "distrun", "check" }, title = "check" }
-  local ok, plan, refusal = pcall(require("distrun.plan").make, options, program)
+  local ok, plan, refusal = pcall(planner.make, options, program)
   local cluster = runtime.cluster
   local blamed = (not ok or not plan) and cluster and cluster.is_led and cluster:take_blamed()
   if not blamed then
@@ -186,8 +193,7 @@ end
 ---@return integer? status
 ---@return string? refusal
 local function examine(plan, values, timeout, absent)
-  local defaults =
-    require("distrun.check").DEFAULTS[plan.device == "cpu" and "cpu" or "accelerator"]
+  local defaults = cluster_check.DEFAULTS[plan.device == "cpu" and "cpu" or "accelerator"]
   local own = { timeout = timeout or defaults.timeout }
   own.rounds, own.slowdown, own.memory, own.message =
     values.rounds, values.slowdown, values.memory, values.message
@@ -204,19 +210,19 @@ local function examine(plan, values, timeout, absent)
       or outcome.has_own_problem
       or (outcome.cause or {}).kind == "time_limit"
     if not watcher.report and not outcome.ok and is_cut_short then
-      io.stderr:write(require("distrun.report.text").format(outcome))
+      io.stderr:write(report_text.format(outcome))
       return
     end
-    local report = require "distrun.check.lost_ranks"(watcher.report, watcher.step, outcome)
+    local report = lost_ranks(watcher.report, watcher.step, outcome)
     report.findings = table.move(report.findings, 1, #report.findings, #absent + 1, absent)
     local status = publish(report, values)
     if status ~= 0 then
       outcome:overrule(status, format_findings(report):sub(1, -2))
     elseif not outcome.ok then
-      io.stderr:write(require("distrun.report.text").format(outcome))
+      io.stderr:write(report_text.format(outcome))
     end
   end
-  local outcome, problem = require("distrun.job.restart").run(plan, request, watcher, conclude)
+  local outcome, problem = restart.run(plan, request, watcher, conclude)
   return outcome and outcome.exit_code, problem
 end
 

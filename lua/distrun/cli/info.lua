@@ -1,13 +1,17 @@
 -- distrun info: what this machine offers, and why the rest is missing.
 local backend = require "distrun.process.backend"
 local device = require "distrun.process.device"
+local lazy = require "distrun.util.lazy"
 local native = require "distrun.native"
+
+local detect = lazy "distrun.rendezvous.detect"
+local json = lazy "distrun.util.json"
 
 ---@param options distrun.JobOptions
 ---@param kind? string nil if an accelerator is installed but broken
 ---@return table
 local function gather(options, kind)
-  local launcher = options.launcher ~= "none" and require("distrun.rendezvous.detect").launcher()
+  local launcher = options.launcher ~= "none" and detect.launcher()
   local kernels, supported = native.kernel_sets()
   local facts = {
     version = native.version,
@@ -90,7 +94,7 @@ return function(line)
   end
   local facts = gather(line.options, kind)
   if line.flags.json then
-    print(require("distrun.util.json").encode(facts, { indent = 2 }))
+    print(json.encode(facts, { indent = 2 }))
   else
     show(facts)
   end

@@ -1,7 +1,18 @@
 -- The command: parses its line, finds this process's part in the job, and hands over to a command.
 local detect = require "distrun.rendezvous.detect"
+local lazy = require "distrun.util.lazy"
 local parser = require "distrun.cli.parser"
 local runtime = require "distrun.process.runtime"
+
+local agent = lazy "distrun.cluster.agent"
+local external_rank = lazy "distrun.rendezvous.external_rank"
+local job_options = lazy "distrun.plan.options"
+local native = lazy "distrun.native"
+local node_daemon = lazy "distrun.rendezvous.node_daemon"
+local report_files = lazy "distrun.report.files"
+local run_module = lazy "distrun.cli.run"
+local signal = lazy "distrun.process.signal"
+local static_rendezvous = lazy "distrun.cluster.static_rendezvous"
 
 local cli = {}
 
@@ -19,14 +30,14 @@ local function run_command(line)
     line.options.nproc = line.options.nproc
       or not line.options.nproc_per_node and DEFAULT_RANKS[line.command]
       or nil
-    return require("distrun.cli.run").run_job(
+    return run_module.run_job(
       line,
       { arguments = { "distrun", line.command }, title = line.command }
     )
   elseif line.command and line.command ~= "exec" then
     return require("distrun.cli." .. line.command)(line)
   end
-  return require("distrun.cli.run").main(line)
+  return run_module.main(line)
 end
 
 ---@param launcher distrun.Launcher
@@ -57,7 +68,7 @@ local function take_part(line, arguments)
       line.command, line.flags[flag] = "exec", true
     end
   end
-  local wants_ranks = next(options) and require("distrun.plan.options").ask_for_ranks(options)
+  local wants_ranks = next(options) and job_options.ask_for_ranks(options)
   local launcher = options.launcher ~= "none" and detect.launcher()
   local status
   if launcher and wants_ranks and not refusal then
@@ -66,22 +77,15 @@ local function take_part(line, arguments)
   if launcher and not wants_ranks and not refusal then
     if line.flags.dry_run then
       local place = "rank %d of %d under %s: host %s"
-      print(
-        place:format(
-          launcher.rank,
-          launcher.world_size,
-          launcher.name,
-          require("distrun.native").hostname()
-        )
-      )
+      print(place:format(launcher.rank, launcher.world_size, launcher.name, native.hostname()))
       return 0
     end
-    return require("distrun.rendezvous.external_rank").main(line, arguments, launcher)
+    return external_rank.main(line, arguments, launcher)
   elseif wants_ranks then
-    require("distrun.process.signal").set_default("exit", "INT", "TERM", "HUP")
+    signal.set_default("exit", "INT", "TERM", "HUP")
   end
   if not refusal and (options.nnodes or 1) > 1 and not options.standalone then
-    status, refusal = require("distrun.cluster.static_rendezvous").attend(line)
+    status, refusal = static_rendezvous.attend(line)
   end
   if status or refusal then
     return status, refusal --[[@as string?]]
@@ -96,7 +100,7 @@ local function dispatch(arguments)
   local version, is_helper =
     (arguments[1] or ""):match "^%-%-agent=(.*)", arguments[1] == "--helper"
   if version then
-    return require("distrun.cluster.agent").serve_leader(version)
+    return agent.serve_leader(version)
   end
   jit.off() -- it would compile dozens of argparse's loops, which run once
   local line, refusal = parser.parse(is_helper and { unpack(arguments, 2) } or arguments)
@@ -104,11 +108,11 @@ local function dispatch(arguments)
   if not line then
     return nil, refusal .. " (see distrun --help)"
   elseif is_helper then
-    return require "distrun.rendezvous.node_daemon"(line, run_command)
+    return node_daemon(line, run_command)
   elseif line.flags.help or line.flags.version then
     io.stdout:write(line.flags.help and parser.help(line.command) or parser.version())
     return 0
-  elseif #arguments == 0 and require("distrun.native").is_terminal(0) then
+  elseif #arguments == 0 and native.is_terminal(0) then
     line.command = "repl"
   elseif #arguments == 0 then
     io.stderr:write(parser.help())
@@ -140,11 +144,7 @@ function cli.run(arguments)
   io.stderr:write(text or "")
   status = status or WRONG_USAGE
   if runtime.cluster and not ran and runtime.cluster.options.report then
-    require("distrun.report.files").false_start(
-      runtime.cluster.options.report,
-      status,
-      refusal --[[@as string]]
-    )
+    report_files.false_start(runtime.cluster.options.report, status, refusal --[[@as string]])
   end
   if runtime.cluster then
     runtime.cluster:dismiss(status, text)

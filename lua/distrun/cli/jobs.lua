@@ -1,4 +1,8 @@
 -- How `ps` and `status` show running jobs.
+local lazy = require "distrun.util.lazy"
+
+local report_files = lazy "distrun.report.files"
+
 local jobs = {}
 
 local SHORT_ID = 8
@@ -19,7 +23,7 @@ function jobs.describe(job)
     world_size = job.world_size,
     restarts = job.restarts,
     seconds = math.floor(job.seconds * 1000) / 1000,
-    command = require("distrun.report.files").field(job.command),
+    command = report_files.field(job.command),
   }
 end
 

@@ -1,5 +1,8 @@
 -- Parsing the command line.
+local lazy = require "distrun.util.lazy"
 local native = require "distrun.native"
+
+local job_options = lazy "distrun.plan.options"
 
 local parser = {}
 
@@ -59,7 +62,7 @@ end
 local function build(command)
   local built = require "argparse"("distrun", DESCRIPTION, EPILOG)
   built:usage(USAGE):add_help(false):help_max_width(100):help_description_margin(27)
-  for _, option in ipairs(require("distrun.plan.options").SCHEMA) do
+  for _, option in ipairs(job_options.SCHEMA) do
     local names = (option.short and option.short .. " " or "") .. flag_of(option)
     local element = option.value and built:option(names):argname(option.value) or built:flag(names)
     element:description(option.help):count(option.repeatable and "*" or "0-1")
@@ -85,7 +88,7 @@ end
 ---@return table<string, string> the long flag for each spelling of an option that takes a value
 local function flags_with_values()
   local flags = { ["-e"] = "--eval", ["--eval"] = "--eval" }
-  for _, option in ipairs(require("distrun.plan.options").SCHEMA) do
+  for _, option in ipairs(job_options.SCHEMA) do
     if option.value then
       flags[flag_of(option)], flags[option.short or flag_of(option)] =
         flag_of(option), flag_of(option)
@@ -103,7 +106,7 @@ local function is_the_commands(command, word)
   if not OWN_OPTIONS[command] or word:find "^%-n%d*$" or flag == "--dry-run" then
     return false
   end
-  for _, option in ipairs(require("distrun.plan.options").SCHEMA) do
+  for _, option in ipairs(job_options.SCHEMA) do
     if flag == flag_of(option) or option.opposite and flag == "--no-" .. option.name then
       return OWN_OPTIONS[command][flag] == true
     end
@@ -167,7 +170,7 @@ function parser.parse(arguments)
     end
     flags.env, flags.inject = flags.env[1] and flags.env, flags.inject[1] and flags.inject
   end
-  local given, refusal = require("distrun.plan.options").parse(flags, function(option)
+  local given, refusal = job_options.parse(flags, function(option)
     return option.short or flag_of(option)
   end)
   return given and { command = command, options = given, flags = flags, rest = rest }, refusal

@@ -1,5 +1,9 @@
 -- distrun ps: this user's running jobs on the node.
 local jobs = require "distrun.cli.jobs"
+local lazy = require "distrun.util.lazy"
+
+local json = lazy "distrun.util.json"
+local status_client = lazy "distrun.job.status_client"
 
 ---@param line distrun.CommandLine
 ---@return integer? status
@@ -8,7 +12,7 @@ return function(line)
   if line.rest[1] then
     return nil, ("ps takes no arguments, but got '%s'"):format(line.rest[1])
   end
-  local running, problem = require("distrun.job.status_client").list()
+  local running, problem = status_client.list()
   if not running then
     return jobs.fail(problem)
   elseif line.flags.json then
@@ -16,7 +20,7 @@ return function(line)
     for i, job in ipairs(running) do
       described[i] = jobs.describe(job)
     end
-    print(require("distrun.util.json").encode(described, { indent = 2 }))
+    print(json.encode(described, { indent = 2 }))
   else
     io.stdout:write(jobs.format_table(running))
   end

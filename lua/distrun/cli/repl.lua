@@ -1,5 +1,13 @@
 -- distrun repl: a job whose ranks wait for entries.
+local lazy = require "distrun.util.lazy"
 local native = require "distrun.native"
+
+local backend = lazy "distrun.process.backend"
+local device = lazy "distrun.process.device"
+local job_options = lazy "distrun.plan.options"
+local planner = lazy "distrun.plan"
+local report_text = lazy "distrun.report.text"
+local restart = lazy "distrun.job.restart"
 
 -- How long ranks get to end by themselves, as when they close their files and communicators.
 local LEAVING_SECONDS = 2
@@ -25,15 +33,15 @@ end
 ---@return string? refusal
 local function make_plan(options)
   local program = { arguments = { "distrun", "repl" }, title = "repl", is_console = true }
-  if not require("distrun.plan.options").ask_for_ranks(options) then
-    local kind, refusal = require("distrun.process.backend").choose_device(options)
+  if not job_options.ask_for_ranks(options) then
+    local kind, refusal = backend.choose_device(options)
     if not kind then
       return nil, refusal
     end
-    options.nproc = #require("distrun.process.device").discover(kind, options.env)
+    options.nproc = #device.discover(kind, options.env)
   end
   options.keep_going, options.notice = true, 0
-  return require("distrun.plan").make(options, program)
+  return planner.make(options, program)
 end
 
 ---@param line distrun.CommandLine
@@ -61,13 +69,12 @@ return function(line)
       )
     end
     local watcher = setmetatable({}, Watcher)
-    local outcome, problem =
-      require("distrun.job.restart").run(plan, { call = { "distrun.repl.rank", "main" } }, watcher)
+    local outcome, problem = restart.run(plan, { call = { "distrun.repl.rank", "main" } }, watcher)
     local console = watcher.console
     if not outcome then
       return nil, problem
     elseif not console or outcome.stopped_by or outcome.has_own_problem then
-      io.stderr:write(outcome.ok and "" or require("distrun.report.text").format(outcome))
+      io.stderr:write(outcome.ok and "" or report_text.format(outcome))
       return outcome.exit_code
     end
     has_failed = has_failed or console.has_failed == true and not console.screen.is_terminal

@@ -1,6 +1,15 @@
 -- Running a script or a program: in this process, or as a job of ranks.
+local lazy = require "distrun.util.lazy"
 local native = require "distrun.native"
 local script = require "distrun.rank.script"
+
+local backend = lazy "distrun.process.backend"
+local job_options = lazy "distrun.plan.options"
+local planner = lazy "distrun.plan"
+local ranks = lazy "distrun.util.ranks"
+local report_text = lazy "distrun.report.text"
+local restart = lazy "distrun.job.restart"
+local runtime = lazy "distrun.process.runtime"
 
 local run = {}
 
@@ -42,7 +51,6 @@ end
 
 ---@param plan distrun.Plan
 local function print_plan(plan)
-  local ranks = require "distrun.util.ranks"
   local command = plan.program.is_command and plan.program.arguments
     or { unpack(plan.program.arguments, 2) }
   print(
@@ -76,7 +84,7 @@ local function run_here(source, options)
   end)
   if not ok then
     io.stdout:flush()
-    io.stderr:write(require("distrun.report.text").format_lone(failure))
+    io.stderr:write(report_text.format_lone(failure))
   end
   return ok and 0 or failure.exit_code or 1
 end
@@ -88,25 +96,21 @@ end
 ---@return string? refusal
 function run.run_job(line, program, request)
   line.options.is_dry = line.flags.dry_run
-  if
-    line.flags.dry_run
-    and request
-    and not require("distrun.plan.options").ask_for_ranks(line.options)
-  then
+  if line.flags.dry_run and request and not job_options.ask_for_ranks(line.options) then
     line.options.bind = nil -- it is for the lone script's spawns
   end
-  local plan, refusal = require("distrun.plan").make(line.options, program)
+  local plan, refusal = planner.make(line.options, program)
   if not plan then
     return nil, refusal
   elseif line.flags.dry_run then
     print_plan(plan)
     return 0
   end
-  local outcome, problem = require("distrun.job.restart").run(plan, request)
+  local outcome, problem = restart.run(plan, request)
   if not outcome then
     return nil, problem
   elseif not outcome.ok and not (plan.guests and plan.guests.are_on_their_own) then
-    io.stderr:write(require("distrun.report.text").format(outcome))
+    io.stderr:write(report_text.format(outcome))
   end
   return outcome.exit_code
 end
@@ -130,16 +134,12 @@ function run.run_script(line, source)
   if not chunk then
     io.stderr:write("distrun: ", syntax_error, "\n")
     return 1
-  elseif
-    line.flags.dry_run
-    or next(options) and require("distrun.plan.options").ask_for_ranks(options)
-  then
+  elseif line.flags.dry_run or next(options) and job_options.ask_for_ranks(options) then
     return run.run_job(line, program, { script = source })
-  elseif not next(options) or not require("distrun.plan.options").need_supervisor(options) then
+  elseif not next(options) or not job_options.need_supervisor(options) then
     return run_here(source, options)
   end
-  local refusal = (options.device or options.backend)
-    and select(2, require("distrun.process.backend").choose_device(options))
+  local refusal = (options.device or options.backend) and select(2, backend.choose_device(options))
   if refusal then
     return nil, refusal
   end
@@ -169,7 +169,7 @@ end
 ---@return integer? status
 ---@return string? refusal
 function run.main(line)
-  local cluster = require("distrun.process.runtime").cluster
+  local cluster = runtime.cluster
   local program, request =
     run.describe(line, cluster and cluster.guests and cluster.guests.are_ranks)
   if not program then

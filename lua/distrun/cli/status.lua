@@ -1,7 +1,11 @@
 -- distrun status: where each rank of a running job is now.
 local jobs = require "distrun.cli.jobs"
-local place = require "distrun.report.rank_status"
-local visit = require "distrun.job.status_client"
+local lazy = require "distrun.util.lazy"
+local rank_status = require "distrun.report.rank_status"
+local status_client = require "distrun.job.status_client"
+
+local json = lazy "distrun.util.json"
+local report_files = lazy "distrun.report.files"
 
 ---A job is named by its owner's pid, or else by the start of its id.
 ---@param running distrun.RunningJob[]
@@ -20,7 +24,7 @@ end
 ---@param sightings distrun.Sighting[]
 ---@return table for JSON
 local function describe(job, sightings)
-  local described, field = jobs.describe(job), require("distrun.report.files").field
+  local described, field = jobs.describe(job), report_files.field
   described.ranks = {}
   for i, seen in ipairs(sightings) do
     described.ranks[i] = {
@@ -29,7 +33,7 @@ local function describe(job, sightings)
       pid = field(seen.pid),
       state = seen.state,
       last_call = field(seen.call),
-      location = field(place.location(seen)),
+      location = field(rank_status.location(seen)),
       traceback = field(seen.traceback),
       waited = seen.waited,
       waiting_for = seen.awaited,
@@ -46,7 +50,7 @@ return function(line)
   if line.rest[2] then
     return nil, ("status takes one job, but also got '%s'"):format(line.rest[2])
   end
-  local running, problem = visit.list()
+  local running, problem = status_client.list()
   local chosen = running and select_jobs(running, name)
   if not chosen then
     return jobs.fail(problem)
@@ -61,19 +65,19 @@ return function(line)
   end
   local status = 0
   for i, job in ipairs(chosen) do
-    local sightings, silence = visit.survey(job)
+    local sightings, silence = status_client.survey(job)
     if not sightings then
       status = jobs.fail(silence)
     elseif line.flags.json then
-      print(require("distrun.util.json").encode(describe(job, sightings), { indent = 2 }))
+      print(json.encode(describe(job, sightings), { indent = 2 }))
     else
-      local summary = place.summarise_wait(sightings)
+      local summary = rank_status.summarise_wait(sightings)
       io.stdout:write(
         i > 1 and "\n" or "",
         jobs.format_table { job },
         summary and summary .. "\n" or ""
       )
-      io.stdout:write(place.format_sightings(sightings))
+      io.stdout:write(rank_status.format_sightings(sightings))
     end
   end
   return status

@@ -1,5 +1,8 @@
 -- What the commands that have options of their own share.
-local check = require "distrun.util.validate"
+local lazy = require "distrun.util.lazy"
+local validate = require "distrun.util.validate"
+
+local native = lazy "distrun.native"
 
 local subcommand = {}
 
@@ -10,7 +13,7 @@ local subcommand = {}
 ---@return distrun.OptionParser
 function subcommand.whole_from(least)
   return function(text)
-    return check.to_whole(text, least, 2 ^ 40), "a whole number from " .. least
+    return validate.to_whole(text, least, 2 ^ 40), "a whole number from " .. least
   end
 end
 
@@ -62,7 +65,7 @@ function subcommand.parse(line, options, heading)
           ("%s must be %s, not %s"):format(
             option[1]:match "%S+",
             expected,
-            check.describe(given[option[1]])
+            validate.describe(given[option[1]])
           )
       end
     end
@@ -74,7 +77,7 @@ end
 ---Replaces the line of progress, on a terminal.
 ---@param text string
 function subcommand.show_progress(text)
-  if require("distrun.native").is_terminal(2) then
+  if native.is_terminal(2) then
     io.stderr:write("\r\27[K", text)
   end
 end

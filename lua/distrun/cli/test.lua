@@ -1,6 +1,12 @@
 -- distrun test: busted specs, with `with_comms` tests on fresh ranks, or all on the world of -n.
-local check = require "distrun.util.validate"
 local harness = require "distrun.test.harness"
+local lazy = require "distrun.util.lazy"
+local lists = require "distrun.util.lists"
+
+local job_options = lazy "distrun.plan.options"
+local run_command = lazy "distrun.cli.run"
+local script = lazy "distrun.rank.script"
+local world_owner = lazy "distrun.test.world_owner"
 
 local HELP = [[
 Usage: distrun [options] test [paths] [busted's options]
@@ -16,11 +22,11 @@ options (see distrun --help) are the tests' defaults.
 ---@return string? refusal
 return function(line)
   local arguments, options = line.rest, line.options
-  require("distrun.rank.script").add_searchers()
+  script.add_searchers()
   local missing = harness.find_busted()
   if missing or line.flags.eval then
     return nil, missing or "test takes no -e before its name"
-  elseif check.find(arguments, "--help") or check.find(arguments, "-h") then
+  elseif lists.index_of(arguments, "--help") or lists.index_of(arguments, "-h") then
     local _, text = require "busted.modules.cli"({}):parse { "--help" }
     print(
       HELP
@@ -30,15 +36,15 @@ return function(line)
     )
     return 0
   end
-  local lists = check.find(arguments, "--list") or check.find(arguments, "-l")
-  if lists then
+  local only_lists = lists.index_of(arguments, "--list") or lists.index_of(arguments, "-l")
+  if only_lists then
     options.nproc, options.nproc_per_node, options.hosts, options.nnodes = nil, nil, nil, nil
-  elseif require("distrun.plan.options").ask_for_ranks(options) then
-    return require("distrun.test.world_owner").run(options, arguments)
+  elseif job_options.ask_for_ranks(options) then
+    return world_owner.run(options, arguments)
   end
   arguments[0] = "test"
   local text = 'require("distrun.test.harness").main(...)'
-  return require("distrun.cli.run").run_script(
+  return run_command.run_script(
     line,
     { name = "=[distrun] test", text = text, arguments = arguments }
   )

@@ -1,14 +1,23 @@
 -- A node that is not the job's owner. It plans and starts its own ranks as the owner says. One that
 -- the owner has started takes everything from there. Any other runs what its own command line names,
 -- and takes no code, path or variable from the network.
-local channel = require "distrun.net.secure_link"
+local deadlines = require "distrun.net.deadline"
 local job = require "distrun.job.handle"
 local layouts = require "distrun.plan.placement"
+local lazy = require "distrun.util.lazy"
+local lists = require "distrun.util.lists"
 local native = require "distrun.native"
-local network = require "distrun.net.address"
+local net_address = require "distrun.net.address"
 local options = require "distrun.plan.options"
-local patience = require "distrun.net.deadline"
-local runtime = require "distrun.process.runtime"
+local script = require "distrun.rank.script"
+local secure_link = require "distrun.net.secure_link"
+
+local agent_rpc = lazy "distrun.cluster.agent_rpc"
+local planner = lazy "distrun.plan"
+local run_command = lazy "distrun.cli.run"
+local signal = lazy "distrun.process.signal"
+local uv = lazy "luv"
+local validate = lazy "distrun.util.validate"
 
 ---@class distrun.Agent
 ---@field link distrun.Link to the owner
@@ -48,17 +57,12 @@ function Agent:plan(order)
   for _, text in ipairs { layout.id, layout.master_addr, order.address } do
     assert(text:find "^[%w_.:%%-]+$", "the owner has sent a malformed plan")
   end
-  return require("distrun.plan").for_node(
-    self:options_of(order),
-    self.program or order.program,
-    layout,
-    {
-      node = order.node,
-      address = order.address,
-      has_company = order.has_company and not self.options,
-      guests = self.guests,
-    }
-  )
+  return planner.for_node(self:options_of(order), self.program or order.program, layout, {
+    node = order.node,
+    address = order.address,
+    has_company = order.has_company and not self.options,
+    guests = self.guests,
+  })
 end
 
 ---@param order table
@@ -70,12 +74,12 @@ function Agent:start(order)
   end
   local surroundings = not self.options and order.surroundings
   if surroundings then
-    runtime.script_folder, runtime.modules = surroundings.script_folder, surroundings.modules
+    script.use_modules(surroundings.script_folder, surroundings.modules)
     package.path, package.cpath = surroundings.path, surroundings.cpath
   end
-  local tie, problem = channel.dial(self.invitation, { token = order.token })
+  local tie, problem = secure_link.dial(self.invitation, { token = order.token })
   if not tie then
-    patience.fail("error", "cannot reach the job's owner again: %s", problem)
+    deadlines.fail("error", "cannot reach the job's owner again: %s", problem)
   end
   local started = job.start(plan, request, {
     ties = { [0] = assert(tie) },
@@ -83,7 +87,7 @@ function Agent:start(order)
     is_led = not self.options,
     is_exposed = self.invitation.is_exposed,
     has_terminal = surroundings and surroundings.has_terminal,
-    clock_offset = require("distrun.cluster.agent_rpc").clock_base() - order.clock_base,
+    clock_offset = agent_rpc.clock_base() - order.clock_base,
   })
   table.insert(self.jobs, started)
 end
@@ -107,7 +111,7 @@ function Agent:obey(order)
       answer.devices[i] = rank.device
     end
   end
-  channel.send(self.link, refusal and { refusal = refusal } or assert(answer))
+  secure_link.send(self.link, refusal and { refusal = refusal } or assert(answer))
 end
 
 ---@return distrun.Link[] links of the jobs that still run
@@ -140,12 +144,12 @@ function Agent:follow()
     if restore and not links[1] then
       restore = restore()
     elseif links[1] and not restore then
-      restore = require("distrun.process.signal").intercept(job.signal_handlers(self.jobs))
+      restore = signal.intercept(job.signal_handlers(self.jobs))
     end
     if (verdict or complaint) and not links[1] then
       return verdict or { status = 1, text = ("distrun: %s\n"):format(complaint), is_own = true }
     elseif not verdict and not complaint then
-      local order, obstacle = channel.receive(self.link, 0)
+      local order, obstacle = secure_link.receive(self.link, 0)
       if obstacle == "closed" then
         complaint = "the job's first node has gone"
       elseif not order then
@@ -167,19 +171,19 @@ end
 ---@param waiting distrun.JobOptions
 ---@return integer status
 local function serve(fields, greeting, waiting)
-  require("distrun.process.signal").set_default("exit", "INT", "TERM", "HUP")
-  require("distrun.process.signal").set_default("ignore", "USR1", "USR2")
+  signal.set_default("exit", "INT", "TERM", "HUP")
+  signal.set_default("ignore", "USR1", "USR2")
   local refusal
   if waiting.iface then
-    greeting.address, refusal = network.address_of(waiting.iface)
+    greeting.address, refusal = net_address.address_of(waiting.iface)
   end
   if refusal then
-    patience.fail("error", "%s", refusal)
+    deadlines.fail("error", "%s", refusal)
   end
   greeting.purpose, fields.jobs = "node", {}
-  fields.link = patience.call(function()
-    if fields.input and select(2, channel.receive(fields.input, 0)) == "closed" then
-      patience.fail("error", "the distrun that has started this one has given up")
+  fields.link = deadlines.call(function()
+    if fields.input and select(2, secure_link.receive(fields.input, 0)) == "closed" then
+      deadlines.fail("error", "the distrun that has started this one has given up")
     end
     return fields.invitation
   end, greeting, waiting, "the job's first node")
@@ -187,7 +191,7 @@ local function serve(fields, greeting, waiting)
     fields.invitation.addresses = { (select(3, fields.link:ends())) }
   end
   local verdict = setmetatable(fields, Agent):follow()
-  local status = require("distrun.util.validate").to_whole(verdict.status, 0, 255) or 1
+  local status = validate.to_whole(verdict.status, 0, 255) or 1
   if verdict.text and (not fields.is_quiet or verdict.is_own and fields.options) then
     io.stderr:write(tostring(verdict.text))
   end
@@ -212,18 +216,18 @@ function agent.serve_leader(version)
     return nil, refusal:format(native.hostname(), native.version, version)
   end
   local input = native.open_link(0, true)
-  local brief = channel.receive(input)
+  local brief = secure_link.receive(input)
   if not brief then
     return nil, "--agent is for distrun's own use"
   end
-  require("luv").chdir(brief.folder or "/")
+  uv.chdir(brief.folder or "/")
   for name, value in next, brief.variables do
     native.set_variable(name, value)
   end
   local seen_from = brief.name and (os.getenv "SSH_CONNECTION" or ""):match "^%S+"
     or os.getenv "SLURM_LAUNCH_NODE_IPADDR"
   if seen_from and brief.invitation.addresses[2] then
-    local known = require("distrun.util.validate").find(brief.invitation.addresses, seen_from)
+    local known = lists.index_of(brief.invitation.addresses, seen_from)
     table.insert(
       brief.invitation.addresses,
       1,
@@ -261,8 +265,7 @@ function agent.serve_peer(line, fields, greeting)
       is_console = line.command == "repl",
     }
   else
-    local program, request =
-      require("distrun.cli.run").describe(line, own.guests and own.guests.are_ranks)
+    local program, request = run_command.describe(line, own.guests and own.guests.are_ranks)
     if not program then
       return nil, request --[[@as string]]
     end

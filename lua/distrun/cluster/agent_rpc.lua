@@ -1,6 +1,10 @@
 -- What a job's owner asks of the other nodes' agents about a plan.
+local lazy = require "distrun.util.lazy"
 local native = require "distrun.native"
-local runtime = require "distrun.process.runtime"
+local script = require "distrun.rank.script"
+
+local bundle = lazy "distrun.rank.bundle"
+local uv = lazy "luv"
 
 local orders = {}
 
@@ -53,7 +57,7 @@ end
 ---The wall clock less the monotonic one, by which the nodes' traces are laid side by side.
 ---@return number microseconds
 function orders.clock_base()
-  local seconds, microseconds = require("luv").gettimeofday()
+  local seconds, microseconds = uv.gettimeofday()
   return seconds * 1e6 + microseconds - native.now() * 1e6
 end
 
@@ -63,15 +67,15 @@ end
 function orders.start(plan, request)
   local cluster, describe = assert(plan.cluster), about("start", plan)
   local source = request and request.script
-  local folder = source and source.folder or runtime.script_folder
-  local sources = { source or { text = runtime.script_text or "" } }
+  local folder = source and source.folder or script.current.folder
+  local sources = { source or { text = script.current.text or "" } }
   for _, role in ipairs(plan.program.roles or {}) do
     sources[#sources + 1] = role.request and role.request.script
   end
   local surroundings = cluster.is_led
     and {
       script_folder = folder,
-      modules = require "distrun.rank.bundle"(sources),
+      modules = bundle(sources),
       path = package.path,
       cpath = package.cpath,
       has_terminal = native.is_terminal(1),

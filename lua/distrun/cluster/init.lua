@@ -1,13 +1,16 @@
 -- The nodes of a job, as its owner sees them. Each other node has an agent (agent.lua), with which the
 -- owner plans. To run a plan, each agent calls once more, and both sides hand that link, the tie, to
 -- their supervisors.
-local channel = require "distrun.net.secure_link"
+local deadlines = require "distrun.net.deadline"
+local lazy = require "distrun.util.lazy"
 local native = require "distrun.native"
-local network = require "distrun.net.address"
-local patience = require "distrun.net.deadline"
+local net_address = require "distrun.net.address"
 local ranks = require "distrun.util.ranks"
+local remote_start = require "distrun.cluster.remote_start"
 local runtime = require "distrun.process.runtime"
-local starter = require "distrun.cluster.remote_start"
+local secure_link = require "distrun.net.secure_link"
+
+local report_files = lazy "distrun.report.files"
 
 ---@class distrun.Node
 ---@field link? distrun.Link to its agent
@@ -94,10 +97,12 @@ end
 ---@param name string
 ---@return string
 function Cluster:address_of(name)
-  self.address = self.address or self.options.iface and network.address_of(self.options.iface)
+  self.address = self.address or self.options.iface and net_address.address_of(self.options.iface)
   local address = not self:is_own(name) and self.nodes[name].address
   return address
-      and not (network.is_loopback(address) and not network.is_loopback(self.address or "::1"))
+      and not (net_address.is_loopback(address) and not net_address.is_loopback(
+        self.address or "::1"
+      ))
       and address
     or self.address
     or "127.0.0.1"
@@ -107,7 +112,7 @@ end
 ---@param status integer
 ---@param text? string
 function Cluster.turn_away(link, status, text)
-  channel.send(link, { kind = "verdict", status = status, text = text })
+  secure_link.send(link, { kind = "verdict", status = status, text = text })
   link:close()
 end
 
@@ -124,7 +129,7 @@ function Cluster:seat(greeting)
       or nil
   end
   local node = self.nodes[greeting.name]
-  if not node or node.link and select(2, channel.receive(node.link, 0)) ~= "closed" then
+  if not node or node.link and select(2, secure_link.receive(node.link, 0)) ~= "closed" then
     return nil,
       greeting.name and ("the job has its node %s already"):format(greeting.name)
         or "the job has all its nodes already"
@@ -140,7 +145,7 @@ function Cluster:admit(link, greeting)
     refusal = refusal:format(greeting.host, greeting.version, native.hostname(), native.version)
     Cluster.turn_away(link, 1, "distrun: " .. refusal .. "\n")
     self.blamed = { greeting.name }
-    patience.fail("error", "%s", refusal)
+    deadlines.fail("error", "%s", refusal)
   elseif greeting.token and self.ties[greeting.token] == false then
     self.ties[greeting.token] = link
     return
@@ -155,7 +160,7 @@ function Cluster:admit(link, greeting)
   end
   local node, own = self.nodes[name], link:ends()
   node.link, node.host, node.address = link, tostring(greeting.host), tostring(greeting.address)
-  if not self.options.iface and (not self.address or network.is_loopback(self.address)) then
+  if not self.options.iface and (not self.address or net_address.is_loopback(self.address)) then
     self.address = own
   end
 end
@@ -166,7 +171,7 @@ end
 ---@param is_missing fun(name: string): boolean
 ---@param is_watched? boolean their agents may speak meanwhile
 function Cluster:await(names, what, is_missing, is_watched)
-  local check = patience.begin(self.options, function()
+  local check = deadlines.begin(self.options, function()
     self.blamed = names
     return what:format(self:describe(names))
   end)
@@ -194,19 +199,20 @@ end
 ---@param names string[]
 function Cluster:start_agents(names)
   if not self.door then
-    local host, port = network.split_endpoint(self.options.rdzv_endpoint or "")
+    local host, port = net_address.split_endpoint(self.options.rdzv_endpoint or "")
     local iface = self.options.iface -- a login node may lack it
-    local listener, invitation = network.invite(iface and network.address_of(iface) and iface, port)
+    local listener, invitation =
+      net_address.invite(iface and net_address.address_of(iface) and iface, port)
     if not listener then
-      patience.fail("error", "%s", invitation)
+      deadlines.fail("error", "%s", invitation)
     end
     ---@cast invitation distrun.Invitation
     invitation.addresses = host and { host } or invitation.addresses
-    self.door, self.invitation = channel.open_door(assert(listener), invitation), invitation
+    self.door, self.invitation = secure_link.open_door(assert(listener), invitation), invitation
   end
-  local shared = self.kind == "srun" and starter.srun(names, self.options, self.invitation)
+  local shared = self.kind == "srun" and remote_start.srun(names, self.options, self.invitation)
   for _, name in ipairs(names) do
-    self.nodes[name] = { starter = shared or starter.ssh(name, self.options, self.invitation) }
+    self.nodes[name] = { starter = shared or remote_start.ssh(name, self.options, self.invitation) }
   end
 end
 
@@ -224,22 +230,22 @@ function Cluster:gather(names)
     end
   end
   if absent[1] and self.options.report and not self.has_gathered then -- that may take long
-    require("distrun.report.files").begin { report = self.options.report }
+    report_files.begin { report = self.options.report }
   end
   self.has_gathered = true
   if unstarted[1] and self.is_led then
     self:start_agents(unstarted)
   end
-  local place = absent[1] and self.invitation and " " .. channel.describe(self.invitation) or ""
+  local place = absent[1] and self.invitation and " " .. secure_link.describe(self.invitation) or ""
   self:await(absent, "%s to join" .. place:gsub("%%", "%%%%"), function(name)
     local node = self.nodes[name]
-    local status = not node.link and node.starter and starter.poll(node.starter)
+    local status = not node.link and node.starter and remote_start.poll(node.starter)
     if status then
       self.blamed = { name }
       local hint = status == 127
           and "; if distrun is elsewhere on that host, --remote-distrun names it"
         or ""
-      patience.fail(
+      deadlines.fail(
         "error",
         "cannot start distrun on %s: %s exited with status %d%s",
         name,
@@ -256,11 +262,11 @@ end
 ---@param name string
 ---@return table? message from its agent, if one has come
 function Cluster:listen_to(name)
-  local message, obstacle = channel.receive(self.nodes[name].link, 0)
+  local message, obstacle = secure_link.receive(self.nodes[name].link, 0)
   if obstacle == "closed" then
     self:drop(name)
     self.blamed = { name }
-    patience.fail("peer_failed", "%s has left the job before it began", self:describe { name })
+    deadlines.fail("peer_failed", "%s has left the job before it began", self:describe { name })
   end
   return message
 end
@@ -273,7 +279,7 @@ end
 function Cluster:ask(names, question)
   local others, answers = self:gather(names), {}
   for _, name in ipairs(others) do
-    channel.send(self.nodes[name].link, question(name))
+    secure_link.send(self.nodes[name].link, question(name))
   end
   self:await(others, "an answer from %s", function(name)
     answers[name] = self:listen_to(name)
@@ -298,7 +304,7 @@ function Cluster:tie(names, order)
     local message = order(name)
     message.token = native.random_id()
     tokens[name], self.ties[message.token] = message.token, false
-    channel.send(self.nodes[name].link, message)
+    secure_link.send(self.nodes[name].link, message)
   end
   self:await(others, "%s to start", function(name)
     ties[name] = self.ties[tokens[name]] or self:listen_to(name) and nil
@@ -320,7 +326,7 @@ function Cluster:drop(name)
     node.link = nil
   end
   if self.kind == "ssh" then
-    starter.finish(node.starter, 0)
+    remote_start.finish(node.starter, 0)
   elseif node.starter then -- which the other nodes share
     self.nodes[name .. " before"], node.starter = { starter = node.starter }, nil
   end
@@ -357,7 +363,7 @@ function Cluster:dismiss(status, text)
   local deadline = native.now() + PARTING_SECONDS
   for _, node in next, self.nodes do
     if node.starter then
-      starter.finish(node.starter, (node.link or self.kind == "srun") and deadline or 0)
+      remote_start.finish(node.starter, (node.link or self.kind == "srun") and deadline or 0)
     end
   end
   if self.guests then

@@ -1,8 +1,11 @@
 -- Starting an agent on other hosts: over ssh, or through srun. It gets its invitation on standard
 -- input, so that no secret and nothing of the user's passes through a shell.
-local channel = require "distrun.net.secure_link"
+local deadlines = require "distrun.net.deadline"
+local lazy = require "distrun.util.lazy"
 local native = require "distrun.native"
-local patience = require "distrun.net.deadline"
+local secure_link = require "distrun.net.secure_link"
+
+local uv = lazy "luv"
 
 local starter = {}
 
@@ -38,10 +41,9 @@ end
 ---@param brief table
 ---@return distrun.Starter
 local function start(program, arguments, brief)
-  local uv = require "luv"
   local input, pid = native.start_process(arguments, {}, native.signals.KILL)
   if not input then
-    patience.fail("error", "cannot run %s: %s", program, pid)
+    deadlines.fail("error", "cannot run %s: %s", program, pid)
   end
   brief.folder, brief.variables = uv.cwd(), {}
   for name, value in next, uv.os_environ() do
@@ -49,7 +51,7 @@ local function start(program, arguments, brief)
       brief.variables[name] = name:find(pattern) and value or brief.variables[name]
     end
   end
-  channel.send(assert(input), brief)
+  secure_link.send(assert(input), brief)
   return { program = program, input = input, pid = pid }
 end
 
@@ -105,7 +107,7 @@ function starter.finish(started, deadline)
     native.sleep(0.001)
   end
   if started.pid then
-    require("luv").kill(-started.pid, "sigkill")
+    uv.kill(-started.pid, "sigkill")
     started.status, started.pid = native.wait_for_child(started.pid), nil
   end
 end

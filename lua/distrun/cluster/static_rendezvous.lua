@@ -1,7 +1,10 @@
 -- One distrun on each node, started by the user or a scheduler with torchrun's flags.
 local Cluster = require "distrun.cluster"
-local channel = require "distrun.net.secure_link"
-local network = require "distrun.net.address"
+local lazy = require "distrun.util.lazy"
+local net_address = require "distrun.net.address"
+local secure_link = require "distrun.net.secure_link"
+
+local agent = lazy "distrun.cluster.agent"
 
 local meeting = {}
 
@@ -25,10 +28,10 @@ end
 local function invitation_of(options)
   local host, port = options.master_addr or "127.0.0.1", options.master_port or STATIC_PORT
   if options.rdzv_endpoint then
-    local named, number = network.split_endpoint(options.rdzv_endpoint)
+    local named, number = net_address.split_endpoint(options.rdzv_endpoint)
     host, port = assert(named), number or ENDPOINT_PORT
   end
-  return channel.public_invitation(host, port, options.rdzv_id or "none")
+  return secure_link.public_invitation(host, port, options.rdzv_id or "none")
 end
 
 ---Makes this process the owner, or else serves the owner to the end. Without --node-rank, the owner
@@ -54,19 +57,15 @@ function meeting.attend(line)
   end
   local listener, problem
   if not line.flags.dry_run then
-    if options.node_rank == 0 or not options.node_rank and network.is_own(host) then
-      listener, problem = network.listen_as(host, invitation.port)
+    if options.node_rank == 0 or not options.node_rank and net_address.is_own(host) then
+      listener, problem = net_address.listen_as(host, invitation.port)
     end
     if not listener and options.node_rank == 0 then
       return nil, problem --[[@as string]]
     elseif not listener then
       local greeting =
         { name = options.node_rank and tostring(options.node_rank), node_count = count }
-      return require("distrun.cluster.agent").serve_peer(
-        line,
-        { invitation = invitation },
-        greeting
-      )
+      return agent.serve_peer(line, { invitation = invitation }, greeting)
     end
   end
   local hosts, nodes = {}, {}
@@ -80,7 +79,7 @@ function meeting.attend(line)
     hosts = hosts,
     nodes = nodes,
     own = "0",
-    door = listener and channel.open_door(listener, invitation),
+    door = listener and secure_link.open_door(listener, invitation),
     invitation = invitation,
   }
   return nil

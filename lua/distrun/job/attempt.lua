@@ -1,8 +1,12 @@
 -- One attempt at a job: its worlds from their start to their end, with its time limit and its notices.
 local Outcome = require "distrun.report.outcome"
 local job = require "distrun.job.handle"
+local lazy = require "distrun.util.lazy"
 local native = require "distrun.native"
 local signal = require "distrun.process.signal"
+
+local console_module = lazy "distrun.repl.console"
+local report_text = lazy "distrun.report.text"
 
 ---Sees the events of a job of one world, and may act on it.
 ---@class distrun.Watcher
@@ -88,8 +92,7 @@ end
 function Attempt:handle(index, event)
   local running, outcome = self.jobs[index], self.outcomes[index]
   if event.kind == "note" and event.fields[2] == "console" then
-    local opened, console =
-      native.now(), require("distrun.repl.console").on_job(running, outcome, event)
+    local opened, console = native.now(), console_module.on_job(running, outcome, event)
     self.deadline = self.deadline and self.deadline + native.now() - opened
     event = { kind = "console", fields = {}, console = console }
   end
@@ -103,8 +106,7 @@ function Attempt:handle(index, event)
   elseif event.kind == "output" then
     self:relay(index, event)
   elseif event.kind == "surveyed" and event.fields[1] == "late" then
-    local report = require "distrun.report.text"
-    io.stderr:write(report.format_notice(outcome:take_sightings(), running.plan))
+    io.stderr:write(report_text.format_notice(outcome:take_sightings(), running.plan))
   else
     outcome:record(event)
   end

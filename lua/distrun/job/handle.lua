@@ -1,9 +1,18 @@
 -- The handle of a running job: its owner's side of the link to the supervisor.
 local codec = require "distrun.util.codec"
+local defaults = require "distrun.util.defaults"
 local environment = require "distrun.util.environment"
+local lazy = require "distrun.util.lazy"
 local native = require "distrun.native"
 local runtime = require "distrun.process.runtime"
+local script = require "distrun.rank.script"
 local signal = require "distrun.process.signal"
+
+local agent_rpc = lazy "distrun.cluster.agent_rpc"
+local duration = lazy "distrun.util.duration"
+local file = lazy "distrun.util.file"
+local status_client = lazy "distrun.job.status_client"
+local uv = lazy "luv"
 
 local job = {}
 
@@ -60,7 +69,7 @@ local function prepare_logs(plan)
   end
   for i, rank in ipairs(first and plan.own_ranks or {}) do
     local is_new = i == 1 or rank.role ~= plan.own_ranks[i - 1].role
-    local problem = is_new and require("distrun.util.file").make_folders_for(assert(rank.log))
+    local problem = is_new and file.make_folders_for(assert(rank.log))
     if problem then
       return "cannot make the log folder: " .. problem
     end
@@ -102,11 +111,11 @@ function Job:send_plan()
   link:send("job", {
     #plan.own_ranks,
     plan.cores,
-    milliseconds((options.grace or runtime.DEFAULT_GRACE) + (is_lone and LONE_GRACE or 0)),
+    milliseconds((options.grace or defaults.GRACE) + (is_lone and LONE_GRACE or 0)),
     options.keep_going == true,
     tags and (options.tag or self.has_terminal and not plan.guests),
     tags,
-    milliseconds(options.notice or runtime.DEFAULT_NOTICE),
+    milliseconds(options.notice or defaults.NOTICE),
     is_lone,
     options.trace or "",
     plan.program.is_console or plan.has_company,
@@ -117,7 +126,7 @@ function Job:send_plan()
     link:send("console", { true, false })
   end
   link:send("about", {
-    require("distrun.job.status_client").socket_name(plan.id, plan.node),
+    status_client.socket_name(plan.id, plan.node),
     plan.id,
     runtime.owner or (native.process_ids()),
     #plan.ranks,
@@ -186,10 +195,7 @@ function job.start(plan, request, bonds)
     setmetatable({ plan = plan, problem = prepare_logs(plan) }, Job), plan.cluster
   self.bonds = bonds
     or {
-      ties = cluster and not self.problem and require("distrun.cluster.agent_rpc").start(
-        plan,
-        request
-      ) or {},
+      ties = cluster and not self.problem and agent_rpc.start(plan, request) or {},
       is_led = cluster and cluster.is_led,
       is_exposed = cluster and cluster.invitation and cluster.invitation.is_exposed,
     }
@@ -211,8 +217,7 @@ end
 ---@param event distrun.Event of the kind "lost"
 ---@return string
 function job.describe_loss(plan, event)
-  local seconds =
-    require("distrun.util.duration").format(plan.options.heartbeat or DEFAULT_HEARTBEAT)
+  local seconds = duration.format(plan.options.heartbeat or DEFAULT_HEARTBEAT)
   return event.fields[2] == "silent"
       and ("has been silent for %s; it is frozen, down or cut off"):format(seconds)
     or "has gone; its distrun was killed, or its connection broke"
@@ -249,8 +254,8 @@ function Job:run(request, rank)
     attempt = plan.attempt,
     device = rank and plan.ranks[rank + 1].device or plan.device,
     roles = plan.roles,
-    script_folder = runtime.script_folder,
-    modules = runtime.modules,
+    script_folder = script.current.folder,
+    modules = script.current.modules,
     launcher = plan.guests and plan.guests.launcher,
     is_exposed = self.bonds.is_exposed,
     path = package.path,
@@ -272,7 +277,7 @@ end
 ---@param reason? distrun.StopReason unless it is that we got the signal
 function Job:stop(number, reason)
   if self.link then -- somebody may have stopped the supervisor
-    require("luv").kill(self.pid, "sigcont")
+    uv.kill(self.pid, "sigcont")
   end
   self:send(number and "signal" or "kill", { number or 0, true, reason or "" })
 end

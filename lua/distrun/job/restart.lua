@@ -1,8 +1,11 @@
 -- Running a job to its end, through its restarts, and recording it.
 local attempt = require "distrun.job.attempt"
+local lazy = require "distrun.util.lazy"
 local native = require "distrun.native"
 local plans = require "distrun.plan"
-local runtime = require "distrun.process.runtime"
+local settings = require "distrun.process.settings"
+
+local report_text = lazy "distrun.report.text"
 
 local attempts = {}
 
@@ -32,7 +35,7 @@ function attempts.run(plan, request, watcher, judge)
   -- The trace of a lone script takes in those of its spawns.
   local files = {
     report = options.report,
-    trace = options.trace ~= runtime.options.trace and options.trace or nil,
+    trace = options.trace ~= settings.options.trace and options.trace or nil,
   }
   local record = next(files) and require "distrun.report.files"
   local problem = record and record.begin(files)
@@ -47,7 +50,7 @@ function attempts.run(plan, request, watcher, judge)
       outcome:conclude()
       break
     end
-    io.stderr:write(require("distrun.report.text").format_restart(outcome))
+    io.stderr:write(report_text.format_restart(outcome))
     local planned, again, refusal = pcall(plans.make, options, plan.program, outcome.plan)
     if not planned or not again then
       io.stderr:write("distrun: cannot restart: ", tostring(refusal or again), "\n")
@@ -66,7 +69,7 @@ function attempts.run(plan, request, watcher, judge)
     io.stderr:write("distrun: ", problem, "\n")
   end
   if plan.cluster and not outcome.ok then
-    plan.cluster.report = require("distrun.report.text").format(outcome)
+    plan.cluster.report = report_text.format(outcome)
   end
   return outcome
 end

@@ -1,5 +1,8 @@
 -- Finding this user's jobs on the node, and asking their supervisors about them.
+local lazy = require "distrun.util.lazy"
 local native = require "distrun.native"
+
+local rank_status = lazy "distrun.report.rank_status"
 
 local visit = {}
 
@@ -106,12 +109,12 @@ function visit.survey(job)
   while true do
     local kind, fields = receive(job.link, deadline)
     if kind == "done" then
-      return require("distrun.report.rank_status").sort(sightings)
+      return rank_status.sort(sightings)
     elseif kind ~= "where" then
       return nil,
         ("job %s %s"):format(job.id, fields == "timeout" and "does not answer" or "has ended")
     end
-    sightings[#sightings + 1] = require("distrun.report.rank_status").read_sighting(fields)
+    sightings[#sightings + 1] = rank_status.read_sighting(fields)
   end
 end
 

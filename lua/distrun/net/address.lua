@@ -1,5 +1,10 @@
 -- This host's addresses, and listening at them.
+local lazy = require "distrun.util.lazy"
+local lists = require "distrun.util.lists"
 local native = require "distrun.native"
+
+local uv = lazy "luv"
+local validate = lazy "distrun.util.validate"
 
 local network = {}
 
@@ -15,7 +20,7 @@ end
 ---@return table<string, string[]>
 local function interfaces()
   local all = {}
-  for name, list in next, require("luv").interface_addresses() or {} do
+  for name, list in next, uv.interface_addresses() or {} do
     for _, each in ipairs(list) do
       if not each.ip:find "^fe80:" then
         all[name] = all[name] or {}
@@ -46,7 +51,7 @@ end
 ---@return string? name
 function network.interface_of(address)
   for name, addresses in pairs(interfaces()) do
-    if require("distrun.util.validate").find(addresses, address) then
+    if lists.index_of(addresses, address) then
       return name
     end
   end
@@ -77,7 +82,7 @@ function network.split_endpoint(text)
   if not host then
     host, rest = text:match "^([%w_.-]+)(.*)$"
   end
-  local port = rest and require("distrun.util.validate").to_whole(rest:match "^:(%d+)$", 0, 65535)
+  local port = rest and validate.to_whole(rest:match "^:(%d+)$", 0, 65535)
   return (rest == "" or port) and host or nil, port
 end
 

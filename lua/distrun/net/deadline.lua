@@ -1,8 +1,8 @@
 -- Waiting for other nodes before a job runs: with notices, and never for ever.
+local defaults = require "distrun.util.defaults"
 local duration = require "distrun.util.duration"
 local failure = require "distrun.util.failure"
 local native = require "distrun.native"
-local runtime = require "distrun.process.runtime"
 
 local patience = {}
 
@@ -23,11 +23,11 @@ end
 ---@param extra? number seconds, for one who waits for somebody else's verdict
 ---@return fun(): number
 function patience.begin(options, describe, extra)
-  local began, timeout = native.now(), options.timeout or runtime.DEFAULT_TIMEOUT
+  local began, timeout = native.now(), options.timeout or defaults.TIMEOUT
   timeout = timeout > 0 and timeout or math.huge
   local limit = (options.time_limit or 0) > 0 and options.time_limit or math.huge
-  local notice = not extra and options.notice or runtime.DEFAULT_NOTICE
-  notice = notice > 0 and notice or runtime.DEFAULT_NOTICE
+  local notice = not extra and options.notice or defaults.NOTICE
+  notice = notice > 0 and notice or defaults.NOTICE
   local seconds = math.min(timeout, limit)
   return function()
     local waited = native.now() - began

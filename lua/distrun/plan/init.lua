@@ -1,9 +1,18 @@
 -- From options to a plan: plain data that says what runs where.
 local backend = require "distrun.process.backend"
 local device = require "distrun.process.device"
+local identity = require "distrun.process.identity"
 local layouts = require "distrun.plan.placement"
+local lazy = require "distrun.util.lazy"
 local native = require "distrun.native"
 local runtime = require "distrun.process.runtime"
+local settings = require "distrun.process.settings"
+
+local Cluster = lazy "distrun.cluster"
+local agent_rpc = lazy "distrun.cluster.agent_rpc"
+local job_options = lazy "distrun.plan.options"
+local net_address = lazy "distrun.net.address"
+local slurm = lazy "distrun.rendezvous.slurm"
 
 local plan = {}
 
@@ -107,7 +116,7 @@ local function shared_variables(made)
   end
   -- By themselves the libraries go by the host's name, which often means loopback.
   local iface = made.options.iface
-    or layout.names[2] and require("distrun.net.address").interface_of(made.address or "")
+    or layout.names[2] and net_address.interface_of(made.address or "")
   if iface then
     for name, value in
       next,
@@ -153,7 +162,7 @@ local function begin(options, program, previous)
     deadline, limit = runtime.deadline, assert(runtime.time_limit)
   end
   -- A spawn shares the restarts that the command line gives its script.
-  local first_attempt = options.max_restarts == runtime.options.max_restarts and runtime.attempt
+  local first_attempt = options.max_restarts == settings.options.max_restarts and identity.attempt
     or 0
   return {
     program = program,
@@ -330,7 +339,7 @@ local function plan_world(made, cluster)
     made.node = (not cluster or cluster:is_own(name)) and index - 1 or made.node
   end
   if made.options.iface and made.node and not made.options.is_dry then
-    made.address, refusal = require("distrun.net.address").address_of(made.options.iface)
+    made.address, refusal = net_address.address_of(made.options.iface)
   end
   made.address = made.address or cluster and cluster.address
   refusal = refusal
@@ -342,9 +351,7 @@ local function plan_world(made, cluster)
     )
     or fill_world(made)
   if not refusal and cluster then
-    refusal = (
-      made.options.is_dry and imagine_other_nodes or require("distrun.cluster.agent_rpc").check
-    )(made)
+    refusal = (made.options.is_dry and imagine_other_nodes or agent_rpc.check)(made)
   end
   made.backend = backend.name_for(made.device, made.options.backend, #layout.names)
   return refusal
@@ -361,11 +368,9 @@ local function find_cluster(options, program)
       has_hosts = has_hosts or role.options.hosts ~= nil
     end
   end
-  local allocation = not has_hosts
-    and os.getenv "SLURM_JOB_NODELIST"
-    and require("distrun.rendezvous.slurm").allocation(options)
+  local allocation = not has_hosts and os.getenv "SLURM_JOB_NODELIST" and slurm.allocation(options)
   return runtime.cluster
-    or (has_hosts or allocation) and require("distrun.cluster").new {
+    or (has_hosts or allocation) and Cluster.new {
       kind = has_hosts and "ssh" or "srun",
       options = options,
       hosts = allocation,
@@ -392,7 +397,7 @@ function plan.make(options, program, previous)
   local cluster = find_cluster(options, program)
   local refusal = plan_world(made, cluster)
   for i, other in ipairs(program.others or {}) do
-    local own = require("distrun.plan.options").merge(options, {})
+    local own = job_options.merge(options, {})
     own.inject, own.trace, own.show, own.master_port = nil, nil, nil, nil
     made.others[i] = begin(own, other, previous and previous.others[i])
     made.has_company, made.others[i].has_company = true, true

@@ -1,11 +1,17 @@
 -- The options of a job. One schema serves the command line and `spawn`.
 local backend = require "distrun.process.backend"
-local check = require "distrun.util.validate"
 local device = require "distrun.process.device"
 local duration = require "distrun.util.duration"
 local environment = require "distrun.util.environment"
+local lazy = require "distrun.util.lazy"
+local lists = require "distrun.util.lists"
 local native = require "distrun.native"
 local ranks = require "distrun.util.ranks"
+local validate = require "distrun.util.validate"
+
+local fault = lazy "distrun.process.fault"
+local host_list_module = lazy "distrun.util.host_list"
+local net_address = lazy "distrun.net.address"
 
 local options = {}
 
@@ -63,7 +69,7 @@ local options = {}
 
 ---@type distrun.OptionParser
 local function rank_count(value)
-  return value == "auto" and value or check.to_whole(value, 1, ranks.WORLD_LIMIT),
+  return value == "auto" and value or validate.to_whole(value, 1, ranks.WORLD_LIMIT),
     ("auto, or a number of ranks from 1 to %d, the limit of a world"):format(ranks.WORLD_LIMIT)
 end
 
@@ -74,13 +80,13 @@ local function count_per_node(value)
   value = value == "gpu" and "auto"
     or value == "cpu" and math.min(native.usable_cores(), limit)
     or value
-  return value == "auto" and value or check.to_whole(value, 1, limit),
+  return value == "auto" and value or validate.to_whole(value, 1, limit),
     ("auto, or a number of ranks from 1 to %d, the limit on one node"):format(limit)
 end
 
 ---@type distrun.OptionParser
 local function node_count(value)
-  return check.to_whole(tostring(value):match "^(%d+):%1$" or value, 1, ranks.WORLD_LIMIT),
+  return validate.to_whole(tostring(value):match "^(%d+):%1$" or value, 1, ranks.WORLD_LIMIT),
     ("a number from 1 to %d, since a job neither grows nor shrinks"):format(ranks.WORLD_LIMIT)
 end
 
@@ -90,7 +96,7 @@ local function host_list(value)
   if not ok then
     return nil, "a list of hosts, like a:4,b:4 or node[1-4]"
   end
-  local list, refusal = require("distrun.util.host_list").parse(listed)
+  local list, refusal = host_list_module.parse(listed)
   return list, nil, refusal
 end
 
@@ -99,14 +105,13 @@ local function host_file(value)
   if type(value) ~= "string" then
     return nil, "a path"
   end
-  local list, refusal = require("distrun.util.host_list").read(value)
+  local list, refusal = host_list_module.read(value)
   return list, nil, refusal
 end
 
 ---@type distrun.OptionParser
 local function endpoint(value)
-  return type(value) == "string" and require("distrun.net.address").split_endpoint(value) and value
-    or nil,
+  return type(value) == "string" and net_address.split_endpoint(value) and value or nil,
     "HOST or HOST:PORT, with an IPv6 address in brackets"
 end
 
@@ -118,7 +123,7 @@ end
 
 ---@type distrun.OptionParser
 local function port(value)
-  return check.to_whole(value, 1, 65535), "a port from 1 to 65535"
+  return validate.to_whole(value, 1, 65535), "a port from 1 to 65535"
 end
 
 ---@type distrun.OptionParser
@@ -142,12 +147,12 @@ end
 
 ---@type distrun.OptionParser
 local function count(value)
-  return check.to_whole(value, 0, 1e9), "a whole number from 0"
+  return validate.to_whole(value, 0, 1e9), "a whole number from 0"
 end
 
 ---@type distrun.OptionParser
 local function faults(value)
-  return require("distrun.process.fault").parse(value)
+  return fault.parse(value)
 end
 
 ---@param ... string
@@ -155,7 +160,7 @@ end
 local function one_of(...)
   local names = { ... }
   return function(value)
-    return check.find(names, value) and value, "one of " .. table.concat(names, ", ")
+    return lists.index_of(names, value) and value, "one of " .. table.concat(names, ", ")
   end
 end
 
@@ -250,7 +255,7 @@ function options.parse(values, spell)
       if refusal then
         return nil, ("%s: %s"):format(spell(option), refusal)
       elseif parsed == nil then
-        local shown = type(value) == "table" and "" or ", not " .. check.describe(value)
+        local shown = type(value) == "table" and "" or ", not " .. validate.describe(value)
         return nil, ("%s must be %s%s"):format(spell(option), expected, shown)
       end
       given[option.target or option.name] = parsed
@@ -269,13 +274,13 @@ function options.from_script(call, values, extra)
   for _, option in ipairs(options.SCHEMA) do
     known[#known + 1] = not option.is_for_command and option.name or nil
   end
-  values = check.options(call, values, known)
+  values = validate.options(call, values, known)
   local renamed = setmetatable({ nproc = values.nprocs }, { __index = values })
   local given, refusal = options.parse(renamed, function(option)
     return option.name == "nproc" and "nprocs" or option.name
   end)
   if not given then
-    check.fail("%s: %s", call, refusal)
+    validate.fail("%s: %s", call, refusal)
   end
   return given --[[@as distrun.JobOptions]]
 end

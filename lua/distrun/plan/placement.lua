@@ -1,8 +1,11 @@
 -- Which host each rank of a world runs on.
 local backend = require "distrun.process.backend"
 local device = require "distrun.process.device"
+local lazy = require "distrun.util.lazy"
 local native = require "distrun.native"
 local ranks = require "distrun.util.ranks"
+
+local job_options = lazy "distrun.plan.options"
 
 local layout = {}
 
@@ -31,8 +34,7 @@ layout.MAIN_ROLE = { name = "main", options = {} }
 ---@param role distrun.Role
 ---@return distrun.JobOptions
 function layout.options_of(options, role)
-  return next(role.options) and require("distrun.plan.options").merge(options, role.options)
-    or options
+  return next(role.options) and job_options.merge(options, role.options) or options
 end
 
 ---@param options distrun.JobOptions

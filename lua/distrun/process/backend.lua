@@ -1,7 +1,13 @@
 -- Which backends there are, and which one moves this rank's tensors.
 local device = require "distrun.process.device"
+local identity = require "distrun.process.identity"
+local lazy = require "distrun.util.lazy"
 local native = require "distrun.native"
-local runtime = require "distrun.process.runtime"
+local settings = require "distrun.process.settings"
+
+local failure = lazy "distrun.util.failure"
+local net_address = lazy "distrun.net.address"
+local probe = lazy "distrun.process.probe"
 
 local backend = {}
 
@@ -44,11 +50,7 @@ function backend.probe(name, variables, kind)
     return native.probe_backend(name)
   end
   kind = DEVICE_OF[name] and FOR_DEVICE[kind] == name and kind or device_for(name, variables)
-  local found, problem = require("distrun.process.probe").ask(
-    "probe_backend",
-    backend.library_name(name, kind),
-    variables
-  )
+  local found, problem = probe.ask("probe_backend", backend.library_name(name, kind), variables)
   found = found or { reason = problem }
   local no_device = kind and select(2, device.resolve(kind, variables))
   local reason = no_device and found.reason and no_device .. "; and " .. found.reason
@@ -93,8 +95,8 @@ end
 function backend.name(kind)
   return backend.name_for(
     kind or device.type(),
-    backend.chosen or runtime.options.backend,
-    runtime.node_count
+    backend.chosen or settings.options.backend,
+    identity.node_count
   )
 end
 
@@ -117,14 +119,14 @@ end
 ---By itself oneCCL counts on Intel's launcher, spins, and writes on standard output.
 ---@return string? problem
 local function start_oneccl()
-  local address = runtime.node_count > 1 and native.node_address() or "127.0.0.1"
-  local iface = require("distrun.net.address").interface_of(address) or "lo"
+  local address = identity.node_count > 1 and native.node_address() or "127.0.0.1"
+  local iface = net_address.interface_of(address) or "lo"
   for name, value in
     next,
     {
       CCL_PROCESS_LAUNCHER = "none",
-      CCL_LOCAL_RANK = runtime.local_rank,
-      CCL_LOCAL_SIZE = runtime.local_world_size,
+      CCL_LOCAL_RANK = identity.local_rank,
+      CCL_LOCAL_SIZE = identity.local_world_size,
       CCL_ATL_TRANSPORT = "ofi",
       CCL_KVS_IFACE = iface,
       FI_TCP_IFACE = iface,
@@ -135,21 +137,21 @@ local function start_oneccl()
   do
     native.set_variable(name, os.getenv(name) or tostring(value))
   end
-  return runtime.local_rank == 0 and native.begin_ccl() or nil -- the others say nothing
+  return identity.local_rank == 0 and native.begin_ccl() or nil -- the others say nothing
 end
 
 ---Readies a backend, on all ranks together.
 ---@param name? string
 function backend.start(name)
-  local problem = name == "ccl" and runtime.world_size > 1 and start_oneccl()
+  local problem = name == "ccl" and identity.world_size > 1 and start_oneccl()
     or name == "mpi"
-      and runtime.world_size > 1
-      and native.begin_mpi(runtime.rank, runtime.world_size)
+      and identity.world_size > 1
+      and native.begin_mpi(identity.rank, identity.world_size)
   if problem then
     error(
-      require("distrun.util.failure").new {
+      failure.new {
         kind = "backend",
-        ranks = { runtime.rank },
+        ranks = { identity.rank },
         message = problem,
       },
       0

@@ -1,7 +1,7 @@
 -- Code in which some collectives could never finish: the body of a guard, and a signal handler.
-local check = require "distrun.util.validate"
 local native = require "distrun.native"
 local ranks = require "distrun.util.ranks"
+local validate = require "distrun.util.validate"
 
 local restriction = {}
 
@@ -18,17 +18,17 @@ local active = {} ---@type distrun.Restriction[]
 function restriction.check(call, needed)
   for _, rule in ipairs(active) do
     if not rule.waiting then
-      check.fail("%s: collectives cannot be used in %s", call, rule.label)
+      validate.fail("%s: collectives cannot be used in %s", call, rule.label)
     end
     local stuck = {}
     for _, rank in ipairs(needed) do
       stuck[#stuck + 1] = rule.waiting[rank] and rank or nil
     end
     if #stuck > 0 and rule.reason then
-      check.fail(rule.reason, call, ranks.label(stuck))
+      validate.fail(rule.reason, call, ranks.label(stuck))
     elseif #stuck > 0 then
       local reason = "%s: this call inside the guard %s needs %s, which cannot run until it ends"
-      check.fail(reason, call, rule.label, ranks.label(stuck))
+      validate.fail(reason, call, rule.label, ranks.label(stuck))
     end
   end
 end

@@ -1,7 +1,11 @@
 -- Which devices there are, and which one is this rank's.
-local check = require "distrun.util.validate"
+local identity = require "distrun.process.identity"
+local lazy = require "distrun.util.lazy"
+local lists = require "distrun.util.lists"
 local native = require "distrun.native"
-local runtime = require "distrun.process.runtime"
+local validate = require "distrun.util.validate"
+
+local probe = lazy "distrun.process.probe"
 
 local device = {}
 
@@ -56,10 +60,10 @@ function device.discover(kind, variables)
   end
   local found, problem
   -- A rank's owner has tried the driver, and the rank is about to start it anyway.
-  if kind == "cpu" or runtime.launcher and kind == default_type and not variables then
+  if kind == "cpu" or identity.launcher and kind == default_type and not variables then
     found, problem = native.list_devices(kind)
   else
-    found, problem = require("distrun.process.probe").ask("list_devices", kind, variables)
+    found, problem = probe.ask("list_devices", kind, variables)
   end
   if found == false then
     return {}, problem
@@ -98,7 +102,7 @@ end
 function device.type()
   if not default_type then
     local kind, refusal = device.resolve()
-    default_type = kind or check.fail("%s", refusal)
+    default_type = kind or validate.fail("%s", refusal)
   end
   return default_type --[[@as string]]
 end
@@ -134,10 +138,10 @@ end
 ---@return distrun.DeviceInfo[]
 function device.list(kind)
   kind = kind or device.type()
-  check.name("devices", "device type", kind, device.ALL_TYPES)
+  validate.name("devices", "device type", kind, device.ALL_TYPES)
   local found, reason, broken = device.discover(kind)
   if broken then
-    check.fail("%s is installed but fails to start: %s", kind, reason)
+    validate.fail("%s is installed but fails to start: %s", kind, reason)
   end
   local copies = {}
   for i, info in ipairs(found) do
@@ -153,7 +157,7 @@ end
 ---@return integer
 function device.count(kind)
   kind = kind or device.type()
-  check.name("device_count", "device type", kind, device.ALL_TYPES)
+  validate.name("device_count", "device type", kind, device.ALL_TYPES)
   return kind == "cpu" and 1 or #device.list(kind)
 end
 
@@ -164,7 +168,7 @@ local function own_index(kind)
   return kind == "cpu" and 0
     or used_index
     or chosen_index
-    or runtime.local_rank % device.count(kind)
+    or identity.local_rank % device.count(kind)
 end
 
 ---This rank's device, like "cuda:1" or "cpu".
@@ -182,10 +186,13 @@ end
 ---Chooses this rank's device, before its first use.
 ---@param index integer from 0
 function device.set(index)
-  check.whole("set_device", "the index", index, 0, device.count() - 1)
+  validate.whole("set_device", "the index", index, 0, device.count() - 1)
   if device.type() ~= "cpu" then
     if used_index and index ~= used_index then
-      check.fail("set_device: %s is already in use; choose before the first tensor", device.name())
+      validate.fail(
+        "set_device: %s is already in use; choose before the first tensor",
+        device.name()
+      )
     end
     chosen_index = index
   end
@@ -194,7 +201,8 @@ end
 ---@param name any
 ---@return boolean
 function device.is_name(name)
-  return type(name) == "string" and check.find(device.ALL_TYPES, name:match "^(%a+):?%d*$") ~= nil
+  return type(name) == "string"
+    and lists.index_of(device.ALL_TYPES, name:match "^(%a+):?%d*$") ~= nil
 end
 
 ---Checks that tensors can live on the named device, or on this rank's.
@@ -206,11 +214,11 @@ function device.use(call, name)
   if name == nil then
     device.settle()
   elseif not device.is_name(name) then
-    check.name(call, "device", name, device.TYPES)
+    validate.name(call, "device", name, device.TYPES)
   end
   local kind = name and name:match "^%a+" or device.type()
   if kind ~= "cpu" and used_type and kind ~= used_type then
-    check.fail(
+    validate.fail(
       "%s: a rank uses one device, and this one's is %s:%d, not %s",
       call,
       used_type,
@@ -220,14 +228,14 @@ function device.use(call, name)
   elseif kind ~= "cpu" and not used_index then
     local _, refusal = device.resolve(kind)
     if refusal then
-      check.fail("%s: %s", call, refusal)
+      validate.fail("%s: %s", call, refusal)
     end
   end
   local index, named = own_index(kind), name and tonumber(name:match "%d+$")
   if named and named ~= index then
     local refusal =
       "%s: a rank uses one device, and this one's is %s:%d, not %s; see dist.set_device"
-    check.fail(refusal, call, kind, index, name)
+    validate.fail(refusal, call, kind, index, name)
   end
   if kind ~= "cpu" then
     used_type, used_index = kind, index

@@ -1,7 +1,8 @@
 -- Faults on purpose: reading them, and carrying them out in a rank.
-local check = require "distrun.util.validate"
 local duration = require "distrun.util.duration"
+local lists = require "distrun.util.lists"
 local native = require "distrun.native"
+local validate = require "distrun.util.validate"
 
 local fault = {}
 
@@ -28,7 +29,7 @@ local function split(text)
   for item in (text .. ","):gmatch "%s*(.-)%s*," do
     local key, value = item:match "^(.-)%s*=%s*(.*)$"
     if not key or fields[key] then
-      return nil, key and key .. " is given twice" or check.describe(item) .. " is not KEY=VALUE"
+      return nil, key and key .. " is given twice" or validate.describe(item) .. " is not KEY=VALUE"
     end
     fields[key] = value
   end
@@ -40,21 +41,21 @@ end
 ---@return string? problem
 local function read(fields)
   for key in pairs(fields) do
-    if not check.find(KEYS, key) then
-      return nil, check.unknown("key", key, KEYS)
+    if not lists.index_of(KEYS, key) then
+      return nil, validate.unknown("key", key, KEYS)
     end
   end
   if not fields.rank or not fields.action then
     return nil, "it needs a rank and an action"
-  elseif not check.find(ACTIONS, fields.action) then
-    return nil, check.unknown("action", fields.action, ACTIONS)
+  elseif not lists.index_of(ACTIONS, fields.action) then
+    return nil, validate.unknown("action", fields.action, ACTIONS)
   end
   local made = { action = fields.action, attempt = 0 }
   for key, least in pairs { rank = 0, call = 1, attempt = 0 } do
-    local number = check.to_whole(fields[key], least, 2 ^ 53)
+    local number = validate.to_whole(fields[key], least, 2 ^ 53)
     if fields[key] ~= nil and not number then
       return nil,
-        ("%s is a whole number from %d, not %s"):format(key, least, check.describe(fields[key]))
+        ("%s is a whole number from %d, not %s"):format(key, least, validate.describe(fields[key]))
     end
     made[key] = number or made[key]
   end
@@ -73,7 +74,7 @@ function fault.parse(value)
   local faults = {}
   for i, each in ipairs(is_list and value or { value }) do
     local fields = type(each) == "table" and each or nil
-    local problem = "it is " .. check.describe(each) ---@type string?
+    local problem = "it is " .. validate.describe(each) ---@type string?
     if type(each) == "string" then
       fields, problem = split(each)
     end
@@ -125,7 +126,7 @@ function fault.strike(number)
     elseif action == "exit" then
       os.exit(0)
     elseif action == "error" then
-      check.fail("injected error at call %d", number)
+      validate.fail("injected error at call %d", number)
     elseif action == "hang" or action == "delay" then
       native.sleep(action == "hang" and math.huge or each.seconds)
     end

@@ -1,7 +1,11 @@
 -- Asking a vendor's library in a short-lived child. A driver that hangs or crashes then costs a
 -- message and not the process, and a job's owner never holds a device that its ranks need.
 local environment = require "distrun.util.environment"
+local lazy = require "distrun.util.lazy"
 local native = require "distrun.native"
+
+local duration = lazy "distrun.util.duration"
+local json = lazy "distrun.util.json"
 
 local probe = {}
 
@@ -16,7 +20,7 @@ local answers = {} ---@type table<string, table>
 ---@param subject string its argument
 function probe.answer(question, subject)
   local value, reason = native[question](subject)
-  print(MARK .. require("distrun.util.json").encode { value = value, reason = reason or "" })
+  print(MARK .. json.encode { value = value, reason = reason or "" })
 end
 
 ---@param question string
@@ -24,7 +28,6 @@ end
 ---@param changes string[]
 ---@return {value: any, reason: string?}
 local function ask_child(question, subject, changes)
-  local duration = require "distrun.util.duration"
   local timeout = duration.parse(os.getenv "DISTRUN_PROBE_TIMEOUT" or "") or DEFAULT_TIMEOUT
   local code = ("require('distrun.process.probe').answer(%q, %q)"):format(question, subject)
   local status, output, errors = native.run(
@@ -32,9 +35,9 @@ local function ask_child(question, subject, changes)
     changes,
     timeout > 0 and timeout or nil
   )
-  local json = status and output:match(MARK:gsub("%-", "%%-") .. "([^\n]*)")
-  if json then
-    return require("distrun.util.json").decode(json)
+  local answer = status and output:match(MARK:gsub("%-", "%%-") .. "([^\n]*)")
+  if answer then
+    return json.decode(answer)
   elseif status == 124 then
     return { reason = "its library gave no answer in " .. duration.format(timeout) }
   end

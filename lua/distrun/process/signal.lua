@@ -1,6 +1,9 @@
 -- Signal handlers: the script's own, and those of a job that is running on its behalf.
-local check = require "distrun.util.validate"
+local lazy = require "distrun.util.lazy"
 local native = require "distrun.native"
+local validate = require "distrun.util.validate"
+
+local collective_ban = lazy "distrun.process.collective_ban"
 
 local signal = {}
 
@@ -42,9 +45,9 @@ end
 ---@param handler? fun(name: string)
 function signal.on(name, handler)
   local bare = type(name) == "string" and name:upper():gsub("^SIG", "") or name
-  check.name("on_signal", "catchable signal", bare, CATCHABLE)
+  validate.name("on_signal", "catchable signal", bare, CATCHABLE)
   if handler ~= nil then
-    check.type("on_signal", "the handler", handler, "function")
+    validate.type("on_signal", "the handler", handler, "function")
   end
   handlers[native.signals[bare]] = handler
   apply(native.signals[bare])
@@ -88,10 +91,9 @@ function signal.deliver(number)
   if not handler then
     return false
   end
-  local restriction = require "distrun.process.collective_ban"
-  restriction.push { label = "a signal handler" }
+  collective_ban.push { label = "a signal handler" }
   local ok, problem = pcall(handler, signal.name(number))
-  restriction.pop()
+  collective_ban.pop()
   if not ok then
     error(problem, 0)
   end

@@ -1,7 +1,9 @@
 -- Skipping: a rank ends without having failed, and takes along those that then miss it.
 local failure = require "distrun.util.failure"
+local identity = require "distrun.process.identity"
 local native = require "distrun.native"
-local runtime = require "distrun.process.runtime"
+local store = require "distrun.process.store"
+local supervisor_link = require "distrun.process.supervisor_link"
 
 local skip = {}
 
@@ -22,8 +24,8 @@ end
 ---Lets the other ranks tell our skip from an early exit. 0 takes that back.
 ---@param status integer
 function skip.announce(status)
-  if runtime.launcher and not runtime.join then
-    require("distrun.process.store"):set(key_of(runtime.rank), status)
+  if identity.launcher and not supervisor_link.is_join_pending() then
+    store:set(key_of(identity.rank), status)
   end
 end
 
@@ -33,7 +35,7 @@ end
 function skip.new(reason, status)
   return failure.new {
     kind = "skip",
-    ranks = { runtime.rank },
+    ranks = { identity.rank },
     message = reason,
     exit_code = status,
     location = native.locate(),
@@ -56,7 +58,7 @@ end
 function skip.follow(raised)
   local status
   for _, rank in ipairs(FOLLOWS_FROM_A_SKIP[raised.kind] and raised.ranks or {}) do
-    status = require("distrun.process.store"):add(key_of(rank), 0)
+    status = store:add(key_of(rank), 0)
     if status == 0 then
       return raised
     end

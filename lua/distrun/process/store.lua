@@ -1,9 +1,16 @@
 -- The job's key-value store, which the supervisor holds. A lone process holds its own.
-local check = require "distrun.util.validate"
 local codec = require "distrun.util.codec"
+local defaults = require "distrun.util.defaults"
 local failure = require "distrun.util.failure"
+local identity = require "distrun.process.identity"
+local lazy = require "distrun.util.lazy"
 local native = require "distrun.native"
 local runtime = require "distrun.process.runtime"
+local settings = require "distrun.process.settings"
+local supervisor_link = require "distrun.process.supervisor_link"
+local validate = require "distrun.util.validate"
+
+local duration = lazy "distrun.util.duration"
 
 ---@class distrun.Store
 local store = {}
@@ -32,9 +39,9 @@ end
 ---@param key any
 local function check_key(self, call, key)
   if self ~= store then
-    check.fail("%s: call it with a colon", call)
+    validate.fail("%s: call it with a colon", call)
   end
-  check.type(call, "the key", key, "string")
+  validate.type(call, "the key", key, "string")
 end
 
 ---@param kind string
@@ -44,9 +51,7 @@ end
 ---@param notice? number seconds after which to say that we wait
 ---@return string[]? reply nil at the timeout
 local function ask(kind, key, value, timeout, notice)
-  if runtime.join then
-    runtime.join()
-  end
+  supervisor_link.finish_join()
   local link = assert(runtime.link)
   tickets = tickets + 1
   local ticket, began = tickets, native.now()
@@ -58,11 +63,11 @@ local function ask(kind, key, value, timeout, notice)
     if received == "store_reply" then
       replies[tonumber(fields[1])] = fields --[[@as string[] ]]
     elseif fields == "timeout" and notice < timeout then
-      local waited = require("distrun.util.duration").format(notice)
+      local waited = duration.format(notice)
       io.stderr:write(
         ("distrun: still waiting: store:get has waited %s for the key %s  %s\n"):format(
           waited,
-          check.describe(key),
+          validate.describe(key),
           native.locate()
         )
       )
@@ -70,7 +75,7 @@ local function ask(kind, key, value, timeout, notice)
     elseif fields == "timeout" then
       return nil
     elseif fields == "closed" then
-      check.fail "the job's supervisor has gone"
+      validate.fail "the job's supervisor has gone"
     end
   end
   local reply = replies[ticket]
@@ -82,7 +87,7 @@ end
 ---@param value any plain data
 function store:set(key, value)
   check_key(self, "store:set", key)
-  if runtime.launcher then
+  if identity.launcher then
     ask("store_set", key, encode("store:set", value))
   else
     own[key] = encode("store:set", value)
@@ -95,20 +100,18 @@ end
 ---@return any
 function store:get(key, options)
   check_key(self, "store:get", key)
-  local timeout = check.options("store:get", options, { "timeout" }).timeout
-  timeout = timeout and check.duration("store:get", "timeout", timeout)
+  local timeout = validate.options("store:get", options, { "timeout" }).timeout
+  timeout = timeout and validate.duration("store:get", "timeout", timeout)
   local kind, reason = "deadlock", "which is not set, and there is no other rank to set it"
   local bytes = own[key] ---@type string?
-  if runtime.launcher then
-    local seconds = timeout or require("distrun.api.world").timeout()
-    bytes = (
-      ask("store_get", key, nil, seconds, runtime.options.notice or runtime.DEFAULT_NOTICE) or {}
-    )[2]
-    reason = "and timed out after " .. require("distrun.util.duration").format(seconds)
+  if identity.launcher then
+    local seconds = timeout or settings.timeout
+    bytes = (ask("store_get", key, nil, seconds, settings.options.notice or defaults.NOTICE) or {})[2]
+    reason = "and timed out after " .. duration.format(seconds)
   end
   if not bytes then
-    local message = ("store:get waited for the key %s, %s"):format(check.describe(key), reason)
-    kind = (runtime.launcher or timeout) and "timeout" or kind
+    local message = ("store:get waited for the key %s, %s"):format(validate.describe(key), reason)
+    kind = (identity.launcher or timeout) and "timeout" or kind
     error(failure.new { kind = kind, ranks = {}, message = message, location = native.locate() })
   end
   return decode(bytes)
@@ -120,16 +123,16 @@ end
 ---@return number total
 function store:add(key, amount)
   check_key(self, "store:add", key)
-  check.type("store:add", "the amount", amount, "number")
+  validate.type("store:add", "the amount", amount, "number")
   local total
-  if runtime.launcher then
+  if identity.launcher then
     total = tonumber(assert(ask("store_add", key, encode("store:add", amount)))[2])
   elseif tonumber(own[key] or 0) then
     total = tonumber(own[key] or 0) + amount
     own[key] = encode("store:add", total)
   end
   if not total then
-    check.fail("store:add: the value of %s is not a number", check.describe(key))
+    validate.fail("store:add: the value of %s is not a number", validate.describe(key))
   end
   return total --[[@as number]]
 end

@@ -1,5 +1,4 @@
 -- The modules beside a script, which go with it to hosts that may not have its folder.
-local runtime = require "distrun.process.runtime"
 local script = require "distrun.rank.script"
 
 ---Those that this process has loaded, and those that `require` names in the scripts or in them.
@@ -23,7 +22,7 @@ return function(sources)
     end
   end
   for _, source in ipairs(sources) do
-    tried, folder = {}, source.folder or runtime.script_folder
+    tried, folder = {}, source.folder or script.current.folder
     scan(source.text)
     for module in next, package.loaded do
       add(tostring(module))

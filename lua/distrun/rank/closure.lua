@@ -1,8 +1,9 @@
 -- Packing a function for another process, with its upvalues and the script's globals that it uses.
 -- Modules, and what they export, travel by name.
+local builtins = require "distrun.rank.builtins"
 local codec = require "distrun.util.codec"
 local jit_util = require "jit.util"
-local runtime = require "distrun.process.runtime"
+local script = require "distrun.rank.script"
 
 local pack = {}
 
@@ -47,7 +48,7 @@ local function globals_of(body)
     local ok, value = pcall(function() -- a strict environment raises for an unset name
       return globals[name]
     end)
-    used[#used + 1] = ok and not rawequal(value, runtime.builtins[name]) and name or nil
+    used[#used + 1] = ok and not rawequal(value, builtins.values[name]) and name or nil
   end
   return used
 end
@@ -56,7 +57,7 @@ end
 local function index_modules()
   local names = {}
   for module, exports in pairs(package.loaded) do
-    local members = module == "_G" and runtime.builtins or exports
+    local members = module == "_G" and builtins.values or exports
     for key, value in pairs(type(members) == "table" and members or {}) do
       if type(key) == "string" and (type(value) == "function" or type(value) == "userdata") then
         names[value] = names[value] or { "module", module, key }
@@ -115,7 +116,7 @@ function pack.try_pack(body, arguments, provided)
       encoder:named("the function", body)
       encoder:named("args", arguments)
     -- A function that the script itself has put into a module would not be there on a rank.
-    elseif modules[value] and not (info and info.source == runtime.script_name) then
+    elseif modules[value] and not (info and info.source == script.current.name) then
       encoder:begin(value, modules[value])
     elseif is_lua then
       write_function(encoder, value, cells, provided or {})

@@ -1,7 +1,16 @@
 -- Reading a script, and running the user's code in this process.
 local failure = require "distrun.util.failure"
+local identity = require "distrun.process.identity"
+local lazy = require "distrun.util.lazy"
 local native = require "distrun.native"
-local runtime = require "distrun.process.runtime"
+local read_only = require "distrun.util.read_only"
+local seed = require "distrun.process.seed"
+local settings = require "distrun.process.settings"
+
+local backend = lazy "distrun.process.backend"
+local codec = lazy "distrun.util.codec"
+local device = lazy "distrun.process.device"
+local signal = lazy "distrun.process.signal"
 
 local script = {}
 
@@ -11,6 +20,28 @@ local script = {}
 ---@field arguments string[] with the script's name at 0
 ---@field folder? string where its modules are
 ---@field is_inline? boolean from -e, where `dist` is already loaded
+
+---The script that this process runs, or whose closures it runs.
+---@class distrun.CurrentScript
+---@field name? string its chunk name
+---@field folder? string where `require` looks first
+---@field text? string
+---@field modules? table<string, {name: string, text: string}> those that came with it from another host
+local current = {}
+script.current = read_only(current)
+
+---Makes a file that somebody else loads, such as a spec file, the current script.
+---@param path string
+function script.enter_file(path)
+  current.name, current.folder = "@" .. path, (native.real_path(path) or ""):match "^(.*)/"
+end
+
+---Lets `require` find the modules of a script that runs in another process.
+---@param folder? string
+---@param modules? table<string, {name: string, text: string}>
+function script.use_modules(folder, modules)
+  current.folder, current.modules = folder, modules
+end
 
 ---@param path string
 ---@param arguments string[]
@@ -69,11 +100,11 @@ end
 ---@param module string
 ---@return function|string|nil
 local function search_beside_script(module)
-  if runtime.modules and runtime.modules[module] then
-    local chunk, problem = script.compile(runtime.modules[module] --[[@as distrun.Script]])
+  if current.modules and current.modules[module] then
+    local chunk, problem = script.compile(current.modules[module] --[[@as distrun.Script]])
     return chunk or error(problem, 0)
   end
-  return runtime.script_folder and search_folder(runtime.script_folder, module)
+  return current.folder and search_folder(current.folder, module)
 end
 
 ---The archive carries busted and what it needs. They come last, after the user's own.
@@ -102,9 +133,7 @@ end
 ---Readies this process for the user's code. Its place in the job must be known.
 function script.prepare()
   script.add_searchers()
-  native.seed(runtime.rank)
-  math.randomseed(runtime.rank)
-  runtime.seed = runtime.rank
+  seed.set(identity.rank)
 end
 
 ---Gives this process the command line's options. It looks for devices only once it needs one, unless
@@ -112,17 +141,17 @@ end
 ---@param options distrun.JobOptions
 ---@return string? refusal
 function script.take_options(options)
-  runtime.options = options
+  settings.set_options(options)
   for name, value in next, options.env or {} do
     native.set_variable(name, value --[[@as string]])
   end
-  require("distrun.process.signal").set_default("ignore", "USR1", "USR2")
+  signal.set_default("ignore", "USR1", "USR2")
   if not options.device and not options.backend then
     return nil
   end
-  local kind, refusal = require("distrun.process.backend").choose_device(options)
+  local kind, refusal = backend.choose_device(options)
   if kind then
-    require("distrun.process.device").prefer(kind)
+    device.prefer(kind)
   end
   return refusal
 end
@@ -130,7 +159,7 @@ end
 ---@param options distrun.JobOptions
 ---@return string? refusal
 function script.prepare_lone(options)
-  require("distrun.process.signal").set_default("exit", "INT", "TERM", "HUP")
+  signal.set_default("exit", "INT", "TERM", "HUP")
   return script.take_options(options)
 end
 
@@ -138,12 +167,12 @@ end
 ---@param value any
 ---@return distrun.Failure
 function script.describe_error(value)
-  local captured = { kind = "error", ranks = { runtime.rank }, message = failure.text(value) }
+  local captured = { kind = "error", ranks = { identity.rank }, message = failure.text(value) }
   if failure.is(value) then
     for key, field in next, value do
       captured[key] = field
     end
-  elseif type(value) ~= "string" and require("distrun.util.codec").try_encode(value) then
+  elseif type(value) ~= "string" and codec.try_encode(value) then
     captured.value = value
   end
   captured.traceback = captured.traceback or failure.traceback(value)
@@ -157,7 +186,7 @@ end
 function script.protect(body, ...)
   local ok, result = xpcall(body, script.describe_error, ...)
   if not ok and type(result) ~= "table" then -- without memory or stack, the handler does not run
-    result = { kind = "error", ranks = { runtime.rank }, message = tostring(result) }
+    result = { kind = "error", ranks = { identity.rank }, message = tostring(result) }
   end
   return ok, result
 end
@@ -187,8 +216,7 @@ end
 
 ---@param source distrun.Script
 function script.run(source)
-  runtime.script_name, runtime.script_folder, runtime.script_text =
-    source.name, source.folder, source.text
+  current.name, current.folder, current.text = source.name, source.folder, source.text
   rawset(_G, "arg", source.arguments)
   if source.is_inline then
     rawset(_G, "dist", require "distrun")

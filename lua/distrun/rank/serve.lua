@@ -1,8 +1,19 @@
 -- A Lua rank: it serves a `run` request, and answers with a result or an error.
 local codec = require "distrun.util.codec"
+local identity = require "distrun.process.identity"
+local lazy = require "distrun.util.lazy"
 local native = require "distrun.native"
 local runtime = require "distrun.process.runtime"
 local script = require "distrun.rank.script"
+local settings = require "distrun.process.settings"
+
+local backend = lazy "distrun.process.backend"
+local closures = lazy "distrun.rank.closure"
+local device = lazy "distrun.process.device"
+local fault = lazy "distrun.process.fault"
+local report_text = lazy "distrun.report.text"
+local signal = lazy "distrun.process.signal"
+local skip = lazy "distrun.process.skip"
 
 local rank = {}
 
@@ -15,7 +26,7 @@ local function perform(request)
   elseif request.call then
     result = require(request.call[1])[request.call[2]](unpack(request.call, 3))
   else
-    local body, arguments = require("distrun.rank.closure").unpack(request.closure)
+    local body, arguments = closures.unpack(request.closure)
     result = body(unpack(arguments, 1, arguments.n))
   end
   script.finish_work()
@@ -25,7 +36,8 @@ end
 ---A lone script has a supervisor only for the sake of some options, and behaves as without one.
 ---@param lone {options: distrun.JobOptions, deadline: number?, log: string?, owner: integer}
 local function become_lone(lone)
-  runtime.launcher, runtime.deadline, runtime.log = nil, lone.deadline, lone.log
+  identity.forget_launcher()
+  runtime.deadline, runtime.log = lone.deadline, lone.log
   runtime.owner = lone.owner
   -- These two concern the whole script, and not each of its spawns.
   runtime.time_limit, lone.options.time_limit, lone.options.report =
@@ -35,21 +47,20 @@ end
 
 ---Arms the faults and the trace that the options ask for, and starts the backend.
 function rank.equip()
-  local options = runtime.options
+  local options = settings.options
   if options.inject or options.trace then
-    local fault = require "distrun.process.fault"
-    fault.arm(fault.select(options.inject, runtime.rank, runtime.attempt))
+    fault.arm(fault.select(options.inject, identity.rank, identity.attempt))
   end
   if options.backend == "mpi" or options.backend == "ccl" then
-    require("distrun.process.backend").start(options.backend)
+    backend.start(options.backend)
   end
 end
 
 ---@param context table what the owner's process knows and a rank should share
 local function adopt(context)
-  runtime.options, runtime.script_folder = context.options, context.script_folder
-  runtime.attempt, runtime.modules = context.attempt, context.modules
-  runtime.launcher = context.launcher or runtime.launcher
+  settings.set_options(context.options)
+  script.use_modules(context.script_folder, context.modules)
+  identity.update { attempt = context.attempt, launcher = context.launcher }
   if context.is_exposed then
     codec.distrust()
   end
@@ -57,8 +68,8 @@ local function adopt(context)
   if context.lone then
     become_lone(context.lone)
   else
-    runtime.roles = context.roles
-    require("distrun.process.device").assign(context.device)
+    identity.update { roles = context.roles }
+    device.assign(context.device)
   end
   package.path, package.cpath = context.path, context.cpath
   if context.unbuffered then -- so that prompts and progress bars reach the terminal
@@ -85,9 +96,16 @@ end
 ---@param link distrun.Link to the supervisor
 function rank.settle(link)
   runtime.link = link
-  runtime.rank, runtime.world_size, runtime.local_rank, runtime.node_rank, runtime.node_count, runtime.node_ranks =
-    native.placement()
-  runtime.local_world_size = #runtime.node_ranks
+  local own, world_size, local_rank, node_rank, node_count, node_ranks = native.placement()
+  identity.update {
+    rank = own,
+    world_size = world_size,
+    local_rank = local_rank,
+    local_world_size = #node_ranks,
+    node_rank = node_rank,
+    node_count = node_count,
+    node_ranks = node_ranks,
+  }
   native.start_stack_dump()
 end
 
@@ -103,7 +121,7 @@ function rank.answer(request, prepare)
     end
     return (perform(request))
   end)
-  result = ok and result or require("distrun.process.skip").follow(result)
+  result = ok and result or skip.follow(result)
   io.stdout:flush()
   if runtime.link then
     runtime.link:send(
@@ -111,7 +129,7 @@ function rank.answer(request, prepare)
       { ok and result or codec.encode("error", result) }
     )
   elseif not ok then
-    io.stderr:write(require("distrun.report.text").format_lone(result))
+    io.stderr:write(report_text.format_lone(result))
   end
   -- A skip stops nobody, so that it can hide no failure.
   local status = (ok or result.kind == "skip" and runtime.link) and 0 or result.exit_code or 1
@@ -123,7 +141,7 @@ end
 ---Waits for the owner's request.
 ---@return integer status
 function rank.serve()
-  require("distrun.process.signal").set_default("ignore", "USR1", "USR2")
+  signal.set_default("ignore", "USR1", "USR2")
   script.prepare()
   while true do
     local kind, fields = assert(runtime.link):receive()

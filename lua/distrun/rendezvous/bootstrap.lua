@@ -1,10 +1,19 @@
 -- Where the processes of another launcher meet. Rank 0 listens: at a place that all know, or at one
 -- that it posts where the others can read it.
-local channel = require "distrun.net.secure_link"
+local deadlines = require "distrun.net.deadline"
+local environment = require "distrun.util.environment"
+local lazy = require "distrun.util.lazy"
 local native = require "distrun.native"
-local network = require "distrun.net.address"
-local number = require("distrun.util.environment").number
-local patience = require "distrun.net.deadline"
+local net_address = require "distrun.net.address"
+local secure_link = require "distrun.net.secure_link"
+
+local detect = lazy "distrun.rendezvous.detect"
+local file = lazy "distrun.util.file"
+local pmi_module = lazy "distrun.rendezvous.pmi"
+local slurm = lazy "distrun.rendezvous.slurm"
+local tcpstore = lazy "distrun.rendezvous.tcpstore"
+
+local number = environment.number
 
 local venue = {}
 
@@ -22,7 +31,7 @@ local STORE_KEY, BIND_SECONDS = "/distrun/invitation", 2
 ---@param refusal? any
 ---@return T
 local function must(value, refusal)
-  return value or patience.fail("error", "%s", refusal)
+  return value or deadlines.fail("error", "%s", refusal)
 end
 
 ---@param id string
@@ -48,7 +57,7 @@ local function known(invitation)
         listener, refusal = native.listen_locally(invitation.local_name)
         refusal = refusal and "another job of this launch has a rank 0 already: " .. refusal
       else
-        listener, refusal = network.listen_as(invitation.addresses[1], invitation.port)
+        listener, refusal = net_address.listen_as(invitation.addresses[1], invitation.port)
       end
       if listener or native.now() >= deadline then
         return must(listener, refusal), invitation
@@ -86,7 +95,7 @@ local function posted(board, options, is_one_node, is_public)
     local found, problem = board(text)
     local invitation = read_posting(found)
     if invitation and is_public then
-      local public = channel.public_invitation("", 0, invitation.secret)
+      local public = secure_link.public_invitation("", 0, invitation.secret)
       invitation.secret, invitation.is_exposed = public.secret, public.is_exposed
     end
     return invitation, problem or "what is posted is not distrun's"
@@ -96,7 +105,7 @@ local function posted(board, options, is_one_node, is_public)
     if is_one_node then
       listener, own = known(local_invitation(native.random_id())).listen()
     else
-      listener, own = network.invite(options.iface)
+      listener, own = net_address.invite(options.iface)
       must(listener, own)
     end
     ---@cast own distrun.Invitation
@@ -132,10 +141,10 @@ local function of_variables(launcher, options)
   ---@cast host string
   ---@cast port integer
   if launcher.name ~= "torchrun" or os.getenv "TORCHELASTIC_USE_AGENT_STORE" ~= "True" then
-    return known(channel.public_invitation(host, port, "env"))
+    return known(secure_link.public_invitation(host, port, "env"))
   end
   return posted(function(text)
-    return require("distrun.rendezvous.tcpstore").exchange(host, port, STORE_KEY, text)
+    return tcpstore.exchange(host, port, STORE_KEY, text)
   end, options, false, true)
 end
 
@@ -147,16 +156,16 @@ function venue.of_launcher(launcher, options)
   local chosen
   local is_one_node = launcher.world_size == (launcher.local_world_size or 1)
   if options.rdzv_endpoint or options.master_addr and options.master_port then
-    local host, port = network.split_endpoint(options.rdzv_endpoint or "")
+    local host, port = net_address.split_endpoint(options.rdzv_endpoint or "")
     chosen = known(
-      channel.public_invitation(
+      secure_link.public_invitation(
         assert(host or options.master_addr),
         port or options.master_port or 29400,
         options.rdzv_id or "env"
       )
     )
   elseif name == "pmi" then
-    local pmi = require("distrun.rendezvous.pmi").open(options, number "PMI_FD" --[[@as integer]])
+    local pmi = pmi_module.open(options, number "PMI_FD" --[[@as integer]])
     chosen = posted(
       once(function(text)
         return pmi:share(text)
@@ -168,7 +177,7 @@ function venue.of_launcher(launcher, options)
       pmi:finish()
     end
   elseif is_one_node and (name ~= "env" or launcher.world_size == 1) then
-    local id = require("distrun.rendezvous.detect").mark() .. (os.getenv "SLURM_JOB_ID" or "")
+    local id = detect.mark() .. (os.getenv "SLURM_JOB_ID" or "")
     chosen = known(local_invitation(launcher.world_size == 1 and native.random_id() or id))
   elseif name == "openmpi" then
     chosen = posted(
@@ -180,7 +189,7 @@ function venue.of_launcher(launcher, options)
       options
     )
   elseif name == "slurm" then
-    chosen = known(channel.public_invitation(require("distrun.rendezvous.slurm").venue()))
+    chosen = known(secure_link.public_invitation(slurm.venue()))
   else
     chosen = of_variables(launcher, options)
   end
@@ -199,11 +208,12 @@ function venue.of_method(method, launcher, options)
   if scheme == "env" then
     return of_variables(launcher, options)
   elseif scheme == "tcp" then
-    local host, port = network.split_endpoint(rest)
+    local host, port = net_address.split_endpoint(rest)
     must(host and port and port > 0 or nil, ("%s has no usable host and port"):format(method))
-    return known(channel.public_invitation(host --[[@as string]], port --[[@as integer]], "env"))
+    return known(
+      secure_link.public_invitation(host --[[@as string]], port --[[@as integer]], "env")
+    )
   end
-  local file = require "distrun.util.file"
   local chosen = posted(function(text)
     local old = text and file.read_text(rest)
     if old and old ~= "" and not read_posting(old) then

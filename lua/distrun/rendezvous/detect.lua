@@ -1,4 +1,10 @@
 -- Recognising who has started this process, from its variables.
+local lazy = require "distrun.util.lazy"
+
+local environment = lazy "distrun.util.environment"
+local slurm = lazy "distrun.rendezvous.slurm"
+local uv = lazy "luv"
+
 local detect = {}
 
 ---@class distrun.Launcher
@@ -17,7 +23,7 @@ local MARKS = { "TORCHELASTIC_RUN_ID", "MASTER_PORT", "PMIX_NAMESPACE", "PMI_FD"
 ---@return integer?
 local function number(name)
   local value = os.getenv(name)
-  return value and require("distrun.util.environment").number(name)
+  return value and environment.number(name)
 end
 
 ---What a rank puts in DISTRUN_INSIDE_JOB, so that a distrun which it starts is a new job.
@@ -57,7 +63,7 @@ end
 ---@return boolean
 local function has_pmi()
   local descriptor = number "PMI_FD"
-  return descriptor ~= nil and (require("luv").fs_fstat(descriptor) or {}).type == "socket"
+  return descriptor ~= nil and (uv.fs_fstat(descriptor) or {}).type == "socket"
 end
 
 ---The innermost launcher, since the outer ones' variables stay visible.
@@ -72,7 +78,7 @@ function detect.launcher()
     by_hand.name = os.getenv "TORCHELASTIC_RUN_ID" and "torchrun" or "env"
     by_hand.node_rank, by_hand.node_count = number "GROUP_RANK", number "GROUP_WORLD_SIZE"
   end
-  local step = (detect.slurm_step() or 0) > 1 and require("distrun.rendezvous.slurm").launcher()
+  local step = (detect.slurm_step() or 0) > 1 and slurm.launcher()
   local ompi = "OMPI_COMM_WORLD_"
   return by_hand and (by_hand.name == "torchrun" or by_hand.local_rank) and by_hand
     or read("openmpi", ompi .. "RANK", ompi .. "SIZE", ompi .. "LOCAL_RANK", ompi .. "LOCAL_SIZE")
@@ -141,7 +147,7 @@ function detect.add_node_options(options)
     end
   end
   if options.nproc_per_node and (detect.slurm_step() or 0) > 1 then
-    return require("distrun.rendezvous.slurm").add_node_options(options)
+    return slurm.add_node_options(options)
   end
   return nil
 end

@@ -1,13 +1,26 @@
 -- A process that another launcher, or the user, has started as a rank. Rank 0 starts a helper
 -- (helper.lua), which owns the job; every rank calls it. Once all have, the first rank of each other
 -- node starts a helper too, and each rank attaches itself to its node's supervisor.
-local channel = require "distrun.net.secure_link"
+local bootstrap = require "distrun.rendezvous.bootstrap"
+local deadlines = require "distrun.net.deadline"
+local identity = require "distrun.process.identity"
+local lazy = require "distrun.util.lazy"
 local native = require "distrun.native"
-local patience = require "distrun.net.deadline"
 local ranks = require "distrun.rank.serve"
 local runtime = require "distrun.process.runtime"
 local script = require "distrun.rank.script"
-local venues = require "distrun.rendezvous.bootstrap"
+local secure_link = require "distrun.net.secure_link"
+local settings = require "distrun.process.settings"
+local supervisor_link = require "distrun.process.supervisor_link"
+
+local detect = lazy "distrun.rendezvous.detect"
+local environment = lazy "distrun.util.environment"
+local file = lazy "distrun.util.file"
+local planner = lazy "distrun.plan"
+local rank_lists = lazy "distrun.util.ranks"
+local run_command = lazy "distrun.cli.run"
+local status_client = lazy "distrun.job.status_client"
+local uv = lazy "luv"
 
 ---@class distrun.Guest
 ---@field launcher distrun.Launcher
@@ -29,23 +42,11 @@ Guest.__index = Guest
 -- Where nobody vouches that the others will come, a script goes on after this long, and waits for
 -- them only once it needs them.
 local EAGER_SECONDS, VERDICT_MARGIN = 1, 5
-local PLACE = {
-  "rank",
-  "world_size",
-  "local_rank",
-  "local_world_size",
-  "node_rank",
-  "node_count",
-  "node_ranks",
-  "launcher",
-  "link",
-}
 
 ---Ranks share memory if they can see each other's processes and sockets.
 ---@return string
 local function identify_node()
-  local uv = require "luv"
-  local boot = require("distrun.util.file").read_text "/proc/sys/kernel/random/boot_id"
+  local boot = file.read_text "/proc/sys/kernel/random/boot_id"
   return ("%s %s %s %s %d"):format(
     native.hostname(),
     boot,
@@ -69,13 +70,13 @@ function Guest:start_helper(brief, listener)
     { listener }
   )
   if not input then
-    patience.fail("error", "cannot start a helper: %s", pid)
+    deadlines.fail("error", "cannot start a helper: %s", pid)
   end
   self.helper = {
     input = assert(input),
     pid = pid --[[@as integer]],
   }
-  channel.send(self.helper.input, brief)
+  secure_link.send(self.helper.input, brief)
 end
 
 ---@param deadline? number
@@ -95,7 +96,7 @@ function Guest:call_owner(deadline)
     pid = native.process_ids(),
     node = identify_node(),
   }
-  local link, invitation = patience.call(own and function()
+  local link, invitation = deadlines.call(own and function()
     return own
   end or self.venue.find, greeting, self.options, "rank 0", deadline)
   self.link, self.invitation = link, invitation or self.invitation
@@ -105,7 +106,7 @@ end
 ---Takes what the owner has to say.
 ---@param deadline? number
 function Guest:listen(deadline)
-  local message, obstacle = channel.receive(assert(self.link), deadline)
+  local message, obstacle = secure_link.receive(assert(self.link), deadline)
   if message and message.kind == "seat" then
     self.seat = message
     if message.leads then
@@ -121,9 +122,7 @@ end
 
 ---@return boolean is_attached
 function Guest:try_to_attach()
-  local link = native.connect_link(
-    require("distrun.job.status_client").socket_name(self.seat.id, self.seat.node)
-  )
+  local link = native.connect_link(status_client.socket_name(self.seat.id, self.seat.node))
   if not link then
     return false
   end
@@ -138,7 +137,7 @@ function Guest:try_to_attach()
   end
   local problem = native.join_node(fields[1], fields[2], fields[3])
   if problem then
-    patience.fail("error", "%s", problem)
+    deadlines.fail("error", "%s", problem)
   end
   ranks.settle(link)
   return true
@@ -152,7 +151,7 @@ function Guest:join(deadline)
     return false
   end
   local pause = 0.0002
-  local check = patience.begin(self.options, function()
+  local check = deadlines.begin(self.options, function()
     return "the other ranks to join"
   end, VERDICT_MARGIN)
   while not self.verdict and not self.is_attached do
@@ -172,7 +171,7 @@ end
 function Guest:refuse()
   local text = self.verdict and self.verdict.text or "the job has ended before this rank could join"
   local kind = text:find "^distrun: gave up" and "timeout" or "peer_failed"
-  patience.fail(kind, "%s", (text:gsub("^distrun: ", ""):gsub("\n$", "")))
+  deadlines.fail(kind, "%s", (text:gsub("^distrun: ", ""):gsub("\n$", "")))
 end
 
 ---@param waits boolean for the helper to end
@@ -192,7 +191,8 @@ end
 ---@param status integer
 ---@return integer status the job's
 function Guest:leave(status)
-  runtime.leave, runtime.join = nil, nil
+  runtime.leave = nil
+  supervisor_link.defer_join(nil)
   io.stdout:flush()
   if self.link and not self.is_attached then
     pcall(self.join, self, 0)
@@ -222,9 +222,8 @@ function Guest:depart()
     native.leave_node()
   end
   self:hang_up(not self.seat)
-  for _, name in ipairs(PLACE) do
-    runtime[name] = self.before[name]
-  end
+  self.before.restore()
+  runtime.link = self.before.link
 end
 
 local guest = {}
@@ -237,11 +236,11 @@ local guest = {}
 function guest.join_by_hand(method, rank, world_size, timeout)
   local launcher = { name = "env", rank = rank, world_size = world_size }
   local options =
-    { timeout = timeout, iface = runtime.options.iface, notice = runtime.options.notice }
+    { timeout = timeout, iface = settings.options.iface, notice = settings.options.notice }
   local self = setmetatable({
     launcher = launcher,
     options = options,
-    venue = venues.of_method(method, launcher, options),
+    venue = bootstrap.of_method(method, launcher, options),
     arguments = {
       "--keep-going",
       "--device=cpu",
@@ -251,16 +250,13 @@ function guest.join_by_hand(method, rank, world_size, timeout)
     },
     is_rank = true,
     is_on_its_own = true,
-    before = {},
+    before = { restore = identity.save(), link = runtime.link },
   }, Guest)
   table.insert(
     self.arguments,
     1,
     options.iface and "--iface=" .. options.iface or "--launcher=none"
   )
-  for _, name in ipairs(PLACE) do
-    self.before[name] = runtime[name]
-  end
   local ok, problem = pcall(function()
     return self:join() and self.is_attached or self:refuse()
   end)
@@ -268,7 +264,7 @@ function guest.join_by_hand(method, rank, world_size, timeout)
     self:depart()
     error(problem, 0)
   end
-  runtime.launcher = launcher.name
+  identity.update { launcher = launcher.name }
   return self
 end
 
@@ -276,15 +272,20 @@ end
 ---@param launcher distrun.Launcher
 ---@param options distrun.JobOptions
 local function assume_place(launcher, options)
-  runtime.launcher, runtime.rank, runtime.world_size =
-    launcher.name, launcher.rank, launcher.world_size
-  runtime.local_rank, runtime.local_world_size =
-    launcher.local_rank or 0, launcher.local_world_size or 1
-  runtime.node_rank, runtime.node_count = launcher.node_rank or 0, launcher.node_count or 1
-  runtime.attempt = require("distrun.util.environment").number "TORCHELASTIC_RESTART_COUNT" or 0
-  local mark = require("distrun.rendezvous.detect").mark()
+  identity.update {
+    launcher = launcher.name,
+    is_external = true,
+    rank = launcher.rank,
+    world_size = launcher.world_size,
+    local_rank = launcher.local_rank or 0,
+    local_world_size = launcher.local_world_size or 1,
+    node_rank = launcher.node_rank or 0,
+    node_count = launcher.node_count or 1,
+    attempt = environment.number "TORCHELASTIC_RESTART_COUNT" or 0,
+  }
+  local mark = detect.mark()
   native.set_variable("DISTRUN_INSIDE_JOB", mark)
-  for name, value in next, options.share_devices and require("distrun.plan").SHARING or {} do
+  for name, value in next, options.share_devices and planner.SHARING or {} do
     native.set_variable(name, tostring(value))
     native.set_variable("NCCL_HOSTID", native.digest(mark) .. "-" .. launcher.rank)
   end
@@ -296,16 +297,17 @@ end
 ---@param request distrun.Request
 ---@return integer status
 function Guest:run_script(request)
-  function runtime.join()
+  local function join()
     self:join()
     if not self.is_attached then
       self:refuse()
     end
-    runtime.join = nil
+    supervisor_link.defer_join(nil)
     ranks.equip()
   end
+  supervisor_link.defer_join(join)
   script.prepare()
-  return ranks.answer(request, self.is_attached and runtime.join or nil)
+  return ranks.answer(request, self.is_attached and join or nil)
 end
 
 ---Takes part in another launcher's job.
@@ -316,7 +318,7 @@ end
 ---@return string? refusal
 function guest.main(line, arguments, launcher)
   local options, command, request = line.options, line.command, nil
-  local limit = require("distrun.util.ranks").WORLD_LIMIT
+  local limit = rank_lists.WORLD_LIMIT
   if launcher.rank >= launcher.world_size or launcher.world_size > limit then
     local refusal =
       "the variables of the launcher (%s) make this rank %d of %d, which no world of up to %d has"
@@ -326,7 +328,7 @@ function guest.main(line, arguments, launcher)
       "repl needs a terminal, which ranks of another launcher lack; start it with -n, --hosts or --launcher none"
   elseif not command or command == "exec" then
     local program
-    program, request = require("distrun.cli.run").describe(line)
+    program, request = run_command.describe(line)
     local problem = not program and request or request and select(2, script.compile(request.script))
     if problem then
       io.stderr:write("distrun: ", problem, "\n")
@@ -340,7 +342,7 @@ function guest.main(line, arguments, launcher)
   local self = setmetatable({
     launcher = launcher,
     options = options,
-    venue = venues.of_launcher(launcher, options),
+    venue = bootstrap.of_launcher(launcher, options),
     arguments = arguments,
     is_rank = is_rank,
   }, Guest)
@@ -364,10 +366,10 @@ function guest.main(line, arguments, launcher)
   end
   local place = self.is_attached
     and {
-      local_rank = runtime.local_rank,
-      local_world_size = runtime.local_world_size,
-      node_rank = runtime.node_rank,
-      node_count = runtime.node_count,
+      local_rank = identity.local_rank,
+      local_world_size = identity.local_world_size,
+      node_rank = identity.node_rank,
+      node_count = identity.node_count,
     }
   assume_place(setmetatable(place or {}, { __index = launcher }), options)
   return request and self:run_script(request --[[@as distrun.Request]]) or ranks.serve()

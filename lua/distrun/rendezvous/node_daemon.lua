@@ -1,11 +1,20 @@
 -- The process that is, for the ranks of another launcher, what distrun itself is for its own: on rank
 -- 0's node the job's owner, and on each other an agent. It runs their command line once more.
 local Cluster = require "distrun.cluster"
-local channel = require "distrun.net.secure_link"
+local deadlines = require "distrun.net.deadline"
+local defaults = require "distrun.util.defaults"
+local lazy = require "distrun.util.lazy"
 local native = require "distrun.native"
-local patience = require "distrun.net.deadline"
 local ranks = require "distrun.util.ranks"
 local runtime = require "distrun.process.runtime"
+local secure_link = require "distrun.net.secure_link"
+
+local agent = lazy "distrun.cluster.agent"
+local file = lazy "distrun.util.file"
+local signal = lazy "distrun.process.signal"
+local static_rendezvous = lazy "distrun.cluster.static_rendezvous"
+local uv = lazy "luv"
+local validate = lazy "distrun.util.validate"
 
 ---The processes that the launcher has started.
 ---@class distrun.Guests
@@ -36,7 +45,7 @@ end
 ---@param link distrun.Link
 ---@return boolean
 local function has_closed(link)
-  return select(2, channel.receive(link, 0)) == "closed"
+  return select(2, secure_link.receive(link, 0)) == "closed"
 end
 
 ---@param seconds number
@@ -46,7 +55,7 @@ function Guests:wait_for_ranks(seconds)
   while true do
     local left = {}
     for _, pid in ipairs(self.own_pids) do
-      local stat = require("distrun.util.file").read_text(("/proc/%d/stat"):format(pid))
+      local stat = file.read_text(("/proc/%d/stat"):format(pid))
       local is_leaving = not stat
         or stat:find "%) [ZX] [^)]*$"
         or pid == self.starter and has_closed(self.input)
@@ -67,7 +76,10 @@ end
 function Guests:dismiss(status, text, is_unsaid)
   io.stdout:flush()
   for _, link in next, self.links do
-    channel.send(link, { kind = "verdict", status = status, text = text, is_unsaid = is_unsaid })
+    secure_link.send(
+      link,
+      { kind = "verdict", status = status, text = text, is_unsaid = is_unsaid }
+    )
     link:close()
   end
   if status ~= 0 and not self.are_on_their_own then
@@ -75,7 +87,7 @@ function Guests:dismiss(status, text, is_unsaid)
       native.dismiss_rank(pid, status)
     end
     for _, pid in ipairs(self:wait_for_ranks(self.grace)) do
-      require("luv").kill(pid, "sigkill")
+      uv.kill(pid, "sigkill")
     end
   end
 end
@@ -86,7 +98,7 @@ end
 ---@return table[] greetings by rank + 1
 function Guests:gather(door, size, options)
   local greetings, count, next_look = {}, 0, 0
-  local check = patience.begin(options, function()
+  local check = deadlines.begin(options, function()
     local missing = {}
     for rank = 0, size - 1 do
       missing[#missing + 1] = not self.links[rank] and rank or nil
@@ -94,7 +106,7 @@ function Guests:gather(door, size, options)
     return ranks.label(missing) .. " to join"
   end)
   local function admit(link, greeting)
-    local rank = require("distrun.util.validate").to_whole(greeting.rank, 0, ranks.WORLD_LIMIT)
+    local rank = validate.to_whole(greeting.rank, 0, ranks.WORLD_LIMIT)
     if not rank or type(greeting.pid) ~= "number" then
       return link:close()
     end
@@ -107,7 +119,7 @@ function Guests:gather(door, size, options)
       or self.links[rank] and "has come twice"
     self.links[refusal and -1 or rank], greetings[rank + 1], count = link, greeting, count + 1
     if refusal then
-      patience.fail("error", "rank %d, on %s, %s", rank, greeting.host, refusal)
+      deadlines.fail("error", "rank %d, on %s, %s", rank, greeting.host, refusal)
     end
   end
   while count < size do
@@ -117,7 +129,7 @@ function Guests:gather(door, size, options)
       gone, next_look = gone or has_closed(link) and rank, native.now() + LOOK_SECONDS
     end
     if gone then
-      patience.fail("peer_exited", "rank %d has ended before all ranks had joined", gone)
+      deadlines.fail("peer_exited", "rank %d has ended before all ranks had joined", gone)
     end
   end
   return greetings
@@ -135,7 +147,7 @@ function Guests:seat(greetings)
     local name = tostring(numbers[identity])
     self.homes[i], self.pids[i] = name, greeting.pid
     nodes[name] = name ~= "0" and (nodes[name] or { host = tostring(greeting.host) }) or nil
-    channel.send(
+    secure_link.send(
       self.links[i - 1],
       { kind = "seat", id = self.id, node = numbers[identity], leads = is_first and i > 1 }
     )
@@ -149,19 +161,19 @@ end
 ---@return string? refusal
 return function(line, run_command)
   local input, options = native.open_link(0, true), line.options
-  local brief = channel.receive(input)
+  local brief = secure_link.receive(input)
   if not brief then
     return nil, "--helper is for distrun's own use"
   end
-  require("distrun.process.signal").set_default("ignore", "USR1", "USR2")
+  signal.set_default("ignore", "USR1", "USR2")
   local guests = setmetatable({
     launcher = brief.launcher.name,
     are_ranks = brief.are_ranks,
     are_on_their_own = brief.are_on_their_own,
     id = brief.id or native.random_id(),
     input = input,
-    starter = require("luv").os_getppid(),
-    grace = options.grace or runtime.DEFAULT_GRACE,
+    starter = uv.os_getppid(),
+    grace = options.grace or defaults.GRACE,
     links = {},
     homes = {},
     pids = {},
@@ -175,9 +187,9 @@ return function(line, run_command)
       and not brief.are_on_their_own
     local fields =
       { invitation = brief.invitation, guests = guests, is_quiet = not has_own_console }
-    return require("distrun.cluster.agent").serve_peer(line, fields, { name = brief.name })
+    return agent.serve_peer(line, fields, { name = brief.name })
   end
-  local door = channel.open_door(native.open_link(brief.listener), brief.invitation)
+  local door = secure_link.open_door(native.open_link(brief.listener), brief.invitation)
   local formed, greetings = pcall(guests.gather, guests, door, brief.launcher.world_size, options)
   if not formed then
     guests:dismiss(1, ("distrun: %s\n"):format(tostring(greetings)), true)
@@ -193,8 +205,7 @@ return function(line, run_command)
     invitation = brief.invitation,
     guests = guests,
   }
-  local refusal = next(nodes)
-    and require("distrun.cluster.static_rendezvous").refuse_code(line.command, brief.invitation)
+  local refusal = next(nodes) and static_rendezvous.refuse_code(line.command, brief.invitation)
   if refusal then
     runtime.cluster:gather(guests.homes)
     return nil, refusal

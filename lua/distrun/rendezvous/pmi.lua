@@ -1,6 +1,9 @@
 -- A client of PMI-1, which MPICH's launcher, Flux and srun --mpi=pmi2 speak over an inherited socket.
+local deadlines = require "distrun.net.deadline"
+local lazy = require "distrun.util.lazy"
 local native = require "distrun.native"
-local patience = require "distrun.net.deadline"
+
+local validate = lazy "distrun.util.validate"
 
 ---@class distrun.Pmi
 ---@field link distrun.Link
@@ -27,7 +30,7 @@ end
 ---@return table<string, string>
 function Pmi:call(request, expected)
   local command = request:match "^%S+"
-  local check = patience.begin(self.options, function()
+  local check = deadlines.begin(self.options, function()
     return command == "barrier_in" and "the launcher's other ranks to start"
       or "the launcher's answer over PMI_FD"
   end)
@@ -36,19 +39,14 @@ function Pmi:call(request, expected)
     local bytes, obstacle = self.link:read(check())
     self.unread = self.unread .. (bytes or "")
     if obstacle == "closed" or #self.unread > LINE_LIMIT then
-      patience.fail("error", "the launcher gave no answer to %s over PMI_FD", command)
+      deadlines.fail("error", "the launcher gave no answer to %s over PMI_FD", command)
     end
   end
   local line
   line, self.unread = self.unread:match "^(.-)\n(.*)$"
   local reply = Pmi.parse(line)
   if reply.cmd ~= expected or (reply.rc or "0") ~= "0" then
-    patience.fail(
-      "error",
-      "the launcher answered %s with %s",
-      command,
-      require("distrun.util.validate").describe(line)
-    )
+    deadlines.fail("error", "the launcher answered %s with %s", command, validate.describe(line))
   end
   return reply
 end

@@ -1,7 +1,13 @@
 -- What Slurm's variables say about an allocation, and about a step.
 local detect = require "distrun.rendezvous.detect"
-local hosts = require "distrun.util.host_list"
-local number = require("distrun.util.environment").number
+local environment = require "distrun.util.environment"
+local host_list = require "distrun.util.host_list"
+local lazy = require "distrun.util.lazy"
+
+local deadlines = lazy "distrun.net.deadline"
+local native = lazy "distrun.native"
+
+local number = environment.number
 
 local slurm = {}
 
@@ -11,8 +17,8 @@ local FIRST_PORT, PORTS = 20011, 9473
 ---@param variable string
 ---@return distrun.Host[]
 local function read_hosts(variable)
-  local list, refusal = hosts.parse(os.getenv(variable) or "")
-  return list or require("distrun.net.deadline").fail("error", "%s: %s", variable, refusal) --[[@as any]]
+  local list, refusal = host_list.parse(os.getenv(variable) or "")
+  return list or deadlines.fail("error", "%s: %s", variable, refusal) --[[@as any]]
 end
 
 ---The nodes on which srun is to start a job; nil if the job stays here.
@@ -35,8 +41,7 @@ function slurm.allocation(options)
   -- The shell of salloc may be on a login node.
   return (
     list[2]
-    or not os.getenv "SLURMD_NODENAME"
-      and list[1].name ~= require("distrun.native").hostname():match "^[^.]*"
+    or not os.getenv "SLURMD_NODENAME" and list[1].name ~= native.hostname():match "^[^.]*"
   )
       and list
     or nil

@@ -1,6 +1,12 @@
 -- The console's commands, which start with a colon.
-local check = require "distrun.util.validate"
+local lazy = require "distrun.util.lazy"
+local lists = require "distrun.util.lists"
 local ranks = require "distrun.util.ranks"
+local validate = require "distrun.util.validate"
+
+local help = lazy "distrun.repl.help"
+local script = lazy "distrun.rank.script"
+local status_client = lazy "distrun.job.status_client"
 
 local commands = {}
 
@@ -18,10 +24,10 @@ local commands = {}
 local function parse_ranks(console, text)
   local selected = text ~= "all" and ranks.parse(text) or nil
   if not selected and text ~= "all" then
-    return nil, ("expected ranks like 0,2-5 or all, not %s"):format(check.describe(text))
+    return nil, ("expected ranks like 0,2-5 or all, not %s"):format(validate.describe(text))
   end
   for rank in pairs(selected or {}) do
-    if not check.find(console.ranks.present, rank) then
+    if not lists.index_of(console.ranks.present, rank) then
       local reason = rank >= console.ranks.size and "the last rank is " .. console.ranks.size - 1
         or "see :status"
       return nil, ("rank %d is not here; %s"):format(rank, reason)
@@ -34,14 +40,8 @@ end
 local function show_status(console)
   local place, rows = require "distrun.report.rank_status", {}
   local remote = console.ranks --[[@as distrun.RemoteRanks]]
-  for _, job in
-    ipairs(#remote.present < remote.size and require("distrun.job.status_client").list() or {})
-  do
-    for _, seen in
-      ipairs(
-        job.id == remote.job.plan.id and require("distrun.job.status_client").survey(job) or {}
-      )
-    do
+  for _, job in ipairs(#remote.present < remote.size and status_client.list() or {}) do
+    for _, seen in ipairs(job.id == remote.job.plan.id and status_client.survey(job) or {}) do
       rows[seen.rank] = place.row(seen)
     end
     job.link:close()
@@ -69,7 +69,7 @@ local function show_help(console, topic)
   if topic == "" then
     text = "An entry is Lua, and runs on every selected rank, with dist loaded.\n" .. text
   elseif text == "" then
-    text, refusal = require("distrun.repl.help").look_up(topic) --[[@as string]]
+    text, refusal = help.look_up(topic) --[[@as string]]
   end
   console.screen:say(text or "")
   return not text and refusal or nil
@@ -131,8 +131,7 @@ commands.ALL = {
     usage = ":load FILE",
     help = "Run a file as an entry",
     run = function(console, path)
-      local source, problem =
-        require("distrun.rank.script").read(path:match "^[\"'](.*)[\"']$" or path, {})
+      local source, problem = script.read(path:match "^[\"'](.*)[\"']$" or path, {})
       local text = source and source.text:gsub("^\239\187\191", ""):gsub("^#", "--")
       return problem or console:evaluate(text --[[@as string]], { name = assert(source).name })
     end,
@@ -184,7 +183,7 @@ function commands.find(name)
   if found[2] then
     return nil, (":%s could be :%s or :%s"):format(name, found[1].name, found[2].name)
   end
-  return found[1], check.unknown("command", name, commands.names())
+  return found[1], validate.unknown("command", name, commands.names())
 end
 
 return commands

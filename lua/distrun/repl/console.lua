@@ -3,8 +3,13 @@
 local Scope = require "distrun.repl.scope"
 local Screen = require "distrun.repl.screen"
 local commands = require "distrun.repl.commands"
+local lazy = require "distrun.util.lazy"
 local native = require "distrun.native"
 local ranks = require "distrun.util.ranks"
+
+local RankClient = lazy "distrun.repl.rank_client"
+local duration = lazy "distrun.util.duration"
+local help = lazy "distrun.repl.help"
 
 local console = {}
 
@@ -89,7 +94,7 @@ end
 ---@param answers table<integer, distrun.ConsoleAnswer>
 ---@return string
 local function describe_times(answers)
-  local format, least, most, slowest = require("distrun.util.duration").format, math.huge, 0, nil
+  local format, least, most, slowest = duration.format, math.huge, 0, nil
   for rank, answer in pairs(answers) do
     least = math.min(least, answer.seconds or least)
     most, slowest =
@@ -134,7 +139,7 @@ end
 ---@return string[] names
 function Console:find_names(line)
   local known = line:find "^%s*:%a*$" and commands.names()
-    or line:find "^%s*:h%a*%s+[%w_.:]*$" and require("distrun.repl.help").topics()
+    or line:find "^%s*:h%a*%s+[%w_.:]*$" and help.topics()
   local start, names, rank = line:match "[%w_]*$", {}, self:selected_ranks()[1]
   for _, name in ipairs(known or {}) do
     names[#names + 1] = name:sub(1, #start) == start and name or nil
@@ -264,7 +269,7 @@ end
 function console.on_job(job, outcome, event)
   local location = event.fields[3]
   local screen = Screen.new(location ~= "")
-  local remote = require("distrun.repl.rank_client").new(job, outcome, screen)
+  local remote = RankClient.new(job, outcome, screen)
   local self =
     setmetatable({ ranks = remote, screen = screen, is_breakpoint = location ~= "" }, Console)
   remote:take(event)

@@ -1,4 +1,8 @@
 -- :help for a function, from the tables of the manual, which the build puts in the binary.
+local lazy = require "distrun.util.lazy"
+
+local validate = lazy "distrun.util.validate"
+
 local help = {}
 
 local WIDTH = 96
@@ -72,7 +76,7 @@ function help.look_up(topic)
     parts[i] = wrap(entry.usage, "")
       .. wrap(("%s (docs/%s)"):format(entry.meaning, entry.page), "  ")
   end
-  local unknown = require("distrun.util.validate").unknown("function", name, help.topics())
+  local unknown = validate.unknown("function", name, help.topics())
   return parts[1] and table.concat(parts), (unknown:gsub("expected one of.*", "Tab lists them"))
 end
 

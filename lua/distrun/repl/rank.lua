@@ -3,10 +3,19 @@ local Scope = require "distrun.repl.scope"
 local codec = require "distrun.util.codec"
 local failure = require "distrun.util.failure"
 local group = require "distrun.api.group"
+local identity = require "distrun.process.identity"
+local lazy = require "distrun.util.lazy"
+local lists = require "distrun.util.lists"
 local native = require "distrun.native"
 local runtime = require "distrun.process.runtime"
 local script = require "distrun.rank.script"
 local signal = require "distrun.process.signal"
+
+local complete = lazy "distrun.repl.complete"
+local console = lazy "distrun.repl.console"
+local devices = lazy "distrun.process.device"
+local dist = lazy "distrun"
+local inspect = lazy "distrun.repl.inspect"
 
 local rank = {}
 
@@ -37,7 +46,7 @@ local function interrupt()
     end
     local location = native.locate()
     local message = location == "" and "interrupted" or "interrupted at " .. location
-    error(failure.new { kind = "interrupted", ranks = { runtime.rank }, message = message })
+    error(failure.new { kind = "interrupted", ranks = { identity.rank }, message = message })
   end
 end
 
@@ -46,8 +55,8 @@ end
 ---@return distrun.ConsoleAnswer
 local function run(request, scope)
   local absent, answer = {}, {}
-  for other = 0, #request.present < runtime.world_size and last_location and runtime.world_size - 1 or -1 do
-    absent[other] = not require("distrun.util.validate").find(request.present, other) or nil
+  for other = 0, #request.present < identity.world_size and last_location and identity.world_size - 1 or -1 do
+    absent[other] = not lists.index_of(request.present, other) or nil
   end
   local restriction, started = require "distrun.process.collective_ban", native.now()
   if next(absent) then
@@ -59,7 +68,6 @@ local function run(request, scope)
   local function show(...)
     native.synchronize()
     answer.seconds = native.now() - started
-    local inspect = require "distrun.repl.inspect"
     answer.fingerprint = #request.present > 1 and inspect.fingerprint(...) or nil
     return inspect.show(...)
   end
@@ -82,7 +90,7 @@ local function describe_state()
   for work in next, native.pending_work do
     pending = pending + (work:done() and 0 or 1)
   end
-  local _, device = pcall(require("distrun.process.device").name)
+  local _, device = pcall(devices.name)
   local state = last_location and "at the breakpoint  " .. last_location or "ready"
   local work = pending > 0 and (", %d pending work%s"):format(pending, pending == 1 and "" or "s")
     or ""
@@ -100,18 +108,18 @@ end
 ---@return distrun.ConsoleAnswer
 local function respond(request, scope)
   if request.kind == "evaluate" then
-    local answer = request.selected[runtime.rank] and run(request, scope) or {}
+    local answer = request.selected[identity.rank] and run(request, scope) or {}
     group.meet(request.present, "entry " .. request.number)
     answer.needs_recovery = answer.failure ~= nil and answer.failure.kind ~= "error"
       or group.any_has_failed()
     return answer
   elseif request.kind == "recover" then
-    require("distrun").world() -- one that is first made afterwards would not be the others'
-    require("distrun").node()
+    dist.world() -- one that is first made afterwards would not be the others'
+    dist.node()
     group.recover_all(request.number)
     return {}
   elseif request.kind == "complete" then
-    return { names = require "distrun.repl.complete"(scope, request.text) }
+    return { names = complete(scope, request.text) }
   end
   return { text = describe_state() }
 end
@@ -174,8 +182,8 @@ function rank.breakpoint()
     scope:borrow(level, function() end)
   end
   local exchange = runtime.link and exchange_with_owner
-    or require("distrun.repl.console").in_this_process(last_location, function(line)
-      return require "distrun.repl.complete"(scope, line)
+    or console.in_this_process(last_location, function(line)
+      return complete(scope, line)
     end)
   serve(scope, caller and level, exchange)
   last_location = nil

@@ -1,9 +1,12 @@
 -- The ranks of a job, as a console talks to them.
-local check = require "distrun.util.validate"
 local codec = require "distrun.util.codec"
+local lazy = require "distrun.util.lazy"
+local lists = require "distrun.util.lists"
 local native = require "distrun.native"
 local ranks = require "distrun.util.ranks"
 local signal = require "distrun.process.signal"
+
+local report_text = lazy "distrun.report.text"
 
 -- How long a breakpoint waits for the other ranks before it opens without them.
 local GATHERING_SECONDS = 0.3
@@ -47,14 +50,14 @@ end
 
 ---@param rank integer
 function Remote:note_end(rank)
-  local ended, index = self.outcome.ranks[rank + 1], check.find(self.present, rank)
+  local ended, index = self.outcome.ranks[rank + 1], lists.index_of(self.present, rank)
   self.ended = self.ended + 1
   if index then
     table.remove(self.present, index)
   end
   if index or ended.failure then
     self.has_failed = true
-    local news = ended.failure and require("distrun.report.text").headline(ended.failure)
+    local news = ended.failure and report_text.headline(ended.failure)
       or ("rank %d has ended"):format(rank)
     self.screen:complain(
       ("distrun: %s%s\n"):format(
@@ -142,7 +145,8 @@ end
 function Remote:find_silent(members)
   local silent = {}
   for _, rank in ipairs(members) do
-    silent[#silent + 1] = not self.answers[rank] and check.find(self.present, rank) and rank or nil
+    silent[#silent + 1] = not self.answers[rank] and lists.index_of(self.present, rank) and rank
+      or nil
   end
   return silent
 end

@@ -1,6 +1,9 @@
 -- The console's input and output: prompts, history and whole lines.
+local lazy = require "distrun.util.lazy"
 local native = require "distrun.native"
 local signal = require "distrun.process.signal"
+
+local files = lazy "distrun.util.file"
 
 local HISTORY_LINES = 1000
 
@@ -32,7 +35,7 @@ local function load_history()
     native.remember_line(lines[i])
   end
   if file and file:close() and first > HISTORY_LINES then
-    require("distrun.util.file").write(assert(path), table.concat(lines, "\n", first) .. "\n")
+    files.write(assert(path), table.concat(lines, "\n", first) .. "\n")
   end
 end
 
@@ -42,7 +45,7 @@ local function remember(line)
   native.remember_line(line)
   local uv, path = require "luv", history_path()
   local descriptor = path
-    and not require("distrun.util.file").make_folders_for(path)
+    and not files.make_folders_for(path)
     and uv.fs_open(path, "a", tonumber("600", 8))
   if descriptor then
     uv.fs_write(descriptor, line .. "\n")

@@ -1,7 +1,10 @@
 -- The files that record a job: its outcome for --report, and the start and end of --trace.
 local json = require "distrun.util.json"
+local lazy = require "distrun.util.lazy"
 local native = require "distrun.native"
-local place = require "distrun.report.rank_status"
+local rank_status = require "distrun.report.rank_status"
+
+local file_module = lazy "distrun.util.file"
 
 local record = {}
 
@@ -30,7 +33,7 @@ local function describe_rank(rank, field)
     exit_code = field(rank.exit_code),
     signal = field(rank.signal),
     last_call = field(known.call),
-    location = field(raised_at or place.location(known)),
+    location = field(raised_at or rank_status.location(known)),
     traceback = field(traceback),
   }
 end
@@ -71,8 +74,8 @@ end
 ---@param text string
 ---@return string? problem
 local function write(path, mode, text)
-  if require("distrun.util.file").STREAMS[path] then
-    return require("distrun.util.file").write(path, text)
+  if file_module.STREAMS[path] then
+    return file_module.write(path, text)
   end
   local file, problem = io.open(path, path:find "^/dev/" and "a" or mode) -- it may be the job's own output
   if not file then

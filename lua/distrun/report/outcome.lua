@@ -1,9 +1,15 @@
 -- From a job's events to how it ended: each rank's fate, and the first cause of a failure.
-local check = require "distrun.util.validate"
 local codec = require "distrun.util.codec"
+local lazy = require "distrun.util.lazy"
+local lists = require "distrun.util.lists"
 local native = require "distrun.native"
-local place = require "distrun.report.rank_status"
+local rank_status = require "distrun.report.rank_status"
 local signal = require "distrun.process.signal"
+
+local duration = lazy "distrun.util.duration"
+local job_handle = lazy "distrun.job.handle"
+local python = lazy "distrun.report.python"
+local ranks = lazy "distrun.util.ranks"
 
 ---@class distrun.RankOutcome
 ---@field rank integer
@@ -75,7 +81,7 @@ local function failure_of_exit(rank)
   end
   if rank.error_output then
     local exception
-    traceback, exception = require("distrun.report.python").find_traceback(rank.error_output)
+    traceback, exception = python.find_traceback(rank.error_output)
     message = exception and message .. ": " .. exception or message
   end
   local kind = rank.signal and "signal" or "exit"
@@ -93,7 +99,7 @@ end
 function Outcome:record_exit(rank, fields)
   rank.pid, rank.exit_code = tonumber(fields[2]), tonumber(fields[3])
   rank.signal = fields[4] ~= "0" and tonumber(fields[4]) or nil
-  rank.stopped, rank.last = fields[5] == "1", place.read(fields, 6)
+  rank.stopped, rank.last = fields[5] == "1", rank_status.read(fields, 6)
   rank.error_output = fields[12]:match ".+"
   if rank.exit_code ~= 0 and not rank.failure and not rank.stopped then
     rank.failure = failure_of_exit(rank)
@@ -105,7 +111,7 @@ end
 ---@param reason string
 function Outcome:record_stop(number, reason)
   if reason == "time_limit" then
-    local limit = require("distrun.util.duration").format(self.plan.time_limit)
+    local limit = duration.format(self.plan.time_limit)
     self:add_failure(
       { kind = reason, ranks = {}, message = "it reached its time limit of " .. limit },
       TIME_LIMIT_STATUS
@@ -131,8 +137,8 @@ function Outcome:record_loss(event)
     failure.message = ("node %d (%s), with %s, %s"):format(
       node,
       self.plan.layout.hosts[node + 1],
-      require("distrun.util.ranks").label(lost),
-      require("distrun.job.handle").describe_loss(self.plan, event)
+      ranks.label(lost),
+      job_handle.describe_loss(self.plan, event)
     )
     self:add_failure(failure, 1)
   end
@@ -142,7 +148,7 @@ end
 function Outcome:take_sightings()
   local sightings = self.sightings
   self.sightings = {}
-  return place.sort(sightings)
+  return rank_status.sort(sightings)
 end
 
 ---@param event distrun.Event
@@ -159,7 +165,7 @@ function Outcome:record(event)
   elseif event.kind == "exited" then
     self:record_exit(self.ranks[number + 1], fields)
   elseif event.kind == "where" then
-    table.insert(self.sightings, place.read_sighting(fields))
+    table.insert(self.sightings, rank_status.read_sighting(fields))
   elseif event.kind == "surveyed" then
     for _, seen in ipairs(self:take_sightings()) do
       local rank = self.ranks[seen.rank + 1]
@@ -207,7 +213,7 @@ function Outcome:find_origins(timeout)
   local origins = {}
   for _, rank in ipairs(timeout.origins) do
     local own = self.ranks[rank + 1] and self.ranks[rank + 1].failure
-    local waited = own and own.origins and not check.find(own.origins, rank)
+    local waited = own and own.origins and not lists.index_of(own.origins, rank)
     origins[#origins + 1] = not waited and rank or nil
   end
   return origins
@@ -219,13 +225,13 @@ function Outcome:is_derived(failure)
   if failure.kind == "skip" then
     return failure.follows == true
   elseif failure.kind == "exit" then
-    return require("distrun.report.python").has_lost_a_peer(failure.message)
+    return python.has_lost_a_peer(failure.message)
   elseif failure.origins then
     return #self:find_origins(failure) == 0
   end
   for _, culprit in ipairs(DERIVED[failure.kind] and failure.ranks or {}) do
     local own = self.ranks[culprit + 1] and self.ranks[culprit + 1].failure
-    local is_same = own and own.kind == failure.kind and check.find(own.ranks, culprit)
+    local is_same = own and own.kind == failure.kind and lists.index_of(own.ranks, culprit)
     if own and not is_same and own.kind ~= "skip" then
       return true
     end

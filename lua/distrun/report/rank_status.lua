@@ -1,6 +1,9 @@
 -- Where a rank is, as the supervisor tells it, and the rows in which reports, notices and
 -- `distrun status` show that.
+local lazy = require "distrun.util.lazy"
 local ranks = require "distrun.util.ranks"
+
+local duration = lazy "distrun.util.duration"
 
 local place = {}
 
@@ -176,7 +179,7 @@ function place.summarise_wait(sightings)
   return ("%s %s waited %s%s"):format(
     ranks.label(waiting),
     #waiting == 1 and "has" or "have",
-    require("distrun.util.duration").format(longest < 10 and longest or math.floor(longest)),
+    duration.format(longest < 10 and longest or math.floor(longest)),
     late[1] and " for " .. ranks.label(late) or ""
   )
 end

@@ -1,6 +1,6 @@
 -- Wording the one report of a failed job: the first cause, and then every rank, equal ones folded.
-local check = require "distrun.util.validate"
-local place = require "distrun.report.rank_status"
+local lists = require "distrun.util.lists"
+local rank_status = require "distrun.report.rank_status"
 local ranks = require "distrun.util.ranks"
 local signal = require "distrun.process.signal"
 
@@ -27,7 +27,7 @@ end
 function report.format_lone(failure)
   return failure.report
     or failure.kind == "skip" and ("distrun: skipped: %s\n"):format(failure.message)
-    or ("distrun: %s\n%s"):format(failure.message, place.indent(failure.traceback, "  "))
+    or ("distrun: %s\n%s"):format(failure.message, rank_status.indent(failure.traceback, "  "))
 end
 
 ---@param failure distrun.Failure what the rank raised
@@ -59,7 +59,7 @@ local function describe(rank, cause)
     and (rank.stopped or not rank.pid)
     and (seen.call or seen.traceback or seen.state == "stopped")
   then
-    return place.row(seen)
+    return rank_status.row(seen)
   elseif rank.raised then
     return { text = describe_failure(rank.failure, last, cause) }
   elseif rank.is_lost then
@@ -67,13 +67,13 @@ local function describe(rank, cause)
   elseif not rank.pid then
     return { text = seen and "could not be killed" or "did not start" }
   elseif rank.exit_code == 0 then
-    local is_culprit = check.find(cause.ranks, rank.rank)
-    return { text = is_culprit and place.describe("finished", last) or "finished" }
+    local is_culprit = lists.index_of(cause.ranks, rank.rank)
+    return { text = is_culprit and rank_status.describe("finished", last) or "finished" }
   end
   local fate = rank.stopped and "stopped by distrun"
     or rank.signal and "killed by SIG" .. signal.name(rank.signal)
     or "exited with status " .. rank.exit_code
-  return { text = place.describe(fate, last) }
+  return { text = rank_status.describe(fate, last) }
 end
 
 ---@param outcome distrun.Outcome one that is not ok
@@ -88,13 +88,13 @@ function report.format_rows(outcome, is_bystander)
       raisers[#raisers + 1] = rank.rank
     else
       rows[rank.rank] = describe(rank, cause)
-      rows[rank.rank].process = check.find(cause.ranks, rank.rank)
-        and place.process(rank.host, rank.pid)
+      rows[rank.rank].process = lists.index_of(cause.ranks, rank.rank)
+        and rank_status.process(rank.host, rank.pid)
       rows[rank.rank].text = (outcome.plan.roles[2] and rank.role .. ": " or "")
         .. rows[rank.rank].text
     end
   end
-  return place.format_rows(rows), raisers
+  return rank_status.format_rows(rows), raisers
 end
 
 ---@param outcome distrun.Outcome one that is not ok
@@ -124,7 +124,7 @@ function report.format(outcome)
       rows = ("%s  %s:\n%s"):format(
         rows,
         heading,
-        place.indent(report.format_rows(world, true), "  ")
+        rank_status.indent(report.format_rows(world, true), "  ")
       )
     end
   end
@@ -135,7 +135,7 @@ function report.format(outcome)
     #cause.ranks == 0 and not cause.location and "stopped" or "failed",
     restarts > 0 and (" after %d restart%s"):format(restarts, restarts == 1 and "" or "s") or "",
     report.headline(cause, raisers),
-    place.indent(cause.report or shows_traceback and cause.traceback or nil, "  "),
+    rank_status.indent(cause.report or shows_traceback and cause.traceback or nil, "  "),
     rows
   )
 end
@@ -148,9 +148,12 @@ function report.format_notice(sightings, plan)
   for _, seen in ipairs(sightings) do
     seen.host = plan.ranks[seen.rank + 1].host
   end
-  local summary = place.summarise_wait(sightings)
+  local summary = rank_status.summarise_wait(sightings)
   return summary
-      and ("distrun: still waiting: %s\n%s"):format(summary, place.format_sightings(sightings))
+      and ("distrun: still waiting: %s\n%s"):format(
+        summary,
+        rank_status.format_sightings(sightings)
+      )
     or ""
 end
 

@@ -1,8 +1,12 @@
 -- A test's body on its way to fresh ranks, and running there with what busted would give it.
 local codec = require "distrun.util.codec"
 local failure = require "distrun.util.failure"
+local lazy = require "distrun.util.lazy"
 local pack = require "distrun.rank.closure"
 local skip = require "distrun.process.skip"
+
+local dist = lazy "distrun"
+local script = lazy "distrun.rank.script"
 
 local body = {}
 
@@ -86,9 +90,9 @@ function body.run(bytes, seed)
     register_assertion(assertion, sandbox)
   end
   local run = pack.unpack(packed[1], sandbox)
-  require("distrun").manual_seed(seed)
-  local ok, raised = require("distrun.rank.script").protect(run)
-  local cleaned, problem = require("distrun.rank.script").protect(clean_up or function() end)
+  dist.manual_seed(seed)
+  local ok, raised = script.protect(run)
+  local cleaned, problem = script.protect(clean_up or function() end)
   if not cleaned and (ok or raised.kind == "skip") then
     ok, raised = false, problem
   end

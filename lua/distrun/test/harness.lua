@@ -1,7 +1,12 @@
 -- Running busted in this process, with each combination of a matrix as a test of its own.
-local runtime = require "distrun.process.runtime"
+local lazy = require "distrun.util.lazy"
 local scenario = require "distrun.test.scenario"
+local script = require "distrun.rank.script"
 local skip = require "distrun.process.skip"
+
+local failure = lazy "distrun.util.failure"
+local native = lazy "distrun.native"
+local validate = lazy "distrun.util.validate"
 
 local harness = {}
 
@@ -38,9 +43,9 @@ end
 local function skip_test(reason)
   local busted = assert(harness.busted)
   if busted.context.get().descriptor ~= "it" then
-    require("distrun.util.validate").fail("a skip belongs in the body of a test (%s)", reason)
+    validate.fail("a skip belongs in the body of a test (%s)", reason)
   end
-  local location = require("distrun.native").locate()
+  local location = native.locate()
   local test = busted.context.get().trace
   busted.pending(
     ("%s: %s"):format(
@@ -93,8 +98,7 @@ local function adopt(busted)
     end
   end)
   harness.on({ "file", "start" }, function(file)
-    runtime.script_name = "@" .. file.name
-    runtime.script_folder = (require("distrun.native").real_path(file.name) or ""):match "^(.*)/"
+    script.enter_file(file.name)
   end)
   for _, channel in ipairs { { "error" }, { "error", "it" }, { "failure", "it" }, { "pending" } } do
     harness.on(channel, mend_trace)
@@ -139,7 +143,7 @@ function harness.run(arguments, prepare)
   local call_runner =
     assert(load('require "busted.runner" { standalone = false }', "@/lua/busted/distrun test"))
   local ok, problem = xpcall(call_runner, function(value)
-    return value and require("distrun.util.failure").text(value)
+    return value and failure.text(value)
   end)
   if problem then
     io.stderr:write("distrun: ", problem, "\n")

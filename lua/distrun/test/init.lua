@@ -1,10 +1,13 @@
 -- The public module for tests: `with_comms`, and the ways to skip.
 local backend = require "distrun.process.backend"
-local check = require "distrun.util.validate"
 local device = require "distrun.process.device"
 local failure = require "distrun.util.failure"
-local runtime = require "distrun.process.runtime"
+local identity = require "distrun.process.identity"
+local lazy = require "distrun.util.lazy"
 local skip = require "distrun.process.skip"
+local validate = require "distrun.util.validate"
+
+local scenario = lazy "distrun.test.scenario"
 
 local test = {}
 
@@ -16,9 +19,9 @@ function test.with_comms(options, body)
   if type(options) == "function" and body == nil then
     return test.with_comms({}, options)
   end
-  check.type("with_comms", "the body", body, "function")
+  validate.type("with_comms", "the body", body, "function")
   return (
-    require("distrun.test.scenario").define(options --[[@as table]], body --[[@as function]])
+    scenario.define(options --[[@as table]], body --[[@as function]])
   )
 end
 
@@ -26,7 +29,7 @@ end
 ---@param reason any
 ---@return string
 local function check_reason(call, reason)
-  check.type(call, "the reason", reason, "string")
+  validate.type(call, "the reason", reason, "string")
   return reason
 end
 
@@ -43,7 +46,7 @@ end
 ---@param count integer
 ---@param kind? string by default this rank's device type; the CPU counts as one device
 function test.requires_devices(count, kind)
-  check.whole("requires_devices", "the count", count, 0, 2 ^ 31)
+  validate.whole("requires_devices", "the count", count, 0, 2 ^ 31)
   local visible = device.count(kind)
   if visible < count then
     local reason = "needs %d %s device%s, and has %d"
@@ -56,10 +59,10 @@ end
 
 ---@param count integer at least this many
 function test.requires_world_size(count)
-  check.whole("requires_world_size", "the size", count, 1, 2 ^ 31)
-  if runtime.world_size < count then
+  validate.whole("requires_world_size", "the size", count, 1, 2 ^ 31)
+  if identity.world_size < count then
     local reason = "needs a world of at least %d ranks, and has %d"
-    skip.raise(reason:format(count, runtime.world_size), skip.TOO_FEW)
+    skip.raise(reason:format(count, identity.world_size), skip.TOO_FEW)
   end
 end
 
@@ -70,7 +73,7 @@ end
 
 ---@param name string
 function test.requires_backend(name)
-  check.name("requires_backend", "backend", name, backend.NAMES)
+  validate.name("requires_backend", "backend", name, backend.NAMES)
   local reason = backend.probe(name).reason
   if reason then
     skip.raise(("needs backend %s: %s"):format(name, reason), skip.NO_BACKEND)
@@ -86,10 +89,10 @@ end
 function test.skip_on_unsupported(markers, reason, body, ...)
   local call, list = "skip_on_unsupported", type(markers) == "table" and markers or { markers }
   for i = 1, math.max(#list, 1) do
-    check.type(call, "a marker", list[i], "string")
+    validate.type(call, "a marker", list[i], "string")
   end
   check_reason(call, reason)
-  check.type(call, "the body", body, "function")
+  validate.type(call, "the body", body, "function")
   local function finish(ok, ...)
     if ok then
       return ...

@@ -2,17 +2,21 @@
 local backend = require "distrun.process.backend"
 local body = require "distrun.test.body"
 local harness = require "distrun.test.harness"
+local lazy = require "distrun.util.lazy"
 local options = require "distrun.plan.options"
-local runtime = require "distrun.process.runtime"
 local scenario = require "distrun.test.scenario"
+local settings = require "distrun.process.settings"
 local skip = require "distrun.process.skip"
+
+local spawn = lazy "distrun.api.spawn"
+local test_result = lazy "distrun.test.result"
 
 local DEFAULT_WORLD_SIZE = 2
 
 ---@param each distrun.Scenario
 ---@return distrun.JobOptions
 local function choose_options(each)
-  local chosen = options.merge(runtime.options, each.options)
+  local chosen = options.merge(settings.options, each.options)
   chosen.nproc, chosen.timeout = each.world_size or DEFAULT_WORLD_SIZE, nil
   chosen.time_limit = chosen.time_limit or scenario.timeout(each.timeout)
   chosen.notice, chosen.standalone = chosen.notice or 0, not chosen.hosts
@@ -34,12 +38,12 @@ return function(each)
   local outcome
   if packed then
     local request = { call = { "distrun.test.body", "run", packed, each.seed } }
-    outcome, refusal = require("distrun.api.spawn").plan_and_run(chosen, program, request)
+    outcome, refusal = spawn.plan_and_run(chosen, program, request)
   end
   if not outcome then
     error(("%s: with_comms: %s"):format(each.location, refusal), 0)
   end
-  local status, message = require("distrun.test.result").of(outcome, each.expect, each.location)
+  local status, message = test_result.of(outcome, each.expect, each.location)
   if status == "pending" and not harness.busted then
     skip.raise(outcome.cause.message, outcome.exit_code)
   end

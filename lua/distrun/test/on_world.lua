@@ -3,16 +3,20 @@ local backend = require "distrun.process.backend"
 local device = require "distrun.process.device"
 local fault = require "distrun.process.fault"
 local harness = require "distrun.test.harness"
-local runtime = require "distrun.process.runtime"
+local identity = require "distrun.process.identity"
+local lazy = require "distrun.util.lazy"
 local skip = require "distrun.process.skip"
+
+local dist = lazy "distrun"
+local world_rank = lazy "distrun.test.world_rank"
 
 local HONOURED = { backend = true, device = true, inject = true, share_devices = true }
 
 ---@param each distrun.Scenario
 ---@return string? reason why this world will not do
 local function find_obstacle(each)
-  if each.world_size and each.world_size ~= runtime.world_size then
-    return ("needs a world of %d ranks, and has %d"):format(each.world_size, runtime.world_size)
+  if each.world_size and each.world_size ~= identity.world_size then
+    return ("needs a world of %d ranks, and has %d"):format(each.world_size, identity.world_size)
   end
   for name in pairs(each.options) do
     if not HONOURED[name] then
@@ -34,26 +38,26 @@ return function(each)
   if obstacle then
     skip.raise((each.label .. " " .. obstacle):match "^ ?(.*)", skip.TOO_FEW)
   elseif harness.busted then
-    require("distrun.test.world_rank").tell {
+    world_rank.tell {
       event = "settings",
       timeout = each.timeout,
       expect = each.expect,
     }
   end
-  require("distrun").manual_seed(each.seed)
+  dist.manual_seed(each.seed)
   if not each.options.inject then
     each.body()
     return
   end
   for _, planned in ipairs(each.options.inject) do
-    if planned.rank >= runtime.world_size then
+    if planned.rank >= identity.world_size then
       error(
         ("%s: with_comms: there is no rank %d for its fault"):format(each.location, planned.rank),
         0
       )
     end
   end
-  local disarm = fault.arm(fault.select(each.options.inject, runtime.rank, 0))
+  local disarm = fault.arm(fault.select(each.options.inject, identity.rank, 0))
   local ok, problem = pcall(each.body)
   disarm()
   if not ok then

@@ -1,8 +1,13 @@
 -- From how a test's job ended to the test's status and message.
-local check = require "distrun.util.validate"
-local place = require "distrun.report.rank_status"
+local lazy = require "distrun.util.lazy"
+local lists = require "distrun.util.lists"
+local rank_status = require "distrun.report.rank_status"
 local ranks = require "distrun.util.ranks"
-local report = require "distrun.report.text"
+local report_text = require "distrun.report.text"
+
+local duration = lazy "distrun.util.duration"
+local fault_module = lazy "distrun.process.fault"
+local native = lazy "distrun.native"
 
 local verdict = {}
 
@@ -24,7 +29,7 @@ local function identify(outcome, failure)
       sightings[#sightings + 1] = rank.seen
       culprits[#culprits + 1] = rank.seen and rank.rank or nil
     end
-    local late = place.find_late(sightings)
+    local late = rank_status.find_late(sightings)
     return "timeout", late[1] and late or culprits
   elseif not OWN_KINDS[failure.kind] then
     return failure.kind, failure.ranks
@@ -65,7 +70,7 @@ local function find_unexpected(outcome, expected)
     local is_cause = outcome:is_derived(expected)
       and not failure.is_assertion
       and #failure.ranks == 1
-      and check.find(expected.ranks, failure.ranks[1])
+      and lists.index_of(expected.ranks, failure.ranks[1])
     if
       failure.kind ~= expected.kind
       and failure.kind ~= "skip"
@@ -85,19 +90,13 @@ local function find_early_exit(outcome)
   for _, rank in ipairs(outcome.ranks) do
     local is_planned = false
     for _, fault in
-      ipairs(
-        require("distrun.process.fault").select(
-          outcome.plan.options.inject,
-          rank.rank,
-          outcome.plan.attempt
-        )
-      )
+      ipairs(fault_module.select(outcome.plan.options.inject, rank.rank, outcome.plan.attempt))
     do
       is_planned = is_planned or fault.action == "exit"
     end
     if not rank.has_returned and not is_planned then
       return ("%s: rank %d exited before the end of the test"):format(
-        place.location(rank.last),
+        rank_status.location(rank.last),
         rank.rank
       )
     end
@@ -121,7 +120,8 @@ local function trim(traceback)
     local is_noise = line:find "luassert/" or line:find "busted/" or line:find "^%s*%["
     lines[#lines + 1] = not is_noise and line or nil
   end
-  return lines[2] and place.indent("stack traceback:\n" .. table.concat(lines, "\n"), "  ") or ""
+  return lines[2] and rank_status.indent("stack traceback:\n" .. table.concat(lines, "\n"), "  ")
+    or ""
 end
 
 ---@param outcome distrun.Outcome
@@ -129,8 +129,8 @@ end
 ---@return string message that starts with a file and line, as busted expects
 local function describe(outcome, location)
   local cause = outcome.cause
-  local rows, raisers = report.format_rows(outcome)
-  local headline = report.headline(cause)
+  local rows, raisers = report_text.format_rows(outcome)
+  local headline = report_text.headline(cause)
   if cause.kind == "error" and raisers[1] then
     local own_location, text = cause.message:match "^([^\n]-:%d+): (.*)"
     location = own_location or location
@@ -140,8 +140,7 @@ local function describe(outcome, location)
       text or cause.message
     )
   elseif cause.kind == "time_limit" then
-    headline = "the test timed out after "
-      .. require("distrun.util.duration").format(outcome.plan.time_limit)
+    headline = "the test timed out after " .. duration.format(outcome.plan.time_limit)
   end
   local traceback = not cause.location and trim(cause.traceback) or ""
   return (
@@ -190,7 +189,7 @@ end
 ---@return string? message fit for XML
 function verdict.of(outcome, expect, location)
   local status, message = judge(outcome, expect, location)
-  local repair = require("distrun.native").repair_utf8
+  local repair = native.repair_utf8
   return status, message and (repair(message):gsub("[%z\1-\8\11\12\14-\31]", "?"))
 end
 

@@ -1,10 +1,11 @@
 -- What `with_comms` is asked for: its options, and one scenario for each combination of their lists.
 local backend = require "distrun.process.backend"
-local check = require "distrun.util.validate"
 local device = require "distrun.process.device"
+local identity = require "distrun.process.identity"
 local native = require "distrun.native"
 local options = require "distrun.plan.options"
-local runtime = require "distrun.process.runtime"
+local settings = require "distrun.process.settings"
+local validate = require "distrun.util.validate"
 
 local scenario = {}
 
@@ -59,15 +60,15 @@ local function read_expectation(expect)
   if expect == nil then
     return nil
   end
-  expect = check.options(
+  expect = validate.options(
     CALL,
     type(expect) == "string" and { kind = expect } or expect,
     { "kind", "ranks" }
   )
-  check.name(CALL, "kind of failure", expect.kind, KINDS)
+  validate.name(CALL, "kind of failure", expect.kind, KINDS)
   local ranks = expect.ranks and {}
   for i, rank in ipairs(type(expect.ranks) == "table" and expect.ranks or { expect.ranks }) do
-    ranks[i] = check.whole(CALL, "an expected rank", rank, 0, 2 ^ 31)
+    ranks[i] = validate.whole(CALL, "an expected rank", rank, 0, 2 ^ 31)
   end
   table.sort(ranks or {})
   return { kind = expect.kind, ranks = ranks }
@@ -80,7 +81,7 @@ local function combine(given)
   for _, axis in ipairs(AXES) do
     local is_list, longer = type(given[axis]) == "table", {}
     if is_list and #given[axis] == 0 then
-      check.fail("%s: the list %s is empty", CALL, axis)
+      validate.fail("%s: the list %s is empty", CALL, axis)
     end
     for _, choice in ipairs(choices) do
       for _, value in ipairs(is_list and given[axis] or { given[axis] or false }) do
@@ -110,7 +111,7 @@ local function read(given, choice, body)
     choice.backend, choice.device, given.faults or given.inject
   local job = options.from_script(CALL, values, OWN_KEYS)
   if job.nproc or job.nproc_per_node then
-    check.fail("%s: the number of ranks is called world_size here", CALL)
+    validate.fail("%s: the number of ranks is called world_size here", CALL)
   end
   local timeout = job.timeout
   job.timeout = nil
@@ -119,10 +120,10 @@ local function read(given, choice, body)
     label = choice.names[1] and "[" .. table.concat(choice.names, ", ") .. "]" or "",
     location = native.locate(),
     world_size = choice.world_size
-      and check.whole(CALL, "world_size", choice.world_size, 1, native.node_rank_limit),
+      and validate.whole(CALL, "world_size", choice.world_size, 1, native.node_rank_limit),
     options = job,
     timeout = timeout,
-    seed = check.whole(CALL, "seed", given.seed or 0, 0, 2 ^ 53),
+    seed = validate.whole(CALL, "seed", given.seed or 0, 0, 2 ^ 53),
     expect = read_expectation(given.expect),
   }
 end
@@ -131,7 +132,7 @@ end
 ---@param own? number
 ---@return number
 function scenario.timeout(own)
-  return own or runtime.options.timeout or DEFAULT_TIMEOUT
+  return own or settings.options.timeout or DEFAULT_TIMEOUT
 end
 
 ---Why the scenario cannot have the device or backend that it names.
@@ -148,7 +149,7 @@ function scenario.find_obstacle(chosen, size)
   if count and count < size then
     return ("needs %d %s devices, and has %d"):format(size, kind, count)
   end
-  return refusal or not runtime.launcher and backend.refuse_for_world(
+  return refusal or not identity.launcher and backend.refuse_for_world(
     chosen.backend,
     size,
     1,
@@ -159,14 +160,14 @@ end
 
 ---@param each distrun.Scenario
 function scenario.run(each)
-  require(runtime.launcher and "distrun.test.on_world" or "distrun.test.on_fresh_ranks")(each)
+  require(identity.launcher and "distrun.test.on_world" or "distrun.test.on_fresh_ranks")(each)
 end
 
 ---@param given? table
 ---@param body function
 ---@return function test runs every scenario in turn
 function scenario.define(given, body)
-  check.type(CALL, "the options", given or {}, "table")
+  validate.type(CALL, "the options", given or {}, "table")
   local scenarios = {}
   for i, choice in ipairs(combine(given or {})) do
     scenarios[i] = read(given or {}, choice, body)

@@ -3,9 +3,17 @@
 -- other, which gives the test its message. A new world then takes the suite up after that test.
 local codec = require "distrun.util.codec"
 local harness = require "distrun.test.harness"
+local lazy = require "distrun.util.lazy"
 local native = require "distrun.native"
 local scenario = require "distrun.test.scenario"
-local verdict = require "distrun.test.result"
+local settings = require "distrun.process.settings"
+local test_result = require "distrun.test.result"
+
+local Outcome = lazy "distrun.report.outcome"
+local record = lazy "distrun.report.files"
+local report_text = lazy "distrun.report.text"
+local spawn = lazy "distrun.api.spawn"
+local uv = lazy "luv"
 
 local world_owner = {}
 
@@ -121,7 +129,7 @@ function Run:meet(job)
     if first.pending or unit.descriptor == "pending" then
       publish(self.busted, unit, "pending", first.pending)
     else
-      publish(self.busted, unit, verdict.of(nil, unit.expect, location_of(unit)))
+      publish(self.busted, unit, test_result.of(nil, unit.expect, location_of(unit)))
     end
   end
   self:allow()
@@ -192,7 +200,7 @@ function Run:conclude(outcome)
       location .. ": " .. (self.dispute or "a rank exited with status 0 in the middle of this")
     )
   else
-    publish(self.busted, unit or suite, verdict.of(outcome, (unit or {}).expect, location))
+    publish(self.busted, unit or suite, test_result.of(outcome, (unit or {}).expect, location))
   end
   self.done[(unit or {}).key or ""] = true
   if outcome.plan.layout.pids and unit then
@@ -224,10 +232,10 @@ local function run_suite(busted, arguments, make_plan, note, finish)
     run:allow()
     local file_count = #busted.context.children(busted.context.get())
     local request = { call = { "distrun.test.world_rank", "run", arguments, done, file_count } }
-    local outcome = require("distrun.api.spawn").run(plan, request, run)
+    local outcome = spawn.run(plan, request, run)
     note(outcome)
     if native.now() >= (plan.deadline or math.huge) and not outcome.ok then
-      io.stderr:write(require("distrun.report.text").format(outcome))
+      io.stderr:write(report_text.format(outcome))
       os.exit(finish(outcome.exit_code))
     end
   until not run:conclude(outcome)
@@ -245,18 +253,17 @@ function world_owner.run(options, arguments)
     { report = options.report, trace = options.trace }, require "distrun.process.runtime"
   options.max_restarts, options.report, options.notice = nil, nil, options.notice or 0
   local first, refusal = plans.make(options, program)
-  local record = require "distrun.report.files"
   refusal = refusal or record.begin(files)
   if not first or refusal then
     return nil, refusal
   end
   -- The worlds share the limit and the files, as the spawns of a lone script do.
-  runtime.options = { timeout = options.timeout, trace = options.trace }
+  settings.set_options { timeout = options.timeout, trace = options.trace }
   runtime.deadline, runtime.time_limit = first.deadline, first.time_limit
   local function make_plan()
     return assert(plans.make(options, program))
   end
-  local last = require("distrun.report.outcome").new(first)
+  local last = Outcome.new(first)
   local function note(outcome)
     last = outcome
   end
@@ -270,10 +277,10 @@ function world_owner.run(options, arguments)
     io.stderr:write(problem and "distrun: " .. problem .. "\n" or "")
     return problem and status == 0 and 1 or status
   end
-  local folder = require("luv").cwd()
+  local folder = uv.cwd()
   package.loaded["busted.execute"] = function(busted)
     return function(runs)
-      require("luv").chdir(folder) -- the ranks follow -C themselves
+      uv.chdir(folder) -- the ranks follow -C themselves
       local root = busted.context.get()
       for run = 1, busted.skipAll and 0 or runs do
         local own =

@@ -4,9 +4,17 @@
 local codec = require "distrun.util.codec"
 local failure = require "distrun.util.failure"
 local harness = require "distrun.test.harness"
+local identity = require "distrun.process.identity"
+local lazy = require "distrun.util.lazy"
+local lists = require "distrun.util.lists"
 local native = require "distrun.native"
 local runtime = require "distrun.process.runtime"
 local skip = require "distrun.process.skip"
+
+local dist = lazy "distrun"
+local group = lazy "distrun.api.group"
+local ranks = lazy "distrun.util.ranks"
+local script = lazy "distrun.rank.script"
 
 local world_rank = {}
 
@@ -58,12 +66,12 @@ local function meet(note)
   until kind == "tell" or fields == "closed"
   local answer = kind and fields[1]
   if answer == "reset" then
-    require("distrun.api.group").methods.reset(require("distrun").world())
+    group.methods.reset(dist.world())
   elseif answer ~= "go" then
     if pending then
       skip.announce(skip.KNOWN_ISSUE)
     end
-    leave_world(pending and { kind = "skip", ranks = { runtime.rank }, message = pending } or nil)
+    leave_world(pending and { kind = "skip", ranks = { identity.rank }, message = pending } or nil)
   end
   return not exit_status
 end
@@ -78,11 +86,7 @@ local function describe(busted, element)
       return busted.context.parent(step)
     end
   do
-    table.insert(
-      path,
-      1,
-      require("distrun.util.validate").find(busted.context.children(parent), step)
-    )
+    table.insert(path, 1, lists.index_of(busted.context.children(parent), step))
     if step.descriptor ~= "file" or step == element then
       table.insert(names, 1, tostring(step.name))
     end
@@ -105,13 +109,13 @@ local function on_failure(is_assertion)
     if not parent then -- the owner has met what is wrong with the paths and files
       return
     elseif failure.is(raised) then
-      leave_world(skip.follow(require("distrun.rank.script").describe_error(raised)))
+      leave_world(skip.follow(script.describe_error(raised)))
     else
       local traceback = "stack traceback:"
         .. ((trace or {}).traceback or ""):gsub("^.-traceback:", ""):gsub("\t", "  ")
       leave_world {
         kind = "error",
-        ranks = { runtime.rank },
+        ranks = { identity.rank },
         message = message,
         traceback = traceback,
         is_assertion = is_assertion and element.descriptor == "it",
@@ -122,13 +126,9 @@ end
 
 ---@param unit distrun.Unit
 local function finish_test(unit)
-  local script = require "distrun.rank.script"
   local finished, raised = script.protect(script.finish_work)
   if finished then
-    require("distrun.api.group").meet(
-      require("distrun.util.ranks").all(runtime.world_size),
-      "test " .. unit.key
-    )
+    group.meet(ranks.all(identity.world_size), "test " .. unit.key)
   else
     leave_world(skip.follow(raised))
   end
@@ -149,7 +149,7 @@ local function keep_in_step(busted, done)
       finish_test(unit)
     end
     local needs_reset = descriptor == "it"
-      and (native.has_failed(require("distrun").world()) or next(native.pending_work) ~= nil)
+      and (native.has_failed(dist.world()) or next(native.pending_work) ~= nil)
     if
       not exit_status
       and meet { event = "leave", pending = pending, needs_reset = needs_reset }
@@ -177,7 +177,7 @@ function world_rank.run(arguments, done, file_count)
     if found ~= file_count and not exit_status then
       local message = "%s has %d of the %d spec files; they need a disk that all nodes share"
       message = message:format(native.hostname(), found, file_count)
-      leave_world { kind = "error", ranks = { runtime.rank }, message = message }
+      leave_world { kind = "error", ranks = { identity.rank }, message = message }
     end
   end
   package.loaded["busted.modules.output_handler_loader"] = function()

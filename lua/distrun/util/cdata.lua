@@ -1,6 +1,6 @@
 -- The FFI values that the bindings take and give, for which Lua's C API has no calls.
-local check = require "distrun.util.validate"
 local ffi = require "ffi"
+local validate = require "distrun.util.validate"
 
 local cdata = {}
 
@@ -35,15 +35,18 @@ function cdata.check_pointer(value, bytes)
   local kind = type(value) == "cdata" and tostring(ffi.typeof(value)) or ""
   local is_light = type(value) == "userdata" and not getmetatable(value)
   if not is_light and not kind:find "[*%[]" then
-    check.fail("from_pointer: expected an FFI pointer or array, not %s", check.describe(value))
+    validate.fail(
+      "from_pointer: expected an FFI pointer or array, not %s",
+      validate.describe(value)
+    )
   end
   local size = kind:find "%]>$" and not kind:find "%(%*" and ffi.sizeof(value)
   if size and size < bytes then
-    check.fail("from_pointer: the shape needs %d bytes, but the array has %d", bytes, size)
+    validate.fail("from_pointer: the shape needs %d bytes, but the array has %d", bytes, size)
   end
   local pointer = ffi.cast(void_pointer, value)
   if pointer == nil then
-    check.fail "from_pointer: the pointer is NULL"
+    validate.fail "from_pointer: the pointer is NULL"
   end
   return pointer --[[@as ffi.cdata*]]
 end

@@ -1,8 +1,13 @@
 -- Lua data as bytes, for other processes of the same job. Simple values are in string.buffer's
 -- format; anything else is a small table that says what follows.
 local buffer = require "string.buffer"
-local check = require "distrun.util.validate"
+local lazy = require "distrun.util.lazy"
 local native = require "distrun.native"
+local validate = require "distrun.util.validate"
+
+local cdata = lazy "distrun.util.cdata"
+local safe_decoder = lazy "distrun.util.safe_decoder"
+local tensors = lazy "distrun.util.tensor"
 
 local codec = {}
 
@@ -28,7 +33,7 @@ function Encoder:refuse(format, ...)
   local where = self.root
   for i, key in ipairs(self.path) do
     local is_name = type(key) == "string" and key:find "^[%a_][%w_]*$"
-    local step = is_name and "." .. key or "[" .. check.describe(key) .. "]"
+    local step = is_name and "." .. key or "[" .. validate.describe(key) .. "]"
     where = where .. (i <= 8 and step or i == 9 and "..." or "")
   end
   error({ refusal = where .. " " .. format:format(...) }, 0)
@@ -81,7 +86,7 @@ end
 ---@param value any
 function Encoder:value(value)
   local kind = type(value)
-  if SIMPLE[kind] or kind == "cdata" and require("distrun.util.cdata").is_signed(value) ~= nil then
+  if SIMPLE[kind] or kind == "cdata" and cdata.is_signed(value) ~= nil then
     self:reserve(kind == "string" and #value or 8)
     self.out:encode(value)
   elseif self.open[value] and not self.extension then
@@ -96,7 +101,7 @@ function Encoder:value(value)
     self:table(value)
   else
     local allowed = self.extension and "plain data, tensors, Lua functions and modules" or PLAIN
-    self:refuse("is %s, but only %s can travel", check.describe(value), allowed)
+    self:refuse("is %s, but only %s can travel", validate.describe(value), allowed)
   end
 end
 
@@ -138,7 +143,7 @@ end
 function codec.encode(call, value, root, extension)
   local bytes, refusal = codec.try_encode(value, root, extension)
   if not bytes then
-    check.fail("%s: %s", call, refusal)
+    validate.fail("%s: %s", call, refusal)
   end
   return bytes --[[@as string]]
 end
@@ -168,7 +173,7 @@ function Decoder:value()
     return self.values[header[2]]
   elseif header[1] == "tensor" then
     local options = { dtype = header[2], device = header[4] and "cpu" or nil }
-    local flat = require("distrun.util.tensor").from_bytes(self.input:decode(), options)
+    local flat = tensors.from_bytes(self.input:decode(), options)
     return self:begin(flat:view(header[3]))
   elseif header[1] ~= "table" then
     return self:extension(header)
@@ -192,7 +197,7 @@ end
 ---@return any
 function codec.decode(bytes, extension)
   require "ffi" -- string.buffer needs it for 64-bit integers
-  local input = is_wary and require "distrun.util.safe_decoder"(bytes) or buffer.new():put(bytes)
+  local input = is_wary and safe_decoder(bytes) or buffer.new():put(bytes)
   return setmetatable({ input = input, values = {}, extension = extension }, Decoder):value()
 end
 

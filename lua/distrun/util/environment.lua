@@ -1,5 +1,5 @@
 -- Environment variables as options give them.
-local check = require "distrun.util.validate"
+local lists = require "distrun.util.lists"
 
 local environment = {}
 
@@ -17,7 +17,7 @@ function environment.parse(given)
     if type(name) == "number" and type(value) == "string" then
       name, value = value:match "^([^=]*)=(.*)$"
     end
-    local text = check.find({ "string", "number", "boolean" }, type(value)) and tostring(value)
+    local text = lists.index_of({ "string", "number", "boolean" }, type(value)) and tostring(value)
     if type(name) ~= "string" or not name:find "^[^=%z]+$" or not text or text:find "%z" then
       return nil, expected
     end

@@ -1,6 +1,9 @@
 -- The error that a failed collective raises: a table that also behaves as its message.
 local duration = require "distrun.util.duration"
+local lazy = require "distrun.util.lazy"
 local ranks = require "distrun.util.ranks"
+
+local json = lazy "distrun.util.json"
 
 local failure = {}
 
@@ -167,8 +170,8 @@ end
 function failure.text(value)
   local shows_itself = (debug.getmetatable(value) or {}).__tostring
   if type(value) == "table" and not shows_itself then
-    local ok, json = pcall(require("distrun.util.json").encode, value)
-    return type(value.message) == "string" and value.message or ok and json or "(a table)"
+    local ok, encoded = pcall(json.encode, value)
+    return type(value.message) == "string" and value.message or ok and encoded or "(a table)"
   end
   local ok, text = pcall(tostring, value)
   return ok and type(text) == "string" and text or "(an error that cannot be shown)"

@@ -1,6 +1,9 @@
 -- Host lists and host files, as users of Open MPI, Hydra, DeepSpeed and Slurm write them.
-local check = require "distrun.util.validate"
+local lazy = require "distrun.util.lazy"
 local ranks = require "distrun.util.ranks"
+local validate = require "distrun.util.validate"
+
+local file = lazy "distrun.util.file"
 
 local hosts = {}
 
@@ -25,9 +28,9 @@ local function expand_group(group, name)
     local from, to = run:match "^(%d+)%-(%d+)$"
     from, to = from or run:match "^%d+$", to or run
     if not from or #from > 15 or #to > 15 or tonumber(to) < tonumber(from) then
-      refuse("%s has the malformed range %s", check.describe(name), check.describe(run))
+      refuse("%s has the malformed range %s", validate.describe(name), validate.describe(run))
     elseif #numbers + (to - from) >= LIMIT then
-      refuse("%s is over the limit of %d hosts", check.describe(name), LIMIT)
+      refuse("%s is over the limit of %d hosts", validate.describe(name), LIMIT)
     end
     for number = tonumber(from), tonumber(to) do
       numbers[#numbers + 1] = ("%0" .. #from .. "d"):format(number)
@@ -43,13 +46,13 @@ local function expand(name)
   if address then
     return { user .. address }
   elseif #name > 4096 or not name:gsub("%[[^][]*%]", "0"):find "^[%w_][%w_.@-]*$" then
-    refuse("%s is not a host name", check.describe(name))
+    refuse("%s is not a host name", validate.describe(name))
   end
   local names = { name:match "^[^[]*" }
   for group, after in name:gmatch "%[(.-)%]([^[]*)" do
     local numbers, longer = expand_group(group, name), {}
     if #names * #numbers > LIMIT or #names[1] > 255 then
-      refuse("%s is over the limit of %d hosts, or too long", check.describe(name), LIMIT)
+      refuse("%s is over the limit of %d hosts, or too long", validate.describe(name), LIMIT)
     end
     for _, start in ipairs(names) do
       for _, number in ipairs(numbers) do
@@ -64,8 +67,8 @@ end
 ---@param text string
 ---@return integer
 local function read_slots(text)
-  return check.to_whole(text, 1, LIMIT)
-    or refuse("the slots must be a whole number from 1, not %s", check.describe(text)) --[[@as integer]]
+  return validate.to_whole(text, 1, LIMIT)
+    or refuse("the slots must be a whole number from 1, not %s", validate.describe(text)) --[[@as integer]]
 end
 
 ---A name that is repeated has a slot for each time.
@@ -102,11 +105,11 @@ local function add_line(list, line)
     if not key then
       items[#items + 1] = { text = word:gsub("\1", ",") }
     elseif not items[1] then
-      refuse("%s needs a host before it", check.describe(word))
+      refuse("%s needs a host before it", validate.describe(word))
     elseif key == "slots" or key == "cpu" or key == "count" then
       items[#items].slots = read_slots(value)
     elseif key ~= "max_slots" and key ~= "max-slots" then
-      refuse("%s", check.unknown("setting", key, { "slots", "max_slots" }))
+      refuse("%s", validate.unknown("setting", key, { "slots", "max_slots" }))
     end
   end
   for _, item in ipairs(items) do
@@ -139,7 +142,7 @@ end
 ---@return distrun.Host[]? list
 ---@return string? refusal
 function hosts.read(path)
-  local text, problem = require("distrun.util.file").read_text(path)
+  local text, problem = file.read_text(path)
   if not text then
     return nil, problem
   end

@@ -1,6 +1,6 @@
 -- JSON for scripts.
-local check = require "distrun.util.validate"
 local native = require "distrun.native"
+local validate = require "distrun.util.validate"
 
 local json = {}
 
@@ -19,14 +19,14 @@ end
 ---@param options? {indent: integer?}
 ---@return string
 function json.encode(value, options)
-  local indent = check.options("json.encode", options, { "indent" }).indent or 0
-  return (native.json_encode(value, check.whole("json.encode", "indent", indent, 0, 16)))
+  local indent = validate.options("json.encode", options, { "indent" }).indent or 0
+  return (native.json_encode(value, validate.whole("json.encode", "indent", indent, 0, 16)))
 end
 
 ---@param text string
 ---@return any
 function json.decode(text)
-  check.type("json.decode", "the text", text, "string")
+  validate.type("json.decode", "the text", text, "string")
   return (native.json_decode((text:gsub("^\239\187\191", ""))))
 end
 

@@ -1,6 +1,6 @@
 -- Tensors. The constructors and methods are native; this adds their fields and how they print.
-local check = require "distrun.util.validate"
 local native = require "distrun.native"
+local validate = require "distrun.util.validate"
 
 local methods, metatable, field =
   native.tensor_methods, native.tensor_metatable, native.tensor_field
@@ -17,7 +17,7 @@ end
 ---@param _ distrun.Tensor
 ---@param key any
 function metatable.__newindex(_, key)
-  check.fail("cannot set %s of a tensor; see :set(), :view() and :to()", check.describe(key))
+  validate.fail("cannot set %s of a tensor; see :set(), :view() and :to()", validate.describe(key))
 end
 
 ---@param tensor distrun.Tensor

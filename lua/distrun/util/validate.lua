@@ -1,12 +1,16 @@
 -- Checking arguments. Misuse raises a string that blames the user's line, however deep we are.
+local lazy = require "distrun.util.lazy"
+local lists = require "distrun.util.lists"
 local native = require "distrun.native"
 
-local check = {}
+local duration = lazy "distrun.util.duration"
+
+local validate = {}
 
 ---A value as a message shows it.
 ---@param value any
 ---@return string
-function check.describe(value)
+function validate.describe(value)
   local kind = type(value)
   if kind == "string" then
     return ("'%s'"):format(#value > 60 and value:sub(1, 57) .. "..." or value)
@@ -24,7 +28,7 @@ end
 
 ---@param format string
 ---@param ... any
-function check.fail(format, ...)
+function validate.fail(format, ...)
   local location = native.locate()
   error(location .. (location == "" and "" or ": ") .. format:format(...), 0)
 end
@@ -57,7 +61,7 @@ end
 ---@param name any
 ---@param known string[]
 ---@return string
-function check.unknown(what, name, known)
+function validate.unknown(what, name, known)
   local nearest, least = nil, math.huge
   if type(name) == "string" and #name <= 60 then
     for _, candidate in ipairs(known) do
@@ -69,29 +73,16 @@ function check.unknown(what, name, known)
   end
   local hint = nearest and ("did you mean '%s'?"):format(nearest)
     or "expected one of " .. table.concat(known, ", ")
-  return ("unknown %s %s; %s"):format(what, check.describe(name), hint)
-end
-
----@generic T
----@param list T[]
----@param value any
----@return integer? index
-function check.find(list, value)
-  for index, item in ipairs(list) do
-    if item == value then
-      return index
-    end
-  end
-  return nil
+  return ("unknown %s %s; %s"):format(what, validate.describe(name), hint)
 end
 
 ---@param call string
 ---@param what string
 ---@param name any
 ---@param known string[]
-function check.name(call, what, name, known)
-  if not check.find(known, name) then
-    check.fail("%s: %s", call, check.unknown(what, name, known))
+function validate.name(call, what, name, known)
+  if not lists.index_of(known, name) then
+    validate.fail("%s: %s", call, validate.unknown(what, name, known))
   end
 end
 
@@ -99,12 +90,12 @@ end
 ---@param options any a table or nil
 ---@param known string[]
 ---@return table
-function check.options(call, options, known)
+function validate.options(call, options, known)
   if options ~= nil and type(options) ~= "table" then
-    check.fail("%s: options go in one trailing table, not %s", call, check.describe(options))
+    validate.fail("%s: options go in one trailing table, not %s", call, validate.describe(options))
   end
   for key in next, options or {} do
-    check.name(call, "option", key, known)
+    validate.name(call, "option", key, known)
   end
   return options or {}
 end
@@ -113,9 +104,9 @@ end
 ---@param what string
 ---@param value any
 ---@param expected type
-function check.type(call, what, value, expected)
+function validate.type(call, what, value, expected)
   if type(value) ~= expected then
-    check.fail("%s: %s must be a %s, not %s", call, what, expected, check.describe(value))
+    validate.fail("%s: %s must be a %s, not %s", call, what, expected, validate.describe(value))
   end
 end
 
@@ -124,7 +115,7 @@ end
 ---@param least integer
 ---@param most integer
 ---@return integer?
-function check.to_whole(value, least, most)
+function validate.to_whole(value, least, most)
   local number = type(value) == "string" and tonumber(value:match "^%s*%d+%s*$") or value
   local fits = type(number) == "number" and number % 1 == 0 and number >= least and number <= most
   return fits and number or nil
@@ -136,10 +127,10 @@ end
 ---@param least integer
 ---@param most integer
 ---@return integer
-function check.whole(call, what, value, least, most)
+function validate.whole(call, what, value, least, most)
   if type(value) ~= "number" or value % 1 ~= 0 or value < least or value > most then
-    local shown = check.describe(value)
-    check.fail(
+    local shown = validate.describe(value)
+    validate.fail(
       "%s: %s must be a whole number from %d to %d, not %s",
       call,
       what,
@@ -155,12 +146,12 @@ end
 ---@param what string
 ---@param value any
 ---@return number seconds
-function check.duration(call, what, value)
-  local seconds, expected = require("distrun.util.duration").parse(value)
+function validate.duration(call, what, value)
+  local seconds, expected = duration.parse(value)
   if not seconds then
-    check.fail("%s: %s must be %s, not %s", call, what, expected, check.describe(value))
+    validate.fail("%s: %s must be %s, not %s", call, what, expected, validate.describe(value))
   end
   return seconds --[[@as number]]
 end
 
-return check
+return validate

@@ -1,8 +1,9 @@
 -- The header of a safetensors file: its length in 8 bytes, and JSON that says where each tensor lies
 -- in the bytes after it.
-local check = require "distrun.util.validate"
 local json = require "distrun.util.json"
+local lists = require "distrun.util.lists"
 local native = require "distrun.native"
+local validate = require "distrun.util.validate"
 
 local header = {}
 
@@ -46,7 +47,7 @@ local function is_list_of_sizes(value, most)
     return false
   end
   for _, size in ipairs(value) do
-    if type(size) ~= "number" or not check.to_whole(size, 0, LARGEST) then
+    if type(size) ~= "number" or not validate.to_whole(size, 0, LARGEST) then
       return false
     end
   end
@@ -62,11 +63,11 @@ local function read_entry(name, fields)
     return nil, "has no dtype"
   end
   local dtype, offsets = fields.dtype:lower(), fields.data_offsets
-  if fields.dtype ~= dtype:upper() or not check.find(native.dtypes, dtype) then
+  if fields.dtype ~= dtype:upper() or not lists.index_of(native.dtypes, dtype) then
     local supported = table.concat(native.dtypes, ", "):upper()
     return nil,
       ("has the unsupported dtype %s; distrun has %s"):format(
-        check.describe(fields.dtype),
+        validate.describe(fields.dtype),
         supported
       )
   elseif not is_list_of_sizes(fields.shape, DIMENSION_LIMIT) then
@@ -111,7 +112,7 @@ local function check_cover(entries, data_bytes)
   for _, entry in ipairs(entries) do
     if entry.first ~= covered then
       local how = entry.first < covered and "overlaps another" or "follows a gap"
-      return ("tensor %s %s"):format(check.describe(entry.name), how)
+      return ("tensor %s %s"):format(validate.describe(entry.name), how)
     end
     covered = covered + entry.bytes
   end
@@ -142,7 +143,7 @@ function header.decode(text, data_bytes)
   for name, fields in pairs(described) do
     local entry, flaw = read_entry(name, fields)
     if not entry then
-      return nil, ("tensor %s %s"):format(check.describe(name), flaw)
+      return nil, ("tensor %s %s"):format(validate.describe(name), flaw)
     end
     entries[#entries + 1] = entry
   end

@@ -1,10 +1,10 @@
 -- Saving and loading tensors as safetensors files. They pass in small pieces, so a file of any size
 -- takes no more memory than its tensors.
-local check = require "distrun.util.validate"
 local constructors = require "distrun.util.tensor"
 local file = require "distrun.util.file"
 local header = require "distrun.api.checkpoint.header"
 local native = require "distrun.native"
+local validate = require "distrun.util.validate"
 
 local checkpoint = {}
 
@@ -37,7 +37,7 @@ end
 ---@param text string
 local function check_text(what, text)
   if native.repair_utf8(text) ~= text then
-    check.fail("save: %s %s is not UTF-8", what, check.describe(native.repair_utf8(text)))
+    validate.fail("save: %s %s is not UTF-8", what, validate.describe(native.repair_utf8(text)))
   end
 end
 
@@ -49,18 +49,18 @@ local function lay_out(tensors)
   for name, tensor in pairs(tensors) do
     local is_tensor, alive = native.is_tensor(tensor)
     if type(name) ~= "string" or name == header.METADATA or name:find "%z" then
-      check.fail(
+      validate.fail(
         "save: %s cannot name a tensor; give them like {weights = t}",
-        check.describe(name)
+        validate.describe(name)
       )
     elseif not alive then
       local is_distributed = type(tensor) == "table" and rawget(tensor, "placements")
-      check.fail(
+      validate.fail(
         "save: %s is %s",
-        check.describe(name),
+        validate.describe(name),
         is_tensor and "a tensor that has been freed"
           or is_distributed and "distributed; save its :full() or its :to_local()"
-          or check.describe(tensor) .. ", and not a tensor"
+          or validate.describe(tensor) .. ", and not a tensor"
       )
     end
     check_text("the name", name)
@@ -81,7 +81,7 @@ end
 ---@param path any
 local function check_path(call, path)
   if type(path) ~= "string" or not path:find "^%Z+$" then
-    check.fail("%s: expected a path, not %s", call, check.describe(path))
+    validate.fail("%s: expected a path, not %s", call, validate.describe(path))
   end
 end
 
@@ -90,22 +90,22 @@ end
 ---@param metadata? table<string, string>
 function checkpoint.save(path, tensors, metadata)
   check_path("save", path)
-  check.type("save", "the tensors by name", tensors, "table")
+  validate.type("save", "the tensors by name", tensors, "table")
   if getmetatable(tensors) and rawget(tensors, "placements") then
-    check.fail "save: give the tensors like {weights = d:full()}"
+    validate.fail "save: give the tensors like {weights = d:full()}"
   elseif metadata ~= nil and not header.is_metadata(metadata) then
-    check.fail "save: the metadata must be strings by name; use tostring or json.encode"
+    validate.fail "save: the metadata must be strings by name; use tostring or json.encode"
   end
   for key, value in next, metadata or {} do
     check_text("the metadata", key .. " = " .. value)
     if key:find "%z" then
-      check.fail "save: a name in the metadata has a NUL byte"
+      validate.fail "save: a name in the metadata has a NUL byte"
     end
   end
   local entries = lay_out(tensors)
   local start = header.encode(entries, metadata)
   if #start > header.LIMIT then
-    check.fail "save: the names and the metadata are over the format's limit of 100 MB"
+    validate.fail "save: the names and the metadata are over the format's limit of 100 MB"
   end
   local problem = file.write(
     path,
@@ -121,7 +121,7 @@ function checkpoint.save(path, tensors, metadata)
     end)
   )
   if problem then
-    check.fail("save: %s", problem)
+    validate.fail("save: %s", problem)
   end
 end
 
@@ -129,7 +129,7 @@ end
 ---@param format string
 ---@param ... any
 local function refuse(path, format, ...)
-  check.fail("load: cannot load %s: %s", path, format:format(...))
+  validate.fail("load: cannot load %s: %s", path, format:format(...))
 end
 
 ---@param input file*
@@ -204,10 +204,10 @@ end
 ---@return table<string, string> metadata
 function checkpoint.load(path, options)
   check_path("load", path)
-  local device = check.options("load", options, { "device" }).device
+  local device = validate.options("load", options, { "device" }).device
   local input, problem = io.open(path, "rb")
   if not input then
-    check.fail("load: cannot load %s", problem)
+    validate.fail("load: cannot load %s", problem)
   end
   ---@cast input file*
   local ok, tensors, metadata = pcall(read_all, input, path, device)

@@ -1,13 +1,13 @@
 -- Distributed tensors: a global shape, and each rank's part of it on a mesh.
 local Holding = require "distrun.api.mesh.local_shard"
 local Mesh = require "distrun.api.mesh"
-local agree = require "distrun.api.mesh.check_consistent"
 local box = require "distrun.api.mesh.box"
-local check = require "distrun.util.validate"
+local check_consistent = require "distrun.api.mesh.check_consistent"
 local constructors = require "distrun.util.tensor"
 local native = require "distrun.native"
 local placement = require "distrun.api.mesh.placement"
 local route = require "distrun.api.mesh.route"
+local validate = require "distrun.util.validate"
 
 local distributed = {}
 
@@ -67,10 +67,10 @@ local function expect_tensor(call, tensor)
   local is_tensor, alive = native.is_tensor(tensor)
   if not alive then
     local found = getmetatable(tensor) == DTensor and "a distributed one; use :redistribute"
-    check.fail(
+    validate.fail(
       "%s: expected a tensor, not %s",
       call,
-      is_tensor and "a freed one" or found or check.describe(tensor)
+      is_tensor and "a freed one" or found or validate.describe(tensor)
     )
   end
 end
@@ -80,7 +80,7 @@ end
 ---@return distrun.Holding
 local function hold(call, self)
   if getmetatable(self) ~= DTensor then
-    check.fail("%s: expected a distributed tensor as self (use a colon)", call)
+    validate.fail("%s: expected a distributed tensor as self (use a colon)", call)
   end
   expect_tensor(call, self.part)
   return Holding.new(self.mesh, self.shape, self.placements, self.part)
@@ -111,7 +111,7 @@ local function redistribute(call, self, placements)
     describe(self.part, from),
     placement.format(to)
   )
-  agree(self.mesh:group(), "redistribute", text, call)
+  check_consistent(self.mesh:group(), "redistribute", text, call)
   route.follow(holding, from, to)
   return wrap(self.mesh, self.shape, to, holding.tensor)
 end
@@ -140,9 +140,9 @@ local function read_arguments(call, tensor, mesh, given)
   local placements = placement.read(call, given, mesh, #tensor.shape)
   for _, each in ipairs(placements) do
     if each.op == "avg" and not select(3, native.describe_dtype(tensor.dtype)) then
-      check.fail("%s: a tensor of %s has no average", call, tensor.dtype)
+      validate.fail("%s: a tensor of %s has no average", call, tensor.dtype)
     elseif each.op == "prod" and call == "distribute" then
-      check.fail "distribute: a tensor cannot be split into factors; use from_local"
+      validate.fail "distribute: a tensor cannot be split into factors; use from_local"
     end
   end
   return placements
@@ -166,7 +166,11 @@ end
 ---@return distrun.DTensor
 function distributed.distribute(tensor, mesh, given)
   local placements, shape = read_arguments("distribute", tensor, mesh, given), tensor.shape
-  agree(mesh:group(), "distribute", format_shape(shape) .. " " .. describe(tensor, placements))
+  check_consistent(
+    mesh:group(),
+    "distribute",
+    format_shape(shape) .. " " .. describe(tensor, placements)
+  )
   local holding, cuts = Holding.new(mesh, shape, {}, tensor), box.cuts_of(placements, #shape)
   local cutting, copying, is_in_front = {}, {}, true
   for i, axis in ipairs(mesh.axes) do
@@ -224,7 +228,7 @@ function distributed.from_local(tensor, mesh, given)
   for _, each in ipairs(placements) do
     common[each.dim or 0] = "any"
   end
-  agree(group, "from_local", format_shape(common) .. " " .. describe(tensor, placements))
+  check_consistent(group, "from_local", format_shape(common) .. " " .. describe(tensor, placements))
   local shapes = group:all_gather_object(tensor.shape)
   local holding = Holding.new(mesh, add_up(mesh, placements, shapes), placements, tensor)
   for i in ipairs(placements) do
@@ -232,7 +236,7 @@ function distributed.from_local(tensor, mesh, given)
   end
   for i, due in ipairs(holding:members_boxes(holding.cuts, axes)) do
     if format_shape(due.shape) ~= format_shape(shapes[i]) then
-      check.fail(
+      validate.fail(
         "from_local: the parts form no layout: rank %d has the shape %s, but its part of %s under %s is %s",
         group:ranks()[i],
         format_shape(shapes[i]),

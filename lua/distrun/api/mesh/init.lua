@@ -1,9 +1,13 @@
 -- Meshes: ranks laid out row-major in named dimensions, with a group along each.
-local agree = require "distrun.api.mesh.check_consistent"
-local check = require "distrun.util.validate"
+local check_consistent = require "distrun.api.mesh.check_consistent"
 local group = require "distrun.api.group"
+local lazy = require "distrun.util.lazy"
+local lists = require "distrun.util.lists"
 local native = require "distrun.native"
 local ranks = require "distrun.util.ranks"
+local validate = require "distrun.util.validate"
+
+local world = lazy "distrun.api.world"
 
 ---@alias distrun.MeshDimension string|integer
 
@@ -58,7 +62,7 @@ end
 ---@param value any
 function Mesh.expect(call, value)
   if getmetatable(value) ~= Mesh then
-    check.fail("%s: expected a mesh, not %s", call, check.describe(value))
+    validate.fail("%s: expected a mesh, not %s", call, validate.describe(value))
   end
 end
 
@@ -73,15 +77,15 @@ local function choose(self, call, ...)
   for i = 1, select("#", ...) do
     local wanted = select(i, ...)
     if type(wanted) == "string" and self.names then
-      check.name(call, "dimension", wanted, self.names)
-      wanted = check.find(self.names, wanted)
-    elseif type(wanted) ~= "number" or not check.to_whole(math.abs(wanted), 1, count) then
+      validate.name(call, "dimension", wanted, self.names)
+      wanted = lists.index_of(self.names, wanted)
+    elseif type(wanted) ~= "number" or not validate.to_whole(math.abs(wanted), 1, count) then
       local reason = "%s: %s has no dimension %s; they count from 1, and -1 is the last"
-      check.fail(reason, call, tostring(self), check.describe(wanted))
+      validate.fail(reason, call, tostring(self), validate.describe(wanted))
     end
     local axis = self.axes[wanted < 0 and wanted + count + 1 or wanted]
-    if check.find(chosen, axis) then
-      check.fail("%s: dimension %s is given twice", call, check.describe(axis.name or wanted))
+    if lists.index_of(chosen, axis) then
+      validate.fail("%s: dimension %s is given twice", call, validate.describe(axis.name or wanted))
     end
     chosen[i] = axis
   end
@@ -170,23 +174,23 @@ end
 ---@return integer[] sizes
 local function read_shape(shape, total, whose)
   shape = type(shape) == "number" and { shape } or shape
-  if type(shape) ~= "table" or not check.to_whole(table.maxn(shape), 1, DIMENSION_LIMIT) then
-    check.fail("mesh: the shape must list 1 to %d sizes, like {2, 4}", DIMENSION_LIMIT)
+  if type(shape) ~= "table" or not validate.to_whole(table.maxn(shape), 1, DIMENSION_LIMIT) then
+    validate.fail("mesh: the shape must list 1 to %d sizes, like {2, 4}", DIMENSION_LIMIT)
   end
   local sizes, known, open = {}, 1, nil
   for i = 1, table.maxn(shape) do
     if shape[i] == -1 and open then
-      check.fail "mesh: only one size may be -1"
+      validate.fail "mesh: only one size may be -1"
     end
     open = shape[i] == -1 and i or open
-    sizes[i] = open == i and 1 or check.whole("mesh", "a size", shape[i], 1, ranks.WORLD_LIMIT)
+    sizes[i] = open == i and 1 or validate.whole("mesh", "a size", shape[i], 1, ranks.WORLD_LIMIT)
     known = known * sizes[i]
   end
   if open and total % known == 0 then
     sizes[open] = total / known
   elseif open or known ~= total then
     local reason = "mesh: the shape {%s} needs %s%.0f ranks, but the %s has %d"
-    check.fail(
+    validate.fail(
       reason,
       table.concat(shape, ", "),
       open and "a multiple of " or "",
@@ -202,12 +206,12 @@ end
 ---@param count integer
 local function check_names(names, count)
   if type(names) ~= "table" or table.maxn(names) ~= count then
-    check.fail("mesh: the names must be a list of %d, one for each dimension", count)
+    validate.fail("mesh: the names must be a list of %d, one for each dimension", count)
   end
   for i = 1, count do
-    check.type("mesh", "a name", names[i], "string")
-    if check.find(names, names[i]) ~= i then
-      check.fail("mesh: the name %s is repeated", check.describe(names[i]))
+    validate.type("mesh", "a name", names[i], "string")
+    if lists.index_of(names, names[i]) ~= i then
+      validate.fail("mesh: the name %s is repeated", validate.describe(names[i]))
     end
   end
 end
@@ -221,11 +225,11 @@ function Mesh.new(shape, names, options)
   if type(names) == "table" and not names[1] and next(names) and not options then
     names, options = nil, names
   end
-  local given = check.options("mesh", options, { "group" }).group
+  local given = validate.options("mesh", options, { "group" }).group
   if given ~= nil and not native.group_name(given) then
-    check.fail("mesh: group must be a group, not %s", check.describe(given))
+    validate.fail("mesh: group must be a group, not %s", validate.describe(given))
   end
-  local parent = given or require("distrun.api.world").world()
+  local parent = given or world.world()
   local sizes, stride, axes = read_shape(shape, parent:size(), given and "group" or "world"), 1, {}
   if names ~= nil then
     check_names(names, #sizes)
@@ -237,7 +241,7 @@ function Mesh.new(shape, names, options)
   end
   local family = { id = "", members = parent:ranks(), own = parent:rank(), groups = {} }
   local mesh = assemble(family, axes)
-  agree(parent, "mesh", tostring(mesh):sub(6, -2))
+  check_consistent(parent, "mesh", tostring(mesh):sub(6, -2))
   family.id = parent:broadcast_object(native.random_id())
   return mesh
 end

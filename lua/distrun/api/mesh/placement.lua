@@ -1,5 +1,6 @@
 -- How a tensor lies along one dimension of a mesh.
-local check = require "distrun.util.validate"
+local lists = require "distrun.util.lists"
+local validate = require "distrun.util.validate"
 
 local placement = {}
 
@@ -36,11 +37,11 @@ metatable.__eq = placement.are_equal
 ---@return distrun.Placement
 function placement.Shard(options)
   if type(options) ~= "table" or options[1] ~= nil or not next(options) then
-    check.fail("Shard: write Shard{dim = N}; %s", NUMBERING)
+    validate.fail("Shard: write Shard{dim = N}; %s", NUMBERING)
   end
-  local dim = check.options("Shard", options, { "dim" }).dim
-  if type(dim) ~= "number" or not check.to_whole(math.abs(dim), 1, 8) then
-    check.fail("Shard: no tensor has the dimension %s; %s", check.describe(dim), NUMBERING)
+  local dim = validate.options("Shard", options, { "dim" }).dim
+  if type(dim) ~= "number" or not validate.to_whole(math.abs(dim), 1, 8) then
+    validate.fail("Shard: no tensor has the dimension %s; %s", validate.describe(dim), NUMBERING)
   end
   return setmetatable({ kind = "Shard", dim = dim }, metatable)
 end
@@ -54,7 +55,7 @@ end
 ---@return distrun.Placement
 function placement.Partial(op)
   op = op == "product" and "prod" or op or "sum"
-  check.name("Partial", "op", op, OPS)
+  validate.name("Partial", "op", op, OPS)
   return setmetatable({ kind = "Partial", op = op }, metatable)
 end
 
@@ -68,26 +69,28 @@ end
 function placement.read(call, given, mesh, dimensions)
   if given ~= nil and (type(given) ~= "table" or table.maxn(given) ~= #mesh.axes) then
     local reason = "%s: %s needs a list of %d placement%s, one for each of its dimensions"
-    check.fail(reason, call, tostring(mesh), #mesh.axes, mesh.axes[2] and "s" or "")
+    validate.fail(reason, call, tostring(mesh), #mesh.axes, mesh.axes[2] and "s" or "")
   end
   local list, op = {}, nil
   for i = 1, #mesh.axes do
     local each = not given and placement.Replicate() or assert(given)[i]
-    if type(each) ~= "table" or not check.find({ "Shard", "Replicate", "Partial" }, each.kind) then
+    if
+      type(each) ~= "table" or not lists.index_of({ "Shard", "Replicate", "Partial" }, each.kind)
+    then
       local reason = "%s: a placement is Shard{dim = N}, Replicate() or Partial(op), not %s"
-      check.fail(reason, call, check.describe(each))
+      validate.fail(reason, call, validate.describe(each))
     end
     list[i] = placement[each.kind](each.kind == "Shard" and { dim = each.dim } or each.op)
     local dim = list[i].dim
     if dim and math.abs(dim) > dimensions then
-      check.fail(
+      validate.fail(
         "%s: %s needs more than the tensor's %d dimensions",
         call,
         tostring(list[i]),
         dimensions
       )
     elseif op and list[i].op and list[i].op ~= op then
-      check.fail("%s: one tensor cannot be Partial in both %s and %s", call, op, list[i].op)
+      validate.fail("%s: one tensor cannot be Partial in both %s and %s", call, op, list[i].op)
     end
     list[i].dim, op = dim and (dim < 0 and dim + dimensions + 1 or dim), op or list[i].op
   end

@@ -1,5 +1,8 @@
 -- The cheapest way from one layout to another.
-local check = require "distrun.util.validate"
+local lazy = require "distrun.util.lazy"
+local validate = require "distrun.util.validate"
+
+local box = lazy "distrun.api.mesh.box"
 
 local route = {}
 
@@ -83,7 +86,7 @@ end
 ---@param to distrun.Placement[]
 function route.follow(holding, from, to)
   local sizes = holding.mesh.shape
-  local goal = without_ones(require("distrun.api.mesh.box").cuts_of(to, #holding.shape), sizes)
+  local goal = without_ones(box.cuts_of(to, #holding.shape), sizes)
   holding.cuts = without_ones(holding.cuts, sizes)
   reduce(holding, goal, from, to)
   local undone, want_the_same = {}, true
@@ -106,7 +109,7 @@ function route.check(from, to)
   for axis, each in ipairs(to) do
     if each.op and each ~= from[axis] then
       local reason = "redistribute: %s cannot become %s; from_local makes a Partial tensor"
-      check.fail(reason, tostring(from[axis]), tostring(each))
+      validate.fail(reason, tostring(from[axis]), tostring(each))
     end
   end
 end
