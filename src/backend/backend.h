@@ -25,7 +25,7 @@ struct transfer {
   alignas(8) char state[128]; // the backend's
 };
 
-#define BACKEND_SWITCH_LIMIT 8
+#define BACKEND_THRESHOLD_LIMIT 8
 
 struct backend_status {
   char version[24];    // empty if it did not load
@@ -46,7 +46,7 @@ struct backend {
   // Optional, for the end of the process. False if a thread is stuck in the library.
   bool (*finish)(void);
   // The sizes in bytes past which a group of `size` changes its algorithm. Returns how many.
-  int (*algorithm_thresholds)(int size, size_t bytes[BACKEND_SWITCH_LIMIT]);
+  int (*algorithm_thresholds)(int size, size_t bytes[BACKEND_THRESHOLD_LIMIT]);
 };
 
 extern const struct backend backend_shm, backend_gloo, backend_mpi, backend_ccl, backend_nccl,

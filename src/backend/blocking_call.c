@@ -8,25 +8,25 @@
 #include "base/thread.h"
 
 static void *run(void *argument) {
-  struct blocking_call *errand = argument;
-  errand->succeeded = errand->body(errand->argument, &errand->error);
-  atomic_store(&errand->running, false);
+  struct blocking_call *call = argument;
+  call->succeeded = call->body(call->argument, &call->error);
+  atomic_store(&call->running, false);
   control_wake_self();
   return NULL;
 }
 
-void blocking_call_start(struct blocking_call *errand, bool (*body)(void *, struct error *),
+void blocking_call_start(struct blocking_call *call, bool (*body)(void *, struct error *),
                          void *argument) {
-  *errand = (struct blocking_call){.body = body, .argument = argument, .running = true};
-  if (!thread_start(run, errand, &errand->error)) {
-    atomic_store(&errand->running, false);
+  *call = (struct blocking_call){.body = body, .argument = argument, .running = true};
+  if (!thread_start(run, call, &call->error)) {
+    atomic_store(&call->running, false);
   }
 }
 
-bool blocking_call_wait(struct blocking_call *errand, uint64_t deadline) {
+bool blocking_call_wait(struct blocking_call *call, uint64_t deadline) {
   for (;;) {
     uint32_t generation = control_prepare_sleep();
-    bool ended = !atomic_load(&errand->running);
+    bool ended = !atomic_load(&call->running);
     if (ended || clock_now() >= deadline) {
       return ended;
     }
@@ -34,14 +34,14 @@ bool blocking_call_wait(struct blocking_call *errand, uint64_t deadline) {
   }
 }
 
-bool blocking_call_has_succeeded(struct blocking_call *errand, struct gate *gate) {
-  if (atomic_load(&errand->running)) {
+bool blocking_call_has_succeeded(struct blocking_call *call, struct gate *gate) {
+  if (atomic_load(&call->running)) {
     return false;
   }
-  if (!errand->succeeded) {
-    gate_fail_unless_died(gate, errand->error.text);
+  if (!call->succeeded) {
+    gate_fail_unless_died(gate, call->error.text);
   }
-  return errand->succeeded;
+  return call->succeeded;
 }
 
 _Noreturn void blocking_call_abort_process(void) {

@@ -8,7 +8,7 @@
 #include "device/accelerator.h"
 
 // Of all the inputs together, where they must visit the host.
-#define VISIT_BYTES (8 * MIB)
+#define HOST_BUFFER_BYTES (8 * MIB)
 
 SPECIALISED void divide(enum dtype dtype, void *data, size_t count, int divisor) {
   for (size_t i = 0; i < count; i++) {
@@ -37,26 +37,26 @@ static bool reduce(const struct composer *composer, struct reduction job, struct
     return true;
   }
   size_t count = (size_t)job.input_count;
-  size_t room = size_round_up(size_min(job.bytes, VISIT_BYTES / count), CACHE_LINE);
+  size_t room = size_round_up(size_min(job.bytes, HOST_BUFFER_BYTES / count), CACHE_LINE);
   char *host = memory_zeroed(count, room);
   const void **inputs = memory_zeroed(count, sizeof *inputs);
-  bool going = true;
-  for (size_t done = 0; going && done < job.bytes; done += room) {
+  bool ok = true;
+  for (size_t done = 0; ok && done < job.bytes; done += room) {
     struct reduction step = {job.dtype, job.op,          host,
                              inputs,    job.input_count, size_min(room, job.bytes - done)};
-    for (size_t i = 0; going && i < count; i++) {
+    for (size_t i = 0; ok && i < count; i++) {
       inputs[i] = host + i * room;
-      going = accelerator_download(host + i * room, (const char *)job.inputs[i] + done, step.bytes,
-                                   error);
+      ok = accelerator_download(host + i * room, (const char *)job.inputs[i] + done, step.bytes,
+                                error);
     }
-    if (going) {
+    if (ok) {
       reduce_on_host(step, composer->divisor);
-      going = accelerator_upload((char *)job.output + done, host, step.bytes, error);
+      ok = accelerator_upload((char *)job.output + done, host, step.bytes, error);
     }
   }
   free(inputs);
   free(host);
-  return going && accelerator_synchronize(error);
+  return ok && accelerator_synchronize(error);
 }
 
 // A member's part of the input, as what we send to it.
@@ -69,8 +69,8 @@ static struct piece part_of(const struct operation *operation, int size, int mem
   return (struct piece){first * width, size_min(each, whole - first) * width};
 }
 
-static bool pass_on(const struct composer *composer, const struct operation *operation,
-                    const char *result, struct piece *pieces, struct error *error) {
+static bool distribute_result(const struct composer *composer, const struct operation *operation,
+                              const char *result, struct piece *pieces, struct error *error) {
   bool is_for_all = operation->pattern == PATTERN_ALL_REDUCE;
   size_t own_bytes = part_of(operation, composer->size, composer->member).send_bytes;
   for (int peer = 0; peer < composer->size; peer++) {
@@ -104,7 +104,7 @@ static bool run_in_parts(const struct composer *composer, const struct operation
   struct reduction job = {operation->dtype, operation->op, result, inputs, size, own.send_bytes};
   bool done = composer->exchange(composer->context, operation->input, scratch, pieces, error) &&
               (own.send_bytes == 0 || reduce(composer, job, error)) &&
-              (stays || pass_on(composer, operation, result, pieces, error));
+              (stays || distribute_result(composer, operation, result, pieces, error));
   free(inputs);
   free(pieces);
   return done;

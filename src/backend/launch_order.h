@@ -12,13 +12,18 @@
 
 // All zeros is the start.
 struct launch_lock_state {
-  enum { TURN_TAKING, TURN_TELLING, TURN_YIELDING, TURN_MEETING } step;
+  enum {
+    LAUNCH_LOCK_ACQUIRING,
+    LAUNCH_LOCK_REPORTING,
+    LAUNCH_LOCK_YIELDING,
+    LAUNCH_LOCK_RESTARTING
+  } step;
   int next; // the local rank whose turn is wanted next
   bool has_yielded;
 };
 
 // Called by all members, once they have passed the gate, until it is true: the gate has the turns
 // of all its members. It uses the gate's lines.
-bool launch_lock_acquire(struct gate *gate, struct launch_lock_state *taking);
+bool launch_lock_acquire(struct gate *gate, struct launch_lock_state *state);
 void launch_lock_release(const struct gate *gate, int member);
 void launch_lock_release_all(const struct gate *gate);

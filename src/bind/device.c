@@ -138,7 +138,7 @@ static int probe_backend(lua_State *L) {
 static int backend_thresholds(lua_State *L) {
   const struct backend *backend = backend_find(luaL_checkstring(L, 1));
   lua_Integer size = luaL_checkinteger(L, 2);
-  size_t bytes[BACKEND_SWITCH_LIMIT];
+  size_t bytes[BACKEND_THRESHOLD_LIMIT];
   struct error error;
   int count = backend && size > 0 && control_ensure(&error)
                   ? backend->algorithm_thresholds((int)size, bytes)

@@ -38,7 +38,7 @@ static bool is_carried(const struct gate *gate, const struct transfer *transfer)
                      ? size_max(transfer->input.bytes, transfer->output.bytes)
                      : transfer->part * (transfer->pattern >= PATTERN_SCATTER ? size : 1);
   return gate->is_multi_node && !transfer->pieces && size <= NODE_RANK_LIMIT &&
-         input <= HOST_CARRIED_BYTES / size;
+         input <= BACKEND_CARRIED_BYTES / size;
 }
 
 // Barriers and objects pass through the gate alone, whatever the group's backend. In a world of

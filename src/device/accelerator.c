@@ -43,18 +43,18 @@ bool accelerator_synchronize(struct error *error) {
   return accelerator_enter(error) && vendor->stream_synchronize(main_stream, error);
 }
 
-static bool acquire(char **data, size_t bytes, struct error *error) {
-  return accelerator_enter(error) && vendor->acquire((void **)data, bytes, error);
+static bool allocate_memory(char **data, size_t bytes, struct error *error) {
+  return accelerator_enter(error) && vendor->allocate((void **)data, bytes, error);
 }
 
 // Work on our stream may still use it, and freeing need not wait for a non-blocking stream.
-static void give_back(char *data) {
+static void free_memory(char *data) {
   if (accelerator_synchronize(&(struct error){0})) {
-    vendor->give_back(data);
+    vendor->free(data);
   }
 }
 
-static struct pool pool = {acquire, give_back, PTHREAD_MUTEX_INITIALIZER};
+static struct pool pool = {allocate_memory, free_memory, PTHREAD_MUTEX_INITIALIZER};
 
 bool accelerator_allocate(struct allocation *allocation, size_t bytes, struct error *error) {
   return pool_allocate(&pool, allocation, bytes, error);
@@ -64,7 +64,7 @@ void accelerator_release(const struct allocation *allocation) { pool_release(&po
 
 void accelerator_empty_cache(void) { pool_empty(&pool); }
 
-bool accelerator_is_full(size_t left, size_t total, struct error *error) {
+bool accelerator_report_full(size_t left, size_t total, struct error *error) {
   return error_set(error, "only %s of its %s is free", text_size((double)left).text,
                    text_size((double)total).text);
 }
@@ -82,46 +82,45 @@ static struct stage {
 } stages[2];
 
 static bool await_stage(struct stage *stage, struct error *error) {
-  return (stage->data || vendor->pin(&stage->data, STAGE, error)) &&
-         (!stage->idle || vendor->finish_event(stage->idle, error));
+  return (stage->data || vendor->allocate_pinned(&stage->data, STAGE, error)) &&
+         (!stage->idle || vendor->event_synchronize(stage->idle, error));
 }
 
 bool accelerator_upload(void *target, const void *host, size_t bytes, struct error *error) {
   static size_t uploads;
-  bool going = accelerator_enter(error);
+  bool ok = accelerator_enter(error);
   pthread_mutex_lock(&staging_lock);
-  for (size_t done = 0; going && done < bytes; done += STAGE) {
+  for (size_t done = 0; ok && done < bytes; done += STAGE) {
     size_t step = size_min(STAGE, bytes - done);
     struct stage *stage = &stages[uploads++ % 2];
-    going =
-        await_stage(stage, error) &&
-        vendor->copy((char *)target + done, memcpy(stage->data, (const char *)host + done, step),
-                     step, DIRECTION_TO_DEVICE, main_stream, error) &&
-        record(&stage->idle, false, main_stream, error);
+    ok = await_stage(stage, error) &&
+         vendor->copy((char *)target + done, memcpy(stage->data, (const char *)host + done, step),
+                      step, DIRECTION_TO_DEVICE, main_stream, error) &&
+         record(&stage->idle, false, main_stream, error);
   }
   pthread_mutex_unlock(&staging_lock);
-  return going;
+  return ok;
 }
 
 // Each round asks for one step, and collects the step before it.
 bool accelerator_download(void *host, const void *source, size_t bytes, struct error *error) {
-  bool going = accelerator_enter(error);
+  bool ok = accelerator_enter(error);
   pthread_mutex_lock(&staging_lock);
-  for (size_t asked = 0; going && asked < bytes + STAGE; asked += STAGE) {
+  for (size_t asked = 0; ok && asked < bytes + STAGE; asked += STAGE) {
     struct stage *next = &stages[asked / STAGE % 2];
     struct stage *last = &stages[~(asked / STAGE) % 2];
-    going = asked >= bytes ||
-            ((next->data || await_stage(next, error)) &&
-             vendor->copy(next->data, (const char *)source + asked, size_min(STAGE, bytes - asked),
-                          DIRECTION_TO_HOST, main_stream, error) &&
-             record(&next->idle, false, main_stream, error));
-    if (going && asked > 0 && (going = await_stage(last, error))) {
+    ok = asked >= bytes ||
+         ((next->data || await_stage(next, error)) &&
+          vendor->copy(next->data, (const char *)source + asked, size_min(STAGE, bytes - asked),
+                       DIRECTION_TO_HOST, main_stream, error) &&
+          record(&next->idle, false, main_stream, error));
+    if (ok && asked > 0 && (ok = await_stage(last, error))) {
       size_t done = asked - STAGE;
       memcpy((char *)host + done, last->data, size_min(STAGE, bytes - done));
     }
   }
   pthread_mutex_unlock(&staging_lock);
-  return going;
+  return ok;
 }
 
 bool accelerator_copy(void *target, const void *source, size_t bytes, struct error *error) {
@@ -137,8 +136,8 @@ bool accelerator_compute_through_host(const struct computation *job, struct scal
   bool gives_result = computation_gives_result(job);
   size_t size = dtype_size(job->dtype);
   size_t source_size = dtype_size(job->source_dtype);
-  bool going = true;
-  for (size_t done = 0; going && done < job->count; done += room) {
+  bool ok = true;
+  for (size_t done = 0; ok && done < job->count; done += room) {
     struct computation step = *job;
     step.target = host;
     step.source = job->source ? host + room : NULL;
@@ -146,19 +145,19 @@ bool accelerator_compute_through_host(const struct computation *job, struct scal
     step.first += done;
     char *target = (char *)job->target + done * size;
     struct scalar part = {0};
-    going = (!job->source ||
-             accelerator_download(host + room, (const char *)job->source + done * source_size,
-                                  step.count * source_size, error)) &&
-            (!(gives_result || job->kind == COMPUTE_COMBINE) ||
-             accelerator_download(host, target, step.count * size, error)) &&
-            device_cpu.compute(&step, &part, error) &&
-            (gives_result || accelerator_upload(target, host, step.count * size, error));
+    ok = (!job->source ||
+          accelerator_download(host + room, (const char *)job->source + done * source_size,
+                               step.count * source_size, error)) &&
+         (!(gives_result || job->kind == COMPUTE_COMBINE) ||
+          accelerator_download(host, target, step.count * size, error)) &&
+         device_cpu.compute(&step, &part, error) &&
+         (gives_result || accelerator_upload(target, host, step.count * size, error));
     if (gives_result) {
       *result = done == 0 ? part : computation_merge(job, *result, part);
     }
   }
   free(host);
-  return going;
+  return ok;
 }
 
 bool accelerator_begin_collective(void **stream, struct error *error) {
@@ -178,7 +177,7 @@ bool accelerator_poll_collective(bool *done, struct error *error) {
   return accelerator_enter(error) && vendor->query_stream(collective_stream, done, error);
 }
 
-bool accelerator_finish_collective(struct error *error) {
+bool accelerator_synchronize_collective(struct error *error) {
   return vendor->stream_synchronize(collective_stream, error);
 }
 

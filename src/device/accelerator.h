@@ -13,9 +13,9 @@ enum direction { DIRECTION_TO_DEVICE = 1, DIRECTION_TO_HOST, DIRECTION_ON_DEVICE
 // What a vendor's runtime provides. All but `enter` are called only on a thread that has entered.
 struct accelerator {
   bool (*enter)(int index, struct error *error); // makes the device this thread's
-  bool (*acquire)(void **data, size_t bytes, struct error *error);
-  void (*give_back)(void *data);
-  bool (*pin)(void **host, size_t bytes, struct error *error);
+  bool (*allocate)(void **data, size_t bytes, struct error *error);
+  void (*free)(void *data);
+  bool (*allocate_pinned)(void **host, size_t bytes, struct error *error);
   bool (*copy)(void *target, const void *source, size_t bytes, enum direction direction,
                void *stream, struct error *error);
   bool (*new_stream)(void **stream, struct error *error);
@@ -24,7 +24,7 @@ struct accelerator {
   bool (*stream_wait_event)(void *stream, void *until_event, struct error *error);
   bool (*new_event)(void **event, bool is_timed, struct error *error);
   bool (*record_event)(void *event, void *stream, struct error *error);
-  bool (*finish_event)(void *event, struct error *error);
+  bool (*event_synchronize)(void *event, struct error *error);
   bool (*event_elapsed)(float *milliseconds, void *start, void *end, struct error *error);
   bool (*has_kernels)(void); // optional; without them, local operations go through the host
 };
@@ -44,13 +44,13 @@ void accelerator_empty_cache(void);
 // Gives the stream for collectives, ordered after all that is on the main stream now.
 bool accelerator_begin_collective(void **stream, struct error *error);
 bool accelerator_poll_collective(bool *done, struct error *error);
-bool accelerator_finish_collective(struct error *error);
+bool accelerator_synchronize_collective(struct error *error);
 // Events on that stream: the start or the end of what is timed, and once done the time between.
 bool accelerator_mark_timer(bool is_end, struct error *error);
 bool accelerator_read_timer(double *seconds, struct error *error);
 
 // For a vendor's `acquire`.
-bool accelerator_is_full(size_t left, size_t total, struct error *error);
+bool accelerator_report_full(size_t left, size_t total, struct error *error);
 
 // The parts of an accelerator's `struct device` that are the same for all vendors.
 bool accelerator_allocate(struct allocation *allocation, size_t bytes, struct error *error);

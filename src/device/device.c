@@ -27,10 +27,10 @@ void device_set_uuid(struct device_description *description, const char *prefix,
 
 bool device_copy_each_row(const struct device *device, const struct rows *rows,
                           struct error *error) {
-  bool going = true;
-  for (size_t i = 0; going && i < rows->count; i++) {
-    going = device->copy(rows->target + i * rows->target_pitch,
-                         rows->source + i * rows->source_pitch, rows->width, error);
+  bool ok = true;
+  for (size_t i = 0; ok && i < rows->count; i++) {
+    ok = device->copy(rows->target + i * rows->target_pitch, rows->source + i * rows->source_pitch,
+                      rows->width, error);
   }
-  return going;
+  return ok;
 }

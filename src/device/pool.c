@@ -39,7 +39,7 @@ bool pool_empty(struct pool *pool) {
   for (size_t i = 0; i < POOL_SIZE_CLASSES; i++) {
     for (struct pool_block *block; (block = pool->cached[i]); any = true) {
       pool->cached[i] = block->next;
-      pool->give_back(block->data);
+      pool->free(block->data);
       free(block);
     }
   }
@@ -54,8 +54,8 @@ bool pool_allocate(struct pool *pool, struct allocation *allocation, size_t byte
     size_t rounded =
         bytes > ROUNDED_BYTES ? bytes : size_class_of(size_max(bytes, SMALLEST_BYTES)).block_bytes;
     char *data;
-    if (!pool->acquire(&data, rounded, error) &&
-        !(pool_empty(pool) && pool->acquire(&data, rounded, error))) {
+    if (!pool->allocate(&data, rounded, error) &&
+        !(pool_empty(pool) && pool->allocate(&data, rounded, error))) {
       return false;
     }
     block = memory_zeroed(1, sizeof *block);

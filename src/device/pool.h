@@ -10,8 +10,8 @@
 #define POOL_SIZE_CLASSES 256
 
 struct pool {
-  bool (*acquire)(char **data, size_t bytes, struct error *error);
-  void (*give_back)(char *data);
+  bool (*allocate)(char **data, size_t bytes, struct error *error);
+  void (*free)(char *data);
   pthread_mutex_t lock;
   struct pool_block *cached[POOL_SIZE_CLASSES];
 };

@@ -17,7 +17,7 @@ const char *aclrtGetSocName(void) { return "Ascend double"; }
 // given.
 aclError aclInit(const char *configuration) {
   MAY_FAIL();
-  if (!runtime_begin("ACL")) {
+  if (!runtime_init("ACL")) {
     return ACL_ERROR_REPEAT_INITIALIZE;
   }
   const char *given = getenv("ASCEND_RT_VISIBLE_DEVICES");
@@ -130,7 +130,7 @@ aclError aclrtRecordEvent(void *event, void *stream) {
 
 aclError aclrtSynchronizeEvent(void *event) {
   IN_CONTEXT();
-  runtime_finish_event(event);
+  runtime_event_synchronize(event);
   return ACL_SUCCESS;
 }
 

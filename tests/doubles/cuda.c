@@ -17,7 +17,7 @@ CUDA_FUNCTIONS(X)
 
 enum { INVALID_VALUE = 1, INVALID_DEVICE = 101, NOT_FOUND = 500 };
 
-static char contexts[RUNTIME_MOST_DEVICES];
+static char contexts[RUNTIME_DEVICE_LIMIT];
 
 static void *pointer_of(CUdeviceptr address) {
   void *pointer;
@@ -27,7 +27,7 @@ static void *pointer_of(CUdeviceptr address) {
 
 CUresult cuInit(unsigned flags) {
   MAY_FAIL();
-  if (runtime_begin("CUDA")) {
+  if (runtime_init("CUDA")) {
     runtime_filter(getenv("CUDA_VISIBLE_DEVICES"));
   }
   return runtime_visible.count > 0 ? CUDA_SUCCESS : CUDA_ERROR_NO_DEVICE;
@@ -172,7 +172,7 @@ CUresult cuEventElapsedTime(float *milliseconds, CUevent start, CUevent end) {
 
 CUresult cuEventSynchronize(CUevent event) {
   IN_CONTEXT();
-  runtime_finish_event(event);
+  runtime_event_synchronize(event);
   return CUDA_SUCCESS;
 }
 
@@ -201,7 +201,7 @@ struct launch {
 
 static void run_kernel(void *argument) {
   const struct launch *launch = argument;
-  runtime_hold_back();
+  runtime_delay();
   thread_count = launch->threads;
   for (thread_index = 0; thread_index < thread_count; thread_index++) {
     launch->unit       ? distrun_copy_rows(launch->rows, launch->unit)
@@ -210,24 +210,27 @@ static void run_kernel(void *argument) {
   }
 }
 
-static void reach_rows(struct launch *launch, void **parameters) {
+static void resolve_rows(struct launch *launch, void **parameters) {
   struct rows *rows = memcpy(&launch->rows, parameters[0], sizeof *rows);
   size_t last = rows->count - 1;
-  rows->target = double_reach(rows->target, last * rows->target_pitch + rows->width, "the rows");
-  rows->source = double_reach(rows->source, last * rows->source_pitch + rows->width, "the rows");
+  rows->target =
+      double_device_pointer(rows->target, last * rows->target_pitch + rows->width, "the rows");
+  rows->source =
+      double_device_pointer(rows->source, last * rows->source_pitch + rows->width, "the rows");
   launch->unit = *(size_t *)parameters[1];
 }
 
-static void reach_computation(struct launch *launch, const char *entry, void **parameters) {
+static void resolve_computation(struct launch *launch, const char *entry, void **parameters) {
   struct computation *job = memcpy(&launch->job, parameters[0], sizeof *job);
-  job->target = double_reach(job->target, job->count * dtype_size(job->dtype), "a kernel's target");
+  job->target =
+      double_device_pointer(job->target, job->count * dtype_size(job->dtype), "a kernel's target");
   if (job->source) {
-    job->source =
-        double_reach(job->source, job->count * dtype_size(job->source_dtype), "a kernel's source");
+    job->source = double_device_pointer(job->source, job->count * dtype_size(job->source_dtype),
+                                        "a kernel's source");
   }
   if (strncmp(entry, ".entry distrun_fold(", 20) == 0) {
     size_t bytes = size_min(launch->threads, job->count) * sizeof *launch->partials;
-    launch->partials = double_reach(*(void **)parameters[1], bytes, "a kernel's results");
+    launch->partials = double_device_pointer(*(void **)parameters[1], bytes, "a kernel's results");
   }
 }
 
@@ -240,9 +243,9 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, u
   }
   struct launch launch = {.threads = (size_t)grid_x * block_x};
   if (strncmp((const char *)function, ".entry distrun_copy_rows(", 25) == 0) {
-    reach_rows(&launch, parameters);
+    resolve_rows(&launch, parameters);
   } else {
-    reach_computation(&launch, (const char *)function, parameters);
+    resolve_computation(&launch, (const char *)function, parameters);
   }
   double_enqueue((void *)stream, run_kernel, &launch, sizeof launch);
   return CUDA_SUCCESS;

@@ -103,7 +103,7 @@ void double_free(void *pointer) {
   pthread_mutex_unlock(&memory_lock);
 }
 
-void *double_reach(const void *pointer, size_t bytes, const char *what) {
+void *double_device_pointer(const void *pointer, size_t bytes, const char *what) {
   pthread_mutex_lock(&memory_lock);
   size_t half = bytes ? find_block(pointer, bytes, what)->half : 0;
   pthread_mutex_unlock(&memory_lock);

@@ -39,7 +39,7 @@ void *double_allocate(size_t bytes);
 void double_free(void *pointer);
 size_t double_bytes_free(void);
 // Where the device sees a range of its memory. Any other range breaks a rule.
-void *double_reach(const void *pointer, size_t bytes, const char *what);
+void *double_device_pointer(const void *pointer, size_t bytes, const char *what);
 
 struct double_stream;
 struct double_stream *double_new_stream(void);

@@ -9,7 +9,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#define MOST_MEMBERS 16
+#define MEMBER_LIMIT 16
 #define MAIL_BYTES (128 * KIB)
 
 struct mailbox {
@@ -22,9 +22,9 @@ struct fabric_memory {
   atomic_int size, joined;
   struct {
     atomic_int pid;
-    uint64_t place; // its host and device
-  } members[MOST_MEMBERS];
-  struct mailbox mailboxes[MOST_MEMBERS][MOST_MEMBERS];
+    uint64_t location; // its host and device
+  } members[MEMBER_LIMIT];
+  struct mailbox mailboxes[MEMBER_LIMIT][MEMBER_LIMIT];
 };
 
 struct work {
@@ -33,7 +33,7 @@ struct work {
   char *parts; // every member's input to a reduction
   uint64_t signature;
   size_t count;
-  struct fabric_move moves[2 * MOST_MEMBERS];
+  struct fabric_move moves[2 * MEMBER_LIMIT];
 };
 
 // The communicator that has operations on this process's device.
@@ -47,7 +47,7 @@ struct fabric_id fabric_new_id(void) {
 
 bool fabric_join(struct fabric *fabric, struct fabric_id id, int size, int member,
                  const char *host) {
-  RULE(size <= MOST_MEMBERS && member >= 0 && member < size, "rank %d of %d", member, size);
+  RULE(size <= MEMBER_LIMIT && member >= 0 && member < size, "rank %d of %d", member, size);
   RULE(double_current_device() >= 0, "a communicator is made before the device is set");
   char path[64];
   text_format(path, sizeof path, "/proc/%d/fd/%d", id.pid, id.descriptor);
@@ -63,17 +63,18 @@ bool fabric_join(struct fabric *fabric, struct fabric_id id, int size, int membe
   RULE(other_size == 0 || other_size == size, "members disagree on the size");
   RULE(atomic_exchange(&memory->members[member].pid, getpid()) == 0,
        "an id or a rank is used twice");
-  uint64_t place = (uint64_t)fabric->device;
+  uint64_t location = (uint64_t)fabric->device;
   for (const char *letter = host; letter && *letter; letter++) {
-    place = digest_add(place, (uint64_t)*letter);
+    location = digest_add(location, (uint64_t)*letter);
   }
-  memory->members[member].place = place;
+  memory->members[member].location = location;
   atomic_fetch_add(&memory->joined, 1);
   for (unsigned polls = 0; atomic_load(&memory->joined) < size;) {
     double_pause(&polls);
   }
   for (int i = 0; i < size * size; i++) {
-    if (i / size < i % size && memory->members[i / size].place == memory->members[i % size].place &&
+    if (i / size < i % size &&
+        memory->members[i / size].location == memory->members[i % size].location &&
         memory->members[i / size].pid != memory->members[i % size].pid) {
       return false;
     }
@@ -190,8 +191,9 @@ void fabric_enqueue(struct fabric *fabric, struct operation operation, void *str
   size_t output_bytes = pattern == PATTERN_ALL_GATHER
                             ? part * (size_t)fabric->size
                             : part * (pattern != PATTERN_REDUCE || is_root);
-  const char *input = double_reach(operation.input, input_bytes, "the input");
-  char *output = operation.output = double_reach(operation.output, output_bytes, "the output");
+  const char *input = double_device_pointer(operation.input, input_bytes, "the input");
+  char *output = operation.output =
+      double_device_pointer(operation.output, output_bytes, "the output");
   size_t own = (size_t)fabric->member * part;
   RULE(!input || !output || input >= output + output_bytes || output >= input + input_bytes ||
            input + (pattern == PATTERN_REDUCE_SCATTER ? own : 0) ==
@@ -227,8 +229,8 @@ void fabric_enqueue_moves(struct fabric *fabric, const struct fabric_move *moves
     const struct fabric_move *move = &moves[i];
     RULE(move->peer >= 0 && move->peer < fabric->size, "no such peer");
     unmatched_to_self += move->peer != fabric->member ? 0 : move->receives ? -1 : 1;
-    add_move(&work, double_reach(move->data, move->bytes, "a send or a receive"), move->bytes,
-             move->peer, move->receives);
+    add_move(&work, double_device_pointer(move->data, move->bytes, "a send or a receive"),
+             move->bytes, move->peer, move->receives);
   }
   RULE(unmatched_to_self == 0, "a send to oneself needs its receive in the same group");
   launch(&work, stream);

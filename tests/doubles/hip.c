@@ -14,7 +14,7 @@ const char *hipGetErrorString(hipError_t error) { return "an error of the double
 
 hipError_t hipInit(unsigned flags) {
   MAY_FAIL();
-  if (runtime_begin("HIP")) {
+  if (runtime_init("HIP")) {
     const char *own = getenv("HIP_VISIBLE_DEVICES");
     runtime_filter(getenv("ROCR_VISIBLE_DEVICES"));
     runtime_filter(own ? own : getenv("CUDA_VISIBLE_DEVICES"));
@@ -141,7 +141,7 @@ hipError_t hipEventRecord(hipEvent_t event, hipStream_t stream) {
 
 hipError_t hipEventSynchronize(hipEvent_t event) {
   IN_CONTEXT();
-  runtime_finish_event(event);
+  runtime_event_synchronize(event);
   return hipSuccess;
 }
 

@@ -7,14 +7,15 @@
 #include "base/clock.h"
 
 struct runtime_devices runtime_visible;
-static pid_t begun_in;
-static const char *begun_vendor = "";
+static pid_t initialized_pid;
+static const char *initialized_vendor = "";
 static struct range { char *begin, *end; } pinned[8];
 
-bool runtime_begin(const char *vendor) {
-  RULE(!begun_in || begun_in == getpid(), "the runtime begins after a fork");
-  if (begun_in) {
-    RULE(strcmp(vendor, begun_vendor) == 0, "%s begins beside %s", vendor, begun_vendor);
+bool runtime_init(const char *vendor) {
+  RULE(!initialized_pid || initialized_pid == getpid(), "the runtime begins after a fork");
+  if (initialized_pid) {
+    RULE(strcmp(vendor, initialized_vendor) == 0, "%s begins beside %s", vendor,
+         initialized_vendor);
     return false;
   }
   char variable[64];
@@ -24,12 +25,12 @@ bool runtime_begin(const char *vendor) {
   for (int i = 0; i < runtime_visible.count; i++) {
     runtime_visible.physical[i] = i;
   }
-  begun_in = getpid();
-  begun_vendor = vendor;
+  initialized_pid = getpid();
+  initialized_vendor = vendor;
   return true;
 }
 
-const char *runtime_vendor(void) { return begun_in == getpid() ? begun_vendor : ""; }
+const char *runtime_vendor(void) { return initialized_pid == getpid() ? initialized_vendor : ""; }
 
 static int find_device(const char *entry, size_t length, int physical) {
   int found = -1;
@@ -73,7 +74,7 @@ void *runtime_pin(size_t bytes) {
   return NULL;
 }
 
-static void *reach_pinned(const void *memory, size_t bytes) {
+static void *check_pinned(const void *memory, size_t bytes) {
   size_t i = 0;
   while (i < LENGTH(pinned) &&
          ((const char *)memory < pinned[i].begin || (const char *)memory + bytes > pinned[i].end)) {
@@ -83,7 +84,7 @@ static void *reach_pinned(const void *memory, size_t bytes) {
   return (void *)memory;
 }
 
-void runtime_hold_back(void) {
+void runtime_delay(void) {
   int delay = double_fault("slow_stream");
   if (delay > 0) {
     usleep((useconds_t)delay);
@@ -98,15 +99,16 @@ struct copy {
 
 static void run_copy(void *argument) {
   const struct copy *copy = argument;
-  runtime_hold_back();
+  runtime_delay();
   memcpy(copy->to, copy->from, copy->bytes);
 }
 
 void runtime_copy(void *to, const void *from, size_t bytes, unsigned kind, void *stream) {
   RULE(kind >= 1 && kind <= 3, "no such kind of copy");
   struct copy copy = {
-      kind == 2 ? reach_pinned(to, bytes) : double_reach(to, bytes, "a copy's target"),
-      kind == 1 ? reach_pinned(from, bytes) : double_reach(from, bytes, "a copy's source"), bytes};
+      kind == 2 ? check_pinned(to, bytes) : double_device_pointer(to, bytes, "a copy's target"),
+      kind == 1 ? check_pinned(from, bytes) : double_device_pointer(from, bytes, "a copy's source"),
+      bytes};
   RULE(copy.to >= copy.from + copy.bytes || copy.from >= copy.to + copy.bytes, "a copy overlaps");
   stream ? (void)double_enqueue(stream, run_copy, &copy, sizeof copy) : run_copy(&copy);
 }
@@ -122,14 +124,14 @@ struct event {
   uint64_t time;
 };
 
-void runtime_finish_event(void *event) {
+void runtime_event_synchronize(void *event) {
   const struct event *self = event;
   RULE(self->stream, "a wait for an event that was never recorded");
   double_wait(self->stream, self->number);
 }
 
 void runtime_stream_wait_event(void *stream, void *event) {
-  double_enqueue(stream, runtime_finish_event, event, sizeof(struct event));
+  double_enqueue(stream, runtime_event_synchronize, event, sizeof(struct event));
 }
 
 void *runtime_new_event(bool is_timed) {

@@ -6,17 +6,17 @@
 
 #include "double.h"
 
-#define RUNTIME_MOST_DEVICES 64
+#define RUNTIME_DEVICE_LIMIT 64
 
 // The physical number of each visible device, once a double has begun.
 extern struct runtime_devices {
   int count;
-  int physical[RUNTIME_MOST_DEVICES];
+  int physical[RUNTIME_DEVICE_LIMIT];
 } runtime_visible;
 
 // Makes all `vendor`'s devices visible: DOUBLE_<vendor>_DEVICES, or else DOUBLE_DEVICES. False if
 // it has begun already.
-bool runtime_begin(const char *vendor);
+bool runtime_init(const char *vendor);
 // Keeps the devices of a list like "2,0", up to its first bad entry. NULL keeps all. Device N also
 // has the name GPU-NNNNNNNN, in which each byte is N + 16.
 void runtime_filter(const char *list);
@@ -32,7 +32,7 @@ const char *runtime_vendor(void);
 
 // NULL if there is no more.
 void *runtime_pin(size_t bytes);
-void runtime_hold_back(void);
+void runtime_delay(void);
 // The kinds are 1 for to the device, 2 for to the host and 3 for on the device. Without a stream
 // it is made at once.
 void runtime_copy(void *to, const void *from, size_t bytes, unsigned kind, void *stream);
@@ -42,6 +42,6 @@ void runtime_stream_synchronize(void *stream);
 void runtime_stream_wait_event(void *stream, void *event);
 void *runtime_new_event(bool is_timed);
 void runtime_record(void *event, void *stream);
-void runtime_finish_event(void *event);
+void runtime_event_synchronize(void *event);
 // False until both have happened.
 bool runtime_event_elapsed(float *milliseconds, const void *start, const void *end);

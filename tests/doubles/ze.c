@@ -10,7 +10,7 @@ ZE_FUNCTIONS(X)
 #undef X
 
 static struct ze_driver { char unused; } drivers[2];
-static struct ze_device { int number; } gpus[RUNTIME_MOST_DEVICES], other = {-1};
+static struct ze_device { int number; } gpus[RUNTIME_DEVICE_LIMIT], other = {-1};
 
 // Given no room, a call tells how many there are. Otherwise it fills at most that room.
 static uint32_t fit(uint32_t *count, uint32_t there_are, const void *list) {
@@ -20,7 +20,7 @@ static uint32_t fit(uint32_t *count, uint32_t there_are, const void *list) {
 
 ze_result_t zeInit(uint32_t flags) {
   MAY_FAIL();
-  if (runtime_begin("ZE")) {
+  if (runtime_init("ZE")) {
     runtime_filter(getenv("ZE_AFFINITY_MASK"));
   }
   return runtime_visible.count > 0 ? ZE_RESULT_SUCCESS : ZE_RESULT_ERROR_UNINITIALIZED;

@@ -5,13 +5,13 @@
 #include "base/common.h"
 
 // No call is given more than this many bytes for one member.
-#define HOST_CALL_BYTES GIB
+#define CPU_LIBRARY_CALL_BYTES GIB
 
 // Our kernels, for a library that takes a function: output = first `op` second.
-typedef void host_combine(enum dtype dtype, enum op op, void *output, const void *first,
-                          const void *second, size_t count);
+typedef void cpu_library_combine(enum dtype dtype, enum op op, void *output, const void *first,
+                                 const void *second, size_t count);
 
-struct host_members {
+struct cpu_library_members {
   int size, member;
   const int *world_ranks;
   uint64_t key;        // the same on all of them, and on no other communicator
@@ -19,14 +19,14 @@ struct host_members {
 };
 
 // All but `abort` and `close` run on a thread of their own, and may block.
-struct host_adapter {
+struct cpu_library_adapter {
   // What a member must tell each other one between `open` and `connect`. May be 0.
   size_t address_bytes;
-  bool (*open)(void **communicator, const struct host_members *members, char *addresses,
+  bool (*open)(void **communicator, const struct cpu_library_members *members, char *addresses,
                struct error *error);
   bool (*connect)(void *communicator, const char *addresses, struct error *error);
   // Never gets a reduce_scatter, an average or no data. Every member has an output.
-  bool (*run)(void *communicator, const struct operation *operation, host_combine *combine,
+  bool (*run)(void *communicator, const struct operation *operation, cpu_library_combine *combine,
               struct error *error);
   // Sends and receives all the pieces. A member's own is empty.
   bool (*exchange)(void *communicator, const char *input, char *output, const struct piece *pieces,
@@ -36,5 +36,5 @@ struct host_adapter {
   void (*close)(void *communicator);
   // For a library that cannot use our kernels: which reductions `run` gets.
   bool (*reduces)(enum pattern pattern, enum dtype dtype, enum op op);
-  bool connects_in_turn; // it deadlocks if a process makes two communicators at once
+  bool connects_under_launch_lock; // it deadlocks if a process makes two communicators at once
 };

@@ -72,19 +72,20 @@ bool ccl_begin(struct error *error) {
   int output = fcntl(STDOUT_FILENO, F_DUPFD_CLOEXEC, 0);
   int nowhere = open("/dev/null", O_WRONLY | O_CLOEXEC);
   bool is_hidden = output >= 0 && dup2(nowhere, STDOUT_FILENO) >= 0;
-  bool has_begun = library_load(&library, error) && after_setup(CCL(onecclGetUniqueId, &unused));
+  bool is_initialized =
+      library_load(&library, error) && after_setup(CCL(onecclGetUniqueId, &unused));
   (void)fflush(stdout);
   if (is_hidden) {
     dup2(output, STDOUT_FILENO);
   }
   close(nowhere);
   close(output);
-  return has_begun;
+  return is_initialized;
 }
 
 // The first member's address is the id.
-static bool ccl_open(void **communicator, const struct host_members *members, char *addresses,
-                     struct error *error) {
+static bool ccl_open(void **communicator, const struct cpu_library_members *members,
+                     char *addresses, struct error *error) {
   struct communicator *self = *communicator = memory_zeroed(1, sizeof *self);
   self->size = members->size;
   self->member = members->member;
@@ -111,7 +112,7 @@ static bool ccl_reduces(enum pattern pattern, enum dtype dtype, enum op op) {
          (op == OP_SUM || op == OP_PROD || !dtype_is_real(dtype));
 }
 
-static bool ccl_run(void *communicator, const struct operation *job, host_combine *combine,
+static bool ccl_run(void *communicator, const struct operation *job, cpu_library_combine *combine,
                     struct error *error) {
   static const onecclDataType_t dtypes[DTYPE_COUNT] = {
       [DTYPE_F32] = onecclFloat32, [DTYPE_F64] = onecclFloat64, [DTYPE_I8] = onecclInt8,
@@ -139,19 +140,19 @@ static bool ccl_run(void *communicator, const struct operation *job, host_combin
 static bool ccl_exchange(void *communicator, const char *input, char *output,
                          const struct piece *pieces, struct error *error) {
   const struct communicator *self = communicator;
-  bool going = true;
-  for (int step = 0; going && step < 2 * self->size; step++) {
+  bool ok = true;
+  for (int step = 0; ok && step < 2 * self->size; step++) {
     int peer = (step / 2 + self->size - self->member) % self->size;
     const struct piece *piece = &pieces[peer];
-    going = (step % 2 == 0) == (self->member < peer)
-                ? piece->send_bytes == 0 ||
-                      CCL(onecclSend, input + piece->send_offset, piece->send_bytes, onecclUint8,
-                          peer, self->handle, NULL)
-                : piece->receive_bytes == 0 ||
-                      CCL(onecclRecv, output + piece->receive_offset, piece->receive_bytes,
-                          onecclUint8, peer, self->handle, NULL);
+    ok = (step % 2 == 0) == (self->member < peer)
+             ? piece->send_bytes == 0 ||
+                   CCL(onecclSend, input + piece->send_offset, piece->send_bytes, onecclUint8, peer,
+                       self->handle, NULL)
+             : piece->receive_bytes == 0 ||
+                   CCL(onecclRecv, output + piece->receive_offset, piece->receive_bytes,
+                       onecclUint8, peer, self->handle, NULL);
   }
-  return going;
+  return ok;
 }
 
 // Destroying a communicator waits for all its members, and is not safe on another thread. So it
@@ -159,17 +160,17 @@ static bool ccl_exchange(void *communicator, const char *input, char *output,
 static void ccl_close(void *communicator) { free(communicator); }
 
 static void ccl_start(struct gate *gate, struct transfer *transfer) {
-  static const struct host_adapter adapter = {.address_bytes = sizeof(onecclUniqueId),
-                                              .open = ccl_open,
-                                              .connect = ccl_connect,
-                                              .run = ccl_run,
-                                              .exchange = ccl_exchange,
-                                              .close = ccl_close,
-                                              .reduces = ccl_reduces,
-                                              .connects_in_turn = true};
+  static const struct cpu_library_adapter adapter = {.address_bytes = sizeof(onecclUniqueId),
+                                                     .open = ccl_open,
+                                                     .connect = ccl_connect,
+                                                     .run = ccl_run,
+                                                     .exchange = ccl_exchange,
+                                                     .close = ccl_close,
+                                                     .reduces = ccl_reduces,
+                                                     .connects_under_launch_lock = true};
   struct error error;
-  host_start(library_load(&library, &error) ? &adapter : NULL, &error, gate, transfer);
+  cpu_library_start(library_load(&library, &error) ? &adapter : NULL, &error, gate, transfer);
 }
 
 const struct backend backend_ccl = {
-    .name = "ccl", .probe = ccl_probe, .start = ccl_start, HOST_BACKEND};
+    .name = "ccl", .probe = ccl_probe, .start = ccl_start, CPU_LIBRARY_BACKEND};

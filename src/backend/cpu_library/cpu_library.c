@@ -25,7 +25,7 @@ enum { FLAG_NOT_IN_HEAP = 1 };
 
 // What lasts as long as the gate.
 struct site {
-  struct layers layers;
+  struct hierarchical_plan plan;
   struct team *whole, *rail;
   struct transfer greeting;
   struct piece *greeting_pieces;
@@ -43,22 +43,22 @@ static void close_site(void *state) {
   struct site *site = state;
   team_free(site->whole);
   team_free(site->rail);
-  free(site->layers.neighbours);
+  free(site->plan.local_members);
   free(site->greeting_pieces);
   free(site);
 }
 
-static struct site *open_site(const struct host_adapter *adapter, const struct gate *gate) {
+static struct site *open_site(const struct cpu_library_adapter *adapter, const struct gate *gate) {
   struct site *site = memory_zeroed(1, sizeof *site);
-  int *seats;
+  int *gate_members;
   int count;
-  layers_plan(&site->layers, gate, &seats, &count);
-  site->rail = team_new(adapter, gate, seats, count);
-  seats = memory_zeroed((size_t)gate->size, sizeof *seats);
+  hierarchical_make_plan(&site->plan, gate, &gate_members, &count);
+  site->rail = team_new(adapter, gate, gate_members, count);
+  gate_members = memory_zeroed((size_t)gate->size, sizeof *gate_members);
   for (int member = 0; member < gate->size; member++) {
-    seats[member] = member;
+    gate_members[member] = member;
   }
-  site->whole = team_new(adapter, gate, seats, gate->size);
+  site->whole = team_new(adapter, gate, gate_members, gate->size);
   site->greeting_pieces = memory_zeroed((size_t)gate->size, sizeof *site->greeting_pieces);
   return site;
 }
@@ -67,12 +67,12 @@ static void publish_input(struct gate *gate, const struct transfer *transfer,
                           const struct call *call) {
   bool in_heap = transfer->input.heap_offset != DEVICE_NOT_SHARED &&
                  transfer->output.heap_offset != DEVICE_NOT_SHARED;
-  layers_offer(gate, transfer->input);
+  hierarchical_share(gate, transfer->input);
   gate_publish(gate, in_heap ? 0 : FLAG_NOT_IN_HEAP, call);
 }
 
-void host_start(const struct host_adapter *adapter, const struct error *error, struct gate *gate,
-                struct transfer *transfer) {
+void cpu_library_start(const struct cpu_library_adapter *adapter, const struct error *error,
+                       struct gate *gate, struct transfer *transfer) {
   *state_of(transfer) = (struct state){PHASE_GATE, NULL};
   if (!adapter) {
     gate_fail_here(gate, FAILURE_BACKEND, error->text);
@@ -87,11 +87,12 @@ void host_start(const struct host_adapter *adapter, const struct error *error, s
 static bool has_passed(struct gate *gate, struct state *state, struct site *site) {
   switch (state->phase) {
   case PHASE_TAKING_TURNS:
-    return !state->team->adapter->connects_in_turn || launch_lock_acquire(gate, &state->turns);
+    return !state->team->adapter->connects_under_launch_lock ||
+           launch_lock_acquire(gate, &state->turns);
   case PHASE_OPENING:
   case PHASE_CONNECTING:
   case PHASE_RUNNING:
-    return blocking_call_has_succeeded(&state->team->errand, gate);
+    return blocking_call_has_succeeded(&state->team->blocking_call, gate);
   case PHASE_GREETING:
     return backend_shm.poll(gate, &site->greeting) == PROGRESS_DONE;
   default:
@@ -101,17 +102,17 @@ static bool has_passed(struct gate *gate, struct state *state, struct site *site
 
 static void greet(struct gate *gate, struct site *site, struct team *team) {
   memset(site->greeting_pieces, 0, (size_t)gate->size * sizeof *site->greeting_pieces);
-  site->greeting = team_describe_greeting(team, site->greeting_pieces);
+  site->greeting = team_describe_address_exchange(team, site->greeting_pieces);
   backend_shm.start(gate, &site->greeting);
 }
 
 static void run(struct gate *gate, const struct transfer *transfer, const struct site *site,
                 struct team *team) {
-  team->errand.succeeded = true;
+  team->blocking_call.succeeded = true;
   if (team == site->whole) {
     team_run(team, transfer, gate->size);
   } else if (team->members.size > 0) {
-    struct transfer slice = layers_reduce(&site->layers, gate, transfer);
+    struct transfer slice = hierarchical_reduce(&site->plan, gate, transfer);
     if (!gate->failure) {
       team_run(team, &slice, gate->size);
     }
@@ -122,7 +123,7 @@ static void begin_next_phase(struct gate *gate, struct transfer *transfer, struc
   struct state *state = state_of(transfer);
   enum phase next = state->phase + 1;
   if (state->phase == PHASE_GATE) {
-    bool has_layers = transfer->pattern == PATTERN_ALL_REDUCE && site->layers.rails > 0 &&
+    bool has_layers = transfer->pattern == PATTERN_ALL_REDUCE && site->plan.rails > 0 &&
                       !(gate->flags & FLAG_NOT_IN_HEAP);
     state->team = has_layers ? site->rail : site->whole;
     next = state->team->is_connected ? PHASE_RUNNING : next;
@@ -150,12 +151,12 @@ static void begin_next_phase(struct gate *gate, struct transfer *transfer, struc
     run(gate, transfer, site, team);
     break;
   case PHASE_COLLECTING:
-    layers_offer(gate, transfer->output);
+    hierarchical_share(gate, transfer->output);
     gate_publish(gate, 0, NULL);
     break;
   default:
     if (team == site->rail) {
-      layers_collect(&site->layers, gate, transfer);
+      hierarchical_collect(&site->plan, gate, transfer);
     }
     if (!gate->failure) {
       gate_publish(gate, 0, NULL);
@@ -163,7 +164,7 @@ static void begin_next_phase(struct gate *gate, struct transfer *transfer, struc
   }
 }
 
-enum progress host_poll(struct gate *gate, struct transfer *transfer) {
+enum progress cpu_library_poll(struct gate *gate, struct transfer *transfer) {
   struct state *state = state_of(transfer);
   enum progress progress = PROGRESS_NONE;
   uint32_t sync_seq = gate->sync_seq;
@@ -177,7 +178,7 @@ enum progress host_poll(struct gate *gate, struct transfer *transfer) {
   return progress == PROGRESS_NONE && gate->sync_seq != sync_seq ? PROGRESS_SOME : progress;
 }
 
-void host_cancel(struct gate *gate, struct transfer *transfer) {
+void cpu_library_cancel(struct gate *gate, struct transfer *transfer) {
   struct state *state = state_of(transfer);
   struct site *site = gate->host.state;
   if (state->phase == PHASE_GREETING) {
@@ -191,8 +192,8 @@ void host_cancel(struct gate *gate, struct transfer *transfer) {
   gate->busy = false;
 }
 
-int host_thresholds(int size, size_t bytes[BACKEND_SWITCH_LIMIT]) {
+int cpu_library_thresholds(int size, size_t bytes[BACKEND_THRESHOLD_LIMIT]) {
   bytes[0] = GATE_LINE_PAYLOAD;
-  bytes[1] = HOST_CARRIED_BYTES / (size_t)size;
+  bytes[1] = BACKEND_CARRIED_BYTES / (size_t)size;
   return 2;
 }

@@ -3,7 +3,7 @@
 #include "backend/cpu_library/team.h"
 #include "base/library.h"
 
-static const struct host_adapter *adapter;
+static const struct cpu_library_adapter *adapter;
 static const char *const *version;
 
 static const struct library_symbol symbols[] = {
@@ -25,8 +25,8 @@ static bool gloo_probe(struct backend_status *status) {
 
 static void gloo_start(struct gate *gate, struct transfer *transfer) {
   struct error error;
-  host_start(library_load(&library, &error) ? adapter : NULL, &error, gate, transfer);
+  cpu_library_start(library_load(&library, &error) ? adapter : NULL, &error, gate, transfer);
 }
 
 const struct backend backend_gloo = {
-    .name = "gloo", .probe = gloo_probe, .start = gloo_start, HOST_BACKEND};
+    .name = "gloo", .probe = gloo_probe, .start = gloo_start, CPU_LIBRARY_BACKEND};

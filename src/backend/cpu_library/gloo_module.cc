@@ -72,7 +72,8 @@ std::shared_ptr<gloo::transport::Device> device_at(const char *address) {
 // Gloo's own rendezvous wants a store that can block. Ours passes the addresses through the gate.
 class Mesh : public gloo::Context {
 public:
-  Mesh(const host_members &members, char *addresses) : Context(members.member, members.size) {
+  Mesh(const cpu_library_members &members, char *addresses)
+      : Context(members.member, members.size) {
     setTimeout(NO_TIMEOUT);
     device_ = device_at(members.address);
     transportContext_ = device_->createContext(rank, size);
@@ -114,7 +115,7 @@ template <typename Body> bool attempt(struct error *error, Body body) {
 }
 
 template <typename Element, typename Options>
-void set_reduction(Options &options, const operation &job, host_combine *combine) {
+void set_reduction(Options &options, const operation &job, cpu_library_combine *combine) {
   if (job.input != job.output) {
     options.setInput(static_cast<Element *>(const_cast<void *>(job.input)), job.count);
   }
@@ -126,7 +127,7 @@ void set_reduction(Options &options, const operation &job, host_combine *combine
 
 // Gloo needs only the width of an element, since the arithmetic is ours.
 template <typename Options>
-void describe_reduction(Options &options, const operation &job, host_combine *combine) {
+void describe_reduction(Options &options, const operation &job, cpu_library_combine *combine) {
   size_t width = dtype_size(job.dtype);
   (width == 1   ? set_reduction<uint8_t, Options>
    : width == 2 ? set_reduction<uint16_t, Options>
@@ -135,7 +136,7 @@ void describe_reduction(Options &options, const operation &job, host_combine *co
 }
 
 void run_collective(const std::shared_ptr<Mesh> &mesh, const operation &job,
-                    host_combine *combine) {
+                    cpu_library_combine *combine) {
   char *output = static_cast<char *>(job.output);
   if (job.pattern == PATTERN_ALL_REDUCE) {
     gloo::AllreduceOptions options(mesh);
@@ -184,7 +185,7 @@ void exchange_pieces(Mesh &mesh, const char *input, char *output, const piece *p
   }
 }
 
-bool open_mesh(void **communicator, const host_members *members, char *addresses,
+bool open_mesh(void **communicator, const cpu_library_members *members, char *addresses,
                struct error *error) {
   return attempt(error, [&] {
     *communicator = new std::shared_ptr<Mesh>(std::make_shared<Mesh>(*members, addresses));
@@ -195,7 +196,8 @@ bool connect_mesh(void *communicator, const char *addresses, struct error *error
   return attempt(error, [&] { mesh_of(communicator)->connect(addresses); });
 }
 
-bool run(void *communicator, const operation *job, host_combine *combine, struct error *error) {
+bool run(void *communicator, const operation *job, cpu_library_combine *combine,
+         struct error *error) {
   return attempt(error, [&] { run_collective(mesh_of(communicator), *job, combine); });
 }
 
@@ -220,10 +222,10 @@ void close_mesh(void *communicator) { delete &mesh_of(communicator); }
 #define VERSION_TEXT(major, minor, patch) QUOTE(major) "." QUOTE(minor) "." QUOTE(patch)
 
 extern "C" {
-extern const host_adapter distrun_gloo_adapter;
+extern const cpu_library_adapter distrun_gloo_adapter;
 extern const char *const distrun_gloo_version;
-const host_adapter distrun_gloo_adapter = {ADDRESS_BYTES, open_mesh,  connect_mesh, run,  exchange,
-                                           abort_calls,   close_mesh, nullptr,      false};
+const cpu_library_adapter distrun_gloo_adapter = {
+    ADDRESS_BYTES, open_mesh, connect_mesh, run, exchange, abort_calls, close_mesh, nullptr, false};
 const char *const distrun_gloo_version =
     VERSION_TEXT(GLOO_VERSION_MAJOR, GLOO_VERSION_MINOR, GLOO_VERSION_PATCH);
 }

@@ -7,41 +7,42 @@
 #include "backend/shm/window.h"
 #include "compute/kernels/kernels.h"
 
-void layers_plan(struct layers *layers, const struct gate *gate, int **rail, int *rail_size) {
-  *layers = (struct layers){.neighbours = memory_zeroed(NODE_RANK_LIMIT, sizeof(int))};
+void hierarchical_make_plan(struct hierarchical_plan *plan, const struct gate *gate, int **rail,
+                            int *rail_size) {
+  *plan = (struct hierarchical_plan){.local_members = memory_zeroed(NODE_RANK_LIMIT, sizeof(int))};
   for (int member = 0; member < gate->size; member++) {
-    layers->own = member == gate->member ? layers->neighbour_count : layers->own;
+    plan->local_index = member == gate->member ? plan->local_count : plan->local_index;
     if (control_is_local(gate->local_ranks[member])) {
-      layers->neighbours[layers->neighbour_count++] = member;
+      plan->local_members[plan->local_count++] = member;
     }
   }
   int *counts = memory_zeroed((size_t)control.shared->node_count, sizeof *counts);
   *rail = memory_zeroed((size_t)control.shared->node_count, sizeof **rail);
   *rail_size = 0;
   for (int member = 0; member < gate->size; member++) {
-    if (counts[gate_rank(gate, member)->node]++ == layers->own) {
+    if (counts[gate_rank(gate, member)->node]++ == plan->local_index) {
       (*rail)[(*rail_size)++] = member;
     }
   }
   int nodes = 0;
-  layers->rails = layers->neighbour_count;
+  plan->rails = plan->local_count;
   for (int i = 0; i < control.shared->node_count; i++) {
     nodes += counts[i] > 0;
-    layers->rails = counts[i] > 0 && counts[i] < layers->rails ? counts[i] : layers->rails;
+    plan->rails = counts[i] > 0 && counts[i] < plan->rails ? counts[i] : plan->rails;
   }
-  layers->rails = nodes > 1 && nodes < gate->size ? layers->rails : 0;
-  *rail_size = layers->own < layers->rails ? *rail_size : 0;
+  plan->rails = nodes > 1 && nodes < gate->size ? plan->rails : 0;
+  *rail_size = plan->local_index < plan->rails ? *rail_size : 0;
   free(counts);
 }
 
-void layers_offer(struct gate *gate, struct span tensor) {
+void hierarchical_share(struct gate *gate, struct span tensor) {
   send_buffer_share_heap();
   memcpy(gate_next_payload(gate), &tensor.heap_offset, sizeof tensor.heap_offset);
 }
 
-static struct range slice_of(const struct layers *layers, size_t bytes, int place) {
-  size_t each = size_round_up(bytes / (size_t)layers->rails + 1, CACHE_LINE);
-  size_t begin = size_min((size_t)place * each, bytes);
+static struct range slice_of(const struct hierarchical_plan *plan, size_t bytes, int rail) {
+  size_t each = size_round_up(bytes / (size_t)plan->rails + 1, CACHE_LINE);
+  size_t begin = size_min((size_t)rail * each, bytes);
   return (struct range){begin, size_min(begin + each, bytes)};
 }
 
@@ -51,31 +52,31 @@ static const char *locate(struct gate *gate, int member, struct range range) {
   return send_buffer_locate_in_heap(gate, member, offset + range.begin, range.end - range.begin);
 }
 
-struct transfer layers_reduce(const struct layers *layers, struct gate *gate,
-                              const struct transfer *transfer) {
-  struct range slice = slice_of(layers, transfer->input.bytes, layers->own);
+struct transfer hierarchical_reduce(const struct hierarchical_plan *plan, struct gate *gate,
+                                    const struct transfer *transfer) {
+  struct range slice = slice_of(plan, transfer->input.bytes, plan->local_index);
   struct span own = {transfer->output.data + slice.begin, slice.end - slice.begin};
   const void *inputs[NODE_RANK_LIMIT];
-  for (int i = 0; i < layers->neighbour_count && own.bytes > 0 && !gate->failure; i++) {
-    inputs[i] = i == layers->own ? transfer->input.data + slice.begin
-                                 : locate(gate, layers->neighbours[i], slice);
+  for (int i = 0; i < plan->local_count && own.bytes > 0 && !gate->failure; i++) {
+    inputs[i] = i == plan->local_index ? transfer->input.data + slice.begin
+                                       : locate(gate, plan->local_members[i], slice);
   }
   if (own.bytes > 0 && !gate->failure) {
     kernels_reduce(&(struct reduction){transfer->dtype,
                                        transfer->op == OP_AVG ? OP_SUM : transfer->op, own.data,
-                                       inputs, layers->neighbour_count, own.bytes});
+                                       inputs, plan->local_count, own.bytes});
   }
   return (struct transfer){PATTERN_ALL_REDUCE, transfer->dtype, transfer->op,
                            .input = own,       .output = own,   .part = own.bytes};
 }
 
-void layers_collect(const struct layers *layers, struct gate *gate,
-                    const struct transfer *transfer) {
-  for (int i = 0; i < layers->rails && !gate->failure; i++) {
-    struct range slice = slice_of(layers, transfer->input.bytes, i);
-    const char *source = i == layers->own || slice.begin == slice.end
+void hierarchical_collect(const struct hierarchical_plan *plan, struct gate *gate,
+                          const struct transfer *transfer) {
+  for (int i = 0; i < plan->rails && !gate->failure; i++) {
+    struct range slice = slice_of(plan, transfer->input.bytes, i);
+    const char *source = i == plan->local_index || slice.begin == slice.end
                              ? NULL
-                             : locate(gate, layers->neighbours[i], slice);
+                             : locate(gate, plan->local_members[i], slice);
     if (source) {
       memcpy(transfer->output.data + slice.begin, source, slice.end - slice.begin);
     }

@@ -6,21 +6,22 @@
 
 #include "backend/backend.h"
 
-struct layers {
-  int *neighbours; // the gate's members on this node
-  int neighbour_count;
-  int own;   // our place among them
-  int rails; // the fewest members that a node has; 0 if layers would gain nothing
+struct hierarchical_plan {
+  int *local_members; // the gate's members on this node
+  int local_count;
+  int local_index; // our place among them
+  int rails;       // the fewest members that a node has; 0 if layers would gain nothing
 };
 
 // Also gives the members of our rail, which are none if we have no slice.
-void layers_plan(struct layers *layers, const struct gate *gate, int **rail, int *rail_size);
+void hierarchical_make_plan(struct hierarchical_plan *plan, const struct gate *gate, int **rail,
+                            int *rail_size);
 
 // Both follow a synchronisation at which every member has offered its tensor, and may fail the
 // gate.
-void layers_offer(struct gate *gate, struct span tensor);
+void hierarchical_share(struct gate *gate, struct span tensor);
 // Gives the transfer that our rail must run.
-struct transfer layers_reduce(const struct layers *layers, struct gate *gate,
-                              const struct transfer *transfer);
-void layers_collect(const struct layers *layers, struct gate *gate,
-                    const struct transfer *transfer);
+struct transfer hierarchical_reduce(const struct hierarchical_plan *plan, struct gate *gate,
+                                    const struct transfer *transfer);
+void hierarchical_collect(const struct hierarchical_plan *plan, struct gate *gate,
+                          const struct transfer *transfer);

@@ -66,10 +66,10 @@ static struct library library = {.variable = "DISTRUN_MPI_LIBRARY",
                                  .is_global = true, // Open MPI's plugins need its symbols
                                  .symbols = symbols};
 
-static bool has_begun;
+static bool is_initialized;
 static const void *in_place;
 static handle types[DTYPE_COUNT], operators[DTYPE_COUNT][OP_AVG];
-static host_combine *_Atomic combine;
+static cpu_library_combine *_Atomic combine;
 
 // An operator is told nothing but its data, so there is one for each dtype and op.
 #define EACH_OP(X, DTYPE) X(DTYPE, SUM) X(DTYPE, PROD) X(DTYPE, MIN) X(DTYPE, MAX)
@@ -138,8 +138,8 @@ static bool make_operators(struct error *error) {
 }
 
 bool mpi_begin(int rank, int world_size, struct error *error) {
-  if (has_begun || !load(error)) {
-    return has_begun;
+  if (is_initialized || !load(error)) {
+    return is_initialized;
   }
   // NOLINTNEXTLINE(performance-no-int-to-ptr): MPI_IN_PLACE is such a pointer
   in_place = (const void *)(constants.world ? (intptr_t)1 : -1);
@@ -158,15 +158,15 @@ bool mpi_begin(int rank, int world_size, struct error *error) {
                      "the launcher's own library",
                      library.path, own_rank, size, rank, world_size, library.variable);
   }
-  has_begun = level == THREAD_MULTIPLE
-                  ? make_operators(error)
-                  : error_set(error, "%s lacks MPI_THREAD_MULTIPLE", library.path);
-  return has_begun;
+  is_initialized = level == THREAD_MULTIPLE
+                       ? make_operators(error)
+                       : error_set(error, "%s lacks MPI_THREAD_MULTIPLE", library.path);
+  return is_initialized;
 }
 
 bool mpi_end(void) {
-  bool had_begun = has_begun;
-  has_begun = false;
+  bool had_begun = is_initialized;
+  is_initialized = false;
   if (had_begun) {
     mpi.Finalize();
   }
@@ -174,12 +174,12 @@ bool mpi_end(void) {
 }
 
 struct communicator {
-  struct host_members members;
+  struct cpu_library_members members;
   handle comm;
 };
 
-static bool mpi_open(void **communicator, const struct host_members *members, char *addresses,
-                     struct error *error) {
+static bool mpi_open(void **communicator, const struct cpu_library_members *members,
+                     char *addresses, struct error *error) {
   struct communicator *self = *communicator = memory_zeroed(1, sizeof *self);
   self->members = *members;
   return true;
@@ -198,7 +198,7 @@ static bool mpi_connect(void *communicator, const char *addresses, struct error 
          CALL(Group_free, &chosen) && CALL(Group_free, &all);
 }
 
-static bool mpi_run(void *communicator, const struct operation *job, host_combine *ours,
+static bool mpi_run(void *communicator, const struct operation *job, cpu_library_combine *ours,
                     struct error *error) {
   const struct communicator *self = communicator;
   int count = (int)job->count;
@@ -222,8 +222,8 @@ static bool mpi_run(void *communicator, const struct operation *job, host_combin
   }
 }
 
-static int stretch(size_t bytes, size_t done) {
-  return (int)size_min(bytes - done, HOST_CALL_BYTES);
+static int chunk_bytes(size_t bytes, size_t done) {
+  return (int)size_min(bytes - done, CPU_LIBRARY_CALL_BYTES);
 }
 
 static handle *add_request(struct buffer *requests) {
@@ -235,45 +235,45 @@ static bool mpi_exchange(void *communicator, const char *input, char *output,
                          const struct piece *pieces, struct error *error) {
   const struct communicator *self = communicator;
   struct buffer requests = {0};
-  bool going = true;
+  bool ok = true;
   for (int step = 1; step < self->members.size; step++) {
     int peer = (self->members.member + step) % self->members.size;
     const struct piece *piece = &pieces[peer];
-    for (size_t done = 0; going && done < piece->receive_bytes; done += HOST_CALL_BYTES) {
-      going =
-          CALL(Irecv, output + piece->receive_offset + done, stretch(piece->receive_bytes, done),
-               constants.byte, peer, 0, self->comm, add_request(&requests));
+    for (size_t done = 0; ok && done < piece->receive_bytes; done += CPU_LIBRARY_CALL_BYTES) {
+      ok = CALL(Irecv, output + piece->receive_offset + done,
+                chunk_bytes(piece->receive_bytes, done), constants.byte, peer, 0, self->comm,
+                add_request(&requests));
     }
-    for (size_t done = 0; going && done < piece->send_bytes; done += HOST_CALL_BYTES) {
-      going = CALL(Isend, input + piece->send_offset + done, stretch(piece->send_bytes, done),
-                   constants.byte, peer, 0, self->comm, add_request(&requests));
+    for (size_t done = 0; ok && done < piece->send_bytes; done += CPU_LIBRARY_CALL_BYTES) {
+      ok = CALL(Isend, input + piece->send_offset + done, chunk_bytes(piece->send_bytes, done),
+                constants.byte, peer, 0, self->comm, add_request(&requests));
     }
   }
-  for (size_t at = 0; going && at < requests.length; at += sizeof(handle)) {
+  for (size_t at = 0; ok && at < requests.length; at += sizeof(handle)) {
     uint64_t status[4];
-    going = CALL(Wait, (handle *)(requests.data + at), status);
+    ok = CALL(Wait, (handle *)(requests.data + at), status);
   }
   buffer_free(&requests);
-  return going;
+  return ok;
 }
 
 static void mpi_close(void *communicator) {
   struct communicator *self = communicator;
-  if (has_begun && self->comm) {
+  if (is_initialized && self->comm) {
     mpi.Comm_free(&self->comm);
   }
   free(self);
 }
 
 static void mpi_start(struct gate *gate, struct transfer *transfer) {
-  static const struct host_adapter adapter = {.open = mpi_open,
-                                              .connect = mpi_connect,
-                                              .run = mpi_run,
-                                              .exchange = mpi_exchange,
-                                              .close = mpi_close};
+  static const struct cpu_library_adapter adapter = {.open = mpi_open,
+                                                     .connect = mpi_connect,
+                                                     .run = mpi_run,
+                                                     .exchange = mpi_exchange,
+                                                     .close = mpi_close};
   static const struct error error = {"MPI has not been started on this rank"};
-  host_start(has_begun ? &adapter : NULL, &error, gate, transfer);
+  cpu_library_start(is_initialized ? &adapter : NULL, &error, gate, transfer);
 }
 
 const struct backend backend_mpi = {
-    .name = "mpi", .probe = mpi_probe, .start = mpi_start, HOST_BACKEND};
+    .name = "mpi", .probe = mpi_probe, .start = mpi_start, CPU_LIBRARY_BACKEND};

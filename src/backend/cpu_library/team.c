@@ -10,17 +10,17 @@
 
 static atomic_bool any_is_abandoned;
 
-struct team *team_new(const struct host_adapter *adapter, const struct gate *gate, int *seats,
-                      int size) {
+struct team *team_new(const struct cpu_library_adapter *adapter, const struct gate *gate,
+                      int *gate_members, int size) {
   struct team *team = memory_zeroed(1, sizeof *team);
   int *world_ranks = memory_zeroed((size_t)size + 1, sizeof *world_ranks);
   team->adapter = adapter;
-  team->seats = seats;
-  team->members = (struct host_members){size, 0, world_ranks, digest_add(gate->key, (uint64_t)size),
-                                        control.shared->address};
+  team->gate_members = gate_members;
+  team->members = (struct cpu_library_members){
+      size, 0, world_ranks, digest_add(gate->key, (uint64_t)size), control.shared->address};
   for (int i = 0; i < size; i++) {
-    world_ranks[i] = gate_rank(gate, seats[i])->rank;
-    team->members.member = seats[i] == gate->member ? i : team->members.member;
+    world_ranks[i] = gate_rank(gate, gate_members[i])->rank;
+    team->members.member = gate_members[i] == gate->member ? i : team->members.member;
   }
   team->addresses = memory_zeroed(2 * (size_t)size * adapter->address_bytes + 1, 1);
   team->pieces = memory_zeroed((size_t)size + 1, sizeof *team->pieces);
@@ -28,14 +28,14 @@ struct team *team_new(const struct host_adapter *adapter, const struct gate *gat
 }
 
 void team_free(struct team *team) {
-  if (team && atomic_load(&team->errand.running)) {
+  if (team && atomic_load(&team->blocking_call.running)) {
     atomic_store(&any_is_abandoned, true);
   } else if (team) {
     if (team->handle) {
       team->adapter->close(team->handle);
     }
     free((void *)team->members.world_ranks);
-    free(team->seats);
+    free(team->gate_members);
     free(team->addresses);
     free(team->pieces);
     free(team);
@@ -46,9 +46,9 @@ bool team_finish_all(void) { return !atomic_load(&any_is_abandoned); }
 
 // A team of one needs no library.
 static void start(struct team *team, bool (*body)(void *, struct error *)) {
-  team->errand.succeeded = true;
+  team->blocking_call.succeeded = true;
   if (team->members.size > 1) {
-    blocking_call_start(&team->errand, body, team);
+    blocking_call_start(&team->blocking_call, body, team);
   }
 }
 
@@ -69,13 +69,14 @@ static bool run_connect(void *argument, struct error *error) {
 void team_open(struct team *team) { start(team, run_open); }
 void team_connect(struct team *team) { start(team, run_connect); }
 
-struct transfer team_describe_greeting(struct team *team, struct piece *pieces) {
+struct transfer team_describe_address_exchange(struct team *team, struct piece *pieces) {
   size_t each = team->adapter->address_bytes;
   size_t bytes = (size_t)team->members.size * each;
   for (int i = 0; i < team->members.size; i++) {
-    pieces[team->seats[i]] = (struct piece){.receive_offset = (size_t)i * each,
-                                            .receive_bytes = each,
-                                            .remote_offset = (size_t)team->members.member * each};
+    pieces[team->gate_members[i]] =
+        (struct piece){.receive_offset = (size_t)i * each,
+                       .receive_bytes = each,
+                       .remote_offset = (size_t)team->members.member * each};
   }
   return (struct transfer){.pattern = PATTERN_ALL_TO_ALL,
                            .input = {team->addresses, bytes, DEVICE_NOT_SHARED},
@@ -89,18 +90,18 @@ static void combine(enum dtype dtype, enum op op, void *output, const void *firs
                                      count * dtype_size(dtype)});
 }
 
-static bool run_in_stretches(void *context, const struct operation *whole, struct error *error) {
+static bool run_in_chunks(void *context, const struct operation *whole, struct error *error) {
   const struct team *team = context;
   size_t width = dtype_size(whole->dtype);
-  bool going = true;
-  for (size_t done = 0; going && done < whole->count; done += HOST_CALL_BYTES / width) {
+  bool ok = true;
+  for (size_t done = 0; ok && done < whole->count; done += CPU_LIBRARY_CALL_BYTES / width) {
     struct operation part = *whole;
     part.input = (const char *)whole->input + done * width;
     part.output = (char *)whole->output + done * width;
-    part.count = size_min(whole->count - done, HOST_CALL_BYTES / width);
-    going = team->adapter->run(team->handle, &part, combine, error);
+    part.count = size_min(whole->count - done, CPU_LIBRARY_CALL_BYTES / width);
+    ok = team->adapter->run(team->handle, &part, combine, error);
   }
-  return going;
+  return ok;
 }
 
 static bool exchange(void *context, const char *input, char *output, const struct piece *pieces,
@@ -136,7 +137,7 @@ static bool run(void *argument, struct error *error) {
                               .reduces = team->adapter->reduces ? team->adapter->reduces
                                                                 : reduces_with_our_kernels,
                               .context = team,
-                              .run = run_in_stretches,
+                              .run = run_in_chunks,
                               .exchange = exchange};
   return compose_run(&composer, operation, error);
 }
@@ -144,7 +145,8 @@ static bool run(void *argument, struct error *error) {
 void team_run(struct team *team, const struct transfer *transfer, int divisor) {
   struct transfer asked = *transfer;
   size_t size = (size_t)team->members.size;
-  if (asked.pattern == PATTERN_ALL_GATHER && !asked.pieces && asked.part * size > HOST_CALL_BYTES) {
+  if (asked.pattern == PATTERN_ALL_GATHER && !asked.pieces &&
+      asked.part * size > CPU_LIBRARY_CALL_BYTES) {
     for (size_t i = 0; i < size; i++) {
       team->pieces[i] = (struct piece){0, asked.part, i * asked.part, asked.part};
     }
@@ -154,7 +156,7 @@ void team_run(struct team *team, const struct transfer *transfer, int divisor) {
   team->exchanges =
       translate_transfer(&asked, (int)size, team->members.member, operation, team->pieces);
   team->divisor = divisor;
-  team->errand.succeeded = true;
+  team->blocking_call.succeeded = true;
   if (team->exchanges || operation->count > 0) {
     start(team, run);
   }
@@ -167,7 +169,7 @@ void team_abort(struct team *team, bool is_running) {
     team->adapter->abort(team->handle);
   }
   if (is_running &&
-      !blocking_call_wait(&team->errand, clock_add(clock_now(), control.shared->grace))) {
+      !blocking_call_wait(&team->blocking_call, clock_add(clock_now(), control.shared->grace))) {
     blocking_call_abort_process();
   }
 }

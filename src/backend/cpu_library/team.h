@@ -7,13 +7,13 @@
 #include "device/device.h"
 
 struct team {
-  const struct host_adapter *adapter;
-  struct host_members members;
-  int *seats; // each member's number in the gate
+  const struct cpu_library_adapter *adapter;
+  struct cpu_library_members members;
+  int *gate_members; // each member's number in the gate
   void *handle;
   bool is_connected;
   char *addresses; // ours for each member, and then each member's for us
-  struct blocking_call errand;
+  struct blocking_call blocking_call;
   // What is being run.
   struct operation operation;
   struct piece *pieces;
@@ -22,8 +22,8 @@ struct team {
 };
 
 // Takes over `seats`. A rank that is in none of the teams that are being made has one of size 0.
-struct team *team_new(const struct host_adapter *adapter, const struct gate *gate, int *seats,
-                      int size);
+struct team *team_new(const struct cpu_library_adapter *adapter, const struct gate *gate,
+                      int *gate_members, int size);
 // Takes NULL. One whose errand never ends is left to it.
 void team_free(struct team *team);
 
@@ -34,7 +34,7 @@ void team_connect(struct team *team);
 void team_run(struct team *team, const struct transfer *transfer, int divisor);
 
 // The exchange of addresses between opening and connecting. `pieces` has one for each gate member.
-struct transfer team_describe_greeting(struct team *team, struct piece *pieces);
+struct transfer team_describe_address_exchange(struct team *team, struct piece *pieces);
 
 // Ends a run. If that outlasts the grace period, so does the process.
 void team_abort(struct team *team, bool is_running);

@@ -11,21 +11,21 @@ void send_buffer_share_heap(void) {
   }
 }
 
-static void lend(struct gate *gate, uint64_t heap_offset) {
+static void share_heap_offset(struct gate *gate, uint64_t heap_offset) {
   send_buffer_share_heap();
   memcpy(gate_next_payload(gate), &heap_offset, sizeof heap_offset);
 }
 
-static uint32_t stage(struct send_buffer *offer, struct gate *gate, size_t done) {
+static uint32_t stage(struct send_buffer *buffer, struct gate *gate, size_t done) {
   struct error error;
-  if (!offer->staging.data && !heap_allocate(&offer->staging, 2 * SEND_ROUND_BYTES, &error)) {
+  if (!buffer->staging.data && !heap_allocate(&buffer->staging, 2 * SEND_ROUND_BYTES, &error)) {
     gate_fail_here(gate, FAILURE_BACKEND, error.text);
     return 0;
   }
-  size_t left = offer->bytes.bytes - done;
+  size_t left = buffer->bytes.bytes - done;
   size_t half = (gate->sync_seq & 1) * SEND_ROUND_BYTES;
-  memcpy(offer->staging.data + half, offer->bytes.data + done, size_min(left, SEND_ROUND_BYTES));
-  lend(gate, offer->staging.heap_offset + half);
+  memcpy(buffer->staging.data + half, buffer->bytes.data + done, size_min(left, SEND_ROUND_BYTES));
+  share_heap_offset(gate, buffer->staging.heap_offset + half);
   return SEND_STAGED | (left > SEND_ROUND_BYTES ? SEND_MORE : 0);
 }
 
@@ -37,10 +37,10 @@ RARE static uint32_t carry(struct gate *gate, const char *data, size_t left) {
          (left > bytes ? SEND_MORE : 0);
 }
 
-void send_buffer_publish(struct send_buffer *offer, struct gate *gate, bool in_place,
+void send_buffer_publish(struct send_buffer *buffer, struct gate *gate, bool in_place,
                          const struct call *call) {
-  const struct span *span = &offer->bytes;
-  size_t done = offer->round * send_buffer_round_bytes(gate);
+  const struct span *span = &buffer->bytes;
+  size_t done = buffer->round * send_buffer_round_bytes(gate);
   bool in_heap = span->heap_offset != DEVICE_NOT_SHARED;
   uint32_t flags = 0;
   if (span->bytes <= done) {
@@ -53,31 +53,31 @@ void send_buffer_publish(struct send_buffer *offer, struct gate *gate, bool in_p
     memcpy(gate_next_buffer(gate), span->data, span->bytes);
     flags = SEND_BUFFERED;
   } else if (in_heap) {
-    lend(gate, span->heap_offset);
+    share_heap_offset(gate, span->heap_offset);
     flags = SEND_IN_HEAP | (in_place ? SEND_IN_PLACE : 0);
-  } else if (!(flags = stage(offer, gate, done))) {
+  } else if (!(flags = stage(buffer, gate, done))) {
     return;
   }
   gate_publish(gate, flags, call);
 }
 
-void send_buffer_end(struct send_buffer *offer) {
-  if (offer->staging.data) {
-    heap_release(&offer->staging);
-    offer->staging.data = NULL;
+void send_buffer_end(struct send_buffer *buffer) {
+  if (buffer->staging.data) {
+    heap_release(&buffer->staging);
+    buffer->staging.data = NULL;
   }
 }
 
-const char *send_buffer_locate(const struct send_buffer *offer, struct gate *gate, int member,
+const char *send_buffer_locate(const struct send_buffer *buffer, struct gate *gate, int member,
                                struct range range) {
   const struct gate_line *line = gate_line(gate, member);
   if (!(line->flags & SEND_BORROWED)) {
-    size_t begin = range.begin - offer->round * send_buffer_round_bytes(gate);
+    size_t begin = range.begin - buffer->round * send_buffer_round_bytes(gate);
     return (line->flags & SEND_BUFFERED ? gate_buffer(gate, member) : line->payload) + begin;
   }
   uint64_t offset;
   memcpy(&offset, line->payload, sizeof offset);
-  offset += range.begin - (line->flags & SEND_STAGED ? offer->round * SEND_ROUND_BYTES : 0);
+  offset += range.begin - (line->flags & SEND_STAGED ? buffer->round * SEND_ROUND_BYTES : 0);
   return send_buffer_locate_in_heap(gate, member, offset, range.end - range.begin);
 }
 

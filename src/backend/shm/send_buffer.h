@@ -33,9 +33,9 @@ static inline size_t send_buffer_round_bytes(const struct gate *gate) {
 void send_buffer_share_heap(void);
 
 // Publishes the offer's current round, or fails the gate.
-void send_buffer_publish(struct send_buffer *offer, struct gate *gate, bool in_place,
+void send_buffer_publish(struct send_buffer *buffer, struct gate *gate, bool in_place,
                          const struct call *call);
-void send_buffer_end(struct send_buffer *offer);
+void send_buffer_end(struct send_buffer *buffer);
 
 struct range {
   size_t begin, end;
@@ -43,16 +43,16 @@ struct range {
 
 // The part of `wanted`, a range in any member's offer, that the round just passed has made
 // readable.
-static inline struct range send_buffer_readable(const struct send_buffer *offer,
+static inline struct range send_buffer_readable(const struct send_buffer *buffer,
                                                 const struct gate *gate, struct range wanted) {
-  size_t begin = offer->round * send_buffer_round_bytes(gate);
+  size_t begin = buffer->round * send_buffer_round_bytes(gate);
   size_t end = gate->flags & SEND_MORE ? begin + send_buffer_round_bytes(gate) : SIZE_MAX;
   return (struct range){size_max(wanted.begin, begin), size_min(wanted.end, end)};
 }
 
 // Where a readable range of another member's offer is. If it cannot be mapped, fails the gate and
 // gives NULL.
-const char *send_buffer_locate(const struct send_buffer *offer, struct gate *gate, int member,
+const char *send_buffer_locate(const struct send_buffer *buffer, struct gate *gate, int member,
                                struct range range);
 // The same for any bytes in the heap of a member on this node.
 const char *send_buffer_locate_in_heap(struct gate *gate, int member, uint64_t offset,

@@ -21,7 +21,7 @@ enum phase { PHASE_INPUTS, PHASE_SLICES, PHASE_CLOSING };
 struct state {
   enum phase phase;
   size_t slice_bytes; // 0 unless the reduction is sliced
-  struct send_buffer offer;
+  struct send_buffer send_buffer;
   struct allocation scratch; // our slice, where we have no output to hold it
 };
 _Static_assert(sizeof(struct state) <= sizeof((struct transfer *)0)->state, "the state must fit");
@@ -87,15 +87,15 @@ static struct span own_slice(struct gate *gate, struct transfer *transfer) {
 // Reduces the range `wanted` of all inputs into `output`, as far as this round allows.
 static void reduce(struct gate *gate, struct transfer *transfer, struct range wanted,
                    char *output) {
-  const struct send_buffer *offer = &state_of(transfer)->offer;
-  struct range range = send_buffer_readable(offer, gate, wanted);
+  const struct send_buffer *buffer = &state_of(transfer)->send_buffer;
+  struct range range = send_buffer_readable(buffer, gate, wanted);
   if (!output || range.begin >= range.end) {
     return;
   }
   const void *inputs[NODE_RANK_LIMIT]; // a larger group's reductions are a library's
   for (int member = 0; member < gate->size; member++) {
     inputs[member] = member == gate->member ? transfer->input.data + range.begin
-                                            : send_buffer_locate(offer, gate, member, range);
+                                            : send_buffer_locate(buffer, gate, member, range);
     if (!inputs[member]) {
       return;
     }
@@ -128,13 +128,13 @@ static void reduce_whole(struct gate *gate, struct transfer *transfer) {
 // Copies the range `wanted` of a member's offer to `target`, as far as this round allows.
 static void pull(struct gate *gate, struct transfer *transfer, int member, struct range wanted,
                  char *target) {
-  const struct send_buffer *offer = &state_of(transfer)->offer;
-  struct range range = send_buffer_readable(offer, gate, wanted);
+  const struct send_buffer *buffer = &state_of(transfer)->send_buffer;
+  struct range range = send_buffer_readable(buffer, gate, wanted);
   if (range.begin >= range.end) {
     return;
   }
   const char *source = member == gate->member ? transfer->input.data + range.begin
-                                              : send_buffer_locate(offer, gate, member, range);
+                                              : send_buffer_locate(buffer, gate, member, range);
   target += range.begin - wanted.begin;
   if (!source || source == target) {
     return;
@@ -180,7 +180,7 @@ static void consume_inputs(struct gate *gate, struct transfer *transfer) {
     break;
   case PATTERN_ALL_REDUCE:
   case PATTERN_REDUCE:
-    if (state->offer.round == 0) {
+    if (state->send_buffer.round == 0) {
       state->slice_bytes = choose_slice_bytes(gate, transfer);
     }
     if (state->slice_bytes) {
@@ -213,22 +213,22 @@ static void publish(struct gate *gate, struct transfer *transfer, const struct c
   struct state *state = state_of(transfer);
   bool in_place = transfer->pattern == PATTERN_ALL_REDUCE && state->phase == PHASE_INPUTS &&
                   transfer->input.data == transfer->output.data;
-  send_buffer_publish(&state->offer, gate, in_place, call);
+  send_buffer_publish(&state->send_buffer, gate, in_place, call);
 }
 
 HOT static void shm_start(struct gate *gate, struct transfer *transfer) {
   struct state *state = state_of(transfer);
   state->phase = PHASE_INPUTS;
   state->slice_bytes = 0;
-  state->offer.bytes = is_read_by_others(gate, transfer) ? transfer->input : (struct span){0};
-  state->offer.round = 0;
-  state->offer.staging.data = NULL;
+  state->send_buffer.bytes = is_read_by_others(gate, transfer) ? transfer->input : (struct span){0};
+  state->send_buffer.round = 0;
+  state->send_buffer.staging.data = NULL;
   state->scratch.data = NULL;
   publish(gate, transfer, transfer->call);
 }
 
 static void release(struct state *state) {
-  send_buffer_end(&state->offer);
+  send_buffer_end(&state->send_buffer);
   if (state->scratch.data) {
     heap_release(&state->scratch);
     state->scratch.data = NULL;
@@ -239,14 +239,14 @@ static void release(struct state *state) {
 static bool publish_next(struct gate *gate, struct transfer *transfer) {
   struct state *state = state_of(transfer);
   if (gate->flags & SEND_MORE) {
-    state->offer.round++;
+    state->send_buffer.round++;
   } else if (state->phase == PHASE_INPUTS && state->slice_bytes) {
     state->phase = PHASE_SLICES;
-    state->offer.bytes = own_slice(gate, transfer);
-    state->offer.round = 0;
+    state->send_buffer.bytes = own_slice(gate, transfer);
+    state->send_buffer.round = 0;
   } else if (gate->flags & SEND_BORROWED) {
     state->phase = PHASE_CLOSING;
-    state->offer.bytes.bytes = 0;
+    state->send_buffer.bytes.bytes = 0;
   } else {
     return false;
   }
@@ -285,7 +285,7 @@ static bool shm_probe(struct backend_status *status) {
   return true;
 }
 
-static int shm_thresholds(int size, size_t bytes[BACKEND_SWITCH_LIMIT]) {
+static int shm_thresholds(int size, size_t bytes[BACKEND_THRESHOLD_LIMIT]) {
   int count = 0;
   bytes[count++] = GATE_LINE_PAYLOAD;
   bytes[count++] = size_max(GATE_LINE_PAYLOAD, gate_buffer_bytes(size));

@@ -5,10 +5,10 @@
 #include "backend/compose.h"
 #include "device/accelerator.h"
 
-#define ADAPTER_ID_BYTES 4108 // at most
+#define STREAM_ID_BYTES 4108 // at most
 
 // Any of these may block for as long as a peer is missing, except `check`.
-struct adapter {
+struct stream_adapter {
   size_t id_bytes;
   compose_reduces *reduces; // NULL if it has all, and needs no output off the root
   bool (*new_id)(char *id, struct error *error);

@@ -14,7 +14,7 @@
 static pthread_mutex_t closing_lock = PTHREAD_MUTEX_INITIALIZER;
 static LIST_HEAD(, communicator) closing;
 
-struct communicator *communicator_new(const struct adapter *adapter, int size, int member) {
+struct communicator *communicator_new(const struct stream_adapter *adapter, int size, int member) {
   struct communicator *communicator = memory_zeroed(1, sizeof *communicator);
   communicator->adapter = adapter;
   communicator->size = size;
@@ -30,13 +30,13 @@ static bool run_connect(void *argument, struct error *error) {
 }
 
 void communicator_connect(struct communicator *communicator) {
-  blocking_call_start(&communicator->errand, run_connect, communicator);
+  blocking_call_start(&communicator->blocking_call, run_connect, communicator);
 }
 
 static bool run_now(void *context, const struct operation *operation, struct error *error) {
   const struct communicator *self = context;
   return self->adapter->enqueue(self->handle, operation, self->stream, error) &&
-         accelerator_finish_collective(error);
+         accelerator_synchronize_collective(error);
 }
 
 static bool exchange_now(void *context, const char *input, char *output, const struct piece *pieces,
@@ -44,7 +44,7 @@ static bool exchange_now(void *context, const char *input, char *output, const s
   const struct communicator *self = context;
   return self->adapter->exchange(self->handle, input, output, pieces, self->size, self->stream,
                                  error) &&
-         accelerator_finish_collective(error);
+         accelerator_synchronize_collective(error);
 }
 
 static bool is_composed(const struct communicator *self) {
@@ -75,11 +75,11 @@ static bool run_enqueue(void *argument, struct error *error) {
   if (self->repeats == 0) {
     return accelerator_enter(error) && enqueue_once(self, error);
   }
-  bool going = accelerator_enter(error) && accelerator_mark_timer(false, error);
-  for (size_t i = 0; going && i < self->repeats; i++) {
-    going = enqueue_once(self, error);
+  bool ok = accelerator_enter(error) && accelerator_mark_timer(false, error);
+  for (size_t i = 0; ok && i < self->repeats; i++) {
+    ok = enqueue_once(self, error);
   }
-  return going && accelerator_mark_timer(true, error);
+  return ok && accelerator_mark_timer(true, error);
 }
 
 // A library connects to peers when it first needs to, and its choice of algorithm goes by the size.
@@ -87,23 +87,23 @@ static bool run_enqueue(void *argument, struct error *error) {
 static bool may_block(struct communicator *self, const struct transfer *transfer) {
   size_t bytes = self->operation.count * dtype_size(self->operation.dtype);
   uint64_t size_bit = UINT64_C(1) << (bytes ? 64 - __builtin_clzl(bytes) : 0);
-  bool is_first = !(self->tried[transfer->pattern] & size_bit);
-  self->tried[transfer->pattern] |= transfer->pieces ? 0 : size_bit;
+  bool is_first = !(self->sizes_seen[transfer->pattern] & size_bit);
+  self->sizes_seen[transfer->pattern] |= transfer->pieces ? 0 : size_bit;
   return is_first || is_composed(self) ||
          (self->exchanges && (transfer->pieces || transfer->pattern != PATTERN_ALL_TO_ALL));
 }
 
 void communicator_enqueue(struct communicator *self, const struct transfer *transfer) {
-  struct blocking_call *errand = &self->errand;
+  struct blocking_call *blocking_call = &self->blocking_call;
   self->exchanges =
       translate_transfer(transfer, self->size, self->member, &self->operation, self->pieces);
   self->repeats = transfer->repeats;
-  if (!accelerator_begin_collective(&self->stream, &errand->error)) {
-    errand->succeeded = false;
+  if (!accelerator_begin_collective(&self->stream, &blocking_call->error)) {
+    blocking_call->succeeded = false;
   } else if (may_block(self, transfer) || self->repeats > 1) { // many may fill its queue
-    blocking_call_start(errand, run_enqueue, self);
+    blocking_call_start(blocking_call, run_enqueue, self);
   } else {
-    errand->succeeded = run_enqueue(self, &errand->error);
+    blocking_call->succeeded = run_enqueue(self, &blocking_call->error);
   }
 }
 
@@ -124,10 +124,10 @@ void communicator_abort(struct communicator *self, bool has_stream) {
   self->has_stream = has_stream;
   uint64_t deadline = clock_add(clock_now(), control.shared->grace);
   // Aborting frees what a thread that is still inside a call uses, so that call must end first.
-  if (blocking_call_wait(&self->errand, deadline)) {
-    blocking_call_start(&self->errand, run_abort, self);
+  if (blocking_call_wait(&self->blocking_call, deadline)) {
+    blocking_call_start(&self->blocking_call, run_abort, self);
   }
-  if (!blocking_call_wait(&self->errand, deadline) || !self->errand.succeeded) {
+  if (!blocking_call_wait(&self->blocking_call, deadline) || !self->blocking_call.succeeded) {
     blocking_call_abort_process();
   }
 }
@@ -145,7 +145,7 @@ static bool reap(uint64_t deadline) {
   pthread_mutex_lock(&closing_lock);
   for (struct communicator *self = LIST_FIRST(&closing), *next; self; self = next) {
     next = LIST_NEXT(self, closing);
-    if (blocking_call_wait(&self->errand, deadline)) {
+    if (blocking_call_wait(&self->blocking_call, deadline)) {
       LIST_REMOVE(self, closing);
       free(self->pieces);
       free(self);
@@ -162,8 +162,8 @@ void communicator_close(void *communicator) {
     return;
   }
   // One that is still connecting, to a peer that will never come, is left to that thread.
-  if (!atomic_load(&self->errand.running) && self->handle) {
-    blocking_call_start(&self->errand, run_close, self);
+  if (!atomic_load(&self->blocking_call.running) && self->handle) {
+    blocking_call_start(&self->blocking_call, run_close, self);
   }
   pthread_mutex_lock(&closing_lock);
   LIST_INSERT_HEAD(&closing, self, closing);

@@ -7,12 +7,12 @@
 #include "backend/stream/adapter.h"
 
 struct communicator {
-  const struct adapter *adapter;
+  const struct stream_adapter *adapter;
   void *handle; // NULL until connected
   int size, member;
-  char id[ADAPTER_ID_BYTES];
+  char id[STREAM_ID_BYTES];
   struct transfer id_transfer;
-  struct blocking_call errand;
+  struct blocking_call blocking_call;
   // What is being enqueued. They are copies, which an abandoned errand may go on reading.
   struct operation operation;
   struct piece *pieces;
@@ -20,11 +20,11 @@ struct communicator {
   bool exchanges;
   bool has_stream; // while it is aborted: what is on the collective stream is ours
   void *stream;
-  uint64_t tried[PATTERN_ALL_TO_ALL + 1]; // a bit for each power of two in size
+  uint64_t sizes_seen[PATTERN_ALL_TO_ALL + 1]; // a bit for each power of two in size
   LIST_ENTRY(communicator) closing;
 };
 
-struct communicator *communicator_new(const struct adapter *adapter, int size, int member);
+struct communicator *communicator_new(const struct stream_adapter *adapter, int size, int member);
 
 // Both of these either finish, or leave `errand` running. Its outcome is theirs in both cases.
 void communicator_connect(struct communicator *communicator);

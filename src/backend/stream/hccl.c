@@ -16,7 +16,7 @@ static struct library library = {.soname = "libhccl.so",
                                  .folders = (const char *const[]){"lib64", NULL},
                                  .symbols = symbols};
 
-struct link {
+struct communicator_handle {
   void *communicator;
   int member;
 };
@@ -41,13 +41,13 @@ static bool hccl_new_id(char *id, struct error *error) {
 }
 
 static bool hccl_connect(void **handle, const char *id, int size, int member, struct error *error) {
-  struct link link = {NULL, member};
+  struct communicator_handle self = {NULL, member};
   if (!library_load(&library, error) ||
       !HCCL(HcclCommInitRootInfo, (uint32_t)size, (const HcclRootInfo *)id, (uint32_t)member,
-            &link.communicator)) {
+            &self.communicator)) {
     return false;
   }
-  *handle = memcpy(memory_zeroed(1, sizeof link), &link, sizeof link);
+  *handle = memcpy(memory_zeroed(1, sizeof self), &self, sizeof self);
   return true;
 }
 
@@ -72,7 +72,7 @@ static bool hccl_enqueue(void *handle, const struct operation *job, void *stream
                                              [OP_PROD] = HCCL_REDUCE_PROD,
                                              [OP_MIN] = HCCL_REDUCE_MIN,
                                              [OP_MAX] = HCCL_REDUCE_MAX};
-  void *communicator = ((struct link *)handle)->communicator;
+  void *communicator = ((struct communicator_handle *)handle)->communicator;
   uint32_t root = (uint32_t)job->root;
   if (job->count == 0) {
     return true;
@@ -96,8 +96,8 @@ static bool hccl_enqueue(void *handle, const struct operation *job, void *stream
 
 static bool hccl_exchange(void *handle, const char *input, char *output, const struct piece *pieces,
                           int size, void *stream, struct error *error) {
-  const struct link *link = handle;
-  const struct piece *own = &pieces[link->member];
+  const struct communicator_handle *self = handle;
+  const struct piece *own = &pieces[self->member];
   HcclSendRecvItem *items = memory_zeroed(2 * (size_t)size, sizeof *items);
   uint32_t count = 0;
   for (int peer = 0; peer < size; peer++) {
@@ -115,7 +115,7 @@ static bool hccl_exchange(void *handle, const char *input, char *output, const s
   bool done = (own->send_bytes == 0 ||
                device_npu.accelerator->copy(output + own->receive_offset, input + own->send_offset,
                                             own->send_bytes, DIRECTION_ON_DEVICE, stream, error)) &&
-              (count == 0 || HCCL(HcclBatchSendRecv, items, count, link->communicator, stream));
+              (count == 0 || HCCL(HcclBatchSendRecv, items, count, self->communicator, stream));
   free(items);
   return done;
 }
@@ -123,27 +123,28 @@ static bool hccl_exchange(void *handle, const char *input, char *output, const s
 static bool hccl_check(void *handle, struct error *error) {
   HcclResult state = HCCL_SUCCESS;
   return !hccl.HcclGetCommAsyncError ||
-         (HCCL(HcclGetCommAsyncError, ((struct link *)handle)->communicator, &state) &&
+         (HCCL(HcclGetCommAsyncError, ((struct communicator_handle *)handle)->communicator,
+               &state) &&
           check(state, "HCCL", error));
 }
 
 // It cannot abort, so a communicator that has failed is left as it is.
 static void hccl_close(void *handle, bool abort) {
   if (!abort) {
-    hccl.HcclCommDestroy(((struct link *)handle)->communicator);
+    hccl.HcclCommDestroy(((struct communicator_handle *)handle)->communicator);
   }
   free(handle);
 }
 
 static void hccl_start(struct gate *gate, struct transfer *transfer) {
-  static const struct adapter adapter = {.id_bytes = sizeof(HcclRootInfo),
-                                         .reduces = hccl_reduces,
-                                         .new_id = hccl_new_id,
-                                         .connect = hccl_connect,
-                                         .enqueue = hccl_enqueue,
-                                         .exchange = hccl_exchange,
-                                         .check = hccl_check,
-                                         .close = hccl_close};
+  static const struct stream_adapter adapter = {.id_bytes = sizeof(HcclRootInfo),
+                                                .reduces = hccl_reduces,
+                                                .new_id = hccl_new_id,
+                                                .connect = hccl_connect,
+                                                .enqueue = hccl_enqueue,
+                                                .exchange = hccl_exchange,
+                                                .check = hccl_check,
+                                                .close = hccl_close};
   stream_start(&adapter, gate, transfer);
 }
 

@@ -127,17 +127,17 @@ static bool nccl_exchange(void *communicator, const char *input, char *output,
   if (!explain(nccl.ncclGroupStart(), "ncclGroupStart", error)) {
     return false;
   }
-  bool going = true;
-  for (int peer = 0; going && peer < size; peer++) {
+  bool ok = true;
+  for (int peer = 0; ok && peer < size; peer++) {
     const struct piece *piece = &pieces[peer];
-    going = (piece->send_bytes == 0 || NCCL(ncclSend, input + piece->send_offset, piece->send_bytes,
-                                            ncclUint8, peer, communicator, stream)) &&
-            (piece->receive_bytes == 0 ||
-             NCCL(ncclRecv, output + piece->receive_offset, piece->receive_bytes, ncclUint8, peer,
-                  communicator, stream));
+    ok = (piece->send_bytes == 0 || NCCL(ncclSend, input + piece->send_offset, piece->send_bytes,
+                                         ncclUint8, peer, communicator, stream)) &&
+         (piece->receive_bytes == 0 ||
+          NCCL(ncclRecv, output + piece->receive_offset, piece->receive_bytes, ncclUint8, peer,
+               communicator, stream));
   }
   ncclResult_t result = nccl.ncclGroupEnd();
-  return going && complete(result, communicator, "ncclGroupEnd", error);
+  return ok && complete(result, communicator, "ncclGroupEnd", error);
 }
 
 static bool nccl_check(void *communicator, struct error *error) {
@@ -154,7 +154,7 @@ static void nccl_close(void *communicator, bool abort) {
   }
 }
 
-static const struct adapter adapter = {
+static const struct stream_adapter adapter = {
     .id_bytes = sizeof(ncclUniqueId),
     .new_id = nccl_new_id,
     .connect = nccl_connect,

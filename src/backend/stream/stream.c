@@ -27,7 +27,8 @@ static const struct gate *stream_user;
 
 static struct state *state_of(struct transfer *transfer) { return (struct state *)transfer->state; }
 
-void stream_start(const struct adapter *adapter, struct gate *gate, struct transfer *transfer) {
+void stream_start(const struct stream_adapter *adapter, struct gate *gate,
+                  struct transfer *transfer) {
   if (!gate->device.state) {
     gate->device = (struct gate_extra){communicator_new(adapter, gate->size, gate->member),
                                        communicator_close};
@@ -55,7 +56,7 @@ static void share_id(struct gate *gate, struct communicator *communicator) {
 }
 
 static bool has_run(struct gate *gate, struct communicator *communicator) {
-  const struct adapter *adapter = communicator->adapter;
+  const struct stream_adapter *adapter = communicator->adapter;
   struct error error;
   bool done = false;
   // In this order, since an error may end the device's work early.
@@ -76,7 +77,7 @@ static bool has_passed(struct gate *gate, struct state *state, struct communicat
     return backend_shm.poll(gate, &communicator->id_transfer) == PROGRESS_DONE;
   case PHASE_CONNECTING:
   case PHASE_ENQUEUING:
-    return blocking_call_has_succeeded(&communicator->errand, gate);
+    return blocking_call_has_succeeded(&communicator->blocking_call, gate);
   case PHASE_RUNNING:
     return has_run(gate, communicator);
   default:
@@ -155,7 +156,7 @@ void stream_cancel(struct gate *gate, struct transfer *transfer) {
 }
 
 // A library's own choices are not ours to test, but the copies to and from the device are.
-int stream_thresholds(int size, size_t bytes[BACKEND_SWITCH_LIMIT]) {
+int stream_thresholds(int size, size_t bytes[BACKEND_THRESHOLD_LIMIT]) {
   bytes[0] = ACCELERATOR_STAGING_BYTES;
   return 1;
 }

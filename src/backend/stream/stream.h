@@ -4,10 +4,11 @@
 
 #include "backend/stream/communicator.h"
 
-void stream_start(const struct adapter *adapter, struct gate *gate, struct transfer *transfer);
+void stream_start(const struct stream_adapter *adapter, struct gate *gate,
+                  struct transfer *transfer);
 enum progress stream_poll(struct gate *gate, struct transfer *transfer);
 void stream_cancel(struct gate *gate, struct transfer *transfer);
-int stream_thresholds(int size, size_t bytes[BACKEND_SWITCH_LIMIT]);
+int stream_thresholds(int size, size_t bytes[BACKEND_THRESHOLD_LIMIT]);
 
 #define STREAM_BACKEND                                                                             \
   .poll = stream_poll, .cancel = stream_cancel, .finish = communicator_finish_all,                 \

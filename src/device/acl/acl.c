@@ -32,17 +32,17 @@ static bool is_installed(struct error *error) {
 
 // The runtime itself reads ASCEND_RT_VISIBLE_DEVICES, but for an empty one.
 static bool count_devices(int *count, struct error *error) {
-  static bool has_begun;
+  static bool is_initialized;
   const char *visible = getenv("ASCEND_RT_VISIBLE_DEVICES");
   *count = 0;
   if (!library_load(&library, error) || (visible && !*visible)) {
     return library.state == LIBRARY_LOADED;
   }
-  aclError result = has_begun ? ACL_SUCCESS : acl.aclInit(NULL);
-  has_begun = result == ACL_SUCCESS || result == ACL_ERROR_REPEAT_INITIALIZE;
-  result = has_begun ? acl.aclrtGetDeviceCount((uint32_t *)count) : result;
+  aclError result = is_initialized ? ACL_SUCCESS : acl.aclInit(NULL);
+  is_initialized = result == ACL_SUCCESS || result == ACL_ERROR_REPEAT_INITIALIZE;
+  result = is_initialized ? acl.aclrtGetDeviceCount((uint32_t *)count) : result;
   return result == ACL_ERROR_RT_NO_DEVICE || result == ACL_ERROR_RT_INVALID_DEVICEID ||
-         check(result, has_begun ? "aclrtGetDeviceCount" : "aclInit", error);
+         check(result, is_initialized ? "aclrtGetDeviceCount" : "aclInit", error);
 }
 
 // An older runtime tells the memory only of a device that is in use, so there it stays 0.
@@ -66,19 +66,19 @@ static bool enter(int index, struct error *error) {
   return count_devices(&count, error) && ACL(aclrtSetDevice, index);
 }
 
-static bool acquire(void **data, size_t bytes, struct error *error) {
+static bool allocate_memory(void **data, size_t bytes, struct error *error) {
   aclError result = acl.aclrtMalloc(data, bytes, ACL_MEM_MALLOC_HUGE_FIRST);
   size_t left;
   size_t total;
   return result == ACL_ERROR_RT_MEMORY_ALLOCATION &&
                  acl.aclrtGetMemInfo(ACL_HBM_MEM, &left, &total) == ACL_SUCCESS
-             ? accelerator_is_full(left, total, error)
+             ? accelerator_report_full(left, total, error)
              : check(result, "aclrtMalloc", error);
 }
 
-static void give_back(void *data) { acl.aclrtFree(data); }
+static void free_memory(void *data) { acl.aclrtFree(data); }
 
-static bool pin(void **host, size_t bytes, struct error *error) {
+static bool allocate_pinned(void **host, size_t bytes, struct error *error) {
   return ACL(aclrtMallocHost, host, bytes);
 }
 
@@ -116,7 +116,7 @@ static bool record_event(void *event, void *stream, struct error *error) {
   return ACL(aclrtRecordEvent, event, stream);
 }
 
-static bool finish_event(void *event, struct error *error) {
+static bool event_synchronize(void *event, struct error *error) {
   return ACL(aclrtSynchronizeEvent, event);
 }
 
@@ -126,9 +126,9 @@ static bool event_elapsed(float *milliseconds, void *start, void *end, struct er
 
 static const struct accelerator accelerator = {
     .enter = enter,
-    .acquire = acquire,
-    .give_back = give_back,
-    .pin = pin,
+    .allocate = allocate_memory,
+    .free = free_memory,
+    .allocate_pinned = allocate_pinned,
     .copy = copy,
     .new_stream = new_stream,
     .query_stream = query_stream,
@@ -136,7 +136,7 @@ static const struct accelerator accelerator = {
     .stream_wait_event = stream_wait_event,
     .new_event = new_event,
     .record_event = record_event,
-    .finish_event = finish_event,
+    .event_synchronize = event_synchronize,
     .event_elapsed = event_elapsed,
 };
 

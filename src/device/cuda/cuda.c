@@ -41,20 +41,20 @@ static bool enter(int index, struct error *error) {
          DRIVER(error, cuCtxSetCurrent, context);
 }
 
-static bool acquire(void **data, size_t bytes, struct error *error) {
+static bool allocate_memory(void **data, size_t bytes, struct error *error) {
   CUdeviceptr address = 0;
   CUresult result = driver.cuMemAlloc_v2(&address, bytes);
   memcpy(data, &address, sizeof *data);
   size_t left;
   size_t total;
   return result == CUDA_ERROR_OUT_OF_MEMORY && driver.cuMemGetInfo_v2(&left, &total) == CUDA_SUCCESS
-             ? accelerator_is_full(left, total, error)
+             ? accelerator_report_full(left, total, error)
              : driver_check(result, "cuMemAlloc", error);
 }
 
-static void give_back(void *data) { driver.cuMemFree_v2((uintptr_t)data); }
+static void free_memory(void *data) { driver.cuMemFree_v2((uintptr_t)data); }
 
-static bool pin(void **host, size_t bytes, struct error *error) {
+static bool allocate_pinned(void **host, size_t bytes, struct error *error) {
   return DRIVER(error, cuMemHostAlloc, host, bytes, 0);
 }
 
@@ -98,7 +98,7 @@ static bool record_event(void *event, void *stream, struct error *error) {
   return DRIVER(error, cuEventRecord, event, stream);
 }
 
-static bool finish_event(void *event, struct error *error) {
+static bool event_synchronize(void *event, struct error *error) {
   return DRIVER(error, cuEventSynchronize, event);
 }
 
@@ -108,9 +108,9 @@ static bool event_elapsed(float *milliseconds, void *start, void *end, struct er
 
 static const struct accelerator accelerator = {
     .enter = enter,
-    .acquire = acquire,
-    .give_back = give_back,
-    .pin = pin,
+    .allocate = allocate_memory,
+    .free = free_memory,
+    .allocate_pinned = allocate_pinned,
     .copy = copy,
     .new_stream = new_stream,
     .query_stream = query_stream,
@@ -118,7 +118,7 @@ static const struct accelerator accelerator = {
     .stream_wait_event = stream_wait_event,
     .new_event = new_event,
     .record_event = record_event,
-    .finish_event = finish_event,
+    .event_synchronize = event_synchronize,
     .event_elapsed = event_elapsed,
     .has_kernels = cuda_has_kernels,
 };

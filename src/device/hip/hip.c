@@ -60,18 +60,18 @@ static bool enter(int index, struct error *error) {
   return count_devices(&count, error) && HIP(hipSetDevice, index);
 }
 
-static bool acquire(void **data, size_t bytes, struct error *error) {
+static bool allocate_memory(void **data, size_t bytes, struct error *error) {
   hipError_t result = hip.hipMalloc(data, bytes);
   size_t left;
   size_t total;
   return result == hipErrorOutOfMemory && hip.hipMemGetInfo(&left, &total) == hipSuccess
-             ? accelerator_is_full(left, total, error)
+             ? accelerator_report_full(left, total, error)
              : check(result, "hipMalloc", error);
 }
 
-static void give_back(void *data) { hip.hipFree(data); }
+static void free_memory(void *data) { hip.hipFree(data); }
 
-static bool pin(void **host, size_t bytes, struct error *error) {
+static bool allocate_pinned(void **host, size_t bytes, struct error *error) {
   return HIP(hipHostMalloc, host, bytes, 0);
 }
 
@@ -115,7 +115,7 @@ static bool record_event(void *event, void *stream, struct error *error) {
   return HIP(hipEventRecord, event, stream);
 }
 
-static bool finish_event(void *event, struct error *error) {
+static bool event_synchronize(void *event, struct error *error) {
   return HIP(hipEventSynchronize, event);
 }
 
@@ -125,9 +125,9 @@ static bool event_elapsed(float *milliseconds, void *start, void *end, struct er
 
 static const struct accelerator accelerator = {
     .enter = enter,
-    .acquire = acquire,
-    .give_back = give_back,
-    .pin = pin,
+    .allocate = allocate_memory,
+    .free = free_memory,
+    .allocate_pinned = allocate_pinned,
     .copy = copy,
     .new_stream = new_stream,
     .query_stream = query_stream,
@@ -135,7 +135,7 @@ static const struct accelerator accelerator = {
     .stream_wait_event = stream_wait_event,
     .new_event = new_event,
     .record_event = record_event,
-    .finish_event = finish_event,
+    .event_synchronize = event_synchronize,
     .event_elapsed = event_elapsed,
 };
 

@@ -26,14 +26,14 @@ static bool is_installed(struct error *error) { return library_is_installed(&lib
 static bool add_gpus(ze_driver_handle_t driver, int *count, struct error *error) {
   ze_device_handle_t devices[LIST_LIMIT];
   uint32_t found = LIST_LIMIT;
-  bool going = ZE(zeDeviceGet, driver, &found, devices);
-  for (uint32_t i = 0; going && i < found && *count < LIST_LIMIT; i++) {
+  bool ok = ZE(zeDeviceGet, driver, &found, devices);
+  for (uint32_t i = 0; ok && i < found && *count < LIST_LIMIT; i++) {
     struct ze_properties properties = {ZE_STRUCTURE_TYPE_DEVICE_PROPERTIES};
-    going = ZE(zeDeviceGetProperties, devices[i], &properties);
+    ok = ZE(zeDeviceGetProperties, devices[i], &properties);
     gpus[*count] = devices[i];
     *count += properties.type == ZE_DEVICE_TYPE_GPU;
   }
-  return going;
+  return ok;
 }
 
 // The drivers themselves read ZE_AFFINITY_MASK. A loader that finds none stays uninitialised.
@@ -45,13 +45,13 @@ static bool count_devices(int *count, struct error *error) {
   ze_result_t result = ze.zeInit(ZE_INIT_FLAG_GPU_ONLY);
   ze_driver_handle_t drivers[LIST_LIMIT];
   uint32_t found = 0;
-  bool going = check(result, "zeInit", error) && ZE(zeDriverGet, &found, NULL);
+  bool ok = check(result, "zeInit", error) && ZE(zeDriverGet, &found, NULL);
   found = found < LIST_LIMIT ? found : LIST_LIMIT;
-  going = going && ZE(zeDriverGet, &found, drivers);
-  for (uint32_t i = 0; going && i < found; i++) {
-    going = add_gpus(drivers[i], count, error);
+  ok = ok && ZE(zeDriverGet, &found, drivers);
+  for (uint32_t i = 0; ok && i < found; i++) {
+    ok = add_gpus(drivers[i], count, error);
   }
-  return going || result == ZE_RESULT_ERROR_UNINITIALIZED;
+  return ok || result == ZE_RESULT_ERROR_UNINITIALIZED;
 }
 
 static bool describe(int index, struct device_description *description, struct error *error) {
