@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# bash completion for distrun. It takes the options from the program's own help.
+# bash completion for distrun. It takes the options and their values from the program itself.
 
 _distrun() {
   local current=${COMP_WORDS[COMP_CWORD]} previous=${COMP_WORDS[COMP_CWORD - 1]}
@@ -7,15 +7,14 @@ _distrun() {
   [ "$current" != = ] || current=''
   [ "$previous" != = ] || previous=${COMP_WORDS[COMP_CWORD - 2]}
   for word in "${COMP_WORDS[@]:1:COMP_CWORD-1}"; do
-    [[ -n $command || $word != *.lua && $word != *.py && $word != exec ]] || return 0 # the rest is not ours
+    [[ -n $command || $word != *.lua && $word != *.py && $word != exec ]] || return 0 # the other words are the script's
     [[ -n $command || " $commands " != *" $word "* ]] || command=$word
   done
   help=$("$1" --help && "$1" ${command:+"$command"} --help) 2>/dev/null
   case $previous in
-  --device) choices="auto cpu cuda rocm npu" ;;
-  --backend) choices="auto shm gloo mpi nccl ccl hccl" ;;
-  --bind) choices="auto none core numa" ;;
-  --launcher) choices="auto none" ;;
+  --device | --backend | --bind | --launcher) # the program answers a wrong value with the right ones
+    choices=$("$1" "$previous" '?' 2>&1 | sed -n 's/.* must be one of \(.*\), not .*/\1/p' | tr -d ,)
+    ;;
   --iface) choices=$(ls /sys/class/net) ;;
   *)
     if [[ $previous == -* ]] && grep -qE -- "^ +(-., )?$previous(,| [<A-Z])" <<<"$help"; then

@@ -1,22 +1,32 @@
 ---@meta
--- The devices and backends of the native module.
+-- The native module's functions for devices, backends and external ranks.
+
+---One `struct backend` of src/backend/backend.h, which explains the flags.
+---@class distrun.BackendTable
+---@field name string what users call it. Tables for different devices may share a name
+---@field library_name string unique; the native functions take this name
+---@field device string the device type whose tensors it moves
+---@field is_builtin boolean
+---@field is_single_node boolean
+---@field needs_mpi_launcher boolean
+---@field has_init boolean
 
 ---@class distrun.Native
----@field node_address fun(): string at which the other nodes reach this one
----@field join_node fun(supervisor: string, descriptor: string, local_rank: string): problem: string?
----@field leave_node fun(): problem: string?
----@field begin_mpi fun(rank: integer, world_size: integer): problem: string?
----@field begin_ccl fun(): problem: string?
----@field end_mpi fun(): had_begun: boolean
+---@field node_address fun(): string the address at which the other nodes reach this one
+---@field join_node fun(supervisor: string|integer, descriptor: string|integer, slot: string|integer): err: string?
+---@field leave_node fun(): err: string?
 ---@field dismiss_rank fun(pid: integer, status: integer)
 ---@field end_pmix fun()
----@field share_by_pmix fun(text: string?): text: string?, problem: string?
+---@field share_by_pmix fun(text: string?): text: string?, err: string?
 ---@field is_installed fun(kind: string): installed: boolean?, missing: string?
 ---@field list_devices fun(kind: string): devices: distrun.DeviceInfo[]|false|nil, reason: string?
 ---@field forget_default_device fun()
----@field stream fun(): ffi.cdata*? the device's, for a script's own FFI calls; the CPU has none
+---@field stream fun(): ffi.cdata*? the device's stream, for a script's own FFI calls; the CPU has none
 ---@field synchronize fun() waits for the device's stream
----@field empty_cache fun() gives cached device memory back to the driver
+---@field empty_cache fun() returns cached device memory to the driver
 ---@field has_kernels fun(): boolean
----@field probe_backend fun(name: string): distrun.BackendInfo
----@field backend_thresholds fun(name: string, size: integer): integer[]
+---@field list_backends fun(): distrun.BackendTable[] in the order of src/backend/backend.c
+---@field probe_backend fun(library_name: string): distrun.BackendInfo
+---@field init_backend fun(library_name: string, identity: distrun.Identity, interface: string): err: string?
+---@field end_mpi fun(): boolean whether that has closed the link to an MPI launcher
+---@field backend_thresholds fun(library_name: string, size: integer): integer[]

@@ -1,8 +1,10 @@
-// What a backend provides, and the one descriptor of the data movement that it is asked for.
+// The table of functions that every backend provides, and the descriptor of the data movement (a
+// transfer) that a backend is asked for. backend.c lists the backends.
 #pragma once
 
 #include "backend/operation.h"
 #include "control/gate.h"
+#include "device/device.h"
 
 struct span {
   char *data;
@@ -28,33 +30,64 @@ struct transfer {
 #define BACKEND_THRESHOLD_LIMIT 8
 
 struct backend_status {
-  char version[24];    // empty if it did not load
-  const char *library; // the file that did, if it has one
-  struct error reason;
+  char version[24];    // empty if the library did not load, or does not tell its version
+  const char *library; // the file that loaded, or NULL
+  struct error reason; // why the backend cannot be used
 };
 
+// This rank's position in its world, for a backend's `init`.
+struct backend_world {
+  int rank, size;
+  int local_rank, local_size;
+  const char *interface; // the network interface that reaches the other nodes; loopback if none
+};
+
+// A table serves one device type. A backend that serves several has one table for each.
 struct backend {
-  const char *name;
-  bool is_cpu_library; // it moves CPU tensors, which are otherwise left to shm and gloo
-  // Whether it can be used here, given a device for it.
+  const char *name;            // unique among the tables
+  const char *public_name;     // what users call the backend, if that is not `name`
+  const struct device *device; // the device type whose tensors it moves
+  bool is_builtin;             // it loads no library, so probing it needs no child process
+  bool is_cpu_library;         // it moves CPU tensors through a library; see backend/select.h
+  bool is_single_node;         // it cannot serve a world of several nodes
+  bool needs_mpi_launcher;     // mpirun, mpiexec or srun must have started the ranks
+
+  // Tells whether the backend can be used on this machine, provided that there is a device for it.
   bool (*probe)(struct backend_status *status);
+  // Optional. All ranks of a world of two or more call it together, before their first transfer, if
+  // the user has named this backend. It may be called again.
+  bool (*init)(const struct backend_world *world, struct error *error);
+  // Optional. All ranks call it together at the end of a successful job under another launcher. It
+  // does nothing and returns false unless `init` has succeeded.
+  bool (*finalize)(void);
+
   void (*start)(struct gate *gate, struct transfer *transfer);
   // Never waits. Reports a failure through gate_fail.
   enum progress (*poll)(struct gate *gate, struct transfer *transfer);
-  // Ends a transfer whose gate has failed. Its buffers are not touched afterwards.
+  // Ends a transfer whose gate has failed. The transfer's buffers are not touched afterwards.
   void (*cancel)(struct gate *gate, struct transfer *transfer);
-  // Optional, for the end of the process. False if a thread is stuck in the library.
-  bool (*finish)(void);
-  // The sizes in bytes past which a group of `size` changes its algorithm. Returns how many.
+
+  // Optional. Drops what the backend keeps about the ranks of a world that this process leaves.
+  void (*leave_world)(void);
+  // Optional. Called as the process ends. Returns false if a thread is stuck in the library.
+  bool (*before_exit)(void);
+  // For the conformance suite: the sizes in bytes past which a group of `size` members changes its
+  // algorithm. Returns how many there are.
   int (*algorithm_thresholds)(int size, size_t bytes[BACKEND_THRESHOLD_LIMIT]);
 };
 
-extern const struct backend backend_shm, backend_gloo, backend_mpi, backend_ccl, backend_nccl,
-    backend_rccl, backend_hccl;
+// Every group can use this backend, since it needs only the gate. The others build on it.
+extern const struct backend backend_shm;
 
 // Ends with NULL.
 extern const struct backend *const backend_all[];
+// Returns NULL if no table has this `name`.
 const struct backend *backend_find(const char *name);
 
-// False if the process must end without running the libraries' exit handlers.
+// Calls every `finalize`. Returns true if one of them has closed the link to an MPI launcher.
+bool backend_finalize_all(void);
+// Calls every `leave_world`.
+void backend_leave_world(void);
+// Calls every `before_exit`. If it returns false, the process must end without running the
+// libraries' exit handlers.
 bool backend_finish_all(void);

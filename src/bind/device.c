@@ -1,5 +1,5 @@
-// Devices and backends for Lua, and which device is this rank's.
-#include "backend/backend.h"
+// Devices for Lua: listing them, and keeping track of the one that this rank uses.
+#include "bind/backend.h"
 #include "bind/tensor.h"
 #include "device/accelerator.h"
 
@@ -120,37 +120,6 @@ static int list_devices(lua_State *L) {
   return 1;
 }
 
-// Gives {available, version, library, reason}.
-static int probe_backend(lua_State *L) {
-  const struct backend *backend = backend_find(luaL_checkstring(L, 1));
-  luaL_argcheck(L, backend, 1, "no such backend");
-  struct backend_status status = {0};
-  bool available = backend->probe(&status);
-  lua_newtable(L);
-  lua_pushboolean(L, available);
-  lua_setfield(L, -2, "available");
-  bind_set_text(L, "version", *status.version ? status.version : NULL);
-  bind_set_text(L, "library", status.library);
-  bind_set_text(L, "reason", available ? NULL : status.reason.text);
-  return 1;
-}
-
-static int backend_thresholds(lua_State *L) {
-  const struct backend *backend = backend_find(luaL_checkstring(L, 1));
-  lua_Integer size = luaL_checkinteger(L, 2);
-  size_t bytes[BACKEND_THRESHOLD_LIMIT];
-  struct error error;
-  int count = backend && size > 0 && control_ensure(&error)
-                  ? backend->algorithm_thresholds((int)size, bytes)
-                  : 0;
-  lua_createtable(L, count, 0);
-  for (int i = 0; i < count; i++) {
-    lua_pushnumber(L, (double)bytes[i]);
-    lua_rawseti(L, -2, i + 1);
-  }
-  return 1;
-}
-
 void bind_open_device(lua_State *L) {
   static const luaL_Reg functions[] = {
       {"forget_default_device", forget_default_device},
@@ -160,9 +129,8 @@ void bind_open_device(lua_State *L) {
       {"empty_cache", empty_cache},
       {"is_installed", is_installed},
       {"list_devices", list_devices},
-      {"probe_backend", probe_backend},
-      {"backend_thresholds", backend_thresholds},
       {0},
   };
   luaL_register(L, NULL, functions);
+  bind_open_backend(L);
 }

@@ -4,7 +4,7 @@
 
 #include <stdlib.h>
 
-#include "backend/cpu_library/cpu_library.h"
+#include "backend/select.h"
 #include "control/deadlock.h"
 #include "core/size_exchange.h"
 
@@ -29,35 +29,6 @@ static const enum pattern patterns[CALL_NAME_COUNT] = {
     [CALL_RESET] = PATTERN_BARRIER,
     [CALL_SHRINK] = PATTERN_BARRIER,
 };
-
-// Whether the inputs are few and small enough to travel with the gate's exchange between nodes.
-// Every member knows that, unless the parts are uneven.
-static bool is_carried(const struct gate *gate, const struct transfer *transfer) {
-  size_t size = (size_t)gate->size;
-  size_t input = transfer->pattern == PATTERN_BROADCAST
-                     ? size_max(transfer->input.bytes, transfer->output.bytes)
-                     : transfer->part * (transfer->pattern >= PATTERN_SCATTER ? size : 1);
-  return gate->is_multi_node && !transfer->pieces && size <= NODE_RANK_LIMIT &&
-         input <= BACKEND_CARRIED_BYTES / size;
-}
-
-// Barriers and objects pass through the gate alone, whatever the group's backend. In a world of
-// several nodes, a library moves only the CPU tensors that leave a node.
-RARE static const struct backend *choose_backend(const struct request *request) {
-  const struct backend *own = request->group->backend;
-  const struct gate *gate = &request->queue->gate;
-  if (request->device && request->device->accelerator) {
-    return own;
-  }
-  bool is_named_here = own->is_cpu_library && control.shared->node_count == 1 && gate->size > 1 &&
-                       !gate_is_to_self(gate);
-  bool has_tensors = request->call.name > CALL_BARRIER && request->call.name <= CALL_SEND;
-  if (!has_tensors || !(gate->is_multi_node || is_named_here) ||
-      is_carried(gate, &request->transfer)) {
-    return &backend_shm;
-  }
-  return own->is_cpu_library ? own : &backend_gloo;
-}
 
 static struct span span_of(const struct tensor *tensor) {
   if (!tensor) {
@@ -90,8 +61,8 @@ static void start_data(struct request *request, const struct call *to_compare) {
   transfer->call = to_compare;
   transfer->repeats = request->repeats;
   request->stage = STAGE_DATA;
-  bool is_plain = request->group->backend == &backend_shm && !gate->is_multi_node;
-  request->backend = is_plain ? &backend_shm : choose_backend(request);
+  request->backend =
+      backend_select(request->group->backend, gate, call->name, request->device, transfer);
   request->backend->start(gate, transfer);
 }
 
@@ -99,8 +70,8 @@ static void start(struct request *request) {
   if (size_exchange_needed(&request->call)) {
     size_exchange_describe(request);
     request->stage = STAGE_SIZE_EXCHANGE;
-    request->backend = &backend_shm;
-    backend_shm.start(&request->queue->gate, &request->transfer);
+    request->backend = backend_select_for_metadata();
+    request->backend->start(&request->queue->gate, &request->transfer);
   } else {
     start_data(request, &request->call);
   }

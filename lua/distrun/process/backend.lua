@@ -1,4 +1,5 @@
--- Which backends there are, and which one moves this rank's tensors.
+-- Chooses, probes and starts the backend that moves this rank's tensors. All that this file knows
+-- about a backend comes from the backend's table in C; see src/backend/backend.h.
 local device = require "distrun.process.device"
 local identity = require "distrun.process.identity"
 local lazy = require "distrun.util.lazy"
@@ -17,45 +18,98 @@ local backend = {}
 ---@field library? string the file that loaded
 ---@field reason? string why it is not available
 
-backend.NAMES = { "shm", "gloo", "mpi", "nccl", "ccl", "hccl" }
+local TABLES = native.list_backends()
 
-local FOR_DEVICE = { cpu = "shm", cuda = "nccl", rocm = "nccl", npu = "hccl" }
-local DEVICE_OF = { nccl = "cuda", hccl = "npu" } -- the others move CPU tensors
+---The names that users may give.
+---@type string[]
+backend.NAMES = {}
 
----The device for a backend that the user has named without one.
----@param name string
----@param variables? distrun.Variables
----@return string? type nil for the CPU
-local function device_for(name, variables)
-  local has_only_amd = name == "nccl"
-    and not device.resolve("cuda", variables)
-    and device.resolve("rocm", variables)
-  return has_only_amd and "rocm" or DEVICE_OF[name]
+---A name has one table for each device type that it serves: "nccl" has NCCL's and RCCL's.
+---@type table<string, distrun.BackendTable[]>
+local tables_by_name = {}
+
+for _, entry in ipairs(TABLES) do
+  if not tables_by_name[entry.name] then
+    tables_by_name[entry.name] = {}
+    table.insert(backend.NAMES, entry.name)
+  end
+  table.insert(tables_by_name[entry.name], entry)
 end
 
----What C calls it: on AMD's GPUs, nccl is RCCL.
+---@param name? string
+---@return distrun.BackendTable[] tables none for nil and "auto"
+local function tables_of(name)
+  return tables_by_name[name] or {}
+end
+
+---@param name? string
+---@param kind? string a device type
+---@return distrun.BackendTable?
+local function find_table(name, kind)
+  for _, entry in ipairs(tables_of(name)) do
+    if entry.device == kind then
+      return entry
+    end
+  end
+  return nil
+end
+
+---Whether any table with this name has the flag.
+---@param name? string
+---@param flag "is_single_node"|"needs_mpi_launcher"|"has_init"
+---@return boolean
+local function has_flag(name, flag)
+  for _, entry in ipairs(tables_of(name)) do
+    if entry[flag] then
+      return true
+    end
+  end
+  return false
+end
+
+---The table for a backend that the user has named without a device: the first one whose device is
+---usable, or else the first one.
 ---@param name string
----@param kind? string
+---@param variables? distrun.Variables
+---@return distrun.BackendTable
+local function preferred_table(name, variables)
+  local tables = tables_of(name)
+  if #tables > 1 then -- looking for devices is slow, and a single table leaves no choice
+    for _, entry in ipairs(tables) do
+      if device.resolve(entry.device, variables) then
+        return entry
+      end
+    end
+  end
+  return tables[1]
+end
+
+---The name that the native functions take. For example, "nccl" on the device "rocm" is "rccl".
+---@param name string
+---@param kind? string a device type
 ---@return string
 function backend.library_name(name, kind)
-  return name == "nccl" and kind == "rocm" and "rccl" or name
+  local entry = find_table(name, kind)
+  return entry and entry.library_name or name
 end
 
+---Finds out whether a backend is available, which takes both its library and a device.
 ---@param name string
 ---@param variables? distrun.Variables
----@param kind? string the device, if the user has named one
+---@param kind? string the device type, if the user has named one
 ---@return distrun.BackendInfo
 function backend.probe(name, variables, kind)
-  if name == "shm" then
-    return native.probe_backend(name)
+  local entry = find_table(name, kind) or preferred_table(name, variables)
+  if entry.is_builtin then
+    return native.probe_backend(entry.library_name)
   end
-  kind = DEVICE_OF[name] and FOR_DEVICE[kind] == name and kind or device_for(name, variables)
-  local found, problem = probe.ask("probe_backend", backend.library_name(name, kind), variables)
-  found = found or { reason = problem }
-  local no_device = kind and select(2, device.resolve(kind, variables))
-  local reason = no_device and found.reason and no_device .. "; and " .. found.reason
-    or no_device
-    or found.reason
+  local found, err = probe.ask("probe_backend", entry.library_name, variables)
+  found = found or { reason = err }
+  local _, device_err = device.resolve(entry.device, variables)
+  local reason = device_err or found.reason
+  if device_err and found.reason then
+    reason = device_err .. "; and " .. found.reason
+  end
   return {
     available = not reason,
     version = found.version,
@@ -64,6 +118,7 @@ function backend.probe(name, variables, kind)
   }
 end
 
+---Probes every backend.
 ---@param variables? distrun.Variables
 ---@param kind? string the device in use
 ---@return table<string, distrun.BackendInfo>
@@ -75,21 +130,29 @@ function backend.all(variables, kind)
   return all
 end
 
----The one that `dist.init` has named, in place of the command line's.
+---The backend that `dist.init` has named. It overrides the command line's.
 ---@type string?
 backend.chosen = nil
 
----@param kind string a device type
+---The named backend if it serves the device type, and otherwise the first backend that serves the
+---device type and this many nodes. It probes nothing.
+---@param kind string a device type that holds tensors
 ---@param named? string
 ---@param node_count integer
 ---@return string
 function backend.name_for(kind, named, node_count)
-  if kind ~= "cpu" then
-    return FOR_DEVICE[kind]
+  if named and find_table(named, kind) then
+    return named
   end
-  return named ~= "auto" and not DEVICE_OF[named] and named or node_count > 1 and "gloo" or "shm"
+  for _, entry in ipairs(TABLES) do
+    if entry.device == kind and (node_count <= 1 or not entry.is_single_node) then
+      return entry.name
+    end
+  end
+  error("no backend moves tensors on device " .. kind)
 end
 
+---The backend that this rank uses for a device type.
 ---@param kind? string by default this rank's device type
 ---@return string
 function backend.name(kind)
@@ -100,86 +163,75 @@ function backend.name(kind)
   )
 end
 
+---Whether mpirun, mpiexec or srun must start the ranks of this backend.
+---@param name? string
+---@return boolean
+function backend.needs_mpi_launcher(name)
+  return has_flag(name, "needs_mpi_launcher")
+end
+
+---Says why a backend cannot serve a world, if it cannot. It probes nothing.
 ---@param name? string
 ---@param world_size integer
 ---@param node_count integer
----@param is_launched boolean another launcher has started the ranks
----@return string? refusal
-function backend.refuse_for_world(name, world_size, node_count, is_launched)
-  if name == "shm" and node_count > 1 then
-    return ("backend shm stays on one node, but the job has %d; gloo and mpi cross them"):format(
-      node_count
-    )
-  elseif name == "mpi" and world_size > 1 and not is_launched then
-    return "backend mpi needs ranks that mpirun, mpiexec or srun has started"
+---@param is_external boolean another launcher has started the ranks
+---@return string? err
+function backend.refuse_for_world(name, world_size, node_count, is_external)
+  if node_count > 1 and has_flag(name, "is_single_node") then
+    local message = "backend %s stays on one node, but the job has %d; gloo and mpi cross them"
+    return message:format(name, node_count)
+  elseif world_size > 1 and not is_external and backend.needs_mpi_launcher(name) then
+    return ("backend %s needs ranks that mpirun, mpiexec or srun has started"):format(name)
   end
   return nil
 end
 
----By itself oneCCL counts on Intel's launcher, spins, and writes on standard output.
----@return string? problem
-local function start_oneccl()
+---The network interface that reaches the other nodes, or loopback if there are none.
+---@return string
+local function own_interface()
   local address = identity.node_count > 1 and native.node_address() or "127.0.0.1"
-  local iface = net_address.interface_of(address) or "lo"
-  for name, value in
-    next,
-    {
-      CCL_PROCESS_LAUNCHER = "none",
-      CCL_LOCAL_RANK = identity.local_rank,
-      CCL_LOCAL_SIZE = identity.local_world_size,
-      CCL_ATL_TRANSPORT = "ofi",
-      CCL_KVS_IFACE = iface,
-      FI_TCP_IFACE = iface,
-      CCL_LOG_LEVEL = "error",
-      CCL_YIELD = "sched_yield",
-      CCL_SPIN_COUNT = 1,
-    }
-  do
-    native.set_variable(name, os.getenv(name) or tostring(value))
-  end
-  return identity.local_rank == 0 and native.begin_ccl() or nil -- the others say nothing
+  return net_address.interface_of(address) or "lo"
 end
 
----Readies a backend, on all ranks together.
+---Calls a backend's `init`, which all ranks must do together. It does nothing for nil, for "auto",
+---for a backend without an `init`, and in a world of one rank.
 ---@param name? string
 function backend.start(name)
-  local problem = name == "ccl" and identity.world_size > 1 and start_oneccl()
-    or name == "mpi"
-      and identity.world_size > 1
-      and native.begin_mpi(identity.rank, identity.world_size)
-  if problem then
-    error(
-      failure.new {
-        kind = "backend",
-        ranks = { identity.rank },
-        message = problem,
-      },
-      0
-    )
+  if not name or identity.world_size == 1 or not has_flag(name, "has_init") then
+    return
+  end
+  local tables = tables_of(name)
+  local entry = #tables > 1 and find_table(name, device.type()) or tables[1]
+  local err = native.init_backend(entry.library_name, identity, own_interface())
+  if err then
+    error(failure.new { kind = "backend", ranks = { identity.rank }, message = err }, 0)
   end
 end
 
----Whether the options leave the device and the backend to us.
+---Whether the options name neither a device nor a backend.
 ---@param options {backend: string?, device: string?}
 ---@return boolean
 function backend.is_automatic(options)
   return (options.device or "auto") == "auto" and (options.backend or "auto") == "auto"
 end
 
----The device type that the options lead to. A device or a backend that they name never falls back.
+---The device type that the options lead to. If they name a device or a backend that is not
+---available, that is an error: there is no fallback.
 ---@param options {backend: string?, device: string?, env: distrun.Variables?}
 ---@return string? type
----@return string? refusal
+---@return string? err
 function backend.choose_device(options)
   local name, kind = options.backend or "auto", options.device or "auto"
   if name ~= "auto" then
     local reason = backend.probe(name, options.env, kind).reason
     if reason then
       return nil, ("backend %s is not available: %s"):format(name, reason)
-    elseif kind ~= "auto" and backend.name_for(kind, name, 1) ~= name then
+    elseif kind ~= "auto" and not find_table(name, kind) then
       return nil, ("backend %s cannot move tensors on device %s"):format(name, kind)
     end
-    kind = kind ~= "auto" and kind or device_for(name, options.env) or "cpu"
+    if kind == "auto" then
+      kind = preferred_table(name, options.env).device
+    end
   end
   return device.resolve(kind, options.env)
 end

@@ -1,6 +1,4 @@
 // The ccl backend: oneCCL on CPU tensors, where its calls block.
-#include "backend/cpu_library/ccl.h"
-
 #include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -8,7 +6,6 @@
 
 #include "backend/cpu_library/ccl_api.h"
 #include "backend/cpu_library/cpu_library.h"
-#include "backend/cpu_library/team.h"
 #include "base/library.h"
 
 static struct { CCL_FUNCTIONS(LIBRARY_POINTER) } ccl;
@@ -66,7 +63,9 @@ static bool after_setup(bool succeeded) {
   return succeeded;
 }
 
-bool ccl_begin(struct error *error) {
+// As oneCCL starts, it lists its variables on standard output, whatever its log level. This starts
+// it while standard output goes to /dev/null, so no other thread may be writing.
+static bool start_silently(struct error *error) {
   onecclUniqueId unused;
   (void)fflush(stdout);
   int output = fcntl(STDOUT_FILENO, F_DUPFD_CLOEXEC, 0);
@@ -81,6 +80,30 @@ bool ccl_begin(struct error *error) {
   close(nowhere);
   close(output);
   return is_initialized;
+}
+
+static void set_default(const char *variable, const char *value) { setenv(variable, value, 0); }
+
+static void set_default_number(const char *variable, int number) {
+  char text[16];
+  text_format(text, sizeof text, "%d", number);
+  set_default(variable, text);
+}
+
+// By default oneCCL expects Intel's launcher, spins while it waits, and logs to standard output.
+// Variables that the user has set are kept.
+static bool ccl_init(const struct backend_world *world, struct error *error) {
+  set_default("CCL_PROCESS_LAUNCHER", "none");
+  set_default_number("CCL_LOCAL_RANK", world->local_rank);
+  set_default_number("CCL_LOCAL_SIZE", world->local_size);
+  set_default("CCL_ATL_TRANSPORT", "ofi");
+  set_default("CCL_KVS_IFACE", world->interface);
+  set_default("FI_TCP_IFACE", world->interface);
+  set_default("CCL_LOG_LEVEL", "error");
+  set_default("CCL_YIELD", "sched_yield");
+  set_default("CCL_SPIN_COUNT", "1");
+  // Only a node's first rank prints, so the others can leave the start to their first transfer.
+  return world->local_rank != 0 || start_silently(error);
 }
 
 // The first member's address is the id.
@@ -173,4 +196,4 @@ static void ccl_start(struct gate *gate, struct transfer *transfer) {
 }
 
 const struct backend backend_ccl = {
-    .name = "ccl", .probe = ccl_probe, .start = ccl_start, CPU_LIBRARY_BACKEND};
+    .name = "ccl", .probe = ccl_probe, .init = ccl_init, .start = ccl_start, CPU_LIBRARY_BACKEND};

@@ -5,8 +5,8 @@
 #include <stdlib.h>
 
 #include "backend/cpu_library/hierarchical.h"
-#include "backend/cpu_library/team.h"
 #include "backend/launch_order.h"
+#include "backend/select.h"
 #include "backend/shm/window.h"
 
 enum phase {

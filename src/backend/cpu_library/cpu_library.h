@@ -4,9 +4,7 @@
 
 #include "backend/backend.h"
 #include "backend/cpu_library/adapter.h"
-
-// Across nodes, inputs that add up to no more than this travel with the gate's own exchange.
-#define BACKEND_CARRIED_BYTES (64 * KIB)
+#include "backend/cpu_library/team.h"
 
 // `adapter` is NULL if the library is missing, and then `problem` says why.
 void cpu_library_start(const struct cpu_library_adapter *adapter, const struct error *error,
@@ -16,5 +14,6 @@ void cpu_library_cancel(struct gate *gate, struct transfer *transfer);
 int cpu_library_thresholds(int size, size_t bytes[BACKEND_THRESHOLD_LIMIT]);
 
 #define CPU_LIBRARY_BACKEND                                                                        \
-  .is_cpu_library = true, .poll = cpu_library_poll, .cancel = cpu_library_cancel,                  \
-  .finish = team_finish_all, .algorithm_thresholds = cpu_library_thresholds
+  .device = &device_cpu, .is_cpu_library = true, .poll = cpu_library_poll,                         \
+  .cancel = cpu_library_cancel, .before_exit = team_finish_all,                                    \
+  .algorithm_thresholds = cpu_library_thresholds

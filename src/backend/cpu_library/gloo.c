@@ -1,6 +1,5 @@
 // The gloo backend. Gloo has no C API, so its adapter is a module of C++, gloo_module.cc.
 #include "backend/cpu_library/cpu_library.h"
-#include "backend/cpu_library/team.h"
 #include "base/library.h"
 
 static const struct cpu_library_adapter *adapter;

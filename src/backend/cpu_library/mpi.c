@@ -1,11 +1,8 @@
 // The mpi backend, for Open MPI and the MPICH family. Their handles are a pointer and an int, and
 // either travels in a register, so one set of declarations with the wider type serves both.
-#include "backend/cpu_library/mpi.h"
-
 #include <stdlib.h>
 
 #include "backend/cpu_library/cpu_library.h"
-#include "backend/cpu_library/team.h"
 #include "base/library.h"
 
 #define THREAD_MULTIPLE 3
@@ -137,13 +134,19 @@ static bool make_operators(struct error *error) {
   return made;
 }
 
-bool mpi_begin(int rank, int world_size, struct error *error) {
-  if (is_initialized || !load(error)) {
-    return is_initialized;
+// Only the first call starts MPI. It fails unless MPI's world is the same as ours.
+static bool mpi_init(const struct backend_world *world, struct error *error) {
+  if (is_initialized) {
+    return true;
+  }
+  if (!load(error)) {
+    return false;
   }
   // NOLINTNEXTLINE(performance-no-int-to-ptr): MPI_IN_PLACE is such a pointer
   in_place = (const void *)(constants.world ? (intptr_t)1 : -1);
-  constants = constants.world ? constants : mpich_constants;
+  if (!constants.world) {
+    constants = mpich_constants;
+  }
   int level;
   int own_rank;
   int size;
@@ -152,25 +155,26 @@ bool mpi_begin(int rank, int world_size, struct error *error) {
       !CALL(Comm_rank, constants.world, &own_rank) || !CALL(Comm_size, constants.world, &size)) {
     return false;
   }
-  if (own_rank != rank || size != world_size) {
+  if (own_rank != world->rank || size != world->size) {
     return error_set(error,
                      "%s takes this process for rank %d of %d, and not %d of %d; %s must name "
                      "the launcher's own library",
-                     library.path, own_rank, size, rank, world_size, library.variable);
+                     library.path, own_rank, size, world->rank, world->size, library.variable);
   }
-  is_initialized = level == THREAD_MULTIPLE
-                       ? make_operators(error)
-                       : error_set(error, "%s lacks MPI_THREAD_MULTIPLE", library.path);
+  if (level != THREAD_MULTIPLE) {
+    return error_set(error, "%s lacks MPI_THREAD_MULTIPLE", library.path);
+  }
+  is_initialized = make_operators(error);
   return is_initialized;
 }
 
-bool mpi_end(void) {
-  bool had_begun = is_initialized;
-  is_initialized = false;
-  if (had_begun) {
-    mpi.Finalize();
+static bool mpi_finalize(void) {
+  if (!is_initialized) {
+    return false;
   }
-  return had_begun;
+  is_initialized = false;
+  mpi.Finalize();
+  return true;
 }
 
 struct communicator {
@@ -275,5 +279,10 @@ static void mpi_start(struct gate *gate, struct transfer *transfer) {
   cpu_library_start(is_initialized ? &adapter : NULL, &error, gate, transfer);
 }
 
-const struct backend backend_mpi = {
-    .name = "mpi", .probe = mpi_probe, .start = mpi_start, CPU_LIBRARY_BACKEND};
+const struct backend backend_mpi = {.name = "mpi",
+                                    .needs_mpi_launcher = true,
+                                    .probe = mpi_probe,
+                                    .init = mpi_init,
+                                    .finalize = mpi_finalize,
+                                    .start = mpi_start,
+                                    CPU_LIBRARY_BACKEND};

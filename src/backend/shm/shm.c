@@ -299,9 +299,13 @@ static int shm_thresholds(int size, size_t bytes[BACKEND_THRESHOLD_LIMIT]) {
 
 const struct backend backend_shm = {
     .name = "shm",
+    .device = &device_cpu,
+    .is_builtin = true,
+    .is_single_node = true,
     .probe = shm_probe,
     .start = shm_start,
     .poll = shm_poll,
     .cancel = shm_cancel,
+    .leave_world = window_close_all,
     .algorithm_thresholds = shm_thresholds,
 };

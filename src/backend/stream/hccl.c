@@ -148,5 +148,8 @@ static void hccl_start(struct gate *gate, struct transfer *transfer) {
   stream_start(&adapter, gate, transfer);
 }
 
-const struct backend backend_hccl = {
-    .name = "hccl", .probe = hccl_probe, .start = hccl_start, STREAM_BACKEND};
+const struct backend backend_hccl = {.name = "hccl",
+                                     .device = &device_npu,
+                                     .probe = hccl_probe,
+                                     .start = hccl_start,
+                                     STREAM_BACKEND};

@@ -168,8 +168,14 @@ static void nccl_start(struct gate *gate, struct transfer *transfer) {
   stream_start(&adapter, gate, transfer);
 }
 
-const struct backend backend_nccl = {
-    .name = "nccl", .probe = nccl_probe, .start = nccl_start, STREAM_BACKEND};
-// Users know this one as nccl too.
-const struct backend backend_rccl = {
-    .name = "rccl", .probe = rccl_probe, .start = nccl_start, STREAM_BACKEND};
+const struct backend backend_nccl = {.name = "nccl",
+                                     .device = &device_cuda,
+                                     .probe = nccl_probe,
+                                     .start = nccl_start,
+                                     STREAM_BACKEND};
+const struct backend backend_rccl = {.name = "rccl",
+                                     .public_name = "nccl",
+                                     .device = &device_rocm,
+                                     .probe = rccl_probe,
+                                     .start = nccl_start,
+                                     STREAM_BACKEND};

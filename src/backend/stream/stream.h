@@ -11,5 +11,5 @@ void stream_cancel(struct gate *gate, struct transfer *transfer);
 int stream_thresholds(int size, size_t bytes[BACKEND_THRESHOLD_LIMIT]);
 
 #define STREAM_BACKEND                                                                             \
-  .poll = stream_poll, .cancel = stream_cancel, .finish = communicator_finish_all,                 \
+  .poll = stream_poll, .cancel = stream_cancel, .before_exit = communicator_finish_all,            \
   .algorithm_thresholds = stream_thresholds

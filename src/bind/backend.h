@@ -1,0 +1,7 @@
+// The backends for Lua.
+#pragma once
+
+#include "bind/bind.h"
+
+// Adds its functions to the table on top of the stack.
+void bind_open_backend(lua_State *L);
