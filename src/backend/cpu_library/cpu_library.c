@@ -1,66 +1,63 @@
-// A transfer through a blocking library, which runs on a thread of its own. As on a device, it is
-// entered only once every member is known to be there with the same call.
+// The phases of a transfer through a blocking library for CPU memory. The library's calls run on a
+// thread of their own. backend/phases.h has the driver.
 #include "backend/cpu_library/cpu_library.h"
 
 #include <stdlib.h>
 
 #include "backend/cpu_library/hierarchical.h"
-#include "backend/launch_order.h"
 #include "backend/select.h"
 #include "backend/shm/window.h"
 
-enum phase {
-  PHASE_GATE,         // the members compare their calls
-  PHASE_TAKING_TURNS, // these five only in a team's first transfer
-  PHASE_OPENING,
-  PHASE_GREETING,
-  PHASE_CONNECTING,
-  PHASE_CONNECTED,
-  PHASE_RUNNING,
-  PHASE_COLLECTING, // only in layers
-  PHASE_CLOSING,    // so that any member that ends before this is known to have failed
-};
-
+// A flag of the gate's lines: the other ranks of the node cannot map this member's tensors.
 enum { FLAG_NOT_IN_HEAP = 1 };
 
 // What lasts as long as the gate.
-struct site {
+struct gate_state {
   struct hierarchical_plan plan;
-  struct team *whole, *rail;
-  struct transfer greeting;
-  struct piece *greeting_pieces;
+  struct team *whole; // all members of the gate
+  struct team *rail;  // our team in a hierarchical all_reduce
+  struct transfer address_exchange;
+  struct piece *address_pieces;
 };
 
-struct state {
-  enum phase phase;
-  struct team *team; // NULL until the gate is passed
-  struct launch_lock_state turns;
+struct transfer_state {
+  struct phases_state phases; // must be the first member: the driver looks for it there
+  struct team *team;          // NULL until the members have compared their calls
 };
+_Static_assert(sizeof(struct transfer_state) <= sizeof((struct transfer *)0)->state,
+               "the state must fit");
 
-static struct state *state_of(struct transfer *transfer) { return (struct state *)transfer->state; }
+static struct gate_state *gate_state_of(const struct gate *gate) { return gate->host.state; }
 
-static void close_site(void *state) {
-  struct site *site = state;
-  team_free(site->whole);
-  team_free(site->rail);
-  free(site->plan.local_members);
-  free(site->greeting_pieces);
-  free(site);
+static struct transfer_state *transfer_state_of(struct transfer *transfer) {
+  return (struct transfer_state *)transfer->state;
 }
 
-static struct site *open_site(const struct cpu_library_adapter *adapter, const struct gate *gate) {
-  struct site *site = memory_zeroed(1, sizeof *site);
-  int *gate_members;
-  int count;
-  hierarchical_make_plan(&site->plan, gate, &gate_members, &count);
-  site->rail = team_new(adapter, gate, gate_members, count);
-  gate_members = memory_zeroed((size_t)gate->size, sizeof *gate_members);
+static struct team *team_of(struct transfer *transfer) { return transfer_state_of(transfer)->team; }
+
+static struct gate_state *new_gate_state(const struct cpu_library_adapter *adapter,
+                                         const struct gate *gate) {
+  struct gate_state *state = memory_zeroed(1, sizeof *state);
+  int *rail_members;
+  int rail_size;
+  hierarchical_make_plan(&state->plan, gate, &rail_members, &rail_size);
+  state->rail = team_new(adapter, gate, rail_members, rail_size);
+  int *all_members = memory_zeroed((size_t)gate->size, sizeof *all_members);
   for (int member = 0; member < gate->size; member++) {
-    gate_members[member] = member;
+    all_members[member] = member;
   }
-  site->whole = team_new(adapter, gate, gate_members, gate->size);
-  site->greeting_pieces = memory_zeroed((size_t)gate->size, sizeof *site->greeting_pieces);
-  return site;
+  state->whole = team_new(adapter, gate, all_members, gate->size);
+  state->address_pieces = memory_zeroed((size_t)gate->size, sizeof *state->address_pieces);
+  return state;
+}
+
+static void free_gate_state(void *argument) {
+  struct gate_state *state = argument;
+  team_free(state->whole);
+  team_free(state->rail);
+  free(state->plan.local_members);
+  free(state->address_pieces);
+  free(state);
 }
 
 static void publish_input(struct gate *gate, const struct transfer *transfer,
@@ -71,125 +68,134 @@ static void publish_input(struct gate *gate, const struct transfer *transfer,
   gate_publish(gate, in_heap ? 0 : FLAG_NOT_IN_HEAP, call);
 }
 
-void cpu_library_start(const struct cpu_library_adapter *adapter, const struct error *error,
-                       struct gate *gate, struct transfer *transfer) {
-  *state_of(transfer) = (struct state){PHASE_GATE, NULL};
-  if (!adapter) {
-    gate_fail_here(gate, FAILURE_BACKEND, error->text);
-    return;
-  }
-  if (!gate->host.state) {
-    gate->host = (struct gate_extra){open_site(adapter, gate), close_site};
-  }
-  publish_input(gate, transfer, transfer->call);
+// Every member chooses alike, since gate->flags is the union of all members' flags.
+static void choose_team(struct gate *gate, struct transfer *transfer) {
+  const struct gate_state *state = gate_state_of(gate);
+  bool uses_rails = transfer->pattern == PATTERN_ALL_REDUCE && state->plan.rails > 0 &&
+                    !(gate->flags & FLAG_NOT_IN_HEAP);
+  transfer_state_of(transfer)->team = uses_rails ? state->rail : state->whole;
 }
 
-static bool has_passed(struct gate *gate, struct state *state, struct site *site) {
-  switch (state->phase) {
-  case PHASE_TAKING_TURNS:
-    return !state->team->adapter->connects_under_launch_lock ||
-           launch_lock_acquire(gate, &state->turns);
-  case PHASE_OPENING:
-  case PHASE_CONNECTING:
-  case PHASE_RUNNING:
-    return blocking_call_has_succeeded(&state->team->blocking_call, gate);
-  case PHASE_GREETING:
-    return backend_shm.poll(gate, &site->greeting) == PROGRESS_DONE;
-  default:
-    return gate_poll(gate);
-  }
+static bool is_hierarchical(struct gate *gate, struct transfer *transfer) {
+  return team_of(transfer) == gate_state_of(gate)->rail;
 }
 
-static void greet(struct gate *gate, struct site *site, struct team *team) {
-  memset(site->greeting_pieces, 0, (size_t)gate->size * sizeof *site->greeting_pieces);
-  site->greeting = team_describe_address_exchange(team, site->greeting_pieces);
-  backend_shm.start(gate, &site->greeting);
+static bool must_connect(struct gate *gate, struct transfer *transfer) {
+  return !team_of(transfer)->is_connected;
 }
 
-static void run(struct gate *gate, const struct transfer *transfer, const struct site *site,
-                struct team *team) {
-  team->blocking_call.succeeded = true;
-  if (team == site->whole) {
+static bool must_lock(struct gate *gate, struct transfer *transfer) {
+  return must_connect(gate, transfer) && team_of(transfer)->adapter->connects_under_launch_lock;
+}
+
+static bool has_call_succeeded(struct gate *gate, struct transfer *transfer) {
+  return blocking_call_has_succeeded(&team_of(transfer)->blocking_call, gate);
+}
+
+static void begin_open(struct gate *gate, struct transfer *transfer) {
+  team_open(team_of(transfer));
+}
+
+static void begin_address_exchange(struct gate *gate, struct transfer *transfer) {
+  struct gate_state *state = gate_state_of(gate);
+  memset(state->address_pieces, 0, (size_t)gate->size * sizeof *state->address_pieces);
+  state->address_exchange =
+      team_describe_address_exchange(team_of(transfer), state->address_pieces);
+  backend_shm.start(gate, &state->address_exchange);
+}
+
+static bool has_addresses(struct gate *gate, struct transfer *transfer) {
+  return backend_shm.poll(gate, &gate_state_of(gate)->address_exchange) == PROGRESS_DONE;
+}
+
+static void cancel_address_exchange(struct gate *gate, struct transfer *transfer) {
+  backend_shm.cancel(gate, &gate_state_of(gate)->address_exchange);
+}
+
+static void begin_connect(struct gate *gate, struct transfer *transfer) {
+  team_connect(team_of(transfer));
+}
+
+static void finish_connect(struct gate *gate, struct transfer *transfer) {
+  team_of(transfer)->is_connected = true;
+  launch_lock_release(gate, gate->member);
+  // The address exchange has overwritten the line that said where our input is.
+  publish_input(gate, transfer, NULL);
+}
+
+static void begin_run(struct gate *gate, struct transfer *transfer) {
+  struct team *team = team_of(transfer);
+  team->blocking_call.succeeded = true; // for a member that is on no rail, and so makes no call
+  if (!is_hierarchical(gate, transfer)) {
     team_run(team, transfer, gate->size);
   } else if (team->members.size > 0) {
-    struct transfer slice = hierarchical_reduce(&site->plan, gate, transfer);
+    struct transfer slice = hierarchical_reduce(&gate_state_of(gate)->plan, gate, transfer);
     if (!gate->failure) {
       team_run(team, &slice, gate->size);
     }
   }
 }
 
-static void begin_next_phase(struct gate *gate, struct transfer *transfer, struct site *site) {
-  struct state *state = state_of(transfer);
-  enum phase next = state->phase + 1;
-  if (state->phase == PHASE_GATE) {
-    bool has_layers = transfer->pattern == PATTERN_ALL_REDUCE && site->plan.rails > 0 &&
-                      !(gate->flags & FLAG_NOT_IN_HEAP);
-    state->team = has_layers ? site->rail : site->whole;
-    next = state->team->is_connected ? PHASE_RUNNING : next;
-  }
-  struct team *team = state->team;
-  state->phase = next == PHASE_COLLECTING && team == site->whole ? PHASE_CLOSING : next;
-  switch (state->phase) {
-  case PHASE_TAKING_TURNS:
-    break;
-  case PHASE_OPENING:
-    team_open(team);
-    break;
-  case PHASE_GREETING:
-    greet(gate, site, team);
-    break;
-  case PHASE_CONNECTING:
-    team_connect(team);
-    break;
-  case PHASE_CONNECTED: // the greeting has taken the place of our offer
-    team->is_connected = true;
-    launch_lock_release(gate, gate->member);
-    publish_input(gate, transfer, NULL);
-    break;
-  case PHASE_RUNNING:
-    run(gate, transfer, site, team);
-    break;
-  case PHASE_COLLECTING:
-    hierarchical_share(gate, transfer->output);
-    gate_publish(gate, 0, NULL);
-    break;
-  default:
-    if (team == site->rail) {
-      hierarchical_collect(&site->plan, gate, transfer);
-    }
-    if (!gate->failure) {
-      gate_publish(gate, 0, NULL);
-    }
-  }
+static void cancel_run(struct gate *gate, struct transfer *transfer) {
+  team_wait_after_abort(team_of(transfer));
 }
 
-enum progress cpu_library_poll(struct gate *gate, struct transfer *transfer) {
-  struct state *state = state_of(transfer);
-  enum progress progress = PROGRESS_NONE;
-  uint32_t sync_seq = gate->sync_seq;
-  while (progress != PROGRESS_DONE && !gate->failure && has_passed(gate, state, gate->host.state)) {
-    progress = state->phase == PHASE_CLOSING ? PROGRESS_DONE : PROGRESS_SOME;
-    if (progress != PROGRESS_DONE) {
-      begin_next_phase(gate, transfer, gate->host.state);
-    }
+static void publish_slice(struct gate *gate, struct transfer *transfer) {
+  hierarchical_share(gate, transfer->output);
+  gate_publish(gate, 0, NULL);
+}
+
+static void collect_slices(struct gate *gate, struct transfer *transfer) {
+  hierarchical_collect(&gate_state_of(gate)->plan, gate, transfer);
+}
+
+static void publish_end(struct gate *gate, struct transfer *transfer) {
+  gate_publish(gate, 0, NULL);
+}
+
+static const struct phase phases[] = {
+    // The members compare their calls.
+    {.is_done = phases_has_passed_gate},
+    {.begin = choose_team},
+    // A team's first transfer makes its communicator.
+    {.is_needed = must_lock, .is_done = phases_has_launch_locks},
+    {.is_needed = must_connect, .begin = begin_open, .is_done = has_call_succeeded},
+    {.is_needed = must_connect,
+     .begin = begin_address_exchange,
+     .is_done = has_addresses,
+     .cancel = cancel_address_exchange},
+    {.is_needed = must_connect, .begin = begin_connect, .is_done = has_call_succeeded},
+    {.is_needed = must_connect, .begin = finish_connect, .is_done = phases_has_passed_gate},
+    // The library moves the data.
+    {.begin = begin_run, .is_done = has_call_succeeded, .cancel = cancel_run},
+    // After a hierarchical all_reduce, the members of a node copy each other's slices.
+    {.is_needed = is_hierarchical, .begin = publish_slice, .is_done = phases_has_passed_gate},
+    {.is_needed = is_hierarchical, .begin = collect_slices},
+    // The members meet once more.
+    {.begin = publish_end, .is_done = phases_has_passed_gate},
+};
+
+void cpu_library_start(const struct cpu_library_adapter *adapter, const struct error *error,
+                       struct gate *gate, struct transfer *transfer) {
+  phases_start(transfer, phases, LENGTH(phases));
+  transfer_state_of(transfer)->team = NULL;
+  if (!adapter) {
+    gate_fail_here(gate, FAILURE_BACKEND, error->text);
+    return;
   }
-  gate->busy = progress != PROGRESS_DONE && !gate->waiting;
-  return progress == PROGRESS_NONE && gate->sync_seq != sync_seq ? PROGRESS_SOME : progress;
+  if (!gate->host.state) {
+    gate->host = (struct gate_extra){new_gate_state(adapter, gate), free_gate_state};
+  }
+  publish_input(gate, transfer, transfer->call);
 }
 
 void cpu_library_cancel(struct gate *gate, struct transfer *transfer) {
-  struct state *state = state_of(transfer);
-  struct site *site = gate->host.state;
-  if (state->phase == PHASE_GREETING) {
-    backend_shm.cancel(gate, &site->greeting);
+  // Abort in every phase, since a peer may be inside a call that we have finished or not begun.
+  if (team_of(transfer)) {
+    team_abort(team_of(transfer));
   }
-  if (state->team) {
-    team_abort(state->team, state->phase == PHASE_RUNNING);
-  }
-  launch_lock_release_all(gate);
+  phases_cancel(gate, transfer);
   window_close_ended();
-  gate->busy = false;
 }
 
 int cpu_library_thresholds(int size, size_t bytes[BACKEND_THRESHOLD_LIMIT]) {

@@ -5,15 +5,15 @@
 #include "backend/backend.h"
 #include "backend/cpu_library/adapter.h"
 #include "backend/cpu_library/team.h"
+#include "backend/phases.h"
 
 // `adapter` is NULL if the library is missing, and then `problem` says why.
 void cpu_library_start(const struct cpu_library_adapter *adapter, const struct error *error,
                        struct gate *gate, struct transfer *transfer);
-enum progress cpu_library_poll(struct gate *gate, struct transfer *transfer);
 void cpu_library_cancel(struct gate *gate, struct transfer *transfer);
 int cpu_library_thresholds(int size, size_t bytes[BACKEND_THRESHOLD_LIMIT]);
 
 #define CPU_LIBRARY_BACKEND                                                                        \
-  .device = &device_cpu, .is_cpu_library = true, .poll = cpu_library_poll,                         \
+  .device = &device_cpu, .is_cpu_library = true, .poll = phases_poll,                              \
   .cancel = cpu_library_cancel, .before_exit = team_finish_all,                                    \
   .algorithm_thresholds = cpu_library_thresholds

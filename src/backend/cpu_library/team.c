@@ -162,14 +162,14 @@ void team_run(struct team *team, const struct transfer *transfer, int divisor) {
   }
 }
 
-// A peer may be inside a call that we have finished or not begun, so a connected team always
-// aborts.
-void team_abort(struct team *team, bool is_running) {
+void team_abort(struct team *team) {
   if (team->adapter->abort && team->is_connected && team->handle) {
     team->adapter->abort(team->handle);
   }
-  if (is_running &&
-      !blocking_call_wait(&team->blocking_call, clock_add(clock_now(), control.shared->grace))) {
+}
+
+void team_wait_after_abort(struct team *team) {
+  if (!blocking_call_wait(&team->blocking_call, clock_add(clock_now(), control.shared->grace))) {
     blocking_call_abort_process();
   }
 }

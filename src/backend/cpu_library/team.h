@@ -36,7 +36,10 @@ void team_run(struct team *team, const struct transfer *transfer, int divisor);
 // The exchange of addresses between opening and connecting. `pieces` has one for each gate member.
 struct transfer team_describe_address_exchange(struct team *team, struct piece *pieces);
 
-// Ends a run. If that outlasts the grace period, so does the process.
-void team_abort(struct team *team, bool is_running);
+// Makes the library's calls on a connected team fail, if the library can do that.
+void team_abort(struct team *team);
+// Waits for the team's blocking call to end. If that outlasts the grace period, the process ends,
+// since the library might still write to tensors.
+void team_wait_after_abort(struct team *team);
 // False if a thread is still inside a library.
 bool team_finish_all(void);

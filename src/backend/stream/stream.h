@@ -2,14 +2,14 @@
 // `struct backend` whose `start` calls stream_start with its adapter, and whose rest is shared.
 #pragma once
 
+#include "backend/phases.h"
 #include "backend/stream/communicator.h"
 
 void stream_start(const struct stream_adapter *adapter, struct gate *gate,
                   struct transfer *transfer);
-enum progress stream_poll(struct gate *gate, struct transfer *transfer);
 void stream_cancel(struct gate *gate, struct transfer *transfer);
 int stream_thresholds(int size, size_t bytes[BACKEND_THRESHOLD_LIMIT]);
 
 #define STREAM_BACKEND                                                                             \
-  .poll = stream_poll, .cancel = stream_cancel, .before_exit = communicator_finish_all,            \
+  .poll = phases_poll, .cancel = stream_cancel, .before_exit = communicator_finish_all,            \
   .algorithm_thresholds = stream_thresholds
