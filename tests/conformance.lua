@@ -2,26 +2,27 @@
 --   distrun -n RANKS --backend NAME tests/conformance.lua [matrix | random SEED STEPS [BITS] | tensors]
 -- "matrix" checks every collective, dtype and op against the reference, in place and out of place,
 -- on both sides of each size at which the backend changes its algorithm. "random" checks a seeded
--- sequence of calls on several groups, some of them async. "tensors" holds the device's local
--- operations to the CPU's. Rank 0 prints how many calls it checked.
+-- sequence of calls on several groups, some of them async. "tensors" compares the device's local
+-- operations with the CPU's. Rank 0 prints how many calls it checked.
 local cases = require "conformance.cases"
 local dist = require "distrun"
 local native = require "distrun.native"
 local reference = require "conformance.reference"
 
 local REDUCTIONS, COPIES, PLACEMENTS = cases.REDUCTIONS, cases.COPIES, cases.PLACEMENTS
--- In these the switch is met by the whole input, which has a part for each rank.
+-- In these calls the input has a part for each rank, and a threshold applies to the whole input.
 local HAS_PARTS = { reduce_scatter = true, scatter = true, all_to_all = true }
 local TAKES_COUNTS = { all_gather = true, gather = true, all_to_all = true }
--- Past this, one op and two dtypes stand for the rest, to keep the suite short.
+-- Above this size, only one op and two dtypes are checked, to keep the suite short.
 local LARGE_BYTES = 2 ^ 20
 
-local size, check = dist.world_size(), cases.start
-local switches = native.backend_thresholds(dist.backend(), size)
+local size = dist.world_size()
+local check = cases.start
+local thresholds = native.backend_thresholds(dist.backend(), size)
 
 local function counts_for(name, dtype)
   local counts = { [0] = true, true, [3] = true, [4097] = true }
-  for _, bytes in ipairs(switches) do
+  for _, bytes in ipairs(thresholds) do
     local count = bytes / reference.size(dtype)
     count = math.floor(count / (HAS_PARTS[name] and bytes <= LARGE_BYTES and size or 1))
     counts[count], counts[count + 1] = true, true
@@ -64,8 +65,10 @@ local function matrix()
       check_sizes(name, dtype)
     end
     for _, op in ipairs(reference.OPS) do
-      for _, name in ipairs((op ~= "avg" or reference.is_real(dtype)) and REDUCTIONS or {}) do
-        check_sizes(name, dtype, op)
+      if op ~= "avg" or reference.is_real(dtype) then
+        for _, name in ipairs(REDUCTIONS) do
+          check_sizes(name, dtype, op)
+        end
       end
     end
   end
@@ -78,7 +81,7 @@ if arg[1] == "random" then
     bits = tonumber(arg[4]),
   }
 elseif arg[1] == "tensors" then
-  cases.started = require "conformance.tensors"(switches)
+  cases.started = require "conformance.tensors"(thresholds)
 else
   matrix()
 end

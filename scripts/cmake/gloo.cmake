@@ -1,4 +1,4 @@
-# The module behind the gloo backend. Without Gloo or a C++ compiler, the rest builds all the same.
+# Builds the gloo backend's module. Without Gloo or a C++ compiler, everything else still builds.
 include(CheckLanguage)
 check_language(CXX)
 find_library(gloo_LIBRARY gloo)

@@ -14,7 +14,7 @@ if(NOT DISTRUN_NVCC)
   return()
 endif()
 
-# PTX for nvcc's default target, its oldest or nearly, runs on every later GPU.
+# nvcc's default target is one of the oldest that it supports, and PTX runs on every later GPU too.
 add_custom_command(
   OUTPUT ${ptx_source} ${CMAKE_BINARY_DIR}/kernels.ptx
   COMMAND ${DISTRUN_NVCC} --ptx --fmad=false -std=c++17 -Isrc src/device/cuda/kernels.cu

@@ -9,22 +9,23 @@
 struct span {
   char *data;
   size_t bytes;
-  uint64_t heap_offset; // or DEVICE_NOT_SHARED
+  uint64_t heap_offset; // where the node's other ranks can map it, or DEVICE_NOT_SHARED
 };
 
-// Input and output are apart, or overlap as in the pattern's in-place form: they are equal, or the
-// shorter is this member's own part of the longer. A member that takes no data has no output.
+// The input and the output either do not overlap, or overlap as in the pattern's in-place form:
+// they are equal, or the shorter is this member's own part of the longer. A member that receives no
+// data has no output.
 struct transfer {
   enum pattern pattern;
   enum dtype dtype;
   enum op op;
   int root;
   struct span input, output;
-  size_t part;                // the bytes for or from each member...
-  const struct piece *pieces; // ...unless this gives them one by one
+  size_t part;                // the bytes for or from each member, if the parts are even
+  const struct piece *pieces; // one for each member if they are uneven, and otherwise NULL
   const struct call *call;    // to compare at the gate before any data moves; or NULL
-  size_t repeats; // for a benchmark on a device: how often to run it, under its timer; or 0
-  alignas(8) char state[128]; // the backend's
+  size_t repeats;             // how often a benchmark runs it under the device's timer; or 0
+  alignas(8) char state[128]; // private to the backend
 };
 
 #define BACKEND_THRESHOLD_LIMIT 8

@@ -1,4 +1,4 @@
-// A call into a library that may never return.
+// Runs a library call that may never return on a thread of its own.
 #include "backend/blocking_call.h"
 
 #include <stdio.h>

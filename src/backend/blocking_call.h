@@ -1,4 +1,5 @@
-// A call into a library that may never return, made on a thread of its own.
+// Runs a library call that may never return on a thread of its own, so that the rank can go on
+// watching its deadlines and its peers.
 #pragma once
 
 #include "control/gate.h"
@@ -11,12 +12,12 @@ struct blocking_call {
   struct error error;
 };
 
-// An errand that cannot start has failed. It must stay in memory for as long as it is running.
+// If no thread can be started, the call has failed. `call` must stay in memory while it is running.
 void blocking_call_start(struct blocking_call *call, bool (*body)(void *, struct error *),
                          void *argument);
-// Whether it has ended by `deadline`.
+// Waits until `deadline` at most, and returns whether the call has ended.
 bool blocking_call_wait(struct blocking_call *call, uint64_t deadline);
-// False while it runs. If it has failed, so does the gate.
+// Never waits, and returns false while the call runs. If the call has failed, this fails the gate.
 bool blocking_call_has_succeeded(struct blocking_call *call, struct gate *gate);
 
 // Ends the process, for a library that may still write to tensors and cannot be stopped.

@@ -1,5 +1,6 @@
-// An average is a sum and a division. Any other reduction is made in parts: each member gets one
-// part of every input, reduces them in rank order with our kernels, and passes the result on.
+// Composes the reductions that a library lacks. An average is a sum and a division. Any other
+// reduction is made in parts: each member receives one part of every input, reduces those parts in
+// rank order with our kernels, and sends the result to the members that need it.
 #include "backend/compose.h"
 
 #include <stdlib.h>
@@ -7,7 +8,7 @@
 #include "compute/kernels/kernels.h"
 #include "device/accelerator.h"
 
-// Of all the inputs together, where they must visit the host.
+// Device data is reduced on the host, in steps that take about this much for all inputs together.
 #define HOST_BUFFER_BYTES (8 * MIB)
 
 SPECIALISED void divide(enum dtype dtype, void *data, size_t count, int divisor) {
@@ -17,17 +18,20 @@ SPECIALISED void divide(enum dtype dtype, void *data, size_t count, int divisor)
   }
 }
 
-// One input is the output itself, which is only divided.
+// If there is only one input, it is the output itself, and is only divided.
 static void reduce_on_host(struct reduction job, int divisor) {
   bool divides = job.op == OP_AVG && (job.input_count == 1 || job.input_count != divisor);
   size_t count = job.bytes / dtype_size(job.dtype);
-  job.op = divides ? OP_SUM : job.op;
+  if (divides) {
+    job.op = OP_SUM;
+  }
   if (job.input_count > 1) {
     kernels_reduce(&job);
   }
-  if (divides) {
-    job.dtype == DTYPE_F32 ? divide(DTYPE_F32, job.output, count, divisor)
-                           : divide(job.dtype, job.output, count, divisor);
+  if (divides && job.dtype == DTYPE_F32) { // the common dtype gets a specialised loop
+    divide(DTYPE_F32, job.output, count, divisor);
+  } else if (divides) {
+    divide(job.dtype, job.output, count, divisor);
   }
 }
 
@@ -59,7 +63,7 @@ static bool reduce(const struct composer *composer, struct reduction job, struct
   return ok && accelerator_synchronize(error);
 }
 
-// A member's part of the input, as what we send to it.
+// The part of our input that `member` reduces, as a piece to send to that member.
 static struct piece part_of(const struct operation *operation, int size, int member) {
   bool is_cut = operation->pattern == PATTERN_REDUCE_SCATTER;
   size_t each = is_cut ? operation->count : (operation->count + (size_t)size - 1) / (size_t)size;
@@ -75,9 +79,13 @@ static bool distribute_result(const struct composer *composer, const struct oper
   size_t own_bytes = part_of(operation, composer->size, composer->member).send_bytes;
   for (int peer = 0; peer < composer->size; peer++) {
     struct piece part = part_of(operation, composer->size, peer);
-    pieces[peer] =
-        (struct piece){0, is_for_all || peer == operation->root ? own_bytes : 0, part.send_offset,
-                       is_for_all || composer->member == operation->root ? part.send_bytes : 0};
+    pieces[peer] = (struct piece){.receive_offset = part.send_offset};
+    if (is_for_all || peer == operation->root) {
+      pieces[peer].send_bytes = own_bytes;
+    }
+    if (is_for_all || composer->member == operation->root) {
+      pieces[peer].receive_bytes = part.send_bytes;
+    }
   }
   pieces[composer->member] = (struct piece){0};
   return composer->exchange(composer->context, result, operation->output, pieces, error);
@@ -114,8 +122,12 @@ static bool run_whole(const struct composer *composer, struct operation operatio
                       struct error *error) {
   bool divides = operation.op == OP_AVG &&
                  (operation.pattern != PATTERN_REDUCE || operation.root == composer->member);
-  operation.op = operation.op == OP_AVG ? OP_SUM : operation.op;
-  operation.output = operation.output ? operation.output : scratch;
+  if (operation.op == OP_AVG) {
+    operation.op = OP_SUM;
+  }
+  if (!operation.output) {
+    operation.output = scratch;
+  }
   struct reduction division = {operation.dtype,
                                OP_AVG,
                                operation.output,
@@ -148,13 +160,17 @@ bool compose_run(const struct composer *composer, const struct operation *operat
   }
   bool is_whole = composer->reduces(operation->pattern, operation->dtype,
                                     operation->op == OP_AVG ? OP_SUM : operation->op);
-  size_t parts = part_of(operation, composer->size, 0).send_bytes * (size_t)composer->size;
-  size_t needed = !is_whole ? parts : operation->output ? 0 : bytes;
+  size_t needed = 0;
+  if (!is_whole) {
+    needed = part_of(operation, composer->size, 0).send_bytes * (size_t)composer->size;
+  } else if (!operation->output) {
+    needed = bytes;
+  }
   struct allocation scratch = {0};
   if (needed > 0 && !composer->device->allocate(&scratch, needed, error)) {
     return false;
   }
-  // Work on the main stream may still use what a cache has given us.
+  // The scratch memory may come from the cache, so work on the main stream may still be using it.
   bool done = (!composer->device->accelerator || accelerator_synchronize(error)) &&
               (is_whole ? run_whole(composer, *operation, scratch.data, error)
                         : run_in_parts(composer, operation, scratch.data, error));

@@ -1,7 +1,8 @@
-// Taking turns in a library.
+// Acquires and releases the launch locks. launch_order.h explains the rules.
 #include "backend/launch_order.h"
 
-enum { FLAG_YIELDED = 1 }; // a node has given its turns up, so all start again
+// A flag of the gate's lines: one node has released its locks, so all nodes start again.
+enum { FLAG_YIELDED = 1 };
 
 static int leader_of(const struct gate *gate) {
   int member = 0;
@@ -11,13 +12,14 @@ static int leader_of(const struct gate *gate) {
   return member;
 }
 
-// Names the gate, and in its low bits the rank that takes its turns. Gates that span nodes have the
-// greatest.
+// The value that a held lock has. It identifies the gate, and its low bits are the slot of the
+// gate's leader. Multi-node gates have the greatest tokens.
 static uint64_t token_of(const struct gate *gate) {
   uint64_t name = (gate->key >> 11 | 1) * NODE_RANK_LIMIT;
   return (uint64_t)gate->is_multi_node << 63 | name | (uint64_t)gate->local_ranks[leader_of(gate)];
 }
 
+// A lock is free if nobody holds it, or if the leader that holds it has ended.
 static bool is_free_token(uint64_t holder) {
   return holder == 0 ||
          atomic_load(&control.shared->ranks[holder % NODE_RANK_LIMIT].state) != RANK_RUNNING;
@@ -29,18 +31,20 @@ static void release_if_leader(const struct gate *gate) {
   }
 }
 
-// True once this member has taken all that is up to it, or has yielded.
+// Returns true once this node's locks are all held, or once the leader has yielded. A member that
+// is not the leader has nothing to acquire.
 static bool acquire_on_this_node(const struct gate *gate, struct launch_lock_state *state) {
   for (; gate->member == leader_of(gate) && state->next < control.shared->size; state->next++) {
     if (!(gate->futexes[state->next / 32] >> state->next % 32 & 1)) {
-      continue;
+      continue; // the rank in this slot is not a member
     }
     _Atomic uint64_t *lock = &control.shared->ranks[state->next].launch_lock;
     uint64_t holder = atomic_load(lock);
     bool is_free = is_free_token(holder);
     if (!is_free && gate->is_multi_node && holder < token_of(gate)) {
       release_if_leader(gate);
-      return state->has_yielded = true;
+      state->has_yielded = true;
+      return true;
     }
     if (!is_free || !atomic_compare_exchange_strong(lock, &holder, token_of(gate))) {
       return false;

@@ -16,19 +16,19 @@ enum pattern {
   PATTERN_ALL_TO_ALL,
 };
 
-// What we exchange with one member where the parts are uneven, in bytes.
+// What we exchange with one member when the parts are uneven. All fields are in bytes.
 struct piece {
   size_t send_offset, send_bytes; // in our input
   size_t receive_offset, receive_bytes;
   size_t remote_offset; // where the part for us lies in that member's input
 };
 
-// What a library has a call for. Data that is only moved is counted in bytes, as u8.
+// One call of a library. Data that is moved without being reduced is counted in bytes, as u8.
 struct operation {
   enum pattern pattern; // ALL_REDUCE, REDUCE, REDUCE_SCATTER, BROADCAST or ALL_GATHER
   const void *input;
   void *output;
-  size_t count; // of each member's part
+  size_t count; // the elements in each member's part
   enum dtype dtype;
   enum op op;
   int root;

@@ -1,4 +1,4 @@
-// From a transfer to what a collective library can do.
+// Translates a transfer into the calls that collective libraries have.
 #include "backend/translate.h"
 
 static void lay_out_exchange(const struct transfer *transfer, int size, int member,
@@ -11,14 +11,15 @@ static void lay_out_exchange(const struct transfer *transfer, int size, int memb
     *piece = transfer->pieces ? transfer->pieces[peer]
                               : (struct piece){cuts_input ? offset : 0, part, offset, part, 0};
     if (transfer->pattern == PATTERN_GATHER) {
-      piece->send_bytes *= peer == transfer->root;
-      piece->receive_bytes *= member == transfer->root;
+      piece->send_bytes = peer == transfer->root ? piece->send_bytes : 0;
+      piece->receive_bytes = member == transfer->root ? piece->receive_bytes : 0;
     } else if (transfer->pattern == PATTERN_SCATTER) {
-      piece->send_bytes *= member == transfer->root;
-      piece->receive_bytes *= peer == transfer->root;
+      piece->send_bytes = member == transfer->root ? piece->send_bytes : 0;
+      piece->receive_bytes = peer == transfer->root ? piece->receive_bytes : 0;
       piece->receive_offset = 0;
     }
   }
+  // In place, our own part is already where it belongs.
   struct piece *own = &pieces[member];
   if (own->send_bytes > 0 &&
       transfer->input.data + own->send_offset == transfer->output.data + own->receive_offset) {

@@ -3,8 +3,8 @@
 #include "bind/tensor.h"
 #include "device/accelerator.h"
 
-static const struct device *default_device; // once it is in use
-static const struct device *own_device;     // the accelerator, once it is in use
+static const struct device *default_device; // NULL until it is first used
+static const struct device *own_device;     // the accelerator; NULL until it is first used
 static int own_index;
 
 const struct device *bind_check_device(lua_State *L, int index, const char *call) {
@@ -16,7 +16,11 @@ const struct device *bind_check_device(lua_State *L, int index, const char *call
   }
   bind_push_function(L, "distrun.process.device", "use");
   lua_pushstring(L, call);
-  index ? lua_pushvalue(L, index) : lua_pushnil(L);
+  if (index) {
+    lua_pushvalue(L, index);
+  } else {
+    lua_pushnil(L);
+  }
   lua_call(L, 2, 2);
   const struct device *device = device_find(lua_tostring(L, -2));
   if (device->accelerator && !own_device) {
@@ -25,7 +29,9 @@ const struct device *bind_check_device(lua_State *L, int index, const char *call
     accelerator_select(device, own_index);
   }
   lua_pop(L, 2);
-  default_device = index ? default_device : device;
+  if (!index) {
+    default_device = device;
+  }
   return device;
 }
 
@@ -58,7 +64,11 @@ static int stream(lua_State *L) {
   if (accelerator && !accelerator_enter(&error)) {
     bind_raise(L, "stream: %s", error.text);
   }
-  accelerator ? bind_push_pointer(L, accelerator_stream()) : lua_pushnil(L);
+  if (accelerator) {
+    bind_push_pointer(L, accelerator_stream());
+  } else {
+    lua_pushnil(L);
+  }
   return 1;
 }
 
@@ -76,8 +86,8 @@ static int empty_cache(lua_State *L) {
   return 0;
 }
 
-// Gives whether a device type's driver is there, and if not what is missing; nothing if this build
-// has no such type.
+// Returns whether a device type's driver is installed, and if not, what is missing. Returns nothing
+// if this build has no such type.
 static int is_installed(lua_State *L) {
   const struct device *device = device_find(luaL_checkstring(L, 1));
   if (!device) {
@@ -89,8 +99,8 @@ static int is_installed(lua_State *L) {
   return 2;
 }
 
-// Gives the devices of a type; false and what is missing, if it is not installed; or nil and why it
-// fails to start.
+// Returns the devices of a type. If its driver is not installed, returns false and what is missing.
+// If the driver fails to start, returns nil and the reason.
 static int list_devices(lua_State *L) {
   const struct device *device = device_find(luaL_checkstring(L, 1));
   struct error error;

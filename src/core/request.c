@@ -1,5 +1,5 @@
-// One call on its way: attach to the gate, agree on terms where a member cannot know the sizes by
-// itself, and move the data.
+// Takes one call through its stages: attach to the gate, exchange sizes if a member cannot know
+// them by itself, and move the data.
 #include "core/request.h"
 
 #include <stdlib.h>
@@ -19,7 +19,7 @@ static const enum pattern patterns[CALL_NAME_COUNT] = {
     [CALL_REDUCE_SCATTER] = PATTERN_REDUCE_SCATTER,
     [CALL_ALL_TO_ALL] = PATTERN_ALL_TO_ALL,
     [CALL_SEND] = PATTERN_BROADCAST,
-    [CALL_BROADCAST_OBJECT] = PATTERN_ALL_GATHER, // to which only the root adds bytes
+    [CALL_BROADCAST_OBJECT] = PATTERN_ALL_GATHER, // only the root contributes bytes
     [CALL_ALL_GATHER_OBJECT] = PATTERN_ALL_GATHER,
     [CALL_GATHER_OBJECT] = PATTERN_GATHER,
     [CALL_SCATTER_OBJECT] = PATTERN_ALL_TO_ALL,
@@ -36,7 +36,9 @@ static struct span span_of(const struct tensor *tensor) {
   }
   const struct allocation *allocation = &tensor->storage->allocation;
   uint64_t offset = allocation->heap_offset;
-  offset += offset == DEVICE_NOT_SHARED ? 0 : (uint64_t)(tensor->data - allocation->data);
+  if (offset != DEVICE_NOT_SHARED) {
+    offset += (uint64_t)(tensor->data - allocation->data);
+  }
   return (struct span){tensor->data, tensor_bytes(tensor), offset};
 }
 
@@ -47,13 +49,17 @@ static void start_data(struct request *request, const struct call *to_compare) {
   transfer->pattern = patterns[call->name];
   transfer->dtype = call->dtype;
   transfer->op = call->op;
+  // A send is a broadcast from member 0, the sender. An object's is a gather at member 1.
   transfer->root = call_is_send(call) ? call->name == CALL_SEND_OBJECT : call->root;
   transfer->input = span_of(request->input);
   transfer->output = span_of(request->output);
-  transfer->part = transfer->pattern == PATTERN_ALL_TO_ALL
-                       ? transfer->input.bytes / (size_t)gate->size
-                   : transfer->pattern >= PATTERN_SCATTER ? transfer->output.bytes
-                                                          : transfer->input.bytes;
+  if (transfer->pattern == PATTERN_ALL_TO_ALL) {
+    transfer->part = transfer->input.bytes / (size_t)gate->size;
+  } else if (transfer->pattern >= PATTERN_SCATTER) {
+    transfer->part = transfer->output.bytes;
+  } else {
+    transfer->part = transfer->input.bytes;
+  }
   if (request->receive_rows && !request->pieces) {
     size_exchange_lay_out_pieces(request);
   }
@@ -77,7 +83,7 @@ static void start(struct request *request) {
   }
 }
 
-static void free_plans(struct request *request) {
+static void free_sizes(struct request *request) {
   if (request->pieces || request->terms) {
     free(request->pieces);
     free(request->terms);
@@ -86,7 +92,8 @@ static void free_plans(struct request *request) {
   }
 }
 
-// A failure sticks to a group's collectives. On a channel it costs only the send that it hit.
+// A failed collective makes its group fail all later calls. A failure on a channel affects only the
+// send that it hit.
 RARE static enum progress fail(struct request *request) {
   struct call_queue *queue = request->queue;
   if (queue->gate.failure->kind == FAILURE_TIMEOUT) {
@@ -95,8 +102,9 @@ RARE static enum progress fail(struct request *request) {
   if (request->stage >= STAGE_SIZE_EXCHANGE) {
     request->backend->cancel(&queue->gate, &request->transfer);
   }
-  free_plans(request);
-  // The peer may have given up on an earlier send just as that succeeded here.
+  free_sizes(request);
+  // The failure may be that of an earlier send, which the peer gave up just as it succeeded here.
+  // Then this request starts again on the new channel.
   if (queue->is_channel && queue->gate.failure->sequence < queue->gate.sequence) {
     request->stage = STAGE_QUEUED;
   } else {
@@ -111,9 +119,10 @@ RARE static enum progress fail(struct request *request) {
 static enum progress step(struct request *request) {
   struct gate *gate = &request->queue->gate;
   if (request->stage == STAGE_QUEUED) {
-    const struct failure *stuck = request->group->collectives.gate.failure;
-    if (stuck) { // the group refuses every call, sends included, until it is reset
-      request->failure = failure_copy(stuck);
+    const struct failure *group_failure = request->group->collectives.gate.failure;
+    // A failed group refuses every call, sends included, until it is reset.
+    if (group_failure) {
+      request->failure = failure_copy(group_failure);
       return PROGRESS_DONE;
     }
     gate->sequence++;
@@ -132,7 +141,9 @@ static enum progress step(struct request *request) {
     start(request);
   }
   enum progress progress = request->backend->poll(gate, &request->transfer);
-  progress = progress == PROGRESS_NONE && starts ? PROGRESS_SOME : progress;
+  if (progress == PROGRESS_NONE && starts) {
+    progress = PROGRESS_SOME;
+  }
   if (progress != PROGRESS_DONE) {
     return gate->failure ? PROGRESS_SOME : progress;
   }
@@ -143,7 +154,7 @@ static enum progress step(struct request *request) {
   if (gate->failure) {
     return PROGRESS_SOME;
   }
-  free_plans(request);
+  free_sizes(request);
   return PROGRESS_DONE;
 }
 

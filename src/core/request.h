@@ -1,4 +1,4 @@
-// One call on its way through the gate and the backend.
+// A request is one call on its way through the gate and the backend.
 #pragma once
 
 #include "core/group.h"
@@ -7,17 +7,18 @@
 enum request_stage { STAGE_QUEUED, STAGE_ATTACHING, STAGE_SIZE_EXCHANGE, STAGE_DATA };
 
 struct request {
-  // Set by the caller, who keeps what they point to alive until the request is done.
+  // The caller sets these, and keeps what they point to alive until the request is done.
   struct call call;
   bool receiving;
   struct group *group;
   struct call_queue *queue;
-  const struct tensor *input; // NULL where this rank gives nothing
-  // NULL where it takes nothing. Without storage, it is allocated once its size is known, with the
-  // dtype and the rows of its layout.
+  const struct tensor *input; // NULL if this rank sends nothing
+  // NULL if this rank receives nothing. An output without storage is allocated once its size is
+  // known, with the dtype and the rows of its layout.
   struct tensor *output;
-  const struct device *device; // of the data; NULL if there is none
-  // For each member, or NULL for equal parts. Receive rows of REQUEST_UNKNOWN_ROWS are learned.
+  const struct device *device; // where the data is; NULL if there is no data
+  // The rows for and from each member, or NULL for equal parts. The size exchange fills in receive
+  // rows that are REQUEST_UNKNOWN_ROWS.
   const size_t *send_rows;
   size_t *receive_rows;
   uint64_t timeout; // CLOCK_NEVER for none
@@ -25,17 +26,17 @@ struct request {
   size_t repeats; // see struct transfer
 
   enum request_stage stage;
-  const struct backend *backend; // of that stage
-  uint64_t waiting_since;        // 0 until it first has to wait
+  const struct backend *backend; // the backend that runs the current stage
+  uint64_t waiting_since;        // 0 until the request first has to wait
   uint64_t ended;                // set only for queued requests, and only under --trace
   struct piece *pieces;
-  void *terms;
+  void *terms;                 // the data of the size exchange
   struct failure *failure;     // the outcome, for the caller to free
-  const struct failure *cause; // of its cancellation, if that is for its peer to hear
+  const struct failure *cause; // why it was cancelled, if its peer must be told
   atomic_bool done;
   bool queued;
   STAILQ_ENTRY(request) next;
-  struct transfer transfer; // last, since it need not be cleared
+  struct transfer transfer; // must be last: request_clear does not clear it
 };
 
 #define REQUEST_UNKNOWN_ROWS SIZE_MAX
@@ -44,5 +45,5 @@ static inline void request_clear(struct request *request) {
   memset(request, 0, offsetof(struct request, transfer));
 }
 
-// Does all that can be done without waiting. The request must be the first of its lane.
+// Does all that can be done without waiting. The request must be the first in its call queue.
 enum progress request_advance(struct request *request);

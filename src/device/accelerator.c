@@ -1,4 +1,4 @@
-// This rank's accelerator, whoever has made it.
+// The part of using this rank's accelerator that is the same for all vendors.
 #include "device/accelerator.h"
 
 #include <stdlib.h>
@@ -18,7 +18,8 @@ void accelerator_select(const struct device *device, int index) {
   selected = device;
   vendor = device->accelerator;
   selected_index = index;
-  // It would give every communicator one address. No thread of ours reads the environment yet.
+  // This variable would give every NCCL communicator the same address. Unsetting it is safe here,
+  // since no other thread of ours reads the environment yet.
   unsetenv("NCCL_COMM_ID");
 }
 
@@ -47,7 +48,8 @@ static bool allocate_memory(char **data, size_t bytes, struct error *error) {
   return accelerator_enter(error) && vendor->allocate((void **)data, bytes, error);
 }
 
-// Work on our stream may still use it, and freeing need not wait for a non-blocking stream.
+// Work on the main stream may still use the memory, and a vendor's free need not wait for a
+// non-blocking stream. So we wait first.
 static void free_memory(char *data) {
   if (accelerator_synchronize(&(struct error){0})) {
     vendor->free(data);
@@ -102,21 +104,26 @@ bool accelerator_upload(void *target, const void *host, size_t bytes, struct err
   return ok;
 }
 
-// Each round asks for one step, and collects the step before it.
+// Each round starts the copy of one step into a staging buffer, and empties the other staging
+// buffer, which holds the step before.
 bool accelerator_download(void *host, const void *source, size_t bytes, struct error *error) {
   bool ok = accelerator_enter(error);
   pthread_mutex_lock(&staging_lock);
   for (size_t asked = 0; ok && asked < bytes + STAGE; asked += STAGE) {
     struct stage *next = &stages[asked / STAGE % 2];
     struct stage *last = &stages[~(asked / STAGE) % 2];
-    ok = asked >= bytes ||
-         ((next->data || await_stage(next, error)) &&
-          vendor->copy(next->data, (const char *)source + asked, size_min(STAGE, bytes - asked),
-                       DIRECTION_TO_HOST, main_stream, error) &&
-          record(&next->idle, false, main_stream, error));
-    if (ok && asked > 0 && (ok = await_stage(last, error))) {
+    if (asked < bytes) {
+      ok = (next->data || await_stage(next, error)) &&
+           vendor->copy(next->data, (const char *)source + asked, size_min(STAGE, bytes - asked),
+                        DIRECTION_TO_HOST, main_stream, error) &&
+           record(&next->idle, false, main_stream, error);
+    }
+    if (ok && asked > 0) {
+      ok = await_stage(last, error);
       size_t done = asked - STAGE;
-      memcpy((char *)host + done, last->data, size_min(STAGE, bytes - done));
+      if (ok) {
+        memcpy((char *)host + done, last->data, size_min(STAGE, bytes - done));
+      }
     }
   }
   pthread_mutex_unlock(&staging_lock);
@@ -167,7 +174,8 @@ bool accelerator_begin_collective(void **stream, struct error *error) {
     return false;
   }
   *stream = collective_stream;
-  // Asking is cheaper than an event, and the stream is usually idle in a loop of collectives.
+  // Querying the main stream is cheaper than an event, and in a loop of collectives that stream is
+  // usually idle.
   return vendor->query_stream(main_stream, &is_idle, error) &&
          (is_idle || (record(&inputs_ready, false, main_stream, error) &&
                       vendor->stream_wait_event(collective_stream, inputs_ready, error)));

@@ -3,16 +3,17 @@
 
 #include "device/device.h"
 
-// Copies between host and device pass through two pinned buffers of this size in turn, so that the
+// Copies between host and device alternate between two pinned buffers of this size, so that the
 // device moves one while we fill or empty the other.
 #define ACCELERATOR_STAGING_BYTES (2 * MIB)
 
 // HIP and AscendCL have the same numbers for these.
 enum direction { DIRECTION_TO_DEVICE = 1, DIRECTION_TO_HOST, DIRECTION_ON_DEVICE };
 
-// What a vendor's runtime provides. All but `enter` are called only on a thread that has entered.
+// What a vendor's runtime provides. The other functions are called only on a thread that has called
+// `enter`.
 struct accelerator {
-  bool (*enter)(int index, struct error *error); // makes the device this thread's
+  bool (*enter)(int index, struct error *error); // makes the device current on this thread
   bool (*allocate)(void **data, size_t bytes, struct error *error);
   void (*free)(void *data);
   bool (*allocate_pinned)(void **host, size_t bytes, struct error *error);
@@ -29,27 +30,27 @@ struct accelerator {
   bool (*has_kernels)(void); // optional; without them, local operations go through the host
 };
 
-// A rank uses one accelerator, and names it before any other call here.
+// A rank uses one accelerator, and must select it before any other call in this file.
 void accelerator_select(const struct device *device, int index);
-// NULL before that.
+// Returns NULL until an accelerator has been selected.
 const struct device *accelerator_device(void);
-// Readies this thread for a library that uses the device.
+// Makes the device current on this thread, as any library that uses the device needs.
 bool accelerator_enter(struct error *error);
-// Once entered: where local operations and the script's own work go. Collectives have a stream of
-// their own, so that the two overlap.
+// The main stream, which exists after accelerator_enter. Local operations and the script's own work
+// go there. Collectives have a stream of their own, so that the two can overlap.
 void *accelerator_stream(void);
 bool accelerator_synchronize(struct error *error);
 void accelerator_empty_cache(void);
 
-// Gives the stream for collectives, ordered after all that is on the main stream now.
+// Gives the collective stream, and makes it wait for all work that is on the main stream now.
 bool accelerator_begin_collective(void **stream, struct error *error);
 bool accelerator_poll_collective(bool *done, struct error *error);
 bool accelerator_synchronize_collective(struct error *error);
-// Events on that stream: the start or the end of what is timed, and once done the time between.
+// The timer is two events on the collective stream. Read it once that stream is idle.
 bool accelerator_mark_timer(bool is_end, struct error *error);
 bool accelerator_read_timer(double *seconds, struct error *error);
 
-// For a vendor's `acquire`.
+// For a vendor's `allocate`: sets the error for a full device, and returns false.
 bool accelerator_report_full(size_t left, size_t total, struct error *error);
 
 // The parts of an accelerator's `struct device` that are the same for all vendors.
@@ -61,6 +62,6 @@ bool accelerator_copy(void *target, const void *source, size_t bytes, struct err
 #define ACCELERATOR_MEMORY                                                                         \
   .allocate = accelerator_allocate, .release = accelerator_release, .upload = accelerator_upload,  \
   .download = accelerator_download, .copy = accelerator_copy
-// A device's `compute` where it has no kernels.
+// The `compute` of a device that has no kernels.
 bool accelerator_compute_through_host(const struct computation *job, struct scalar *result,
                                       struct error *error);

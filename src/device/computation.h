@@ -13,7 +13,7 @@ enum computation_kind {
   COMPUTE_COMPARE,   // result = how many elements of target are not close to source's
 };
 
-// An operation on `count` elements of one device. Source and target are the same or apart.
+// An operation on `count` elements of one device. Source and target are equal or do not overlap.
 struct computation {
   enum computation_kind kind;
   enum dtype dtype, source_dtype;
@@ -38,7 +38,8 @@ SPECIALISED bool computation_gives_result(const struct computation *job) {
   return job->kind == COMPUTE_SUMMARISE || job->kind == COMPUTE_COMPARE;
 }
 
-// For those kinds: the result over element `i` alone, and the result over two parts from theirs.
+// For the kinds that give a result, computation_term is the result over element `i` alone, and
+// computation_merge combines the results over two parts.
 SPECIALISED struct scalar computation_term(const struct computation *job, size_t i) {
   struct scalar element = element_load(job->dtype, job->target, i);
   if (job->kind == COMPUTE_SUMMARISE) {

@@ -17,16 +17,16 @@ struct allocation {
   char *data;
   size_t bytes;
   uint64_t heap_offset; // where the node's other ranks can map it, or DEVICE_NOT_SHARED
-  void *owner;          // the allocator's own
+  void *owner;          // private to the allocator
 };
 
-// Calls take effect in order. They may return before the device has finished, but not before they
-// are through with host memory. `allocate`, `release` and the copies may come from any thread. Only
-// on the CPU may the two sides of `copy` overlap.
+// Calls take effect in order. They may return before the device has finished, but not while they
+// still need the caller's host memory. `allocate`, `release` and the copies may be called from any
+// thread. The two sides of `copy` may overlap only on the CPU.
 struct device {
   const char *type;
-  const struct accelerator *accelerator; // NULL for the CPU, and for one that is only listed
-  // Whether its driver is there at all, without starting it. If not, `problem` says what is
+  const struct accelerator *accelerator; // NULL for the CPU, and if it holds no tensors
+  // Tells whether the driver is installed, without starting it. If not, `error` says what is
   // missing. NULL for the CPU.
   bool (*is_installed)(struct error *error);
   bool (*count)(int *count, struct error *error);
@@ -46,7 +46,7 @@ extern const struct device device_cpu, device_cuda, device_rocm, device_npu, dev
 // NULL for a type that this build has no table for.
 const struct device *device_find(const char *type);
 
-// Writes 16 bytes in the usual form, after the prefix.
+// Writes the prefix, and then 16 bytes in the usual form of a UUID.
 void device_set_uuid(struct device_description *description, const char *prefix, const void *bytes);
 
 bool device_copy_each_row(const struct device *device, const struct rows *rows,

@@ -6,7 +6,8 @@
 #include "device/size_class.h"
 
 #define SMALLEST_BYTES ((size_t)512)
-// Rounding a larger request up could cost the gigabytes that it needs to fit.
+// Requests up to this size are rounded up to a size class. Rounding a larger one could waste the
+// gigabytes that it needs in order to fit.
 #define ROUNDED_BYTES (64 * MIB)
 
 struct pool_block {
@@ -37,7 +38,9 @@ bool pool_empty(struct pool *pool) {
   bool any = false;
   pthread_mutex_lock(&pool->lock);
   for (size_t i = 0; i < POOL_SIZE_CLASSES; i++) {
-    for (struct pool_block *block; (block = pool->cached[i]); any = true) {
+    while (pool->cached[i]) {
+      struct pool_block *block = pool->cached[i];
+      any = true;
       pool->cached[i] = block->next;
       pool->free(block->data);
       free(block);

@@ -16,9 +16,9 @@ struct pool {
   struct pool_block *cached[POOL_SIZE_CLASSES];
 };
 
-// When the device is full, this gives back all that is cached and tries again.
+// When the device is full, this frees all cached blocks and tries again.
 bool pool_allocate(struct pool *pool, struct allocation *allocation, size_t bytes,
                    struct error *error);
 void pool_release(struct pool *pool, const struct allocation *allocation);
-// Gives back all that is cached, and tells whether there was any.
+// Frees all cached blocks, and returns whether there were any.
 bool pool_empty(struct pool *pool);

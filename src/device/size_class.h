@@ -1,5 +1,5 @@
-// The sizes in which the allocators hand out memory: 64, 128, 192 and 256 bytes, and then four for
-// each doubling.
+// The sizes in which the allocators hand out memory: 64, 128, 192 and 256 bytes, and then four
+// sizes for each doubling.
 #pragma once
 
 #include "base/common.h"

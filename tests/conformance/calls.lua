@@ -63,7 +63,7 @@ local function finisher(case, started, result, checks)
 end
 
 -- Makes the input and `out`, by the case's placement. In place, the shorter of the two is a view of
--- the longer, `skip` elements in. Also gives the checks that hold whatever the call.
+-- the longer that starts after `skip` elements. Also returns the checks that hold for any call.
 local function arrange(case, bytes, result, skip)
   local size = reference.size(case.dtype)
   local count, result_count = #bytes / size, result and #result / size
@@ -132,11 +132,15 @@ local function share(case, from, to)
 end
 
 local function gather(case, name, receives)
-  local group, parts, counts, skip = case.group, {}, {}, 0
+  local group = case.group
+  local parts, counts = {}, {}
+  local skip = 0
   for member = 0, group:size() - 1 do
     counts[member + 1] = share(case, member, 0)
     parts[member + 1] = input_of(case, member, counts[member + 1])
-    skip = skip + (member < group:rank() and counts[member + 1] or 0)
+    if member < group:rank() then
+      skip = skip + counts[member + 1]
+    end
   end
   local result = receives and table.concat(parts) or nil
   local input, out, checks = arrange(case, parts[group:rank() + 1], result, skip)
@@ -169,7 +173,8 @@ end
 
 function calls.all_to_all(case)
   local group, me = case.group, case.group:rank()
-  local send_counts, recv_counts, parts, total = {}, {}, {}, 0
+  local send_counts, recv_counts, parts = {}, {}, {}
+  local total = 0
   for peer = 0, group:size() - 1 do
     local skip = 0
     for earlier = 0, me - 1 do
@@ -188,7 +193,7 @@ function calls.all_to_all(case)
   return finisher(case, group:all_to_all(input, options), result, checks)
 end
 
--- Around a ring, by a distance that the root sets.
+-- Sends around a ring. `case.root` is the distance to the receiver.
 function calls.sendrecv(case)
   local group = case.group
   local to, from =
@@ -204,7 +209,7 @@ function calls.sendrecv(case)
   )
 end
 
--- From the root to the member after it, if that is another one.
+-- Sends from the root to the member after it, unless the group has only one member.
 function calls.send(case)
   local group, to = case.group, (case.root + 1) % case.group:size()
   local bytes, options = input_of(case, case.root, case.count), { async = case.async }

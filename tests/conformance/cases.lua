@@ -1,4 +1,4 @@
--- What a case may be, and starting one.
+-- The calls and placements that a case may have, and the function that starts a case.
 local calls = require "conformance.calls"
 local dist = require "distrun"
 
@@ -8,7 +8,7 @@ cases.REDUCTIONS = { "all_reduce", "reduce", "reduce_scatter" }
 cases.COPIES = { "broadcast", "all_gather", "gather", "scatter", "all_to_all", "sendrecv", "send" }
 cases.PLACEMENTS = { "in place", "out", "new" }
 
--- Gives the function that finishes and checks it.
+-- Starts the call, and returns the function that finishes and checks it.
 function cases.start(name, case)
   cases.started = cases.started + 1
   case.name, case.group = name, case.group or dist.world()

@@ -30,22 +30,29 @@ end
 local function random_group()
   local members = { math.random(size) - 1 }
   for rank = 0, size - 1 do
-    members[#members + 1] = math.random(2) == 1 and rank ~= members[1] and rank or nil
+    if math.random(2) == 1 and rank ~= members[1] then
+      members[#members + 1] = rank
+    end
   end
   return dist.new_group(members) or false
 end
 
 return function(options)
   math.randomseed(options.seed)
-  local steps, alone = options.steps, dist.new_group { dist.rank() }
+  local steps = options.steps
+  local alone = dist.new_group { dist.rank() }
   local names = { "barrier", REDUCTIONS[1], REDUCTIONS[2], REDUCTIONS[3], unpack(COPIES) }
-  local groups, unfinished =
-    { dist.world(), dist.world():split(0, -dist.rank()), random_group(), random_group() }, {}
+  local groups =
+    { dist.world(), dist.world():split(0, -dist.rank()), random_group(), random_group() }
+  local unfinished = {}
   for step = 1, steps do
     local name, case, group = pick(names), random_case(options.bits or 17), pick(groups)
-    -- A rank's first calls in each moment have their line looked up, and so never go express.
-    for _ = 1, (options.seed + dist.rank()) % 3 ~= 0 and 300 or 0 do
-      alone:barrier()
+    -- A rank looks up the source line of its first calls in each interval, and those calls never
+    -- take the fast path. These barriers use up the lookups, on two ranks out of three.
+    if (options.seed + dist.rank()) % 3 ~= 0 then
+      for _ = 1, 300 do
+        alone:barrier()
+      end
     end
     if options.before_step then
       options.before_step(step)

@@ -89,7 +89,8 @@ end
 
 local periods = {}
 
--- `pattern` over and over. string.rep copies byte by byte, which would take most of the suite's time.
+-- Repeats `pattern` up to a length of `bytes`. string.rep copies byte by byte, which would take
+-- most of the suite's time.
 function reference.tile(pattern, bytes)
   local memory, filled = ffi.C.malloc(bytes + #pattern), #pattern
   ffi.copy(memory, pattern, filled)

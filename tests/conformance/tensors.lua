@@ -1,5 +1,5 @@
--- Holds every local operation on this rank's device to the same one on the CPU. Gives how many it
--- checked. `sizes` are in bytes.
+-- Compares every local operation on this rank's device with the same operation on the CPU. Returns
+-- how many it checked. `thresholds` are the backend's, in bytes.
 local dist = require "distrun"
 local reference = require "conformance.reference"
 
@@ -38,7 +38,7 @@ local OPERATIONS = {
     dist.manual_seed(11)
     return reference.is_real(a.dtype) and dist.rand(a:numel(), options)
   end,
-  sum = function(a) -- of whole numbers, which is exact in any order
+  sum = function(a) -- a sum of whole numbers is exact in any order
     return a:to("u8"):to(a.dtype):sum()
   end,
   min = function(a)
@@ -70,12 +70,14 @@ local function outcome(operation, device, dtype, count)
   return type(result) == "userdata" and result:bytes() or result
 end
 
-return function(sizes)
+return function(thresholds)
   local checked = 0
   for _, dtype in ipairs(reference.DTYPES) do
     local counts = { 0, 1, 257, 70001 }
-    for _, bytes in ipairs(dtype == "f32" and sizes or {}) do
-      counts[#counts + 1] = 2 * bytes / 4 + 1
+    if dtype == "f32" then
+      for _, bytes in ipairs(thresholds) do
+        counts[#counts + 1] = 2 * bytes / 4 + 1
+      end
     end
     for _, count in ipairs(counts) do
       for name, operation in pairs(OPERATIONS) do

@@ -13,8 +13,8 @@ enum { INVALID_PARAMETER = 100000, EVENT_NOT_COMPLETE = 507048 };
 const char *aclGetRecentErrMsg(void) { return "an error of the double"; }
 const char *aclrtGetSocName(void) { return "Ascend double"; }
 
-// Its list must ascend, and ends at the first thing that is no id. An empty one counts as none
-// given.
+// The ids in ASCEND_RT_VISIBLE_DEVICES must ascend, or no device is visible. The list ends at the
+// first entry that is not an id. An empty value counts as unset.
 aclError aclInit(const char *configuration) {
   MAY_FAIL();
   if (!runtime_init("ACL")) {
@@ -26,7 +26,9 @@ aclError aclInit(const char *configuration) {
               given ? given : "");
   runtime_filter(given && *given ? list : NULL);
   for (int i = 1; i < runtime_visible.count; i++) {
-    runtime_visible.count *= runtime_visible.physical[i - 1] < runtime_visible.physical[i];
+    if (runtime_visible.physical[i - 1] >= runtime_visible.physical[i]) {
+      runtime_visible.count = 0;
+    }
   }
   return ACL_SUCCESS;
 }
@@ -82,7 +84,7 @@ aclError aclrtMallocHost(void **memory, size_t bytes) {
   return (*memory = runtime_pin(bytes)) ? ACL_SUCCESS : ACL_ERROR_RT_MEMORY_ALLOCATION;
 }
 
-// It waits for no stream.
+// This copy does not wait for any stream.
 aclError aclrtMemcpy(void *to, size_t room, const void *from, size_t bytes, aclrtMemcpyKind kind) {
   IN_CONTEXT();
   if (bytes > room) {

@@ -182,7 +182,7 @@ CUresult cuModuleLoadData(CUmodule *module, const void *ptx) {
   return CUDA_SUCCESS;
 }
 
-// A function is the place of its name in the PTX.
+// A function's handle is the address of its name in the PTX.
 CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *name) {
   IN_CONTEXT();
   char entry[64];
@@ -193,9 +193,9 @@ CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *
 
 struct launch {
   struct computation job;
-  struct scalar *partials; // NULL for the kernel that has none
+  struct scalar *partials; // only for distrun_fold
   size_t threads;
-  struct rows rows; // these two for the kernel that copies
+  struct rows rows; // this and `unit` only for distrun_copy_rows
   size_t unit;
 };
 
@@ -204,9 +204,13 @@ static void run_kernel(void *argument) {
   runtime_delay();
   thread_count = launch->threads;
   for (thread_index = 0; thread_index < thread_count; thread_index++) {
-    launch->unit       ? distrun_copy_rows(launch->rows, launch->unit)
-    : launch->partials ? distrun_fold(launch->job, launch->partials)
-                       : distrun_map(launch->job);
+    if (launch->unit) {
+      distrun_copy_rows(launch->rows, launch->unit);
+    } else if (launch->partials) {
+      distrun_fold(launch->job, launch->partials);
+    } else {
+      distrun_map(launch->job);
+    }
   }
 }
 

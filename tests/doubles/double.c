@@ -1,4 +1,4 @@
-// What the doubles share.
+// What all doubles share: faults, device memory and streams. double.h explains them.
 #include "double.h"
 
 #include <sched.h>
@@ -45,15 +45,22 @@ int double_fault(const char *name) {
   return -1;
 }
 
-void double_pause(unsigned *polls) { ++*polls < 50 ? sched_yield() : usleep(100); }
+void double_pause(unsigned *polls) {
+  if (++*polls < 50) {
+    sched_yield();
+  } else {
+    usleep(100);
+  }
+}
 
 static _Thread_local int current_device = -1;
 
 int double_current_device(void) { return current_device; }
 void double_set_current_device(int device) { current_device = device; }
 
-// The caller gets an address in the first half of a mapping, which cannot be read. The bytes are at
-// the same place in the second half.
+// A block of device memory is a mapping of two halves. The caller gets an address in the first
+// half, which cannot be read, so a host access crashes. The bytes are at the same offset in the
+// second half.
 struct block {
   LIST_ENTRY(block) all;
   char *address;

@@ -1,10 +1,10 @@
-// What the doubles of the vendors' libraries share: device memory that the host cannot read,
-// streams that run on threads, the callers' rules, and faults on demand. They exist for tests
-// alone.
+// What the test doubles of the vendors' libraries share: device memory that the host cannot read,
+// streams that run on threads, checks of the rules that callers must keep, and injected faults.
 //
-// DOUBLE_DEVICES is the number of devices (1). DOUBLE_FAULTS is a list like "cuInit=803
-// ncclReduce=hang@1": that function, on that rank or on all, does nothing but return the number, or
-// never returns. "kill" kills the process there.
+// DOUBLE_DEVICES is the number of devices, by default 1.
+// DOUBLE_FAULTS is a list like "cuInit=803 ncclReduce=hang@1". With a number, the named function
+// does nothing but return that number. With "hang" it never returns, and with "kill" it kills the
+// process. A fault applies to the rank after "@", or else to all ranks.
 #pragma once
 
 #include <stdbool.h>
@@ -26,7 +26,7 @@ int double_fault(const char *name);
     }                                                                                              \
   } while (0)
 
-// Lets others run while we wait for them.
+// Lets other threads and processes run while we wait for them. `polls` counts the pauses so far.
 void double_pause(unsigned *polls);
 
 // The physical device of this thread's context, or -1.
@@ -34,16 +34,18 @@ int double_current_device(void);
 void double_set_current_device(int device);
 
 #define DOUBLE_DEVICE_BYTES GIB
-// NULL when the device is full.
+// Returns NULL when the device is full.
 void *double_allocate(size_t bytes);
 void double_free(void *pointer);
 size_t double_bytes_free(void);
-// Where the device sees a range of its memory. Any other range breaks a rule.
+// The address at which the doubles can access a range of device memory. A range that is not device
+// memory breaks a rule.
 void *double_device_pointer(const void *pointer, size_t bytes, const char *what);
 
 struct double_stream;
 struct double_stream *double_new_stream(void);
-// Runs `body` on a copy of `bytes` of `argument`, later and in order. Returns its number, from 1.
+// Queues a task that runs `body` on a copy of the first `bytes` of `argument`. Tasks run in order.
+// Returns the task's number, from 1.
 size_t double_enqueue(struct double_stream *stream, void (*body)(void *), const void *argument,
                       size_t bytes);
 size_t double_enqueued(struct double_stream *stream);

@@ -22,7 +22,7 @@ struct fabric_memory {
   atomic_int size, joined;
   struct {
     atomic_int pid;
-    uint64_t location; // its host and device
+    uint64_t location; // a digest of the member's host and device
   } members[MEMBER_LIMIT];
   struct mailbox mailboxes[MEMBER_LIMIT][MEMBER_LIMIT];
 };
@@ -55,7 +55,8 @@ bool fabric_join(struct fabric *fabric, struct fabric_id id, int size, int membe
   struct fabric_memory *memory =
       mmap(NULL, sizeof *memory, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
   close(descriptor);
-  while (memory == MAP_FAILED) { // the id's maker has gone, and nothing says so
+  // If the process that made the id has ended, hang, since nothing would report that.
+  while (memory == MAP_FAILED) {
     pause();
   }
   *fabric = (struct fabric){memory, sizeof *memory, size, member, double_current_device()};
@@ -72,11 +73,12 @@ bool fabric_join(struct fabric *fabric, struct fabric_id id, int size, int membe
   for (unsigned polls = 0; atomic_load(&memory->joined) < size;) {
     double_pause(&polls);
   }
-  for (int i = 0; i < size * size; i++) {
-    if (i / size < i % size &&
-        memory->members[i / size].location == memory->members[i % size].location &&
-        memory->members[i / size].pid != memory->members[i % size].pid) {
-      return false;
+  for (int a = 0; a < size; a++) {
+    for (int b = a + 1; b < size; b++) {
+      if (memory->members[a].location == memory->members[b].location &&
+          memory->members[a].pid != memory->members[b].pid) {
+        return false;
+      }
     }
   }
   return true;
@@ -89,7 +91,7 @@ void fabric_leave(struct fabric *fabric) {
   munmap(fabric->memory, fabric->bytes);
 }
 
-// Moves one more mailbox's worth, if the other side is ready.
+// Moves up to one mailbox of data, if the other side is ready. Returns whether it did.
 static bool advance_move(const struct work *work, struct fabric_move *move) {
   struct fabric *fabric = work->fabric;
   int from = move->receives ? move->peer : fabric->member;
@@ -120,13 +122,15 @@ static void reduce_parts(const struct work *work) {
   _Alignas(8) char rounded[8];
   element_store(dtype, rounded, 0, scalar_real(1.0 / size));
   struct scalar share = element_load(dtype, rounded, 0);
-  // NCCL before 2.29.7 loses the tail here.
+  // Imitates NCCL before 2.29.7, which drops the tail of a one-rank average.
   size_t count =
       size == 1 && operation->op == OP_AVG ? operation->count / 16 * 16 : operation->count;
   for (int member = size - 1; member >= 0; member--) {
     for (size_t i = 0; i < count; i++) {
       struct scalar value = element_load(dtype, work->parts, (size_t)member * operation->count + i);
-      value = operation->op == OP_AVG ? element_combine(dtype, OP_PROD, value, share) : value;
+      if (operation->op == OP_AVG) {
+        value = element_combine(dtype, OP_PROD, value, share);
+      }
       if (member < size - 1) {
         value =
             element_combine(dtype, operation->op, element_load(dtype, operation->output, i), value);
@@ -144,7 +148,9 @@ static void run(void *argument) {
   for (unsigned polls = 0; !finished && !atomic_load(&fabric->aborted);) {
     finished = !hangs;
     for (size_t i = 0; i < work->count && !hangs; i++) {
-      polls = advance_move(work, &work->moves[i]) ? 0 : polls;
+      if (advance_move(work, &work->moves[i])) {
+        polls = 0;
+      }
       finished &= work->moves[i].bytes == 0;
       if (polls > 100 && work->moves[i].bytes > 0 &&
           kill(fabric->memory->members[work->moves[i].peer].pid, 0) < 0) {
@@ -228,7 +234,9 @@ void fabric_enqueue_moves(struct fabric *fabric, const struct fabric_move *moves
   for (size_t i = 0; i < count; i++) {
     const struct fabric_move *move = &moves[i];
     RULE(move->peer >= 0 && move->peer < fabric->size, "no such peer");
-    unmatched_to_self += move->peer != fabric->member ? 0 : move->receives ? -1 : 1;
+    if (move->peer == fabric->member) {
+      unmatched_to_self += move->receives ? -1 : 1;
+    }
     add_move(&work, double_device_pointer(move->data, move->bytes, "a send or a receive"),
              move->bytes, move->peer, move->receives);
   }

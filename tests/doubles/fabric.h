@@ -8,7 +8,7 @@
 #include "double.h"
 
 struct fabric_id {
-  int pid, descriptor; // of the memory in which the members meet
+  int pid, descriptor; // they locate the shared memory in which the members meet
 };
 
 struct fabric {
@@ -29,13 +29,13 @@ struct fabric_move {
 };
 
 struct fabric_id fabric_new_id(void);
-// Waits for all members. False if two of them have the same device and `host`.
+// Waits for all members. Returns false if two of them have the same device and `host`.
 bool fabric_join(struct fabric *fabric, struct fabric_id id, int size, int member,
                  const char *host);
-// Waits until the operations have finished, or have stopped if it is aborted.
+// Waits until the fabric's operations have finished, or have stopped after an abort.
 void fabric_leave(struct fabric *fabric);
 
-// As NCCL does, these round to the dtype at each step and scale each input of an average.
+// Like NCCL, a reduction rounds to the dtype at each step, and an average scales each input.
 void fabric_enqueue(struct fabric *fabric, struct operation operation, void *stream);
 void fabric_enqueue_moves(struct fabric *fabric, const struct fabric_move *moves, size_t count,
                           void *stream);

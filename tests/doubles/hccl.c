@@ -15,7 +15,7 @@ enum { BAD_PARAMETER = 1, NULL_POINTER = 2, UNSUPPORTED = 5, REMOTE_ERROR = 21 }
 struct communicator {
   struct fabric fabric;
   bool freed;
-  struct communicator *older; // none is really freed, so that a later use is seen
+  struct communicator *older; // no communicator is really freed, so that a later use is caught
 };
 
 static _Atomic(struct communicator *) newest;
@@ -28,7 +28,7 @@ static struct fabric *fabric_of(void *communicator) {
 
 const char *HcclGetErrorString(HcclResult result) { return "an error of the double"; }
 
-// The id lies at the end, so that all of it must travel.
+// The id is put at the end of the root info, so that a caller must send all of it.
 HcclResult HcclGetRootInfo(HcclRootInfo *root) {
   IN_CONTEXT();
   struct fabric_id id = fabric_new_id();
@@ -62,7 +62,7 @@ HcclResult HcclCommDestroy(void *communicator) {
   return HCCL_SUCCESS;
 }
 
-// DTYPE_COUNT for one that it cannot reduce.
+// Returns DTYPE_COUNT for a type that HCCL cannot reduce.
 static enum dtype dtype_of(HcclDataType type) {
   static const enum dtype dtypes[] = {DTYPE_I8,    DTYPE_COUNT, DTYPE_I32,   DTYPE_F16,
                                       DTYPE_F32,   DTYPE_I64,   DTYPE_COUNT, DTYPE_COUNT,

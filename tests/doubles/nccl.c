@@ -25,7 +25,7 @@ struct ncclComm {
   atomic_int callers; // threads that are inside a call on it
   atomic_bool in_progress;
   bool finalised, freed;
-  struct ncclComm *older; // none is really freed, so that a later use is seen
+  struct ncclComm *older; // no communicator is really freed, so that a later use is caught
 };
 
 static _Atomic(struct ncclComm *) newest;

@@ -60,7 +60,9 @@ void runtime_filter(const char *list) {
     kept.physical[kept.count++] = runtime_visible.physical[device];
     next += length + (next[length] == ',');
   }
-  runtime_visible = list ? kept : runtime_visible;
+  if (list) {
+    runtime_visible = kept;
+  }
 }
 
 void *runtime_pin(size_t bytes) {
@@ -110,7 +112,11 @@ void runtime_copy(void *to, const void *from, size_t bytes, unsigned kind, void 
       kind == 1 ? check_pinned(from, bytes) : double_device_pointer(from, bytes, "a copy's source"),
       bytes};
   RULE(copy.to >= copy.from + copy.bytes || copy.from >= copy.to + copy.bytes, "a copy overlaps");
-  stream ? (void)double_enqueue(stream, run_copy, &copy, sizeof copy) : run_copy(&copy);
+  if (stream) {
+    double_enqueue(stream, run_copy, &copy, sizeof copy);
+  } else {
+    run_copy(&copy);
+  }
 }
 
 bool runtime_is_idle(void *stream) { return double_has_run(stream, double_enqueued(stream)); }

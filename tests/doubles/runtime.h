@@ -1,5 +1,5 @@
 // What the doubles of the vendors' runtimes share: visible devices, pinned memory, copies and
-// events. The fault "slow_stream=N" holds every copy and kernel back by N microseconds.
+// events. The fault "slow_stream=N" delays every copy and kernel by N microseconds.
 #pragma once
 
 #include <string.h>
@@ -8,19 +8,19 @@
 
 #define RUNTIME_DEVICE_LIMIT 64
 
-// The physical number of each visible device, once a double has begun.
+// The physical number of each visible device. runtime_init fills it in.
 extern struct runtime_devices {
   int count;
   int physical[RUNTIME_DEVICE_LIMIT];
 } runtime_visible;
 
-// Makes all `vendor`'s devices visible: DOUBLE_<vendor>_DEVICES, or else DOUBLE_DEVICES. False if
-// it has begun already.
+// Makes all of `vendor`'s devices visible. Their number is DOUBLE_<vendor>_DEVICES, or else
+// DOUBLE_DEVICES. Returns false if the runtime was initialized already.
 bool runtime_init(const char *vendor);
 // Keeps the devices of a list like "2,0", up to its first bad entry. NULL keeps all. Device N also
 // has the name GPU-NNNNNNNN, in which each byte is N + 16.
 void runtime_filter(const char *list);
-// Whose runtime has begun in this process, or "".
+// The vendor whose runtime has been initialized in this process, or "".
 const char *runtime_vendor(void);
 
 #define STARTED()                                                                                  \
@@ -30,11 +30,11 @@ const char *runtime_vendor(void);
   STARTED();                                                                                       \
   RULE(double_current_device() >= 0, "%s on a thread with no current context", __func__)
 
-// NULL if there is no more.
+// Allocates pinned host memory. Returns NULL after too many allocations.
 void *runtime_pin(size_t bytes);
 void runtime_delay(void);
-// The kinds are 1 for to the device, 2 for to the host and 3 for on the device. Without a stream
-// it is made at once.
+// `kind` is 1 for a copy to the device, 2 for one to the host, and 3 for one on the device. Without
+// a stream, the copy is made at once.
 void runtime_copy(void *to, const void *from, size_t bytes, unsigned kind, void *stream);
 
 bool runtime_is_idle(void *stream);
@@ -43,5 +43,5 @@ void runtime_stream_wait_event(void *stream, void *event);
 void *runtime_new_event(bool is_timed);
 void runtime_record(void *event, void *stream);
 void runtime_event_synchronize(void *event);
-// False until both have happened.
+// Returns false until both events have happened.
 bool runtime_event_elapsed(float *milliseconds, const void *start, const void *end);

@@ -1,5 +1,5 @@
-// A double of Level Zero's loader. Its first driver has a device that is no GPU, and its second the
-// GPUs.
+// A double of Level Zero's loader. Its first driver has one device that is not a GPU, and its
+// second driver has the GPUs.
 #include <stdlib.h>
 
 #include "device/ze/api.h"
@@ -12,7 +12,8 @@ ZE_FUNCTIONS(X)
 static struct ze_driver { char unused; } drivers[2];
 static struct ze_device { int number; } gpus[RUNTIME_DEVICE_LIMIT], other = {-1};
 
-// Given no room, a call tells how many there are. Otherwise it fills at most that room.
+// Level Zero's convention for lists: with a count of 0, a call reports how many items there are,
+// and otherwise it fills in at most that many. Returns how many to fill in.
 static uint32_t fit(uint32_t *count, uint32_t there_are, const void *list) {
   *count = *count == 0 || *count > there_are ? there_are : *count;
   return list ? *count : 0;

@@ -15,14 +15,15 @@ _Static_assert(sizeof(CUresult) == 4 && sizeof(ncclResult_t) == 4 && sizeof(nccl
                    sizeof(ncclRedOp_t) == 4 && sizeof(CUdevice) == 4 && sizeof(CUdeviceptr) == 8,
                "the types that we declare as integers");
 
-// Its newer version is the same call, which drivers before 12.8 lack.
+// cuEventElapsedTime_v2 has the same signature, but drivers before 12.8 lack it. So we use the old
+// name on purpose.
 #ifdef cuEventElapsedTime
 #undef cuEventElapsedTime
 extern __typeof__(cuEventElapsedTime_v2) cuEventElapsedTime;
 #endif
 
-// cuda.h turns an outdated name into the current one, which would then differ from its own
-// spelling.
+// cuda.h defines an outdated name as a macro for the current one. So a name is outdated if it
+// expands to a text of another length.
 #define EXPANDED(name) #name
 #define X(name, parameters)                                                                        \
   CUresult(*const check_##name) parameters = name;                                                 \

@@ -10,7 +10,7 @@ local json = lazy "distrun.util.json"
 ---@param options distrun.JobOptions
 ---@param kind? string nil if an accelerator is installed but broken
 ---@return table
-local function gather(options, kind)
+local function collect_facts(options, kind)
   local launcher = options.launcher ~= "none" and detect.launcher()
   local kernels, supported = native.kernel_sets()
   local facts = {
@@ -33,12 +33,11 @@ local function gather(options, kind)
     for _, info in ipairs(found) do
       table.insert(facts.devices, info)
     end
-    facts.missing_devices[each] = reason
-        and device.NO_TENSORS[each]
-        and reason ~= device.NO_TENSORS[each]
-        and reason .. "; and " .. device.NO_TENSORS[each]
-      or reason
-      or device.NO_TENSORS[each]
+    local no_tensors = device.NO_TENSORS[each]
+    if reason and no_tensors and reason ~= no_tensors then
+      reason = reason .. "; and " .. no_tensors
+    end
+    facts.missing_devices[each] = reason or no_tensors
   end
   return facts
 end
@@ -73,26 +72,33 @@ local function show(facts)
   end
   heading("backends", facts.backend)
   for _, name in ipairs(backend.NAMES) do
-    local info, parts = facts.backends[name], {}
-    parts[#parts + 1] = info.version and "version " .. info.version
-    parts[#parts + 1] = info.library
-    parts[#parts + 1] = info.reason and "not available: " .. info.reason
+    local info = facts.backends[name]
+    local parts = {}
+    if info.version then
+      table.insert(parts, "version " .. info.version)
+    end
+    if info.library then
+      table.insert(parts, info.library)
+    end
+    if info.reason then
+      table.insert(parts, "not available: " .. info.reason)
+    end
     row(name, "%s", table.concat(parts, ", "))
   end
 end
 
 ---@param line distrun.CommandLine
 ---@return integer? status
----@return string? refusal
+---@return string? err
 return function(line)
   if line.rest[1] then
     return nil, ("info takes no arguments, but got '%s'"):format(line.rest[1])
   end
-  local kind, refusal = backend.choose_device(line.options)
+  local kind, err = backend.choose_device(line.options)
   if not kind and not backend.is_automatic(line.options) then
-    return nil, refusal
+    return nil, err
   end
-  local facts = gather(line.options, kind)
+  local facts = collect_facts(line.options, kind)
   if line.flags.json then
     print(json.encode(facts, { indent = 2 }))
   else

@@ -19,7 +19,7 @@ local device = {}
 
 ---@alias distrun.Variables table<string, string|false>
 
--- Those that hold tensors, in the order of preference.
+-- The device types that hold tensors, in the order of preference.
 device.TYPES = { "cuda", "rocm", "npu", "cpu" }
 device.ALL_TYPES = { "cuda", "rocm", "npu", "xpu", "mps", "cpu" }
 
@@ -58,28 +58,34 @@ function device.discover(kind, variables)
   elseif not installed and not names_libraries(variables) then
     return {}, missing
   end
-  local found, problem
-  -- A rank's owner has tried the driver, and the rank is about to start it anyway.
-  if kind == "cpu" or identity.launcher and kind == default_type and not variables then
-    found, problem = native.list_devices(kind)
+  local found, err
+  -- A rank needs no child process for its own device type: its owner has already tried the driver,
+  -- and the rank is about to start the driver anyway.
+  if kind == "cpu" or (identity.launcher and kind == default_type and not variables) then
+    found, err = native.list_devices(kind)
   else
-    found, problem = probe.ask("list_devices", kind, variables)
+    found, err = probe.ask("list_devices", kind, variables)
   end
   if found == false then
-    return {}, problem
+    return {}, err
+  elseif not found then
+    return {}, err, true
   end
-  return found or {}, not found and problem or #found == 0 and "none is visible" or nil, not found
+  return found, #found == 0 and "none is visible" or nil, false
 end
 
----The type that the user has named, if it can be used; or else the first usable one.
+---The device type that the user has named, which must be usable. If none is named, the first usable
+---one.
 ---@param requested? string
 ---@param variables? distrun.Variables
 ---@return string? type
----@return string? refusal
+---@return string? err
 function device.resolve(requested, variables)
   if requested and requested ~= "auto" then
     local reason = device.NO_TENSORS[requested]
-      or requested ~= "cpu" and select(2, device.discover(requested, variables))
+    if not reason and requested ~= "cpu" then
+      reason = select(2, device.discover(requested, variables))
+    end
     if reason then
       return nil, ("device %s is not available: %s"):format(requested, reason)
     end
@@ -88,8 +94,8 @@ function device.resolve(requested, variables)
   for i = 1, #device.TYPES - 1 do
     local found, reason, broken = device.discover(device.TYPES[i], variables)
     if broken then
-      local refusal = "%s is installed but fails to start: %s (--device cpu runs without it)"
-      return nil, refusal:format(device.TYPES[i], reason)
+      local message = "%s is installed but fails to start: %s (--device cpu runs without it)"
+      return nil, message:format(device.TYPES[i], reason)
     elseif #found > 0 then
       return device.TYPES[i]
     end
@@ -101,17 +107,20 @@ end
 ---@return string
 function device.type()
   if not default_type then
-    local kind, refusal = device.resolve()
-    default_type = kind or validate.fail("%s", refusal)
+    local kind, err = device.resolve()
+    default_type = kind or validate.fail("%s", err)
   end
   return default_type --[[@as string]]
 end
 
----Makes a usable type the default, unless tensors or groups have been made for another.
+---Makes a usable type the default, unless the default is frozen as another type. Returns whether
+---`kind` is now the default.
 ---@param kind string
 ---@return boolean
 function device.prefer(kind)
-  default_type = is_settled and default_type or kind
+  if not is_settled then
+    default_type = kind
+  end
   return default_type == kind
 end
 
@@ -122,7 +131,7 @@ function device.assign(name)
   chosen_index = tonumber(name:match "%d+$") --[[@as integer?]]
 end
 
----From now on the default type stays as it is.
+---Keeps the default type as it is from now on, because a tensor or a group depends on it.
 function device.settle()
   device.type()
   is_settled = true
@@ -161,14 +170,15 @@ function device.count(kind)
   return kind == "cpu" and 1 or #device.list(kind)
 end
 
----A rank that sees fewer devices than there are ranks, as under per-task binding, wraps around.
+---The index of this rank's device. It wraps around if the rank sees fewer devices than its node has
+---ranks, as when a launcher binds devices to tasks.
 ---@param kind string
 ---@return integer
 local function own_index(kind)
-  return kind == "cpu" and 0
-    or used_index
-    or chosen_index
-    or identity.local_rank % device.count(kind)
+  if kind == "cpu" then
+    return 0
+  end
+  return used_index or chosen_index or identity.local_rank % device.count(kind)
 end
 
 ---This rank's device, like "cuda:1" or "cpu".
@@ -226,16 +236,17 @@ function device.use(call, name)
       kind
     )
   elseif kind ~= "cpu" and not used_index then
-    local _, refusal = device.resolve(kind)
-    if refusal then
-      validate.fail("%s: %s", call, refusal)
+    local _, err = device.resolve(kind)
+    if err then
+      validate.fail("%s: %s", call, err)
     end
   end
-  local index, named = own_index(kind), name and tonumber(name:match "%d+$")
+  local index = own_index(kind)
+  local named = name and tonumber(name:match "%d+$")
   if named and named ~= index then
-    local refusal =
+    local message =
       "%s: a rank uses one device, and this one's is %s:%d, not %s; see dist.set_device"
-    validate.fail(refusal, call, kind, index, name)
+    validate.fail(message, call, kind, index, name)
   end
   if kind ~= "cpu" then
     used_type, used_index = kind, index

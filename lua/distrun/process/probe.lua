@@ -1,5 +1,6 @@
--- Asking a vendor's library in a short-lived child. A driver that hangs or crashes then costs a
--- message and not the process, and a job's owner never holds a device that its ranks need.
+-- Queries a vendor's library in a short-lived child process. A driver that hangs or crashes then
+-- causes an error message, and does not take this process with it. It also means that a job's owner
+-- never holds a device that its ranks need.
 local environment = require "distrun.util.environment"
 local lazy = require "distrun.util.lazy"
 local native = require "distrun.native"
@@ -11,11 +12,11 @@ local probe = {}
 
 -- Without a persistence daemon, a driver can take many seconds for each GPU.
 local DEFAULT_TIMEOUT = 120
-local MARK = "distrun-probe:" -- a library may print too
+local MARK = "distrun-probe:" -- starts the answer, since a library may print too
 
 local answers = {} ---@type table<string, table>
 
----The child's side.
+---Runs in the child process, and prints the answer.
 ---@param question string a native function
 ---@param subject string its argument
 function probe.answer(question, subject)
@@ -41,15 +42,19 @@ local function ask_child(question, subject, changes)
   elseif status == 124 then
     return { reason = "its library gave no answer in " .. duration.format(timeout) }
   end
-  local cause = status
-    and ("status %d%s"):format(
-      status,
-      errors:match "^[^\n]+" and ": " .. errors:match "^[^\n]+" or ""
-    )
-  return { reason = "the process that tried its library failed: " .. (cause or output) }
+  local cause = output -- without a status, this says why the child did not start
+  if status then
+    cause = ("status %d"):format(status)
+    local first_line = errors:match "^[^\n]+"
+    if first_line then
+      cause = cause .. ": " .. first_line
+    end
+  end
+  return { reason = "the process that tried its library failed: " .. cause }
 end
 
----What a native function gives in a process that has these further variables. It is asked once.
+---Calls a native function in a child process that has these further variables. The answer is
+---cached.
 ---@param question "list_devices"|"probe_backend"
 ---@param subject string
 ---@param variables? table<string, string|false>

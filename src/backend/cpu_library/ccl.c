@@ -35,7 +35,7 @@ static bool check(onecclResult_t result, const char *call, struct error *error) 
 }
 #define CCL(name, ...) check(ccl.name(__VA_ARGS__), #name, error)
 
-// Asking for the version loads its plugins, so it shows whether any of them works.
+// Asking oneCCL for its version loads its plugins, and so shows whether any of them works.
 static bool ccl_probe(struct backend_status *status) {
   struct error *error = &status->reason;
   int code = 0;
@@ -56,8 +56,8 @@ static void skip_exit_handlers(int status, void *unused) {
   _exit(status);
 }
 
-// oneCCL's own handlers would wait for the other ranks. It adds some as it goes, and the latest
-// runs first.
+// oneCCL's exit handlers would wait for the other ranks. Any of its set-up calls may add some, and
+// the latest handler runs first, so we add ours again after each such call.
 static bool after_setup(bool succeeded) {
   on_exit(skip_exit_handlers, NULL);
   return succeeded;
@@ -71,15 +71,14 @@ static bool start_silently(struct error *error) {
   int output = fcntl(STDOUT_FILENO, F_DUPFD_CLOEXEC, 0);
   int nowhere = open("/dev/null", O_WRONLY | O_CLOEXEC);
   bool is_hidden = output >= 0 && dup2(nowhere, STDOUT_FILENO) >= 0;
-  bool is_initialized =
-      library_load(&library, error) && after_setup(CCL(onecclGetUniqueId, &unused));
+  bool started = library_load(&library, error) && after_setup(CCL(onecclGetUniqueId, &unused));
   (void)fflush(stdout);
   if (is_hidden) {
     dup2(output, STDOUT_FILENO);
   }
   close(nowhere);
   close(output);
-  return is_initialized;
+  return started;
 }
 
 static void set_default(const char *variable, const char *value) { setenv(variable, value, 0); }
@@ -106,7 +105,7 @@ static bool ccl_init(const struct backend_world *world, struct error *error) {
   return world->local_rank != 0 || start_silently(error);
 }
 
-// The first member's address is the id.
+// Member 0 makes the communicator's id, and sends that as its address.
 static bool ccl_open(void **communicator, const struct cpu_library_members *members,
                      char *addresses, struct error *error) {
   struct communicator *self = *communicator = memory_zeroed(1, sizeof *self);
@@ -128,8 +127,8 @@ static bool ccl_connect(void *communicator, const char *addresses, struct error 
       CCL(onecclCommInitRank, &self->handle, (size_t)self->size, self->id, self->member));
 }
 
-// Its min and max give NaN or not by the order of the ranks, and how it rounds 16-bit reals depends
-// on the CPU.
+// Whether oneCCL's min and max give NaN depends on the order of the ranks, and how it rounds 16-bit
+// reals depends on the CPU. So those reductions are composed.
 static bool ccl_reduces(enum pattern pattern, enum dtype dtype, enum op op) {
   return pattern != PATTERN_REDUCE_SCATTER && op != OP_AVG && dtype_size(dtype) != 2 &&
          (op == OP_SUM || op == OP_PROD || !dtype_is_real(dtype));
@@ -158,28 +157,40 @@ static bool ccl_run(void *communicator, const struct operation *job, cpu_library
 #undef DATA
 }
 
-// Its groups of sends do not wait on the CPU. So the members meet in pairs, in each of which the
-// lower one sends first.
+static bool send_piece(const struct communicator *self, const char *input,
+                       const struct piece *piece, int peer, struct error *error) {
+  return piece->send_bytes == 0 || CCL(onecclSend, input + piece->send_offset, piece->send_bytes,
+                                       onecclUint8, peer, self->handle, NULL);
+}
+
+static bool receive_piece(const struct communicator *self, char *output, const struct piece *piece,
+                          int peer, struct error *error) {
+  return piece->receive_bytes == 0 ||
+         CCL(onecclRecv, output + piece->receive_offset, piece->receive_bytes, onecclUint8, peer,
+             self->handle, NULL);
+}
+
+// On the CPU, oneCCL does not wait for a group of sends and receives. So the members meet in pairs,
+// and in each pair the lower member sends first.
 static bool ccl_exchange(void *communicator, const char *input, char *output,
                          const struct piece *pieces, struct error *error) {
   const struct communicator *self = communicator;
   bool ok = true;
-  for (int step = 0; ok && step < 2 * self->size; step++) {
-    int peer = (step / 2 + self->size - self->member) % self->size;
-    const struct piece *piece = &pieces[peer];
-    ok = (step % 2 == 0) == (self->member < peer)
-             ? piece->send_bytes == 0 ||
-                   CCL(onecclSend, input + piece->send_offset, piece->send_bytes, onecclUint8, peer,
-                       self->handle, NULL)
-             : piece->receive_bytes == 0 ||
-                   CCL(onecclRecv, output + piece->receive_offset, piece->receive_bytes,
-                       onecclUint8, peer, self->handle, NULL);
+  for (int round = 0; ok && round < self->size; round++) {
+    int peer = (round + self->size - self->member) % self->size;
+    if (self->member < peer) {
+      ok = send_piece(self, input, &pieces[peer], peer, error) &&
+           receive_piece(self, output, &pieces[peer], peer, error);
+    } else {
+      ok = receive_piece(self, output, &pieces[peer], peer, error) &&
+           send_piece(self, input, &pieces[peer], peer, error);
+    }
   }
   return ok;
 }
 
-// Destroying a communicator waits for all its members, and is not safe on another thread. So it
-// stays.
+// oneCCL's communicator is never destroyed: that would wait for all members, and is not safe on
+// another thread.
 static void ccl_close(void *communicator) { free(communicator); }
 
 static void ccl_start(struct gate *gate, struct transfer *transfer) {

@@ -1,5 +1,5 @@
-// The part of oneCCL's C API that we use. Its own header is C++.
-// tests/toolkit/oneccl.cc holds this to it.
+// The part of oneCCL's C API that we use, declared here because its own header is C++.
+// tests/toolkit/oneccl.cc checks these declarations against that header.
 #pragma once
 
 #include <stddef.h>
@@ -23,7 +23,7 @@ typedef struct {
 } onecclUniqueId;
 #endif
 
-// Each with its result, and whether a library that we accept may lack it.
+// X(result, name, parameters, optional). A library that lacks an optional function is accepted.
 // clang-format off
 #define CCL_DATA void *, size_t, onecclDataType_t
 #define CCL_WHERE onecclComm_t, void *

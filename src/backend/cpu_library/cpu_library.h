@@ -1,5 +1,6 @@
-// The backend for blocking libraries that move CPU memory. Each such library is a `struct backend`
-// whose `start` calls cpu_library_start with its adapter, and whose rest is shared.
+// What the backends for blocking libraries that move CPU memory share. Each such library has a
+// `struct backend` whose `start` calls cpu_library_start with the library's adapter, and which
+// takes its other functions from CPU_LIBRARY_BACKEND.
 #pragma once
 
 #include "backend/backend.h"
@@ -7,7 +8,7 @@
 #include "backend/cpu_library/team.h"
 #include "backend/phases.h"
 
-// `adapter` is NULL if the library is missing, and then `problem` says why.
+// `adapter` is NULL if the library cannot be used, and then `error` says why.
 void cpu_library_start(const struct cpu_library_adapter *adapter, const struct error *error,
                        struct gate *gate, struct transfer *transfer);
 void cpu_library_cancel(struct gate *gate, struct transfer *transfer);

@@ -25,7 +25,7 @@ namespace {
 constexpr size_t ADDRESS_BYTES = 1 + gloo::transport::Address::kMaxByteSize;
 // Gloo's collectives put a small number of their own in the top byte of a slot.
 constexpr uint64_t EXCHANGE_SLOT = UINT64_C(0x7f) << 56;
-// Our own timeouts watch every call.
+// Gloo needs no timeout of its own, since ours cover every call.
 constexpr std::chrono::hours NO_TIMEOUT{24 * 365};
 
 std::shared_ptr<gloo::transport::Device> make_device(const char *address) {
@@ -39,8 +39,9 @@ std::shared_ptr<gloo::transport::Device> make_device(const char *address) {
   }
 }
 
-// Gloo's thread spins while another holds a pair's lock, so it must not push that one off its core
-// when it wakes. It takes this policy from the thread that makes the device.
+// Gloo's I/O thread spins while another thread holds a pair's lock, so on waking it must not push
+// that thread off its core. SCHED_BATCH prevents that, and the I/O thread inherits the policy from
+// the thread that makes the device.
 class WithoutPreemption {
 public:
   WithoutPreemption() : applies(sched_getscheduler(0) == SCHED_OTHER) { set(SCHED_BATCH); }
@@ -56,7 +57,8 @@ private:
   bool applies;
 };
 
-// A device has a thread. It is never destroyed, since contexts may outlive static objects.
+// Each Gloo device has a thread, so there is only one for each address. Devices are never
+// destroyed, since contexts may outlive static objects.
 std::shared_ptr<gloo::transport::Device> device_at(const char *address) {
   static std::mutex lock;
   static auto *devices = new std::map<std::string, std::shared_ptr<gloo::transport::Device>>;
@@ -128,11 +130,16 @@ void set_reduction(Options &options, const operation &job, cpu_library_combine *
 // Gloo needs only the width of an element, since the arithmetic is ours.
 template <typename Options>
 void describe_reduction(Options &options, const operation &job, cpu_library_combine *combine) {
-  size_t width = dtype_size(job.dtype);
-  (width == 1   ? set_reduction<uint8_t, Options>
-   : width == 2 ? set_reduction<uint16_t, Options>
-   : width == 4 ? set_reduction<uint32_t, Options>
-                : set_reduction<uint64_t, Options>)(options, job, combine);
+  switch (dtype_size(job.dtype)) {
+  case 1:
+    return set_reduction<uint8_t>(options, job, combine);
+  case 2:
+    return set_reduction<uint16_t>(options, job, combine);
+  case 4:
+    return set_reduction<uint32_t>(options, job, combine);
+  default:
+    return set_reduction<uint64_t>(options, job, combine);
+  }
 }
 
 void run_collective(const std::shared_ptr<Mesh> &mesh, const operation &job,
@@ -163,7 +170,8 @@ void run_collective(const std::shared_ptr<Mesh> &mesh, const operation &job,
 void exchange_pieces(Mesh &mesh, const char *input, char *output, const piece *pieces) {
   std::vector<std::unique_ptr<gloo::transport::UnboundBuffer>> sends;
   std::vector<std::unique_ptr<gloo::transport::UnboundBuffer>> receives;
-  for (int step = 1; step < mesh.size; step++) { // so that no member is everybody's first
+  // Each member starts with a different peer, so that they do not all send to the same one first.
+  for (int step = 1; step < mesh.size; step++) {
     int peer = (mesh.rank + step) % mesh.size;
     const piece &each = pieces[peer];
     if (each.receive_bytes > 0) {
@@ -206,7 +214,8 @@ bool exchange(void *communicator, const char *input, char *output, const piece *
   return attempt(error, [&] { exchange_pieces(*mesh_of(communicator), input, output, pieces); });
 }
 
-// Gloo has no abort. But a wait that times out closes every pair, and fails all that waits on them.
+// Gloo has no abort. But a wait that times out closes every pair, which fails every call that waits
+// on one.
 void abort_calls(void *communicator) {
   struct error expected;
   attempt(&expected, [&] {

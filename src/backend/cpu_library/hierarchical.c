@@ -1,4 +1,4 @@
-// The parts of an all_reduce in layers that stay on a node.
+// The steps of a hierarchical all_reduce that stay on a node.
 #include "backend/cpu_library/hierarchical.h"
 
 #include <stdlib.h>
@@ -11,7 +11,9 @@ void hierarchical_make_plan(struct hierarchical_plan *plan, const struct gate *g
                             int *rail_size) {
   *plan = (struct hierarchical_plan){.local_members = memory_zeroed(NODE_RANK_LIMIT, sizeof(int))};
   for (int member = 0; member < gate->size; member++) {
-    plan->local_index = member == gate->member ? plan->local_count : plan->local_index;
+    if (member == gate->member) {
+      plan->local_index = plan->local_count;
+    }
     if (control_is_local(gate->local_ranks[member])) {
       plan->local_members[plan->local_count++] = member;
     }
@@ -28,10 +30,16 @@ void hierarchical_make_plan(struct hierarchical_plan *plan, const struct gate *g
   plan->rails = plan->local_count;
   for (int i = 0; i < control.shared->node_count; i++) {
     nodes += counts[i] > 0;
-    plan->rails = counts[i] > 0 && counts[i] < plan->rails ? counts[i] : plan->rails;
+    if (counts[i] > 0 && counts[i] < plan->rails) {
+      plan->rails = counts[i];
+    }
   }
-  plan->rails = nodes > 1 && nodes < gate->size ? plan->rails : 0;
-  *rail_size = plan->local_index < plan->rails ? *rail_size : 0;
+  if (nodes == 1 || nodes == gate->size) {
+    plan->rails = 0;
+  }
+  if (plan->local_index >= plan->rails) {
+    *rail_size = 0;
+  }
   free(counts);
 }
 
@@ -74,9 +82,10 @@ void hierarchical_collect(const struct hierarchical_plan *plan, struct gate *gat
                           const struct transfer *transfer) {
   for (int i = 0; i < plan->rails && !gate->failure; i++) {
     struct range slice = slice_of(plan, transfer->input.bytes, i);
-    const char *source = i == plan->local_index || slice.begin == slice.end
-                             ? NULL
-                             : locate(gate, plan->local_members[i], slice);
+    if (i == plan->local_index || slice.begin == slice.end) {
+      continue;
+    }
+    const char *source = locate(gate, plan->local_members[i], slice);
     if (source) {
       memcpy(transfer->output.data + slice.begin, source, slice.end - slice.begin);
     }

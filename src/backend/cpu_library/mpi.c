@@ -1,5 +1,6 @@
-// The mpi backend, for Open MPI and the MPICH family. Their handles are a pointer and an int, and
-// either travels in a register, so one set of declarations with the wider type serves both.
+// The mpi backend, for Open MPI and the MPICH family. A handle is a pointer in Open MPI and an int
+// in MPICH. Either is passed in a register, so one set of declarations with the wider type serves
+// both.
 #include <stdlib.h>
 
 #include "backend/cpu_library/cpu_library.h"
@@ -41,7 +42,7 @@ static struct {
 #undef X
 } mpi;
 
-// Open MPI's symbols fill these in.
+// Loading Open MPI fills these in from its symbols. MPICH's are fixed numbers.
 static struct constants { handle world, errors_return, sum, byte, f32, f64; } constants;
 static const struct constants mpich_constants = {0x44000000, 0x54000001, 0x58000003,
                                                  0x4c00010d, 0x4c00040a, 0x4c00080b};
@@ -68,7 +69,7 @@ static const void *in_place;
 static handle types[DTYPE_COUNT], operators[DTYPE_COUNT][OP_AVG];
 static cpu_library_combine *_Atomic combine;
 
-// An operator is told nothing but its data, so there is one for each dtype and op.
+// MPI tells an operator nothing but its data, so there is one function for each dtype and op.
 #define EACH_OP(X, DTYPE) X(DTYPE, SUM) X(DTYPE, PROD) X(DTYPE, MIN) X(DTYPE, MAX)
 #define DEFINE(DTYPE, OP)                                                                          \
   static void combine_##DTYPE##_##OP(void *input, void *output, const int *count, void *type) {    \
@@ -94,7 +95,7 @@ static bool check(int result, const char *call, struct error *error) {
 }
 #define CALL(name, ...) check(mpi.name(__VA_ARGS__), #name, error)
 
-// The launcher tells the family.
+// Loads the library of the launcher's own family, which the launcher's variables reveal.
 static bool load(struct error *error) {
   static const char *const mpich_names[] = {"libmpich.so.12", NULL};
   bool is_mpich = getenv("PMI_FD") && !getenv("OMPI_COMM_WORLD_SIZE");
@@ -117,8 +118,9 @@ static bool mpi_probe(struct backend_status *status) {
   return true;
 }
 
-// MPI's own min and max disagree about NaN, it has no 16-bit reals, and Open MPI's vector code
-// saturates small integers. So only the sums of f32 and f64 are its own.
+// MPI libraries disagree about NaN in min and max, they have no 16-bit reals, and Open MPI's vector
+// code saturates small integers. So MPI does only the sums of f32 and f64 itself, and calls our
+// kernels for the rest.
 static bool make_operators(struct error *error) {
   bool made = true;
   for (enum dtype dtype = 0; dtype < DTYPE_COUNT; dtype++) {

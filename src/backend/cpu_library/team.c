@@ -1,4 +1,4 @@
-// Calls on a library's communicator, in stretches whose counts an int can hold.
+// Makes the calls on a team's communicator, in chunks whose counts fit in an int.
 #include "backend/cpu_library/team.h"
 
 #include <stdlib.h>
@@ -20,7 +20,9 @@ struct team *team_new(const struct cpu_library_adapter *adapter, const struct ga
       size, 0, world_ranks, digest_add(gate->key, (uint64_t)size), control.shared->address};
   for (int i = 0; i < size; i++) {
     world_ranks[i] = gate_rank(gate, gate_members[i])->rank;
-    team->members.member = gate_members[i] == gate->member ? i : team->members.member;
+    if (gate_members[i] == gate->member) {
+      team->members.member = i;
+    }
   }
   team->addresses = memory_zeroed(2 * (size_t)size * adapter->address_bytes + 1, 1);
   team->pieces = memory_zeroed((size_t)size + 1, sizeof *team->pieces);
@@ -28,18 +30,21 @@ struct team *team_new(const struct cpu_library_adapter *adapter, const struct ga
 }
 
 void team_free(struct team *team) {
-  if (team && atomic_load(&team->blocking_call.running)) {
-    atomic_store(&any_is_abandoned, true);
-  } else if (team) {
-    if (team->handle) {
-      team->adapter->close(team->handle);
-    }
-    free((void *)team->members.world_ranks);
-    free(team->gate_members);
-    free(team->addresses);
-    free(team->pieces);
-    free(team);
+  if (!team) {
+    return;
   }
+  if (atomic_load(&team->blocking_call.running)) {
+    atomic_store(&any_is_abandoned, true);
+    return;
+  }
+  if (team->handle) {
+    team->adapter->close(team->handle);
+  }
+  free((void *)team->members.world_ranks);
+  free(team->gate_members);
+  free(team->addresses);
+  free(team->pieces);
+  free(team);
 }
 
 bool team_finish_all(void) { return !atomic_load(&any_is_abandoned); }
@@ -145,6 +150,7 @@ static bool run(void *argument, struct error *error) {
 void team_run(struct team *team, const struct transfer *transfer, int divisor) {
   struct transfer asked = *transfer;
   size_t size = (size_t)team->members.size;
+  // An all_gather that is too large for one call becomes sends and receives.
   if (asked.pattern == PATTERN_ALL_GATHER && !asked.pieces &&
       asked.part * size > CPU_LIBRARY_CALL_BYTES) {
     for (size_t i = 0; i < size; i++) {

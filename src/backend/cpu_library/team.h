@@ -1,4 +1,4 @@
-// A library's communicator among some members of a gate.
+// A team is some or all members of a gate, with the CPU library's communicator among them.
 #pragma once
 
 #include "backend/backend.h"
@@ -12,28 +12,30 @@ struct team {
   int *gate_members; // each member's number in the gate
   void *handle;
   bool is_connected;
-  char *addresses; // ours for each member, and then each member's for us
+  // Our address for each member, followed by each member's address for us.
+  char *addresses;
   struct blocking_call blocking_call;
-  // What is being run.
+  // The transfer that is running, as translate_transfer describes it.
   struct operation operation;
   struct piece *pieces;
   bool exchanges;
-  int divisor; // of an average
+  int divisor; // an average is the sum over this
 };
 
-// Takes over `seats`. A rank that is in none of the teams that are being made has one of size 0.
+// Takes ownership of `gate_members`. A rank that is on no rail gets a team of size 0.
 struct team *team_new(const struct cpu_library_adapter *adapter, const struct gate *gate,
                       int *gate_members, int size);
-// Takes NULL. One whose errand never ends is left to it.
+// Accepts NULL. A team whose blocking call is still running is not freed, since that call uses it.
 void team_free(struct team *team);
 
-// These start the team's errand, or leave it with its outcome at once.
+// These three start the team's blocking call, or mark it as successful if there is nothing to do.
 void team_open(struct team *team);
 void team_connect(struct team *team);
 // An average is the sum over `divisor`.
 void team_run(struct team *team, const struct transfer *transfer, int divisor);
 
-// The exchange of addresses between opening and connecting. `pieces` has one for each gate member.
+// The transfer that exchanges addresses between opening and connecting. `pieces` must have a zeroed
+// entry for each member of the gate.
 struct transfer team_describe_address_exchange(struct team *team, struct piece *pieces);
 
 // Makes the library's calls on a connected team fail, if the library can do that.
@@ -41,5 +43,5 @@ void team_abort(struct team *team);
 // Waits for the team's blocking call to end. If that outlasts the grace period, the process ends,
 // since the library might still write to tensors.
 void team_wait_after_abort(struct team *team);
-// False if a thread is still inside a library.
+// Returns false if a freed team has left a thread inside a library.
 bool team_finish_all(void);

@@ -1,22 +1,24 @@
-// The short way through a small blocking collective, whose cost is all in instructions. It
-// publishes exactly what shm.c would, so members need not agree on taking it. If the others do not
-// come soon, or anything is unusual, it gives up without a trace, and the same call is then made in
-// full. That publishes the same line once more, which no reader can tell from the first time.
+// The fast path of a small blocking collective, whose cost is mostly instructions. It publishes
+// exactly what shm.c would, so the members need not agree on taking it. If the other members do not
+// come soon, or anything is unusual, the fast path gives up without changing the gate's state, and
+// the caller makes the same call on the full path. The full path then publishes the same line
+// again, which readers cannot tell from the first time.
 #pragma once
 
 #include "backend/shm/send_buffer.h"
 #include "compute/kernels/kernels.h"
 #include "control/backoff.h"
 
-// Groups up to this size; beyond it the wait outweighs the instructions.
+// The largest group that takes the fast path. In a larger one, waiting outweighs the instructions.
 #define FAST_PATH_MEMBERS 64
 
-// Input and output are equal or apart. `part` is the bytes for or from each member.
+// One call on the fast path. Its input and output are equal or do not overlap. `part` is the bytes
+// for or from each member.
 struct express {
   enum pattern pattern;
   struct call call;
-  const char *input; // NULL where this member gives nothing
-  char *output;      // NULL where it takes nothing
+  const char *input; // NULL if this member sends nothing
+  char *output;      // NULL if this member receives nothing
   size_t input_bytes, part;
 };
 
@@ -83,7 +85,7 @@ SPECIALISED void fast_path_consume(const struct gate *gate, const struct express
   }
 }
 
-// The gate must be attached and idle. False if the call has not been made.
+// The gate must be attached and idle. Returns false if the call has not been made.
 SPECIALISED bool fast_path_run(struct gate *gate, const struct express *job) {
   size_t bytes = job->input ? job->input_bytes : 0;
   bool is_buffered = bytes > GATE_LINE_PAYLOAD;

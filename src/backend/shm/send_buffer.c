@@ -1,4 +1,4 @@
-// How a member's bytes become readable by the others.
+// Makes a member's bytes readable by the other members, in the cheapest way for their size.
 #include "backend/shm/send_buffer.h"
 
 #include "backend/shm/window.h"
@@ -55,8 +55,11 @@ void send_buffer_publish(struct send_buffer *buffer, struct gate *gate, bool in_
   } else if (in_heap) {
     share_heap_offset(gate, span->heap_offset);
     flags = SEND_IN_HEAP | (in_place ? SEND_IN_PLACE : 0);
-  } else if (!(flags = stage(buffer, gate, done))) {
-    return;
+  } else {
+    flags = stage(buffer, gate, done);
+    if (!flags) {
+      return; // the gate has failed
+    }
   }
   gate_publish(gate, flags, call);
 }

@@ -1,19 +1,21 @@
-// Collectives over shared memory. Every member offers its input, passes the gate, and pulls what it
-// needs from the others' offers; it writes only its own tensors. A large reduction has a second
-// phase: each member reduces one slice, and then the slices are offered and pulled in turn.
+// The shm backend: collectives over shared memory. Every member publishes its input as a send
+// buffer, passes the gate, and pulls what it needs from the other members' send buffers. A member
+// writes only its own tensors. A large reduction is sliced: each member reduces one slice, and in a
+// second phase the members publish and pull the slices.
 #include "backend/backend.h"
 #include "backend/shm/send_buffer.h"
 #include "backend/shm/window.h"
 #include "compute/kernels/kernels.h"
 #include "device/cpu/heap.h"
 
-// Slicing takes one more synchronisation, and saves each member from reading every input whole.
+// Slicing takes one more synchronisation, but saves each member from reading every input whole. It
+// pays once it saves this many bytes.
 #define SLICING_SAVES_BYTES (32 * KIB)
-// A pair reads as much of each other either way. But a line that both have read is dear for its
-// owner to write again, and sliced inputs have one reader for each line.
+// Two members read as much of each other with slicing as without. But a cache line that both have
+// read is slow for its owner to write again, and with slicing each line has one reader.
 #define PAIR_SLICING_BYTES (256 * KIB)
 #define SLICE_LEAST_BYTES (4 * KIB)
-// What the members' inputs and outputs may take together and still be found in the cache later.
+// How large the members' inputs and outputs may be together, and still be found in the cache later.
 #define CACHE_BYTES (32 * MIB)
 
 enum phase { PHASE_INPUTS, PHASE_SLICES, PHASE_CLOSING };
@@ -22,13 +24,14 @@ struct state {
   enum phase phase;
   size_t slice_bytes; // 0 unless the reduction is sliced
   struct send_buffer send_buffer;
-  struct allocation scratch; // our slice, where we have no output to hold it
+  struct allocation scratch; // holds our slice if we have no output
 };
 _Static_assert(sizeof(struct state) <= sizeof((struct transfer *)0)->state, "the state must fit");
 
 static struct state *state_of(struct transfer *transfer) { return (struct state *)transfer->state; }
 
-// Each further group of cores has a cache of its own, so a member's share stops shrinking.
+// A member's share of the cache stops shrinking at four members, since each further group of cores
+// has a cache of its own.
 static size_t bypass_threshold(int size) {
   return CACHE_BYTES / size_min(size_max(2, (size_t)size), 4);
 }
@@ -44,7 +47,7 @@ static size_t slicing_threshold(int size) {
 
 static bool slicing_pays(const struct gate *gate, const struct transfer *transfer) {
   size_t bytes = transfer->input.bytes;
-  // Beyond the cache, a pair's slices would be one more trip through memory.
+  // For two members whose data exceeds the cache, slices would be one more trip through memory.
   return bytes > slicing_threshold(gate->size) &&
          (gate->size > 2 || 2 * bytes < bypass_threshold(gate->size));
 }
@@ -66,7 +69,7 @@ static struct range slice_of(struct transfer *transfer, int member) {
   return (struct range){begin, size_min(begin + slice_bytes, transfer->input.bytes)};
 }
 
-// Where our reduced slice goes, and is offered from.
+// Where our reduced slice goes. It is our send buffer in the second phase.
 static struct span own_slice(struct gate *gate, struct transfer *transfer) {
   struct range slice = slice_of(transfer, gate->member);
   size_t bytes = slice.end - slice.begin;
@@ -92,7 +95,7 @@ static void reduce(struct gate *gate, struct transfer *transfer, struct range wa
   if (!output || range.begin >= range.end) {
     return;
   }
-  const void *inputs[NODE_RANK_LIMIT]; // a larger group's reductions are a library's
+  const void *inputs[NODE_RANK_LIMIT]; // a library reduces for any larger group
   for (int member = 0; member < gate->size; member++) {
     inputs[member] = member == gate->member ? transfer->input.data + range.begin
                                             : send_buffer_locate(buffer, gate, member, range);
@@ -113,8 +116,8 @@ static void reduce(struct gate *gate, struct transfer *transfer, struct range wa
                                                      output != inputs[gate->member]});
 }
 
-// Members start at different places. Lines that they read at the same moment would stay in both
-// cores' caches, which makes the owner's next write several times slower.
+// Members start at different offsets. Cache lines that they read at the same moment would stay in
+// both cores' caches, which makes the owner's next write several times slower.
 static void reduce_whole(struct gate *gate, struct transfer *transfer) {
   size_t bytes = transfer->input.bytes;
   if (gate->flags & SEND_IN_HEAP && transfer->pattern == PATTERN_ALL_REDUCE) {
@@ -125,7 +128,7 @@ static void reduce_whole(struct gate *gate, struct transfer *transfer) {
   reduce(gate, transfer, (struct range){0, bytes}, transfer->output.data);
 }
 
-// Copies the range `wanted` of a member's offer to `target`, as far as this round allows.
+// Copies the range `wanted` of a member's send buffer to `target`, as far as this round allows.
 static void pull(struct gate *gate, struct transfer *transfer, int member, struct range wanted,
                  char *target) {
   const struct send_buffer *buffer = &state_of(transfer)->send_buffer;
@@ -146,7 +149,8 @@ static void pull(struct gate *gate, struct transfer *transfer, int member, struc
   }
 }
 
-// Pulls from every member, starting with the next, so that they are not all read in one order.
+// Pulls from every member. Each starts with the member after itself, so that they do not all read
+// the same member at once.
 static void pull_from_all(struct gate *gate, struct transfer *transfer) {
   bool slices = state_of(transfer)->phase == PHASE_SLICES;
   size_t part = transfer->part;

@@ -1,5 +1,5 @@
-// Windows on other ranks' heaps. One window covers a heap from its start and grows with it, which
-// keeps its page tables; only pages that we have read cost anything.
+// Windows on other ranks' heaps. A window covers a heap from its start, and is grown in place of
+// being mapped anew, which keeps its page tables. Only the pages that we have read cost anything.
 #include "backend/shm/window.h"
 
 #include <errno.h>
@@ -20,7 +20,7 @@ static struct window {
   char *data;
   size_t bytes;
 } windows[NODE_RANK_LIMIT];
-static int opened[NODE_RANK_LIMIT]; // local ranks, the oldest first
+static int opened[NODE_RANK_LIMIT]; // the slots that have a window, the oldest first
 static int opened_count;
 
 RARE static void *map_heap(const struct rank_slot *owner, size_t bytes) {

@@ -1,15 +1,16 @@
-// Read-only mappings of other ranks' heap files. Used by one thread at a time.
+// A window is a read-only mapping of another rank's heap file. Only one thread at a time may use
+// these functions.
 #pragma once
 
 #include "base/common.h"
 
-// The start of a rank's heap, mapped at least up to `end`. It is valid until the next call for that
-// rank, or window_trim. NULL on failure.
+// Returns the start of a rank's heap, mapped at least up to `end`, or NULL on failure. The address
+// is valid until the next call for that rank, or until window_trim.
 const char *window_open(int slot, uint64_t end, struct error *error);
 
 // Unmaps the windows beyond the number that is kept between calls.
 void window_trim(void);
-// Unmaps those of ranks that have ended, whose memory they would keep alive.
+// Unmaps the windows on ranks that have ended, since a window would keep that memory alive.
 void window_close_ended(void);
-// For a process that moves to another world.
+// Unmaps every window, for a process that moves to another world.
 void window_close_all(void);

@@ -1,6 +1,6 @@
 // The library's communicator for one gate. Communicators are blocking, since NCCL's non-blocking
-// ones start a thread for every operation. The calls that wait for peers on the host are errands
-// instead.
+// ones start a thread for every operation. Instead, the calls that may wait for peers on the host
+// run on a thread of ours, as blocking calls.
 #include "backend/stream/communicator.h"
 
 #include <stdlib.h>
@@ -8,7 +8,8 @@
 #include "backend/translate.h"
 #include "base/clock.h"
 
-// Closing may wait for peers that are still at work, and they may be waiting to hear that we ended.
+// How long a process that ends waits for its communicators to close. It is short, because closing
+// may wait for peers that are still at work, and those peers may be waiting to hear that we ended.
 #define CLOSE_AT_EXIT (500 * CLOCK_MILLISECOND)
 
 static pthread_mutex_t closing_lock = PTHREAD_MUTEX_INITIALIZER;
@@ -64,10 +65,11 @@ static bool enqueue_once(struct communicator *self, struct error *error) {
                                 .exchange = exchange_now};
     return compose_run(&composer, operation, error);
   }
-  return self->exchanges
-             ? self->adapter->exchange(self->handle, operation->input, operation->output,
-                                       self->pieces, self->size, self->stream, error)
-             : self->adapter->enqueue(self->handle, operation, self->stream, error);
+  if (self->exchanges) {
+    return self->adapter->exchange(self->handle, operation->input, operation->output, self->pieces,
+                                   self->size, self->stream, error);
+  }
+  return self->adapter->enqueue(self->handle, operation, self->stream, error);
 }
 
 static bool run_enqueue(void *argument, struct error *error) {
@@ -82,13 +84,16 @@ static bool run_enqueue(void *argument, struct error *error) {
   return ok && accelerator_mark_timer(true, error);
 }
 
-// A library connects to peers when it first needs to, and its choice of algorithm goes by the size.
-// So a call can block on the host only if it is the first of its kind, or if its peers vary.
+// A library connects to peers when it first needs to, and it chooses its algorithm by the size. So
+// a call can block on the host only if it is the first of its pattern and size, or if its peers
+// vary from call to call. A composed call always blocks.
 static bool may_block(struct communicator *self, const struct transfer *transfer) {
   size_t bytes = self->operation.count * dtype_size(self->operation.dtype);
   uint64_t size_bit = UINT64_C(1) << (bytes ? 64 - __builtin_clzl(bytes) : 0);
   bool is_first = !(self->sizes_seen[transfer->pattern] & size_bit);
-  self->sizes_seen[transfer->pattern] |= transfer->pieces ? 0 : size_bit;
+  if (!transfer->pieces) {
+    self->sizes_seen[transfer->pattern] |= size_bit;
+  }
   return is_first || is_composed(self) ||
          (self->exchanges && (transfer->pieces || transfer->pattern != PATTERN_ALL_TO_ALL));
 }
@@ -100,7 +105,8 @@ void communicator_enqueue(struct communicator *self, const struct transfer *tran
   self->repeats = transfer->repeats;
   if (!accelerator_begin_collective(&self->stream, &blocking_call->error)) {
     blocking_call->succeeded = false;
-  } else if (may_block(self, transfer) || self->repeats > 1) { // many may fill its queue
+  } else if (may_block(self, transfer) || self->repeats > 1) {
+    // Many repeats may fill the library's queue, and then enqueuing blocks too.
     blocking_call_start(blocking_call, run_enqueue, self);
   } else {
     blocking_call->succeeded = run_enqueue(self, &blocking_call->error);
@@ -140,7 +146,7 @@ static bool run_close(void *argument, struct error *error) {
   return true;
 }
 
-// Frees those that have closed by `deadline`, and tells whether that was all of them.
+// Frees the communicators that have closed by `deadline`, and returns whether that was all of them.
 static bool reap(uint64_t deadline) {
   pthread_mutex_lock(&closing_lock);
   for (struct communicator *self = LIST_FIRST(&closing), *next; self; self = next) {
@@ -161,7 +167,8 @@ void communicator_close(void *communicator) {
   if (!self) {
     return;
   }
-  // One that is still connecting, to a peer that will never come, is left to that thread.
+  // A communicator may still be connecting, to a peer that will never come. It is left to its
+  // thread.
   if (!atomic_load(&self->blocking_call.running) && self->handle) {
     blocking_call_start(&self->blocking_call, run_close, self);
   }

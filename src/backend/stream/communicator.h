@@ -13,27 +13,31 @@ struct communicator {
   char id[STREAM_ID_BYTES];
   struct transfer id_transfer;
   struct blocking_call blocking_call;
-  // What is being enqueued. They are copies, which an abandoned errand may go on reading.
+  // The transfer that is being enqueued. These are copies, since an abandoned blocking call may go
+  // on reading them.
   struct operation operation;
   struct piece *pieces;
   size_t repeats;
   bool exchanges;
-  bool has_stream; // while it is aborted: what is on the collective stream is ours
+  bool has_stream; // during an abort: the work on the collective stream is ours
   void *stream;
-  uint64_t sizes_seen[PATTERN_ALL_TO_ALL + 1]; // a bit for each power of two in size
+  // For each pattern, a bit for each power of two in size that has been enqueued.
+  uint64_t sizes_seen[PATTERN_ALL_TO_ALL + 1];
   LIST_ENTRY(communicator) closing;
 };
 
 struct communicator *communicator_new(const struct stream_adapter *adapter, int size, int member);
 
-// Both of these either finish, or leave `errand` running. Its outcome is theirs in both cases.
+// These two either finish at once or leave `blocking_call` running. In both cases `blocking_call`
+// holds the outcome.
 void communicator_connect(struct communicator *communicator);
 void communicator_enqueue(struct communicator *communicator, const struct transfer *transfer);
 
-// Stops all that it has on the device. If that outlasts the grace period, the process ends, since
-// the device might still write to tensors.
+// Stops all of the communicator's work on the device. If that outlasts the grace period, the
+// process ends, since the device might still write to tensors.
 void communicator_abort(struct communicator *communicator, bool has_stream);
-// Frees it in the background. Takes NULL.
+// Frees the communicator in the background. Accepts NULL.
 void communicator_close(void *communicator);
-// Gives those that are closing a moment. False if a thread is still inside the library.
+// Waits briefly for the communicators that are closing. Returns false if a thread is still inside
+// the library.
 bool communicator_finish_all(void);

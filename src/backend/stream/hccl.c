@@ -1,4 +1,4 @@
-// HCCL, as an adapter of the stream backend.
+// The hccl backend: HCCL, as a stream adapter.
 #include <stdlib.h>
 
 #include "backend/stream/hccl_api.h"
@@ -21,7 +21,7 @@ struct communicator_handle {
   int member;
 };
 
-// It has no call that tells its version.
+// HCCL has no call that tells its version.
 static bool hccl_probe(struct backend_status *status) {
   bool loaded = library_load(&library, &status->reason);
   status->library = loaded ? library.path : NULL;
@@ -51,20 +51,22 @@ static bool hccl_connect(void **handle, const char *id, int size, int member, st
   return true;
 }
 
-// What the A2 and A3 chips all have. HCCL does not say what min and max make of NaN, nor whether
-// i8 wraps.
+// The reductions that all A2 and A3 chips have. HCCL does not document what min and max make of
+// NaN, nor whether i8 wraps, so those are composed.
 static bool hccl_reduces(enum pattern pattern, enum dtype dtype, enum op op) {
   if (dtype == DTYPE_I32 || dtype == DTYPE_I64) {
     return op != OP_AVG;
   }
-  return dtype == DTYPE_F32 || dtype == DTYPE_F16 ? op == OP_SUM || op == OP_PROD
-                                                  : dtype == DTYPE_BF16 && op == OP_SUM;
+  if (dtype == DTYPE_F32 || dtype == DTYPE_F16) {
+    return op == OP_SUM || op == OP_PROD;
+  }
+  return dtype == DTYPE_BF16 && op == OP_SUM;
 }
 
 static bool hccl_enqueue(void *handle, const struct operation *job, void *stream,
                          struct error *error) {
   static const HcclDataType dtypes[DTYPE_COUNT] = {
-      [DTYPE_U8] = HCCL_DATA_TYPE_INT8, // which is only moved
+      [DTYPE_U8] = HCCL_DATA_TYPE_INT8, // u8 is moved, but never reduced
       [DTYPE_F32] = HCCL_DATA_TYPE_FP32,   [DTYPE_F16] = HCCL_DATA_TYPE_FP16,
       [DTYPE_BF16] = HCCL_DATA_TYPE_BFP16, [DTYPE_I32] = HCCL_DATA_TYPE_INT32,
       [DTYPE_I64] = HCCL_DATA_TYPE_INT64};
@@ -128,7 +130,7 @@ static bool hccl_check(void *handle, struct error *error) {
           check(state, "HCCL", error));
 }
 
-// It cannot abort, so a communicator that has failed is left as it is.
+// HCCL cannot abort, so a communicator that has failed is never destroyed.
 static void hccl_close(void *handle, bool abort) {
   if (!abort) {
     hccl.HcclCommDestroy(((struct communicator_handle *)handle)->communicator);

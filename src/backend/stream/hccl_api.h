@@ -1,5 +1,5 @@
-// The part of HCCL that we use, so that building needs no CANN.
-// tests/toolkit/ascend.cc holds it to the real headers.
+// The part of HCCL that we use, so that building needs no CANN, Huawei's toolkit.
+// tests/toolkit/ascend.cc checks these declarations against the real headers.
 #pragma once
 
 #include "device/acl/api.h"
@@ -31,7 +31,7 @@ typedef struct {
 } HcclRootInfo;
 #endif
 
-// Each with its result, and whether a library that we accept may lack it.
+// X(result, name, parameters, optional). A library that lacks an optional function is accepted.
 // clang-format off
 #define HCCL_DATA void *, void *, uint64_t, HcclDataType
 #define HCCL_FUNCTIONS(X) \

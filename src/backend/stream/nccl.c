@@ -1,4 +1,4 @@
-// NCCL and RCCL, which have the same API, as an adapter of the stream backend.
+// The nccl backend: NCCL and RCCL, which have the same API, as a stream adapter.
 #include <stdlib.h>
 
 #include "backend/stream/nccl_api.h"
@@ -6,14 +6,14 @@
 #include "base/clock.h"
 #include "base/library.h"
 
-#define OLDEST_VERSION 21003 // the first with avg and bf16
+#define OLDEST_VERSION 21003 // 2.10.3, the first with avg and bf16
 
 static struct { NCCL_FUNCTIONS(LIBRARY_POINTER) } nccl;
 
 #define LIBRARY_TABLE nccl
 static const struct library_symbol symbols[] = {NCCL_FUNCTIONS(LIBRARY_SYMBOL){0}};
 
-// A process loads one of the two.
+// A process loads only one of these two libraries, so they share one table of symbols.
 static struct library nccl_library = {
     .soname = "libnccl.so.2",
     .variable = "DISTRUN_NCCL_LIBRARY",
@@ -57,13 +57,16 @@ static bool explain(ncclResult_t result, const char *call, struct error *error) 
                    detail && *detail ? ": " : "", detail ? detail : "");
 }
 
-// NCCL_COMM_BLOCKING=0 makes any call return early, and it must be seen through before the next.
+// With NCCL_COMM_BLOCKING=0, any call may return while it is still in progress. This waits for such
+// a call, which must complete before the next one.
 static bool complete(ncclResult_t result, ncclComm_t communicator, const char *call,
                      struct error *error) {
   while (result == ncclInProgress && communicator) {
     sched_yield();
     ncclResult_t asked = nccl.ncclCommGetAsyncError(communicator, &result);
-    result = asked == ncclSuccess ? result : asked;
+    if (asked != ncclSuccess) {
+      result = asked;
+    }
   }
   return explain(result, call, error);
 }

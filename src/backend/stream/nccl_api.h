@@ -1,5 +1,5 @@
 // The part of NCCL's API that we use, so that building needs no toolkit.
-// tests/toolkit/declarations.c holds it to the real nccl.h.
+// tests/toolkit/declarations.c checks these declarations against the real nccl.h.
 #pragma once
 
 #include "device/cuda/api.h"
@@ -23,7 +23,7 @@ typedef struct {
 } ncclUniqueId;
 #endif
 
-// Each with its result, and whether a library that we accept may lack it.
+// X(result, name, parameters, optional). A library that lacks an optional function is accepted.
 // clang-format off
 #define NCCL_FUNCTIONS(X) \
   X(ncclResult_t, ncclGetVersion, (int *), 0) \

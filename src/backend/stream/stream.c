@@ -143,7 +143,8 @@ void stream_cancel(struct gate *gate, struct transfer *transfer) {
   }
 }
 
-// A library's own choices are not ours to test, but the copies to and from the device are.
+// The library's own thresholds are not ours to test, but our copies to and from the device have
+// one.
 int stream_thresholds(int size, size_t bytes[BACKEND_THRESHOLD_LIMIT]) {
   bytes[0] = ACCELERATOR_STAGING_BYTES;
   return 1;

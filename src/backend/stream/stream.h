@@ -1,5 +1,6 @@
-// The backend for libraries that enqueue collectives on a device's stream. Each such library is a
-// `struct backend` whose `start` calls stream_start with its adapter, and whose rest is shared.
+// What the backends for libraries that enqueue collectives on a device's stream share. Each such
+// library has a `struct backend` whose `start` calls stream_start with the library's adapter, and
+// which takes its other functions from STREAM_BACKEND.
 #pragma once
 
 #include "backend/phases.h"

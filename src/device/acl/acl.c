@@ -24,28 +24,39 @@ static bool check(aclError result, const char *call, struct error *error) {
 }
 #define ACL(name, ...) check(acl.name(__VA_ARGS__), #name, error)
 
-// The toolkit by itself, as on a machine that only builds, lacks the driver's library.
+// A machine that only builds has the toolkit but not the driver's library, libascend_hal.so. That
+// counts as not installed.
 static bool is_installed(struct error *error) {
   return library_load(&library, error) ||
          (library.state != LIBRARY_ABSENT && !strstr(error->text, "libascend_hal.so: cannot open"));
 }
 
-// The runtime itself reads ASCEND_RT_VISIBLE_DEVICES, but for an empty one.
+// The runtime itself reads ASCEND_RT_VISIBLE_DEVICES, but it ignores an empty value, which we take
+// to mean no devices.
 static bool count_devices(int *count, struct error *error) {
   static bool is_initialized;
   const char *visible = getenv("ASCEND_RT_VISIBLE_DEVICES");
   *count = 0;
-  if (!library_load(&library, error) || (visible && !*visible)) {
-    return library.state == LIBRARY_LOADED;
+  if (!library_load(&library, error)) {
+    return false;
   }
-  aclError result = is_initialized ? ACL_SUCCESS : acl.aclInit(NULL);
-  is_initialized = result == ACL_SUCCESS || result == ACL_ERROR_REPEAT_INITIALIZE;
-  result = is_initialized ? acl.aclrtGetDeviceCount((uint32_t *)count) : result;
+  if (visible && !*visible) {
+    return true;
+  }
+  aclError result = ACL_SUCCESS;
+  if (!is_initialized) {
+    result = acl.aclInit(NULL);
+    is_initialized = result == ACL_SUCCESS || result == ACL_ERROR_REPEAT_INITIALIZE;
+  }
+  if (is_initialized) {
+    result = acl.aclrtGetDeviceCount((uint32_t *)count);
+  }
   return result == ACL_ERROR_RT_NO_DEVICE || result == ACL_ERROR_RT_INVALID_DEVICEID ||
          check(result, is_initialized ? "aclrtGetDeviceCount" : "aclInit", error);
 }
 
-// An older runtime tells the memory only of a device that is in use, so there it stays 0.
+// An older runtime reports the memory only of a device that is in use, so with it the memory stays
+// 0.
 static bool describe(int index, struct device_description *description, struct error *error) {
   const char *name = acl.aclrtGetSocName();
   text_format(description->name, sizeof description->name, "%s", name ? name : "Ascend");
@@ -70,10 +81,11 @@ static bool allocate_memory(void **data, size_t bytes, struct error *error) {
   aclError result = acl.aclrtMalloc(data, bytes, ACL_MEM_MALLOC_HUGE_FIRST);
   size_t left;
   size_t total;
-  return result == ACL_ERROR_RT_MEMORY_ALLOCATION &&
-                 acl.aclrtGetMemInfo(ACL_HBM_MEM, &left, &total) == ACL_SUCCESS
-             ? accelerator_report_full(left, total, error)
-             : check(result, "aclrtMalloc", error);
+  if (result == ACL_ERROR_RT_MEMORY_ALLOCATION &&
+      acl.aclrtGetMemInfo(ACL_HBM_MEM, &left, &total) == ACL_SUCCESS) {
+    return accelerator_report_full(left, total, error);
+  }
+  return check(result, "aclrtMalloc", error);
 }
 
 static void free_memory(void *data) { acl.aclrtFree(data); }
@@ -82,7 +94,8 @@ static bool allocate_pinned(void **host, size_t bytes, struct error *error) {
   return ACL(aclrtMallocHost, host, bytes);
 }
 
-// The asynchronous copy needs addresses that are aligned to 64 bytes, which a view's are not.
+// This copy is synchronous. The asynchronous one needs addresses that are aligned to 64 bytes,
+// which those of a tensor's view need not be.
 static bool copy(void *target, const void *source, size_t bytes, enum direction direction,
                  void *stream, struct error *error) {
   return ACL(aclrtSynchronizeStream, stream) &&

@@ -1,5 +1,5 @@
-// The part of AscendCL that we use, so that building needs no CANN.
-// tests/toolkit/ascend.cc holds it to the real headers.
+// The part of AscendCL that we use, so that building needs no CANN, Huawei's toolkit.
+// tests/toolkit/ascend.cc checks these declarations against the real headers.
 #pragma once
 
 #include <stddef.h>
@@ -29,7 +29,7 @@ typedef struct {
 } aclrtUuid;
 #endif
 
-// Each with its result, and whether a library that we accept may lack it.
+// X(result, name, parameters, optional). A library that lacks an optional function is accepted.
 // clang-format off
 #define ACL_FUNCTIONS(X) \
   X(const char *, aclGetRecentErrMsg, (void), 0) \

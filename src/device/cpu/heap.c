@@ -10,7 +10,7 @@
 #include "device/size_class.h"
 
 #define LARGEST_BLOCK (512 * KIB)
-// Those up to LARGEST_BLOCK.
+// The number of size classes up to LARGEST_BLOCK.
 #define SIZE_CLASSES 48
 
 struct slab {

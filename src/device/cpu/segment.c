@@ -15,7 +15,7 @@
 #define GRANULE (64 * KIB) // a whole number of pages everywhere
 // Other ranks allocate at the same time, so the headroom is read again after each such step.
 #define COMMIT_STEP (16 * MIB)
-// Left for the interpreter, and for the steps of other ranks that we cannot see yet.
+// Memory that is left free for the interpreter, and for what other ranks are committing right now.
 #define RESERVE (32 * MIB)
 
 TAILQ_HEAD(segments, segment);
@@ -94,7 +94,7 @@ static bool commit_pages(const struct segment *segment, struct error *error) {
 }
 
 RARE static struct segment *create(size_t bytes, bool commit, struct error *error) {
-  // The first gap that fits keeps the file, and so the peers' windows on it, short.
+  // Taking the first gap that fits keeps the file short, and so also the peers' windows on it.
   uint64_t offset = 0;
   struct segment *after = TAILQ_FIRST(&mapped);
   for (; after && after->offset - offset < bytes; after = TAILQ_NEXT(after, by_offset)) {

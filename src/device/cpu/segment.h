@@ -1,4 +1,5 @@
-// Mapped ranges of this process's heap file, a memfd. The heap's lock guards them.
+// A segment is a mapped range of this process's heap file, a memfd. The caller must hold the lock
+// of heap.c.
 #pragma once
 
 #include <sys/queue.h>
@@ -15,7 +16,8 @@ struct segment {
   uint64_t offset;
 };
 
-// With `commit`, the pages are taken now, so that running out is an error and not a kill later.
+// With `commit`, the pages are allocated now, so that running out of memory is an error here and
+// not an out-of-memory kill later.
 struct segment *segment_acquire(size_t bytes, bool commit, struct error *error);
 void segment_release(struct segment *segment);
 

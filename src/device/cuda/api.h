@@ -1,5 +1,5 @@
 // The part of the CUDA driver API that we use, so that building needs no toolkit.
-// tests/toolkit/declarations.c holds it to the real cuda.h.
+// tests/toolkit/declarations.c checks these declarations against the real cuda.h.
 #pragma once
 
 #include <stddef.h>
@@ -30,7 +30,7 @@ typedef struct {
 } CUuuid;
 #endif
 
-// The exact exported names: those without a suffix may still have an older ABI.
+// These are the exact exported names. The same name without its suffix may have an older ABI.
 // clang-format off
 #define CUDA_FUNCTIONS(X) \
   X(cuInit, (unsigned)) \

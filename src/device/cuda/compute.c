@@ -9,7 +9,7 @@
 
 #define BLOCK_THREADS ((size_t)256)
 #define MAP_THREADS (4096 * BLOCK_THREADS)
-// Each leaves a partial result, which the host fetches.
+// Each of these threads leaves a partial result, which the host fetches.
 #define FOLD_THREADS (128 * BLOCK_THREADS)
 #define FOLD_ELEMENTS_EACH 64
 
@@ -57,8 +57,11 @@ static bool fold(const struct computation *job, struct scalar *result, struct er
 }
 
 bool cuda_compute(const struct computation *job, struct scalar *result, struct error *error) {
-  if (job->count == 0 || !accelerator_enter(error)) {
-    return job->count == 0;
+  if (job->count == 0) {
+    return true;
+  }
+  if (!accelerator_enter(error)) {
+    return false;
   }
   if (!cuda_has_kernels()) {
     return accelerator_compute_through_host(job, result, error);
@@ -76,6 +79,7 @@ bool cuda_copy_rows(const struct rows *rows, struct error *error) {
   if (rows->count == 1 || !cuda_has_kernels()) {
     return device_copy_each_row(&device_cuda, rows, error);
   }
+  // The largest power of two, up to 8, that divides every address and length.
   size_t unit =
       (size_t)1 << __builtin_ctzl((uintptr_t)rows->target | (uintptr_t)rows->source | rows->width |
                                   rows->target_pitch | rows->source_pitch | 8);

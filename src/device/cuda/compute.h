@@ -3,10 +3,10 @@
 
 #include "device/device.h"
 
-// The kernels as PTX, which the build generates. Empty if it had no nvcc.
+// The kernels as PTX, which the build generates. The text is empty if the build had no nvcc.
 extern const char cuda_ptx[];
 
-// Needs the context.
+// Loads the kernels at its first call, so accelerator_enter must have been called.
 bool cuda_has_kernels(void);
 bool cuda_compute(const struct computation *job, struct scalar *result, struct error *error);
 bool cuda_copy_rows(const struct rows *rows, struct error *error);

@@ -7,7 +7,8 @@ static bool is_installed(struct error *error) {
   return library_is_installed(&driver_library, error);
 }
 
-// The driver itself reads CUDA_VISIBLE_DEVICES, so every form of it means what it does elsewhere.
+// The driver itself reads CUDA_VISIBLE_DEVICES, so every form of that variable means the same as in
+// other programs.
 static bool count_devices(int *count, struct error *error) {
   *count = 0;
   if (!library_load(&driver_library, error)) {
@@ -47,9 +48,10 @@ static bool allocate_memory(void **data, size_t bytes, struct error *error) {
   memcpy(data, &address, sizeof *data);
   size_t left;
   size_t total;
-  return result == CUDA_ERROR_OUT_OF_MEMORY && driver.cuMemGetInfo_v2(&left, &total) == CUDA_SUCCESS
-             ? accelerator_report_full(left, total, error)
-             : driver_check(result, "cuMemAlloc", error);
+  if (result == CUDA_ERROR_OUT_OF_MEMORY && driver.cuMemGetInfo_v2(&left, &total) == CUDA_SUCCESS) {
+    return accelerator_report_full(left, total, error);
+  }
+  return driver_check(result, "cuMemAlloc", error);
 }
 
 static void free_memory(void *data) { driver.cuMemFree_v2((uintptr_t)data); }

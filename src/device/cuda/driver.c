@@ -1,4 +1,4 @@
-// The CUDA driver.
+// Loads the CUDA driver's functions, and turns its results into error texts.
 #include "device/cuda/driver.h"
 
 struct driver driver;
@@ -16,7 +16,7 @@ bool driver_check(CUresult result, const char *call, struct error *error) {
   if (result == CUDA_SUCCESS) {
     return true;
   }
-  if (result == CUDA_ERROR_STUB_LIBRARY) { // whose cuGetErrorString says nothing
+  if (result == CUDA_ERROR_STUB_LIBRARY) { // the stub's cuGetErrorString gives no text
     return error_set(error, "%s is the toolkit's stub, and not a driver", driver_library.path);
   }
   const char *text = NULL;

@@ -1,4 +1,4 @@
-// The CUDA driver.
+// The CUDA driver's functions, which are loaded at first use.
 #pragma once
 
 #include "base/library.h"
@@ -12,6 +12,6 @@ extern struct driver {
 
 extern struct library driver_library;
 
-// Whether a call succeeded, with the words for its error if not.
+// Returns whether a call has succeeded, and sets the error if not.
 bool driver_check(CUresult result, const char *call, struct error *error);
 #define DRIVER(error, name, ...) driver_check(driver.name(__VA_ARGS__), #name, error)

@@ -5,7 +5,7 @@
 
 #include "device/computation.h"
 
-// For the kinds that write the target.
+// For the kinds of computation that write the target.
 KERNEL void distrun_map(struct computation job) {
   for (size_t i = THREAD_INDEX; i < job.count; i += THREAD_COUNT) {
     struct scalar value = job.source ? element_load(job.source_dtype, job.source, i) : job.value;
@@ -20,7 +20,8 @@ KERNEL void distrun_map(struct computation job) {
   }
 }
 
-// For the kinds that give a result. Each thread with any elements leaves the result over its own.
+// For the kinds of computation that give a result. Each thread that has any elements leaves the
+// result over those elements in `partials`.
 KERNEL void distrun_fold(struct computation job, struct scalar *partials) {
   for (size_t i = THREAD_INDEX; i < job.count;) {
     struct scalar total = computation_term(&job, i);
@@ -31,7 +32,7 @@ KERNEL void distrun_fold(struct computation job, struct scalar *partials) {
   }
 }
 
-// Moves `unit` bytes at a time, which divides every address and length.
+// Moves `unit` bytes at a time. `unit` must divide every address and length.
 KERNEL void distrun_copy_rows(struct rows rows, size_t unit) {
   size_t width = rows.width / unit;
   for (size_t i = THREAD_INDEX; i < rows.count * width; i += THREAD_COUNT) {

@@ -1,5 +1,5 @@
-// The part of the HIP runtime that we use, so that building needs no ROCm.
-// tests/toolkit/hip.c holds it to the real header.
+// The part of the HIP runtime that we use, so that building needs no ROCm. tests/toolkit/hip.c
+// checks these declarations against the real header.
 #pragma once
 
 #include <stddef.h>
@@ -23,7 +23,7 @@ typedef struct {
 } hipUUID;
 #endif
 
-// Each with its result, and whether a library that we accept may lack it.
+// X(result, name, parameters, optional). A library that lacks an optional function is accepted.
 // clang-format off
 #define HIP_FUNCTIONS(X) \
   X(const char *, hipGetErrorString, (hipError_t), 0) \

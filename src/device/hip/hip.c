@@ -27,21 +27,25 @@ static bool check(hipError_t result, const char *call, struct error *error) {
 
 static bool is_installed(struct error *error) { return library_is_installed(&library, error); }
 
-// The runtime itself reads ROCR_VISIBLE_DEVICES and HIP_VISIBLE_DEVICES. Older ones call the lack
-// of any device an invalid one.
+// The runtime itself reads ROCR_VISIBLE_DEVICES and HIP_VISIBLE_DEVICES. When there is no device,
+// older runtimes report hipErrorInvalidDevice.
 static bool count_devices(int *count, struct error *error) {
   *count = 0;
   if (!library_load(&library, error)) {
     return false;
   }
   hipError_t result = hip.hipInit(0);
-  const char *call = result == hipSuccess ? "hipGetDeviceCount" : "hipInit";
-  result = result == hipSuccess ? hip.hipGetDeviceCount(count) : result;
+  const char *call = "hipInit";
+  if (result == hipSuccess) {
+    call = "hipGetDeviceCount";
+    result = hip.hipGetDeviceCount(count);
+  }
   return result == hipErrorNoDevice || result == hipErrorInvalidDevice ||
          check(result, call, error);
 }
 
-// Its UUID is 16 hexadecimal digits as text, which ROCR_VISIBLE_DEVICES takes after "GPU-".
+// HIP's UUID is usually 16 hexadecimal digits as text, which ROCR_VISIBLE_DEVICES accepts after
+// "GPU-". Any other UUID is taken as 16 bytes.
 static bool describe(int index, struct device_description *description, struct error *error) {
   hipUUID uuid;
   if (hip.hipDeviceGetUuid && hip.hipDeviceGetUuid(&uuid, index) == hipSuccess && *uuid.bytes) {
@@ -64,9 +68,10 @@ static bool allocate_memory(void **data, size_t bytes, struct error *error) {
   hipError_t result = hip.hipMalloc(data, bytes);
   size_t left;
   size_t total;
-  return result == hipErrorOutOfMemory && hip.hipMemGetInfo(&left, &total) == hipSuccess
-             ? accelerator_report_full(left, total, error)
-             : check(result, "hipMalloc", error);
+  if (result == hipErrorOutOfMemory && hip.hipMemGetInfo(&left, &total) == hipSuccess) {
+    return accelerator_report_full(left, total, error);
+  }
+  return check(result, "hipMalloc", error);
 }
 
 static void free_memory(void *data) { hip.hipFree(data); }
@@ -81,7 +86,7 @@ static bool copy(void *target, const void *source, size_t bytes, enum direction 
 }
 
 static bool copy_rows(const struct rows *rows, struct error *error) {
-  if (rows->count == 1) { // which has no pitch
+  if (rows->count == 1) { // a single row has no pitch
     return device_copy_each_row(&device_rocm, rows, error);
   }
   return accelerator_enter(error) &&

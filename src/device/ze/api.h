@@ -1,5 +1,5 @@
-// The part of Level Zero that we use, so that building needs none of it.
-// tests/toolkit/level_zero.c holds it to the real header.
+// The part of Level Zero that we use, so that building does not need it. tests/toolkit/level_zero.c
+// checks these declarations against the real header.
 #pragma once
 
 #include <stdint.h>
@@ -48,7 +48,7 @@ typedef struct ze_memory ze_device_memory_properties_t;
 typedef struct ze_pci ze_pci_ext_properties_t;
 #endif
 
-// Each with its result, and whether a library that we accept may lack it.
+// X(result, name, parameters, optional). A library that lacks an optional function is accepted.
 // clang-format off
 #define ZE_FUNCTIONS(X) \
   X(ze_result_t, zeInit, (uint32_t), 0) \

@@ -30,13 +30,15 @@ static bool add_gpus(ze_driver_handle_t driver, int *count, struct error *error)
   for (uint32_t i = 0; ok && i < found && *count < LIST_LIMIT; i++) {
     struct ze_properties properties = {ZE_STRUCTURE_TYPE_DEVICE_PROPERTIES};
     ok = ZE(zeDeviceGetProperties, devices[i], &properties);
-    gpus[*count] = devices[i];
-    *count += properties.type == ZE_DEVICE_TYPE_GPU;
+    if (properties.type == ZE_DEVICE_TYPE_GPU) {
+      gpus[(*count)++] = devices[i];
+    }
   }
   return ok;
 }
 
-// The drivers themselves read ZE_AFFINITY_MASK. A loader that finds none stays uninitialised.
+// The drivers themselves read ZE_AFFINITY_MASK. A loader that finds no driver reports
+// ZE_RESULT_ERROR_UNINITIALIZED, which means no devices.
 static bool count_devices(int *count, struct error *error) {
   *count = 0;
   if (!library_load(&library, error)) {

@@ -1,3 +1,4 @@
+-- Runs the conformance suite, tests/conformance.lua, on each backend that needs no other launcher.
 local conformance = require "support.conformance"
 local doubles = require "support.doubles"
 local helper = require "support.helper"
@@ -52,7 +53,7 @@ describe("nccl", function()
   end)
 
   -- Each fault turns a call of ours into nothing, as if we had left it out.
-  for faults, complaint in pairs {
+  for faults, message in pairs {
     ["cuCtxSetCurrent=0"] = "on a thread with no current context",
     ["ncclGroupStart=0 ncclGroupEnd=0"] = "a send to oneself needs its receive in the same group",
     ["cuStreamWaitEvent=0 slow_stream=2000"] = "differs from byte",
@@ -65,7 +66,7 @@ describe("nccl", function()
         { env = doubles.env(1, faults) }
       )
       assert.are_not.equal(0, job.code)
-      assert.matches(complaint, job.stderr, 1, true)
+      assert.matches(message, job.stderr, 1, true)
     end)
   end
 end)
@@ -108,7 +109,7 @@ end)
 
 describe("shm", function()
   for _, ranks in ipairs { 1, 2, 3, 5 } do
-    it(("conforms on %d ranks in small calls, which go express"):format(ranks), function()
+    it(("conforms on %d ranks in small calls, which take the fast path"):format(ranks), function()
       conforms("shm", ranks, 1000, { "random", ranks, 6000, 8 })
     end)
   end

@@ -1,4 +1,4 @@
--- The stream backend and its NCCL adapter, on the doubles.
+-- The nccl backend, and with it the stream backends' shared code, on the doubles.
 local dist = require "distrun"
 local doubles = require "support.doubles"
 local helper = require "support.helper"

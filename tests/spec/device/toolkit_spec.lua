@@ -1,4 +1,4 @@
--- Holds what we declare and generate to the installed CUDA toolkit.
+-- Checks our declarations and our PTX against the installed CUDA toolkit.
 local helper = require "support.helper"
 
 local TOOLKIT = os.getenv "CUDA_HOME" or "/usr/local/cuda"

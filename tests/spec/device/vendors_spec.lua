@@ -148,10 +148,8 @@ for kind, call in pairs { rocm = "ncclAllReduce", npu = "HcclAllReduce" } do
 
     it("raises the library's error on every rank", function()
       on_ranks(2, function()
-        local _, problem = pcall(dist.all_reduce, dist.ones(4))
-        assert(
-          problem.kind == "backend" and problem:find(call .. " failed: an error of the double")
-        )
+        local _, err = pcall(dist.all_reduce, dist.ones(4))
+        assert(err.kind == "backend" and err:find(call .. " failed: an error of the double"))
       end, call .. "=4")
     end)
 
