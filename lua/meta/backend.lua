@@ -28,5 +28,5 @@
 ---@field list_backends fun(): distrun.BackendTable[] in the order of src/backend/backend.c
 ---@field probe_backend fun(library_name: string): distrun.BackendInfo
 ---@field init_backend fun(library_name: string, identity: distrun.Identity, interface: string): err: string?
----@field end_mpi fun(): boolean whether that has closed the link to an MPI launcher
+---@field finalize_backends fun(): boolean whether that has closed the link to an MPI launcher
 ---@field backend_thresholds fun(library_name: string, size: integer): integer[]

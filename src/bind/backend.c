@@ -89,7 +89,7 @@ void bind_open_backend(lua_State *L) {
       {"list_backends", list_backends},
       {"probe_backend", probe_backend},
       {"init_backend", init_backend},
-      {"end_mpi", finalize_backends},
+      {"finalize_backends", finalize_backends},
       {"backend_thresholds", backend_thresholds},
       {0},
   };

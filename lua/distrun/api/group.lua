@@ -32,7 +32,7 @@ local shrinks = setmetatable({}, { __mode = "k" })
 ---@return distrun.Group
 function group.open(key, name, members)
   supervisor_link.finish_join()
-  device.settle()
+  device.freeze()
   local made =
     native.new_group(key, name, members, backend.library_name(backend.name(), device.type()))
   identities[made] = key

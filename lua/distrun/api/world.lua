@@ -195,7 +195,7 @@ end
 ---Cancels pending work and frees every group, without waiting for other ranks.
 function world.destroy()
   group.free_all()
-  device.unsettle()
+  device.unfreeze()
   if guest then
     guest:depart()
   end

@@ -32,7 +32,7 @@ local default_type ---@type string?
 local chosen_index ---@type integer?
 local used_index ---@type integer? once a tensor has been made on an accelerator
 local used_type ---@type string?
-local is_settled = false
+local is_frozen = false
 
 ---Whether these variables may change which libraries load.
 ---@param variables? distrun.Variables
@@ -118,7 +118,7 @@ end
 ---@param kind string
 ---@return boolean
 function device.prefer(kind)
-  if not is_settled then
+  if not is_frozen then
     default_type = kind
   end
   return default_type == kind
@@ -132,14 +132,14 @@ function device.assign(name)
 end
 
 ---Keeps the default type as it is from now on, because a tensor or a group depends on it.
-function device.settle()
+function device.freeze()
   device.type()
-  is_settled = true
+  is_frozen = true
 end
 
 ---Lets the default type be chosen again.
-function device.unsettle()
-  is_settled = false
+function device.unfreeze()
+  is_frozen = false
   native.forget_default_device()
 end
 
@@ -222,7 +222,7 @@ end
 ---@return integer index
 function device.use(call, name)
   if name == nil then
-    device.settle()
+    device.freeze()
   elseif not device.is_name(name) then
     validate.name(call, "device", name, device.TYPES)
   end

@@ -206,7 +206,7 @@ function Guest:leave(status)
   local verdict = self.seat and self.verdict
   status = verdict and not verdict.is_unsaid and verdict.status or status
   self:hang_up(true)
-  local has_mpi = status == 0 and native.end_mpi()
+  local has_mpi = status == 0 and native.finalize_backends()
   if self.venue.finish and not has_mpi then
     self.venue.finish()
   end
