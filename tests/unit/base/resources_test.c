@@ -3,7 +3,8 @@
 #include "unit.h"
 
 static void finds_the_limits_of_a_group_or_its_ancestors(void **state) {
-  static const char *const roots[] = {"tests/unit/roots/unified", "tests/unit/roots/legacy"};
+  static const char *const roots[] = {"tests/unit/base/roots/unified",
+                                      "tests/unit/base/roots/legacy"};
   for (size_t i = 0; i < LENGTH(roots); i++) {
     resources_set_root(roots[i]);
     assert_int_equal(resources_memory_headroom().bytes, 1000 - 700 + 100 + 50);
@@ -12,7 +13,7 @@ static void finds_the_limits_of_a_group_or_its_ancestors(void **state) {
 }
 
 static void falls_back_on_the_machine(void **state) {
-  resources_set_root("tests/unit/roots/unlimited");
+  resources_set_root("tests/unit/base/roots/unlimited");
   assert_int_equal(resources_memory_headroom().bytes, 4 * GIB);
   int cpus[RESOURCES_CPU_LIMIT];
   assert_int_equal(resources_usable_cores(), resources_allowed_cpus(cpus));
