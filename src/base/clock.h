@@ -20,7 +20,10 @@ static inline uint64_t clock_add(uint64_t time, uint64_t span) {
 }
 
 static inline uint64_t clock_from_seconds(double seconds) {
-  return seconds >= 1e10 ? CLOCK_NEVER : seconds > 0 ? (uint64_t)(seconds * 1e9) : 0;
+  if (seconds >= 1e10) {
+    return CLOCK_NEVER;
+  }
+  return seconds > 0 ? (uint64_t)(seconds * 1e9) : 0;
 }
 
 static inline struct timespec clock_timespec(uint64_t time) {

@@ -27,12 +27,21 @@ size_t text_format(char *text, size_t capacity, const char *format, ...) {
 
 // The length of the character at the start of `bytes`, or 0 if it is malformed.
 static size_t utf8_length(const unsigned char *bytes, size_t left) {
+  // The least code point that needs each length. A smaller one is an overlong encoding.
   static const uint32_t least[] = {0, 0, 0x80, 0x800, 0x10000};
   if (bytes[0] < 0x80) {
     return 1;
   }
-  size_t length = bytes[0] >= 0xf8 ? 0 : bytes[0] >= 0xf0 ? 4 : bytes[0] >= 0xe0 ? 3 : 2;
-  if (bytes[0] < 0xc0 || length == 0 || length > left) {
+  if (bytes[0] < 0xc0 || bytes[0] >= 0xf8) {
+    return 0;
+  }
+  size_t length = 2;
+  if (bytes[0] >= 0xf0) {
+    length = 4;
+  } else if (bytes[0] >= 0xe0) {
+    length = 3;
+  }
+  if (length > left) {
     return 0;
   }
   uint32_t code = bytes[0] & 0x7fU >> length;
@@ -42,7 +51,11 @@ static size_t utf8_length(const unsigned char *bytes, size_t left) {
     }
     code = code << 6 | (bytes[i] & 0x3fU);
   }
-  return code >= least[length] && code <= 0x10ffff && (code < 0xd800 || code > 0xdfff) ? length : 0;
+  bool is_surrogate = code >= 0xd800 && code <= 0xdfff;
+  if (code < least[length] || code > 0x10ffff || is_surrogate) {
+    return 0;
+  }
+  return length;
 }
 
 void text_repair_utf8(char *text, size_t length) {

@@ -1,4 +1,5 @@
-// Tarjan's strongly connected components, without recursion, since a path may hold every rank.
+// Tarjan's algorithm for strongly connected components. It does not recurse, because one path may
+// hold every rank.
 #include "base/graph.h"
 
 #include <limits.h>
@@ -9,11 +10,11 @@
 #define FINISHED INT_MAX
 
 struct visit {
-  int order; // from 1; FINISHED once its component is known
-  int lowest;
-  int parent;
-  int stacked_at;
-  bool loops; // has an edge to itself
+  int order;      // when the vertex was first visited, from 1; FINISHED once its component is known
+  int lowest;     // the lowest order that is known to be reachable from the vertex
+  int parent;     // the vertex from which the search came, or -1
+  int stacked_at; // the vertex's index in the stack
+  bool loops;     // the vertex has an edge to itself
   size_t next_edge;
 };
 
@@ -24,7 +25,12 @@ void graph_find_cycles(int size, graph_edges *edges,
   int height = 0;
   int visited = 0;
   for (int root = 0; root < size; root++) {
-    for (int at = visits[root].order ? -1 : root, from = -1; at >= 0;) {
+    if (visits[root].order) {
+      continue;
+    }
+    int from = -1;
+    int at = root;
+    while (at >= 0) {
       struct visit *visit = &visits[at];
       if (!visit->order) {
         visited++;

@@ -15,16 +15,19 @@ static void *open_file(const struct library *library, const char *path) {
   return dlopen(path, RTLD_NOW | (library->is_global ? RTLD_GLOBAL : RTLD_LOCAL));
 }
 
-// `suffix` may have wildcards, while the first `length` bytes of `prefix` are taken as they are.
+// Looks for the library in each of its `folders` below a directory. That directory is the first
+// `length` bytes of `prefix`, taken literally, followed by `suffix`, which may have wildcards.
 static void *open_below(struct library *library, const char *prefix, size_t length,
                         const char *suffix) {
   struct buffer pattern = {0};
   for (size_t i = 0; i < length; i++) {
-    buffer_append(&pattern, "\\", strchr("*?[\\", prefix[i]) != NULL);
+    if (strchr("*?[\\", prefix[i])) {
+      buffer_append(&pattern, "\\", 1);
+    }
     buffer_append(&pattern, &prefix[i], 1);
   }
   void *handle = NULL;
-  for (const char *const *folder = library->folders; length > 0 && *folder && !handle; folder++) {
+  for (const char *const *folder = library->folders; *folder && !handle; folder++) {
     text_format(buffer_reserve(&pattern, PATH_MAX), PATH_MAX, "%s/%s/%s", suffix, *folder,
                 library->soname);
     glob_t found = {0};
@@ -42,24 +45,38 @@ static void *open_below(struct library *library, const char *prefix, size_t leng
   return handle;
 }
 
-static void *search(struct library *library) {
-  void *handle = NULL;
-  for (const char *const *last_call = library->places; *last_call && !handle; last_call++) {
+// Looks for the library below one entry of its `places`.
+static void *search_place(struct library *library, const char *place) {
+  const char *directories = place; // separated by colons
+  const char *suffix = "";
+  int name_length = (int)strcspn(place, "/");
+  if (name_length > 0) {
     char variable[64];
-    int name_length = (int)strcspn(*last_call, "/");
-    text_format(variable, sizeof variable, "%.*s", name_length, *last_call);
-    for (const char *next = name_length ? getenv(variable) : *last_call;
-         next && *next && !handle;) {
-      size_t length = strcspn(next, ":");
-      handle = open_below(library, next, *next == '/' ? length : 0,
-                          name_length ? *last_call + name_length : "");
-      next += length + (next[length] == ':');
+    text_format(variable, sizeof variable, "%.*s", name_length, place);
+    directories = getenv(variable);
+    suffix = place + name_length;
+  }
+  void *handle = NULL;
+  for (const char *next = directories; next && *next && !handle;) {
+    size_t length = strcspn(next, ":");
+    if (*next == '/') { // relative directories are not searched
+      handle = open_below(library, next, length, suffix);
     }
+    next += length + (next[length] == ':');
   }
   return handle;
 }
 
-// Gives the file `name` in a folder beside that of a process's program, if it is there.
+static void *search_places(struct library *library) {
+  void *handle = NULL;
+  for (const char *const *place = library->places; *place && !handle; place++) {
+    handle = search_place(library, *place);
+  }
+  return handle;
+}
+
+// Stores in `path` the path `folder`/`name`, taken from the directory of the program that the
+// process `pid` runs. Returns whether that file exists.
 static bool find_near(pid_t pid, const char *folder, const char *name, char path[PATH_MAX]) {
   char program[PATH_MAX];
   text_format(path, PATH_MAX, "/proc/%d/exe", pid);
@@ -71,14 +88,19 @@ static bool find_near(pid_t pid, const char *folder, const char *name, char path
   return access(path, F_OK) == 0;
 }
 
-// The archive carries what our modules need, for machines that lack it. The system's copies come
-// first, since other libraries would get ours too. Each round loads those whose own needs are met.
-static void load_carried_libraries(void) {
+// The release archive bundles the libraries that our modules need, for machines that lack them. The
+// system's copy of each is tried first, because other libraries in this process would get our copy
+// too. The bundled libraries need each other, so each round loads those whose own needs are met.
+static void load_bundled_libraries(void) {
   char folder[PATH_MAX];
   struct dirent **entries;
-  int count = find_near(getpid(), "../lib/distrun", "support", folder)
-                  ? scandir(folder, &entries, NULL, NULL)
-                  : -1;
+  if (!find_near(getpid(), "../lib/distrun", "support", folder)) {
+    return;
+  }
+  int count = scandir(folder, &entries, NULL, NULL);
+  if (count < 0) {
+    return;
+  }
   for (int round = 0; round < count; round++) {
     for (int i = 0; i < count; i++) {
       char path[PATH_MAX];
@@ -91,31 +113,39 @@ static void load_carried_libraries(void) {
   for (int i = 0; i < count; i++) {
     free(entries[i]);
   }
-  free(count < 0 ? NULL : entries);
+  free(entries);
 }
 
-// 0 if it is not known.
+// Returns the id of a process's parent, or 0 if that is not known.
 static pid_t parent_of(pid_t pid) {
   char text[256];
   text_format(text, sizeof text, "/proc/%d/stat", pid);
   FILE *file = fopen(text, "re");
-  const char *name_end = file && fgets(text, sizeof text, file) ? strrchr(text, ')') : NULL;
-  if (file) {
-    (void)fclose(file);
+  if (!file) {
+    return 0;
   }
-  return name_end && strlen(name_end) > 4 ? (pid_t)strtol(name_end + 4, NULL, 10) : 0;
+  bool has_line = fgets(text, sizeof text, file) != NULL;
+  (void)fclose(file);
+  // The line starts with "PID (NAME) STATE PARENT", and STATE is one letter.
+  const char *name_end = has_line ? strrchr(text, ')') : NULL;
+  if (!name_end || strlen(name_end) <= 4) {
+    return 0;
+  }
+  return (pid_t)strtol(name_end + 4, NULL, 10);
 }
 
-static void *open_unnamed(const struct library *library) {
+static void *open_from_default_paths(const struct library *library) {
   char path[PATH_MAX];
   if (library->is_ours && (find_near(getpid(), ".", library->soname, path) ||
                            find_near(getpid(), "../lib/distrun", library->soname, path))) {
-    load_carried_libraries();
+    load_bundled_libraries();
     return open_file(library, path);
   }
-  for (pid_t pid = library->is_launchers ? getppid() : 0; pid > 1; pid = parent_of(pid)) {
-    if (find_near(pid, "../lib", library->soname, path)) {
-      return open_file(library, path);
+  if (library->is_launchers) {
+    for (pid_t pid = getppid(); pid > 1; pid = parent_of(pid)) {
+      if (find_near(pid, "../lib", library->soname, path)) {
+        return open_file(library, path);
+      }
     }
   }
   for (const char *const *name = library->other_sonames; name && *name; name++) {
@@ -130,12 +160,12 @@ static void *open_unnamed(const struct library *library) {
 static void *open_library(struct library *library) {
   const char *named = getenv(library->variable);
   bool is_named = named && *named;
-  void *handle = is_named ? open_file(library, named) : open_unnamed(library);
+  void *handle = is_named ? open_file(library, named) : open_from_default_paths(library);
   if (handle) {
     return handle;
   }
   const char *reason = dlerror();
-  // The loader starts with the bare name only if it found no such file.
+  // The loader's message starts with the bare soname only if the loader found no such file.
   size_t length = strlen(library->soname);
   bool absent = !is_named && strncmp(reason, library->soname, length) == 0;
   library->state = absent ? LIBRARY_ABSENT : LIBRARY_BROKEN;
@@ -146,7 +176,10 @@ static void *open_library(struct library *library) {
     error_set(&library->error, "cannot load %s: %s", is_named ? library->variable : library->soname,
               reason);
   }
-  return !is_named && library->folders ? search(library) : NULL;
+  if (is_named || !library->folders) {
+    return NULL;
+  }
+  return search_places(library);
 }
 
 static void load(struct library *library) {

@@ -1,4 +1,5 @@
-// An abstract name has no permissions, so each side checks who the other is.
+// Sockets with abstract names. An abstract name has no file permissions, so each side checks the
+// user of the other side.
 #include "base/local_socket.h"
 
 #include <errno.h>
@@ -14,7 +15,9 @@ bool local_socket_is_same_user(int descriptor) {
   socklen_t length = sizeof peer;
   bool is_same =
       getsockopt(descriptor, SOL_SOCKET, SO_PEERCRED, &peer, &length) == 0 && peer.uid == geteuid();
-  errno = is_same ? errno : EACCES;
+  if (!is_same) {
+    errno = EACCES;
+  }
   return is_same;
 }
 
@@ -24,10 +27,17 @@ static int open_socket(const char *name, bool listens) {
   socklen_t bytes = (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + length);
   const struct sockaddr *any = (const struct sockaddr *)&address;
   int descriptor = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
-  if (descriptor < 0 ||
-      (listens ? bind(descriptor, any, bytes) == 0 && listen(descriptor, SOMAXCONN) == 0
-               : connect(descriptor, any, bytes) == 0 && local_socket_is_same_user(descriptor) &&
-                     fcntl(descriptor, F_SETFL, 0) == 0)) {
+  if (descriptor < 0) {
+    return -1;
+  }
+  bool is_ready;
+  if (listens) {
+    is_ready = bind(descriptor, any, bytes) == 0 && listen(descriptor, SOMAXCONN) == 0;
+  } else {
+    is_ready = connect(descriptor, any, bytes) == 0 && local_socket_is_same_user(descriptor) &&
+               fcntl(descriptor, F_SETFL, 0) == 0;
+  }
+  if (is_ready) {
     return descriptor;
   }
   int error_number = errno;

@@ -3,8 +3,8 @@
 
 #include <stdbool.h>
 
-// These give a descriptor, or -1 with errno set. Connecting never waits, and fails with EACCES if
-// another user listens there.
+// These return a descriptor, or -1 with errno set. Connecting never waits. It fails with EACCES if
+// the listener belongs to another user.
 int local_socket_listen(const char *name);
 int local_socket_connect(const char *name);
 

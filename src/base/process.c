@@ -1,5 +1,6 @@
-// Starting a child process. libuv's spawn cannot set a death signal, a CPU mask or a limit before
-// the program starts, and its reaping does not mix with a subreaper's.
+// Starts child processes. libuv's spawn is not used, because it cannot set a death signal, a CPU
+// mask or a limit before the program starts, and because its reaping of children conflicts with
+// that of a subreaper.
 #include "base/process.h"
 
 #include <errno.h>
@@ -73,7 +74,8 @@ static char **build_environment(const struct process_options *options) {
   return variables;
 }
 
-// Our handlers must not run in the child. What we inherited as ignored, as under nohup, stays so.
+// Resets each signal that has a handler, since our handlers must not run in the child. A signal
+// that we inherited as ignored, as under nohup, stays ignored.
 static void reset_signals(void) {
   for (int number = 1; number < NSIG; number++) {
     struct sigaction action;
@@ -109,9 +111,10 @@ static bool needs_search(const struct process_options *options) {
   return !strchr(options->program, '/');
 }
 
-// Runs in the child, and returns only on failure. Unless the program needs a search, the child is
-// in its parent's memory, so this may make system calls but not allocate, lock or set a global.
-static void become(const struct process_options *options, char **variables, pid_t parent) {
+// Runs in the child, and returns only on failure. Unless the program needs a search of PATH, the
+// child shares its parent's memory. So this function may make system calls, but must not allocate,
+// take a lock or set a global.
+static void child_exec(const struct process_options *options, char **variables, pid_t parent) {
   if ((options->group == PROCESS_NEW_GROUP && setpgid(0, 0) < 0) ||
       (options->group == PROCESS_NEW_SESSION && setsid() < 0) ||
       prctl(PR_SET_PDEATHSIG, options->death_signal) < 0 || !pass_descriptors(options) ||
@@ -119,27 +122,28 @@ static void become(const struct process_options *options, char **variables, pid_
       (descriptor_limit_raised && setrlimit(RLIMIT_NOFILE, &inherited_descriptor_limit) < 0)) {
     return;
   }
-  if (getppid() != parent) { // it died before the death signal was set
+  if (getppid() != parent) { // the parent died before the death signal was set
     _exit(1);
   }
   reset_signals();
   if (needs_search(options)) {
-    environ = variables; // for the child's own PATH
+    environ = variables; // so that execvpe searches the child's own PATH
   }
   execvpe(options->program, options->arguments, variables);
 }
 
-// Lending our memory until the exec saves copying its page tables, and the faults that follow. Not
-// inlined, so that the child cannot overwrite its caller's variables.
-__attribute__((noinline)) static pid_t branch(const struct process_options *options,
-                                              char **variables, int report) {
+// vfork shares our memory with the child until the exec, which saves copying the page tables and
+// the page faults that follow a fork. This function is not inlined, so that the child cannot
+// overwrite the variables of its caller.
+__attribute__((noinline)) static pid_t fork_child(const struct process_options *options,
+                                                  char **variables, int errno_pipe) {
   pid_t parent = getpid();
-  // NOLINTBEGIN(clang-analyzer-*.vfork,clang-analyzer-*.Vfork): posix_spawn cannot do all of become
+  // NOLINTBEGIN(clang-analyzer-*.vfork,clang-analyzer-*.Vfork): posix_spawn cannot do child_exec
   pid_t child = needs_search(options) ? fork() : vfork();
   if (child == 0) {
-    become(options, variables, parent);
+    child_exec(options, variables, parent);
     int error_number = errno;
-    descriptor_write_all(report, &error_number, sizeof error_number);
+    descriptor_write_all(errno_pipe, &error_number, sizeof error_number);
     _exit(127);
   }
   // NOLINTEND(clang-analyzer-*.vfork,clang-analyzer-*.Vfork)
@@ -147,8 +151,9 @@ __attribute__((noinline)) static pid_t branch(const struct process_options *opti
 }
 
 pid_t process_start(const struct process_options *options) {
-  int report[2]; // closed by a successful exec; carries errno otherwise
-  if (pipe2(report, O_CLOEXEC) < 0) {
+  // A successful exec closes this pipe. After a failure, the child writes its errno to it.
+  int errno_pipe[2];
+  if (pipe2(errno_pipe, O_CLOEXEC) < 0) {
     return -1;
   }
   char **variables = build_environment(options);
@@ -156,15 +161,15 @@ pid_t process_start(const struct process_options *options) {
   sigset_t before;
   sigfillset(&all);
   pthread_sigmask(SIG_SETMASK, &all, &before);
-  pid_t child = branch(options, variables, report[1]);
+  pid_t child = fork_child(options, variables, errno_pipe[1]);
   int error_number = errno;
-  close(report[1]);
-  if (child > 0 && read(report[0], &error_number, sizeof error_number) == sizeof error_number) {
+  close(errno_pipe[1]);
+  if (child > 0 && read(errno_pipe[0], &error_number, sizeof error_number) == sizeof error_number) {
     waitpid(child, NULL, 0);
     child = -1;
   }
   pthread_sigmask(SIG_SETMASK, &before, NULL);
-  close(report[0]);
+  close(errno_pipe[0]);
   free(variables);
   errno = error_number;
   return child;

@@ -1,4 +1,4 @@
-// Starting a child process: ranks, the supervisor and the commands of dist.run.
+// Starts child processes: ranks, the supervisor and the commands of dist.run.
 #pragma once
 
 #include <sched.h>
@@ -6,7 +6,7 @@
 
 #include "base/common.h"
 
-// Runs this very binary, even if its file has been replaced since.
+// The path that runs this same binary, even if its file has been replaced since it started.
 #define PROCESS_SELF "/proc/self/exe"
 #define PROCESS_NO_INPUT (-1)
 
@@ -19,21 +19,22 @@ struct process_options {
   // A later change wins.
   char *const *changes[3];
   int standard[3]; // the child's descriptors 0 to 2; the first may be PROCESS_NO_INPUT
-  const int *kept; // further descriptors that it inherits under the same numbers; ends with 0
+  const int *kept; // more descriptors that the child inherits under their numbers; ends with 0
   enum process_group group;
-  int death_signal;      // what it gets when we die
-  const cpu_set_t *cpus; // NULL leaves it unbound
+  int death_signal;      // the signal that the child gets when we die, or 0
+  const cpu_set_t *cpus; // the CPUs to bind the child to, or NULL
   size_t cpus_bytes;
 };
 
-// Returns the child's id once it runs the program, or -1 with errno set.
+// Returns the child's id once the child has executed the program, or -1 with errno set.
 pid_t process_start(const struct process_options *options);
 
-// Raises our soft limit on descriptors as far as it goes. Children get the old one back.
+// Raises our soft limit on descriptors to the hard limit. Children get the old soft limit back.
 void process_raise_descriptor_limit(void);
 
-// Opens the file that another process has open, close-on-exec. Gives -1 with errno set on failure.
+// Opens the file that the process `pid` has open as `descriptor`. Returns a close-on-exec
+// descriptor, or -1 with errno set.
 int process_open_descriptor(pid_t pid, int descriptor, int mode);
 
-// The status that a shell would show for a status from waitpid.
+// Turns a status from waitpid into the exit status that a shell would show.
 int process_exit_code(int status);

@@ -26,7 +26,8 @@ static bool read_text(const char *folder, const char *name, char *text, size_t c
   return length > 0;
 }
 
-// The number after `label` in a file; -1 if it is absent, negative or "max".
+// Returns the number after `label` in a file. Returns -1 if the number is absent, negative or
+// "max".
 static long long read_number(const char *folder, const char *name, const char *label) {
   char text[8192];
   const char *at = read_text(folder, name, text, sizeof text) ? strstr(text, label) : NULL;
@@ -48,7 +49,9 @@ static bool lists_controller(char *controllers, const char *wanted) {
   return false;
 }
 
-// The least that `measure` gives for our control group and its ancestors.
+// Returns the least value that `measure` gives for our control group and its ancestors. `measure`
+// gets the folder of a group, and whether that group is in the unified hierarchy of cgroup version
+// 2.
 static size_t least_over_groups(const char *controller, size_t (*measure)(const char *, bool)) {
   char text[8192];
   size_t least = SIZE_MAX;
@@ -88,14 +91,19 @@ static size_t memory_left_in_group(const char *folder, bool unified) {
     return SIZE_MAX;
   }
   long long used = read_number(folder, unified ? "memory.current" : "memory.usage_in_bytes", "");
-  // The kernel gives up cached files before it kills.
+  // Cached files do not count as used, because the kernel drops them before it kills a process.
   static const char *const caches[2][2] = {{"total_active_file ", "total_inactive_file "},
                                            {"\nactive_file ", "\ninactive_file "}};
   for (int i = 0; i < 2; i++) {
     long long cached = read_number(folder, "memory.stat", caches[unified][i]);
-    used -= cached > 0 ? cached : 0;
+    if (cached > 0) {
+      used -= cached;
+    }
   }
-  return used >= limit ? 0 : (size_t)(limit - (used > 0 ? used : 0));
+  if (used < 0) {
+    used = 0;
+  }
+  return used >= limit ? 0 : (size_t)(limit - used);
 }
 
 int resources_allowed_cpus(int cpus[RESOURCES_CPU_LIMIT]) {
@@ -121,12 +129,16 @@ struct headroom resources_memory_headroom(void) {
   long long available = read_number("/proc", "meminfo", "MemAvailable:");
   size_t on_machine = available < 0 ? SIZE_MAX : (size_t)available * KIB;
   size_t in_group = least_over_groups("memory", memory_left_in_group);
-  return in_group < on_machine ? (struct headroom){in_group, "under the control group's limit"}
-                               : (struct headroom){on_machine, "on this machine"};
+  if (in_group < on_machine) {
+    return (struct headroom){in_group, "under the control group's limit"};
+  }
+  return (struct headroom){on_machine, "on this machine"};
 }
 
 size_t resources_limit(int resource) {
   struct rlimit limit;
-  return getrlimit(resource, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY ? limit.rlim_cur
-                                                                             : SIZE_MAX;
+  if (getrlimit(resource, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY) {
+    return SIZE_MAX;
+  }
+  return limit.rlim_cur;
 }

@@ -3,25 +3,25 @@
 
 #include "base/common.h"
 
-// The highest CPU number that masks are sized for.
+// CPU masks have room for this many CPUs.
 #define RESOURCES_CPU_LIMIT 8192
 
 // Fills `cpus` with the CPUs that we may run on, in order, and returns how many there are.
 int resources_allowed_cpus(int cpus[RESOURCES_CPU_LIMIT]);
 
-// The allowed CPUs, or fewer under a CPU quota.
+// Returns the number of allowed CPUs, or a smaller number under a CPU quota.
 int resources_usable_cores(void);
 
 struct headroom {
   size_t bytes;
-  const char *limit; // what sets it, to follow "is left"
+  const char *limit; // names the limit in a message, after the words "is left"
 };
 
-// The memory that can still be taken without waking the out-of-memory killer.
+// Returns how much memory can still be taken before the out-of-memory killer acts.
 struct headroom resources_memory_headroom(void);
 
-// The soft value of an RLIMIT_*, or SIZE_MAX.
+// Returns the soft value of an RLIMIT_*, or SIZE_MAX if there is no limit.
 size_t resources_limit(int resource);
 
-// Reads control groups and memory figures below `root` in place of "/".
+// For tests: makes this module read /proc and /sys below `root`.
 void resources_set_root(const char *root);

@@ -1,4 +1,4 @@
-// Threads of our own.
+// Starts distrun's own threads.
 #pragma once
 
 #include <pthread.h>
@@ -7,7 +7,7 @@
 
 #include "base/common.h"
 
-// Starts a detached thread that takes no signals, since those are for the script's thread.
+// Starts a detached thread with all signals blocked, because the script's thread must get them.
 static inline bool thread_start(void *(*body)(void *), void *argument, struct error *error) {
   sigset_t all;
   sigset_t before;

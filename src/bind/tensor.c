@@ -107,7 +107,7 @@ static int tensor_free(lua_State *L) {
   if (!tensor) {
     bind_refuse_tensor(L, 1, "free", "self");
   }
-  if (tensor->storage && tensor->storage->holds > 0) {
+  if (tensor->storage && tensor->storage->pending_uses > 0) {
     bind_raise(L, "free: pending work holds this tensor; wait for the work first");
   }
   tensor_release(tensor);

@@ -72,7 +72,7 @@ static void hold(struct work *work) {
                                                                     : request->input;
     work->held[i] = tensor ? tensor->storage : NULL;
     if (work->held[i]) {
-      work->held[i]->holds++;
+      work->held[i]->pending_uses++;
     }
   }
 }
@@ -83,7 +83,7 @@ static void let_go(struct work *work) {
     group_release(work->group);
     for (size_t i = 0; i < LENGTH(work->held); i++) {
       if (work->held[i]) {
-        work->held[i]->holds--;
+        work->held[i]->pending_uses--;
       }
     }
   }

@@ -4,7 +4,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 
-// For functions that a constant dtype or op should specialise.
+// Marks a function that is always inlined, so that a constant dtype or op specialises its code.
 #ifndef SPECIALISED
 #define SPECIALISED static inline __attribute__((always_inline))
 #endif
@@ -27,11 +27,11 @@ enum dtype {
 
 enum op { OP_SUM, OP_PROD, OP_MIN, OP_MAX, OP_AVG, OP_COUNT };
 
-// Both end with NULL.
+// Both lists end with NULL.
 extern const char *const dtype_names[DTYPE_COUNT + 1];
 extern const char *const op_names[OP_COUNT + 1];
 
-// Takes our names and torch's. Gives DTYPE_COUNT for any other.
+// Accepts distrun's names and torch's names. Returns DTYPE_COUNT for any other name.
 enum dtype dtype_from_name(const char *name);
 
 SPECIALISED bool dtype_is_real(enum dtype dtype) { return dtype <= DTYPE_BF16; }

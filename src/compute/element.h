@@ -14,7 +14,7 @@
 
 enum scalar_kind { SCALAR_REAL, SCALAR_SIGNED, SCALAR_UNSIGNED };
 
-// Any element, without loss.
+// Holds an element of any dtype without loss.
 struct scalar {
   enum scalar_kind kind;
   double real;
@@ -32,15 +32,17 @@ SPECIALISED struct scalar scalar_integer(bool is_signed, uint64_t bits) {
 }
 
 SPECIALISED double scalar_to_f64(struct scalar scalar) {
-  return scalar.kind == SCALAR_REAL     ? scalar.real
-         : scalar.kind == SCALAR_SIGNED ? (double)(int64_t)scalar.bits
-                                        : (double)scalar.bits;
+  if (scalar.kind == SCALAR_REAL) {
+    return scalar.real;
+  }
+  return scalar.kind == SCALAR_SIGNED ? (double)(int64_t)scalar.bits : (double)scalar.bits;
 }
 
 SPECIALISED float scalar_to_f32(struct scalar scalar) {
-  return scalar.kind == SCALAR_REAL     ? (float)scalar.real
-         : scalar.kind == SCALAR_SIGNED ? (float)(int64_t)scalar.bits
-                                        : (float)scalar.bits;
+  if (scalar.kind == SCALAR_REAL) {
+    return (float)scalar.real;
+  }
+  return scalar.kind == SCALAR_SIGNED ? (float)(int64_t)scalar.bits : (float)scalar.bits;
 }
 
 // Drops the fraction and wraps modulo 2^64. NaN and the infinities give 0.
@@ -60,11 +62,12 @@ SPECIALISED bool scalar_is_nan(struct scalar scalar) {
   return scalar.kind == SCALAR_REAL && scalar.real != scalar.real;
 }
 
-// For two scalars of one kind.
+// Both scalars must be of the same kind.
 SPECIALISED bool scalar_less(struct scalar a, struct scalar b) {
-  return a.kind == SCALAR_REAL     ? a.real < b.real
-         : a.kind == SCALAR_SIGNED ? (int64_t)a.bits < (int64_t)b.bits
-                                   : a.bits < b.bits;
+  if (a.kind == SCALAR_REAL) {
+    return a.real < b.real;
+  }
+  return a.kind == SCALAR_SIGNED ? (int64_t)a.bits < (int64_t)b.bits : a.bits < b.bits;
 }
 
 SPECIALISED float element_f32_from_bits(uint32_t bits) {
@@ -82,9 +85,14 @@ SPECIALISED uint32_t element_bits_from_f32(float value) {
 SPECIALISED float element_widen_f16(uint16_t half) {
   uint32_t sign = (uint32_t)(half & 0x8000) << 16;
   uint32_t size = half & 0x7fffU;
-  uint32_t bits = size >= 0x7c00   ? (size << 13) | 0x7f800000U
-                  : size >= 0x0400 ? (size << 13) + ((127U - 15U) << 23)
-                                   : element_bits_from_f32((float)size * 0x1p-24F);
+  uint32_t bits;
+  if (size >= 0x7c00) { // an infinity or a NaN
+    bits = (size << 13) | 0x7f800000U;
+  } else if (size >= 0x0400) { // a normal number
+    bits = (size << 13) + ((127U - 15U) << 23);
+  } else { // zero or a subnormal number
+    bits = element_bits_from_f32((float)size * 0x1p-24F);
+  }
   return element_f32_from_bits(sign | bits);
 }
 
@@ -169,7 +177,8 @@ SPECIALISED void element_store(enum dtype dtype, void *data, size_t i, struct sc
 SPECIALISED struct scalar element_combine(enum dtype dtype, enum op op, struct scalar a,
                                           struct scalar b) {
   if (op == OP_MIN || op == OP_MAX) {
-    return (op == OP_MIN ? scalar_less(b, a) : scalar_less(a, b)) || scalar_is_nan(a) ? b : a;
+    bool b_wins = op == OP_MIN ? scalar_less(b, a) : scalar_less(a, b);
+    return b_wins || scalar_is_nan(a) ? b : a;
   }
   if (!dtype_is_real(dtype)) {
     return scalar_integer(dtype_is_signed(dtype),
@@ -201,7 +210,8 @@ SPECIALISED struct scalar element_summarise(enum dtype dtype, enum op op, struct
   return element_combine(dtype_is_real(dtype) ? DTYPE_F64 : dtype, op, a, b);
 }
 
-// Whether |a - b| <= atol + rtol * |b|. NaN is close to nothing, and an infinity to itself alone.
+// Returns whether |a - b| <= atol + rtol * |b|. A NaN is close to nothing, and an infinity is close
+// only to itself.
 SPECIALISED bool element_close(struct scalar a, struct scalar b, double rtol, double atol) {
   if (a.kind != SCALAR_REAL) {
     uint64_t gap = scalar_less(a, b) ? b.bits - a.bits : a.bits - b.bits;
@@ -211,13 +221,28 @@ SPECIALISED bool element_close(struct scalar a, struct scalar b, double rtol, do
   return a.real == b.real || (gap < INFINITY && gap <= atol + rtol * fabs(b.real));
 }
 
-// Number `index` of the stream `seed`, uniform in [0, 1) and exact in `dtype`. It is SplitMix64,
-// which needs no state, so that any device gives the same numbers in any order.
+// Returns the precision of a real dtype in bits.
+SPECIALISED int element_significand_bits(enum dtype dtype) {
+  switch (dtype) {
+  case DTYPE_F64:
+    return 53;
+  case DTYPE_F32:
+    return 24;
+  case DTYPE_F16:
+    return 11;
+  default:
+    return 8;
+  }
+}
+
+// Returns the random number at position `index` of the stream `seed`. It is uniform in [0, 1), and
+// exact in `dtype`. The generator is SplitMix64, which needs no state, so every device gives the
+// same numbers in whatever order it computes them.
 SPECIALISED struct scalar element_random(enum dtype dtype, uint64_t seed, uint64_t index) {
   uint64_t mixed = seed + (index + 1) * UINT64_C(0x9e3779b97f4a7c15);
   mixed = (mixed ^ (mixed >> 30)) * UINT64_C(0xbf58476d1ce4e5b9);
   mixed = (mixed ^ (mixed >> 27)) * UINT64_C(0x94d049bb133111eb);
   mixed ^= mixed >> 31;
-  int digits = dtype == DTYPE_F64 ? 53 : dtype == DTYPE_F32 ? 24 : dtype == DTYPE_F16 ? 11 : 8;
+  int digits = element_significand_bits(dtype);
   return scalar_real((double)(int64_t)(mixed >> (64 - digits)) / (double)(INT64_C(1) << digits));
 }

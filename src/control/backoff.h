@@ -1,4 +1,4 @@
-// How a wait spends its time before it sleeps: spin briefly, then yield.
+// How a wait spends its time before it sleeps: it spins briefly, and then it yields.
 #pragma once
 
 #include <sched.h>
@@ -7,21 +7,23 @@
 #include "control/gate.h"
 
 #define BACKOFF_SPIN (20 * CLOCK_MICROSECOND)
-// Waking a sleeper costs tens of microseconds, which stops mattering after about this long.
+// A wait yields for this long. Waking a sleeper costs tens of microseconds, which no longer matters
+// after a wait of this length.
 #define BACKOFF_YIELD CLOCK_MILLISECOND
-// A yield this slow went to a process that keeps its whole time slice. A sleeper is woken ahead of
-// such a process, so for a while we sleep at once.
+// A yield that takes this long went to a process that keeps its whole time slice. The kernel runs a
+// woken sleeper ahead of such a process, so for the next BACKOFF_NO_YIELDS the thread sleeps
+// without yielding first.
 #define BACKOFF_SLOW_YIELD (2 * CLOCK_MILLISECOND)
 #define BACKOFF_NO_YIELDS (100 * CLOCK_MILLISECOND)
 
-// All zeros at the start of a wait, and after each progress.
+// The state of one wait. It is all zeros at the start of the wait, and again after each progress.
 struct backoff {
   unsigned polls;
-  uint64_t since;
+  uint64_t since; // when the wait first read the clock, or 0
 };
 
-// How long the script's thread has waited for other ranks, less the waits too short to read a
-// clock.
+// The total time that the script's thread has waited for other ranks. It leaves out the waits that
+// ended before they read the clock.
 extern uint64_t backoff_waited;
 
 // Ends a wait of the script's thread.
@@ -40,9 +42,11 @@ static inline void backoff_relax(void) {
 #endif
 }
 
-// Lets a moment pass. False when it is time to sleep. `no_yields_until` is the thread's memory of
-// slow yields; CLOCK_NEVER forbids yielding. If the wait is for one `gate` alone, the spin watches
-// just the line that is awaited, and so sees it sooner.
+// Spins or yields for a moment. Returns false when the caller should sleep instead.
+//
+// `no_yields_until` belongs to the calling thread, and records until when a slow yield has ruled
+// out yielding; CLOCK_NEVER forbids yielding for good. If the wait is for one gate alone, pass that
+// `gate`: the spin then watches only the awaited line, and so sees it change sooner.
 static inline bool backoff_pause(struct backoff *backoff, const struct gate *gate,
                                  uint64_t *no_yields_until) {
   bool spins = !control.shared->crowded;
@@ -53,7 +57,9 @@ static inline bool backoff_pause(struct backoff *backoff, const struct gate *gat
     }
   }
   uint64_t now = clock_now();
-  backoff->since = backoff->since ? backoff->since : now;
+  if (!backoff->since) {
+    backoff->since = now;
+  }
   if (spins && now - backoff->since < BACKOFF_SPIN) {
     return true;
   }

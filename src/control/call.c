@@ -1,4 +1,4 @@
-// A call's record in words.
+// Turns a call's record into text for messages.
 #include "control/call.h"
 
 #include <inttypes.h>
@@ -30,15 +30,17 @@ static const int arguments[CALL_NAME_COUNT] = {
 };
 
 struct call_text call_describe(const struct call *call, bool receiving) {
-  struct call_text words = {"an unknown call"};
+  struct call_text description = {"an unknown call"};
   // The record may come from memory that a crashing rank has written over.
   if (call->name >= CALL_NAME_COUNT || call->dtype >= DTYPE_COUNT || call->op >= OP_COUNT) {
-    return words;
+    return description;
   }
-  const char *name = !receiving                ? call_names[call->name]
-                     : call->name == CALL_SEND ? "recv"
-                                               : "recv_object";
-  char list[96] = "  "; // each item starts with ", "
+  const char *name = call_names[call->name];
+  if (receiving) {
+    name = call->name == CALL_SEND ? "recv" : "recv_object";
+  }
+  // Each item starts with ", ". The result skips the first two bytes, so it has no leading comma.
+  char list[96] = "  ";
   size_t at = 0;
 #define ADD(...) (at += text_format(list + at, sizeof list - at, ", " __VA_ARGS__))
   if (arguments[call->name] & HAS_DATA) {
@@ -61,6 +63,6 @@ struct call_text call_describe(const struct call *call, bool receiving) {
     ADD("%s %d", receiving ? "from" : "to", receiving ? (int)call->sender : call->root);
   }
 #undef ADD
-  text_format(words.text, sizeof words.text, "%s(%s)", name, list + 2);
-  return words;
+  text_format(description.text, sizeof description.text, "%s(%s)", name, list + 2);
+  return description;
 }

@@ -36,18 +36,19 @@ enum call_name {
 // Ends with NULL.
 extern const char *const call_names[CALL_NAME_COUNT + 1];
 
-// Compared as bytes, so what a call does not use is zero. A receive has the record of its send.
+// Records are compared as bytes, so each field that a call does not use must be zero. A receive has
+// the same record as the send that it matches.
 struct call {
   uint8_t name;
   uint8_t dtype;
   uint8_t op;
   uint8_t uneven : 1; // the call was given counts
   uint8_t on_accelerator : 7;
-  int32_t root;   // of a send: the receiver
-  uint64_t count; // elements; with counts, those of one row
+  int32_t root;   // for a send, the receiver
+  uint64_t count; // of elements; if `uneven`, of the elements in one row
   union {
-    uint64_t counts_digest; // where every member knows all the counts
-    uint64_t sender;
+    uint64_t counts_digest; // set if every member knows all the counts
+    uint64_t sender;        // set for a send
   };
 };
 
@@ -63,5 +64,6 @@ struct call_text {
   char text[112];
 };
 
-// Like "all_reduce(1024 x f32, sum)". `receiving` tells a receive from its send.
+// Returns a text like "all_reduce(1024 x f32, sum)". With `receiving`, it describes the record of a
+// send as the matching receive.
 struct call_text call_describe(const struct call *call, bool receiving);

@@ -1,4 +1,4 @@
-// The control memory of a node.
+// Makes, maps and joins the control memory of a node, and puts ranks to sleep on it.
 #include "control/control.h"
 
 #include <errno.h>
@@ -18,9 +18,10 @@
 
 struct control_view control;
 
+// This rank's descriptor of the pipe to its supervisor. Only a job on several nodes has one.
 static int doorbell = -1;
 
-static bool map(int descriptor, size_t bytes, struct error *error) {
+static bool map_memory(int descriptor, size_t bytes, struct error *error) {
   void *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
   if (memory == MAP_FAILED) {
     return error_set(error, "cannot map the job's control memory: %s", strerror(errno));
@@ -31,7 +32,8 @@ static bool map(int descriptor, size_t bytes, struct error *error) {
   return true;
 }
 
-// The file is sparse: room for every pair of ranks to have a channel costs nothing until used.
+// The file is sparse, so room for a channel between every pair of ranks costs nothing until a pair
+// uses it.
 static size_t choose_size(int size, int world_size) {
   size_t wanted = (size < world_size ? 16 : 1) * GIB + (size_t)size * (size_t)size * 4 * KIB;
   size_t allowed = size_min(resources_limit(RLIMIT_AS) / 16, resources_limit(RLIMIT_FSIZE));
@@ -51,13 +53,18 @@ static void initialise(size_t bytes, size_t header_bytes, int size,
   shared->grace = 10 * CLOCK_SECOND;
   shared->crowded = size > layout->usable_cores;
   shared->gates.untouched = header_bytes;
-  int *table = (int *)control_stack_snapshot(size);
-  for (int rank = 0, own = 0, mirror = size; rank < layout->world_size; rank++) {
-    int home = node_of(layout, rank);
-    table[rank] = home == layout->own ? own++ : mirror++;
-    shared->ranks[table[rank]].rank = rank;
-    shared->ranks[table[rank]].node = home;
-    shared->node_count = home < shared->node_count ? shared->node_count : home + 1;
+  int *slot_of_rank = (int *)control_stack_snapshot(size);
+  int next_local = 0;
+  int next_mirror = size;
+  for (int rank = 0; rank < layout->world_size; rank++) {
+    int node = node_of(layout, rank);
+    int slot = node == layout->own ? next_local++ : next_mirror++;
+    slot_of_rank[rank] = slot;
+    shared->ranks[slot].rank = rank;
+    shared->ranks[slot].node = node;
+    if (node >= shared->node_count) {
+      shared->node_count = node + 1;
+    }
   }
   pthread_mutexattr_t attributes;
   pthread_mutexattr_init(&attributes);
@@ -84,7 +91,7 @@ int control_create(const struct control_layout *layout, struct error *error) {
   int descriptor = memfd_create("distrun-control", MFD_CLOEXEC);
   if (descriptor < 0 || ftruncate(descriptor, (off_t)bytes) < 0) {
     error_set(error, "cannot make the job's control memory: %s", strerror(errno));
-  } else if (map(descriptor, bytes, error)) {
+  } else if (map_memory(descriptor, bytes, error)) {
     initialise(bytes, header_bytes, size, layout);
     return descriptor;
   }
@@ -94,7 +101,7 @@ int control_create(const struct control_layout *layout, struct error *error) {
   return -1;
 }
 
-static bool become_rank(int slot, struct error *error) {
+static bool take_slot(int slot, struct error *error) {
   control.slot = slot;
   control.self = &control.shared->ranks[slot];
   control.self->pid = getpid();
@@ -102,12 +109,15 @@ static bool become_rank(int slot, struct error *error) {
     close(doorbell);
     doorbell = -1;
   }
-  if (control.shared->node_count > 1) {
-    doorbell =
-        process_open_descriptor(control.shared->supervisor_pid, control.shared->doorbell, O_WRONLY);
+  if (control.shared->node_count == 1) {
+    return true;
   }
-  return control.shared->node_count == 1 || doorbell >= 0 ||
-         error_set(error, "cannot reach the supervisor through /proc: %s", strerror(errno));
+  doorbell =
+      process_open_descriptor(control.shared->supervisor_pid, control.shared->doorbell, O_WRONLY);
+  if (doorbell < 0) {
+    return error_set(error, "cannot reach the supervisor through /proc: %s", strerror(errno));
+  }
+  return true;
 }
 
 bool control_join(int descriptor, int slot, struct error *error) {
@@ -115,9 +125,9 @@ bool control_join(int descriptor, int slot, struct error *error) {
   if (fstat(descriptor, &status) < 0) {
     return error_set(error, "the job's control memory is missing: %s", strerror(errno));
   }
-  bool mapped = map(descriptor, (size_t)status.st_size, error);
+  bool mapped = map_memory(descriptor, (size_t)status.st_size, error);
   close(descriptor);
-  return mapped && become_rank(slot, error);
+  return mapped && take_slot(slot, error);
 }
 
 bool control_leave(struct error *error) {
@@ -127,12 +137,13 @@ bool control_leave(struct error *error) {
     return false;
   }
   close(descriptor);
-  return become_rank(0, error);
+  return take_slot(0, error);
 }
 
 bool control_ensure(struct error *error) { return control.shared || control_leave(error); }
 
-// It fails only once the supervisor has gone, and then so has the job.
+// The write fails only if the supervisor has ended. The job has then ended too, so the result is
+// ignored.
 void control_tell_supervisor(uint64_t key) { descriptor_write_all(doorbell, &key, sizeof key); }
 
 static struct futex_word *own_futex(void) { return &control.shared->futexes[control.slot / 32]; }

@@ -1,8 +1,10 @@
-// The control memory that a job's ranks on one node share with their supervisor: each rank's state
-// and place, the bells that waiting ranks sleep on, and the arena that gates are cut from.
+// The control memory, which a job's ranks on one node share with their supervisor. It holds each
+// rank's state and last call, the futex words that waiting ranks sleep on, and the arena from which
+// gates are allocated.
 //
-// It has an entry for every rank of the world. The node's own come first, so an index into them is
-// called a local rank. Those from `size` on are mirrors, which the supervisor keeps up to date.
+// Every rank of the world has an entry in it, and the index of that entry is the rank's slot. The
+// node's own ranks have the first `size` slots. The other slots are mirrors: copies of the entries
+// of ranks on other nodes, which the supervisor keeps up to date.
 #pragma once
 
 #include <pthread.h>
@@ -15,20 +17,23 @@
 #define NODE_RANK_LIMIT 1024
 #define CONTROL_FUTEX_WORDS (NODE_RANK_LIMIT / 32)
 #define CONTROL_GROUP_NAME_BYTES 48
-// Neighbouring cache lines are fetched in pairs, so what two cores write is kept this far apart.
+// The CPU fetches neighbouring cache lines in pairs, so data that two different cores write is kept
+// this far apart.
 #define CONTROL_SPACING 128
 
 enum rank_state { RANK_RUNNING, RANK_EXITED, RANK_FAILED };
 
-// A rank's latest call. It outlives the rank, however that ends.
+// A rank's latest call. The supervisor can still read it after the rank has ended, however it
+// ended.
 struct last_call {
-  uint64_t calls; // how many it has begun
+  uint64_t calls; // how many calls the rank has begun
   struct call call;
   bool receiving;
   bool inside;                    // the call has been slow, or has failed, and has not succeeded
-  _Atomic uint64_t waiting_since; // when the call turned slow; 0 once it has ended
-  // Looking a line up would double the time of a fast call. So it is done for calls that are slow
-  // or fail, and for as many others as the supervisor allows in each of its ticks.
+  _Atomic uint64_t waiting_since; // when the call became slow; 0 once it has ended
+  // Looking up the script's line would double the time of a fast call. So a rank looks it up for
+  // calls that are slow or fail, and for this many other calls. The supervisor refills the count in
+  // each of its ticks.
   _Atomic int lookups_left;
   char location[256]; // file:line
 };
@@ -44,9 +49,9 @@ static inline void last_call_begin(struct last_call *last_call, const struct cal
 
 // Where a rank's script is blocked, for the wait graph.
 struct wait_state {
-  _Atomic uint64_t version; // odd while blocked; changes whenever any of its work moves
-  _Atomic uint64_t passes;  // how often it has tried all its work and moved nothing
-  uint64_t gate;            // an offset in the control memory
+  _Atomic uint64_t version; // odd while blocked; changes whenever any of the rank's work moves
+  _Atomic uint64_t passes;  // how often the rank has tried all its work and moved nothing
+  uint64_t gate;            // the offset of the awaited gate's area in the control memory
   uint64_t sequence;
   struct call call;
   uint32_t sync_seq;
@@ -55,18 +60,19 @@ struct wait_state {
 // A rank's latest wait that timed out.
 struct last_timeout {
   _Atomic uint64_t since, until;
-  _Atomic int origin; // a world rank; the first, if there were several
+  _Atomic int origin; // the world rank that caused it; the lowest, if there were several
 };
 
 struct rank_slot {
-  // Read by peers, and seldom written.
+  // Other ranks read these fields often, and they are seldom written.
   alignas(CONTROL_SPACING) _Atomic int state;
   int rank; // in the world
   int node;
   int pid;
   int heap_descriptor;
-  _Atomic uint64_t stopped_since; // by a signal like SIGSTOP; or 0
-  _Atomic uint64_t guard_until;   // CLOCK_NEVER while it runs or waits for a guard
+  _Atomic uint64_t stopped_since; // when a signal like SIGSTOP stopped the rank, or 0
+  // When the rank's latest guard ended. CLOCK_NEVER while the rank runs a guard or waits for one.
+  _Atomic uint64_t guard_until;
   struct last_timeout last_timeout;
 
   alignas(CONTROL_SPACING) _Atomic uint64_t launch_lock; // see backend/launch_order.h
@@ -75,39 +81,41 @@ struct rank_slot {
   struct last_call last_call;
 };
 
-// One for every 32 ranks, so that one system call wakes any set of them.
+// Each 32 slots share one futex word, so that one system call wakes any set of those ranks.
 struct futex_word {
   alignas(CONTROL_SPACING) _Atomic uint32_t generation;
-  _Atomic uint32_t sleepers; // a bit for each rank
+  _Atomic uint32_t sleepers; // a bit for each rank that sleeps, or is about to
 };
 
+// The hash table of gate areas. All its entries are offsets in the control memory, with 0 for none.
 struct gate_table {
-  pthread_mutex_t lock; // robust
+  pthread_mutex_t lock; // robust, since its holder may die
   uint64_t untouched;   // the offset from which the arena is unused
-  uint64_t freed[32];   // lists of areas, by the logarithm of their size
+  uint64_t freed[32];   // lists of free areas, by the logarithm of their size
   uint64_t buckets[1024];
 };
 
 struct control_block {
   size_t bytes;
-  int size;
+  int size; // how many ranks are on this node
   int world_size;
   int node_count;
-  char address[64]; // at which the other nodes reach this one
+  char address[64]; // the address at which the other nodes reach this node
   int supervisor_pid;
   int doorbell;    // the supervisor's descriptor of the pipe that control_tell_supervisor writes to
   bool crowded;    // ranks outnumber usable cores, so spinning only steals time
-  bool supervised; // somebody else searches for deadlocks
+  bool supervised; // a supervisor searches for deadlocks, so the ranks do not
   uint64_t grace;  // how long a failed collective may take to abort
   _Atomic uint64_t paused_until; // CLOCK_NEVER while the job is suspended
   uint64_t trace_rings;          // an offset, or 0; see control/trace.h
   struct futex_word futexes[CONTROL_FUTEX_WORDS];
   struct gate_table gates;
-  struct rank_slot
-      ranks[]; // followed by our own ranks' whereabouts, and by control_find_slot's table
+  // One entry for each slot. After them come a stack snapshot for each of the node's own ranks,
+  // and then the table that control_find_slot reads.
+  struct rank_slot ranks[];
 };
 
-// This process's view. `self` is NULL in the supervisor.
+// This process's view of the control memory. `self` is NULL in the supervisor.
 extern struct control_view {
   struct control_block *shared;
   struct rank_slot *self;
@@ -120,7 +128,7 @@ static inline struct stack_snapshot *control_stack_snapshot(int slot) {
 
 static inline bool control_is_local(int slot) { return slot < control.shared->size; }
 
-// The local rank of a world rank, or of its mirror; -1 if the world has no such rank.
+// Returns the slot of a world rank, which may be a mirror, or -1 if the world has no such rank.
 static inline int control_find_slot(long long world_rank) {
   const int *table = (const int *)control_stack_snapshot(control.shared->size);
   return world_rank >= 0 && world_rank < control.shared->world_size ? table[world_rank] : -1;
@@ -128,35 +136,39 @@ static inline int control_find_slot(long long world_rank) {
 
 struct control_layout {
   int world_size;
-  const int *nodes; // of each rank; NULL puts them all on node 0
-  int own;          // no rank need be on it
+  const int *nodes; // the node of each rank; NULL puts all ranks on node 0
+  int own;          // this node, which may have no ranks
   int usable_cores;
 };
 
-// Makes and maps the memory, and returns its descriptor, or -1.
+// Makes and maps the control memory. Returns its descriptor, or -1.
 int control_create(const struct control_layout *layout, struct error *error);
-// Maps the memory as one of its ranks, and closes the descriptor.
+// Maps the control memory, takes `slot` as this process's own, and closes the descriptor.
 bool control_join(int descriptor, int slot, struct error *error);
-// Unless this process has joined a node, makes it the only rank of a new one.
+// If this process has no control memory yet, makes one in which it is the only rank.
 bool control_ensure(struct error *error);
 
-// Makes this process the only rank of a new node. The old memory stays mapped, for a thread that
-// may be asleep on it.
+// Makes a new control memory in which this process is the only rank. The old memory stays mapped,
+// because a thread may be asleep on it.
 bool control_leave(struct error *error);
 
-// Tells the supervisor that the gate with this key has news for other nodes.
+// Tells the supervisor that the gate with this key has changed, and that other nodes must hear of
+// it.
 void control_tell_supervisor(uint64_t key);
 
-// To sleep without missing a wake-up: take a ticket, check the condition, then sleep on the ticket.
+// To sleep without missing a wake-up, call this, then check the awaited condition, and then pass
+// the result to control_sleep.
 uint32_t control_prepare_sleep(void);
 // Returns on a wake-up, on a signal, at `deadline`, or for no reason.
 void control_sleep(uint32_t generation, uint64_t deadline);
+// The slow half of control_wake, which makes the system call.
 void control_futex_wake(struct futex_word *futex, uint32_t ranks);
 void control_wake_all(void);
 // Wakes this rank's own threads.
 void control_wake_self(void);
 
-// Wakes those of a bell's `ranks` that sleep. A full fence must follow the change they wait for.
+// Wakes the ranks in the mask `ranks` that sleep on one futex word. The caller must put a full
+// fence between the change that those ranks wait for and this call.
 static inline void control_wake(int futex_index, uint32_t ranks) {
   struct futex_word *futex = &control.shared->futexes[futex_index];
   ranks &= atomic_load_explicit(&futex->sleepers, memory_order_relaxed);

@@ -1,7 +1,10 @@
-// Proof of deadlock. An edge runs from a blocked rank to each blocked member that has not reached
-// its synchronisation. A rank needs all of them, so a cycle never ends, provided that its ranks
-// are really stuck and not just unscheduled. So a cycle counts only once each of its ranks has
-// tried all its work from start to end since we first saw the cycle, and nothing has moved.
+// Proves deadlocks, and traces timeouts to their origin, from the wait graph.
+//
+// In that graph, an edge runs from a blocked rank to each member of its gate that has not reached
+// the same synchronisation. A rank needs all of those members, so a cycle never ends, provided that
+// its ranks are really stuck and not merely unscheduled. A cycle is therefore proven only when each
+// of its ranks has tried all its work from start to end since the cycle was first seen, and nothing
+// has moved.
 #include "control/deadlock.h"
 
 #include <stdlib.h>
@@ -10,15 +13,18 @@
 #include "base/clock.h"
 #include "base/graph.h"
 
-// How things stood when a rank was first seen in its cycle.
-struct sighting {
-  uint64_t number, version, passes;
-  int age; // in readings
+// The state of a rank when a search first saw it in its current cycle.
+struct baseline {
+  uint64_t cycle_id; // equal for the ranks that were seen in one cycle together
+  uint64_t version;  // these two are copied from the rank's wait_state
+  uint64_t passes;
+  int age; // how many later searches have found the cycle unchanged
 };
 
-static struct deadlock_wait *waits;
-static struct sighting *sightings;
-static int world_size; // that both are for
+// Both arrays have world_size entries.
+static struct deadlock_wait *waits; // by slot
+static struct baseline *baselines;  // by world rank
+static int world_size;
 
 void deadlock_note_blocked(const struct gate *gate) {
   struct wait_state *wait_state = &control.self->wait_state;
@@ -54,16 +60,19 @@ void deadlock_note_timeout(const struct failure *timeout, uint64_t since) {
   }
 }
 
-static struct wait_state *wait_state_of(int rank) {
-  return &control.shared->ranks[rank].wait_state;
-}
+static struct rank_slot *rank_at(int slot) { return &control.shared->ranks[slot]; }
 
-static struct rank_slot *rank_at(int rank) { return &control.shared->ranks[rank]; }
+static struct wait_state *wait_state_of(int slot) { return &rank_at(slot)->wait_state; }
 
-static bool is_stopped(int rank) { return atomic_load(&rank_at(rank)->stopped_since) != 0; }
+static bool is_stopped(int slot) { return atomic_load(&rank_at(slot)->stopped_since) != 0; }
 
-// Without the table's lock, the area may be reused meanwhile. That gives wrong edges for a rank
-// that has just moved, which will do for a message but not for a proof.
+// Appends the world ranks that the rank in `slot` waits for. Returns the version of its wait state,
+// or 0 if the rank is not blocked. A wait at a gate that has failed counts only with
+// `even_if_failed`.
+//
+// Unless the caller holds the lock of the gate table, the gate's area may be reused meanwhile. That
+// gives wrong edges for a rank that has just moved, which is good enough for a message but not for
+// a proof.
 static uint64_t list_absent(int slot, bool even_if_failed, struct buffer *absent) {
   struct wait_state *wait_state = wait_state_of(slot);
   uint64_t version = atomic_load(&wait_state->version);
@@ -76,10 +85,10 @@ static uint64_t list_absent(int slot, bool even_if_failed, struct buffer *absent
   }
   for (int member = 0; member < area->size && (even_if_failed || !atomic_load(&area->failed_at));
        member++) {
-    int rank = gate_area_members(area)[member].slot;
-    if (rank >= 0 && rank < control.shared->world_size &&
+    int member_slot = gate_area_members(area)[member].slot;
+    if (member_slot >= 0 && member_slot < control.shared->world_size &&
         !gate_area_reached(area, member, sync_seq)) {
-      buffer_append(absent, &rank_at(rank)->rank, sizeof(int));
+      buffer_append(absent, &rank_at(member_slot)->rank, sizeof(int));
     }
   }
   return version;
@@ -89,11 +98,13 @@ uint64_t deadlock_list_awaited(int slot, struct buffer *awaited) {
   return list_absent(slot, false, awaited);
 }
 
-// Adds the world ranks that have held one up since that time. False if it is late by itself.
-// A chain of waits tends to time out all at once, so a rank whose own wait has just failed still
-// counts as held up, until it has been free for as long as it was held.
-static bool list_holders(int slot, uint64_t since, struct buffer *holders) {
-  if (list_absent(slot, true, holders)) {
+// Appends the world ranks that have blocked the rank in `slot` since the time `since`. Returns
+// false if nobody has, so that the rank is late by its own fault.
+//
+// The waits in a chain tend to time out all at once. So a rank whose own wait has just timed out
+// still counts as blocked, until it has been free for as long as it was blocked.
+static bool list_blockers(int slot, uint64_t since, struct buffer *blockers) {
+  if (list_absent(slot, true, blockers)) {
     return true;
   }
   const struct last_timeout *last_timeout = &rank_at(slot)->last_timeout;
@@ -102,43 +113,50 @@ static bool list_holders(int slot, uint64_t since, struct buffer *holders) {
   if (until <= since || clock_now() - until >= until - since) {
     return false;
   }
-  buffer_append(holders, &(int){atomic_load(&last_timeout->origin)}, sizeof(int));
+  buffer_append(blockers, &(int){atomic_load(&last_timeout->origin)}, sizeof(int));
   return true;
 }
 
+// Adds every stopped rank as an origin, and returns whether there was one.
 static bool add_stopped_origins(struct failure *timeout) {
   bool found = false;
-  for (int rank = 0; rank < timeout->world_size; rank++) {
-    if (is_stopped(rank)) {
-      failure_add(timeout, FAILURE_ORIGINS, rank_at(rank)->rank);
+  for (int slot = 0; slot < timeout->world_size; slot++) {
+    if (is_stopped(slot)) {
+      failure_add(timeout, FAILURE_ORIGINS, rank_at(slot)->rank);
       found = true;
     }
   }
   return found;
 }
 
-// What a rank on another node waits for is not known here, so the graph ends at it.
-// Nor does the graph show a wait inside a library, for a device's turn or for the table's lock.
-// Any stopped rank may be what holds those up, so it takes the blame from a rank that waits there.
+// This node does not know what a rank on another node waits for, so the graph ends at such a rank.
+//
+// The graph also lacks the waits inside a library, for a launch lock, and for the lock of the gate
+// table. Any stopped rank may be the cause of such a wait. So if the graph ends at a rank that is
+// in a slow call, the stopped ranks take the blame in its place.
 void deadlock_add_origins(struct failure *timeout, uint64_t since) {
   struct buffer queue = {0};
   for (int rank = 0; rank < timeout->world_size; rank++) {
-    buffer_append(&queue, &rank, failure_has(timeout, FAILURE_CULPRITS, rank) ? sizeof rank : 0);
+    if (failure_has(timeout, FAILURE_CULPRITS, rank)) {
+      buffer_append(&queue, &rank, sizeof rank);
+    }
   }
   bool *visited = memory_zeroed((size_t)timeout->world_size, sizeof *visited);
   bool found = false;
   for (size_t next = 0; next < queue.length / sizeof(int); next++) {
-    int rank = control_find_slot(((const int *)queue.data)[next]);
-    if (visited[rank]) {
+    int slot = control_find_slot(((const int *)queue.data)[next]);
+    if (visited[slot]) {
       continue;
     }
-    visited[rank] = true;
-    // Read first, since a wait that times out leaves its holdup before it ends.
-    bool is_waiting = !is_stopped(rank) && atomic_load(&rank_at(rank)->last_call.waiting_since);
-    if ((is_stopped(rank) || !list_holders(rank, since, &queue)) && rank != control.slot) {
+    visited[slot] = true;
+    // This must be read before list_blockers runs: a rank whose wait times out writes its
+    // last_timeout first, and clears waiting_since afterwards.
+    bool is_waiting = !is_stopped(slot) && atomic_load(&rank_at(slot)->last_call.waiting_since);
+    bool ends_chain = is_stopped(slot) || !list_blockers(slot, since, &queue);
+    if (ends_chain && slot != control.slot) {
       found = true;
       if (!is_waiting || !add_stopped_origins(timeout)) {
-        failure_add(timeout, FAILURE_ORIGINS, rank_at(rank)->rank);
+        failure_add(timeout, FAILURE_ORIGINS, rank_at(slot)->rank);
       }
     }
   }
@@ -150,42 +168,46 @@ void deadlock_add_origins(struct failure *timeout, uint64_t since) {
 }
 
 struct deadlock_wait *deadlock_wait_of(int slot) {
-  if (!waits) { // only a supervisor's world has several ranks, and it never changes
+  // The arrays never need to grow. A process other than a supervisor searches only in a world of
+  // one rank, and a supervisor's world keeps its size.
+  if (!waits) {
     world_size = control.shared->world_size;
     waits = memory_zeroed((size_t)world_size, sizeof *waits);
-    sightings = memory_zeroed((size_t)world_size, sizeof *sightings);
+    baselines = memory_zeroed((size_t)world_size, sizeof *baselines);
   }
   return &waits[slot];
 }
 
 void deadlock_read(void) {
-  bool is_locked = gate_area_try_lock(); // it keeps the areas that we read from being reused
-  for (int rank = 0; rank < control.shared->size; rank++) {
-    struct deadlock_wait *wait = deadlock_wait_of(rank);
+  // The lock keeps the areas that are read here from being reused.
+  bool is_locked = gate_area_try_lock();
+  for (int slot = 0; slot < control.shared->size; slot++) {
+    struct deadlock_wait *wait = deadlock_wait_of(slot);
     wait->awaited.length = 0;
-    wait->version = is_locked ? deadlock_list_awaited(rank, &wait->awaited) : 0;
+    wait->version = is_locked ? deadlock_list_awaited(slot, &wait->awaited) : 0;
   }
   if (is_locked) {
     gate_area_unlock();
   }
 }
 
-// No rank of a proven cycle leaves its gate, except through a failure like this one.
+// A rank of a proven cycle leaves its gate only through a failure, such as a timeout or the one
+// posted here. A rank whose version has changed has left so, and is skipped.
 void deadlock_fail(const int *ranks, size_t count) {
-  if (!gate_area_try_lock()) { // the next search proves it again
+  if (!gate_area_try_lock()) { // the next search proves the cycle again
     return;
   }
   for (size_t i = 0; i < count; i++) {
-    int rank = control_find_slot(ranks[i]);
-    const struct wait_state *wait_state = wait_state_of(rank);
-    if (!control_is_local(rank)) {
+    int slot = control_find_slot(ranks[i]);
+    const struct wait_state *wait_state = wait_state_of(slot);
+    if (!control_is_local(slot)) {
       continue;
     }
     struct gate_area *area = gate_area_at(wait_state->gate);
     uint64_t sequence = wait_state->sequence;
     struct call call = wait_state->call;
     atomic_thread_fence(memory_order_acquire);
-    uint64_t version = deadlock_wait_of(rank)->version;
+    uint64_t version = deadlock_wait_of(slot)->version;
     if (version && atomic_load(&wait_state->version) == version) {
       struct failure *failure = failure_new(FAILURE_DEADLOCK, area->size, world_size);
       failure->sequence = sequence;
@@ -201,33 +223,40 @@ void deadlock_fail(const int *ranks, size_t count) {
   control_wake_all();
 }
 
-// Whether the cycle of these world ranks is proven. Starts its watch if it is new. The passes of a
-// mirror are as old as the reading, so there only the next reading's are known to be from after it.
+// Returns whether the cycle of these world ranks is now proven. If the cycle is new, or one of its
+// ranks has moved, takes new baselines.
 static bool is_proven(const int *ranks, size_t count) {
-  static uint64_t sighted;
-  int settled_age = control.shared->size < world_size;
+  static uint64_t last_cycle_id;
+  // The passes of a mirror are as old as its latest update, so they may be from before the cycle
+  // was seen. With mirrors, the baseline of passes is therefore taken one search later.
+  int baseline_age = control.shared->size < world_size ? 1 : 0;
   bool unchanged = true;
-  bool tried = true;
+  bool retried = true;
   for (size_t i = 0; i < count; i++) {
-    const struct sighting *sighting = &sightings[ranks[i]];
+    const struct baseline *baseline = &baselines[ranks[i]];
     const struct wait_state *wait_state = wait_state_of(control_find_slot(ranks[i]));
-    // The first pass that ends may have begun before the sighting, but not the second.
-    tried &=
-        sighting->age >= settled_age && atomic_load(&wait_state->passes) >= sighting->passes + 2;
-    unchanged &= sighting->number == sightings[ranks[0]].number &&
-                 sighting->version == atomic_load(&wait_state->version);
+    // The first pass that ends after the baseline may have begun before it, but the second cannot.
+    retried &=
+        baseline->age >= baseline_age && atomic_load(&wait_state->passes) >= baseline->passes + 2;
+    unchanged &= baseline->cycle_id == baselines[ranks[0]].cycle_id &&
+                 baseline->version == atomic_load(&wait_state->version);
   }
-  sighted++;
+  last_cycle_id++;
   for (size_t i = 0; i < count; i++) {
-    struct sighting *sighting = &sightings[ranks[i]];
-    int rank = control_find_slot(ranks[i]);
-    *sighting = (struct sighting){unchanged ? sighting->number : sighted, waits[rank].version,
-                                  sighting->passes, unchanged ? sighting->age + 1 : 0};
-    if (sighting->age <= settled_age) {
-      sighting->passes = atomic_load(&wait_state_of(rank)->passes);
+    struct baseline *baseline = &baselines[ranks[i]];
+    int slot = control_find_slot(ranks[i]);
+    if (unchanged) {
+      baseline->age++;
+    } else {
+      baseline->cycle_id = last_cycle_id;
+      baseline->age = 0;
+    }
+    baseline->version = waits[slot].version;
+    if (baseline->age <= baseline_age) {
+      baseline->passes = atomic_load(&wait_state_of(slot)->passes);
     }
   }
-  return unchanged && tried;
+  return unchanged && retried;
 }
 
 static const int *edges_of(int world_rank, size_t *count) {
@@ -238,7 +267,7 @@ static const int *edges_of(int world_rank, size_t *count) {
 
 static void (*report_proof)(const int *ranks, size_t count);
 
-static void judge(const int *ranks, size_t count) {
+static void report_if_proven(const int *ranks, size_t count) {
   if (is_proven(ranks, count)) {
     report_proof(ranks, count);
   }
@@ -247,5 +276,5 @@ static void judge(const int *ranks, size_t count) {
 void deadlock_search(void (*on_proof)(const int *ranks, size_t count)) {
   report_proof = on_proof;
   deadlock_read();
-  graph_find_cycles(control.shared->world_size, edges_of, judge);
+  graph_find_cycles(control.shared->world_size, edges_of, report_if_proven);
 }

@@ -1,33 +1,39 @@
-// Proof of deadlock from the wait graph.
+// The wait graph, which says which ranks each blocked rank waits for. It proves deadlocks, and
+// finds the ranks that caused a timeout.
 #pragma once
 
 #include "control/gate.h"
 
-// A rank's side: its script waits at `gate` and none of its work can move; or something has moved.
+// A rank calls this when its script waits at `gate`, and it has tried all its work and moved
+// nothing.
 void deadlock_note_blocked(const struct gate *gate);
+// A rank calls this when any of its work has moved.
 void deadlock_note_moving(void);
-// A wait that began at `since` has ended in this timeout. Comes before deadlock_note_moving.
+// A rank calls this when a wait that began at `since` has ended in `timeout`. It must do so before
+// it calls deadlock_note_moving.
 void deadlock_note_timeout(const struct failure *timeout, uint64_t since);
 
-// Adds the world ranks that one of the node's ranks waits for, as ints. Gives the version of its
-// blockage, or 0 if it is not blocked.
+// Appends to `awaited`, as ints, the world ranks that one of this node's ranks waits for. Returns
+// the version of that rank's wait state, or 0 if the rank is not blocked.
 uint64_t deadlock_list_awaited(int slot, struct buffer *awaited);
-// Follows the graph from the culprits of a wait that began at `since` and has timed out, and adds
-// the ranks at its ends as the origins.
+// For a wait that began at `since` and has timed out, follows the graph from the culprits of
+// `timeout`, and adds the ranks at which the graph ends as its origins.
 void deadlock_add_origins(struct failure *timeout, uint64_t since);
 
-// The rest is for one thread on the node.
+// Only one thread on each node may call the functions below.
 
-// A rank in the latest reading of the graph. The hub fills in those of the mirrors.
+// What a rank waited for when the graph was last read. The hub fills in the mirrors' entries
+// itself.
 struct deadlock_wait {
-  uint64_t version;      // 0 unless it is blocked
+  uint64_t version;      // of the rank's wait state; 0 unless the rank is blocked
   struct buffer awaited; // world ranks, as ints
 };
 struct deadlock_wait *deadlock_wait_of(int slot);
 
 // Reads the waits of the node's own ranks.
 void deadlock_read(void);
-// Fails the gates at which those of a cycle's world ranks wait that are on this node.
+// Takes the world ranks of a proven cycle. For each one that is on this node, fails the gate at
+// which it waits.
 void deadlock_fail(const int *ranks, size_t count);
-// Takes a reading, and calls `on_proof` with the world ranks of each cycle that is now proven.
+// Reads the graph, and calls `on_proof` with the world ranks of each cycle that is now proven.
 void deadlock_search(void (*on_proof)(const int *ranks, size_t count));

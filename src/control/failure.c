@@ -1,4 +1,4 @@
-// The facts of a failed collective.
+// Makes, copies and checks the record of a failed collective.
 #include "control/failure.h"
 
 #include <string.h>

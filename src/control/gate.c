@@ -1,4 +1,4 @@
-// The gate, as one member sees it.
+// One member's side of a gate: attaching, publishing, polling and failing.
 #include "control/gate.h"
 
 #include <stdlib.h>
@@ -22,7 +22,7 @@ RARE bool gate_attach(struct gate *gate) {
   for (int member = 0; member < gate->size; member++) {
     int slot = gate->local_ranks[member];
     if (control_is_local(slot)) {
-      gate->bells_used |= UINT32_C(1) << slot / 32;
+      gate->futex_words_used |= UINT32_C(1) << slot / 32;
       gate->futexes[slot / 32] |= UINT32_C(1) << slot % 32;
     }
   }
@@ -42,7 +42,8 @@ void gate_note_slow(struct gate *gate) {
   }
 }
 
-// The node's last member to arrive speaks for them all.
+// The last member of this node to arrive tells the other nodes, on behalf of all the node's
+// members.
 RARE static void tell_if_last(struct gate *gate) {
   for (int member = 0; member < gate->size; member++) {
     if (control_is_local(gate->local_ranks[member]) &&
@@ -74,7 +75,8 @@ void gate_detach(struct gate *gate, enum gate_leave_reason leave_reason) {
                         .is_multi_node = gate->is_multi_node};
 }
 
-// A member that has ended will never arrive, so all who look later agree on whether it did.
+// Returns whether a member has ended without arriving. Such a member will never arrive, so all
+// members that look later get the same answer.
 static bool is_gone(const struct gate *gate, int member) {
   return atomic_load(&gate_rank(gate, member)->state) != RANK_RUNNING &&
          !gate_area_reached(gate->area, member, gate->sync_seq);
@@ -109,7 +111,7 @@ void gate_publish(struct gate *gate, uint32_t flags, const struct call *call) {
   gate->arrived = 0;
   gate->flags = flags;
   // The last member to pass this fence sees every line, and does the one wake-up that is needed.
-  // Asking for a peer's line first lets that miss overlap with the fence's.
+  // The prefetch lets the cache miss on a peer's line overlap with the fence.
   __builtin_prefetch(gate_line(gate, gate->member == 0 ? gate->size - 1 : 0));
   atomic_thread_fence(memory_order_seq_cst);
   if (all_arrived(gate)) {
@@ -120,25 +122,26 @@ void gate_publish(struct gate *gate, uint32_t flags, const struct call *call) {
   }
 }
 
-// Blames the members whose call is not the one that most made, or all of them on a tie.
+// Blames the members whose call differs from the commonest call. If several calls are equally
+// common, blames all members.
 static void blame_minority(const struct gate *gate, struct failure *failure) {
   const struct call *calls = failure->calls;
-  int favourite = 0;
-  int most = 0;
+  int commonest = 0;
+  int most_votes = 0;
   bool tie = false;
-  for (int i = 0; i < gate->size && 2 * most <= gate->size; i++) {
+  for (int i = 0; i < gate->size && 2 * most_votes <= gate->size; i++) {
     int votes = 0;
     for (int j = i; j < gate->size; j++) {
       votes += call_equals(&calls[i], &calls[j]);
     }
-    if (votes >= most) {
-      tie = votes == most;
-      most = votes;
-      favourite = i;
+    if (votes >= most_votes) {
+      tie = votes == most_votes;
+      most_votes = votes;
+      commonest = i;
     }
   }
   for (int i = 0; i < gate->size; i++) {
-    if (tie || !call_equals(&calls[i], &calls[favourite])) {
+    if (tie || !call_equals(&calls[i], &calls[commonest])) {
       failure_blame(failure, gate_rank(gate, i)->rank);
     }
   }
@@ -154,7 +157,7 @@ RARE static void fail_with_mismatch(struct gate *gate) {
   gate_fail(gate, failure);
 }
 
-// A member that is still finishing an earlier call is not touched by the failure of a later one.
+// The failure of a later call does not affect a member that is still finishing an earlier call.
 static inline bool failure_applies(const struct gate *gate) {
   uint64_t failed_at = atomic_load_explicit(&gate->area->failed_at, memory_order_acquire);
   return failed_at != 0 && failed_at <= gate->sequence;
@@ -165,10 +168,11 @@ bool gate_poll(struct gate *gate) {
     return false;
   }
   gate->waiting = false;
-  // Nobody reads our other line any more. Taking it back now hides that miss behind the work that
-  // comes before our next publication.
+  // No member reads our other line any more. Fetching that line for writing now hides the cache
+  // miss behind the work that comes before our next gate_publish.
   gate_claim(&gate->slots[gate->member].lines[~gate->sync_seq & 1]);
-  // A member that gave up may have changed its tensor while we read it, but it posted first.
+  // A member that has given up may have changed its tensor while we were reading it. Such a member
+  // posts its failure first, so this check catches the case.
   if (failure_applies(gate) && gate_has_failed(gate)) {
     return false;
   }
@@ -225,6 +229,7 @@ RARE void gate_fail_here(struct gate *gate, enum failure_kind kind, const char *
 }
 
 // A dying process closes its descriptors a moment before its supervisor can see that it has ended.
+// So this waits for up to 200 ms to see whether a member has died.
 RARE void gate_fail_unless_died(struct gate *gate, const char *detail) {
   uint64_t deadline = clock_now() + 200 * CLOCK_MILLISECOND;
   while (gate->size > 1 && !gate_has_failed(gate) && clock_now() < deadline) {

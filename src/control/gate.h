@@ -1,5 +1,9 @@
-// The gate, as one member sees it: publish a line, wait for the other members' lines, and compare
-// the calls in them. A group has one for its collectives, and one for each sender and receiver.
+// A gate, as one of its members sees it.
+//
+// At a synchronisation, each member publishes its line and waits for the lines of the other
+// members. The first synchronisation of a call also compares the call records in those lines. A
+// group has one gate for its collectives, and one for each channel, which is a pair of a sender and
+// a receiver.
 #pragma once
 
 #include "control/gate_area.h"
@@ -7,60 +11,65 @@
 enum progress { PROGRESS_NONE, PROGRESS_SOME, PROGRESS_DONE };
 
 struct gate {
-  // Set by the owner.
+  // The code that holds the gate sets these fields.
   uint64_t key;
   int size;
-  int member;
-  const int *local_ranks;
+  int member;             // our index among the members
+  const int *local_ranks; // each member's slot in the control memory
   size_t buffer_bytes;
   bool is_multi_node; // some members are on other nodes
   uint64_t sequence;  // the number of the call in progress, from 1
-  struct call call;   // ...and its record
-  bool skips_gone;    // passes without the members that have ended
+  struct call call;   // the record of the call in progress
+  bool skips_gone;    // the call in progress does not wait for members that have ended
 
   struct gate_area *area; // NULL until attached
   struct gate_slot *slots;
   char *buffers;
-  uint32_t bells_used;                   // a bit for each of...
-  uint32_t futexes[CONTROL_FUTEX_WORDS]; // ...the masks of the members on each bell
+  uint32_t futex_words_used;             // a bit for each entry of futexes that is not 0
+  uint32_t futexes[CONTROL_FUTEX_WORDS]; // for each futex word, the members that sleep on it
 
-  uint32_t sync_seq; // the latest synchronisation that we have reached
-  bool waiting;      // ...and not passed
-  bool comparing, differs;
-  int arrived;           // the members before this one have reached it
-  uint32_t flags;        // the union of their flags
+  uint32_t sync_seq;     // the number of the latest synchronisation that we have reached
+  bool waiting;          // we have not passed that synchronisation yet
+  bool comparing;        // that synchronisation compares the members' calls
+  bool differs;          // a member's call differs from ours
+  int arrived;           // all members below this index have reached that synchronisation
+  uint32_t flags;        // the union of the flags that those members published
   uint32_t notified_seq; // the latest synchronisation of which we have told the supervisor
 
-  // A backend is at work between two synchronisations, and nobody will ring when it is through.
+  // A backend is working between two synchronisations, and nobody will wake us when it finishes.
   bool busy;
-  // What the libraries for the host's and the device's data keep until we detach.
+  // The state that the CPU's library and the device's library keep for this gate. gate_detach
+  // closes it.
   struct gate_extra {
     void *state;
     void (*close)(void *state);
   } host, device;
 
-  struct failure *failure; // once set, the gate is of no more use
+  struct failure *failure; // once this is set, no later call can pass the gate
 };
 
-// There may be a channel for each pair of ranks, so its whole area is kept to one page.
+// There may be a channel for each pair of ranks, so a channel's whole area is kept to one page.
 #define GATE_CHANNEL_BUFFER_BYTES ((size_t)512)
 
-// Every member may read every buffer, so they shrink as the group grows.
+// Every member may read every buffer, so the buffers shrink as the group grows.
 static inline size_t gate_buffer_bytes(int size) {
   return 8 * KIB / (size_t)size / CACHE_LINE * CACHE_LINE;
 }
 
-// Across nodes, objects pass through the buffers in rounds, each of which costs a round trip.
+// The buffers of a gate on several nodes are larger, because objects pass through them in rounds,
+// and each round costs a round trip on the network.
 static inline size_t gate_spanning_buffer_bytes(int size) {
   return size_max(240 * KIB / size_max((size_t)size, 16) / CACHE_LINE, 4) * CACHE_LINE;
 }
 
-// Finds the shared area. False if that must be tried again, or if the gate has failed.
+// Finds or makes the shared area. Returns false if the gate has failed, or if the table of gates
+// was locked and the caller must try again.
 bool gate_attach(struct gate *gate);
-// Leaves for good, and clears all that the owner did not set.
+// Leaves the shared area for good. Clears all fields but those that gate_attach needs.
 void gate_detach(struct gate *gate, enum gate_leave_reason leave_reason);
 
-// Where we put data for the next synchronisation, and where a member put it for the latest.
+// gate_next_payload and gate_next_buffer return where we write data for the next synchronisation.
+// gate_line and gate_buffer return what a member wrote for the latest one.
 static inline char *gate_next_payload(const struct gate *gate) {
   return gate->slots[gate->member].lines[~gate->sync_seq & 1].payload;
 }
@@ -82,38 +91,43 @@ static inline bool gate_is_to_self(const struct gate *gate) {
   return gate->size == 2 && gate->local_ranks[0] == gate->local_ranks[1];
 }
 
-// A full fence must follow the change that they wait for.
+// The caller must put a full fence between the change that the members wait for and this call.
 static inline void gate_wake_members(const struct gate *gate) {
-  for (uint32_t used = gate->bells_used; used; used &= used - 1) {
+  for (uint32_t used = gate->futex_words_used; used; used &= used - 1) {
     int futex = __builtin_ctz(used);
     control_wake(futex, gate->futexes[futex]);
   }
 }
 
-// Starts taking a line of ours back from the caches of its readers.
+// Prefetches one of our cache lines for writing, which takes it out of the caches of its readers.
 static inline void gate_claim(const void *line) {
-#if defined(__x86_64__) // the builtin needs a newer baseline for this; older CPUs ignore it
+#if defined(__x86_64__)
+  // The builtin emits this instruction only for a newer baseline. Older CPUs ignore it.
   __asm__("prefetchw %0" : : "m"(*(const char *)line));
 #else
   __builtin_prefetch(line, 1);
 #endif
 }
 
-// Reaches the next synchronisation. A call's first one gives its record, and later ones NULL.
+// Arrives at the next synchronisation. `call` is the record for the first synchronisation of a
+// call, and NULL for its later ones.
 void gate_publish(struct gate *gate, uint32_t flags, const struct call *call);
-// Lets the other nodes know that we have arrived, even though others on this node have not.
+// Tells the other nodes that we have arrived, even if other members on this node have not.
 void gate_note_slow(struct gate *gate);
-// True once every member has arrived with the same call, and the gate has not failed. What the
-// members published can then be read, until we publish again.
+// Returns true once every member has arrived with the same call, and the gate has not failed. What
+// the members published can then be read, until we publish again.
 bool gate_poll(struct gate *gate);
 
-// A failure of the call in progress, to be filled in and given to gate_fail.
+// Makes a failure of the call in progress, for the caller to fill in and pass to gate_fail.
 struct failure *gate_new_failure(const struct gate *gate, enum failure_kind kind);
-// Fails the gate for every member. If somebody was first, gate->failure becomes theirs.
+// Fails the gate for every member, and takes ownership of `failure`. If another member has failed
+// the gate first, gate->failure becomes a copy of that earlier failure.
 void gate_fail(struct gate *gate, struct failure *failure);
-// Fails it, with this rank as the culprit.
+// Fails the gate, with this rank as the culprit.
 void gate_fail_here(struct gate *gate, enum failure_kind kind, const char *detail);
-// The same for a backend's error, unless that turns out to follow from a member's death.
+// Fails the gate for a backend's error. The culprit is this rank, unless a member turns out to have
+// died.
 void gate_fail_unless_died(struct gate *gate, const char *detail);
-// Takes over a failure that somebody else has posted, and tells whether there is one.
+// Returns whether the gate has failed. If somebody else has posted a failure that applies to our
+// call, first copies that failure to gate->failure.
 bool gate_has_failed(struct gate *gate);

@@ -1,5 +1,5 @@
-// The table of gate areas. Every change is ordered so that a rank which dies in the middle of it
-// loses an area at worst, and leaves the lists whole.
+// The table of gate areas. The stores of every change are ordered so that a rank which dies in the
+// middle of the change leaks one area at worst, and leaves the lists intact.
 #include "control/gate_area.h"
 
 #include <errno.h>
@@ -34,6 +34,7 @@ bool gate_area_lock_briefly(void) {
 
 void gate_area_unlock(void) { pthread_mutex_unlock(&control.shared->gates.lock); }
 
+// Stores a link of a list. The fences keep the compiler from moving other stores across this one.
 static void set_link(uint64_t *link, uint64_t offset) {
   atomic_signal_fence(memory_order_seq_cst);
   *link = offset;
@@ -45,7 +46,7 @@ static uint64_t *bucket_of(uint64_t key) {
   return &table->buckets[key % LENGTH(table->buckets)];
 }
 
-// On the way it frees the areas that all their members have released.
+// This also frees each area in the key's bucket that all its members have released.
 struct gate_area *gate_area_find(uint64_t key) {
   struct gate_area *found = NULL;
   for (uint64_t *link = bucket_of(key); *link;) {
@@ -57,7 +58,9 @@ struct gate_area *gate_area_find(uint64_t key) {
       set_link(&area->next, *freed);
       set_link(freed, offset);
     } else {
-      found = area->key == key ? area : found;
+      if (area->key == key) {
+        found = area;
+      }
       link = &area->next;
     }
   }
@@ -85,8 +88,7 @@ static uint64_t allocate(int size_class) {
   return offset;
 }
 
-struct gate_area *gate_area_open(uint64_t key, const int *local_ranks, int size,
-                                 size_t buffer_bytes) {
+struct gate_area *gate_area_open(uint64_t key, const int *slots, int size, size_t buffer_bytes) {
   struct gate_area *area = gate_area_find(key);
   if (area) {
     return area;
@@ -105,8 +107,8 @@ struct gate_area *gate_area_open(uint64_t key, const int *local_ranks, int size,
   area->key = key;
   area->next = *bucket_of(key);
   for (int i = 0; i < size; i++) {
-    gate_area_members(area)[i] = (struct gate_member){local_ranks[i], GATE_PRESENT};
-    area->is_multi_node |= !control_is_local(local_ranks[i]);
+    gate_area_members(area)[i] = (struct gate_member){slots[i], GATE_PRESENT};
+    area->is_multi_node |= !control_is_local(slots[i]);
   }
   set_link(bucket_of(key), offset);
   return area;
@@ -115,7 +117,7 @@ struct gate_area *gate_area_open(uint64_t key, const int *local_ranks, int size,
 void gate_area_let_go(struct gate_area *area) {
   uint64_t key = area->key;
   int holders = area->size + area->is_multi_node;
-  // If the lock is busy, the next look into this bucket frees the area.
+  // If the lock is busy, the next gate_area_find in this bucket frees the area.
   if (atomic_fetch_add(&area->released, 1) + 1 == holders && gate_area_try_lock()) {
     gate_area_find(key);
     gate_area_unlock();

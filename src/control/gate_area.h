@@ -5,14 +5,16 @@
 #include "control/failure.h"
 
 #define GATE_LINE_PAYLOAD 32
-// Where a gate spans nodes, a line's flags say from this bit on how many bytes travel with it: its
-// payload, or its buffer if they are more.
+// In a gate on several nodes, the bits of a line's flags from this one up hold the number of data
+// bytes that travel to the other nodes with the line. Those bytes are in the line's payload if they
+// fit there, and otherwise in the member's buffer.
 #define GATE_CARRIED_SHIFT 8
 
-// All that a member says at one synchronisation, in one cache line that only it writes.
+// Everything that a member publishes at one synchronisation. It is one cache line, which only that
+// member writes.
 struct gate_line {
   alignas(CONTROL_SPACING) _Atomic uint32_t sync_seq; // which synchronisation this is; written last
-  uint32_t flags;                                     // the backend's
+  uint32_t flags;                                     // defined by the backend
   struct call call;
   alignas(8) char payload[GATE_LINE_PAYLOAD];
 };
@@ -24,8 +26,9 @@ struct gate_slot {
   struct gate_line lines[2];
 };
 
-// A member that has only dropped its group counts as late, so that no verdict depends on when the
-// collector runs, and peers hear of the error or the exit that made the group garbage.
+// Why a member has left a gate. GATE_DROPPED means that Lua's collector took its group, and such a
+// member counts only as late. So no failure depends on when the collector runs, and the other
+// members hear of the error or the exit that made the group garbage.
 enum gate_leave_reason { GATE_PRESENT, GATE_DROPPED, GATE_FREED, GATE_RESET, GATE_DEPARTURES };
 
 struct gate_member {
@@ -33,19 +36,21 @@ struct gate_member {
   _Atomic int leave_reason;
 };
 
-// Followed by the slots, the members, the failure and the buffers.
+// The header of an area. After it come a gate_slot for each member, a gate_member for each member,
+// room for one failure, and the buffers.
 struct gate_area {
   alignas(CONTROL_SPACING) _Atomic uint64_t failed_at; // the first call that fails; 0 while healthy
-  _Atomic bool failure_written;
-  _Atomic int released; // by how many members
-  int size;
-  int size_class;
-  bool is_multi_node;    // it has members on other nodes, and the supervisor holds it like one more
-  struct mirror *mirror; // the supervisor's; see supervisor/mirror.c
-  bool is_let_go;
+  _Atomic bool failure_written;                        // the failure after the members is complete
+  _Atomic int released;                                // how many holders have released the area
+  int size;                                            // the number of members
+  int size_class;                                      // the area takes 2^size_class bytes
+  // Some members are on other nodes. The supervisor then holds the area too, like one more member.
+  bool is_multi_node;
+  struct mirror *mirror; // valid only in the supervisor; see supervisor/mirror.c
+  bool is_let_go;        // the supervisor has released the area
   uint32_t buffer_bytes;
   uint64_t key;
-  uint64_t next; // in its bucket, or among the freed
+  uint64_t next; // the offset of the next area in the same bucket or free list
 };
 
 static inline struct gate_area *gate_area_at(uint64_t offset) {
@@ -64,32 +69,34 @@ static inline struct failure *gate_area_failure(struct gate_area *area) {
   return (struct failure *)(gate_area_members(area) + area->size);
 }
 
-// Whether `member` has reached the synchronisation `stamp`, which the caller has reached.
+// Returns whether `member` has reached the synchronisation `sync_seq`. The caller must have reached
+// it.
 static inline bool gate_area_reached(struct gate_area *area, int member, uint32_t sync_seq) {
   const struct gate_line *line = &gate_area_slots(area)[member].lines[sync_seq & 1];
   return atomic_load_explicit(&line->sync_seq, memory_order_acquire) == sync_seq;
 }
 
-// Two buffers for each member, for data that is too long for a line.
+// Returns the area's buffers. Each member has two, for data that is too long for a line.
 char *gate_area_buffers(struct gate_area *area);
 
-// The table's lock is only ever tried, since its holder may have been stopped.
+// Nobody blocks on the table's lock, because a signal may have stopped its holder.
 bool gate_area_try_lock(void);
-// Tries for as long as a holder that runs would need.
+// Tries the lock for as long as a running holder would need to release it.
 bool gate_area_lock_briefly(void);
 void gate_area_unlock(void);
 
-// Finds the area, under the lock; or gives NULL.
+// Returns the area with this key, or NULL. The caller must hold the lock.
 struct gate_area *gate_area_find(uint64_t key);
-// Visits every area, under the lock.
+// Calls `visit` for every area. The caller must hold the lock.
 void gate_area_each(void (*visit)(struct gate_area *area));
-// Finds or makes the area, under the lock. NULL if the arena is full.
-struct gate_area *gate_area_open(uint64_t key, const int *local_ranks, int size,
-                                 size_t buffer_bytes);
-// The last member to release an area frees it. Never waits.
+// Finds or makes the area with this key, or returns NULL if the arena is full. `slots` has the slot
+// of each member. The caller must hold the lock.
+struct gate_area *gate_area_open(uint64_t key, const int *slots, int size, size_t buffer_bytes);
+// Releases one member's hold on the area, without waiting. The last release frees the area.
 void gate_area_release(struct gate_area *area, int member, enum gate_leave_reason leave_reason);
-// The supervisor's release of an area that spans nodes.
+// Releases the supervisor's hold on the area of a gate on several nodes.
 void gate_area_let_go(struct gate_area *area);
 
-// Fails the gate from call failure->sequence on, unless it has failed already. Wakes nobody.
+// Fails the gate from the call failure->sequence on. Returns false if the gate had failed already.
+// The caller must wake the members.
 bool gate_area_fail(struct gate_area *area, const struct failure *failure);

@@ -1,5 +1,6 @@
-// What a rank's script is doing outside a collective, as the supervisor asks it and the rank
-// answers.
+// A snapshot of the stack of a rank's script, which shows what the script is doing outside a
+// collective. The supervisor asks for one with a signal, and the rank writes it into the control
+// memory (see bind/stack_dump.c).
 #pragma once
 
 #include <signal.h>
@@ -7,21 +8,21 @@
 
 #include "base/common.h"
 
-// Ignored by default, so a rank that has no handler yet, or has become another program, is
-// unharmed.
+// This signal is ignored by default. So it does not harm a rank that has no handler yet, or that
+// has executed another program.
 #define STACK_SNAPSHOT_SIGNAL SIGURG
 
 struct stack_snapshot {
-  // The supervisor's.
-  _Atomic uint32_t asked;
-  _Atomic bool is_blocked; // in C code, so that the script's next statement may never come
-  _Atomic bool holds;      // the job is ending, so the rank stays where it is after it has answered
+  // The supervisor writes these fields.
+  _Atomic uint32_t asked;  // the id of the latest request
+  _Atomic bool is_blocked; // the script is inside C code, so its next statement may never come
+  _Atomic bool holds;      // the job is ending, so the rank must pause after it has answered
 
-  // The rank's. Each text is empty where it is not known.
-  _Atomic uint32_t answered;
-  _Atomic bool is_final; // written unasked, as the rank exits or crashes
-  _Atomic int end;       // its wait status plus one, for a supervisor that is not its parent
-  char function[64];     // of ours or of C, which the script has called and is inside
+  // The rank writes these fields. A text is empty if it is not known.
+  _Atomic uint32_t answered; // the id of the latest request that the rank has answered
+  _Atomic bool is_final;     // the rank wrote the snapshot unasked, as it exited or crashed
+  _Atomic int end;           // the rank's wait status plus one, or 0; see bind/exit_status.h
+  char function[64];         // the distrun or C function that the script is inside
   char location[256];
   char traceback[3072];
 };

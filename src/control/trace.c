@@ -1,4 +1,4 @@
-// The rings of finished calls.
+// The ring in which each rank passes its finished calls to the supervisor, for --trace.
 #include "control/trace.h"
 
 #include "base/clock.h"

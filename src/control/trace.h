@@ -9,10 +9,10 @@
 
 struct trace_event {
   uint64_t began, ended;
-  uint64_t number; // among the rank's calls
+  uint64_t number; // the call's number among the rank's calls
   struct call call;
   bool receiving, async;
-  char failure[16]; // its kind, or empty
+  char failure[16]; // the kind of the call's failure, or empty
   char group[CONTROL_GROUP_NAME_BYTES];
   char location[256];
 };
@@ -30,7 +30,9 @@ static inline struct trace_ring *trace_ring(int slot) {
   return (struct trace_ring *)((char *)control.shared + control.shared->trace_rings) + slot;
 }
 
-// Gives every rank a ring, before any has started. False if there is no room.
+// Gives every rank a ring. It must be called before any rank has started. Returns false if the
+// control memory has no room.
 bool trace_turn_on(void);
-// Waits for room, so that no call is lost. Only for the script's thread.
+// Adds an event to this rank's ring. If the ring is full it waits, so that no call is lost. Only
+// the script's thread may call it.
 void trace_add(const struct trace_event *event);

@@ -1,6 +1,7 @@
-// Runs requests. With no other work pending, a blocking call is advanced directly, without queue or
-// lock. Otherwise requests queue in their lanes, and one thread at a time drives them all: the
-// script's while it waits, and else the background thread.
+// Runs requests. If no other work is pending, a blocking call is advanced directly, without a queue
+// or a lock. Otherwise each request waits in its call queue, and one thread at a time, the driver,
+// advances all queues. The driver is the script's thread while that thread waits, and otherwise the
+// background thread.
 #include "core/engine.h"
 
 #include "base/thread.h"
@@ -9,24 +10,26 @@
 #include "control/trace.h"
 #include "core/watchdog.h"
 
-// How often a sleeper looks around by itself, which the proof of deadlock needs.
+// A sleeping thread wakes by itself this often and tries its work again. The proof of deadlock
+// needs those retries.
 #define TICK (100 * CLOCK_MILLISECOND)
 
 uint64_t backoff_waited;
 
-// Held by the driver, also through long copies, so submitting does not take it.
-static pthread_mutex_t driving = PTHREAD_MUTEX_INITIALIZER;
-static LIST_HEAD(, call_queue) active_queues;
+// The driver holds this lock, even through long copies. So engine_submit does not take it, and puts
+// requests into the inbox instead.
+static pthread_mutex_t driver_lock = PTHREAD_MUTEX_INITIALIZER;
+static LIST_HEAD(, call_queue) active_queues; // the queues that have requests
 
 static pthread_mutex_t inbox_lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t background_needed = PTHREAD_COND_INITIALIZER;
 static STAILQ_HEAD(, request) inbox = STAILQ_HEAD_INITIALIZER(inbox);
 static atomic_bool inbox_filled;
 static atomic_bool script_drives;
-static atomic_int pending;
+static atomic_int pending; // how many submitted requests are not done
 static bool background_started;
 
-static void empty_inbox(void) {
+static void drain_inbox(void) {
   pthread_mutex_lock(&inbox_lock);
   for (struct request *request; (request = STAILQ_FIRST(&inbox));) {
     STAILQ_REMOVE_HEAD(&inbox, next);
@@ -55,12 +58,14 @@ static bool advance_queue(struct call_queue *queue) {
     }
     request->ended = trace_is_on() ? clock_now() : 0;
     atomic_fetch_sub(&pending, 1);
-    atomic_store(&request->done, true); // the script may now free it, and an idle lane
+    // After this store the script may free the request, and also its queue if that is empty.
+    atomic_store(&request->done, true);
   }
   return moved;
 }
 
-// Advances `direct`, a request that is not queued, or else all that are.
+// Advances `direct`, which is a request that is not queued. If `direct` is NULL, advances all
+// queued requests. Returns whether anything moved.
 static bool advance(struct request *direct) {
   if (direct) {
     enum progress progress = request_advance(direct);
@@ -70,32 +75,33 @@ static bool advance(struct request *direct) {
     return progress != PROGRESS_NONE;
   }
   bool moved = false;
-  pthread_mutex_lock(&driving);
+  pthread_mutex_lock(&driver_lock);
   if (atomic_load(&inbox_filled)) {
-    empty_inbox();
+    drain_inbox();
   }
   for (struct call_queue *queue = LIST_FIRST(&active_queues), *next; queue; queue = next) {
     next = LIST_NEXT(queue, active);
     moved |= advance_queue(queue);
   }
-  pthread_mutex_unlock(&driving);
+  pthread_mutex_unlock(&driver_lock);
   return moved;
 }
 
-// Checks the first request of each lane, and `awaited`. Returns when to look again.
-static uint64_t watch_all(struct request *awaited) {
+// Runs the watchdog on the first request of each queue, and on `awaited`. Returns the time at which
+// it must run again.
+static uint64_t run_watchdog(struct request *awaited) {
   uint64_t now = clock_now();
-  uint64_t again = now + TICK;
-  pthread_mutex_lock(&driving);
+  uint64_t wake_at = now + TICK;
+  pthread_mutex_lock(&driver_lock);
   struct call_queue *queue;
   LIST_FOREACH (queue, &active_queues, active) {
-    again = size_min(again, watchdog_check_request(STAILQ_FIRST(&queue->queue), now));
+    wake_at = size_min(wake_at, watchdog_check_request(STAILQ_FIRST(&queue->queue), now));
   }
   if (awaited && !atomic_load(&awaited->done)) {
-    again = size_min(again, watchdog_check_request(awaited, now));
+    wake_at = size_min(wake_at, watchdog_check_request(awaited, now));
   }
-  pthread_mutex_unlock(&driving);
-  return again;
+  pthread_mutex_unlock(&driver_lock);
+  return wake_at;
 }
 
 static bool any_queue_is_busy(void) {
@@ -106,26 +112,27 @@ static bool any_queue_is_busy(void) {
   return queue != NULL;
 }
 
-// Sleeps until something may have changed, unless something has. Returns whether anything moved.
-RARE static bool rest(struct request *awaited, struct request *direct) {
+// Tries all work once more. If nothing moves, sleeps until something may have changed. Returns
+// whether anything moved. `awaited` is NULL on the background thread.
+RARE static bool sleep_unless_moved(struct request *awaited, struct request *direct) {
   uint32_t generation = control_prepare_sleep();
-  uint64_t again = watch_all(awaited);
+  uint64_t wake_at = run_watchdog(awaited);
   if (advance(direct) || (awaited && atomic_load(&awaited->done))) {
     return true;
   }
   if (awaited) {
-    pthread_mutex_lock(&driving);
+    pthread_mutex_lock(&driver_lock);
     if (any_queue_is_busy() || awaited->queue->gate.busy) {
       deadlock_note_moving();
     } else {
       deadlock_note_blocked(&awaited->queue->gate);
     }
-    pthread_mutex_unlock(&driving);
+    pthread_mutex_unlock(&driver_lock);
     if (!control.shared->supervised) {
       deadlock_search(deadlock_fail);
     }
   }
-  control_sleep(generation, again);
+  control_sleep(generation, wake_at);
   return false;
 }
 
@@ -134,7 +141,8 @@ static bool background_should_drive(void) {
 }
 
 static void *drive_in_background(void *unused) {
-  uint64_t never_yield = CLOCK_NEVER; // it would hand the script's computation a whole time slice
+  // A yield would hand a whole time slice to the script's computation.
+  uint64_t never_yield = CLOCK_NEVER;
   for (struct backoff backoff = {0};;) {
     if (!background_should_drive()) {
       pthread_mutex_lock(&inbox_lock);
@@ -143,7 +151,11 @@ static void *drive_in_background(void *unused) {
       }
       pthread_mutex_unlock(&inbox_lock);
     }
-    if (advance(NULL) || (!backoff_pause(&backoff, NULL, &never_yield) && rest(NULL, NULL))) {
+    bool moved = advance(NULL);
+    if (!moved && !backoff_pause(&backoff, NULL, &never_yield)) {
+      moved = sleep_unless_moved(NULL, NULL);
+    }
+    if (moved) {
       deadlock_note_moving();
       backoff = (struct backoff){0};
     }
@@ -152,12 +164,15 @@ static void *drive_in_background(void *unused) {
 }
 
 RARE bool engine_start_background(struct error *error) {
-  background_started = background_started || thread_start(drive_in_background, NULL, error);
+  if (!background_started) {
+    background_started = thread_start(drive_in_background, NULL, error);
+  }
   return background_started;
 }
 
-// It waits either for work, or on our bell for peers.
-static void rouse_background(void) {
+// The background thread may be waiting for work on its condition variable, or for other ranks on
+// this rank's futex word. This wakes it from either wait.
+static void wake_background(void) {
   pthread_mutex_lock(&inbox_lock);
   pthread_cond_signal(&background_needed);
   pthread_mutex_unlock(&inbox_lock);
@@ -177,11 +192,11 @@ void engine_submit(struct request *request, bool background) {
   atomic_store(&inbox_filled, true);
   pthread_mutex_unlock(&inbox_lock);
   if (background) {
-    rouse_background();
+    wake_background();
   }
 }
 
-void engine_wait(struct request *request, engine_before_sleep *attend, void *context) {
+void engine_wait(struct request *request, engine_before_sleep *before_sleep, void *context) {
   static uint64_t no_yields_until;
   if (!request->queued && !engine_is_idle()) {
     engine_submit(request, false);
@@ -192,11 +207,11 @@ void engine_wait(struct request *request, engine_before_sleep *attend, void *con
     bool moved = advance(direct);
     if (!moved &&
         !backoff_pause(&backoff, direct ? &direct->queue->gate : NULL, &no_yields_until)) {
-      const char *reason = attend(context);
+      const char *reason = before_sleep(context);
       if (reason) {
         engine_cancel(request, reason);
       } else {
-        moved = rest(request, direct);
+        moved = sleep_unless_moved(request, direct);
       }
     }
     if (moved) {
@@ -208,17 +223,18 @@ void engine_wait(struct request *request, engine_before_sleep *attend, void *con
     deadlock_note_moving();
     atomic_store(&script_drives, false);
     if (atomic_load(&pending) > 0 && background_started) {
-      rouse_background();
+      wake_background();
     }
   }
 }
 
-// Fails the requests of a lane in turn, up to `last` or to the end. A request is advanced before it
-// is failed, so that its peers hear of it through the gate.
+// Fails the requests of a queue one after another, up to and including `last`, or all of them if
+// `last` is NULL. Each request is advanced before it is failed, so that the other members hear of
+// the failure through the gate.
 static void cancel_in_queue(struct call_queue *queue, const struct request *last,
                             const char *reason) {
-  pthread_mutex_lock(&driving);
-  empty_inbox();
+  pthread_mutex_lock(&driver_lock);
+  drain_inbox();
   for (bool advanced = false; last ? !atomic_load(&last->done) : !STAILQ_EMPTY(&queue->queue);
        advanced = !advanced) {
     if (!advanced) {
@@ -231,11 +247,11 @@ static void cancel_in_queue(struct call_queue *queue, const struct request *last
       gate_fail_here(&queue->gate, FAILURE_INTERRUPTED, reason);
     }
   }
-  pthread_mutex_unlock(&driving);
+  pthread_mutex_unlock(&driver_lock);
 }
 
 RARE void engine_cancel(struct request *request, const char *reason) {
-  if (atomic_load(&request->done)) { // its lane may be gone
+  if (atomic_load(&request->done)) { // the request's queue may have been freed
     return;
   }
   if (!request->queued) {

@@ -1,24 +1,29 @@
-// Runs requests, and holds the one loop in which a rank waits. Called by the script's thread.
+// Runs requests, and holds the one loop in which a rank waits. Only the script's thread calls these
+// functions.
 #pragma once
 
 #include "core/request.h"
 
-// Starts the thread that advances requests while the script computes, unless it is running.
+// Starts the background thread, unless it is running already. That thread advances requests while
+// the script computes.
 bool engine_start_background(struct error *error);
 
 // Whether no request is queued.
 bool engine_is_idle(void);
 
-// Queues a request behind those of its lane. Without `background`, the caller waits for it next.
+// Adds a request to the end of its call queue. With `background`, wakes the background thread for
+// it. Otherwise the caller must wait for the request next.
 void engine_submit(struct request *request, bool background);
 
-// Called before each sleep. Returning a reason cancels the request, as interrupted.
+// engine_wait calls this before each sleep. It returns NULL to go on waiting, or a reason to cancel
+// the request as interrupted.
 typedef const char *engine_before_sleep(void *context);
 
-// Returns when the request is done, and advances all other work meanwhile. Submits it if need be.
-void engine_wait(struct request *request, engine_before_sleep *attend, void *context);
+// Waits until the request is done, and advances all other work meanwhile. The request need not have
+// been submitted.
+void engine_wait(struct request *request, engine_before_sleep *before_sleep, void *context);
 
-// Fails a submitted request, or all of a group's, as interrupted, or with its `cause` if it has
-// one. They are done on return.
+// These fail one request, or all requests of a group, as interrupted. A request that has a `cause`
+// fails with that cause instead. The requests are done when the function returns.
 void engine_cancel(struct request *request, const char *reason);
 void engine_cancel_group(struct group *group, const char *reason);

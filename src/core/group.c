@@ -1,20 +1,20 @@
-// Groups of ranks. Recovery never repairs a gate: the members move on to a new one, under a key
-// that each derives from the old key by itself.
+// Groups of ranks. Recovery never repairs a gate. The members move on to a new gate instead, and
+// each member derives the new key from the old key by itself.
 #include "core/group.h"
 
 #include <stdlib.h>
 
 enum { KEY_RENEWAL = 1, KEY_FIRST_CHANNEL };
 
-static void open_queue(struct call_queue *queue, uint64_t key, const int *local_ranks, int size,
+static void open_queue(struct call_queue *queue, uint64_t key, const int *slots, int size,
                        int member, size_t buffer_bytes) {
   queue->gate = (struct gate){.key = key,
                               .size = size,
                               .member = member,
-                              .local_ranks = local_ranks,
+                              .local_ranks = slots,
                               .buffer_bytes = buffer_bytes};
   for (int i = 0; i < size && !queue->gate.is_multi_node; i++) {
-    queue->gate.is_multi_node = !control_is_local(local_ranks[i]);
+    queue->gate.is_multi_node = !control_is_local(slots[i]);
   }
   if (queue->gate.is_multi_node) {
     queue->gate.buffer_bytes = gate_spanning_buffer_bytes(size);
@@ -42,7 +42,9 @@ struct group *group_create(const char *identity, size_t identity_length, const i
       error_set(error, "the world has no rank %d", world_ranks[member]);
       goto fail;
     }
-    group->rank = group->local_ranks[member] == control.slot ? member : group->rank;
+    if (group->local_ranks[member] == control.slot) {
+      group->rank = member;
+    }
   }
   if (group->rank < 0) {
     error_set(error, "rank %d is not a member of the group", control.self->rank);
@@ -87,12 +89,13 @@ struct call_queue *group_channel(struct group *group, int peer, bool receiving) 
   if (!*channel) {
     int sender = receiving ? peer : group->rank;
     int receiver = receiving ? group->rank : peer;
-    struct call_queue *queue = *channel = memory_zeroed(1, sizeof *queue);
+    struct call_queue *queue = memory_zeroed(1, sizeof *queue);
+    *channel = queue;
     queue->is_channel = true;
-    queue->channel_ranks[0] = group->local_ranks[sender];
-    queue->channel_ranks[1] = group->local_ranks[receiver];
+    queue->channel_slots[0] = group->local_ranks[sender];
+    queue->channel_slots[1] = group->local_ranks[receiver];
     uint64_t pair = (uint64_t)sender << 32 | (uint64_t)receiver;
-    open_queue(queue, digest_add(group->key, KEY_FIRST_CHANNEL + pair), queue->channel_ranks, 2,
+    open_queue(queue, digest_add(group->key, KEY_FIRST_CHANNEL + pair), queue->channel_slots, 2,
                receiving, GATE_CHANNEL_BUFFER_BYTES);
   }
   return *channel;
@@ -108,9 +111,9 @@ void group_each_queue(struct group *group, void (*visit)(struct call_queue *, vo
   }
 }
 
-void group_renew(struct group *group, uint64_t era) {
+void group_renew(struct group *group, uint64_t epoch) {
   leave_gates(group, GATE_RESET);
-  group->key = era ? digest_add(group->first_key, ~era) : digest_add(group->key, KEY_RENEWAL);
+  group->key = epoch ? digest_add(group->first_key, ~epoch) : digest_add(group->key, KEY_RENEWAL);
   group->collectives.gate.key = group->key;
 }
 

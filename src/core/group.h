@@ -1,4 +1,4 @@
-// Groups of ranks, and the lanes in which their calls queue.
+// Groups of ranks, and the queues in which their calls wait.
 #pragma once
 
 #include <sys/queue.h>
@@ -7,13 +7,14 @@
 
 struct request;
 
-// Calls that are matched in order through one gate: a group's collectives, or a channel, which
-// carries the sends from one rank to another. A channel's member 0 sends and its member 1 receives.
+// The calls that pass through one gate, in order. A group has one queue for its collectives, and
+// one for each channel. A channel carries the sends from one rank to another: its member 0 sends,
+// and its member 1 receives.
 struct call_queue {
   struct gate gate;
   bool is_channel;
-  int channel_ranks[2];
-  STAILQ_HEAD(, request) queue; // the engine's
+  int channel_slots[2];
+  STAILQ_HEAD(, request) queue; // only the engine uses this field and the next
   LIST_ENTRY(call_queue) active;
 };
 
@@ -22,28 +23,30 @@ struct group {
   int size;
   int rank;
   int *world_ranks;
-  int *local_ranks;
+  int *local_ranks; // each member's slot in the control memory
   uint64_t first_key;
   uint64_t key; // changes with each reset
   struct call_queue collectives;
-  struct call_queue **channels; // to and from each member, made at first use
+  struct call_queue **channels; // two for each member, to it and from it; made at first use
   int references;
-  bool is_freed; // by the script, and not by the collector
+  bool is_freed; // the script has freed the group, and not the collector
 };
 
-// Members that give the same identity get the same group. Waits for nobody. NULL on failure.
+// Makes a group without waiting for any other rank. Members that give the same identity and the
+// same ranks get the same group. Returns NULL on failure.
 struct group *group_create(const char *identity, size_t identity_length, const int *world_ranks,
                            int size, const struct backend *backend, struct error *error);
-// Drops a reference. The last one must go only when no call is pending.
+// Drops a reference. The last reference may be dropped only when no call is pending.
 void group_release(struct group *group);
 
 struct call_queue *group_channel(struct group *group, int peer, bool receiving);
-// Calls `visit` for each lane that exists.
+// Calls `visit` for the queue of the collectives, and for each channel that has been made.
 void group_each_queue(struct group *group, void (*visit)(struct call_queue *, void *),
                       void *context);
 
-// Leaves all gates for fresh ones, which the other members reach when they do the same. An `era`
-// other than 0 names them, however often each member has done this before.
-void group_renew(struct group *group, uint64_t era);
-// The same for one channel, after a failure.
+// Leaves all the group's gates for new ones, which the other members reach when they do the same.
+// With an `epoch` of 0, the new key follows from the current key. Any other `epoch` names the new
+// gates by itself, so members meet there however often each has renewed the group before.
+void group_renew(struct group *group, uint64_t epoch);
+// Leaves the gate of one channel for a new one, after a failure.
 void group_renew_channel(struct call_queue *channel);

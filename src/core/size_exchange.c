@@ -1,8 +1,8 @@
-// The exchange of terms. A member that finds a disagreement in them fails the gate in place of
-// moving on, so the others meet the failure at the first synchronisation of the data.
+// The size exchange. A member that finds a disagreement in the sizes fails the gate and does not go
+// on. The other members then see that failure at the first synchronisation of the data.
 #include "core/size_exchange.h"
 
-// What one member will send to another. Both are in rows.
+// The part of its input that one member will send to another. Both fields count rows.
 struct share {
   size_t offset, rows;
 };
@@ -11,29 +11,34 @@ static struct span private_span(void *data, size_t bytes) {
   return (struct span){data, bytes, DEVICE_NOT_SHARED};
 }
 
+// Returns whether each member gets its own part of our input. Otherwise all get the whole input.
 static bool is_pairwise(const struct request *request) { return request->send_rows != NULL; }
 
-// What the root of a scatter tells.
-struct announcement {
+// What the root of a scatter tells the other members about its tensor.
+struct scatter_header {
   struct layout layout;
   bool on_accelerator;
 };
 
-static void describe_layout(struct request *request) {
-  struct announcement *terms = request->terms = memory_zeroed(1, sizeof *terms);
+static void describe_scatter_header(struct request *request) {
+  struct scatter_header *header = memory_zeroed(1, sizeof *header);
+  request->terms = header;
   struct transfer *transfer = &request->transfer;
   transfer->pattern = PATTERN_BROADCAST;
   if (request->input) {
-    *terms = (struct announcement){request->input->layout, request->device != &device_cpu};
+    *header = (struct scatter_header){request->input->layout, request->device != &device_cpu};
+    transfer->input = private_span(header, sizeof *header);
+  } else {
+    transfer->output = private_span(header, sizeof *header);
   }
-  *(request->input ? &transfer->input : &transfer->output) = private_span(terms, sizeof *terms);
 }
 
-// The shares that we receive come first, and then those that we send.
+// One array holds the shares that we receive, and after them the shares that we send.
 static void describe_shares(struct request *request) {
   size_t size = (size_t)request->queue->gate.size;
   size_t sent = is_pairwise(request) ? size : 1;
-  struct share *shares = request->terms = memory_zeroed(size + sent, sizeof *shares);
+  struct share *shares = memory_zeroed(size + sent, sizeof *shares);
+  request->terms = shares;
   for (size_t i = 0, offset = 0; i < sent; i++) {
     size_t rows = is_pairwise(request) ? request->send_rows[i] : request->input->count;
     shares[size + i] = (struct share){offset, rows};
@@ -49,13 +54,14 @@ static void describe_shares(struct request *request) {
 void size_exchange_describe(struct request *request) {
   request->transfer = (struct transfer){.root = request->call.root, .call = &request->call};
   if (request->call.name == CALL_SCATTER) {
-    describe_layout(request);
+    describe_scatter_header(request);
   } else {
     describe_shares(request);
   }
 }
 
-// Allocates the output with `layout`, or checks that the one given can hold it.
+// Allocates the output with `layout`, or checks that the output which the script gave fits
+// `layout`.
 static bool provide_output(struct request *request, const struct layout *layout) {
   struct gate *gate = &request->queue->gate;
   struct tensor *output = request->output;
@@ -84,7 +90,7 @@ static void fail_with_splits(struct gate *gate, int sender, size_t sent, size_t 
   gate_fail(gate, failure);
 }
 
-static bool settle_shares(struct request *request) {
+static bool finish_shares(struct request *request) {
   struct gate *gate = &request->queue->gate;
   const struct share *shares = request->terms;
   size_t total = 0;
@@ -97,7 +103,7 @@ static bool settle_shares(struct request *request) {
     *expected = shares[member].rows;
     total += *expected;
   }
-  if (total == 0 && !is_pairwise(request)) { // every member knows that nobody has anything
+  if (total == 0 && !is_pairwise(request)) { // no member has data, and every member knows that
     return false;
   }
   size_exchange_lay_out_pieces(request);
@@ -110,21 +116,28 @@ static bool settle_shares(struct request *request) {
   return !request->output || provide_output(request, &layout);
 }
 
-bool size_exchange_finish(struct request *request) {
-  if (request->call.name != CALL_SCATTER) {
-    return settle_shares(request);
+static bool finish_scatter_header(struct request *request) {
+  const struct scatter_header *header = request->terms;
+  const struct layout *whole = &header->layout;
+  if (!header->on_accelerator) {
+    request->device = &device_cpu;
   }
-  const struct announcement *terms = request->terms;
-  const struct layout *whole = &terms->layout;
-  request->device = terms->on_accelerator ? request->device : &device_cpu;
   const struct storage *out = request->output->storage;
-  if (terms->on_accelerator != ((out ? out->device : request->device) != &device_cpu)) {
+  const struct device *output_device = out ? out->device : request->device;
+  if (header->on_accelerator != (output_device != &device_cpu)) {
     gate_fail_here(&request->queue->gate, FAILURE_MISMATCH,
                    "the root's tensor and this rank's out are not both on the CPU or both off it");
     return false;
   }
   struct layout part = layout_with_rows(whole, layout_rows(whole) / (size_t)request->group->size);
   return provide_output(request, &part);
+}
+
+bool size_exchange_finish(struct request *request) {
+  if (request->call.name == CALL_SCATTER) {
+    return finish_scatter_header(request);
+  }
+  return finish_shares(request);
 }
 
 void size_exchange_lay_out_pieces(struct request *request) {
@@ -134,9 +147,12 @@ void size_exchange_lay_out_pieces(struct request *request) {
   request->pieces = memory_zeroed((size_t)size, sizeof *request->pieces);
   struct piece piece = {0};
   for (int member = 0; member < size; member++) {
-    piece.send_offset += is_pairwise(request) ? piece.send_bytes : 0;
-    piece.send_bytes = is_pairwise(request) ? request->send_rows[member] * row_bytes
-                                            : tensor_bytes(request->input);
+    if (is_pairwise(request)) {
+      piece.send_offset += piece.send_bytes;
+      piece.send_bytes = request->send_rows[member] * row_bytes;
+    } else {
+      piece.send_bytes = tensor_bytes(request->input);
+    }
     piece.receive_offset += piece.receive_bytes;
     piece.receive_bytes = request->receive_rows[member] * row_bytes;
     request->pieces[member] = piece;

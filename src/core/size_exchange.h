@@ -1,5 +1,6 @@
-// The small exchange that comes first in calls where a member cannot know by itself how much it
-// will receive: objects, scatter, and all_to_all with counts.
+// The size exchange, which is a small collective that runs before the data moves. A call needs it
+// if a member cannot know by itself how much it will receive: calls on objects, scatter, and
+// all_to_all with counts.
 #pragma once
 
 #include "core/request.h"
@@ -9,10 +10,10 @@ static inline bool size_exchange_needed(const struct call *call) {
          (call->name >= CALL_BROADCAST_OBJECT && call->name <= CALL_SPLIT);
 }
 
-// Makes request->transfer the exchange of terms.
+// Fills in request->transfer so that it performs the size exchange.
 void size_exchange_describe(struct request *request);
-// After that exchange, checks the terms and allocates the output. Returns whether data must move;
-// the gate has failed if the terms do not fit.
+// After the size exchange, checks the sizes and allocates the output. Returns whether any data must
+// move. If the sizes do not fit, fails the gate and returns false.
 bool size_exchange_finish(struct request *request);
 
 // Makes request->pieces from the rows to send and receive.

@@ -1,4 +1,4 @@
-// Tensors: a shape over contiguous memory on one device, which views share.
+// Allocates, views, copies and frees tensors.
 #include "core/tensor.h"
 
 #include <stdatomic.h>
@@ -37,7 +37,9 @@ size_t layout_row_elements(const struct layout *layout) {
 
 struct layout layout_with_rows(const struct layout *layout, size_t rows) {
   struct layout changed = *layout;
-  changed.dimensions += changed.dimensions == 0;
+  if (changed.dimensions == 0) {
+    changed.dimensions = 1;
+  }
   changed.shape[0] = rows;
   return changed;
 }
@@ -58,8 +60,8 @@ struct shape_text layout_shape_text(const struct layout *layout) {
   return shape;
 }
 
-static void describe(struct tensor *tensor, struct storage *storage, const struct layout *layout,
-                     char *data) {
+static void initialise(struct tensor *tensor, struct storage *storage, const struct layout *layout,
+                       char *data) {
   *tensor = (struct tensor){.storage = storage, .data = data, .layout = *layout};
   layout_count(layout, &tensor->count);
   storage->references++;
@@ -82,7 +84,7 @@ bool tensor_allocate(struct tensor *tensor, const struct device *device,
   struct storage *storage = memory_zeroed(1, sizeof *storage);
   *storage = (struct storage){.device = device, .allocation = allocation};
   atomic_fetch_add_explicit(&live_bytes, bytes, memory_order_relaxed);
-  describe(tensor, storage, layout, allocation.data);
+  initialise(tensor, storage, layout, allocation.data);
   return true;
 }
 
@@ -91,7 +93,7 @@ void tensor_wrap(struct tensor *tensor, struct storage *storage, const struct de
   *storage = (struct storage){.device = device,
                               .allocation = {.data = data, .heap_offset = DEVICE_NOT_SHARED},
                               .borrowed = true};
-  describe(tensor, storage, layout, data);
+  initialise(tensor, storage, layout, data);
 }
 
 void tensor_borrow(struct tensor *tensor, const struct device *device, const struct layout *layout,
@@ -101,7 +103,7 @@ void tensor_borrow(struct tensor *tensor, const struct device *device, const str
 
 void tensor_view(struct tensor *view, const struct tensor *base, const struct layout *layout,
                  size_t first) {
-  describe(view, base->storage, layout, base->data + first * dtype_size(layout->dtype));
+  initialise(view, base->storage, layout, base->data + first * dtype_size(layout->dtype));
 }
 
 void tensor_release(struct tensor *tensor) {
@@ -117,16 +119,21 @@ void tensor_release(struct tensor *tensor) {
   free(storage);
 }
 
-// For tensors of one dtype.
+// Copies between two tensors of the same dtype.
 static bool copy_bytes(struct tensor *target, const struct tensor *source, struct error *error) {
-  // NOLINTBEGIN(clang-analyzer-core.NullDereference): it takes error_set for able to succeed
+  // NOLINTBEGIN(clang-analyzer-core.NullDereference): the analyzer assumes that error_set can
+  // return true.
   const struct device *to = target->storage->device;
   const struct device *from = source->storage->device;
   // NOLINTEND(clang-analyzer-core.NullDereference)
   size_t bytes = tensor_bytes(source);
-  return to == from            ? to->copy(target->data, source->data, bytes, error)
-         : from == &device_cpu ? to->upload(target->data, source->data, bytes, error)
-                               : from->download(target->data, source->data, bytes, error);
+  if (to == from) {
+    return to->copy(target->data, source->data, bytes, error);
+  }
+  if (from == &device_cpu) {
+    return to->upload(target->data, source->data, bytes, error);
+  }
+  return from->download(target->data, source->data, bytes, error);
 }
 
 static bool clone_onto(struct tensor *clone, const struct device *device,
@@ -141,21 +148,17 @@ static bool clone_onto(struct tensor *clone, const struct device *device,
   return true;
 }
 
-bool tensor_clone(struct tensor *clone, const struct tensor *source, struct error *error) {
-  return clone_onto(clone, source->storage->device, source, error);
-}
-
 bool tensor_compute(struct tensor *target, const struct tensor *source,
                     struct computation computation, struct scalar *result, struct error *error) {
   const struct device *device = target->storage->device;
-  struct tensor snapshot = {0};
+  struct tensor source_copy = {0};
   if (source) {
     bool identical = source->data == target->data && source->layout.dtype == target->layout.dtype;
     if (source->storage->device != device || (!identical && tensor_overlaps(target, source))) {
-      if (!clone_onto(&snapshot, device, source, error)) {
+      if (!clone_onto(&source_copy, device, source, error)) {
         return false;
       }
-      source = &snapshot;
+      source = &source_copy;
     }
     computation.source = source->data;
     computation.source_dtype = source->layout.dtype;
@@ -164,7 +167,7 @@ bool tensor_compute(struct tensor *target, const struct tensor *source,
   computation.dtype = target->layout.dtype;
   computation.count = target->count;
   bool done = device->compute(&computation, result, error);
-  tensor_release(&snapshot);
+  tensor_release(&source_copy);
   return done;
 }
 

@@ -1,4 +1,4 @@
-// Tensors: a shape over contiguous memory on one device, which views share.
+// Tensors. A tensor is a shape over contiguous memory on one device. Its views share that memory.
 #pragma once
 
 #include "device/device.h"
@@ -11,13 +11,13 @@ struct layout {
   size_t shape[TENSOR_DIMENSION_LIMIT];
 };
 
-// Only the script's thread changes the counts.
+// The memory of a tensor and its views. Only the script's thread changes the two counts.
 struct storage {
   const struct device *device;
   struct allocation allocation;
-  bool borrowed; // somebody else frees the memory
-  int references;
-  int holds; // by calls that have not been waited for
+  bool borrowed;    // somebody else frees the memory
+  int references;   // how many tensors use the memory
+  int pending_uses; // how many uses there are by calls that the script has not waited for
 };
 
 struct tensor {
@@ -27,9 +27,10 @@ struct tensor {
   struct layout layout;
 };
 
-// The number of elements, or false if their bytes would not fit an address space.
+// Stores the number of elements in `count`. Returns false if their bytes would not fit in an
+// address space.
 bool layout_count(const struct layout *layout, size_t *count);
-// The length of dimension 1. A tensor without dimensions is one row.
+// Returns the length of the first dimension. A tensor without dimensions has one row.
 size_t layout_rows(const struct layout *layout);
 size_t layout_row_elements(const struct layout *layout);
 struct layout layout_with_rows(const struct layout *layout, size_t rows);
@@ -38,18 +39,19 @@ bool layout_same_shape(const struct layout *a, const struct layout *b);
 struct shape_text {
   char text[192];
 };
-// Like {2, 3}.
+// Returns a text like "{2, 3}".
 struct shape_text layout_shape_text(const struct layout *layout);
 
 bool tensor_allocate(struct tensor *tensor, const struct device *device,
                      const struct layout *layout, struct error *error);
-// Wraps memory that stays its owner's, with `storage` as the record of it.
+// Makes a tensor over memory that somebody else owns. The caller provides `storage`, and does not
+// release the tensor.
 void tensor_wrap(struct tensor *tensor, struct storage *storage, const struct device *device,
                  const struct layout *layout, void *data);
-// Like tensor_wrap, with a record that tensor_release frees.
+// Like tensor_wrap, but allocates the struct storage, which tensor_release frees.
 void tensor_borrow(struct tensor *tensor, const struct device *device, const struct layout *layout,
                    void *data);
-// `view` shares the elements of `base` from `first` on.
+// Makes `view` share the elements of `base`, from the element `first` on.
 void tensor_view(struct tensor *view, const struct tensor *base, const struct layout *layout,
                  size_t first);
 void tensor_release(struct tensor *tensor);
@@ -66,11 +68,11 @@ static inline bool tensor_overlaps(const struct tensor *a, const struct tensor *
 
 // Copies between any devices and dtypes. The counts must be equal.
 bool tensor_copy(struct tensor *target, const struct tensor *source, struct error *error);
-bool tensor_clone(struct tensor *clone, const struct tensor *source, struct error *error);
 
-// Runs `computation` on `target` and, unless NULL, `source`, which is on the same device.
+// Runs `computation` on `target`, and on `source` unless that is NULL. A source that is on another
+// device, or partly overlaps the target, is copied first.
 bool tensor_compute(struct tensor *target, const struct tensor *source,
                     struct computation computation, struct scalar *result, struct error *error);
 
-// The bytes of all live tensors, which Lua's collector cannot see.
+// Returns the total bytes of all live tensors. Lua's collector cannot see that memory.
 size_t tensor_live_bytes(void);

@@ -1,4 +1,4 @@
-// The checks on a call that has been waiting for a while.
+// Fails a waiting call if a member will never arrive, or if its timeout has run out.
 #include "core/watchdog.h"
 
 #include <stdlib.h>
@@ -6,32 +6,40 @@
 #include "base/clock.h"
 #include "control/deadlock.h"
 
-#define LONGEST_NAP (5 * CLOCK_MILLISECOND)
+#define LONGEST_POLL_INTERVAL (5 * CLOCK_MILLISECOND)
 
-// Why a member has not arrived. A graver reason comes later, and hides the lesser ones.
-enum absence { ARRIVED, LATE, FREED, RESET, EXITED, FAILED };
+// Whether a member has arrived, or why it has not. A later value is more serious. A failure reports
+// only the members with the most serious value.
+enum member_status { ARRIVED, LATE, FREED, RESET, EXITED, FAILED };
 
-static enum absence absence_of(const struct gate *gate, int member) {
+static enum member_status status_of(const struct gate *gate, int member) {
   if (!gate->waiting && !gate->busy) {
     return ARRIVED;
   }
   int state = atomic_load(&gate_rank(gate, member)->state);
   int leave_reason = atomic_load(&gate_area_members(gate->area)[member].leave_reason);
-  // Read last, since a member may do its part and then leave.
+  // This must be read after the state and the reason, because a member may arrive and then leave.
   if (gate_area_reached(gate->area, member, gate->sync_seq + gate->busy)) {
     return ARRIVED;
   }
   if (state != RANK_RUNNING) {
-    return gate->skips_gone ? ARRIVED : state == RANK_FAILED ? FAILED : EXITED;
+    if (gate->skips_gone) {
+      return ARRIVED;
+    }
+    return state == RANK_FAILED ? FAILED : EXITED;
   }
-  return leave_reason == GATE_FREED ? FREED : leave_reason == GATE_RESET ? RESET : LATE;
+  if (leave_reason == GATE_FREED) {
+    return FREED;
+  }
+  return leave_reason == GATE_RESET ? RESET : LATE;
 }
 
-static void fail_for(struct request *request, enum absence absence) {
+// Fails the request's gate, and blames the members that have this status.
+static void fail_for(struct request *request, enum member_status status) {
   static const struct {
     enum failure_kind kind;
     const char *detail;
-  } verdicts[] = {
+  } failures[] = {
       [LATE] = {FAILURE_TIMEOUT, ""},
       [FREED] = {FAILURE_PEER_EXITED, "freed the group"},
       [RESET] = {FAILURE_MISMATCH, "a member reset the group in place of making this call"},
@@ -39,22 +47,22 @@ static void fail_for(struct request *request, enum absence absence) {
       [FAILED] = {FAILURE_PEER_FAILED, ""},
   };
   struct gate *gate = &request->queue->gate;
-  struct failure *failure = gate_new_failure(gate, verdicts[absence].kind);
-  error_set(&failure->detail, "%s", verdicts[absence].detail);
+  struct failure *failure = gate_new_failure(gate, failures[status].kind);
+  error_set(&failure->detail, "%s", failures[status].detail);
   failure->seconds = (double)request->timeout / 1e9;
   bool blamed = false;
   for (int member = gate->busy ? 0 : gate->arrived; member < gate->size; member++) {
-    if (absence_of(gate, member) == absence) {
+    if (status_of(gate, member) == status) {
       failure_blame(failure, gate_rank(gate, member)->rank);
       blamed = true;
     }
   }
-  if (absence == LATE) {
+  if (status == LATE) {
     deadlock_add_origins(failure, request->waiting_since);
   }
   if (blamed || !gate->area) {
     gate_fail(gate, failure);
-  } else { // things have changed since the caller looked
+  } else { // no member has this status any more
     free(failure);
   }
 }
@@ -65,12 +73,14 @@ uint64_t watchdog_check_request(struct request *request, uint64_t now) {
     return now;
   }
   gate_note_slow(gate);
-  enum absence gravest = LATE;
+  enum member_status worst = LATE;
   uint64_t paused_until = atomic_load(&control.shared->paused_until);
   for (int member = gate->busy ? 0 : gate->arrived; member < gate->size; member++) {
-    enum absence absence = absence_of(gate, member);
-    gravest = absence > gravest ? absence : gravest;
-    if (absence == LATE) {
+    enum member_status status = status_of(gate, member);
+    if (status > worst) {
+      worst = status;
+    }
+    if (status == LATE) {
       paused_until = size_max(paused_until, atomic_load(&gate_rank(gate, member)->guard_until));
     }
   }
@@ -79,12 +89,14 @@ uint64_t watchdog_check_request(struct request *request, uint64_t now) {
   }
   uint64_t since = size_max(request->waiting_since, request->timeout_pauses ? paused_until : 0);
   uint64_t deadline = clock_add(since, request->timeout);
-  if (gravest > LATE || now >= deadline) {
-    fail_for(request, gravest);
+  if (worst > LATE || now >= deadline) {
+    fail_for(request, worst);
   }
   if (gate->area && !gate->busy) {
     return deadline;
   }
-  // Nobody rings for a device, or for the table of gates. Naps add a small share to the wait.
-  return size_min(deadline, now + size_min((now - request->waiting_since) / 16, LONGEST_NAP));
+  // Nobody wakes us when a device finishes, or when the lock of the gate table is free, so those
+  // waits poll. Each interval is a small share of the time that the call has waited so far.
+  return size_min(deadline,
+                  now + size_min((now - request->waiting_since) / 16, LONGEST_POLL_INTERVAL));
 }

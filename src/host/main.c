@@ -13,7 +13,8 @@
 #include "supervisor/rank.h"
 #include "supervisor/supervisor.h"
 
-// Otherwise the next descriptor that we open would pass for a standard one.
+// Opens /dev/null on each of the descriptors 0 to 2 that is closed. Otherwise the next file that we
+// open would be taken for a standard stream.
 static void fill_standard_descriptors(void) {
   for (int descriptor = 0; descriptor < 3; descriptor++) {
     if (fcntl(descriptor, F_GETFD) < 0 && open("/dev/null", O_RDWR) < 0) {
@@ -22,8 +23,9 @@ static void fill_standard_descriptors(void) {
   }
 }
 
-// Reads the numbers in a variable, the first of which is a descriptor, and hides both from
-// children.
+// Reads the comma-separated numbers of an environment variable. The first number is a descriptor.
+// Hides the variable and that descriptor from child processes. Returns false if the variable is not
+// set or the descriptor is not open.
 static bool take_variable(const char *name, int *numbers, size_t count) {
   char *text = getenv(name);
   if (!text) {
@@ -38,7 +40,10 @@ static bool take_variable(const char *name, int *numbers, size_t count) {
 
 int main(int argc, char **argv) {
   fill_standard_descriptors();
-  prctl(PR_SET_NAME, "distrun"); // run through /proc/self/exe, it would be called "exe"
+  // A process that is started through /proc/self/exe would otherwise be named "exe".
+  prctl(PR_SET_NAME, "distrun");
+  // A supervisor is given only the descriptor of its link. A rank is given the descriptor of its
+  // link, the descriptor of the control memory, and its slot.
   int numbers[3] = {-1};
   if (take_variable(SUPERVISOR_VARIABLE, numbers, 1)) {
     interrupt_survive_broken_pipes(false);
@@ -59,7 +64,8 @@ int main(int argc, char **argv) {
     (void)fputc('\n', stderr);
     return 2;
   }
-  // A process that is killed must not take finished lines with it.
+  // Flush each line, so that a process which is killed does not lose the lines that it has
+  // finished.
   (void)setvbuf(stdout, NULL, _IOLBF, BUFSIZ);
   int status = state_run(argc, argv, numbers[0]);
   if (!backend_finish_all()) {

@@ -1,4 +1,5 @@
-// The Lua state, with our modules loaded lazily under their own names.
+// Makes the Lua state, and runs distrun.main in it. Each embedded module is loaded when it is first
+// required.
 #include "host/state.h"
 
 #include <lauxlib.h>
@@ -14,7 +15,8 @@
 
 int luaopen_luv(lua_State *L);
 
-struct entry {
+// The arguments and the result of run_main.
+struct run {
   int argc;
   char **argv;
   int link;
@@ -54,9 +56,10 @@ static int add_traceback(lua_State *L) {
   return 1;
 }
 
-static int enter(lua_State *L) {
-  struct entry *entry = lua_touserdata(L, 1);
-  // Start-up makes little garbage, so the first collection is put off until there may be some.
+static int run_main(lua_State *L) {
+  struct run *run = lua_touserdata(L, 1);
+  // Start-up makes little garbage, so the first collection is put off until the heap has grown to
+  // FIRST_COLLECTION_KIB.
   lua_gc(L, LUA_GCSETPAUSE, FIRST_COLLECTION_KIB * 100 / lua_gc(L, LUA_GCCOUNT, 0));
   lua_gc(L, LUA_GCRESTART, -1);
   lua_gc(L, LUA_GCSETPAUSE, 200);
@@ -65,16 +68,16 @@ static int enter(lua_State *L) {
   lua_pushcfunction(L, add_traceback);
   int handler = lua_gettop(L);
   bind_push_function(L, "distrun.main", "run");
-  lua_createtable(L, entry->argc, 0);
-  for (int i = 0; i < entry->argc; i++) {
-    lua_pushstring(L, entry->argv[i]);
+  lua_createtable(L, run->argc, 0);
+  for (int i = 0; i < run->argc; i++) {
+    lua_pushstring(L, run->argv[i]);
     lua_rawseti(L, -2, i);
   }
-  lua_pushinteger(L, entry->link);
+  lua_pushinteger(L, run->link);
   if (lua_pcall(L, 2, 1, handler) != 0) {
     return lua_error(L);
   }
-  entry->status = (int)lua_tointeger(L, -1);
+  run->status = (int)lua_tointeger(L, -1);
   return 0;
 }
 
@@ -85,15 +88,19 @@ static void *allocate(void *unused, void *memory, size_t old_bytes, size_t bytes
     free(memory);
     return NULL;
   }
-  // The JIT of March 2022 takes a missing key for a present one if the global state, which is the
+  // LuaJIT of March 2022 takes a missing key for a present one if its global state, which is the
   // first block, has the same low 32 address bits as the table. The sanitizer's small blocks often
-  // do, since each size has a region of its own. A large one is mapped apart.
+  // have equal low bits, because each size has a region of its own. So the first block is made
+  // large, since the sanitizer maps a large block separately.
   static bool is_first = true;
-  bytes = is_first ? size_max(bytes, MIB) : bytes;
-  is_first = false;
+  if (is_first) {
+    bytes = size_max(bytes, MIB);
+    is_first = false;
+  }
   return realloc(memory, bytes);
 }
-// LuaJIT points into the middle of its compiler's buffers, or before them. PMIx leaks by itself.
+// LuaJIT keeps pointers into the middle of its compiler's buffers, or before their start, so the
+// leak check takes those buffers for leaked. PMIx has leaks of its own.
 const char *__lsan_default_suppressions(void) { return "leak:lj_mem_realloc\nleak:libpmix"; }
 const char *__lsan_default_options(void) { return "print_suppressions=0"; }
 #define luaL_newstate() lua_newstate(allocate, NULL)
@@ -106,15 +113,16 @@ int state_run(int argc, char **argv, int link) {
     return 1;
   }
   interrupt_attach(L);
-  struct entry entry = {argc, argv, link, 1};
-  if (lua_cpcall(L, enter, &entry) != 0) {
+  struct run run = {argc, argv, link, 1};
+  if (lua_cpcall(L, run_main, &run) != 0) {
     (void)fprintf(stderr, "distrun: internal error: %s\n", lua_tostring(L, -1));
   }
   interrupt_attach(NULL);
   lua_close(L);
-  if (entry.status == 0 && (fflush(stdout) != 0 || ferror(stdout))) { // print does not tell
+  // Lua's print does not report a failed write, so the check is made here.
+  if (run.status == 0 && (fflush(stdout) != 0 || ferror(stdout))) {
     (void)fputs("distrun: cannot write standard output\n", stderr);
     return 1;
   }
-  return entry.status;
+  return run.status;
 }

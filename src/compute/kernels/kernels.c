@@ -1,4 +1,5 @@
-// Choosing a kernel set, and splitting a reduction into its vector body and its edges.
+// Chooses a kernel set, and splits a reduction into a body of whole vectors and the elements before
+// and after that body.
 #include "compute/kernels/kernels.h"
 
 #include <string.h>

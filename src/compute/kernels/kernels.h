@@ -14,26 +14,30 @@ struct reduction {
   bool bypass_cache; // for an output too large to be read from the cache later
 };
 
+// A kernel set: the kernels for one instruction set.
 struct kernels {
   const char *name;
   size_t vector_bytes;
-  // Reduces bytes `begin` to `end`, a whole number of vectors. With `bypass_cache` the output must
-  // be aligned to a vector there.
+  // Reduces the bytes from `begin` to `end`, which must be a whole number of vectors. With
+  // `bypass_cache`, the output must be aligned to a vector at `begin`.
   void (*reduce)(const struct reduction *reduction, size_t begin, size_t end);
-  // Optional. The target is aligned to a vector, and `bytes` is a whole number of them.
+  // May be NULL. `target` must be aligned to a vector, and `bytes` must be a whole number of
+  // vectors.
   void (*copy_past_cache)(char *target, const char *source, size_t bytes);
 };
 
 extern const struct kernels kernels_portable, kernels_avx2, kernels_avx512, kernels_neon;
 
-// The sets that this CPU can run, best first. Ends with the portable one and then NULL.
+// Returns the kernel sets that this CPU can run, best first. The list ends with the portable set
+// and then NULL.
 const struct kernels *const *kernels_supported(void);
 
 const struct kernels *kernels_current(void);
 // Uses the named set in place of the best one. Fails if this CPU cannot run it.
 bool kernels_choose(const char *name);
 
-// Combines the inputs in order. The bits do not depend on the set, the length or the alignment.
+// Combines the inputs in order. The bits of the result do not depend on the kernel set, the length
+// or the alignment.
 void kernels_reduce(const struct reduction *reduction);
 // Like memcpy, for a target that would not stay in the cache anyway.
 void kernels_copy_past_cache(char *target, const char *source, size_t bytes);

@@ -12,7 +12,8 @@ SPECIALISED vector vector_narrow_f16(vector_f32 low, vector_f32 high) {
   return (vector)vcvt_high_f16_f32(vcvt_f16_f32((float32x4_t)low), (float32x4_t)high);
 }
 
-// Arm cores notice a long run of stores and stop caching it by themselves.
+// This is a plain store, because Arm cores notice a long run of stores and bypass the cache by
+// themselves.
 SPECIALISED void vector_store_past_cache(char *data, vector value) {
   memcpy(data, &value, sizeof value);
 }

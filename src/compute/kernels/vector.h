@@ -1,11 +1,13 @@
-// Reductions in the compiler's generic vectors, compiled once for each instruction set.
-// The including file sets VECTOR_BYTES, and defines the functions declared first.
+// Reductions in the compiler's generic vectors, compiled once for each instruction set. The file
+// that includes this one sets VECTOR_BYTES, and defines the vector_* functions that are declared
+// below.
 #pragma once
 
 #include "compute/element.h"
 #include "compute/kernels/kernels.h"
 
-// A line in another core's cache is slow to come, and the CPU does not look past a page by itself.
+// How far ahead the inputs are prefetched. A line in another core's cache is slow to arrive, and
+// the CPU's own prefetcher stops at the end of a page.
 #define PREFETCH_BYTES KIB
 
 #define VECTOR_OF(type) type __attribute__((vector_size(VECTOR_BYTES)))
@@ -19,19 +21,20 @@ typedef VECTOR_OF(int32_t) vector_i32;
 typedef VECTOR_OF(uint32_t) vector_u32;
 typedef VECTOR_OF(int64_t) vector_i64;
 typedef VECTOR_OF(uint64_t) vector_u64;
-// Lanes of any type.
+// A vector whose lanes may hold any type.
 typedef vector_u32 vector;
 
 // Reads half a vector of f16.
 SPECIALISED vector_f32 vector_widen_f16(const char *data);
 SPECIALISED vector vector_narrow_f16(vector_f32 low, vector_f32 high);
-// The low 16 bits of each 32-bit lane from `low`, and the high ones from `high`.
+// Takes the low 16 bits of each 32-bit lane from `low`, and the high 16 bits from `high`.
 SPECIALISED vector vector_merge_halves(vector low, vector high);
 SPECIALISED void vector_store_past_cache(char *data, vector value);
-// Orders such stores before later ones.
+// Orders the stores that bypassed the cache before all later stores.
 SPECIALISED void vector_drain_stores(void);
 
-// One vector of elements while it is being reduced. 16-bit reals fill both halves, as f32.
+// One vector of elements while it is being reduced. 16-bit reals are widened to f32, and so fill
+// both fields. Other dtypes use only `first`.
 struct total {
   vector first, second;
 };
@@ -46,7 +49,7 @@ SPECIALISED struct total load(enum dtype dtype, const void *input, size_t at) {
   }
   vector lanes;
   memcpy(&lanes, data, sizeof lanes);
-  if (dtype == DTYPE_BF16) { // even and odd elements, which needs no shuffle
+  if (dtype == DTYPE_BF16) { // splitting into even and odd elements needs no shuffle
     return (struct total){lanes << 16, lanes & 0xffff0000U};
   }
   return (struct total){lanes, lanes};
@@ -94,9 +97,10 @@ SPECIALISED vector combine_lanes(enum dtype dtype, enum op op, vector a, vector 
   if (dtype_is_real(dtype)) {
     return dtype == DTYPE_F64 ? ADD_OR_MULTIPLY(vector_f64) : ADD_OR_MULTIPLY(vector_f32);
   }
-  return dtype_size(dtype) == 1   ? ADD_OR_MULTIPLY(vector_u8)
-         : dtype_size(dtype) == 4 ? ADD_OR_MULTIPLY(vector_u32)
-                                  : ADD_OR_MULTIPLY(vector_u64);
+  if (dtype_size(dtype) == 1) {
+    return ADD_OR_MULTIPLY(vector_u8);
+  }
+  return dtype_size(dtype) == 4 ? ADD_OR_MULTIPLY(vector_u32) : ADD_OR_MULTIPLY(vector_u64);
 }
 
 SPECIALISED struct total combine(enum dtype dtype, enum op op, struct total a, struct total b) {
@@ -115,8 +119,8 @@ SPECIALISED vector finish_lanes(enum dtype dtype, enum op op, vector total, int 
                             : (vector)((vector_f32)total / (float)inputs);
 }
 
-// Rounds to even, in 16-bit lanes so that each step serves both halves. A NaN that comes from bf16
-// has no low bits, so it stays one.
+// Rounds to nearest, with ties to even. It works in 16-bit lanes, so that each instruction serves
+// both `even` and `odd`. A NaN that comes from bf16 has no low bits set, so it stays a NaN.
 SPECIALISED vector narrow_bf16(vector even, vector odd) {
   vector_u16 kept = (vector_u16)vector_merge_halves(even >> 16, odd);
   vector_u16 dropped = (vector_u16)vector_merge_halves(even, odd << 16);
@@ -124,7 +128,7 @@ SPECIALISED vector narrow_bf16(vector even, vector odd) {
   return (vector)(kept - (vector_u16)rounds_up);
 }
 
-// CPUs differ in which NaN an operation gives.
+// Gives every NaN the same bits, because CPUs differ in which NaN an operation produces.
 SPECIALISED vector unify_nans(enum dtype dtype, vector lanes) {
   if (is_half(dtype)) {
     int16_t infinity = dtype == DTYPE_F16 ? 0x7c00 : 0x7f80;
@@ -191,10 +195,13 @@ SPECIALISED size_t reduce_blocks(enum dtype dtype, enum op op, const struct redu
 SPECIALISED void reduce_as(enum dtype dtype, enum op op, const struct reduction *reduction,
                            size_t begin, size_t end) {
   int count = reduction->input_count;
-  size_t width = is_half(dtype) ? 2 : 4; // as many as the registers hold
-  size_t at = count == 2 && op == OP_SUM
-                  ? reduce_blocks(dtype, op, reduction, begin, end, width, 2)
-                  : reduce_blocks(dtype, op, reduction, begin, end, width, count);
+  size_t width = is_half(dtype) ? 2 : 4; // as many vectors as the registers hold
+  size_t at;
+  if (count == 2 && op == OP_SUM) { // the commonest case gets a loop with a constant count
+    at = reduce_blocks(dtype, op, reduction, begin, end, width, 2);
+  } else {
+    at = reduce_blocks(dtype, op, reduction, begin, end, width, count);
+  }
   reduce_blocks(dtype, op, reduction, at, end, 1, count);
   if (reduction->bypass_cache) {
     vector_drain_stores();
