@@ -1,7 +1,9 @@
-// Reading the script's stack for the supervisor. A script that runs is read between two statements.
-// One that is inside C code, or has crashed there, is read from the signal handler itself. That
-// allocates nothing and changes nothing, but compiled code that calls C through the FFI leaves the
-// stack out of date, so the reading is ready to fault.
+// Writes a snapshot of the script's stack for the supervisor.
+//
+// The stack of a running script is read between two statements. If the script is inside C code, or
+// has crashed there, the signal handler itself reads the stack. That allocates nothing and changes
+// nothing. But compiled Lua that calls C through the FFI leaves the stack out of date, so the
+// handler is prepared for the read to fault.
 #include "bind/stack_dump.h"
 
 #include <dlfcn.h>
@@ -15,6 +17,7 @@
 
 #include "base/clock.h"
 #include "bind/bind.h"
+#include "bind/exit_status.h"
 #include "bind/interrupt.h"
 #include "control/control.h"
 
@@ -22,7 +25,7 @@
 
 static const int fault_signals[] = {SIGSEGV, SIGBUS};
 static const int crash_signals[] = {SIGSEGV, SIGBUS, SIGABRT, SIGILL, SIGFPE};
-static sigjmp_buf escape;
+static sigjmp_buf fault_return;
 static volatile sig_atomic_t reading;
 
 static size_t describe_frame(const lua_Debug *frame, char *text, size_t capacity) {
@@ -31,7 +34,8 @@ static size_t describe_frame(const lua_Debug *frame, char *text, size_t capacity
   if (*frame->what == 'm') {
     return text_format(text, capacity, "\n  %s: in main chunk", location);
   }
-  // The name that a variable of ours has for the user's function would mean nothing to the user.
+  // read_stack clears the name if distrun's own code called the function. It would be the name of
+  // one of our variables, which means nothing to the user.
   if (frame->name) {
     return text_format(text, capacity, "\n  %s: in function '%s'", location, frame->name);
   }
@@ -66,18 +70,22 @@ static void read_stack(lua_State *L, struct stack_snapshot *snapshot) {
       break;
     }
   }
-  if (at == 0 || strncmp(snapshot->function, "__", 2) == 0) { // a metamethod is part of its line
+  // Name no function if the stack has no frame of the user's. Do not name a metamethod either,
+  // since the user sees it only as an operator on the line.
+  if (at == 0 || strncmp(snapshot->function, "__", 2) == 0) {
     *snapshot->function = '\0';
   }
 }
 
 static void clear(struct stack_snapshot *snapshot) {
-  *snapshot->function = *snapshot->location = *snapshot->traceback = '\0';
+  *snapshot->function = '\0';
+  *snapshot->location = '\0';
+  *snapshot->traceback = '\0';
 }
 
 static void on_fault(int number) {
   if (interrupt_is_on_script_thread()) {
-    siglongjmp(escape, 1);
+    siglongjmp(fault_return, 1);
   }
 }
 
@@ -92,7 +100,8 @@ static bool is_in_compiled_code(const ucontext_t *context) {
   return address && !dladdr(address, &(Dl_info){0});
 }
 
-// Gives up unless the innermost frame is a C function, as it is whenever the stack is up to date.
+// Returns whether the snapshot is complete. It reads the stack only if the innermost frame is a C
+// function, which is so whenever the stack is up to date.
 static bool read_from_handler(struct stack_snapshot *snapshot, const ucontext_t *context) {
   if (is_in_compiled_code(context)) {
     return false;
@@ -105,7 +114,7 @@ static bool read_from_handler(struct stack_snapshot *snapshot, const ucontext_t 
   volatile bool read = false;
   lua_Debug frame;
   clear(snapshot);
-  if (sigsetjmp(escape, 1) != 0) {
+  if (sigsetjmp(fault_return, 1) != 0) {
     clear(snapshot);
   } else if (L && lua_getstack(L, 0, &frame) && lua_getinfo(L, "S", &frame) && *frame.what == 'C') {
     read_stack(L, snapshot);
@@ -121,31 +130,41 @@ static void read_between_statements(lua_State *L, struct stack_snapshot *snapsho
   reading = true;
   clear(snapshot);
   read_stack(L, snapshot);
-  *snapshot->function = '\0'; // it is only passing through
+  *snapshot->function = '\0'; // the script is running, and not waiting in that function
   reading = false;
 }
 
-static void conclude(struct stack_snapshot *snapshot, uint32_t request_id) {
+// Marks the request as answered. If the job is ending, then pauses until the supervisor lets this
+// rank go on.
+static void finish_request(struct stack_snapshot *snapshot, uint32_t request_id) {
   atomic_store(&snapshot->answered, request_id);
   while (atomic_load(&snapshot->holds)) {
     nanosleep(&(struct timespec){.tv_nsec = CLOCK_MILLISECOND}, NULL);
   }
 }
 
-static struct stack_snapshot *open_request(uint32_t *request_id) {
-  struct stack_snapshot *snapshot = control.self ? control_stack_snapshot(control.slot) : NULL;
-  *request_id = snapshot ? atomic_load(&snapshot->asked) : 0;
-  return snapshot && *request_id != atomic_load(&snapshot->answered) && !reading ? snapshot : NULL;
+// Returns this rank's snapshot if it has an unanswered request and is not being written, or else
+// NULL.
+static struct stack_snapshot *find_open_request(uint32_t *request_id) {
+  if (!control.self) {
+    return NULL;
+  }
+  struct stack_snapshot *snapshot = control_stack_snapshot(control.slot);
+  *request_id = atomic_load(&snapshot->asked);
+  if (*request_id == atomic_load(&snapshot->answered) || reading) {
+    return NULL;
+  }
+  return snapshot;
 }
 
 void stack_dump_answer(lua_State *L) {
   uint32_t request_id;
-  struct stack_snapshot *snapshot = open_request(&request_id);
+  struct stack_snapshot *snapshot = find_open_request(&request_id);
   if (snapshot) {
     if (!atomic_load(&snapshot->is_final)) {
       read_between_statements(L, snapshot);
     }
-    conclude(snapshot, request_id);
+    finish_request(snapshot, request_id);
   }
 }
 
@@ -158,11 +177,11 @@ void stack_dump_at_exit(lua_State *L) {
 static void on_request(int number, siginfo_t *details, void *context) {
   int saved_errno = errno;
   uint32_t request_id;
-  struct stack_snapshot *snapshot = open_request(&request_id);
+  struct stack_snapshot *snapshot = find_open_request(&request_id);
   if (snapshot && !interrupt_pass_to_script_thread(number)) {
     if (atomic_load(&snapshot->is_final) ||
         (atomic_load(&snapshot->is_blocked) && read_from_handler(snapshot, context))) {
-      conclude(snapshot, request_id);
+      finish_request(snapshot, request_id);
     } else {
       interrupt_soon();
     }
@@ -170,58 +189,26 @@ static void on_request(int number, siginfo_t *details, void *context) {
   errno = saved_errno;
 }
 
-// The handler is gone by now, so a fault that happens again, or the signal raised again, is fatal.
+// SA_RESETHAND has removed this handler by the time it runs. After it returns, a real fault happens
+// again and ends the process. A signal that a process has sent does not repeat, so it is raised
+// again.
 static void on_crash(int number, siginfo_t *details, void *context) {
   struct stack_snapshot *snapshot = control_stack_snapshot(control.slot);
   if (interrupt_is_on_script_thread() && !reading && read_from_handler(snapshot, context)) {
     atomic_store(&snapshot->is_final, true);
   }
-  atomic_store(&snapshot->end, number + 1);
+  exit_status_publish(W_EXITCODE(0, number));
   if (details->si_code <= 0) {
     (void)raise(number);
   }
 }
 
-static void forget_crashes(void) { // the child of a fork has no control memory
+// Runs in the child of a fork, which has no control memory.
+static void remove_handlers(void) {
   for (size_t i = 0; i < LENGTH(crash_signals); i++) {
     (void)signal(crash_signals[i], SIG_DFL);
   }
   (void)signal(STACK_SNAPSHOT_SIGNAL, SIG_DFL);
-}
-
-static pid_t noting_pid;
-
-static void on_process_exit(int status, void *unused) {
-  if (getpid() == noting_pid) {
-    atomic_store(&control_stack_snapshot(control.slot)->end, W_EXITCODE(status & 0xff, 0) + 1);
-  }
-}
-
-static void on_ending_signal(int number, siginfo_t *details, void *context) {
-  if (getpid() == noting_pid) {
-    if (details->si_code == SI_QUEUE) { // the job is over, and its launcher should get its status
-      _exit(details->si_value.sival_int);
-    }
-    atomic_store(&control_stack_snapshot(control.slot)->end, number + 1);
-  }
-  (void)raise(number);
-}
-
-void exit_status_record(void) {
-  static const int numbers[] = {SIGTERM, SIGINT, SIGHUP, SIGQUIT};
-  if (noting_pid) {
-    return;
-  }
-  noting_pid = getpid();
-  on_exit(on_process_exit, NULL);
-  for (size_t i = 0; i < LENGTH(numbers); i++) {
-    struct sigaction action;
-    if (sigaction(numbers[i], NULL, &action) == 0 && action.sa_handler == SIG_DFL) {
-      action = (struct sigaction){.sa_sigaction = on_ending_signal,
-                                  .sa_flags = (int)(SA_RESETHAND | SA_SIGINFO)};
-      sigaction(numbers[i], &action, NULL);
-    }
-  }
 }
 
 void stack_dump_start(void) {
@@ -237,5 +224,5 @@ void stack_dump_start(void) {
   for (size_t i = 0; i < LENGTH(crash_signals); i++) {
     sigaction(crash_signals[i], &crash, NULL);
   }
-  pthread_atfork(NULL, NULL, forget_crashes);
+  pthread_atfork(NULL, NULL, remove_handlers);
 }
