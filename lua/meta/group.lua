@@ -1,5 +1,5 @@
 ---@meta
--- Groups and their calls, which src/bind/ implements or distrun.group adds at run time.
+-- Groups and their calls, which src/bind/ implements or lua/distrun/api/ adds at run time.
 
 ---@class distrun.CallOptions
 ---@field op? "sum"|"prod"|"min"|"max"|"avg"
@@ -15,7 +15,7 @@
 ---@field wait fun(self: distrun.Work): any, integer[]?
 ---@field done fun(self: distrun.Work): boolean
 
----A tensor, or with `async` a work.
+---The result of a collective: a tensor, or a work if the call had `async = true`.
 ---@class distrun.Result: distrun.Tensor, distrun.Work
 
 ---@class distrun.Group

@@ -14,11 +14,13 @@
 ---@field group_metatable table
 ---@field work_metatable table
 ---@field world_functions table<string, function>
----@field fast_path table<string, string> the bytes of a pointer to each function of bind/fast_path.c
+---@field fast_path table<string, string> the bytes of the address of each function of src/bind/fast_path.c
+---@field fast_path_calls fun(): integer how many collectives this process has made on the fast path
+---@field ops table<string, integer> each reduction's value in C's `enum op`, by name
 ---@field dtypes string[]
----@field pending_work table<distrun.Work, integer> each with its place in the order of issue
+---@field pending_work table<distrun.Work, integer> maps each pending work to its number in the order of issue
 ---@field json_null lightuserdata
----@field json_object table the metatable that marks an object
+---@field json_object table the metatable that marks an empty table as a JSON object
 ---
 ---@field locate fun(): string
 ---@field is_tensor fun(value: any): is_tensor: boolean, alive: boolean
@@ -32,9 +34,9 @@
 ---@field new_group fun(identity: string, name: string, ranks: integer[], backend: string): distrun.Group
 ---@field free_group fun(group: distrun.Group)
 ---@field group_name fun(value: any): name: string, alive: boolean
----@field has_failed fun(group: distrun.Group): boolean whether it needs a reset
+---@field has_failed fun(group: distrun.Group): boolean whether the group needs a reset
 ---@field cancel_work fun(group: distrun.Group, reason: string)
----@field renew_group fun(group: distrun.Group, era: integer?)
+---@field renew_group fun(group: distrun.Group, epoch: integer?)
 ---@field fail_group fun(group: distrun.Group)
 ---@field arrived_ranks fun(group: distrun.Group): integer[]
 ---@field exchange fun(group: distrun.Group, call: string, bytes: string?, target: integer, ...: any): string[]
@@ -43,9 +45,9 @@
 ---@field set_restricted fun(restricted: boolean)
 ---@field set_in_guard fun(inside: boolean)
 ---
----@field start_stack_dump fun() answers the supervisor's questions from now on
----@field note_end fun() leaves the supervisor word of where the script is
----@field instrument fun(has_faults: boolean): integer the collectives that this rank has begun
+---@field start_stack_dump fun() from now on, answers the supervisor's requests for a stack snapshot
+---@field note_end fun() writes a final stack snapshot, which shows where the script ends
+---@field instrument fun(has_faults: boolean): integer the number of collectives that this rank has begun
 ---@field process_ids fun(): pid: integer, user: integer
 ---@field repair_utf8 fun(text: string): string
 ---@field run fun(arguments: string[], changes: string[], timeout: number?): integer?, string, any
@@ -63,9 +65,9 @@
 ---@field is_terminal fun(descriptor: integer): boolean
 ---@field real_path fun(path: string): string?
 ---@field open_unnamed fun(folder: string, mode: integer): descriptor: integer?
----@field name_file fun(descriptor: integer, path: string): problem: string?
+---@field name_file fun(descriptor: integer, path: string): err: string?
 ---@field set_variable fun(name: string, value: string): boolean
----@field digest fun(bytes: string): string not for secrets
+---@field digest fun(bytes: string): string a digest that is not cryptographic
 ---@field random_id fun(): string
 ---@field probe_port fun(port: integer): port: integer?, reason: string?
 ---@field allowed_cpus fun(): integer[]

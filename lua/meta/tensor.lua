@@ -2,11 +2,11 @@
 -- Tensors, which src/bind/ implements.
 
 ---@alias distrun.Shape integer|integer[]
----@alias distrun.Element number|ffi.cdata* cdata for a 64-bit integer beyond 2^53
+---@alias distrun.Element number|ffi.cdata* a cdata only for a 64-bit integer beyond 2^53
 
 ---@class distrun.TensorOptions
----@field dtype? string f32 unless given
----@field device? string this rank's unless given
+---@field dtype? string the default is f32
+---@field device? string the default is this rank's device
 
 ---@class distrun.Tensor
 ---@field shape integer[]

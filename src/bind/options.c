@@ -1,4 +1,5 @@
-// Reading options. Lua interns its strings, so a name is recognised by its address.
+// Reads options. Lua interns its strings, so the name of an option or of an op is recognised by its
+// address.
 #include "bind/options.h"
 
 #include <stdlib.h>
@@ -20,7 +21,8 @@ static const void *intern(lua_State *L, const char *name) {
   return interned;
 }
 
-// Gives our name for a dtype, its size and whether it is real; or nothing for no dtype.
+// describe_dtype(name) returns distrun's name for the dtype, its size, and whether it is real.
+// Returns nothing if `name` is not a dtype.
 static int describe_dtype(lua_State *L) {
   enum dtype dtype = dtype_from_name(luaL_checkstring(L, 1));
   if (dtype == DTYPE_COUNT) {
@@ -38,6 +40,11 @@ void bind_open_options(lua_State *L) {
   for (int dtype = 0; dtype < DTYPE_COUNT; dtype++) {
     lua_pushstring(L, dtype_names[dtype]);
     lua_rawseti(L, -2, dtype + 1);
+  }
+  lua_pop(L, 1);
+  bind_push_section(L, "ops");
+  for (int op = 0; op < OP_COUNT; op++) {
+    bind_set_number(L, op_names[op], op);
   }
   for (int option = 0; option < OPTION_COUNT; option++) {
     keys[option] = intern(L, key_names[option]);

@@ -1,4 +1,4 @@
-// Reading the trailing options table of a native function.
+// Reads the table of options that is the last argument of a native function.
 #pragma once
 
 #include "bind/bind.h"
@@ -26,16 +26,17 @@ enum option {
 
 #define ALLOW(NAME) (1U << OPTION_##NAME)
 
-// Where on the stack each option's value is; 0 for one that was not given.
+// The stack index of each option's value, or 0 for an option that was not given.
 struct options {
   int at[OPTION_COUNT];
 };
 
-// Reads the argument at `index`, which must be the last one, and pushes the values.
+// Reads the options table at `index`, which must be the last argument, and pushes the value of each
+// option. `allowed` is a union of ALLOW(...).
 void options_read(lua_State *L, int index, unsigned allowed, const char *call,
                   struct options *options);
 
 enum op options_op(lua_State *L, int index, const char *call);
 enum dtype options_dtype(lua_State *L, int index, const char *call);
-// In nanoseconds, with CLOCK_NEVER for 0.
+// Returns the timeout at `index` in nanoseconds. A timeout of 0 becomes CLOCK_NEVER.
 uint64_t options_timeout(lua_State *L, int index, const char *call);

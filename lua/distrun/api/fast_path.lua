@@ -1,31 +1,44 @@
--- The commonest small collectives, put in front of their native functions. A native function ends a
--- compiled trace and reads its arguments through Lua's C API, which costs more than such a collective
--- itself. These stay inside the trace, and leave all that is not plain to the native function.
+-- The fast path for the commonest small collectives. Loading this module wraps their native functions.
+--
+-- A call to a native function ends a compiled trace, and reads its arguments through Lua's C API. That
+-- costs more than a small collective itself. A wrapper stays inside the trace, and reaches
+-- src/bind/fast_path.c through the FFI. It passes every call that is not plain to the native function,
+-- which is the full path.
 local ffi = require "ffi"
 local native = require "distrun.native"
 
-local express = {}
+local fast_path = {}
 
----The native methods that these stand in front of.
+---The native group methods that this module has wrapped, by name.
 ---@type table<string, function>
-express.in_full = {}
+fast_path.in_full = {}
 
 local getmetatable, next, type = getmetatable, next, type
-local TENSOR, GROUP, RANK_LIMIT =
-  native.tensor_metatable, native.group_metatable, native.node_rank_limit
-local OPS = { sum = 0, prod = 1, min = 2, max = 3, avg = 4 } -- as in compute/dtype.h
-express.OPS = OPS
-local signature = ffi.typeof "int (*const *)(const void *, const void *, const void *, int)"
+local TENSOR = native.tensor_metatable
+local GROUP = native.group_metatable
+local RANK_LIMIT = native.node_rank_limit
+local OPS = native.ops
+local SUM = OPS.sum
+fast_path.OPS = OPS
 
+local collective_type = ffi.typeof "int (*const *)(const void *, const void *, const void *, int)"
+
+---Returns a `fast_path_function` of src/bind/fast_path.h.
 ---@param name string
----@return fun(group: distrun.Group?, data: any, out: any, choice: integer): integer
-local function bind(name)
-  return ffi.cast(signature, native.fast_path[name])[0]
+---@return fun(group: distrun.Group?, data: any, out: any, op_or_root: integer): integer
+local function c_collective(name)
+  return ffi.cast(collective_type, native.fast_path[name])[0]
 end
 
-local barrier, all_reduce, broadcast = bind "barrier", bind "all_reduce", bind "broadcast"
-local all_gather, reduce_scatter, all_to_all =
-  bind "all_gather", bind "reduce_scatter", bind "all_to_all"
+local barrier = c_collective "barrier"
+local all_reduce = c_collective "all_reduce"
+local broadcast = c_collective "broadcast"
+local all_gather = c_collective "all_gather"
+local reduce_scatter = c_collective "reduce_scatter"
+local all_to_all = c_collective "all_to_all"
+
+---@type fun(group: distrun.Group?): integer
+local group_size = ffi.cast("int (*const *)(const void *)", native.fast_path.group_size)[0]
 
 ---@param value any
 ---@return boolean
@@ -33,7 +46,8 @@ local function is_tensor(value)
   return getmetatable(value) == TENSOR and type(value) == "userdata"
 end
 
----The value of the only option, if it has this name; `default` if there is none; else nil.
+---Returns the value of the option `name` if it is the only option, and `default` if there are no
+---options. Otherwise returns nil.
 ---@param options any
 ---@param name string
 ---@param default any
@@ -45,42 +59,48 @@ local function only_option(options, name, default)
     return nil
   end
   local key, value = next(options)
-  if key == name and next(options, name) == nil then
+  if key == nil then
+    return default
+  elseif key == name and next(options, name) == nil then
     return value
   end
-  return key == nil and default or nil
+  return nil
 end
 
+---Reads the options `out` and `op` of a reduction.
 ---@param options any
----@param out any the default
+---@param default_out any
 ---@return any out
----@return integer? op nil unless the options are only these two
-local function reduction_options(options, out)
+---@return integer? op nil if the op is unknown, or if there is any other option
+local function reduction_options(options, default_out)
   if options == nil then
-    return out, 0
+    return default_out, SUM
   elseif type(options) ~= "table" then
     return nil, nil
   end
-  local first, value = next(options)
-  if first == nil then
-    return out, 0
+  local first_key, first_value = next(options)
+  if first_key == nil then
+    return default_out, SUM
   end
-  local second, other = next(options, first)
-  if second == nil then
-    if first == "out" then
-      return value, 0
+  local second_key, second_value = next(options, first_key)
+  if second_key == nil then
+    if first_key == "out" then
+      return first_value, SUM
+    elseif first_key == "op" then
+      return default_out, OPS[first_value]
     end
-    return out, first == "op" and OPS[value] or nil
-  elseif next(options, second) ~= nil then
-    return nil, nil
-  elseif first == "out" then
-    return value, second == "op" and OPS[other] or nil
+  elseif next(options, second_key) == nil then
+    if first_key == "out" and second_key == "op" then
+      return first_value, OPS[second_value]
+    elseif first_key == "op" and second_key == "out" then
+      return second_value, OPS[first_value]
+    end
   end
-  return second == "out" and other, first == "op" and OPS[value] or nil
+  return nil, nil
 end
 
----For each size of group, a function that gives a list of equal counts. Without a loop in it, the
----compiler leaves out a list that nobody takes.
+---For each group size, a function that returns a list with the same count for every member. Each
+---function is generated without a loop, so that the JIT can leave out a list that the caller ignores.
 ---@type table<integer, fun(rows: integer): integer[]>
 local equal_counts = setmetatable({}, {
   __index = function(makers, size)
@@ -90,47 +110,68 @@ local equal_counts = setmetatable({}, {
   end,
 })
 
----Each gives true and the call's results, or false if the call has not been made.
----@type table<string, fun(group: distrun.Group?, ...): boolean?, any, any>
+---Each function tries one collective on the fast path. It returns true and the call's results, or
+---false if the call has not been made. A `group` of nil means the world.
+---@type table<string, fun(group: distrun.Group?, ...): boolean, any, any>
 local attempts = {}
 
 function attempts.barrier(group, options)
-  return options == nil and barrier(group, nil, nil, 0) == 0
+  if options ~= nil then
+    return false
+  end
+  return barrier(group, nil, nil, 0) == 0
 end
 
 function attempts.all_reduce(group, data, options)
   local out, op = reduction_options(options, data)
-  return op and is_tensor(data) and is_tensor(out) and all_reduce(group, data, out, op) == 0, out
+  if not (op and is_tensor(data) and is_tensor(out)) then
+    return false
+  end
+  return all_reduce(group, data, out, op) == 0, out
 end
 
 function attempts.reduce_scatter(group, data, options)
   local out, op = reduction_options(options, nil)
-  return op and is_tensor(data) and is_tensor(out) and reduce_scatter(group, data, out, op) == 0,
-    out
+  if not (op and is_tensor(data) and is_tensor(out)) then
+    return false
+  end
+  return reduce_scatter(group, data, out, op) == 0, out
 end
 
 function attempts.broadcast(group, data, options)
   local root = only_option(options, "root", 0)
   local is_rank = type(root) == "number" and root >= 0 and root < RANK_LIMIT and root % 1 == 0
-  return is_rank and is_tensor(data) and broadcast(group, data, data, root) == 0, data
+  if not (is_rank and is_tensor(data)) then
+    return false
+  end
+  return broadcast(group, data, data, root) == 0, data
 end
 
 function attempts.all_gather(group, data, options)
   local out = only_option(options, "out", nil)
-  return is_tensor(data) and is_tensor(out) and all_gather(group, data, out, 0) == 0, out
+  if not (is_tensor(data) and is_tensor(out)) then
+    return false
+  end
+  return all_gather(group, data, out, 0) == 0, out
 end
 
 function attempts.all_to_all(group, data, options)
   local out = only_option(options, "out", nil)
-  local shape = is_tensor(data) and is_tensor(out) and all_to_all(group, data, out, 0) or -1
-  return shape >= 0,
-    out,
-    shape >= 0 and equal_counts[shape % RANK_LIMIT + 1](math.floor(shape / RANK_LIMIT))
+  if not (is_tensor(data) and is_tensor(out)) then
+    return false
+  end
+  local rows = all_to_all(group, data, out, 0)
+  if rows < 0 then
+    return false
+  end
+  return true, out, equal_counts[group_size(group)](rows)
 end
 
+-- A call with too many arguments goes to the full path, which raises the error.
 for name, attempt in next, attempts do
-  local on_world, on_group = native.world_functions[name], native.group_methods[name]
-  express.in_full[name] = on_group
+  local on_world = native.world_functions[name]
+  local on_group = native.group_methods[name]
+  fast_path.in_full[name] = on_group
   local gives_counts = name == "all_to_all"
   native.world_functions[name] = function(first, second, third)
     if third == nil and (second == nil or name ~= "barrier") then
@@ -161,4 +202,4 @@ for name, attempt in next, attempts do
   end
 end
 
-return express
+return fast_path

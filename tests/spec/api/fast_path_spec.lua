@@ -1,6 +1,8 @@
--- The short way through small collectives, which only a hot loop takes.
+-- The fast path through small collectives. A rank takes it only in a hot loop, because its first calls
+-- in each tick of the supervisor look up their line on the full path.
 local dist = require "distrun"
 local helper = require "support.helper"
+local native = require "distrun.native"
 local raises = require "support.raises"
 
 local function warm_up()
@@ -9,10 +11,68 @@ local function warm_up()
   end
 end
 
+-- Makes `call` 1000 times in a singleton, and returns how many of those calls took the fast path.
+-- The number is exact, since a singleton has no supervisor that asks for lines and no peer that is late.
+local function count_fast_calls(call)
+  local code = [[
+    local native = require "distrun.native"
+    local small, out, large = dist.ones(2), dist.empty(2), dist.ones(4096)
+    dist.barrier() -- a group's first call attaches to its gate, on the full path
+    for _ = 1, 1000 do %s end
+    print(native.fast_path_calls())]]
+  return tonumber(helper.expect(helper.run_code(nil, code:format(call)), 0).stdout)
+end
+
+describe("the fast path", function()
+  for _, call in ipairs {
+    "dist.barrier()",
+    "dist.all_reduce(small)",
+    "dist.all_reduce(small, { op = 'max', out = out })",
+    "dist.world():all_reduce(small)",
+    "dist.broadcast(small, { root = 0 })",
+    "dist.all_gather(small, { out = out })",
+    "dist.reduce_scatter(small, { out = out })",
+    "dist.all_to_all(small, { out = out })",
+  } do
+    it("is taken by " .. call, function()
+      assert.equal(1000, count_fast_calls(call))
+    end)
+  end
+
+  for _, call in ipairs {
+    "dist.all_reduce(large)",
+    "dist.all_reduce(small, { async = true }):wait()",
+    "dist.all_reduce(small, { timeout = 60 })",
+  } do
+    it("is not taken by " .. call, function()
+      assert.equal(0, count_fast_calls(call))
+    end)
+  end
+end)
+
 describe("in a hot loop", function()
+  helper.it_on({ 2, 3 }, "small blocking calls take the fast path", function()
+    local t = dist.zeros(2)
+    local before = native.fast_path_calls()
+    for _ = 1, 20000 do
+      dist.all_reduce(t)
+    end
+    -- A rank that has to sleep for a late peer changes to the full path, so the exact number depends
+    -- on the machine's load. The last rank to arrive never has to sleep.
+    assert.is_true(dist.all_reduce(native.fast_path_calls() - before) > 0)
+  end)
+
+  helper.it_on(2, "all_to_all returns the rows that each member has sent", function()
+    local t, out = dist.ones(6), dist.empty(6)
+    for _ = 1, 2000 do
+      local _, counts = dist.all_to_all(t, { out = out })
+      assert(#counts == 2 and counts[1] == 3 and counts[2] == 3)
+    end
+  end)
+
   helper.it_on(
     { 2, 3 },
-    "small calls agree with a rank that takes the long way, or is late",
+    "small calls agree with a rank that takes the full path, or is late",
     function()
       local rank, size = dist.rank(), dist.world_size()
       local one, many, each = dist.empty(2), dist.empty { size, 2 }, dist.empty { size, 2 }
