@@ -8,7 +8,8 @@
 #include "bind/modules.h"
 
 RARE void bind_push_function(lua_State *L, const char *module, const char *name) {
-  // Test runners unload modules and scripts replace `require`, so both are kept where they cannot.
+  // The module is cached in the registry, because test runners unload modules and scripts replace
+  // `require`.
   lua_getfield(L, LUA_REGISTRYINDEX, module);
   if (lua_isnil(L, -1)) {
     lua_pop(L, 1);
@@ -28,10 +29,17 @@ bool bind_is_our_chunk(const char *source) {
   return strncmp(source, MODULES_CHUNK_PREFIX, strlen(MODULES_CHUNK_PREFIX)) == 0;
 }
 
-// As the system installs them, or as our archive carries them.
+// Returns whether a chunk belongs to busted or luassert. The system installs them below lua/5.1/,
+// and the release archive has them below lua/.
 static bool is_test_library(const char *source) {
   const char *lua = strstr(source, "/lua/");
-  const char *name = !lua ? "" : lua + (strncmp(lua, "/lua/5.1/", 9) == 0 ? 9 : 5);
+  if (!lua) {
+    return false;
+  }
+  const char *name = lua + strlen("/lua/");
+  if (strncmp(name, "5.1/", 4) == 0) {
+    name += 4;
+  }
   return strncmp(name, "busted/", 7) == 0 || strncmp(name, "luassert/", 9) == 0;
 }
 
@@ -41,7 +49,8 @@ bool bind_is_users_frame(const lua_Debug *frame) {
 }
 
 void bind_format_location(const lua_Debug *frame, char *location, size_t capacity) {
-  // The short name loses the start of any path over 60 bytes.
+  // Lua's short_src loses the start of any path over 60 bytes, so the whole path is used if it
+  // fits.
   bool whole = frame->source[0] == '@' && strlen(frame->source) + 16 < capacity;
   text_format(location, capacity, "%s:%d", whole ? frame->source + 1 : frame->short_src,
               frame->currentline);
@@ -162,7 +171,7 @@ static int locate(lua_State *L) {
 int bind_open(lua_State *L) {
   static void (*const parts[])(lua_State *) = {
       bind_open_options, bind_open_tensor,      bind_open_tensor_methods, bind_open_constructors,
-      bind_open_group,   bind_open_collectives, bind_open_objects,        bind_open_work,
+      bind_open_group,   bind_open_collectives, bind_open_objects,        bind_open_async_work,
       bind_open_link,    bind_open_process,     bind_open_system,         bind_open_json,
       bind_open_device,  bind_open_instrument,  bind_open_fast_path,      bind_open_timing,
       bind_open_editor,  bind_open_network,     bind_open_launcher,

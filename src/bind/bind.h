@@ -11,7 +11,7 @@
 
 int bind_open(lua_State *L);
 
-// Each adds its functions to the table on top of the stack.
+// Each of these adds its functions to the table on top of the stack.
 void bind_open_options(lua_State *L);
 void bind_open_tensor(lua_State *L);
 void bind_open_tensor_methods(lua_State *L);
@@ -19,7 +19,7 @@ void bind_open_constructors(lua_State *L);
 void bind_open_group(lua_State *L);
 void bind_open_collectives(lua_State *L);
 void bind_open_objects(lua_State *L);
-void bind_open_work(lua_State *L);
+void bind_open_async_work(lua_State *L);
 void bind_open_link(lua_State *L);
 void bind_open_network(lua_State *L);
 void bind_open_launcher(lua_State *L);
@@ -34,26 +34,31 @@ void bind_open_instrument(lua_State *L);
 
 // Pushes require(module)[name].
 void bind_push_function(lua_State *L, const char *module, const char *name);
-// Pushes the table `name` of the table on top of the stack, which it makes if need be.
+// Pushes the field `name` of the table on top of the stack. If the field is nil, first sets it to a
+// new table.
 void bind_push_section(lua_State *L, const char *name);
 
+// Returns whether a chunk name is that of one of distrun's embedded modules.
 bool bind_is_our_chunk(const char *source);
-// These two take a frame with "Sl" filled in, and allocate nothing.
+// These two take a frame that lua_getinfo has filled in with "Sl". They allocate nothing, so a
+// signal handler may call them.
 bool bind_is_users_frame(const lua_Debug *frame);
 void bind_format_location(const lua_Debug *frame, char *location, size_t capacity);
-// The file and line of the innermost frame that is the user's; empty if there is none.
+// Writes the file and line of the innermost frame of the user's code, or an empty text if there is
+// no such frame.
 void bind_locate(lua_State *L, char *location, size_t capacity);
-// Raises a string that blames that frame.
+// Raises an error message that starts with the file and line of the user's code.
 _Noreturn void bind_raise(lua_State *L, const char *format, ...) PRINTF_LIKE(2);
-// A value as an error message shows it. The text stays on the stack.
+// Returns a value as an error message shows it. The text stays on the stack.
 const char *bind_describe(lua_State *L, int index);
 
-// Our userdata start with a tag, which is much cheaper to check than their metatable.
+// Each of our userdata starts with a tag, which is much cheaper to check than its metatable.
 enum bind_tag { BIND_TENSOR = 0x7d1e5001, BIND_GROUP, BIND_WORK, BIND_LINK };
 
-// Pushes a cleared userdata with the metatable that luaL_ref has given `metatable`.
+// Pushes a userdata that is all zeros but for its tag. `metatable` is a reference from luaL_ref.
 void *bind_new(lua_State *L, enum bind_tag tag, size_t bytes, int metatable);
 
+// Returns the userdata at `index` if it has this tag and size, or else NULL.
 static inline void *bind_test(lua_State *L, int index, enum bind_tag tag, size_t bytes) {
   enum bind_tag *found = lua_touserdata(L, index);
   // The length of a light userdata is 0.
@@ -62,13 +67,14 @@ static inline void *bind_test(lua_State *L, int index, enum bind_tag tag, size_t
 
 size_t bind_count_entries(lua_State *L, int table);
 
-// A number or a 64-bit integer cdata.
+// Reads a number or a 64-bit integer cdata. Returns false for any other value.
 bool bind_to_scalar(lua_State *L, int index, struct scalar *scalar);
-// A number where that is exact, and else a 64-bit integer cdata.
+// Pushes a number if that is exact, and otherwise a 64-bit integer cdata.
 void bind_push_scalar(lua_State *L, struct scalar scalar);
-// As a void * cdata.
+// Pushes a void * cdata.
 void bind_push_pointer(lua_State *L, const void *pointer);
-// A whole number from `least` to `most`, or raises "`call`: `what` must be...".
+// Returns the whole number at `index`. Unless it is from `least` to `most`, raises "`call`: `what`
+// must be...".
 size_t bind_check_whole(lua_State *L, int index, size_t least, size_t most, const char *call,
                         const char *what);
 #define BIND_WHOLE_LIMIT ((size_t)1 << 53)

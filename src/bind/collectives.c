@@ -1,13 +1,14 @@
-// The calls on tensors. Each checks its arguments, fills in a request, and runs it. They are bound
-// twice, as methods of a group and as functions on the world, with no Lua in between.
+// The collectives on tensors. Each one checks its arguments, fills in a request, and runs it. Each
+// is bound twice, as a method of a group and as a function on the world, with no Lua code in
+// between.
+#include "bind/async_work.h"
 #include "bind/options.h"
 #include "bind/tensor.h"
-#include "bind/work.h"
 
 struct invocation {
   lua_State *L;
   const char *name;
-  int first; // where the arguments start, after any group
+  int first; // the stack index of the first argument after the group
   struct options options;
   struct work *work;
   const struct group *group;
@@ -16,8 +17,9 @@ struct invocation {
 struct collective {
   const char *name;
   enum call_name call;
-  int arguments;
-  unsigned options;
+  int arguments;    // how many come before the options
+  unsigned options; // which are allowed, besides async and timeout
+  // Fills in the request. For sends and receives `request` is NULL, and the function adds its own.
   void (*prepare)(struct invocation *call, struct request *request);
 };
 
@@ -25,6 +27,7 @@ static int check_member(const struct invocation *call, int index, const char *wh
   return (int)bind_check_whole(call->L, index, 0, (size_t)call->group->size - 1, call->name, what);
 }
 
+// Reads the option `root` into the request, and returns whether this rank is the root.
 static bool read_root(const struct invocation *call, struct request *request) {
   int at = call->options.at[OPTION_ROOT];
   request->call.root = at ? check_member(call, at, "root") : 0;
@@ -38,6 +41,18 @@ static void read_op(const struct invocation *call, struct request *request) {
     bind_raise(call->L, "%s: avg is not defined for %s; use sum, or convert with :to()", call->name,
                dtype_names[request->call.dtype]);
   }
+}
+
+static bool read_async(const struct invocation *call) {
+  int at = call->options.at[OPTION_ASYNC];
+  if (!at) {
+    return false;
+  }
+  if (!lua_isboolean(call->L, at)) {
+    bind_raise(call->L, "%s: async must be true or false, not %s", call->name,
+               bind_describe(call->L, at));
+  }
+  return lua_toboolean(call->L, at);
 }
 
 static void describe_data(struct request *request, const struct tensor *tensor) {
@@ -62,7 +77,7 @@ static size_t rows_for_each(const struct invocation *call, const struct tensor *
   return rows / (size_t)call->group->size;
 }
 
-// An array with `rows` for each member, which stays on the stack.
+// Returns an array that has the value `rows` for each member. Its userdata stays on the stack.
 static size_t *push_rows(const struct invocation *call, size_t rows) {
   size_t *list = lua_newuserdata(call->L, (size_t)call->group->size * sizeof *list);
   for (int i = 0; i < call->group->size; i++) {
@@ -89,15 +104,20 @@ static size_t *read_counts(const struct invocation *call, int index, const char 
   return rows;
 }
 
-// Makes `out`, or else a new tensor, the output and the result. `layout` is NULL where that is
-// learned from the other ranks.
+// Makes the option `out`, or else a new tensor, the request's output and the call's result.
+// `layout` is NULL if it is known only after the size exchange.
 static void provide_output(const struct invocation *call, struct request *request,
                            const struct layout *layout) {
   lua_State *L = call->L;
   int at = call->options.at[OPTION_OUT];
-  struct tensor *output = at       ? bind_check_tensor(L, at, call->name, "out")
-                          : layout ? bind_push_tensor(L, request->device, layout, call->name)
-                                   : bind_push_unallocated(L);
+  struct tensor *output;
+  if (at) {
+    output = bind_check_tensor(L, at, call->name, "out");
+  } else if (layout) {
+    output = bind_push_tensor(L, request->device, layout, call->name);
+  } else {
+    output = bind_push_unallocated(L);
+  }
   size_t count;
   if (at && layout &&
       (!layout_count(layout, &count) || count != output->count ||
@@ -114,10 +134,11 @@ static void provide_output(const struct invocation *call, struct request *reques
   call->work->result = at ? at : lua_gettop(L);
 }
 
-// Peers read the input while we write the output, so the two may overlap only in the in-place form,
-// which has the input at `in_place` bytes from the start of the output. Otherwise it is copied.
-static void separate(const struct invocation *call, struct request *request,
-                     const struct tensor *output, ptrdiff_t in_place) {
+// Other members read the input while we write the output. So the two may overlap only in the call's
+// in-place form, in which the input starts `in_place` bytes after the start of the output. For any
+// other overlap, this replaces the input with a copy.
+static void copy_if_overlapping(const struct invocation *call, struct request *request,
+                                const struct tensor *output, ptrdiff_t in_place) {
   const struct tensor *input = request->input;
   if (input && output->storage && tensor_overlaps(input, output) &&
       input->data - output->data != in_place) {
@@ -131,7 +152,7 @@ static void separate(const struct invocation *call, struct request *request,
 }
 #define NEVER_IN_PLACE PTRDIFF_MAX
 
-// As in torch, a rank arrives when its device has done what it was given.
+// As in torch, a rank arrives at a barrier only after its device has finished all its work.
 static void prepare_barrier(struct invocation *call, struct request *request) {
   if (!call->work->async) {
     bind_synchronize(call->L, call->name);
@@ -155,7 +176,7 @@ HOT static void prepare_reduce(struct invocation *call, struct request *request)
                 &work->number);
     describe_data(request, input);
   } else {
-    bind_refuse_tensor(call->L, call->first, call->name, "the data");
+    bind_raise_bad_tensor(call->L, call->first, call->name, "the data");
   }
   read_op(call, request);
   request->input = input;
@@ -163,9 +184,11 @@ HOT static void prepare_reduce(struct invocation *call, struct request *request)
   work->result = call->first;
   if (call->options.at[OPTION_OUT]) {
     provide_output(call, request, &input->layout);
-    separate(call, request, request->output, 0);
+    copy_if_overlapping(call, request, request->output, 0);
   }
-  request->output = receives ? request->output : NULL;
+  if (!receives) {
+    request->output = NULL;
+  }
 }
 
 static void prepare_broadcast(struct invocation *call, struct request *request) {
@@ -180,7 +203,8 @@ static void prepare_broadcast(struct invocation *call, struct request *request) 
 
 static void prepare_gather(struct invocation *call, struct request *request) {
   bool receives = request->call.name == CALL_ALL_GATHER || read_root(call, request);
-  const struct tensor *input = request->input = read_data(call, request, call->first);
+  const struct tensor *input = read_data(call, request, call->first);
+  request->input = input;
   size_t rows = layout_rows(&input->layout);
   size_t total = size_min(rows, BIND_WHOLE_LIMIT) * (size_t)call->group->size;
   size_t rows_before = rows * (size_t)call->group->rank;
@@ -192,7 +216,9 @@ static void prepare_gather(struct invocation *call, struct request *request) {
     }
     rows_before = 0;
     for (int i = 0; i < call->group->size; i++) {
-      rows_before += i < call->group->rank ? counts[i] : 0;
+      if (i < call->group->rank) {
+        rows_before += counts[i];
+      }
       request->call.counts_digest = digest_add(request->call.counts_digest, counts[i]);
     }
     request->receive_rows = counts;
@@ -203,17 +229,17 @@ static void prepare_gather(struct invocation *call, struct request *request) {
     struct layout layout = layout_with_rows(&input->layout, total);
     provide_output(call, request, &layout);
     size_t row_bytes = layout_row_elements(&layout) * dtype_size(layout.dtype);
-    separate(call, request, request->output, (ptrdiff_t)(rows_before * row_bytes));
+    copy_if_overlapping(call, request, request->output, (ptrdiff_t)(rows_before * row_bytes));
   }
 }
 
-// For scatter and reduce_scatter, whose output is this rank's part of the input.
+// Provides the output of a scatter or a reduce_scatter, which is this rank's part of the input.
 static void provide_part(struct invocation *call, struct request *request) {
   struct layout part =
       layout_with_rows(&request->input->layout, rows_for_each(call, request->input));
   provide_output(call, request, &part);
-  separate(call, request, request->output,
-           -(ptrdiff_t)(tensor_bytes(request->output) * (size_t)call->group->rank));
+  copy_if_overlapping(call, request, request->output,
+                      -(ptrdiff_t)(tensor_bytes(request->output) * (size_t)call->group->rank));
 }
 
 static void prepare_scatter(struct invocation *call, struct request *request) {
@@ -226,7 +252,8 @@ static void prepare_scatter(struct invocation *call, struct request *request) {
     if (!lua_isnil(L, call->first)) {
       bind_check_tensor(L, call->first, call->name, "the data");
     }
-    request->device = bind_check_device(L, 0, call->name); // unless the root's is the CPU
+    // If the root's tensor is on the CPU, the size exchange changes this device to the CPU.
+    request->device = bind_check_device(L, 0, call->name);
     provide_output(call, request, NULL);
   }
 }
@@ -238,7 +265,8 @@ static void prepare_reduce_scatter(struct invocation *call, struct request *requ
 }
 
 static void prepare_all_to_all(struct invocation *call, struct request *request) {
-  const struct tensor *input = request->input = read_data(call, request, call->first);
+  const struct tensor *input = read_data(call, request, call->first);
+  request->input = input;
   int send_counts = call->options.at[OPTION_SEND_COUNTS];
   int recv_counts = call->options.at[OPTION_RECV_COUNTS];
   size_t rows = layout_rows(&input->layout);
@@ -259,7 +287,7 @@ static void prepare_all_to_all(struct invocation *call, struct request *request)
   }
   struct layout layout = layout_with_rows(&input->layout, total);
   provide_output(call, request, send_counts && !recv_counts ? NULL : &layout);
-  separate(call, request, request->output, NEVER_IN_PLACE);
+  copy_if_overlapping(call, request, request->output, NEVER_IN_PLACE);
 }
 
 static struct request *add_send(struct invocation *call, int at, bool receiving) {
@@ -285,7 +313,8 @@ static void prepare_recv(struct invocation *call, struct request *none) {
 
 static void prepare_sendrecv(struct invocation *call, struct request *none) {
   struct request *send = add_send(call, call->first, false);
-  separate(call, send, add_send(call, call->first + 2, true)->output, NEVER_IN_PLACE);
+  const struct request *receive = add_send(call, call->first + 2, true);
+  copy_if_overlapping(call, send, receive->output, NEVER_IN_PLACE);
 }
 
 static const struct collective collectives[] = {
@@ -314,23 +343,34 @@ static inline int invoke(lua_State *L, bool is_method) {
   struct group_handle *handle = is_method ? bind_check_group(L, 1, name) : bind_world(L);
   struct invocation call = {.L = L, .name = name, .first = 1 + is_method, .group = handle->group};
   int options_at = call.first + collective->arguments;
-  if (lua_gettop(L) < options_at - 1) { // what we push must not pass for a missing argument
+  // Fill in missing arguments with nil. Otherwise a value that we push would be taken for one.
+  if (lua_gettop(L) < options_at - 1) {
     lua_settop(L, options_at - 1);
   }
   options_read(L, options_at, collective->options | ALLOW(ASYNC) | ALLOW(TIMEOUT), name,
                &call.options);
   struct work blocking;
-  call.work = work_begin(L, &blocking, handle, call.options.at[OPTION_ASYNC],
-                         call.options.at[OPTION_TIMEOUT], name);
-  collective->prepare(&call, collective->call == CALL_SEND
-                                 ? NULL
-                                 : work_add(L, call.work, collective->call, -1, false, name));
+  if (read_async(&call)) {
+    call.work = async_work_push(L);
+  } else {
+    work_clear(&blocking);
+    call.work = &blocking;
+  }
+  work_begin(L, call.work, handle, call.options.at[OPTION_TIMEOUT], name);
+  struct request *request = NULL;
+  if (collective->call != CALL_SEND) {
+    request = work_add(L, call.work, collective->call, -1, false, name);
+  }
+  collective->prepare(&call, request);
   const struct request *last = &call.work->requests[call.work->request_count - 1];
   const struct backend *backend = call.group->backend;
   if ((backend == &backend_shm || backend->is_cpu_library) &&
       (is_off_cpu(call.work->requests) || is_off_cpu(last))) {
     bind_raise(L, "%s: this group's backend, %s, moves only CPU tensors; see --device", name,
                backend->name);
+  }
+  if (call.work->async) {
+    return async_work_start(L, call.work);
   }
   return work_run(L, call.work);
 }

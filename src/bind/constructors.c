@@ -67,7 +67,7 @@ static int seed(lua_State *L) {
   return 0;
 }
 
-// Takes the shape from the first element at each depth of the value on top of the stack.
+// Finds the shape of the nested lists on top of the stack, from the first list at each depth.
 static void measure_nested(lua_State *L, struct layout *layout) {
   int top = lua_gettop(L);
   while (lua_istable(L, -1)) {
@@ -80,7 +80,8 @@ static void measure_nested(lua_State *L, struct layout *layout) {
   lua_settop(L, top);
 }
 
-// Stores the value on top of the stack from element `*next` on, and pops it.
+// Pops the number or the nested lists on top of the stack, and stores them in the tensor from the
+// element `*next` on.
 static void store_nested(lua_State *L, struct tensor *tensor, int depth, size_t *next) {
   const struct layout *layout = &tensor->layout;
   if (depth == layout->dimensions) {
@@ -103,9 +104,10 @@ static void store_nested(lua_State *L, struct tensor *tensor, int depth, size_t 
   lua_pop(L, 1);
 }
 
-// Leaves on top of the stack the host tensor that is there, or its copy on `device`.
-static int deliver(lua_State *L, const struct tensor *host, const struct device *device,
-                   const char *call) {
+// `host` is the CPU tensor on top of the stack. If `device` is another device, pushes a copy on
+// that device. Returns 1, the number of results.
+static int return_on_device(lua_State *L, const struct tensor *host, const struct device *device,
+                            const char *call) {
   struct error error;
   if (device != &device_cpu &&
       !tensor_copy(bind_push_tensor(L, device, &host->layout, call), host, &error)) {
@@ -126,7 +128,7 @@ static int from_list(lua_State *L) {
   struct tensor *host = bind_push_tensor(L, &device_cpu, &layout, "tensor");
   lua_pushvalue(L, 1);
   store_nested(L, host, 0, &(size_t){0});
-  return deliver(L, host, device, "tensor");
+  return return_on_device(L, host, device, "tensor");
 }
 
 static int from_bytes(lua_State *L) {
@@ -167,7 +169,8 @@ static int from_pointer(lua_State *L) {
     bind_raise(L, "from_pointer: the pointer is not aligned for %s", dtype_names[layout.dtype]);
   }
   tensor_borrow(bind_push_unallocated(L), device, &layout, data);
-  lua_createtable(L, 1, 0); // keeps the cdata alive, in case it owns the memory
+  // The tensor's environment table keeps the cdata alive, since the cdata may own the memory.
+  lua_createtable(L, 1, 0);
   lua_pushvalue(L, 1);
   lua_rawseti(L, -2, 1);
   lua_setfenv(L, -2);

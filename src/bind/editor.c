@@ -1,6 +1,6 @@
-// Reading a line of standard input while a job goes on: with libedit on a terminal, or else
-// plainly. Whenever something else needs the screen, the line is taken off it and drawn again
-// afterwards.
+// Reads a line of standard input while a job goes on. On a terminal it uses libedit, and otherwise
+// it reads plainly. Whenever something else needs the screen, the line that is being typed is
+// erased, and drawn again afterwards.
 #include <errno.h>
 #include <histedit.h>
 #include <locale.h>
@@ -16,8 +16,14 @@
 #define HISTORY_LINES 1000
 #define READ_BYTES (16 * KIB)
 
-enum { SETTINGS = 1 };
-enum ending { TYPING, ENDED, ABANDONED, RAISED };
+enum { SETTINGS = 1 }; // the stack index of read_line's argument
+
+enum line_state {
+  TYPING,
+  INPUT_ENDED,
+  ABANDONED, // the callback `attend` has returned false
+  RAISED,    // a callback or a signal handler has raised an error, which is on the stack
+};
 
 static struct {
   lua_State *L;
@@ -26,8 +32,9 @@ static struct {
   FILE *screen;
   locale_t locale, scripts_locale;
   const char *prompt; // NULL unless editing
-  enum ending ending;
-  // All that has arrived is read at once, or the terminal would echo the rest of a pasted block.
+  enum line_state state;
+  // The input that has been read, of which `taken` bytes have been used. All input that has arrived
+  // is read at once, because the terminal would otherwise echo the rest of a pasted block.
   struct buffer typed;
   size_t taken;
 } editor;
@@ -43,7 +50,9 @@ static void hide_line(void) {
     const LineInfoW *line = el_wline(editor.line);
     int width = wcswidth(line->buffer, (size_t)(line->cursor - line->buffer));
     int rows = ((int)strlen(editor.prompt) + (width > 0 ? width : 0)) / columns();
-    (void)(rows > 0 && fprintf(editor.screen, "\033[%dA", rows));
+    if (rows > 0) {
+      (void)fprintf(editor.screen, "\033[%dA", rows);
+    }
     (void)fputs("\r\033[J", editor.screen);
     (void)fflush(editor.screen);
     uselocale(editor.scripts_locale);
@@ -58,48 +67,59 @@ static void show_line(void) {
   }
 }
 
-// Calls a function of the settings, and leaves its result or its error on the stack.
+// Calls the function `name` of the settings with a text, and leaves its result or its error on the
+// stack. Returns false after an error.
 static bool call_back(const char *name, const char *text, size_t length) {
   lua_getfield(editor.L, SETTINGS, name);
   lua_pushlstring(editor.L, text, length);
-  editor.ending = lua_pcall(editor.L, 1, 1, 0) == 0 ? editor.ending : RAISED;
-  return editor.ending != RAISED;
+  if (lua_pcall(editor.L, 1, 1, 0) != 0) {
+    editor.state = RAISED;
+  }
+  return editor.state != RAISED;
 }
 
-// A signal's handler may stop or end the process, so it finds the terminal as it was.
-static void attend(void) {
+// Runs pending signal handlers and the callback `attend`. A signal's handler may stop or end the
+// process, so the terminal's original mode is restored while such a handler runs.
+static void handle_events(void) {
   bool restores = editor.prompt && interrupt_is_pending();
   hide_line();
-  (void)(restores && el_set(editor.line, EL_PREP_TERM, 0));
+  if (restores) {
+    el_set(editor.line, EL_PREP_TERM, 0);
+  }
   if (!interrupt_handle(editor.L)) {
-    editor.ending = RAISED;
+    editor.state = RAISED;
   } else if (call_back("attend", "", 0)) {
-    editor.ending = lua_toboolean(editor.L, -1) ? TYPING : ABANDONED;
+    editor.state = lua_toboolean(editor.L, -1) ? TYPING : ABANDONED;
     lua_pop(editor.L, 1);
   }
-  (void)(restores && el_set(editor.line, EL_PREP_TERM, 1));
+  if (restores) {
+    el_set(editor.line, EL_PREP_TERM, 1);
+  }
   show_line();
 }
 
-// The next byte, or -1 once the line has an ending.
+// Returns the next byte of input, or -1 once the state is no longer TYPING.
 static int next_byte(void) {
-  while (editor.ending == TYPING && editor.taken == editor.typed.length) {
-    editor.taken = editor.typed.length = 0;
+  while (editor.state == TYPING && editor.taken == editor.typed.length) {
+    editor.taken = 0;
+    editor.typed.length = 0;
     lua_getfield(editor.L, SETTINGS, "link");
     struct pollfd sources[] = {{STDIN_FILENO, POLLIN, 0},
                                {bind_link_descriptor(editor.L, -1), POLLIN, 0}};
     lua_pop(editor.L, 1);
     if (interrupt_poll(sources, LENGTH(sources), CLOCK_NEVER) < 0 || sources[1].revents) {
-      attend();
+      handle_events();
     }
-    if (sources[0].revents && editor.ending == TYPING) {
+    if (sources[0].revents && editor.state == TYPING) {
       ssize_t bytes = read(STDIN_FILENO, buffer_reserve(&editor.typed, READ_BYTES), READ_BYTES);
-      editor.typed.length = bytes > 0 ? (size_t)bytes : 0;
-      editor.ending =
-          bytes == 0 || (bytes < 0 && errno != EINTR && errno != EAGAIN) ? ENDED : TYPING;
+      if (bytes > 0) {
+        editor.typed.length = (size_t)bytes;
+      } else if (bytes == 0 || (errno != EINTR && errno != EAGAIN)) {
+        editor.state = INPUT_ENDED;
+      }
     }
   }
-  return editor.ending == TYPING ? (unsigned char)editor.typed.data[editor.taken++] : -1;
+  return editor.state == TYPING ? (unsigned char)editor.typed.data[editor.taken++] : -1;
 }
 
 static int next_character(EditLine *line, wchar_t *character) {
@@ -123,7 +143,8 @@ static bool is_pasted(void) {
   return line_ends > 1;
 }
 
-// A tab that is pasted, or that starts a line, is only space.
+// Completes the text before the cursor. A tab that is pasted, or that has only spaces before it,
+// inserts two spaces instead.
 static unsigned char complete(EditLine *line, int key) {
   const LineInfo *text = el_line(line);
   size_t length = (size_t)(text->cursor - text->buffer);
@@ -137,7 +158,9 @@ static unsigned char complete(EditLine *line, int key) {
   free(before);
   show_line();
   if (completed) {
-    (void)(lua_objlen(editor.L, -1) > 0 && el_insertstr(line, lua_tostring(editor.L, -1)));
+    if (lua_objlen(editor.L, -1) > 0) {
+      el_insertstr(line, lua_tostring(editor.L, -1));
+    }
     lua_pop(editor.L, 1);
   }
   return CC_REFRESH;
@@ -145,11 +168,14 @@ static unsigned char complete(EditLine *line, int key) {
 
 static const char *give_prompt(EditLine *line) { return editor.prompt; }
 
-// Lines are UTF-8 whatever the variables say, and the script's own locale is left alone.
+// Switches this thread to a UTF-8 locale, whatever the environment says. The caller must switch
+// back to editor.scripts_locale, so that the script keeps its own locale.
 static void enter_locale(void) {
   if (!editor.locale) {
     editor.locale = newlocale(LC_CTYPE_MASK, "C.UTF-8", 0);
-    editor.locale = editor.locale ? editor.locale : LC_GLOBAL_LOCALE;
+    if (!editor.locale) {
+      editor.locale = LC_GLOBAL_LOCALE;
+    }
   }
   editor.scripts_locale = uselocale(editor.locale);
 }
@@ -189,17 +215,18 @@ static void open_editor(lua_State *L) {
   }
 }
 
-// Both give whether there is a line, and put it in `line` without its end.
+// read_edited and read_plain return whether they have read a line. They append the line to `line`,
+// without its newline.
 static bool read_edited(struct buffer *line) {
   int count = 0;
   enter_locale();
   el_resize(editor.line);
   const char *text = el_gets(editor.line, &count);
-  bool has_line = text && count > 0 && editor.ending == TYPING;
+  bool has_line = text && count > 0 && editor.state == TYPING;
   if (has_line) {
     buffer_append(line, text, strcspn(text, "\n"));
   } else {
-    (void)fputs(editor.ending == ABANDONED ? "^C\n" : "\n", editor.screen);
+    (void)fputs(editor.state == ABANDONED ? "^C\n" : "\n", editor.screen);
     (void)fflush(editor.screen);
   }
   el_set(editor.line, EL_PREP_TERM, 0);
@@ -211,11 +238,11 @@ static bool read_plain(struct buffer *line) {
   for (int byte; (byte = next_byte()) >= 0 && byte != '\n';) {
     buffer_append(line, &(char){(char)byte}, 1);
   }
-  return editor.ending == TYPING || (editor.ending == ENDED && line->length > 0);
+  return editor.state == TYPING || (editor.state == INPUT_ENDED && line->length > 0);
 }
 
-// read_line(settings) gives a line, or nil at the end of the input, or false if `attend` gave
-// false.
+// read_line(settings) returns a line, or nil at the end of the input, or false if settings.attend
+// has returned false.
 static int read_line(lua_State *L) {
   luaL_checktype(L, SETTINGS, LUA_TTABLE);
   lua_getfield(L, SETTINGS, "prompt");
@@ -224,17 +251,24 @@ static int read_line(lua_State *L) {
   }
   editor.L = L;
   editor.prompt = lua_tostring(L, -1);
-  editor.ending = TYPING;
+  editor.state = TYPING;
   struct buffer line = {0};
   bool has_line = editor.prompt ? read_edited(&line) : read_plain(&line);
   if (has_line) {
     lua_pushlstring(L, line.data ? line.data : "", line.length);
-  } else if (editor.ending != RAISED) {
+  } else if (editor.state != RAISED) {
     editor.taken = editor.typed.length;
-    editor.ending == ABANDONED ? lua_pushboolean(L, false) : lua_pushnil(L);
+    if (editor.state == ABANDONED) {
+      lua_pushboolean(L, false);
+    } else {
+      lua_pushnil(L);
+    }
   }
   buffer_free(&line);
-  return editor.ending == RAISED ? lua_error(L) : 1;
+  if (editor.state == RAISED) {
+    return lua_error(L);
+  }
+  return 1;
 }
 
 static int remember_line(lua_State *L) {

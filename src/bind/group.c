@@ -2,14 +2,14 @@
 #include "bind/group.h"
 
 #include "base/clock.h"
+#include "bind/async_work.h"
 #include "bind/options.h"
-#include "bind/work.h"
 #include "core/engine.h"
 
 static int metatable;
-static struct group_handle *world; // distrun.world keeps it alive
+static struct group_handle *world; // distrun.api.world keeps it alive
 static uint64_t default_timeout = CLOCK_NEVER;
-static bool restricted;
+static bool restricted; // a guard or a signal handler is running, and may forbid calls
 
 uint64_t bind_default_timeout(void) { return default_timeout; }
 
@@ -40,7 +40,9 @@ struct group_handle *bind_world(lua_State *L) {
 }
 
 struct group *bind_unrestricted_group(const struct group_handle *handle) {
-  handle = handle ? handle : world;
+  if (!handle) {
+    handle = world;
+  }
   return handle && !restricted ? handle->group : NULL;
 }
 
@@ -53,13 +55,19 @@ static void push_ranks(lua_State *L, const int *ranks, int count) {
 }
 
 void bind_check_allowed(lua_State *L, const struct group *group, int peer, const char *call) {
-  if (restricted) {
-    bind_push_function(L, "distrun.process.collective_ban", "check");
-    lua_pushstring(L, call);
-    int count = !group ? 0 : peer < 0 ? group->size : 1;
-    push_ranks(L, group ? group->world_ranks + (peer < 0 ? 0 : peer) : NULL, count);
-    lua_call(L, 2, 0);
+  if (!restricted) {
+    return;
   }
+  bind_push_function(L, "distrun.process.collective_ban", "check");
+  lua_pushstring(L, call);
+  if (!group) {
+    lua_newtable(L);
+  } else if (peer < 0) {
+    push_ranks(L, group->world_ranks, group->size);
+  } else {
+    push_ranks(L, &group->world_ranks[peer], 1);
+  }
+  lua_call(L, 2, 0);
 }
 
 static int new_group(lua_State *L) {
@@ -89,7 +97,9 @@ static int new_group(lua_State *L) {
 static int drop_group(lua_State *L) {
   struct group_handle *handle = test_group(L, 1);
   if (handle) {
-    world = handle == world ? NULL : world;
+    if (handle == world) {
+      world = NULL;
+    }
     group_release(handle->group);
     handle->group = NULL;
   }
@@ -120,7 +130,7 @@ static int ranks(lua_State *L) {
   return 1;
 }
 
-// Gives a group's name and whether it is alive, or nothing for any other value.
+// Returns a group's name and whether the group is alive. Returns nothing for any other value.
 static int group_name(lua_State *L) {
   const struct group_handle *handle = test_group(L, 1);
   if (!handle) {
@@ -139,11 +149,11 @@ static int has_failed(lua_State *L) {
 static int cancel_work(lua_State *L) {
   struct group *group = bind_check_group(L, 1, "reset")->group;
   engine_cancel_group(group, luaL_checkstring(L, 2));
-  work_forget_finished(L, group);
+  async_work_complete_finished(L, group);
   return 0;
 }
 
-// No work may be pending.
+// renew_group(group, epoch) calls group_renew. No work of the group may be pending.
 static int renew_group(lua_State *L) {
   group_renew(bind_check_group(L, 1, "reset")->group, (uint64_t)luaL_optinteger(L, 2, 0));
   return 0;
@@ -161,7 +171,7 @@ static int fail_group(lua_State *L) {
   return 0;
 }
 
-// The world ranks of the members that took part in the group's latest synchronisation.
+// Returns the world ranks of the members that took part in the group's latest synchronisation.
 static int arrived_ranks(lua_State *L) {
   const struct group *group = bind_check_group(L, 1, "shrink")->group;
   const struct gate *gate = &group->collectives.gate;
@@ -175,7 +185,8 @@ static int arrived_ranks(lua_State *L) {
   return 1;
 }
 
-// Gives a launched rank's rank, world size, local rank, node, node count and its node's ranks.
+// Returns this process's rank, the world size, its local rank, its node, the number of nodes, and
+// the list of its node's ranks. The process must have control memory.
 static int placement(lua_State *L) {
   luaL_argcheck(L, control.self, 0, "not a rank");
   lua_pushinteger(L, control.self->rank);

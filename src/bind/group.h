@@ -11,15 +11,16 @@ struct group_handle {
 };
 
 struct group_handle *bind_check_group(lua_State *L, int index, const char *call);
-// The world group, which is joined at first use.
+// Returns the world group. The first call joins the world.
 struct group_handle *bind_world(lua_State *L);
 
-// The group of a handle, or for NULL the world. NULL if there is none, or if calls must be checked.
+// Returns the group of `handle`, or the world if `handle` is NULL. Returns NULL if that group does
+// not exist, or while calls must go through bind_check_allowed.
 struct group *bind_unrestricted_group(const struct group_handle *handle);
 
-// The timeout of a call that gives none.
+// Returns the timeout for a call that has no `timeout` option.
 uint64_t bind_default_timeout(void);
 
-// Raises if a guard or a signal handler forbids a call on `group`; `peer` is -1 for a collective.
-// Without a group, asks whether the script may wait at all.
+// Raises if a guard or a signal handler forbids a call on `group`. `peer` is -1 for a collective.
+// If `group` is NULL, raises if the script may not wait at all.
 void bind_check_allowed(lua_State *L, const struct group *group, int peer, const char *call);

@@ -1,4 +1,5 @@
-// Injected faults and trace events. distrun.fault decides which faults are due.
+// Injects faults into calls, and writes their trace events. distrun.process.fault decides which
+// faults are due.
 #include "bind/instrument.h"
 
 #include "base/clock.h"
@@ -21,7 +22,7 @@ static void describe(struct trace_event *event, const struct work *work) {
 RARE void instrument_before(lua_State *L, struct work *work) {
   struct last_call *last_call = &control.self->last_call;
   work->ordinal = last_call->calls;
-  work_note_origin(L, work);
+  work_save_origin(L, work);
   memcpy(last_call->location, work->location, sizeof last_call->location);
   work->corrupts = false;
   if (has_faults) {
@@ -37,13 +38,15 @@ RARE void instrument_before(lua_State *L, struct work *work) {
   }
 }
 
-// The bit is in the first element's highest byte, so that no tolerance hides it.
+// Flips one bit of the result. The bit is in the first element's highest byte, so that no tolerance
+// hides the change.
 static void corrupt(const struct request *request) {
   const struct tensor *result = request->output;
   if (!result && request->call.name == CALL_BROADCAST) {
     result = request->input;
   }
-  // The bytes of objects and guards are our own encoding, and no result.
+  // The bytes of objects and guards are left alone, because they are our own encoding and not a
+  // numeric result.
   if (request->call.name > CALL_SEND || !result || !result->storage || result->count == 0) {
     return;
   }
@@ -75,7 +78,8 @@ RARE void instrument_after(struct work *work, const struct failure *failure) {
   }
 }
 
-// instrument(has_faults), for a rank that has a supervisor. Gives how many calls it has begun.
+// instrument(has_faults) turns on faults and tracing as needed, and returns how many calls this
+// rank has begun. The rank must have a supervisor.
 static int instrument(lua_State *L) {
   has_faults = lua_toboolean(L, 1);
   instrument_is_on = has_faults || trace_is_on();

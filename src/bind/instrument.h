@@ -1,11 +1,13 @@
-// What --inject and --trace add to a call. Neither costs more than one test when it is off.
+// What --inject and --trace add to a call. While both are off, they cost only a test of
+// instrument_is_on.
 #pragma once
 
 #include "bind/work.h"
 
 extern bool instrument_is_on;
 
-// Before the work starts, and after its place is set. An injected error is raised from here.
+// Call this after last_call_begin, and before the work starts. It raises an injected error.
 void instrument_before(lua_State *L, struct work *work);
-// After it has finished, and while it still holds its tensors. `failure` is NULL on success.
+// Call this after the work has finished, while its tensors still exist. `failure` is NULL on
+// success.
 void instrument_after(struct work *work, const struct failure *failure);

@@ -1,6 +1,7 @@
-// Signals for Lua. Compiled code ignores hooks, but with LuaJIT's profiler running in line mode it
-// checks a flag on each new line, and leaves its trace if SIGPROF has set that. So the profiler is
-// started with an interval that never ends, and the handler sets a hook and raises SIGPROF itself.
+// Delivers signals to Lua. A signal handler sets a hook, but compiled Lua code ignores hooks. While
+// LuaJIT's profiler runs in line mode, however, compiled code checks a flag on each new line, and
+// leaves its trace if SIGPROF has set that flag. So this file starts the profiler with an interval
+// that never ends, and the handler raises SIGPROF itself after it has set the hook.
 #include "bind/interrupt.h"
 
 #include <errno.h>
@@ -17,10 +18,11 @@
 static lua_State *volatile state;
 static pthread_t script_thread;
 static bool profiling;
+// The hook that ours has replaced, such as that of a debugger or a coverage tool.
 static struct {
   lua_Hook function;
   int mask, count;
-} scripts_hook;                  // a debugger's, or a coverage tool's
+} scripts_hook;
 static _Atomic uint64_t pending; // bit n - 1 for signal n
 static volatile sig_atomic_t actions[NSIG];
 static enum { UNSEEN, WAS_DEFAULT, WAS_IGNORED } inherited[NSIG];
@@ -58,7 +60,8 @@ bool interrupt_handle(lua_State *L) {
 
 static void between_statements(lua_State *L, lua_Debug *where) {
   stack_dump_answer(L);
-  // Our own modules are not written to be re-entered; the hook stays until the script is back.
+  // distrun's own modules are not written to be re-entered. So the hook stays set, and handles the
+  // signal once the user's code runs again.
   if (lua_getinfo(L, "S", where) && bind_is_our_chunk(where->source) && interrupt_is_pending()) {
     return;
   }
@@ -109,7 +112,9 @@ static void do_nothing(int number) {}
 
 void interrupt_reach_compiled_code(void) {
   if (!profiling) {
-    install(SIGPROF, do_nothing); // what is left if a script's own profiler replaces ours and stops
+    // LuaJIT restores this handler when a profiler stops. That matters if the script starts and
+    // stops a profiler of its own, since our SIGPROF would then end the process.
+    install(SIGPROF, do_nothing);
     luaJIT_profile_start(state, "li2000000000", ignore_sample, NULL);
     profiling = true;
   }
@@ -127,7 +132,13 @@ void interrupt_set(int number, enum interrupt_action action) {
   // A shell starts background jobs with INT and QUIT ignored, but `kill -INT` must still work.
   bool stays_ignored = inherited[number] == WAS_IGNORED && action != INTERRUPT_ALWAYS &&
                        number != SIGINT && number != SIGQUIT;
-  install(number, stays_ignored ? SIG_IGN : action == INTERRUPT_DEFAULT ? SIG_DFL : on_signal);
+  if (stays_ignored) {
+    install(number, SIG_IGN);
+  } else if (action == INTERRUPT_DEFAULT) {
+    install(number, SIG_DFL);
+  } else {
+    install(number, on_signal);
+  }
 }
 
 static void exit_if_output_is_closed(int number) {
@@ -141,7 +152,7 @@ static void exit_if_output_is_closed(int number) {
   errno = saved_errno;
 }
 
-// Children would inherit SIG_IGN, but not a handler.
+// This installs a handler and not SIG_IGN, because children would inherit SIG_IGN.
 void interrupt_survive_broken_pipes(bool unless_output) {
   install(SIGPIPE, unless_output ? exit_if_output_is_closed : do_nothing);
 }
@@ -153,9 +164,10 @@ int interrupt_poll(struct pollfd *descriptors, nfds_t count, uint64_t deadline) 
   pthread_sigmask(SIG_BLOCK, &all, &before);
   uint64_t now = clock_now();
   struct timespec left = clock_timespec(deadline > now ? deadline - now : 0);
-  int ready = interrupt_is_pending()
-                  ? -1
-                  : ppoll(descriptors, count, deadline == CLOCK_NEVER ? NULL : &left, &before);
+  int ready = -1;
+  if (!interrupt_is_pending()) {
+    ready = ppoll(descriptors, count, deadline == CLOCK_NEVER ? NULL : &left, &before);
+  }
   pthread_sigmask(SIG_SETMASK, &before, NULL);
   return ready;
 }

@@ -1,4 +1,4 @@
-// JSON through Jansson, which keeps every digit of a number.
+// Encodes and decodes JSON with Jansson, which keeps every digit of a number.
 #include <jansson.h>
 #include <stdlib.h>
 
@@ -6,28 +6,30 @@
 
 #define DEPTH_LIMIT 100
 
-// The metatable that makes an empty table an object, where it would otherwise be a list.
+// A reference to the metatable that marks an empty table as an object. Without it, an empty table
+// is a list.
 static int object_marker;
 
 struct encoder {
   lua_State *L;
-  int digits; // enough for every real so far to be read back the same
+  int digits; // enough digits for every real so far to be read back exactly
   struct error error;
 };
 
-static json_t *refuse(struct encoder *encoder, const char *what) {
+static json_t *cannot_encode(struct encoder *encoder, const char *what) {
   error_set(&encoder->error, "JSON cannot hold %s", what);
   return NULL;
 }
 
 static json_t *encode_number(struct encoder *encoder, struct scalar number) {
   if (number.kind != SCALAR_REAL) {
-    return number.kind == SCALAR_UNSIGNED && number.bits > INT64_MAX
-               ? refuse(encoder, "an integer of 2^63 or more")
-               : json_integer((json_int_t)number.bits);
+    if (number.kind == SCALAR_UNSIGNED && number.bits > INT64_MAX) {
+      return cannot_encode(encoder, "an integer of 2^63 or more");
+    }
+    return json_integer((json_int_t)number.bits);
   }
   if (!isfinite(number.real)) {
-    return refuse(encoder, "NaN or an infinity");
+    return cannot_encode(encoder, "NaN or an infinity");
   }
   if (number.real == trunc(number.real) && fabs(number.real) <= (double)BIND_WHOLE_LIMIT) {
     return json_integer((json_int_t)number.real);
@@ -45,7 +47,10 @@ static json_t *encode_text(struct encoder *encoder, int index) {
   size_t length;
   const char *text = lua_tolstring(encoder->L, index, &length);
   json_t *value = json_stringn(text, length);
-  return value ? value : refuse(encoder, "a string that is not UTF-8");
+  if (!value) {
+    return cannot_encode(encoder, "a string that is not UTF-8");
+  }
+  return value;
 }
 
 static bool is_list(lua_State *L) {
@@ -70,21 +75,29 @@ static bool is_list(lua_State *L) {
 
 static json_t *encode_value(struct encoder *encoder, int depth);
 
+// Adds the key and the value on top of the stack to `object`. Returns false on failure.
 static bool encode_member(struct encoder *encoder, json_t *object, int depth) {
   lua_State *L = encoder->L;
   if (!lua_isstring(L, -2)) {
-    return refuse(encoder, "a key that is not a string or a number");
+    cannot_encode(encoder, "a key that is not a string or a number");
+    return false;
   }
   json_t *value = encode_value(encoder, depth);
-  lua_pushvalue(L, -2); // turning the key itself into text would derail lua_next
+  // Convert a copy of the key to text, since lua_next needs the original unchanged.
+  lua_pushvalue(L, -2);
   size_t length;
   const char *key = lua_tolstring(L, -1, &length);
   if (value && json_object_getn(object, key, length)) {
     json_decref(value);
-    value = refuse(encoder, "the same key as a number and as a string");
+    value = cannot_encode(encoder, "the same key as a number and as a string");
   }
-  bool added = value && (json_object_setn_new(object, key, length, value) == 0 ||
-                         refuse(encoder, "a key that is not UTF-8"));
+  bool added = false;
+  if (value) {
+    added = json_object_setn_new(object, key, length, value) == 0;
+    if (!added) {
+      cannot_encode(encoder, "a key that is not UTF-8");
+    }
+  }
   lua_pop(L, 1);
   return added;
 }
@@ -92,26 +105,27 @@ static bool encode_member(struct encoder *encoder, json_t *object, int depth) {
 static json_t *encode_table(struct encoder *encoder, int depth) {
   lua_State *L = encoder->L;
   if (depth > DEPTH_LIMIT || !lua_checkstack(L, 8)) {
-    return refuse(encoder, "a table that contains itself, or is nested over 100 deep");
+    return cannot_encode(encoder, "a table that contains itself, or is nested over 100 deep");
   }
   int top = lua_gettop(L);
-  bool whole = true;
+  bool succeeded = true;
   json_t *table = is_list(L) ? json_array() : json_object();
   if (json_is_array(table)) {
-    for (int i = 1; whole && i <= (int)lua_objlen(L, top); i++, lua_pop(L, 1)) {
+    for (int i = 1; succeeded && i <= (int)lua_objlen(L, top); i++, lua_pop(L, 1)) {
       lua_rawgeti(L, top, i);
-      whole = json_array_append_new(table, encode_value(encoder, depth)) == 0;
+      succeeded = json_array_append_new(table, encode_value(encoder, depth)) == 0;
     }
   } else {
-    for (lua_pushnil(L); whole && lua_next(L, top); lua_pop(L, 1)) {
-      whole = encode_member(encoder, table, depth);
+    for (lua_pushnil(L); succeeded && lua_next(L, top); lua_pop(L, 1)) {
+      succeeded = encode_member(encoder, table, depth);
     }
   }
   lua_settop(L, top);
-  if (!whole) {
+  if (!succeeded) {
     json_decref(table);
+    return NULL;
   }
-  return whole ? table : NULL;
+  return table;
 }
 
 // Encodes the value on top of the stack.
@@ -131,20 +145,21 @@ static json_t *encode_value(struct encoder *encoder, int depth) {
   if (type == LUA_TTABLE) {
     return encode_table(encoder, depth + 1);
   }
-  return bind_to_scalar(L, -1, &number) ? encode_number(encoder, number)
-                                        : refuse(encoder, bind_describe(L, -1));
+  if (bind_to_scalar(L, -1, &number)) {
+    return encode_number(encoder, number);
+  }
+  return cannot_encode(encoder, bind_describe(L, -1));
 }
 
-// json_encode(value, indent)
+// json_encode(value, indent) returns the JSON text. An indent of 0 makes it compact.
 static int encode(lua_State *L) {
   size_t indent = (size_t)luaL_checkinteger(L, 2);
   lua_settop(L, 1);
   struct encoder encoder = {.L = L, .digits = 15, .error = {"out of memory"}};
   json_t *value = encode_value(&encoder, 0);
   size_t layout = indent ? JSON_INDENT(indent) : JSON_COMPACT;
-  char *text = value ? json_dumps(value, JSON_ENCODE_ANY | JSON_SORT_KEYS | layout |
-                                             JSON_REAL_PRECISION(encoder.digits))
-                     : NULL;
+  size_t flags = JSON_ENCODE_ANY | JSON_SORT_KEYS | layout | JSON_REAL_PRECISION(encoder.digits);
+  char *text = value ? json_dumps(value, flags) : NULL;
   json_decref(value);
   if (!text) {
     bind_raise(L, "json.encode: %s", encoder.error.text);
@@ -154,7 +169,7 @@ static int encode(lua_State *L) {
   return 1;
 }
 
-// Jansson's own limit on depth keeps this within Lua's stack.
+// Jansson limits the depth of what it parses, which keeps this recursion within Lua's stack.
 static void push_value(lua_State *L, json_t *value) {
   luaL_checkstack(L, 8, NULL);
   if (json_is_object(value)) {
@@ -177,10 +192,10 @@ static void push_value(lua_State *L, json_t *value) {
     }
   } else if (json_is_string(value)) {
     lua_pushlstring(L, json_string_value(value), json_string_length(value));
-  } else if (json_is_number(value)) {
-    bind_push_scalar(L, json_is_real(value)
-                            ? scalar_real(json_real_value(value))
-                            : scalar_integer(true, (uint64_t)json_integer_value(value)));
+  } else if (json_is_real(value)) {
+    bind_push_scalar(L, scalar_real(json_real_value(value)));
+  } else if (json_is_integer(value)) {
+    bind_push_scalar(L, scalar_integer(true, (uint64_t)json_integer_value(value)));
   } else if (json_is_null(value)) {
     lua_pushlightuserdata(L, NULL);
   } else {

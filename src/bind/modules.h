@@ -3,7 +3,8 @@
 
 #include <stddef.h>
 
-// Starts the chunk name of each, which is how errors and tracebacks tell our frames from a user's.
+// The chunk name of each module starts with this prefix. Errors and tracebacks use it to tell our
+// frames from the user's.
 #define MODULES_CHUNK_PREFIX "=[distrun] "
 
 struct module {

@@ -1,10 +1,12 @@
-// The calls that move strings of any length, or nothing: objects, guards, split, reset and shrink.
-// Their Lua modules have checked the arguments.
+// The calls that move strings of any length, or no data at all: the calls on objects, guards,
+// split, reset and shrink. The Lua modules that make these calls have checked the arguments.
 #include "bind/tensor.h"
 #include "bind/work.h"
 
 enum { GROUP = 1, NAME, BYTES, TARGET, TIMEOUT, LENGTHS };
 
+// Returns an array with the number for each member from the list at the stack index `list`. If
+// `list` is 0, each number is REQUEST_UNKNOWN_ROWS. The array's userdata stays on the stack.
 static size_t *push_rows(lua_State *L, int members, int list) {
   size_t *rows = lua_newuserdata(L, (size_t)members * sizeof *rows);
   for (int i = 0; i < members; i++) {
@@ -18,9 +20,9 @@ static size_t *push_rows(lua_State *L, int members, int list) {
   return rows;
 }
 
-// exchange(group, name, bytes, target, timeout, lengths) gives the list of strings that the members
-// have for us. `target` is the root or the peer; `lengths` cuts `bytes` into a part for each
-// member.
+// exchange(group, name, bytes, target, timeout, lengths) returns the list of the strings that the
+// members sent to this rank, or nothing if this rank does not receive. `target` is the root or the
+// peer. `lengths`, if given, cuts `bytes` into one part for each member.
 static int exchange(lua_State *L) {
   lua_settop(L, LENGTHS);
   const char *call = luaL_checkstring(L, NAME);
@@ -31,10 +33,13 @@ static int exchange(lua_State *L) {
   int target = (int)luaL_optinteger(L, TARGET, 0);
   luaL_argcheck(L, target >= 0 && target < handle->group->size, TARGET, "not a member");
   struct work work;
-  work_begin(L, &work, handle, 0, lua_isnil(L, TIMEOUT) ? 0 : TIMEOUT, call);
+  work_clear(&work);
+  work_begin(L, &work, handle, lua_isnil(L, TIMEOUT) ? 0 : TIMEOUT, call);
   bool is_send = name == CALL_SEND_OBJECT;
   struct request *request = work_add(L, &work, name, is_send ? target : -1, receiving, call);
-  request->call.root = is_send ? request->call.root : target;
+  if (!is_send) {
+    request->call.root = target;
+  }
   if (lua_isnil(L, BYTES)) {
     work_run(L, &work);
     return 0;
@@ -47,7 +52,13 @@ static int exchange(lua_State *L) {
   request->device = &device_cpu;
   request->send_rows = lua_isnil(L, LENGTHS) ? NULL : push_rows(L, members, LENGTHS);
   request->receive_rows = push_rows(L, members, 0);
-  if (is_send ? receiving : name != CALL_GATHER_OBJECT || target == handle->group->rank) {
+  bool has_output = true;
+  if (is_send) {
+    has_output = receiving;
+  } else if (name == CALL_GATHER_OBJECT) {
+    has_output = target == handle->group->rank;
+  }
+  if (has_output) {
     request->output = bind_push_unallocated(L);
   }
   work_run(L, &work);
@@ -56,10 +67,11 @@ static int exchange(lua_State *L) {
   }
   lua_createtable(L, members, 0);
   size_t offset = 0;
-  for (int i = 0; i < members; offset += request->receive_rows[i++]) {
+  for (int i = 0; i < members; i++) {
     size_t length = request->receive_rows[i];
     lua_pushlstring(L, length ? request->output->data + offset : "", length);
     lua_rawseti(L, -2, i + 1);
+    offset += length;
   }
   tensor_release(request->output);
   return 1;

@@ -1,4 +1,9 @@
 // What Lua needs to know about the machine.
+//
+// hostname, process_ids, is_terminal, real_path and set_variable repeat functions of luv on
+// purpose. Every rank calls some of them while it starts, and a rank does not otherwise load luv.
+// Loading luv takes about 0.8 million instructions (counted with callgrind), which would add 11% to
+// the run of an empty script. It also makes an event loop, which keeps 6 descriptors open.
 #include <errno.h>
 #include <fcntl.h>
 #include <netinet/in.h>
@@ -83,7 +88,8 @@ static int random_id(lua_State *L) {
   return push_hex(L, id);
 }
 
-// Binds a TCP port, or any for 0, without listening. Gives its number, or nil and the reason.
+// probe_port(port) binds a TCP port without listening on it, and closes it again. Port 0 means any
+// free port. Returns the port's number, or nil and the reason.
 static int probe_port(lua_State *L) {
   uint16_t port = htons((uint16_t)luaL_checkinteger(L, 1));
   union {
@@ -102,14 +108,18 @@ static int probe_port(lua_State *L) {
   if (descriptor < 0) {
     return bind_push_nil_and(L, strerror(errno));
   }
-  // As servers do, so that the closing connections of an earlier job do not count.
+  // Servers set this option too. With it, the closing connections of an earlier job do not make the
+  // port look busy.
   setsockopt(descriptor, SOL_SOCKET, SO_REUSEADDR, &(int){port != 0}, sizeof(int));
   bool bound = bind(descriptor, &address.any, length) == 0 &&
                getsockname(descriptor, &address.any, &length) == 0;
   const char *reason = strerror(errno);
   close(descriptor);
+  if (!bound) {
+    return bind_push_nil_and(L, reason);
+  }
   lua_pushinteger(L, ntohs(address.four.sin_port));
-  return bound ? 1 : bind_push_nil_and(L, reason);
+  return 1;
 }
 
 static int allowed_cpus(lua_State *L) {
@@ -128,7 +138,7 @@ static int usable_cores(lua_State *L) {
   return 1;
 }
 
-// Gives the kernel set in use, and the list of those that this CPU can run.
+// Returns the name of the kernel set in use, and the list of the sets that this CPU can run.
 static int kernel_sets(lua_State *L) {
   lua_pushstring(L, kernels_current()->name);
   lua_newtable(L);
@@ -139,16 +149,21 @@ static int kernel_sets(lua_State *L) {
   return 2;
 }
 
-// open_unnamed(folder, mode) gives the descriptor of a file that vanishes unless it gets a name;
-// nil where the file system has no such files.
+// open_unnamed(folder, mode) returns the descriptor of a new file that vanishes unless name_file
+// gives it a name. Returns nil if the file system has no such files.
 static int open_unnamed(lua_State *L) {
   int descriptor = open(luaL_checkstring(L, 1), O_TMPFILE | O_WRONLY | O_CLOEXEC,
                         (mode_t)luaL_checkinteger(L, 2));
-  descriptor < 0 ? lua_pushnil(L) : lua_pushinteger(L, descriptor);
+  if (descriptor < 0) {
+    lua_pushnil(L);
+  } else {
+    lua_pushinteger(L, descriptor);
+  }
   return 1;
 }
 
-// name_file(descriptor, path) gives nothing, or the problem.
+// name_file(descriptor, path) links a file from open_unnamed into its folder. Returns nil, or the
+// text of the error.
 static int name_file(lua_State *L) {
   const char *own = lua_pushfstring(L, "/proc/self/fd/%d", (int)luaL_checkinteger(L, 1));
   bool named = linkat(AT_FDCWD, own, AT_FDCWD, luaL_checkstring(L, 2), AT_SYMLINK_FOLLOW) == 0;

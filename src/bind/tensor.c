@@ -1,17 +1,19 @@
-// Tensors as Lua values: their handles, their life, and checking arguments about them.
+// Tensors as Lua values: making and freeing their handles, and checking the arguments that describe
+// them.
 #include "bind/tensor.h"
 
-#include "bind/work.h"
+#include "bind/async_work.h"
 
-// Lua's collector sees only the handles, so it is run whenever tensors have grown by this much, or
-// have doubled, or have outgrown Lua's own heap.
+// Lua's collector sees only the handles, and not the tensors' memory. So a collection is forced
+// when that memory has grown by more than each of these: COLLECT_EVERY_BYTES, its least size since
+// the last collection, and the size of Lua's own heap.
 #define COLLECT_EVERY_BYTES (32 * MIB)
 
 static int metatable;
 static size_t least_live_bytes; // since the last collection
 
-RARE _Noreturn void bind_refuse_tensor(lua_State *L, int index, const char *call,
-                                       const char *what) {
+RARE _Noreturn void bind_raise_bad_tensor(lua_State *L, int index, const char *call,
+                                          const char *what) {
   if (bind_test_tensor(L, index)) {
     bind_raise(L, "%s: %s has been freed", call, what);
   }
@@ -19,7 +21,7 @@ RARE _Noreturn void bind_refuse_tensor(lua_State *L, int index, const char *call
 }
 
 RARE static void collect(lua_State *L) {
-  work_forget_finished(L, NULL);
+  async_work_complete_finished(L, NULL);
   lua_gc(L, LUA_GCCOLLECT, 0);
   least_live_bytes = tensor_live_bytes();
 }
@@ -62,9 +64,13 @@ void bind_check_shape(lua_State *L, int index, struct layout *layout, int *infer
   }
   layout->dimensions = (int)dimensions;
   for (int i = 0; i < layout->dimensions; i++) {
-    is_list                ? lua_rawgeti(L, index, i + 1)
-    : lua_isnone(L, index) ? lua_pushnil(L)
-                           : lua_pushvalue(L, index);
+    if (is_list) {
+      lua_rawgeti(L, index, i + 1);
+    } else if (lua_isnone(L, index)) {
+      lua_pushnil(L);
+    } else {
+      lua_pushvalue(L, index);
+    }
     if (inferred && *inferred < 0 && lua_tonumber(L, -1) == -1) {
       *inferred = i;
       layout->shape[i] = 1;
@@ -105,7 +111,7 @@ static int finalise(lua_State *L) {
 static int tensor_free(lua_State *L) {
   struct tensor *tensor = bind_test_tensor(L, 1);
   if (!tensor) {
-    bind_refuse_tensor(L, 1, "free", "self");
+    bind_raise_bad_tensor(L, 1, "free", "self");
   }
   if (tensor->storage && tensor->storage->pending_uses > 0) {
     bind_raise(L, "free: pending work holds this tensor; wait for the work first");
@@ -114,7 +120,8 @@ static int tensor_free(lua_State *L) {
   return 0;
 }
 
-// Gives the value of the field shape, dtype or device, and nothing for any other key.
+// tensor_field(tensor, key) returns the field shape, dtype or device. Returns nothing for any other
+// key.
 static int field(lua_State *L) {
   const char *key = lua_type(L, 2) == LUA_TSTRING ? lua_tostring(L, 2) : "";
   if (strcmp(key, "shape") != 0 && strcmp(key, "dtype") != 0 && strcmp(key, "device") != 0) {
@@ -135,7 +142,8 @@ static int field(lua_State *L) {
   return 1;
 }
 
-// Gives whether the value is a tensor, and then whether it is still alive.
+// is_tensor(value) returns whether the value is a tensor, and whether it is a tensor that has not
+// been freed.
 static int is_tensor(lua_State *L) {
   const struct tensor *tensor = bind_test_tensor(L, 1);
   lua_pushboolean(L, tensor != NULL);

@@ -9,19 +9,20 @@ struct tensor_handle {
   struct tensor tensor;
 };
 
-// The tensor at `index`, freed or not; NULL for any other value.
+// Returns the tensor at `index`, even if it has been freed. Returns NULL for any other value.
 static inline struct tensor *bind_test_tensor(lua_State *L, int index) {
   struct tensor_handle *handle = bind_test(L, index, BIND_TENSOR, sizeof *handle);
   return handle ? &handle->tensor : NULL;
 }
 
-_Noreturn void bind_refuse_tensor(lua_State *L, int index, const char *call, const char *what);
+// Raises the error for an argument that is not a tensor, or is a tensor that has been freed.
+_Noreturn void bind_raise_bad_tensor(lua_State *L, int index, const char *call, const char *what);
 
 static inline struct tensor *bind_check_tensor(lua_State *L, int index, const char *call,
                                                const char *what) {
   struct tensor *tensor = bind_test_tensor(L, index);
   if (!tensor || !tensor->storage) {
-    bind_refuse_tensor(L, index, call, what);
+    bind_raise_bad_tensor(L, index, call, what);
   }
   return tensor;
 }
@@ -32,21 +33,22 @@ struct tensor *bind_push_unallocated(lua_State *L);
 struct tensor *bind_push_tensor(lua_State *L, const struct device *device,
                                 const struct layout *layout, const char *call);
 
-// Reads a number or a list into the layout's shape. If `inferred` is given, one length may be -1:
-// it is then read as 1, and its dimension, from 0, is stored there.
+// Reads a number or a list into the layout's shape. If `inferred` is not NULL, one length may be
+// -1. That length is read as 1, and the index of its dimension, from 0, is stored in `*inferred`,
+// which the caller must have set to -1.
 void bind_check_shape(lua_State *L, int index, struct layout *layout, int *inferred,
                       const char *call);
 struct scalar bind_check_scalar(lua_State *L, int index, const char *call, const char *what);
 
-// The device named at `index`, or this rank's for 0.
+// Returns the device that is named at `index`. If `index` is 0, returns this rank's device.
 const struct device *bind_check_device(lua_State *L, int index, const char *call);
 
 bool bind_uses_accelerator(void);
 // Waits for this rank's accelerator, if it has used one.
 void bind_synchronize(lua_State *L, const char *call);
-// Like "cuda:1" or "cpu".
+// Pushes a name like "cuda:1" or "cpu".
 void bind_push_device_name(lua_State *L, const struct device *device);
 
-// tensor_compute, raising on failure.
+// Calls tensor_compute and returns its result, or raises its error.
 struct scalar bind_compute(lua_State *L, struct tensor *target, const struct tensor *source,
                            struct computation computation, const char *call);

@@ -26,7 +26,7 @@ static int nbytes(lua_State *L) {
   return 1;
 }
 
-// The address of the element whose `given` indices start at argument 2.
+// Returns the address of an element. Its indices are the `given` arguments from argument 2 on.
 static char *locate_element(lua_State *L, const struct tensor *tensor, int given,
                             const char *call) {
   const struct layout *layout = &tensor->layout;
@@ -92,11 +92,13 @@ static struct tensor *push_copy(lua_State *L, const struct tensor *source,
   return copy;
 }
 
-// The tensor itself if the host can read it, and else a copy, which stays on the stack.
+// Returns the tensor itself if it is on the CPU. Otherwise returns a copy on the CPU, which stays
+// on the stack.
 static const struct tensor *on_host(lua_State *L, const struct tensor *tensor, const char *call) {
-  return tensor->storage->device == &device_cpu
-             ? tensor
-             : push_copy(L, tensor, &device_cpu, tensor->layout.dtype, call);
+  if (tensor->storage->device == &device_cpu) {
+    return tensor;
+  }
+  return push_copy(L, tensor, &device_cpu, tensor->layout.dtype, call);
 }
 
 static void push_nested(lua_State *L, const struct tensor *tensor, int depth, size_t *next) {
@@ -136,8 +138,9 @@ static int fill(lua_State *L) {
   return return_self(L);
 }
 
-// The tensor at argument 2, which must have the shape of `tensor`, unless one of them is flat.
-static const struct tensor *check_partner(lua_State *L, const struct tensor *tensor,
+// Returns the tensor at argument 2. It must have as many elements as `tensor`, and also the same
+// shape if both have several dimensions.
+static const struct tensor *check_operand(lua_State *L, const struct tensor *tensor,
                                           bool same_dtype, const char *call) {
   const struct tensor *other = bind_check_tensor(L, 2, call, "the other tensor");
   const struct layout *a = &tensor->layout;
@@ -160,7 +163,7 @@ static int combine(lua_State *L, enum op op, const char *call) {
   const struct tensor *other = NULL;
   struct scalar value;
   if (!bind_to_scalar(L, 2, &value)) {
-    other = check_partner(L, tensor, true, call);
+    other = check_operand(L, tensor, true, call);
   } else if (dtype_is_real(tensor->layout.dtype)) {
     computation.value = scalar_real(scalar_to_f64(value));
   } else if (value.real - trunc(value.real) == 0) {
@@ -180,7 +183,7 @@ static int mul(lua_State *L) { return combine(L, OP_PROD, "mul"); }
 static int copy(lua_State *L) {
   struct tensor *tensor = self(L, "copy");
   struct error error;
-  if (!tensor_copy(tensor, check_partner(L, tensor, false, "copy"), &error)) {
+  if (!tensor_copy(tensor, check_operand(L, tensor, false, "copy"), &error)) {
     bind_raise(L, "copy: %s", error.text);
   }
   return return_self(L);
@@ -192,7 +195,7 @@ static int clone_tensor(lua_State *L) {
   return 1;
 }
 
-// As in torch, a tensor that is already as asked is returned itself.
+// As in torch, this returns the tensor itself if it already has that dtype or is on that device.
 static int to(lua_State *L) {
   const struct tensor *tensor = self(L, "to");
   lua_settop(L, 2);
@@ -216,7 +219,8 @@ static int to(lua_State *L) {
 static int push_view(lua_State *L, const struct tensor *base, const struct layout *layout,
                      size_t first) {
   tensor_view(bind_push_unallocated(L), base, layout, first);
-  lua_getfenv(L, 1); // holds the owner of borrowed memory
+  // The view shares the environment table, which keeps the owner of borrowed memory alive.
+  lua_getfenv(L, 1);
   lua_setfenv(L, -2);
   return 1;
 }
@@ -256,8 +260,11 @@ static int summarise(lua_State *L, enum op op) {
     bind_raise(L, "%s: the tensor is empty", call);
   }
   struct computation computation = {.kind = COMPUTE_SUMMARISE, .op = op};
-  bind_push_scalar(L, tensor->count ? bind_compute(L, tensor, NULL, computation, call)
-                                    : scalar_real(0));
+  struct scalar result = scalar_real(0);
+  if (tensor->count > 0) {
+    result = bind_compute(L, tensor, NULL, computation, call);
+  }
+  bind_push_scalar(L, result);
   return 1;
 }
 
@@ -295,7 +302,8 @@ static int allclose(lua_State *L) {
                  read_tolerance(L, options.at[OPTION_ATOL], 1e-8), "allclose");
 }
 
-// Reads a first element, from 0, and a pitch at `index`, and gives the address of the first row.
+// Reads two arguments from `index` on: the first element of the first row, counted from 0, and the
+// pitch. Checks that the rows fit in the tensor, and returns the address of the first row.
 static char *check_rows(lua_State *L, int index, const struct tensor *tensor, size_t count,
                         size_t width, size_t *pitch_bytes) {
   size_t first = bind_check_whole(L, index, 0, tensor->count, "copy_rows", "the first element");
@@ -307,7 +315,8 @@ static char *check_rows(lua_State *L, int index, const struct tensor *tensor, si
   return tensor->data + first * dtype_size(tensor->layout.dtype);
 }
 
-// copy_rows(count, width, target, first, pitch, source, first, pitch), in elements
+// copy_rows(count, width, target, first, pitch, source, first, pitch) copies `count` rows. A pitch
+// is the distance from one row to the next. Widths, positions and pitches count elements.
 static int copy_rows(lua_State *L) {
   const struct tensor *target = bind_check_tensor(L, 3, "copy_rows", "the target");
   const struct tensor *source = bind_check_tensor(L, 6, "copy_rows", "the source");
@@ -321,8 +330,9 @@ static int copy_rows(lua_State *L) {
   rows.target = check_rows(L, 4, target, count, width, &rows.target_pitch);
   rows.source = check_rows(L, 7, source, count, width, &rows.source_pitch);
   struct error error;
-  if (!(device->copy_rows ? device->copy_rows(&rows, &error)
-                          : device_copy_each_row(device, &rows, &error))) {
+  bool copied = device->copy_rows ? device->copy_rows(&rows, &error)
+                                  : device_copy_each_row(device, &rows, &error);
+  if (!copied) {
     bind_raise(L, "copy: %s", error.text);
   }
   return 0;

@@ -6,7 +6,8 @@
 #include "control/backoff.h"
 #include "device/accelerator.h"
 
-// Of more calls than this, evenly spaced ones are sampled.
+// At most this many calls are sampled. If there are more calls, the samples are evenly spaced among
+// them.
 #define SAMPLE_LIMIT 20000
 
 enum { SETTINGS = 1, FUNCTION };
@@ -14,16 +15,17 @@ enum { SETTINGS = 1, FUNCTION };
 struct loop {
   lua_State *L;
   int arguments;
-  fast_path_function *express; // tried first, on the next three
+  // Each call first tries `fast_path`, if that is not NULL, with the four arguments after it.
+  fast_path_function *fast_path;
   const void *group, *data, *out;
-  int choice;
-  struct tensor *rewritten; // gets a copy of `pristine` before each call, outside its time
+  int op_or_root;
+  struct tensor *rewritten; // gets a copy of `pristine` before each call, outside the measured time
   const struct tensor *pristine;
-  bool timer; // the device's events time the call
+  bool uses_device_timer; // the device's events time the call, and not the CPU's clock
   bool synchronizes;
 };
 
-// The settings keep what this points to alive.
+// Returns a userdata of the settings, or NULL. The settings table keeps that userdata alive.
 static void *read_pointer(lua_State *L, const char *key) {
   lua_getfield(L, SETTINGS, key);
   void *pointer = lua_touserdata(L, -1);
@@ -31,6 +33,7 @@ static void *read_pointer(lua_State *L, const char *key) {
   return pointer;
 }
 
+// Returns a number of the settings. A boolean or nil is read as 1 or 0.
 static double read_number(lua_State *L, const char *key) {
   lua_getfield(L, SETTINGS, key);
   double number = lua_isnumber(L, -1) ? lua_tonumber(L, -1) : lua_toboolean(L, -1);
@@ -44,22 +47,24 @@ static struct loop read_loop(lua_State *L) {
                       .group = read_pointer(L, "group"),
                       .data = read_pointer(L, "data"),
                       .out = read_pointer(L, "out"),
-                      .choice = (int)read_number(L, "choice"),
+                      .op_or_root = (int)read_number(L, "choice"),
                       .synchronizes = read_number(L, "synchronizes") != 0};
   lua_getfield(L, SETTINGS, "express");
-  loop.express = lua_isstring(L, -1) ? fast_path_find(lua_tostring(L, -1)) : NULL;
+  loop.fast_path = lua_isstring(L, -1) ? fast_path_find(lua_tostring(L, -1)) : NULL;
   lua_getfield(L, SETTINGS, "data");
   struct tensor *data = bind_test_tensor(L, -1);
   lua_getfield(L, SETTINGS, "pristine");
   loop.pristine = bind_test_tensor(L, -1);
   loop.rewritten = loop.pristine ? data : NULL;
-  loop.timer = read_number(L, "on_device") != 0 && data && data->storage->device->accelerator;
+  loop.uses_device_timer =
+      read_number(L, "on_device") != 0 && data && data->storage->device->accelerator;
   lua_pop(L, 3);
   return loop;
 }
 
 static void call(const struct loop *loop) {
-  if (loop->express && loop->express(loop->group, loop->data, loop->out, loop->choice) >= 0) {
+  if (loop->fast_path &&
+      loop->fast_path(loop->group, loop->data, loop->out, loop->op_or_root) >= 0) {
     return;
   }
   for (int i = 0; i <= loop->arguments; i++) {
@@ -71,7 +76,8 @@ static void call(const struct loop *loop) {
   }
 }
 
-// The seconds that the device takes for `repeats` of the call, which pass the gate as one.
+// Returns the seconds that the device takes for `repeats` runs of the call. The runs pass the gate
+// together, as one call.
 static double call_on_device(const struct loop *loop, size_t repeats) {
   work_repeat_next(repeats);
   call(loop);
@@ -86,7 +92,7 @@ static double call_on_device(const struct loop *loop, size_t repeats) {
 static double seconds_since(uint64_t start) { return (double)(clock_now() - start) / 1e9; }
 
 static double run_batch(const struct loop *loop, size_t calls) {
-  if (loop->timer) {
+  if (loop->uses_device_timer) {
     return call_on_device(loop, calls);
   }
   uint64_t start = clock_now();
@@ -96,9 +102,10 @@ static double run_batch(const struct loop *loop, size_t calls) {
   return seconds_since(start);
 }
 
-// Gives the sum of the calls' times, and adds the host's view of it to `on_host`.
-static double run_singly(const struct loop *loop, size_t calls, double *samples, size_t stride,
-                         double *on_host) {
+// Times each call separately, and stores every `stride`-th time in `samples`. Returns the sum of
+// the times. Adds to `on_host` the sum as the CPU's clock measures it.
+static double run_sampled(const struct loop *loop, size_t calls, double *samples, size_t stride,
+                          double *on_host) {
   double total = 0;
   for (size_t i = 0; i < calls; i++) {
     struct error error;
@@ -109,16 +116,24 @@ static double run_singly(const struct loop *loop, size_t calls, double *samples,
       bind_synchronize(loop->L, "bench");
     }
     uint64_t start = clock_now();
-    double on_device = loop->timer ? call_on_device(loop, 1) : (call(loop), 0);
-    double seconds = seconds_since(start);
-    *on_host += seconds;
-    total += seconds = loop->timer ? on_device : seconds;
-    samples[i / stride] = i % stride == 0 ? seconds : samples[i / stride];
+    double on_device = 0;
+    if (loop->uses_device_timer) {
+      on_device = call_on_device(loop, 1);
+    } else {
+      call(loop);
+    }
+    double by_clock = seconds_since(start);
+    *on_host += by_clock;
+    double seconds = loop->uses_device_timer ? on_device : by_clock;
+    total += seconds;
+    if (i % stride == 0) {
+      samples[i / stride] = seconds;
+    }
   }
   return total;
 }
 
-// time_calls(settings, function, ...) gives a distrun.Timing.
+// time_calls(settings, function, ...) calls the function repeatedly, and returns a distrun.Timing.
 static int time_calls(lua_State *L) {
   luaL_checktype(L, SETTINGS, LUA_TTABLE);
   luaL_checkany(L, FUNCTION);
@@ -133,7 +148,7 @@ static int time_calls(lua_State *L) {
   uint64_t start = clock_now();
   double on_host = 0;
   double seconds =
-      is_sampled ? run_singly(&loop, calls, samples, stride, &on_host) : run_batch(&loop, calls);
+      is_sampled ? run_sampled(&loop, calls, samples, stride, &on_host) : run_batch(&loop, calls);
   double elapsed = seconds_since(start);
   lua_newtable(L);
   bind_set_number(L, "seconds", seconds);
@@ -145,7 +160,8 @@ static int time_calls(lua_State *L) {
   return 1;
 }
 
-// count_differences(a, b, rtol), of tensors that are alike but for their elements.
+// count_differences(actual, expected, rtol) returns how many elements differ. The two tensors must
+// have the same count, dtype and device.
 static int count_differences(lua_State *L) {
   struct tensor *actual = bind_check_tensor(L, 1, "bench", "the result");
   const struct tensor *expected = bind_check_tensor(L, 2, "bench", "the reference");

@@ -1,51 +1,85 @@
-// A call from Lua: its requests, and how their outcome becomes values or an error. A blocking
-// call's work lies on the C stack; an async one's is the userdata that the script gets.
+// A work is one call from Lua. It has one request, or two for a sendrecv, and says how their
+// outcome becomes Lua values. The work of a blocking call lies on the C stack. The work of an async
+// call is the userdata that the script gets (see bind/async_work.h).
 #pragma once
 
 #include "bind/group.h"
 #include "core/request.h"
 
 struct work {
+  // work_clear clears the fields before `group`.
   enum bind_tag tag;
   bool async;
-  bool holding;        // it keeps its group and tensors from being freed
-  bool returns_number; // in place of a tensor
-  bool returns_rows;   // the first request's receive rows, second
-  int result;          // where on the stack the result is, or 0 for nil
+  bool is_retaining;   // the work keeps its group and its tensors from being freed
+  bool returns_number; // the result is `number`, and not a tensor
+  bool returns_rows;   // there is a second result: the rows that were received from each member
+  int result;          // the stack index of the result, or 0 if the result is nil
   int request_count;
-  struct group_handle *handle; // of an async work: valid only during its call
+  struct group_handle *handle; // in an async work, valid only until the call that starts it returns
+
   struct group *group;
   uint64_t timeout;
-  bool timeout_pauses;
-  size_t equal_rows; // what each member sends, where the request has no receive rows
+  bool timeout_pauses; // the timeout is the default one, which pauses for guards and suspensions
+  size_t equal_rows;   // the rows that each member sends, if the request has no receive_rows
   double number;
-  struct tensor scalar; // wraps the number, or an object's bytes
+  struct tensor scalar; // wraps `number`, or an object's bytes
   struct storage scalar_storage;
-  struct storage *held[4];
-  char group_name[CONTROL_GROUP_NAME_BYTES]; // these two are set by work_note_origin
+  struct storage *retained[4]; // of each request's input and output
+
+  // work_save_origin sets these fields.
+  char group_name[CONTROL_GROUP_NAME_BYTES];
   char location[256];
-  uint64_t ordinal, began; // these three by bind/instrument.c
-  bool corrupts;
+
+  // bind/instrument.c sets these fields.
+  uint64_t ordinal; // the call's number among this rank's calls
+  uint64_t began;
+  bool corrupts; // an injected fault flips a bit of the result
+
   struct request requests[2];
 };
 
-// Returns `blocking`, cleared, or a new userdata on the stack if the option at `async` says so.
-struct work *work_begin(lua_State *L, struct work *blocking, struct group_handle *handle, int async,
-                        int timeout, const char *call);
+// Clears the work of a blocking call. The later fields are set before they are read.
+static inline void work_clear(struct work *work) { memset(work, 0, offsetof(struct work, group)); }
 
-// Adds a collective, or with a `peer` of 0 or more a send or a receive.
+// Gives a cleared work its group and its timeout. `timeout` is the stack index of that option, or 0
+// for the default.
+void work_begin(lua_State *L, struct work *work, struct group_handle *handle, int timeout,
+                const char *call);
+
+// Adds a request. It is a collective if `peer` is -1, and otherwise a send or a receive.
 struct request *work_add(lua_State *L, struct work *work, enum call_name name, int peer,
                          bool receiving, const char *call);
 
-// Gives the next request these `repeats`.
+// Sets `repeats` (see struct transfer) in the next request that any work adds.
 void work_repeat_next(size_t repeats);
 
-// Keeps the group's name and the caller's line, for when the call has returned.
-void work_note_origin(lua_State *L, struct work *work);
+// Saves the group's name and the script's line in the work, for use after the call has returned.
+void work_save_origin(lua_State *L, struct work *work);
 
-// Runs the work. Pushes its results, or the work itself if async, and returns how many.
+// Runs a blocking work. Pushes its results and returns how many there are, or raises its failure.
 int work_run(lua_State *L, struct work *work);
 
-// Lets go of async work that has finished but that the script has not waited for. Work that
-// has failed is kept until somebody asks, unless its group is `recovered`.
-void work_forget_finished(lua_State *L, const struct group *recovered);
+// The functions below are the steps of work_run, which async work takes at different times.
+
+// Records the work as this rank's last call, and applies --trace and --inject to it.
+void work_record_call(lua_State *L, struct work *work);
+
+// Keeps the work's group and tensors from being freed, until work_release.
+void work_retain(struct work *work);
+// Does nothing unless the work is retaining.
+void work_release(struct work *work);
+
+// Waits until all requests are done. If a signal handler raises an error meanwhile, cancels the
+// requests, and returns false with that error on the stack.
+bool work_wait(lua_State *L, struct work *work);
+
+// Returns the request that has failed, or NULL. If both halves of a sendrecv have failed, returns
+// the half whose failure made us cancel the other.
+const struct request *work_failed_request(const struct work *work);
+// Pushes the error value for a request of the work that has failed.
+void work_push_failure(lua_State *L, const struct work *work, const struct request *request);
+void work_free_failures(struct work *work);
+
+// Pushes the results of a work that has succeeded, and returns how many there are. `result` is the
+// stack index of its tensor, or 0.
+int work_push_results(lua_State *L, const struct work *work, int result, int group_size);

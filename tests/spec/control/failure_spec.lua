@@ -1,3 +1,4 @@
+-- How collectives fail: mismatches, ranks that have ended, timeouts, deadlocks, and recovery.
 local dist = require "distrun"
 local helper = require "support.helper"
 local raises = require "support.raises"
@@ -5,7 +6,7 @@ local raises = require "support.raises"
 local on_ranks = helper.on_ranks
 
 describe("a mismatch", function()
-  -- Each gets whether this is the odd rank.
+  -- Each function is told whether this rank is the one whose call differs.
   -- stylua: ignore
   for name, call in pairs {
     count = function(odd) dist.all_reduce(dist.ones(odd and 409598 or 409600)) end,
@@ -246,7 +247,7 @@ describe("a deadlock", function()
     end, { timeout = 0 })
   end)
 
-  it("is found in a lone process", function()
+  it("is found in a singleton", function()
     helper.expect(
       helper.run_code(nil, "dist.recv(dist.ones(1), 0)"),
       1,

@@ -157,7 +157,7 @@ describe("groups", function()
   end)
 
   it("can be made and freed without end #unsanitized", function()
-    -- The address space leaves room for some thousands at a time.
+    -- The address space has room for only a few thousand groups at a time.
     local code = "for _ = 1, 3e4 do local g = dist.new_group {0, 1} "
       .. "g:sendrecv(dist.ones(1), 1 - g:rank(), dist.ones(1), 1 - g:rank()) g:barrier() g:free() end"
     helper.expect(

@@ -1,3 +1,4 @@
+-- Tensors on the CPU: their constructors, their methods, their memory, and misuse.
 local dist = require "distrun"
 local ffi = require "ffi"
 local helper = require "support.helper"
@@ -128,7 +129,7 @@ describe("a tensor", function()
   end)
 
   it("is collected when dropped, so that a loop runs in bounded memory #unsanitized", function()
-    -- Together they would take 16 times the address space that the rank may have.
+    -- Together these tensors would take 16 times the address space that the rank may have.
     local code =
       "for _ = 1, 1000 do dist.all_gather(dist.empty(2 ^ 20)) end for _ = 1, 1e5 do dist.empty(1e4) end print 'ok'"
     assert.equal(

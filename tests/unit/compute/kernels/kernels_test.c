@@ -1,6 +1,6 @@
-// Holds every vector kernel set of this CPU to the portable one, bit for bit, on random bits with
-// NaNs, infinities, zeros and subnormals among them. It needs only libc, so that it can also be
-// built for another CPU and run in an emulator.
+// Checks that every vector kernel set of this CPU gives the same bits as the portable set. The
+// inputs are random bits, with NaNs, infinities, zeros and subnormals among them. This test needs
+// only libc, so that it can also be built for another CPU and run in an emulator.
 #include <stdalign.h>
 #include <stdio.h>
 #include <string.h>

@@ -1,4 +1,5 @@
-// Allocations are apart, lie where their offset says, and go back to the system when freed.
+// Allocations do not overlap, lie in the file at their heap offset, and go back to the system when
+// they are freed.
 #include <sys/stat.h>
 #include <unistd.h>
 
