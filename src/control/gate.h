@@ -10,6 +10,7 @@
 
 enum progress { PROGRESS_NONE, PROGRESS_SOME, PROGRESS_DONE };
 
+// NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): only tests make arrays of gates
 struct gate {
   // The code that holds the gate sets these fields.
   uint64_t key;

@@ -69,7 +69,7 @@ static void only_the_last_member_to_arrive_wakes_a_sleeper(void **state) {
 static void a_mismatch_blames_the_minority_or_all_on_a_tie(void **state) {
   static const struct {
     int size;
-    uint64_t counts[5]; // what each member passes to its all_reduce
+    unsigned counts[5]; // what each member passes to its all_reduce
     unsigned culprits;
   } cases[] = {
       {3, {8, 8, 9}, RANK(5)},
