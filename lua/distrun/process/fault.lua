@@ -1,4 +1,4 @@
--- Faults on purpose: reading them, and carrying them out in a rank.
+-- Fault injection: parses the `--inject` option, and makes the faults happen in a rank.
 local duration = require "distrun.util.duration"
 local lists = require "distrun.util.lists"
 local native = require "distrun.native"
@@ -9,27 +9,31 @@ local fault = {}
 ---@class distrun.Fault
 ---@field rank integer
 ---@field action "kill"|"exit"|"error"|"hang"|"delay"|"corrupt"
----@field call? integer among the rank's collectives, from 1; every one if absent
----@field seconds number of a delay
----@field attempt integer
+---@field call? integer the number of the rank's collective, from 1; nil means every collective
+---@field seconds number the length of a delay
+---@field attempt integer the fault happens only after this many restarts
 
 local KEYS = { "rank", "call", "action", "seconds", "attempt" }
 local ACTIONS = { "kill", "exit", "error", "hang", "delay", "corrupt" }
+local NUMBER_MINIMUMS = { rank = 0, call = 1, attempt = 0 }
 local EXAMPLE = "like rank=1,call=3,action=kill"
 local DEFAULT_DELAY = 1
 
 local armed = {} ---@type distrun.Fault[]
-local uncounted = 0
+-- How many collectives this rank had begun when the faults were armed.
+local calls_before_arming = 0
 
----@param text string
+---@param text string like "rank=1,action=kill"
 ---@return table? fields
----@return string? problem
+---@return string? err
 local function split(text)
   local fields = {}
   for item in (text .. ","):gmatch "%s*(.-)%s*," do
     local key, value = item:match "^(.-)%s*=%s*(.*)$"
-    if not key or fields[key] then
-      return nil, key and key .. " is given twice" or validate.describe(item) .. " is not KEY=VALUE"
+    if not key then
+      return nil, validate.describe(item) .. " is not KEY=VALUE"
+    elseif fields[key] then
+      return nil, key .. " is given twice"
     end
     fields[key] = value
   end
@@ -38,8 +42,8 @@ end
 
 ---@param fields table
 ---@return distrun.Fault? fault
----@return string? problem
-local function read(fields)
+---@return string? err
+local function from_fields(fields)
   for key in pairs(fields) do
     if not lists.index_of(KEYS, key) then
       return nil, validate.unknown("key", key, KEYS)
@@ -50,87 +54,106 @@ local function read(fields)
   elseif not lists.index_of(ACTIONS, fields.action) then
     return nil, validate.unknown("action", fields.action, ACTIONS)
   end
-  local made = { action = fields.action, attempt = 0 }
-  for key, least in pairs { rank = 0, call = 1, attempt = 0 } do
-    local number = validate.to_whole(fields[key], least, 2 ^ 53)
-    if fields[key] ~= nil and not number then
-      return nil,
-        ("%s is a whole number from %d, not %s"):format(key, least, validate.describe(fields[key]))
+  local parsed = { action = fields.action, attempt = 0 }
+  for key, least in pairs(NUMBER_MINIMUMS) do
+    if fields[key] ~= nil then
+      parsed[key] = validate.to_whole(fields[key], least, 2 ^ 53)
+      if not parsed[key] then
+        local shown = validate.describe(fields[key])
+        return nil, ("%s is a whole number from %d, not %s"):format(key, least, shown)
+      end
     end
-    made[key] = number or made[key]
   end
   local seconds, expected = duration.parse(fields.seconds or DEFAULT_DELAY)
   if not seconds then
     return nil, "seconds must be " .. expected
   end
-  made.seconds = seconds
-  return made
+  parsed.seconds = seconds
+  return parsed
 end
 
----Takes one fault or a list of them, each as text or as a table.
+---@param given any a fault as text or as a table
+---@return distrun.Fault? fault
+---@return string? err
+local function parse_one(given)
+  if type(given) == "table" then
+    return from_fields(given)
+  elseif type(given) ~= "string" then
+    return nil, "it is " .. validate.describe(given)
+  end
+  local fields, err = split(given)
+  if not fields then
+    return nil, err
+  end
+  return from_fields(fields)
+end
+
+---Takes one fault or a list of faults, each as text or as a table.
 ---@type distrun.OptionParser
 function fault.parse(value)
   local is_list = type(value) == "table" and (value[1] ~= nil or next(value) == nil)
+  if not is_list then
+    value = { value }
+  end
   local faults = {}
-  for i, each in ipairs(is_list and value or { value }) do
-    local fields = type(each) == "table" and each or nil
-    local problem = "it is " .. validate.describe(each) ---@type string?
-    if type(each) == "string" then
-      fields, problem = split(each)
+  for i, given in ipairs(value) do
+    local parsed, err = parse_one(given)
+    if not parsed then
+      return nil, ("%s: %s"):format(EXAMPLE, err)
     end
-    if fields then
-      faults[i], problem = read(fields)
-    end
-    if not faults[i] then
-      return nil, ("%s: %s"):format(EXAMPLE, problem)
-    end
+    faults[i] = parsed
   end
   return faults
 end
 
+---The faults that apply to one rank in one attempt.
 ---@param faults? distrun.Fault[]
 ---@param rank integer
 ---@param attempt integer
 ---@return distrun.Fault[]
 function fault.select(faults, rank, attempt)
-  local own = {}
-  for _, each in ipairs(faults or {}) do
-    own[#own + 1] = each.rank == rank and each.attempt == attempt and each or nil
-  end
-  return own
+  return lists.filter(faults or {}, function(each)
+    return each.rank == rank and each.attempt == attempt
+  end)
 end
 
----Their calls are counted from now.
----@param faults distrun.Fault[] this rank's
----@return fun() disarm brings back those that were armed before
+---Makes these faults the active ones. This rank's next collective counts as call 1.
+---@param faults distrun.Fault[] this rank's faults
+---@return fun() disarm brings back the faults that were armed before
 function fault.arm(faults)
-  local before, calls_before = armed, uncounted
-  armed, uncounted = faults, native.instrument(#faults > 0)
+  local previous_faults, previous_calls = armed, calls_before_arming
+  armed = faults
+  calls_before_arming = native.instrument(#faults > 0)
   return function()
-    armed, uncounted = before, calls_before
-    native.instrument(#before > 0)
+    armed, calls_before_arming = previous_faults, previous_calls
+    native.instrument(#previous_faults > 0)
   end
 end
 
----The host calls this before each collective of a rank that has faults.
----@param number integer the collective's
----@return boolean corrupts whether a bit of its result is to be flipped
+---Carries out the faults that are due. bind/instrument.c calls this function before each collective
+---of a rank that has faults.
+---@param number integer the number of the collective, counted from the start of the process
+---@return boolean corrupts whether the caller must flip a bit of the collective's result
 function fault.strike(number)
+  local call = number - calls_before_arming
   local corrupts = false
-  number = number - uncounted
   for _, each in ipairs(armed) do
-    local action = (each.call or number) == number and each.action
-    if action == "kill" then
-      native.note_end()
-      native.raise_signal(native.signals.KILL)
-    elseif action == "exit" then
-      os.exit(0)
-    elseif action == "error" then
-      validate.fail("injected error at call %d", number)
-    elseif action == "hang" or action == "delay" then
-      native.sleep(action == "hang" and math.huge or each.seconds)
+    if each.call == nil or each.call == call then
+      if each.action == "kill" then
+        native.note_end()
+        native.raise_signal(native.signals.KILL)
+      elseif each.action == "exit" then
+        os.exit(0)
+      elseif each.action == "error" then
+        validate.fail("injected error at call %d", call)
+      elseif each.action == "hang" then
+        native.sleep(math.huge)
+      elseif each.action == "delay" then
+        native.sleep(each.seconds)
+      elseif each.action == "corrupt" then
+        corrupts = true
+      end
     end
-    corrupts = corrupts or action == "corrupt"
   end
   return corrupts
 end

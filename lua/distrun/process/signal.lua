@@ -1,4 +1,7 @@
--- Signal handlers: the script's own, and those of a job that is running on its behalf.
+-- Decides what a signal does in this process. The first of these that exists applies:
+--   1. an interceptor, which distrun sets for a while, for example to pass Ctrl-C on to a spawned job;
+--   2. the script's handler, from `dist.on_signal`;
+--   3. the default action from `signal.set_default`, or else the system's default.
 local lazy = require "distrun.util.lazy"
 local native = require "distrun.native"
 local validate = require "distrun.util.validate"
@@ -9,6 +12,7 @@ local signal = {}
 
 local CATCHABLE = { "TERM", "INT", "HUP", "QUIT", "USR1", "USR2", "ALRM", "XCPU", "WINCH", "CONT" }
 
+-- Each of these is indexed by the signal's number.
 local handlers = {} ---@type table<integer, fun(name: string)>
 local defaults = {} ---@type table<integer, distrun.SignalAction>
 local interceptors = {} ---@type table<integer, fun(number: integer)>
@@ -24,14 +28,22 @@ function signal.name(number)
   return tostring(number)
 end
 
+---Tells the C host what to do when the signal arrives. An interceptor runs only during a wait, but
+---the script's handler also runs between statements.
 ---@param number integer
 local function apply(number)
-  local action = interceptors[number] and "waits" or handlers[number] and "always"
-  native.set_signal(number, action or defaults[number] or "default")
+  if interceptors[number] then
+    native.set_signal(number, "waits")
+  elseif handlers[number] then
+    native.set_signal(number, "always")
+  else
+    native.set_signal(number, defaults[number] or "default")
+  end
 end
 
+---Sets what signals do while they have no handler.
 ---@param action distrun.SignalAction
----@param ... string
+---@param ... string names like "INT"
 function signal.set_default(action, ...)
   for _, name in ipairs { ... } do
     defaults[native.signals[name]] = action
@@ -39,21 +51,23 @@ function signal.set_default(action, ...)
   end
 end
 
----Runs `handler` in place of the signal's default, between statements or during a wait. nil
----restores the default.
+---Runs `handler` in place of the signal's default, between statements or during a wait. A nil
+---handler restores the default.
 ---@param name string like "TERM" or "SIGTERM"
 ---@param handler? fun(name: string)
 function signal.on(name, handler)
-  local bare = type(name) == "string" and name:upper():gsub("^SIG", "") or name
-  validate.name("on_signal", "catchable signal", bare, CATCHABLE)
+  if type(name) == "string" then
+    name = name:upper():gsub("^SIG", "")
+  end
+  validate.name("on_signal", "catchable signal", name, CATCHABLE)
   if handler ~= nil then
     validate.type("on_signal", "the handler", handler, "function")
   end
-  handlers[native.signals[bare]] = handler
-  apply(native.signals[bare])
+  handlers[native.signals[name]] = handler
+  apply(native.signals[name])
 end
 
----Puts a handler of ours in the place of the script's for a while.
+---Replaces the script's handler by one of distrun's, until `restore` is called.
 ---@param name string
 ---@param handler fun(name: string)
 ---@return fun() restore
@@ -65,14 +79,15 @@ function signal.replace(name, handler)
   end
 end
 
----Hands signals to a running job in place of the script.
+---Sends signals to these interceptors, and not to the script's handlers, until `restore` is called.
 ---@param by_name table<string, fun(number: integer)>
 ---@return fun() restore
 function signal.intercept(by_name)
   local before = {}
   for name, interceptor in next, by_name do
     local number = native.signals[name]
-    before[name], interceptors[number] = interceptors[number], interceptor
+    before[name] = interceptors[number]
+    interceptors[number] = interceptor
     apply(number)
   end
   return function()
@@ -83,7 +98,7 @@ function signal.intercept(by_name)
   end
 end
 
----Runs the script's handler, if it has one.
+---Runs the script's handler for the signal, if there is one.
 ---@param number integer
 ---@return boolean handled
 function signal.deliver(number)
@@ -92,20 +107,20 @@ function signal.deliver(number)
     return false
   end
   collective_ban.push { label = "a signal handler" }
-  local ok, problem = pcall(handler, signal.name(number))
+  local ok, err = pcall(handler, signal.name(number))
   collective_ban.pop()
   if not ok then
-    error(problem, 0)
+    error(err, 0)
   end
   return true
 end
 
----Handles the signals that have arrived. The host calls it.
+---Handles the signals that have arrived. bind/interrupt.c calls this function.
 function signal.dispatch()
   for number in native.take_signal do
     if interceptors[number] then
       interceptors[number](number)
-    elseif not signal.deliver(number) then -- its handler has just gone
+    elseif not signal.deliver(number) then -- the handler was removed after the signal arrived
       native.raise_signal(number)
     end
   end

@@ -1,13 +1,15 @@
--- The FFI values that the bindings take and give, for which Lua's C API has no calls.
+-- Makes and inspects FFI values for the C bindings, because Lua's C API has no calls for them.
 local ffi = require "ffi"
 local validate = require "distrun.util.validate"
 
 local cdata = {}
 
-local int64, uint64, void_pointer = ffi.typeof "int64_t", ffi.typeof "uint64_t", ffi.typeof "void *"
+local int64 = ffi.typeof "int64_t"
+local uint64 = ffi.typeof "uint64_t"
+local void_pointer = ffi.typeof "void *"
 
 ---@param value any
----@return boolean? signed nil unless it is a 64-bit integer
+---@return boolean? signed nil unless the value is a 64-bit integer
 function cdata.is_signed(value)
   if type(value) == "cdata" and (ffi.istype(int64, value) or ffi.istype(uint64, value)) then
     return ffi.istype(int64, value)
@@ -16,31 +18,33 @@ function cdata.is_signed(value)
 end
 
 ---@param signed boolean
----@param bytes string as in memory
+---@param bytes string the 8 bytes of the integer, as they lie in memory
 ---@return ffi.cdata*
 function cdata.integer(signed, bytes)
   return ffi.cast(signed and "const int64_t *" or "const uint64_t *", bytes)[0]
 end
 
----@param bytes string as in memory
+---@param bytes string the bytes of the pointer, as they lie in memory
 ---@return ffi.cdata*
 function cdata.pointer(bytes)
   return ffi.cast("void *const *", bytes)[0]
 end
 
----@param value any what from_pointer was given
----@param bytes integer how many it must point to
+---Checks the argument of `from_pointer`. Only an array's size is known, so a pointer is trusted.
+---@param value any
+---@param bytes integer how many bytes the tensor needs
 ---@return ffi.cdata* pointer
 function cdata.check_pointer(value, bytes)
-  local kind = type(value) == "cdata" and tostring(ffi.typeof(value)) or ""
+  local ctype = type(value) == "cdata" and tostring(ffi.typeof(value)) or ""
   local is_light = type(value) == "userdata" and not getmetatable(value)
-  if not is_light and not kind:find "[*%[]" then
+  if not is_light and not ctype:find "[*%[]" then
     validate.fail(
       "from_pointer: expected an FFI pointer or array, not %s",
       validate.describe(value)
     )
   end
-  local size = kind:find "%]>$" and not kind:find "%(%*" and ffi.sizeof(value)
+  local is_array = ctype:find "%]>$" and not ctype:find "%(%*" -- `int (*)[4]` is a pointer
+  local size = is_array and ffi.sizeof(value)
   if size and size < bytes then
     validate.fail("from_pointer: the shape needs %d bytes, but the array has %d", bytes, size)
   end

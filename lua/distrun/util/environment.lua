@@ -1,12 +1,12 @@
--- Environment variables as options give them.
-local lists = require "distrun.util.lists"
-
+-- Parses the `env` option, and converts it to the form that starting a process needs.
 local environment = {}
+
+local VALUE_TYPES = { string = true, number = true, boolean = true }
 
 ---Takes a table of values by name, or a list of "NAME=value". `false` removes a variable.
 ---@param given any
 ---@return table<string, string|false>? variables
----@return string? expected
+---@return string? expected describes a valid value, for an error message
 function environment.parse(given)
   local expected = "NAME=VALUE, or a table of values by name"
   if type(given) ~= "table" then
@@ -17,28 +17,35 @@ function environment.parse(given)
     if type(name) == "number" and type(value) == "string" then
       name, value = value:match "^([^=]*)=(.*)$"
     end
-    local text = lists.index_of({ "string", "number", "boolean" }, type(value)) and tostring(value)
-    if type(name) ~= "string" or not name:find "^[^=%z]+$" or not text or text:find "%z" then
+    local is_valid_name = type(name) == "string" and name:find "^[^=%z]+$"
+    if not is_valid_name or not VALUE_TYPES[type(value)] or tostring(value):find "%z" then
       return nil, expected
+    elseif value == false then
+      variables[name] = false
+    else
+      variables[name] = tostring(value)
     end
-    variables[name] = value and text
   end
   return variables
 end
 
----The form that starting a process takes: "NAME=value" sets and "NAME" removes.
+---Lists the changes to a child's environment: "NAME=value" sets a variable, and "NAME" removes it.
 ---@param variables table<string, string|number|false>
----@param list? string[] to add to
+---@param list? string[] an existing list to append to
 ---@return string[]
 function environment.changes(variables, list)
   list = list or {}
   for name, value in pairs(variables) do
-    list[#list + 1] = value and name .. "=" .. value or name
+    if value then
+      list[#list + 1] = name .. "=" .. value
+    else
+      list[#list + 1] = name
+    end
   end
   return list
 end
 
----A variable of this process, if it is a whole number.
+---Reads a variable of this process. The result is nil unless the value is a whole number.
 ---@param name string
 ---@return integer?
 function environment.number(name)

@@ -1,4 +1,5 @@
--- The error that a failed collective raises: a table that also behaves as its message.
+-- Failures, which are the errors that collectives raise, and helpers for errors of any kind.
+-- A failure is a table that also behaves as its message: it can be printed, joined and searched.
 local duration = require "distrun.util.duration"
 local lazy = require "distrun.util.lazy"
 local ranks = require "distrun.util.ranks"
@@ -9,19 +10,19 @@ local failure = {}
 
 ---@class distrun.Failure
 ---@field kind string
----@field ranks integer[] the culprits, as world ranks
----@field origins? integer[] of a timeout: the ranks that hold the culprits up, or they themselves
+---@field ranks integer[] the culprits, which are the world ranks that caused the failure
+---@field origins? integer[] for a timeout: the ranks that hold the culprits up, or else the culprits
 ---@field message string
----@field summary? string the message without what a report shows for each rank anyway
+---@field summary? string the message without the details that a report shows for each rank anyway
 ---@field location? string file:line of this rank's call
----@field role? string that of its first culprit, in a job of `launch`
----@field call? string the one that failed
+---@field role? string the role of the first culprit, in a job of `dist.launch`
+---@field call? string the call that failed
 ---@field traceback? string
----@field follows? boolean of a skip: it only follows from that of another rank
----@field is_assertion? boolean luassert raised it
----@field exit_code? integer of the job that `spawn` ran
----@field report? string that job's report
----@field value? any what a rank of that job raised, if it was plain data
+---@field follows? boolean for a skip: this rank skips only because another rank has skipped
+---@field is_assertion? boolean luassert raised the error
+---@field exit_code? integer the exit status of the job that `spawn` ran
+---@field report? string the report of that job
+---@field value? any the value that a rank of that job raised, if it was plain data
 
 local metatable = {
   __tostring = function(self)
@@ -30,9 +31,13 @@ local metatable = {
   __concat = function(left, right)
     return tostring(left) .. tostring(right)
   end,
-  __index = function(_, key) -- err:find(...) and the like
+  -- String methods work on the message, as in `err:find "timed out"`.
+  __index = function(_, key)
     local method = string[key]
-    return method and function(self, ...)
+    if not method then
+      return nil
+    end
+    return function(self, ...)
       return method(self.message, ...)
     end
   end,
@@ -50,6 +55,7 @@ function failure.is(value)
   return getmetatable(value) == metatable
 end
 
+---What the C code knows about a failed call.
 ---@class distrun.FailureFacts
 ---@field kind string
 ---@field ranks integer[]
@@ -59,33 +65,60 @@ end
 ---@field call string
 ---@field location string
 ---@field seconds number
----@field sequence? integer absent for a send
----@field relayed_by? integer the rank that gave this send up; the rest tells of its other half
----@field calls table<integer, string> by world rank, for a mismatch
+---@field sequence? integer the number of the call in its group; a send has none
+---@field relayed_by? integer the rank that gave this send up, because the other half of its sendrecv
+---failed. The other fields then describe the failure of that half.
+---@field calls table<integer, string> for a mismatch: the call that each world rank made
 
 ---@param facts distrun.FailureFacts
----@param call string the call, as what failed
----@param subject string the call, as what ranks disagree on
+---@return string like "failed" or "already finished", to follow "which has"
+local function describe_peer_end(facts)
+  if facts.kind == "peer_failed" then
+    return "failed"
+  elseif facts.detail == "" then
+    return "already finished"
+  end
+  return facts.detail
+end
+
+---@param facts distrun.FailureFacts
+---@param call string
+---@return string
+local function describe_timeout(facts, call)
+  local culprits = ranks.label(facts.ranks)
+  local origins = ranks.label(facts.origins)
+  local text = ("%s timed out after %s"):format(call, duration.format(facts.seconds))
+  if #facts.ranks > 0 then
+    text = text .. " waiting for " .. culprits
+  end
+  if #facts.origins > 0 and origins ~= culprits then
+    text = text .. ", held up by " .. origins
+  end
+  return text
+end
+
+---@param facts distrun.FailureFacts
+---@param call string names the call at the start of a sentence, as in "CALL timed out"
+---@param subject string names the call in "ranks disagree on SUBJECT"
 ---@return string
 local function explain(facts, call, subject)
-  local who, one = ranks.label(facts.ranks), #facts.ranks == 1
+  local culprits = ranks.label(facts.ranks)
+  local is_one = #facts.ranks == 1
   if facts.kind == "mismatch" then
-    return "ranks disagree on " .. subject .. (facts.detail == "" and "" or ": " .. facts.detail)
+    local detail = facts.detail == "" and "" or ": " .. facts.detail
+    return "ranks disagree on " .. subject .. detail
   elseif facts.kind == "peer_exited" or facts.kind == "peer_failed" then
-    local fate = facts.kind == "peer_failed" and "failed"
-      or facts.detail == "" and "already finished"
-      or facts.detail
-    return ("%s needs %s, which %s %s"):format(call, who, one and "has" or "have", fate)
+    local verb = is_one and "has" or "have"
+    return ("%s needs %s, which %s %s"):format(call, culprits, verb, describe_peer_end(facts))
   elseif facts.kind == "deadlock" then
-    return ("deadlock: %s %s"):format(who, one and "waits for itself" or "wait for each other")
+    local verb = is_one and "waits for itself" or "wait for each other"
+    return ("deadlock: %s %s"):format(culprits, verb)
   elseif facts.kind == "timeout" then
-    local awaited = #facts.ranks > 0 and " waiting for " .. who or ""
-    local origins = ranks.label(facts.origins)
-    awaited = awaited .. (facts.origins[1] and origins ~= who and ", held up by " .. origins or "")
-    return ("%s timed out after %s%s"):format(call, duration.format(facts.seconds), awaited)
+    return describe_timeout(facts, call)
   end
   local verb = facts.kind == "interrupted" and "was interrupted" or "failed"
-  return ("%s %s%s: %s"):format(call, verb, #facts.ranks > 0 and " on " .. who or "", facts.detail)
+  local where = #facts.ranks > 0 and " on " .. culprits or ""
+  return ("%s %s%s: %s"):format(call, verb, where, facts.detail)
 end
 
 ---@param facts distrun.FailureFacts
@@ -104,7 +137,7 @@ local function summarise(facts)
   return explain(facts, call, "a send in group " .. facts.group)
 end
 
----Words what the native call has found.
+---Makes the failure for a call that has failed in C. bind/work.c calls this function.
 ---@param facts distrun.FailureFacts
 ---@return distrun.Failure
 function failure.from_facts(facts)
@@ -113,68 +146,85 @@ function failure.from_facts(facts)
   for i, side in ipairs(ranks.fold(facts.calls)) do
     sides[i] = ranks.label(side.ranks) .. " called " .. side.text
   end
+  local message = summary
+  if #sides > 0 then
+    message = summary .. ": " .. table.concat(sides, "; ")
+  end
   return failure.new {
     kind = facts.kind,
     ranks = facts.ranks,
     origins = facts.origins[1] and facts.origins,
     summary = summary,
-    message = #sides > 0 and summary .. ": " .. table.concat(sides, "; ") or summary,
+    message = message,
     location = facts.location,
     call = facts.call,
   }
 end
 
----The error that a call of ours has caught in order to raise it again, and where it came from.
+---The error that `failure.pass` caught last, with the traceback of where it was first raised.
 ---@type {value: any, traceback: string}?
-local passing
+local last_caught
 
----The traceback of the error being raised, without our own frames.
+---The traceback of the error that is being raised, without distrun's own frames. Call this function
+---directly from the message handler of an xpcall.
 ---@param value any the error
 ---@return string
 function failure.traceback(value)
-  if passing and rawequal(passing.value, value) then
-    return passing.traceback
+  if last_caught and rawequal(last_caught.value, value) then
+    return last_caught.traceback
   end
   local lines = {}
   for line in debug.traceback("", 3):gmatch "\n\t([^\n]*)" do
     if not line:find "^%[distrun%] " then
       lines[#lines + 1] = "  " .. line
-    elseif lines[1] and lines[#lines]:find "^  %[C%]" then -- we called it, and not the user
+    elseif lines[1] and lines[#lines]:find "^  %[C%]" then
+      -- distrun called that C function, and not the user.
       lines[#lines] = nil
-    elseif lines[1] then -- the name that our variable has for the script means nothing to the user
+    elseif lines[1] then
+      -- Lua names a function after its caller's variable, and our name means nothing to the user.
       lines[#lines] = lines[#lines]:gsub("in function 'chunk'$", "in main chunk")
     end
   end
   while #lines > 0 and lines[#lines]:find "^  %[C%]" do
     lines[#lines] = nil
   end
-  return #lines > 0 and "stack traceback:\n" .. table.concat(lines, "\n") or ""
+  if #lines == 0 then
+    return ""
+  end
+  return "stack traceback:\n" .. table.concat(lines, "\n")
 end
 
----Like pcall, for an error that will be raised again and should keep its traceback.
+---Like pcall, for a caller that cleans up and then raises the error again. `failure.traceback` then
+---still gives the place where the error was first raised.
 ---@param body function
 ---@param ... any
 ---@return boolean ok
 ---@return any ...
 function failure.pass(body, ...)
-  passing = nil
+  last_caught = nil
   return xpcall(body, function(value)
-    passing = { value = value, traceback = failure.traceback(value) }
+    last_caught = { value = value, traceback = failure.traceback(value) }
     return value
   end, ...)
 end
 
----Any error value as text.
+---Converts any error value to text.
 ---@param value any
 ---@return string
 function failure.text(value)
-  local shows_itself = (debug.getmetatable(value) or {}).__tostring
-  if type(value) == "table" and not shows_itself then
+  local has_tostring = (debug.getmetatable(value) or {}).__tostring
+  if type(value) == "table" and not has_tostring then
+    if type(value.message) == "string" then
+      return value.message
+    end
     local ok, encoded = pcall(json.encode, value)
-    return type(value.message) == "string" and value.message or ok and encoded or "(a table)"
+    return ok and encoded or "(a table)"
   end
   local ok, text = pcall(tostring, value)
-  return ok and type(text) == "string" and text or "(an error that cannot be shown)"
+  if ok and type(text) == "string" then
+    return text
+  end
+  return "(an error that cannot be shown)"
 end
 
 return failure

@@ -1,36 +1,44 @@
--- Host lists and host files, as users of Open MPI, Hydra, DeepSpeed and Slurm write them.
+-- Parses host lists and host files, as users of Open MPI, Hydra, DeepSpeed and Slurm write them.
+-- Examples are "a:2,b:2", "node[01-04]" and "a slots=2".
 local lazy = require "distrun.util.lazy"
 local ranks = require "distrun.util.ranks"
 local validate = require "distrun.util.validate"
 
 local file = lazy "distrun.util.file"
 
-local hosts = {}
+local host_list = {}
 
 ---@class distrun.Host
 ---@field name string
----@field slots? integer how many ranks it takes; any number without
+---@field slots? integer how many ranks the host takes; nil means any number
 
 local LIMIT = ranks.WORLD_LIMIT
 
+-- Stands in for the commas inside brackets while a line is split at its other commas.
+local HIDDEN_COMMA = "\1"
+
+---Ends the parsing. `host_list.parse` catches the error, and returns the message.
 ---@param format string
 ---@param ... any
-local function refuse(format, ...)
-  error({ refusal = format:format(...) }, 0)
+local function reject(format, ...)
+  error({ syntax_error = format:format(...) }, 0)
 end
 
----@param group string like "1,09-10"
----@param name string
+---Expands the text in one pair of brackets: "1,09-10" gives "1", "09" and "10".
+---@param group string
+---@param name string the whole host name, for messages
 ---@return string[]
 local function expand_group(group, name)
   local numbers = {}
   for run in (group .. ","):gmatch "(.-)," do
     local from, to = run:match "^(%d+)%-(%d+)$"
-    from, to = from or run:match "^%d+$", to or run
+    if not from then
+      from, to = run:match "^%d+$", run
+    end
     if not from or #from > 15 or #to > 15 or tonumber(to) < tonumber(from) then
-      refuse("%s has the malformed range %s", validate.describe(name), validate.describe(run))
+      reject("%s has the malformed range %s", validate.describe(name), validate.describe(run))
     elseif #numbers + (to - from) >= LIMIT then
-      refuse("%s is over the limit of %d hosts", validate.describe(name), LIMIT)
+      reject("%s is over the limit of %d hosts", validate.describe(name), LIMIT)
     end
     for number = tonumber(from), tonumber(to) do
       numbers[#numbers + 1] = ("%0" .. #from .. "d"):format(number)
@@ -39,20 +47,22 @@ local function expand_group(group, name)
   return numbers
 end
 
----@param name string like "r[0-1]_b[0-1]"
+---Expands all the brackets of a name: "r[0-1]_b[0-1]" gives "r0_b0", "r0_b1", "r1_b0" and "r1_b1".
+---Brackets around an IPv6 address, as in "user@[::1]", are only removed.
+---@param name string
 ---@return string[]
 local function expand(name)
   local user, address = name:match "^([%w_.@-]-)%[(%x*:[%x:.]*)%]$"
   if address then
     return { user .. address }
   elseif #name > 4096 or not name:gsub("%[[^][]*%]", "0"):find "^[%w_][%w_.@-]*$" then
-    refuse("%s is not a host name", validate.describe(name))
+    reject("%s is not a host name", validate.describe(name))
   end
   local names = { name:match "^[^[]*" }
   for group, after in name:gmatch "%[(.-)%]([^[]*)" do
     local numbers, longer = expand_group(group, name), {}
     if #names * #numbers > LIMIT or #names[1] > 255 then
-      refuse("%s is over the limit of %d hosts, or too long", validate.describe(name), LIMIT)
+      reject("%s is over the limit of %d hosts, or too long", validate.describe(name), LIMIT)
     end
     for _, start in ipairs(names) do
       for _, number in ipairs(numbers) do
@@ -66,26 +76,31 @@ end
 
 ---@param text string
 ---@return integer
-local function read_slots(text)
-  return validate.to_whole(text, 1, LIMIT)
-    or refuse("the slots must be a whole number from 1, not %s", validate.describe(text)) --[[@as integer]]
+local function parse_slots(text)
+  local slots = validate.to_whole(text, 1, LIMIT)
+  if not slots then
+    reject("the slots must be a whole number from 1, not %s", validate.describe(text))
+  end
+  return slots --[[@as integer]]
 end
 
----A name that is repeated has a slot for each time.
----@param list distrun.Host[]|table<string, distrun.Host>
----@param item string a name, which may have ranges, and perhaps ":slots"
+---Adds the hosts of one item. A repeated name adds to that host's slots, so "a,a" equals "a:2".
+---@param list distrun.Host[]|table<string, distrun.Host> the hosts in order, and also by name
+---@param item string a name, which may have ranges and may end in ":slots"
 ---@param slots? integer
-local function add(list, item, slots)
+local function add_item(list, item, slots)
   local name, count = item:match "^(%b[]):(.*)$"
   if not name and not item:find "%]$" then
     name, count = item:match "^(.*):([^:]*)$"
   end
-  slots = count and read_slots(count) or slots
+  if count then
+    slots = parse_slots(count)
+  end
   for _, each in ipairs(expand(name or item)) do
     if list[each] then
       list[each].slots = (list[each].slots or 1) + (slots or 1)
     elseif #list == LIMIT then
-      refuse("it is over the limit of %d hosts", LIMIT)
+      reject("it is over the limit of %d hosts", LIMIT)
     else
       list[each] = { name = each, slots = slots }
       list[#list + 1] = list[each]
@@ -94,60 +109,68 @@ local function add(list, item, slots)
 end
 
 ---@param list table
----@param line string items between commas or spaces, each of which "slots=N" may follow
+---@param line string items separated by commas or spaces; "slots=N" may follow each item
 local function add_line(list, line)
   local items = {}
   line = line:gsub("%[[^][]*%]", function(group)
-    return (group:gsub(",", "\1"))
+    return (group:gsub(",", HIDDEN_COMMA))
   end)
   for word in line:gsub("%f[%s]%s+=", "="):gsub("=%s+", "="):gmatch "[^,%s]+" do
     local key, value = word:match "^([%a_-]+)=(.*)$"
     if not key then
-      items[#items + 1] = { text = word:gsub("\1", ",") }
+      items[#items + 1] = { text = word:gsub(HIDDEN_COMMA, ",") }
     elseif not items[1] then
-      refuse("%s needs a host before it", validate.describe(word))
+      reject("%s needs a host before it", validate.describe(word))
     elseif key == "slots" or key == "cpu" or key == "count" then
-      items[#items].slots = read_slots(value)
+      items[#items].slots = parse_slots(value)
     elseif key ~= "max_slots" and key ~= "max-slots" then
-      refuse("%s", validate.unknown("setting", key, { "slots", "max_slots" }))
+      reject("%s", validate.unknown("setting", key, { "slots", "max_slots" }))
     end
   end
   for _, item in ipairs(items) do
-    add(list, item.text, item.slots)
+    add_item(list, item.text, item.slots)
   end
 end
 
 ---@param text string
----@param in_lines? boolean a refusal names the line
+---@param is_file? boolean an error message then names the line
 ---@return distrun.Host[]? list
----@return string? refusal
-function hosts.parse(text, in_lines)
-  local list, number = {}, 0
+---@return string? err
+function host_list.parse(text, is_file)
+  local list, line_number = {}, 0
   for line in (text:gsub("\r\n?", "\n") .. "\n"):gmatch "(.-)\n" do
-    number = number + 1
-    local ok, problem = pcall(add_line, list, line:match "^[^#]*")
+    line_number = line_number + 1
+    local ok, raised = pcall(add_line, list, line:match "^[^#]*")
     if not ok then
-      local refusal = type(problem) == "table" and problem.refusal or error(problem, 0)
-      return nil, (in_lines and ("line %d: "):format(number) or "") .. refusal
+      local err = type(raised) == "table" and raised.syntax_error
+      if not err then
+        error(raised, 0)
+      elseif is_file then
+        return nil, ("line %d: "):format(line_number) .. err
+      end
+      return nil, err
     end
   end
-  local plain = {}
-  for i, host in ipairs(list) do
-    plain[i] = host
+  if #list == 0 then
+    return nil, "it names no host"
   end
-  return plain[1] and plain, not plain[1] and "it names no host" or nil
+  return table.move(list, 1, #list, 1, {}) -- without the entries by name
 end
 
+---Reads a host file.
 ---@param path string
 ---@return distrun.Host[]? list
----@return string? refusal
-function hosts.read(path)
-  local text, problem = file.read_text(path)
+---@return string? err
+function host_list.read(path)
+  local text, read_err = file.read_text(path)
   if not text then
-    return nil, problem
+    return nil, read_err
   end
-  local list, refusal = hosts.parse(text, true)
-  return list, refusal and path .. ": " .. refusal
+  local list, err = host_list.parse(text, true)
+  if not list then
+    return nil, path .. ": " .. err
+  end
+  return list
 end
 
-return hosts
+return host_list

@@ -1,4 +1,4 @@
--- Lists of ranks as text like "0,2-5", and folding equal things that ranks say.
+-- Parses and formats lists of ranks, such as "0,2-5", and groups the ranks that have the same text.
 local ranks = {}
 
 ranks.WORLD_LIMIT = 131072
@@ -13,20 +13,25 @@ function ranks.all(count)
   return list
 end
 
+---Writes consecutive ranks as a range: {0, 2, 3, 4, 5} gives "0,2-5".
 ---@param list integer[]
 ---@return string
 function ranks.format(list)
   local runs, first = {}, 1
   for i, rank in ipairs(list) do
     if list[i + 1] ~= rank + 1 then
-      runs[#runs + 1] = first == i and tostring(rank) or list[first] .. "-" .. rank
+      if first == i then
+        runs[#runs + 1] = tostring(rank)
+      else
+        runs[#runs + 1] = list[first] .. "-" .. rank
+      end
       first = i + 1
     end
   end
   return table.concat(runs, ",")
 end
 
----Like "rank 3" or "ranks 0-2".
+---Names ranks for a message, like "rank 3" or "ranks 0-2".
 ---@param list integer[]
 ---@return string
 function ranks.label(list)
@@ -39,7 +44,10 @@ function ranks.parse(text)
   local set = {}
   for run in (text .. ","):gmatch "%s*(.-)%s*," do
     local from, to = run:match "^(%d+)%-(%d+)$"
-    local first, last = tonumber(from or run:match "^%d+$"), tonumber(to or run)
+    if not from then
+      from, to = run:match "^%d+$", run
+    end
+    local first, last = tonumber(from), tonumber(to)
     if not first or last < first or last >= ranks.WORLD_LIMIT then
       return nil
     end
@@ -50,7 +58,8 @@ function ranks.parse(text)
   return set
 end
 
----Groups ranks by their text, in the order of each group's lowest rank.
+---Groups ranks by their text, in the order of each group's lowest rank. The order comes from
+---`pairs`, which distrun replaces by util/sorted_pairs.lua.
 ---@param texts table<integer, string> by rank
 ---@return {ranks: integer[], text: string}[]
 function ranks.fold(texts)
@@ -65,18 +74,27 @@ function ranks.fold(texts)
   return groups
 end
 
----The ranks whose text is not the one that most have, or all of them on a tie.
+---Finds the ranks whose text is not the most common one. If several texts are equally common, then
+---no text is the usual one, and all the ranks are returned.
 ---@param texts table<integer, string> by rank
 ---@return integer[] minority
----@return string? usual
+---@return string? usual the most common text
 function ranks.find_minority(texts)
-  local most, usual, minority = 0, nil, {}
+  local usual
+  local largest = 0
   for _, side in ipairs(ranks.fold(texts)) do
-    usual = #side.ranks > most and side.text or #side.ranks < most and usual or nil
-    most = math.max(most, #side.ranks)
+    if #side.ranks > largest then
+      usual = side.text
+      largest = #side.ranks
+    elseif #side.ranks == largest then
+      usual = nil
+    end
   end
+  local minority = {}
   for rank, text in pairs(texts) do
-    minority[#minority + 1] = text ~= usual and rank or nil
+    if text ~= usual then
+      minority[#minority + 1] = rank
+    end
   end
   return minority, usual
 end

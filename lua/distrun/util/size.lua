@@ -1,4 +1,4 @@
--- Sizes in bytes as people write them.
+-- Parses and formats sizes in bytes, such as "64K" or "8MiB". Every unit is a power of 1024.
 local size = {}
 
 ---@alias distrun.Size number|string bytes, or text like "64K", "1.5G" or "8MiB"
@@ -8,13 +8,15 @@ local UNITS = { [0] = "B", "KiB", "MiB", "GiB", "TiB" }
 
 ---@param value any
 ---@return integer? bytes
----@return string? expected what it should have been
+---@return string? expected describes a valid value, for an error message
 function size.parse(value)
   local bytes = value
   if type(value) == "string" then
-    local amount, unit, rest = value:lower():match "^%s*([%d.]+)%s*([kmgt]?)(%a*)%s*$"
-    local has_unit = rest == "" or rest == "b" or rest == "ib" and unit ~= ""
-    bytes = has_unit and tonumber(amount) and tonumber(amount) * 1024 ^ POWERS[unit]
+    local amount, prefix, suffix = value:lower():match "^%s*([%d.]+)%s*([kmgt]?)(%a*)%s*$"
+    local is_valid_unit = suffix == "" or suffix == "b" or (suffix == "ib" and prefix ~= "")
+    if is_valid_unit and tonumber(amount) then
+      bytes = tonumber(amount) * 1024 ^ POWERS[prefix]
+    end
   end
   if type(bytes) == "number" and bytes >= 0 and bytes <= 2 ^ 53 then
     return math.floor(bytes)

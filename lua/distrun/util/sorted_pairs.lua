@@ -1,9 +1,10 @@
--- A `pairs` whose order is the same in every process. LuaJIT's differs from run to run, so ranks
--- that reduce the tensors of a table in a loop would silently mix those of equal size.
+-- A `pairs` whose order is the same in every process. The order of LuaJIT's `pairs` differs from run
+-- to run. With that order, ranks that loop over a table of tensors and reduce each one would silently
+-- mix up tensors of equal size.
 local next, rawget, sort, type = next, rawget, table.sort, type
 
 ---@param t table
----@return any[] keys numbers, then strings, each sorted; then the rest as they come
+---@return any[] keys the sorted numbers, then the sorted strings, then other keys in any order
 local function ordered_keys(t)
   local keys, strings, others = {}, {}, {}
   local ascending = true
@@ -41,13 +42,13 @@ return function(t)
   end
   local keys, at = ordered_keys(t), 0
   local function step(_, previous)
-    if previous == nil then -- like `next`, it can be started again
+    if previous == nil then -- like `next`, the iterator can be started again
       at = 0
     end
     while at < #keys do
       at = at + 1
       local value = rawget(t, keys[at])
-      if type(value) ~= "nil" then -- not cleared since the loop began
+      if type(value) ~= "nil" then -- the loop's body may have cleared the entry
         return keys[at], value
       end
     end

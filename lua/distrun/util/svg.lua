@@ -1,18 +1,22 @@
--- Writing SVG.
+-- Builds SVG documents, for the plots of `distrun bench` and `distrun check`.
 local native = require "distrun.native"
 
 local svg = {}
 
-svg.INK, svg.MUTED, svg.GRID = "#1f2328", "#59636e", "#e3e7eb"
+svg.INK = "#1f2328" -- the colour of titles
+svg.MUTED = "#59636e" -- the colour of labels and axes
+svg.GRID = "#e3e7eb"
 
 local ENTITIES = { ["&"] = "&amp;", ["<"] = "&lt;", [">"] = "&gt;", ['"'] = "&quot;" }
 
----@param value any
+---Makes a value safe as XML text or as an attribute. A number is rounded to two decimals.
+---@param value string|number
 ---@return string
 local function escape(value)
-  local text = type(value) == "number" and ("%.6g"):format(math.floor(value * 100 + 0.5) / 100)
-    or value
-  return (native.repair_utf8(text):gsub("%c", " "):gsub('[&<>"]', ENTITIES))
+  if type(value) == "number" then
+    value = ("%.6g"):format(math.floor(value * 100 + 0.5) / 100)
+  end
+  return (native.repair_utf8(value):gsub("%c", " "):gsub('[&<>"]', ENTITIES))
 end
 
 ---@class distrun.Drawing
@@ -20,8 +24,9 @@ end
 local Drawing = {}
 Drawing.__index = Drawing
 
+---Adds an element.
 ---@param name string
----@param attributes table<string, string|number> with underscores for hyphens
+---@param attributes table<string, string|number> in a name, _ stands for -, as in font_size
 ---@param text? string
 function Drawing:add(name, attributes, text)
   local words = { name }
@@ -46,7 +51,7 @@ end
 
 ---@param width number
 ---@param height number
----@return string
+---@return string document
 function Drawing:finish(width, height)
   local head = '<svg xmlns="http://www.w3.org/2000/svg" width="%d" height="%d" viewBox="0 0 %d %d" '
     .. 'font-family="Helvetica, Arial, sans-serif" font-size="12">\n<rect width="100%%" height="100%%" fill="white"/>\n'

@@ -1,9 +1,11 @@
--- Tensors. The constructors and methods are native; this adds their fields and how they print.
+-- Completes the tensor type, and returns its constructors. The constructors and methods are written
+-- in C. This file adds access to fields such as `shape`, and `tostring`.
 local native = require "distrun.native"
 local validate = require "distrun.util.validate"
 
-local methods, metatable, field =
-  native.tensor_methods, native.tensor_metatable, native.tensor_field
+local methods = native.tensor_methods
+local metatable = native.tensor_metatable
+local field = native.tensor_field
 
 local SHOWN_ELEMENTS = 8
 
@@ -23,16 +25,23 @@ end
 ---@param tensor distrun.Tensor
 ---@return string
 function metatable.__tostring(tensor)
-  if not select(2, native.is_tensor(tensor)) then
+  local _, alive = native.is_tensor(tensor)
+  if not alive then
     return "tensor(freed)"
   end
   local count = tensor:numel()
   local shown = tensor:view(count):narrow(1, math.min(count, SHOWN_ELEMENTS)):tolist()
   for i, value in ipairs(shown) do
-    local is_short = type(value) == "number" and value % 1 ~= 0 and tensor.dtype ~= "f64"
-    shown[i] = is_short and ("%.7g"):format(value) or tostring(value)
+    -- Digits after the seventh are only noise in a dtype that is narrower than f64.
+    if type(value) == "number" and value % 1 ~= 0 and tensor.dtype ~= "f64" then
+      shown[i] = ("%.7g"):format(value)
+    else
+      shown[i] = tostring(value)
+    end
   end
-  shown[#shown + 1] = count > SHOWN_ELEMENTS and "..." or nil
+  if count > SHOWN_ELEMENTS then
+    shown[#shown + 1] = "..."
+  end
   return ("tensor({%s}, %s, %s) [%s]"):format(
     table.concat(tensor.shape, ", "),
     tensor.dtype,

@@ -1,4 +1,6 @@
--- Checking arguments. Misuse raises a string that blames the user's line, however deep we are.
+-- Checks the arguments of public functions. A wrong argument raises a string that starts with the
+-- user's file and line, however deep inside distrun the check runs. In this file, `call` is the name
+-- of the public function, and `what` is the name of the argument.
 local lazy = require "distrun.util.lazy"
 local lists = require "distrun.util.lists"
 local native = require "distrun.native"
@@ -7,7 +9,7 @@ local duration = lazy "distrun.util.duration"
 
 local validate = {}
 
----A value as a message shows it.
+---Describes a value for an error message, like "'abc'", "3" or "a table".
 ---@param value any
 ---@return string
 function validate.describe(value)
@@ -26,18 +28,23 @@ function validate.describe(value)
   return "a " .. (kind == "thread" and "coroutine" or kind)
 end
 
+---Raises an error at the user's line.
 ---@param format string
 ---@param ... any
 function validate.fail(format, ...)
+  local message = format:format(...)
   local location = native.locate()
-  error(location .. (location == "" and "" or ": ") .. format:format(...), 0)
+  if location ~= "" then
+    message = location .. ": " .. message
+  end
+  error(message, 0)
 end
 
----The edits that turn one word into another, a swap of neighbours counting as one.
+---Counts the edits that turn one word into another. Swapping two neighbours counts as one edit.
 ---@param a string
 ---@param b string
 ---@return integer
-local function distance(a, b)
+local function edit_distance(a, b)
   local rows = { [0] = {} }
   for j = 0, #b do
     rows[0][j] = j
@@ -56,7 +63,8 @@ local function distance(a, b)
   return rows[#a][#b]
 end
 
----Words for a name that is not among `known`, with the nearest one or else all of them.
+---The message for a name that is not among `known`. It suggests the nearest known name, or lists
+---all of them if none is near.
 ---@param what string
 ---@param name any
 ---@param known string[]
@@ -65,14 +73,18 @@ function validate.unknown(what, name, known)
   local nearest, least = nil, math.huge
   if type(name) == "string" and #name <= 60 then
     for _, candidate in ipairs(known) do
-      local edits = distance(name:lower(), candidate:lower())
+      local edits = edit_distance(name:lower(), candidate:lower())
       if edits < least and edits <= math.max(1, #name / 2) then
         nearest, least = candidate, edits
       end
     end
   end
-  local hint = nearest and ("did you mean '%s'?"):format(nearest)
-    or "expected one of " .. table.concat(known, ", ")
+  local hint
+  if nearest then
+    hint = ("did you mean '%s'?"):format(nearest)
+  else
+    hint = "expected one of " .. table.concat(known, ", ")
+  end
   return ("unknown %s %s; %s"):format(what, validate.describe(name), hint)
 end
 
@@ -86,8 +98,9 @@ function validate.name(call, what, name, known)
   end
 end
 
+---Checks that a table of options has only known keys. nil stands for an empty table.
 ---@param call string
----@param options any a table or nil
+---@param options any
 ---@param known string[]
 ---@return table
 function validate.options(call, options, known)
@@ -110,15 +123,20 @@ function validate.type(call, what, value, expected)
   end
 end
 
----A number, or text of digits, if it is whole and within the bounds.
+---Converts a number, or a string of digits, to a whole number within the bounds. Anything else
+---gives nil.
 ---@param value any
 ---@param least integer
 ---@param most integer
 ---@return integer?
 function validate.to_whole(value, least, most)
-  local number = type(value) == "string" and tonumber(value:match "^%s*%d+%s*$") or value
-  local fits = type(number) == "number" and number % 1 == 0 and number >= least and number <= most
-  return fits and number or nil
+  if type(value) == "string" then
+    value = tonumber(value:match "^%s*%d+%s*$")
+  end
+  if type(value) == "number" and value % 1 == 0 and value >= least and value <= most then
+    return value
+  end
+  return nil
 end
 
 ---@param call string
@@ -129,15 +147,8 @@ end
 ---@return integer
 function validate.whole(call, what, value, least, most)
   if type(value) ~= "number" or value % 1 ~= 0 or value < least or value > most then
-    local shown = validate.describe(value)
-    validate.fail(
-      "%s: %s must be a whole number from %d to %d, not %s",
-      call,
-      what,
-      least,
-      most,
-      shown
-    )
+    local message = "%s: %s must be a whole number from %d to %d, not %s"
+    validate.fail(message, call, what, least, most, validate.describe(value))
   end
   return value
 end
