@@ -1,31 +1,49 @@
--- The modules beside a script, which go with it to hosts that may not have its folder.
+-- Collects the Lua modules that lie beside a script, so that they can be sent with the script to hosts
+-- that may not have its folder.
 local script = require "distrun.rank.script"
 
----Those that this process has loaded, and those that `require` names in the scripts or in them.
----@param sources {text: string, folder: string?}[]
----@return table<string, {name: string, text: string}> by module
+---The modules that have been collected, and the state of the search in one folder.
+---@class distrun.ModuleSearch
+---@field modules table<string, {name: string, text: string}> by module name
+---@field folder string
+---@field tried table<string, true> the module names that have been looked for
+
+local REQUIRE_CALL = "require[%s(,]*[\"']([%w_./-]+)[\"']"
+
+---Adds a module if it lies in the folder, and then the modules that it requires.
+---@param search distrun.ModuleSearch
+---@param module string
+local function add_module(search, module)
+  if search.tried[module] then
+    return
+  end
+  search.tried[module] = true
+  local path = script.find_module(search.folder, module)
+  local source = path and script.read(path, {})
+  if source then
+    search.modules[module] = { name = source.name, text = source.text }
+    for required in source.text:gmatch(REQUIRE_CALL) do
+      add_module(search, required)
+    end
+  end
+end
+
+---A module is collected if this process has loaded it, or if a `require` with a literal name asks for
+---it in one of the scripts or in another collected module.
+---@param sources {text: string, folder: string?}[] the scripts
+---@return table<string, {name: string, text: string}> modules by module name
 return function(sources)
-  local modules, tried, folder = {}, {}, nil
-  local scan
-  local function add(module)
-    local path = folder and not tried[module] and script.find_module(folder, module)
-    tried[module] = true
-    local read = path and script.read(path, {})
-    if read then
-      modules[module] = { name = read.name, text = read.text }
-      scan(read.text)
-    end
-  end
-  function scan(text)
-    for module in text:gmatch "require[%s(,]*[\"']([%w_./-]+)[\"']" do
-      add(module)
-    end
-  end
+  local modules = {}
   for _, source in ipairs(sources) do
-    tried, folder = {}, source.folder or script.current.folder
-    scan(source.text)
-    for module in next, package.loaded do
-      add(tostring(module))
+    local folder = source.folder or script.current.folder
+    if folder then
+      local search = { modules = modules, folder = folder, tried = {} }
+      for required in source.text:gmatch(REQUIRE_CALL) do
+        add_module(search, required)
+      end
+      for loaded in next, package.loaded do
+        add_module(search, tostring(loaded))
+      end
     end
   end
   return modules
