@@ -1,4 +1,4 @@
--- Making, splitting and recovering groups. Their calls on tensors are native.
+-- Creates, splits, recovers and frees groups. A group's collectives on tensors are written in C.
 local backend = require "distrun.process.backend"
 local device = require "distrun.process.device"
 local identity = require "distrun.process.identity"
@@ -11,91 +11,117 @@ local validate = require "distrun.util.validate"
 
 local codec = lazy "distrun.util.codec"
 local collective_ban = lazy "distrun.process.collective_ban"
+local guard = lazy "distrun.api.guard"
+local objects = lazy "distrun.api.objects"
 
 local group = {}
 
 local NAME_BYTES = 40
+local COLOR_TYPES = { ["nil"] = true, number = true, string = true, boolean = true }
 
----How often this rank has made each group, by purpose and members.
+---How often this rank has created each group, by the group's purpose and members.
 ---@type table<string, integer>
 local creations = {}
-local era = 0 -- of those counts
----The groups that are alive, each with a text that all its members have for it.
+---Changes whenever `group.recover_all` clears those counts, so that no key is used twice.
+local epoch = 0
+---The key of each group that has not been garbage-collected. Some of these groups may be freed.
 ---@type table<distrun.Group, string>
-local identities = setmetatable({}, { __mode = "k" })
+local keys = setmetatable({}, { __mode = "k" })
+---How often `shrink` has been called on each group.
 ---@type table<distrun.Group, integer>
 local shrinks = setmetatable({}, { __mode = "k" })
 
----@param key string the same on all members, and on no other group
----@param name string
+---@param candidate distrun.Group
+---@return boolean alive false once the group has been freed
+local function is_alive(candidate)
+  local _, alive = native.group_name(candidate)
+  return alive
+end
+
+---Opens this rank's handle on a group. The members find each other by the key alone.
+---@param key string the same on all members, and different from the key of every other group
+---@param name string for messages
 ---@param members integer[]
 ---@return distrun.Group
 function group.open(key, name, members)
   supervisor_link.finish_join()
   device.freeze()
-  local made =
-    native.new_group(key, name, members, backend.library_name(backend.name(), device.type()))
-  identities[made] = key
-  return made
+  local library = backend.library_name(backend.name(), device.type())
+  local opened = native.new_group(key, name, members, library)
+  keys[opened] = key
+  return opened
 end
 
----Waits for nobody. The members' groups match if each has made this list for this purpose equally
----often.
+---Creates a group without waiting for the other members. The key counts how often this rank has
+---created a group of these members for this purpose. So rank 0's second group of {0, 1} is rank 1's
+---second group of {0, 1}, whatever other groups each rank has created in between.
 ---@param members integer[] world ranks, in the group's order
----@param purpose? string also its name
+---@param purpose? string also serves as the group's name
 ---@return distrun.Group
 function group.create(members, purpose)
   local listed = ranks.format(members)
-  local key = (purpose or "") .. " " .. listed
-  creations[key] = (creations[key] or 0) + 1
-  local name = "{" .. (#listed > NAME_BYTES and listed:sub(1, NAME_BYTES) .. "..." or listed) .. "}"
-  return group.open(key .. " " .. creations[key] .. " " .. era, purpose or name, members)
-end
-
----Waits for those members that are alive, apart from every group. A collective that some of them never
----made closes a cycle with this meeting, and so fails like any deadlock, while the meeting goes on.
----@param members integer[]
----@param name string the same on all of them, and never used again
-function group.meet(members, name)
-  for try = 1, #members > 1 and math.huge or 0 do
-    local meeting = native.new_group(name .. " " .. try, name, members, "shm")
-    local met, problem = pcall(native.exchange, meeting, "shrink", nil, 0, 0)
-    if met and identity.node_count > 1 then -- word of a failure may still be on its way here
-      met, problem = pcall(native.exchange, meeting, "shrink", nil, 0, 0)
-    end
-    native.free_group(meeting)
-    if
-      met or (problem --[[@as distrun.Failure]]).kind ~= "deadlock"
-    then
-      return
-    end
+  local kind = (purpose or "") .. " " .. listed
+  creations[kind] = (creations[kind] or 0) + 1
+  if #listed > NAME_BYTES then
+    listed = listed:sub(1, NAME_BYTES) .. "..."
   end
+  local key = kind .. " " .. creations[kind] .. " " .. epoch
+  local name = purpose or ("{%s}"):format(listed)
+  return group.open(key, name, members)
 end
 
+---A barrier among the members that are alive. It uses a group of its own, so it works whatever state
+---the other groups are in.
+---
+---Suppose that rank 0 waits in an all_reduce that rank 1 never calls, while rank 1 waits here. That is
+---a deadlock, so both calls fail. Rank 1 then tries the barrier again, and rank 0 joins it there.
+---@param members integer[]
+---@param name string the same on all members, and never used again
+function group.meet(members, name)
+  if #members <= 1 then
+    return
+  end
+  local try = 0
+  repeat
+    try = try + 1
+    local barrier = native.new_group(name .. " " .. try, name, members, "shm")
+    -- The exchange of a shrink is the one call that goes on without dead members.
+    local ok, err = pcall(native.exchange, barrier, "shrink", nil, 0, 0)
+    if ok and identity.node_count > 1 then -- news of a failure may still be on its way to this node
+      ok, err = pcall(native.exchange, barrier, "shrink", nil, 0, 0)
+    end
+    native.free_group(barrier)
+  ---@cast err any
+  until ok or err.kind ~= "deadlock"
+end
+
+---Whether any group of this rank has failed, and so needs a reset.
 ---@return boolean
 function group.any_has_failed()
-  for each in next, identities do
-    if select(2, native.group_name(each)) and native.has_failed(each) then
+  for each in next, keys do
+    if is_alive(each) and native.has_failed(each) then
       return true
     end
   end
   return false
 end
 
----Gives every group new gates, and forgets how often groups were made. Ranks that do this with the
----same number, while none makes a call, are in step again whatever each has done before.
----@param number integer new each time
-function group.recover_all(number)
-  creations, era = {}, number
-  for each in next, identities do
-    if select(2, native.group_name(each)) then
+---Gives every group new gates, and forgets how often groups were created. All ranks must call this
+---function with the same epoch, while none of them is in a collective. Their groups then match again,
+---whatever each rank has done before.
+---@param new_epoch integer different at each call
+function group.recover_all(new_epoch)
+  creations = {}
+  epoch = new_epoch
+  for each in next, keys do
+    if is_alive(each) then
       native.cancel_work(each, "the group was reset")
-      native.renew_group(each, number)
+      native.renew_group(each, new_epoch)
     end
   end
 end
 
----A group of some world ranks. Only members need call it; others get nil.
+---`dist.new_group`: a group of some world ranks. Only members need to call it; other ranks get nil.
 ---@param members integer[]
 ---@return distrun.Group?
 function group.new(members)
@@ -112,33 +138,34 @@ function group.new(members)
       validate.fail("new_group: rank %d is listed twice", rank)
     end
   end
-  return lists.index_of(sorted, identity.rank) and group.create(sorted) or nil
+  if not lists.index_of(sorted, identity.rank) then
+    return nil
+  end
+  return group.create(sorted)
 end
 
 ---Cancels the pending work of every group, and frees them all.
 function group.free_all()
-  for each in next, identities do
-    if select(2, native.group_name(each)) then
+  for each in next, keys do
+    if is_alive(each) then
       native.cancel_work(each, "the world was destroyed")
       native.free_group(each)
     end
   end
 end
 
----The methods that are written in Lua, which the world's functions also use.
+---The methods of a group that are written in Lua. `dist.split` and the like call them on the world.
 ---@type table<string, function>
 group.methods = {}
 
----Members with the same color get a group, ordered by key and then by their rank here.
+---Members with the same color get a group, ordered by key and then by their rank in this group.
 ---@param self distrun.Group
 ---@param color? number|string|boolean
 ---@param key? number
 ---@param options? {timeout: distrun.Duration?}
 ---@return distrun.Group?
 function group.methods.split(self, color, key, options)
-  if
-    not lists.index_of({ "nil", "number", "string", "boolean" }, type(color)) or color ~= color
-  then
+  if not COLOR_TYPES[type(color)] or color ~= color then
     validate.fail(
       "split: the color must be a number, a string or nil, not %s",
       validate.describe(color)
@@ -151,21 +178,27 @@ function group.methods.split(self, color, key, options)
   if color == nil then
     return nil
   end
-  local world_ranks, chosen = self:ranks(), {}
+  local same_color = {}
   for index, bytes in ipairs(choices) do
-    local choice = codec.decode(bytes)
-    chosen[#chosen + 1] = choice[1] == color and { key = choice[2] or 0, index = index } or nil
+    local their_color, their_key = unpack(codec.decode(bytes), 1, 2)
+    if their_color == color then
+      same_color[#same_color + 1] = { key = their_key or 0, index = index }
+    end
   end
-  table.sort(chosen, function(a, b)
-    return a.key < b.key or a.key == b.key and a.index < b.index
+  table.sort(same_color, function(a, b)
+    if a.key ~= b.key then
+      return a.key < b.key
+    end
+    return a.index < b.index
   end)
-  for i, choice in ipairs(chosen) do
-    chosen[i] = world_ranks[choice.index]
+  local world_ranks, members = self:ranks(), {}
+  for i, member in ipairs(same_color) do
+    members[i] = world_ranks[member.index]
   end
-  return group.create(chosen)
+  return group.create(members)
 end
 
----Cancels pending work and clears a failure, once every member has called it.
+---Cancels pending work and clears a failure. It returns once every member has called it.
 ---@param self distrun.Group
 ---@param options? {timeout: distrun.Duration?}
 function group.methods.reset(self, options)
@@ -176,7 +209,7 @@ function group.methods.reset(self, options)
   native.exchange(self, "reset", nil, 0, timeout)
 end
 
----Gives the survivors a group of their own, once each has called it.
+---Gives the members that are alive a new group. It returns once each of them has called it.
 ---@param self distrun.Group
 ---@param options? {timeout: distrun.Duration?}
 ---@return distrun.Group survivors
@@ -186,20 +219,25 @@ function group.methods.shrink(self, options)
   local members = self:ranks()
   collective_ban.check("shrink", members)
   native.cancel_work(self, "the group was shrunk")
-  -- The survivors may differ on how often they have reset, so they meet at a gate apart.
+  -- Each reset moves a group to a new gate, and the survivors may have reset different numbers of
+  -- times. So they cannot rely on the group's gate, and wait for each other in a separate group.
   shrinks[self] = (shrinks[self] or 0) + 1
-  local meeting =
-    group.open(identities[self] .. " shrink " .. shrinks[self], native.group_name(self), members)
-  native.exchange(meeting, "shrink", nil, 0, timeout)
-  local survivors, lost = native.arrived_ranks(meeting), {}
-  native.free_group(meeting)
-  for index, rank in ipairs(members) do
-    lost[#lost + 1] = survivors[index - #lost] ~= rank and rank or nil
+  local key = keys[self] .. " shrink " .. shrinks[self]
+  local barrier = group.open(key, native.group_name(self), members)
+  native.exchange(barrier, "shrink", nil, 0, timeout)
+  local survivors = native.arrived_ranks(barrier)
+  native.free_group(barrier)
+  local has_survived = {}
+  for _, rank in ipairs(survivors) do
+    has_survived[rank] = true
   end
+  local lost = lists.filter(members, function(rank)
+    return not has_survived[rank]
+  end)
   return group.create(survivors), lost
 end
 
----Never waits. Pending work goes on.
+---Frees the group without waiting for anybody. Its pending work goes on.
 ---@param self distrun.Group
 function group.methods.free(self)
   if native.group_name(self) == "world" then
@@ -208,21 +246,35 @@ function group.methods.free(self)
   native.free_group(self)
 end
 
--- Loaded at first use, since most short jobs need neither.
-for module, names in
-  next,
-  {
-    ["distrun.api.objects"] = "broadcast_object all_gather_object gather_object scatter_object send_object recv_object",
-    ["distrun.api.guard"] = "run_on_rank0 run_or_wait_on_rank0 run_on_rank only_on_rank rank0_first",
-  }
-do
-  for name in names:gmatch "%S+" do
+---Adds a module's functions as methods. The module is loaded only when one of them is called, because
+---most short jobs call none.
+---@param module table
+---@param names string[]
+local function add_lazy_methods(module, names)
+  for _, name in ipairs(names) do
     group.methods[name] = function(self, ...)
-      return require(module)[name](self, ...)
+      return module[name](self, ...)
     end
   end
 end
 
+add_lazy_methods(objects, {
+  "broadcast_object",
+  "all_gather_object",
+  "gather_object",
+  "scatter_object",
+  "send_object",
+  "recv_object",
+})
+add_lazy_methods(guard, {
+  "run_on_rank0",
+  "run_or_wait_on_rank0",
+  "run_on_rank",
+  "only_on_rank",
+  "rank0_first",
+})
+
+-- The Lua methods join the C methods, each behind a check of `self`.
 for call, method in next, group.methods do
   native.group_methods[call] = function(self, ...)
     local name, alive = native.group_name(self)

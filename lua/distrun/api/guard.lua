@@ -1,5 +1,6 @@
--- Guards, as methods of a group: one rank runs something while the others wait. They end in a
--- meeting at which each member says whether its body raised, so an error leaves the group healthy.
+-- Guards, which are methods of a group: one rank, the leader, runs a function while the others wait.
+-- A guard ends with an exchange in which each member says whether its function raised an error. The
+-- exchange itself succeeds, so the group needs no reset after such an error.
 local collective_ban = require "distrun.process.collective_ban"
 local failure = require "distrun.util.failure"
 local native = require "distrun.native"
@@ -11,19 +12,21 @@ local guard = {}
 ---@class distrun.GuardOptions
 ---@field sync_before? boolean true unless given
 ---@field sync_after? boolean true unless given
----@field all? boolean every rank calls the function, and is told whether it is the chosen one
+---@field all? boolean every rank calls the function, with an argument that is true on the leader
 ---@field label? string
 ---@field timeout? distrun.Duration
 
 ---@class distrun.Guard: distrun.GuardOptions
----@field call string
----@field leader integer
+---@field call string the public function, for messages
+---@field leader integer a rank in the group
 ---@field body function
----@field keeps_errors? boolean only the leader's error reaches the others
+---@field shares_only_leader_error? boolean an error on any other rank is raised only on that rank
 
-local depth = 0
+local ERROR_TEXT_LIMIT = 65536
 
----While a rank is in a guard, the default timeouts of those who wait for it are paused.
+local depth = 0 -- how many guards this rank is inside of
+
+---While a rank is in a guard, the ranks that wait for it have their default timeouts paused.
 ---@param change integer
 local function nest(change)
   depth = depth + change
@@ -39,18 +42,23 @@ end
 ---@param spec distrun.Guard
 ---@return string
 local function label_of(spec)
+  if spec.label then
+    return "'" .. spec.label .. "'"
+  end
   local info = debug.getinfo(spec.body, "S")
   local file = info.source:match "^@(.*)" or info.short_src
-  return spec.label and "'" .. spec.label .. "'" or ("at %s:%d"):format(file, info.linedefined)
+  return ("at %s:%d"):format(file, info.linedefined)
 end
 
 ---@param group distrun.Group
 ---@param spec distrun.Guard
----@return table<integer, true>
+---@return table<integer, true> waiting the world ranks of all members but the leader
 local function waiting_ranks(group, spec)
   local waiting = {}
   for index, rank in ipairs(group:ranks()) do
-    waiting[rank] = index - 1 ~= spec.leader or nil
+    if index - 1 ~= spec.leader then
+      waiting[rank] = true
+    end
   end
   return waiting
 end
@@ -58,7 +66,7 @@ end
 ---@param group distrun.Group
 ---@param spec distrun.Guard
 ---@param ... any the body's arguments
----@return table outcome as from pcall
+---@return table outcome the packed results of a pcall
 local function run_body(group, spec, ...)
   local others_wait = spec.sync_after and not spec.all
   if others_wait then
@@ -71,13 +79,14 @@ local function run_body(group, spec, ...)
   return outcome
 end
 
+---The failure that the waiting ranks raise, if any member has reported an error.
 ---@param group distrun.Group
 ---@param spec distrun.Guard
----@param news string[] each member's error, after one byte; or nothing
+---@param reports string[] by member: "" for success, or else "!" and the text of the error
 ---@return distrun.Failure?
-local function failure_in(group, spec, news)
+local function find_failure(group, spec, reports)
   local culprits, first = {}, nil
-  for index, text in ipairs(news) do
+  for index, text in ipairs(reports) do
     if text ~= "" then
       culprits[#culprits + 1] = group:ranks()[index]
       first = first or text:sub(2)
@@ -104,39 +113,51 @@ end
 ---@return any ...
 local function run(group, spec, ...)
   validate.type(spec.call, "the body", spec.body, "function")
-  local leads = group:rank() == spec.leader
+  local is_leader = group:rank() == spec.leader
   if spec.sync_before or spec.sync_after then
     collective_ban.check(spec.call, group:ranks())
   end
+
   nest(1)
-  local met, news = true, {} ---@type boolean, any
+  -- If an exchange fails, `reports` holds its error.
+  local exchanged, reports = true, {} ---@type boolean, any
   if spec.sync_before then
-    met, news = pcall(native.exchange, group, "guard", "", spec.leader, spec.timeout)
+    exchanged, reports = pcall(native.exchange, group, "guard", "", spec.leader, spec.timeout)
   end
-  local outcome = met and (leads or spec.all) and run_body(group, spec, ...) or { true, n = 2 }
-  if met and spec.sync_after then
-    local tells = not outcome[1] and (leads or not spec.keeps_errors)
-    local text = tells and "!" .. failure.text(outcome[2]):sub(1, 65536) or ""
-    met, news = pcall(native.exchange, group, "guard", text, spec.leader, spec.timeout)
+  local outcome = pack(true, nil) -- a rank that does not run the body returns one nil
+  if exchanged and (is_leader or spec.all) then
+    outcome = run_body(group, spec, ...)
+  end
+  local body_failed = not outcome[1]
+  if exchanged and spec.sync_after then
+    local report = ""
+    if body_failed and (is_leader or not spec.shares_only_leader_error) then
+      report = "!" .. failure.text(outcome[2]):sub(1, ERROR_TEXT_LIMIT)
+    end
+    exchanged, reports = pcall(native.exchange, group, "guard", report, spec.leader, spec.timeout)
   end
   nest(-1)
-  if not outcome[1] then
+
+  if body_failed then
     error(outcome[2], 0)
+  elseif not exchanged then
+    error(reports, 0)
   end
-  local problem = not met and news or failure_in(group, spec, news)
-  if not met or problem then
-    error(problem, 0)
+  local peer_failure = find_failure(group, spec, reports)
+  if peer_failure then
+    error(peer_failure, 0)
   end
   return unpack(outcome, 2, outcome.n)
 end
 
----Drops the optional first argument into its place.
+---Inserts nil for an optional first argument that was left out. With the kind "string", ("x", fn)
+---stays as it is, and (fn) becomes (nil, fn).
 ---@param kind type
 ---@param first any
 ---@param ... any
 ---@return any ...
 local function optional(kind, first, ...)
-  if type(first) == kind or first == nil and type((...)) == "function" then
+  if type(first) == kind or (first == nil and type((...)) == "function") then
     return first, ...
   end
   return nil, first, ...
@@ -155,7 +176,7 @@ end
 ---`run_on_rank0([label,] fn, ...)`: rank 0 calls `fn` while the others wait.
 ---@param group distrun.Group
 ---@param ... any
----@return any ... its results on rank 0, and nil elsewhere
+---@return any ... the results of `fn` on rank 0, and nil elsewhere
 function guard.run_on_rank0(group, ...)
   return on_rank0(group, "run_on_rank0", optional("string", ...))
 end
@@ -165,7 +186,7 @@ end
 ---@param body function
 ---@param ... any
 ---@return any ...
-local function in_turn(group, label, body, ...)
+local function run_rank0_first(group, label, body, ...)
   if group:rank() == 0 then
     return on_rank0(group, "rank0_first", label, body, ...)
   end
@@ -178,17 +199,25 @@ end
 ---@param ... any
 ---@return any ... this rank's results
 function guard.rank0_first(group, ...)
-  return in_turn(group, optional("string", ...))
+  return run_rank0_first(group, optional("string", ...))
 end
 
----`run_or_wait_on_rank0([label,] fn)`: every rank calls `fn(is_rank0)`, and then all meet.
+---`run_or_wait_on_rank0([label,] fn)`: every rank calls `fn(is_rank0)`, and then all ranks wait for
+---each other.
 ---@param group distrun.Group
 ---@param ... any
 ---@return any ... this rank's results
 function guard.run_or_wait_on_rank0(group, ...)
   local label, body = optional("string", ...)
-  local spec = { call = "run_or_wait_on_rank0", leader = 0, label = label, body = body }
-  spec.sync_after, spec.all, spec.keeps_errors = true, true, true
+  local spec = {
+    call = "run_or_wait_on_rank0",
+    leader = 0,
+    label = label,
+    body = body,
+    sync_after = true,
+    all = true,
+    shares_only_leader_error = true,
+  }
   return run(group, spec, group:rank() == 0)
 end
 
@@ -229,7 +258,10 @@ function guard.only_on_rank(group, ...)
   local rank, body = optional("number", ...)
   validate.type("only_on_rank", "the body", body, "function")
   local chosen = validate.whole("only_on_rank", "the rank", rank or 0, 0, group:size() - 1)
-  return group:rank() == chosen and body or function()
+  if group:rank() == chosen then
+    return body
+  end
+  return function()
     return nil
   end
 end

@@ -1,4 +1,5 @@
--- Collectives on plain Lua data, as methods of a group.
+-- Collectives on plain Lua data, which are methods of a group. util/codec.lua turns the data into
+-- bytes. A per-rank list has the value of the group's rank r at index r + 1.
 local codec = require "distrun.util.codec"
 local native = require "distrun.native"
 local validate = require "distrun.util.validate"
@@ -9,7 +10,8 @@ local objects = {}
 ---@field root? integer
 ---@field timeout? distrun.Duration
 
-local TIMED, ROOTED = { "timeout" }, { "root", "timeout" }
+local UNROOTED_OPTIONS = { "timeout" }
+local ROOTED_OPTIONS = { "root", "timeout" }
 
 ---@param group distrun.Group
 ---@param call string
@@ -25,13 +27,13 @@ end
 ---@param options? distrun.ObjectOptions
 ---@return integer root
 ---@return distrun.Duration? timeout
-local function read_rooted(group, call, options)
-  options = validate.options(call, options, ROOTED)
+local function read_root_and_timeout(group, call, options)
+  options = validate.options(call, options, ROOTED_OPTIONS)
   return check_member(group, call, "root", options.root or 0), options.timeout
 end
 
 ---@param parts string[]
----@return any[] with false for nil
+---@return any[] values with false in place of nil, so that the list has no holes
 local function decode_all(parts)
   local values = {}
   for i, bytes in ipairs(parts) do
@@ -47,8 +49,11 @@ end
 ---@return any
 function objects.broadcast_object(group, value, options)
   local call = "broadcast_object"
-  local root, timeout = read_rooted(group, call, options)
-  local bytes = group:rank() == root and codec.encode(call, value) or ""
+  local root, timeout = read_root_and_timeout(group, call, options)
+  local bytes = ""
+  if group:rank() == root then
+    bytes = codec.encode(call, value)
+  end
   return codec.decode(native.exchange(group, call, bytes, root, timeout)[root + 1])
 end
 
@@ -59,7 +64,7 @@ end
 ---@return any[]
 function objects.all_gather_object(group, value, options)
   local call = "all_gather_object"
-  local timeout = validate.options(call, options, TIMED).timeout
+  local timeout = validate.options(call, options, UNROOTED_OPTIONS).timeout
   return decode_all(native.exchange(group, call, codec.encode(call, value), 0, timeout))
 end
 
@@ -70,7 +75,7 @@ end
 ---@return any[]?
 function objects.gather_object(group, value, options)
   local call = "gather_object"
-  local root, timeout = read_rooted(group, call, options)
+  local root, timeout = read_root_and_timeout(group, call, options)
   local parts = native.exchange(group, call, codec.encode(call, value), root, timeout)
   return parts and decode_all(parts)
 end
@@ -82,7 +87,7 @@ end
 ---@return any
 function objects.scatter_object(group, list, options)
   local call = "scatter_object"
-  local root, timeout = read_rooted(group, call, options)
+  local root, timeout = read_root_and_timeout(group, call, options)
   local is_root = group:rank() == root
   if is_root and (type(list) ~= "table" or table.maxn(list) ~= group:size()) then
     validate.fail(
@@ -93,7 +98,11 @@ function objects.scatter_object(group, list, options)
   end
   local parts, lengths = {}, {}
   for i = 1, group:size() do
-    parts[i] = is_root and list and codec.encode(call, list[i], ("list[%d]"):format(i)) or ""
+    if is_root then
+      parts[i] = codec.encode(call, assert(list)[i], ("list[%d]"):format(i))
+    else
+      parts[i] = ""
+    end
     lengths[i] = #parts[i]
   end
   local received = native.exchange(group, call, table.concat(parts), root, timeout, lengths)
@@ -107,7 +116,7 @@ end
 function objects.send_object(group, value, to, options)
   local call = "send_object"
   check_member(group, call, "the receiver", to)
-  local timeout = validate.options(call, options, TIMED).timeout
+  local timeout = validate.options(call, options, UNROOTED_OPTIONS).timeout
   native.exchange(group, call, codec.encode(call, value), to, timeout)
 end
 
@@ -118,7 +127,7 @@ end
 function objects.recv_object(group, from, options)
   local call = "recv_object"
   check_member(group, call, "the sender", from)
-  local timeout = validate.options(call, options, TIMED).timeout
+  local timeout = validate.options(call, options, UNROOTED_OPTIONS).timeout
   return codec.decode(native.exchange(group, call, "", from, timeout)[1])
 end
 

@@ -1,25 +1,27 @@
--- Small services of the machine: sleeping, ports and other programs.
+-- Services of the operating system for scripts: sleeping, finding a free port, and running a program.
 local lazy = require "distrun.util.lazy"
 local native = require "distrun.native"
 local validate = require "distrun.util.validate"
 
 local environment = lazy "distrun.util.environment"
+local exit_status = lazy "distrun.util.exit_status"
 
 local system = {}
 
 local ENOENT = 2
+local CANNOT_EXECUTE = 126 -- a shell's status for a program that exists but cannot be started
 
 ---@param time distrun.Duration
 function system.sleep(time)
   native.sleep(validate.duration("sleep", "the time", time))
 end
 
----A TCP port that is free now.
+---Finds a TCP port that is free now.
 ---@return integer
 function system.free_port()
-  local port, reason = native.probe_port(0)
+  local port, err = native.probe_port(0)
   if not port then
-    validate.fail("free_port: %s", reason)
+    validate.fail("free_port: %s", err)
   end
   return port --[[@as integer]]
 end
@@ -51,9 +53,14 @@ function system.run(argv, options)
   end
   local changes = environment.changes(variables or {})
   local code, stdout, stderr = native.run(arguments, changes, timeout > 0 and timeout or nil)
-  if not code then -- the other two are then the reason and its errno
-    local reason = ("%s: %s\n"):format(arguments[1], stdout)
-    return { code = stderr == ENOENT and 127 or 126, stdout = "", stderr = reason }
+  if not code then
+    -- The program did not start, and the other two results say why. Report that as a shell would.
+    local reason, errno = stdout, stderr
+    return {
+      code = errno == ENOENT and exit_status.NOT_FOUND or CANNOT_EXECUTE,
+      stdout = "",
+      stderr = ("%s: %s\n"):format(arguments[1], reason),
+    }
   end
   return { code = code, stdout = stdout, stderr = stderr }
 end

@@ -1,9 +1,12 @@
--- dist.save and dist.load.
+-- Tests dist.save and dist.load.
 local dist = require "distrun"
 local doubles = require "support.doubles"
 local helper = require "support.helper"
+local native = require "distrun.native"
 local raises = require "support.raises"
+local uv = require "luv"
 
+-- A test whose body gets the path for a checkpoint, and the temporary folder that the path is in.
 local function it_in_folder(name, body)
   it(name, function()
     helper.in_folder(function(folder)
@@ -15,7 +18,7 @@ end
 local function round_trip(path)
   local saved =
     { scalar = dist.tensor(2.5), empty = dist.empty { 2, 0 }, ['é "x"\n'] = dist.ones(1) }
-  for _, dtype in ipairs(require("distrun.native").dtypes) do
+  for _, dtype in ipairs(native.dtypes) do
     saved[dtype] = dist.arange(15, { dtype = dtype }):view { 3, 5 }
   end
   saved.long = dist.rand(2 ^ 19 + 1)
@@ -39,14 +42,14 @@ describe("a checkpoint", function()
   end)
 
   it_in_folder("may be over 2 GiB #unsanitized", function(path)
-    local uv, size = require "luv", 2 ^ 31 + 8
+    local size = 2 ^ 31 + 8
     local json = ('{"t":{"dtype":"I64","shape":[%.0f],"data_offsets":[0,%.0f]}}'):format(
       size / 8,
       size
     )
     local file =
       uv.fs_open(helper.write(path, string.char(#json) .. ("\0"):rep(7) .. json), "r+", 0)
-    uv.fs_write(file, "\9\0\0\0\0\0\0\0", #json + size) -- the rest is a hole
+    uv.fs_write(file, "\9\0\0\0\0\0\0\0", #json + size) -- the last element; the data before it is a hole
     uv.fs_close(file)
     local ok, loaded = pcall(dist.load, path)
     if not ok and loaded:find "out of memory" then
@@ -62,7 +65,10 @@ describe("a checkpoint", function()
       local write, count = uv.fs_write, 0
       function uv.fs_write(...)
         count = count + 1
-        return count == 3 and uv.kill(uv.os_getpid(), "sigkill") or write(...)
+        if count == 3 then
+          uv.kill(uv.os_getpid(), "sigkill")
+        end
+        return write(...)
       end
       dist.save(arg[1], { t = dist.zeros(2 ^ 20) })]]
     helper.expect(helper.run { "-e", code, path }, 137)
@@ -118,7 +124,7 @@ describe("a checkpoint", function()
     return ('{"dtype":"%s","shape":%s,"data_offsets":%s}'):format(dtype, shape, offsets)
   end
 
-  for json, flaw in pairs {
+  for json, message in pairs {
     ["[1]"] = "not a JSON object",
     ["{x"] = "not a JSON object: line 1",
     ['{"a":null}'] = "tensor 'a' has no dtype",
@@ -133,9 +139,9 @@ describe("a checkpoint", function()
     ['{"a":' .. entry("U8", "[2]", "[2,4]") .. "}"] = "follows a gap",
     ['{"a":' .. entry("U8", "[4]", "[0,4]") .. ',"b":' .. entry("U8", "[1]", "[3,4]") .. "}"] = "overlaps",
   } do
-    it_in_folder("is refused with: " .. flaw, function(path)
+    it_in_folder("is refused with: " .. message, function(path)
       raises.misuse(
-        flaw,
+        message,
         dist.load,
         helper.write(path, string.char(#json) .. ("\0"):rep(7) .. json .. "data")
       )

@@ -1,10 +1,11 @@
+-- Tests the guards, which run a function on one rank while the other ranks wait.
 local dist = require "distrun"
 local helper = require "support.helper"
 local raises = require "support.raises"
 
 local on_ranks = helper.on_ranks
 
--- Counts the ranks that have come this far, after a pause that would let others overtake.
+-- Adds 1 to a counter in the store. It pauses first, so that a rank that fails to wait would overtake.
 local function slowly_count(key)
   dist.sleep(0.03)
   return dist.store:add(key, 1)
@@ -32,27 +33,31 @@ describe("run_on_rank0", function()
         local failure = raises.failure("guard", { 0 }, dist.run_on_rank0, "download", error)
         assert.equal("the guard 'download' failed on rank 0: no data", failure.message)
       end
-      local _, problem = pcall(dist.run_on_rank0, function()
+      local _, err = pcall(dist.run_on_rank0, function()
         error "boom"
       end)
       assert.matches(
         dist.rank() == 0 and "boom$" or "^the guard at .*guard_spec.lua:%d+ failed",
-        tostring(problem)
+        tostring(err)
       )
       assert.equal(3, dist.all_reduce(1))
     end
   )
 
-  helper.it_on(3, "pauses the default timeout, also of those who wait for its waiters", function()
-    dist.barrier()
-    dist.init { timeout = 0.5 }
-    if dist.rank() < 2 then
-      dist.new_group({ 0, 1 }):run_on_rank0(dist.sleep, 1.2)
+  helper.it_on(
+    3,
+    "pauses the default timeout, also on ranks that wait for a waiting rank",
+    function()
+      dist.barrier()
+      dist.init { timeout = 0.5 }
+      if dist.rank() < 2 then
+        dist.new_group({ 0, 1 }):run_on_rank0(dist.sleep, 1.2)
+      end
+      if dist.rank() > 0 then
+        dist.new_group({ 1, 2 }):barrier()
+      end
     end
-    if dist.rank() > 0 then
-      dist.new_group({ 1, 2 }):barrier()
-    end
-  end)
+  )
 
   helper.it_on(
     3,
@@ -82,10 +87,12 @@ describe("run_or_wait_on_rank0", function()
       end)
     )
     local function fails_on(rank)
-      local _, problem = pcall(dist.run_or_wait_on_rank0, function()
-        return dist.rank() == rank and error("boom", 0) or nil
+      local _, err = pcall(dist.run_or_wait_on_rank0, function()
+        if dist.rank() == rank then
+          error("boom", 0)
+        end
       end)
-      return problem and (problem.kind or problem)
+      return err and (err.kind or err)
     end
     assert.equal(dist.rank() == 1 and "boom" or nil, fails_on(1))
     assert.equal(dist.rank() == 0 and "boom" or "guard", fails_on(0))
@@ -133,14 +140,14 @@ end)
 
 describe("rank0_first", function()
   it("runs on rank 0 before the others, and not on them if that fails", function()
-    local turns = on_ranks(3, function()
+    local counts = on_ranks(3, function()
       local ok = pcall(dist.rank0_first, function()
         error(dist.store:add("attempts", 1))
       end)
       assert.same({ false, 1 }, { ok, dist.store:add("attempts", 0) })
-      return dist.node():rank0_first("cache", slowly_count, "turn")
+      return dist.node():rank0_first("cache", slowly_count, "runs")
     end)
-    assert.same({ 1, 5 }, { turns[1], turns[2] + turns[3] })
+    assert.same({ 1, 5 }, { counts[1], counts[2] + counts[3] })
   end)
 end)
 

@@ -1,4 +1,4 @@
--- Meshes and distributed tensors.
+-- Tests meshes and distributed tensors.
 local dist = require "distrun"
 local doubles = require "support.doubles"
 local helper = require "support.helper"
@@ -6,7 +6,10 @@ local layouts = require "support.layouts"
 local nodes = require "support.nodes"
 local raises = require "support.raises"
 
-local it_on, R, P = helper.it_on, dist.Replicate, dist.Partial
+local it_on = helper.it_on
+
+-- R, P and S are short for the three placements.
+local R, P = dist.Replicate, dist.Partial
 
 local function S(dim)
   return dist.Shard { dim = dim }
@@ -62,8 +65,8 @@ describe("a mesh", function()
     raises.misuse("did you mean 'tp'?", mesh.group, mesh, "tpp")
     raises.misuse("no dimension 0; they count from 1", mesh.size, mesh, 0)
     raises.misuse("use a colon", mesh.group, "dp")
-    local problem = raises.failure("mismatch", { 3 }, dist.mesh, dist.rank() == 3 and 4 or { 2, 2 })
-    assert.matches("ranks 0-2 gave mesh(2, 2); rank 3 gave mesh(4)", problem.message, 1, true)
+    local err = raises.failure("mismatch", { 3 }, dist.mesh, dist.rank() == 3 and 4 or { 2, 2 })
+    assert.matches("ranks 0-2 gave mesh(2, 2); rank 3 gave mesh(4)", err.message, 1, true)
   end)
 end)
 
@@ -106,30 +109,33 @@ describe("a distributed tensor", function()
     )
     local calls = {}
     for _, event in ipairs(run.report.traceEvents) do
-      local is_data = event.pid == 0 and dist.json.encode(event):find "f32"
-      calls[#calls + 1] = is_data and event.name or nil
+      -- The calls that move the tensor's data are the only ones on f32.
+      if event.pid == 0 and dist.json.encode(event):find "f32" then
+        calls[#calls + 1] = event.name
+      end
     end
     assert.same({ "reduce_scatter", "all_to_all", "all_gather", "all_reduce" }, calls)
   end)
 
   it_on(4, "finds its shape from uneven parts, and shares them", function()
     local part = dist.full({ dist.rank() < 3 and 3 or 1, 2 }, dist.rank())
-    local spread = dist.from_local(part, dist.mesh(4), { S(-2) })
-    assert.same({ { 10, 2 }, { 3 * dist.rank(), 0 } }, { spread.shape, spread:offset() })
-    assert.is_true(spread.placements[1] == S(1) and rawequal(part, spread:to_local()))
-    assert.equal("distributed({10, 2}, f32, mesh(4), {Shard{dim = 1}})", tostring(spread))
+    local dtensor = dist.from_local(part, dist.mesh(4), { S(-2) })
+    assert.same({ { 10, 2 }, { 3 * dist.rank(), 0 } }, { dtensor.shape, dtensor:offset() })
+    assert.is_true(dtensor.placements[1] == S(1) and rawequal(part, dtensor:to_local()))
+    assert.equal("distributed({10, 2}, f32, mesh(4), {Shard{dim = 1}})", tostring(dtensor))
   end)
 
+  -- The test's body takes this upvalue with it to the ranks.
   local travelled = { S(1) }
   it_on(
     2,
     "works while async work reads its part, and with placements that have travelled",
     function()
       local part = dist.ones(4)
-      local spread, work =
-        dist.from_local(part, dist.mesh(2), travelled), dist.all_gather(part, { async = true })
+      local dtensor = dist.from_local(part, dist.mesh(2), travelled)
+      local work = dist.all_gather(part, { async = true })
       dist.save("/dev/null", { part = part })
-      assert.is_true(spread:full():equal(work:wait()) and spread.placements[1] == travelled[1])
+      assert.is_true(dtensor:full():equal(work:wait()) and dtensor.placements[1] == travelled[1])
     end
   )
 
@@ -141,9 +147,9 @@ describe("a distributed tensor", function()
 
   it_on(4, "may be Partial in every op", function()
     local mesh = dist.mesh(4)
-    for op, due in pairs { sum = 10, avg = 2.5, min = 1, max = 4, product = 24 } do
-      local spread = dist.from_local(dist.full(5, dist.rank() + 1), mesh, { P(op) })
-      assert.same(dist.full(5, due):tolist(), spread:redistribute({ S(1) }):full():tolist())
+    for op, expected in pairs { sum = 10, avg = 2.5, min = 1, max = 4, product = 24 } do
+      local dtensor = dist.from_local(dist.full(5, dist.rank() + 1), mesh, { P(op) })
+      assert.same(dist.full(5, expected):tolist(), dtensor:redistribute({ S(1) }):full():tolist())
     end
     for _, dtype in ipairs { "bf16", "i8" } do
       assert.equal(
@@ -161,9 +167,9 @@ describe("a distributed tensor", function()
     raises.misuse("a list of 1 placement,", dist.distribute, t, mesh, { R(), R() })
     raises.misuse("not a function", dist.distribute, t, mesh, { R })
     raises.misuse("both sum and max", dist.from_local, t, dist.mesh { 2, 2 }, { P(), P "max" })
-    local spread = dist.distribute(t, mesh)
-    raises.misuse("Replicate() cannot become Partial", spread.redistribute, spread, { P() })
-    raises.failure("mismatch", { 1 }, spread.redistribute, spread, { S(rank == 1 and 2 or 1) })
+    local dtensor = dist.distribute(t, mesh)
+    raises.misuse("Replicate() cannot become Partial", dtensor.redistribute, dtensor, { P() })
+    raises.failure("mismatch", { 1 }, dtensor.redistribute, dtensor, { S(rank == 1 and 2 or 1) })
     raises.failure("mismatch", { 0, 1, 2, 3 }, dist.distribute, dist.ones(rank % 2), mesh)
     raises.failure("mismatch", { 2 }, dist.from_local, rank == 2 and t:to "f64" or t, mesh)
     raises.misuse(
@@ -174,6 +180,6 @@ describe("a distributed tensor", function()
       { S(1) }
     )
     raises.failure("mismatch", { 0 }, dist.from_local, dist.ones(rank == 0 and 2 or 1), mesh)
-    assert.equal(16, spread:full():sum())
+    assert.equal(16, dtensor:full():sum())
   end)
 end)

@@ -1,5 +1,7 @@
--- The header of a safetensors file: its length in 8 bytes, and JSON that says where each tensor lies
--- in the bytes after it.
+-- Encodes and decodes the header of a safetensors file. The file has three parts: the length of the
+-- header in 8 little-endian bytes, the header as JSON, and the data of the tensors. For example:
+--
+--   {"w": {"dtype": "F32", "shape": [2, 3], "data_offsets": [0, 24]}}
 local json = require "distrun.util.json"
 local lists = require "distrun.util.lists"
 local native = require "distrun.native"
@@ -11,19 +13,23 @@ local header = {}
 ---@field name string
 ---@field dtype string
 ---@field shape integer[]
----@field first integer its first byte after the header
+---@field first integer the offset of the tensor's first byte from the end of the header
 ---@field bytes integer
 
 header.METADATA = "__metadata__"
-header.LIMIT = 100000000 -- the format's own
+header.LIMIT = 100000000 -- the format's own limit on the bytes of a header
 
-local DIMENSION_LIMIT, LARGEST = 8, 2 ^ 53
+local DIMENSION_LIMIT = 8
+local LARGEST = 2 ^ 53 -- a Lua number holds every whole number up to this one
 
 ---@param entries distrun.StoredTensor[]
 ---@param metadata? table<string, string>
----@return string text with its length, padded so that the data is aligned
+---@return string bytes the length and the JSON, which is padded so that the data is aligned
 function header.encode(entries, metadata)
-  local described = json.object { [header.METADATA] = next(metadata or {}) and metadata or nil }
+  local described = json.object()
+  if metadata and next(metadata) then
+    described[header.METADATA] = metadata
+  end
   for _, entry in ipairs(entries) do
     described[entry.name] = {
       dtype = entry.dtype:upper(),
@@ -31,8 +37,9 @@ function header.encode(entries, metadata)
       data_offsets = { entry.first, entry.first + entry.bytes },
     }
   end
-  local text, length = json.encode(described), {}
+  local text = json.encode(described)
   text = text .. (" "):rep(-#text % 8)
+  local length = {}
   for i = 1, 8 do
     length[i] = math.floor(#text / 256 ^ (i - 1)) % 256
   end
@@ -40,10 +47,10 @@ function header.encode(entries, metadata)
 end
 
 ---@param value any
----@param most integer
+---@param most integer the longest that the list may be
 ---@return boolean
 local function is_list_of_sizes(value, most)
-  if type(value) ~= "table" or getmetatable(value) or next(value) and not value[1] then
+  if type(value) ~= "table" or getmetatable(value) or (next(value) and not value[1]) then
     return false
   end
   for _, size in ipairs(value) do
@@ -57,7 +64,7 @@ end
 ---@param name string
 ---@param fields any
 ---@return distrun.StoredTensor? entry
----@return string? flaw
+---@return string? err completes a sentence that starts with "tensor NAME"
 local function read_entry(name, fields)
   if type(fields) ~= "table" or type(fields.dtype) ~= "string" then
     return nil, "has no dtype"
@@ -75,24 +82,30 @@ local function read_entry(name, fields)
   elseif not is_list_of_sizes(offsets, 2) or not offsets[2] then
     return nil, "needs two whole numbers as data_offsets"
   end
-  local bytes = select(2, native.describe_dtype(dtype))
-  local if_not_empty = bytes
+  local _, element_bytes = native.describe_dtype(dtype)
+  local bytes = element_bytes
+  local bytes_without_zeros = element_bytes -- a length of 0 must not hide the others' overflow
   for _, length in ipairs(fields.shape) do
-    bytes, if_not_empty = bytes * length, if_not_empty * math.max(length, 1)
+    bytes = bytes * length
+    bytes_without_zeros = bytes_without_zeros * math.max(length, 1)
   end
-  if if_not_empty > LARGEST then
+  if bytes_without_zeros > LARGEST then
     return nil, "has a shape that is too large for any memory"
   elseif bytes ~= offsets[2] - offsets[1] then
-    local flaw = "takes %.0f bytes by its shape, but %.0f by its data_offsets"
-    return nil, flaw:format(bytes, offsets[2] - offsets[1])
+    local err = "takes %.0f bytes by its shape, but %.0f by its data_offsets"
+    return nil, err:format(bytes, offsets[2] - offsets[1])
   end
   return { name = name, dtype = dtype, shape = fields.shape, first = offsets[1], bytes = bytes }
 end
 
+---Whether a value is a table of strings by name.
 ---@param metadata any
 ---@return boolean
 function header.is_metadata(metadata)
-  for key, value in next, type(metadata) == "table" and metadata or { false } do
+  if type(metadata) ~= "table" then
+    return false
+  end
+  for key, value in next, metadata do
     if type(key) ~= "string" or type(value) ~= "string" then
       return false
     end
@@ -100,13 +113,16 @@ function header.is_metadata(metadata)
   return true
 end
 
----The tensors must cover the data exactly.
+---Sorts the entries by offset, and checks that they cover the data with no gap and no overlap.
 ---@param entries distrun.StoredTensor[]
 ---@param data_bytes integer
----@return string? flaw
-local function check_cover(entries, data_bytes)
+---@return string? err
+local function check_coverage(entries, data_bytes)
   table.sort(entries, function(a, b)
-    return a.first < b.first or a.first == b.first and a.bytes < b.bytes
+    if a.first ~= b.first then
+      return a.first < b.first
+    end
+    return a.bytes < b.bytes
   end)
   local covered = 0
   for _, entry in ipairs(entries) do
@@ -117,38 +133,44 @@ local function check_cover(entries, data_bytes)
     covered = covered + entry.bytes
   end
   if covered ~= data_bytes then
-    local flaw = "it is %s: its tensors take %.0f bytes, and it has %.0f for them"
-    return flaw:format(covered > data_bytes and "truncated" or "too long", covered, data_bytes)
+    local err = "it is %s: its tensors take %.0f bytes, and it has %.0f for them"
+    return err:format(covered > data_bytes and "truncated" or "too long", covered, data_bytes)
   end
   return nil
 end
 
 ---@param text string the JSON
----@param data_bytes integer how many follow it
+---@param data_bytes integer how many bytes follow the header
 ---@return distrun.StoredTensor[]? entries in the order of the file
----@return table<string, string>|string metadata_or_flaw
+---@return table<string, string>|string metadata_or_err
 function header.decode(text, data_bytes)
   local is_json, described = pcall(json.decode, text)
-  if not is_json or not text:find "^%s*{" then
-    return nil,
-      "its header is not a JSON object"
-        .. (not is_json and described:match "json.decode(:.*)" or "")
+  if not is_json then
+    return nil, "its header is not a JSON object" .. (described:match "json.decode(:.*)" or "")
+  elseif not text:find "^%s*{" then
+    return nil, "its header is not a JSON object"
   end
-  local entries, metadata = {}, described[header.METADATA]
-  metadata = metadata ~= json.null and metadata or metadata ~= false and {}
+  local metadata = described[header.METADATA]
+  if metadata == nil or metadata == json.null then
+    metadata = {}
+  end
   if not header.is_metadata(metadata) then
     return nil, "its metadata is not strings by name"
   end
   described[header.METADATA] = nil
+  local entries = {}
   for name, fields in pairs(described) do
-    local entry, flaw = read_entry(name, fields)
+    local entry, err = read_entry(name, fields)
     if not entry then
-      return nil, ("tensor %s %s"):format(validate.describe(name), flaw)
+      return nil, ("tensor %s %s"):format(validate.describe(name), err)
     end
     entries[#entries + 1] = entry
   end
-  local flaw = check_cover(entries, data_bytes)
-  return not flaw and entries or nil, flaw or setmetatable(metadata --[[@as table]], nil)
+  local err = check_coverage(entries, data_bytes)
+  if err then
+    return nil, err
+  end
+  return entries, setmetatable(metadata, nil) -- without the mark of a JSON object
 end
 
 return header

@@ -1,5 +1,5 @@
--- Saving and loading tensors as safetensors files. They pass in small pieces, so a file of any size
--- takes no more memory than its tensors.
+-- Saves and loads tensors as safetensors files. The data passes in small pieces, so a file of any size
+-- takes no more memory than its tensors do.
 local constructors = require "distrun.util.tensor"
 local file = require "distrun.util.file"
 local header = require "distrun.api.checkpoint.header"
@@ -9,26 +9,33 @@ local validate = require "distrun.util.validate"
 local checkpoint = {}
 
 local PIECE_BYTES = 2 ^ 20
--- What people take for such a file, by how it starts.
+-- Files that users mistake for safetensors files, by their first bytes.
 local LOOKALIKES = {
   ["PK\3\4"] = "a zip archive, as torch.save writes",
   ["version "] = "a Git LFS pointer; run git lfs pull",
   ["\147NUMPY"] = "a NumPy array",
 }
 
+---Frees a view. If pending work is reading the tensor, the view is left to the garbage collector.
+---@param view distrun.Tensor
+local function try_free(view)
+  pcall(view.free, view)
+end
+
 ---@param tensor distrun.Tensor
----@return fun(): distrun.Tensor? pieces flat views, in order
+---@return fun(): distrun.Tensor? pieces flat views of the tensor, in order
 local function pieces_of(tensor)
+  local _, element_bytes = native.describe_dtype(tensor.dtype)
   local count, done = tensor:numel(), 0
-  local step = PIECE_BYTES / select(2, native.describe_dtype(tensor.dtype))
   return function()
-    done = done + step
-    if done - step >= count then
+    if done >= count then
       return nil
     end
+    local length = math.min(PIECE_BYTES / element_bytes, count - done)
     local flat = tensor:view(count)
-    local piece = flat:narrow(done - step + 1, math.min(step, count - done + step))
-    pcall(flat.free, flat) -- pending work may be reading the tensor
+    local piece = flat:narrow(done + 1, length)
+    try_free(flat)
+    done = done + length
     return piece
   end
 end
@@ -41,38 +48,45 @@ local function check_text(what, text)
   end
 end
 
----The widest dtypes come first, which keeps every tensor aligned.
+---@param name any
+---@param tensor any
+local function check_entry(name, tensor)
+  local shown = validate.describe(name)
+  if type(name) ~= "string" or name == header.METADATA or name:find "%z" then
+    validate.fail("save: %s cannot name a tensor; give them like {weights = t}", shown)
+  end
+  local is_tensor, alive = native.is_tensor(tensor)
+  if is_tensor and not alive then
+    validate.fail("save: %s is a tensor that has been freed", shown)
+  elseif type(tensor) == "table" and rawget(tensor, "placements") then
+    validate.fail("save: %s is distributed; save its :full() or its :to_local()", shown)
+  elseif not is_tensor then
+    validate.fail("save: %s is %s, and not a tensor", shown, validate.describe(tensor))
+  end
+  check_text("the name", name)
+end
+
+---Gives each tensor its offset. The widest dtypes come first, which keeps every tensor aligned.
 ---@param tensors table<string, distrun.Tensor>
 ---@return distrun.StoredTensor[]
 local function lay_out(tensors)
-  local entries, widths, first = {}, {}, 0
+  local entries, widths = {}, {}
   for name, tensor in pairs(tensors) do
-    local is_tensor, alive = native.is_tensor(tensor)
-    if type(name) ~= "string" or name == header.METADATA or name:find "%z" then
-      validate.fail(
-        "save: %s cannot name a tensor; give them like {weights = t}",
-        validate.describe(name)
-      )
-    elseif not alive then
-      local is_distributed = type(tensor) == "table" and rawget(tensor, "placements")
-      validate.fail(
-        "save: %s is %s",
-        validate.describe(name),
-        is_tensor and "a tensor that has been freed"
-          or is_distributed and "distributed; save its :full() or its :to_local()"
-          or validate.describe(tensor) .. ", and not a tensor"
-      )
-    end
-    check_text("the name", name)
+    check_entry(name, tensor)
     entries[#entries + 1] =
       { name = name, dtype = tensor.dtype, shape = tensor.shape, bytes = tensor:nbytes() }
     widths[name] = select(2, native.describe_dtype(tensor.dtype))
   end
   table.sort(entries, function(a, b)
-    return widths[a.name] > widths[b.name] or widths[a.name] == widths[b.name] and a.name < b.name
+    if widths[a.name] ~= widths[b.name] then
+      return widths[a.name] > widths[b.name]
+    end
+    return a.name < b.name
   end)
+  local offset = 0
   for _, entry in ipairs(entries) do
-    entry.first, first = first, first + entry.bytes
+    entry.first = offset
+    offset = offset + entry.bytes
   end
   return entries
 end
@@ -103,32 +117,32 @@ function checkpoint.save(path, tensors, metadata)
     end
   end
   local entries = lay_out(tensors)
-  local start = header.encode(entries, metadata)
-  if #start > header.LIMIT then
+  local encoded_header = header.encode(entries, metadata)
+  if #encoded_header > header.LIMIT then
     validate.fail "save: the names and the metadata are over the format's limit of 100 MB"
   end
-  local problem = file.write(
+  local err = file.write(
     path,
     coroutine.wrap(function()
-      coroutine.yield(start)
+      coroutine.yield(encoded_header)
       for _, entry in ipairs(entries) do
         for piece in pieces_of(tensors[entry.name]) do
           local bytes = piece:bytes()
-          pcall(piece.free, piece)
+          try_free(piece)
           coroutine.yield(bytes)
         end
       end
     end)
   )
-  if problem then
-    validate.fail("save: %s", problem)
+  if err then
+    validate.fail("save: %s", err)
   end
 end
 
 ---@param path string
 ---@param format string
 ---@param ... any
-local function refuse(path, format, ...)
+local function fail_to_load(path, format, ...)
   validate.fail("load: cannot load %s: %s", path, format:format(...))
 end
 
@@ -137,11 +151,22 @@ end
 ---@param count integer
 ---@return string
 local function read_exactly(input, path, count)
-  local bytes, problem = input:read(count)
+  local bytes, err = input:read(count)
   if not bytes or #bytes < count then
-    refuse(path, "%s", problem or "it is truncated")
+    fail_to_load(path, "%s", err or "it is truncated")
   end
   return bytes
+end
+
+---@param start string the first 8 bytes of a file
+---@return string hint says what the file seems to be; empty if that is unknown
+local function guess_format(start)
+  for magic, description in next, LOOKALIKES do
+    if start:sub(1, #magic) == magic then
+      return ", but " .. description
+    end
+  end
+  return ""
 end
 
 ---@param input file*
@@ -149,32 +174,37 @@ end
 ---@return distrun.StoredTensor[] entries
 ---@return table<string, string> metadata
 local function read_header(input, path)
-  local size, problem = input:seek "end"
+  local size, err = input:seek "end"
   if not size or size == 0 then
-    refuse(path, "%s", problem or "it is empty")
+    fail_to_load(path, "%s", err or "it is empty")
   end
   input:seek "set"
-  local start, length, parts = read_exactly(input, path, 8), 0, {}
+  local start = read_exactly(input, path, 8)
+  local length = 0
   for i = 8, 1, -1 do
     length = length * 256 + start:byte(i)
   end
   if length > header.LIMIT then
-    for mark, kind in next, LOOKALIKES do
-      problem = start:sub(1, #mark) == mark and ", but " .. kind or problem
-    end
-    refuse(path, "it is not a safetensors file%s", problem or "")
+    fail_to_load(path, "it is not a safetensors file%s", guess_format(start))
   elseif length > size - 8 then
-    refuse(path, "it is truncated: its header takes %d bytes, and it has %d", length, size - 8)
+    fail_to_load(
+      path,
+      "it is truncated: its header takes %d bytes, and it has %d",
+      length,
+      size - 8
+    )
   end
+  local parts = {}
   for done = 0, length - 1, PIECE_BYTES do
     parts[#parts + 1] = read_exactly(input, path, math.min(PIECE_BYTES, length - done))
-    if parts[#parts]:find "[%z\1-\8]" then -- a wrong length has run into the data
+    -- JSON has no such bytes, so the length is wrong and this is data. Decoding will report it.
+    if parts[#parts]:find "[%z\1-\8]" then
       break
     end
   end
   local entries, metadata = header.decode(table.concat(parts), size - 8 - length)
   if not entries then
-    refuse(path, "%s", metadata)
+    fail_to_load(path, "%s", metadata)
   end
   return assert(entries), metadata --[[@as table]]
 end
@@ -185,7 +215,8 @@ end
 ---@return table<string, distrun.Tensor> tensors
 ---@return table<string, string> metadata
 local function read_all(input, path, device)
-  local tensors, entries, metadata = {}, read_header(input, path)
+  local entries, metadata = read_header(input, path)
+  local tensors = {}
   for _, entry in ipairs(entries) do
     tensors[entry.name] = constructors.empty(entry.shape, { dtype = entry.dtype, device = device })
     local on_host = { dtype = entry.dtype, device = "cpu" }
@@ -205,9 +236,9 @@ end
 function checkpoint.load(path, options)
   check_path("load", path)
   local device = validate.options("load", options, { "device" }).device
-  local input, problem = io.open(path, "rb")
+  local input, err = io.open(path, "rb")
   if not input then
-    validate.fail("load: cannot load %s", problem)
+    validate.fail("load: cannot load %s", err)
   end
   ---@cast input file*
   local ok, tensors, metadata = pcall(read_all, input, path, device)

@@ -1,24 +1,26 @@
--- Making sure that the members of a group mean the same, before they act on it.
+-- Checks that all members of a group have given the same arguments to a call, before they act on them.
 local constructors = require "distrun.util.tensor"
 local failure = require "distrun.util.failure"
 local native = require "distrun.native"
 local ranks = require "distrun.util.ranks"
 
-local HOST_REALS, MAX = { dtype = "f64", device = "cpu" }, { op = "max" }
+local CPU_F64 = { dtype = "f64", device = "cpu" }
+local MAX = { op = "max" }
 
 ---Raises a mismatch, unless all the texts are equal.
 ---@param group distrun.Group
 ---@param call string
----@param texts string[] each member's
+---@param texts string[] by member
 local function compare(group, call, texts)
   local by_rank, members = {}, group:ranks()
   for i, text in ipairs(texts) do
     by_rank[members[i]] = text
   end
-  local culprits, words = ranks.find_minority(by_rank), {}
-  if not culprits[1] then
+  local culprits = ranks.find_minority(by_rank)
+  if #culprits == 0 then
     return
   end
+  local words = {}
   for i, side in ipairs(ranks.fold(by_rank)) do
     words[i] = ("%s gave %s"):format(ranks.label(side.ranks), side.text)
   end
@@ -29,21 +31,26 @@ local function compare(group, call, texts)
   )
 end
 
----The same for this member's text. Only a digest travels, unless they differ.
+---Raises a mismatch on every member, unless all members give the same text. Only a digest of the text
+---is sent, unless the digests differ.
 ---@param group distrun.Group
 ---@param call string
----@param text string
----@param written? string the call as the user has written it
-return function(group, call, text, written)
+---@param text string describes this member's arguments
+---@param public_call? string the function that the user has called, if that is not `call`
+return function(group, call, text, public_call)
   local digest = tonumber(native.digest(call .. text):sub(-12), 16)
-  local own = constructors.tensor({ digest, -digest }, HOST_REALS)
+  -- One all_reduce gives both the largest digest and the negative of the smallest. Their sum is 0 only
+  -- if all digests are equal.
+  local own = constructors.tensor({ digest, -digest }, CPU_F64)
   local ok, extremes = failure.pass(group.all_reduce, group, own, MAX)
   if not ok then
-    for _, field in ipairs(failure.is(extremes) and { "message", "summary" } or {}) do
-      local words = "all ranks of the mesh must call %s: %s"
-      extremes[field] = words:format(written or call, rawget(extremes, field) or extremes.message)
+    local err = extremes
+    if failure.is(err) then -- the user never called this all_reduce, so name the user's call
+      local prefix = ("all ranks of the mesh must call %s: "):format(public_call or call)
+      err.message = prefix .. err.message
+      err.summary = prefix .. (err.summary or err.message)
     end
-    error(extremes, 0)
+    error(err, 0)
   end
   if extremes:sum() ~= 0 then
     compare(group, call, group:all_gather_object(("%s(%s)"):format(call, text)))

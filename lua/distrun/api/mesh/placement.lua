@@ -1,14 +1,14 @@
--- How a tensor lies along one dimension of a mesh.
-local lists = require "distrun.util.lists"
+-- Placements: Shard, Replicate and Partial. Each says how a tensor lies along one dimension of a mesh.
 local validate = require "distrun.util.validate"
 
 local placement = {}
 
 ---@class distrun.Placement
 ---@field kind "Shard"|"Replicate"|"Partial"
----@field dim? integer of a Shard
----@field op? string of a Partial
+---@field dim? integer for a Shard: the dimension of the tensor that is cut
+---@field op? string for a Partial: the reduction that gives the true values
 
+local KINDS = { Shard = true, Replicate = true, Partial = true }
 local OPS = { "sum", "avg", "min", "max", "prod" }
 local NUMBERING =
   "dimensions count from 1, so torch's Shard(0) is Shard{dim = 1}, and -1 is the last"
@@ -18,9 +18,12 @@ local metatable = {}
 ---@param self distrun.Placement
 ---@return string
 function metatable.__tostring(self)
-  return self.dim and ("Shard{dim = %d}"):format(self.dim)
-    or self.op and ('Partial("%s")'):format(self.op)
-    or "Replicate()"
+  if self.dim then
+    return ("Shard{dim = %d}"):format(self.dim)
+  elseif self.op then
+    return ('Partial("%s")'):format(self.op)
+  end
+  return "Replicate()"
 end
 
 ---@param a distrun.Placement
@@ -30,7 +33,8 @@ function placement.are_equal(a, b)
   return a.dim == b.dim and a.op == b.op
 end
 
--- As a member of the module it keeps its identity in a spawn, which == needs.
+-- Lua calls __eq only if both operands have the very same function. `spawn` sends a module's member by
+-- name, and not as a copy, so a placement that `spawn` has sent still compares with a new one.
 metatable.__eq = placement.are_equal
 
 ---@param options {dim: integer}
@@ -54,45 +58,58 @@ end
 ---@param op? string sum by default
 ---@return distrun.Placement
 function placement.Partial(op)
-  op = op == "product" and "prod" or op or "sum"
+  op = op or "sum"
+  if op == "product" then
+    op = "prod"
+  end
   validate.name("Partial", "op", op, OPS)
   return setmetatable({ kind = "Partial", op = op }, metatable)
 end
 
----Checks a user's list, and gives a copy in which all dimensions count from the front. Entries that
----have travelled to another process are plain tables, so those are taken too.
+---Checks one entry of a user's list, and makes a new placement from it. A placement that was sent in
+---an object collective arrives as a plain table, so plain tables are accepted too.
+---@param call string
+---@param given any
+---@return distrun.Placement
+local function copy_placement(call, given)
+  if type(given) ~= "table" or not KINDS[given.kind] then
+    local reason = "%s: a placement is Shard{dim = N}, Replicate() or Partial(op), not %s"
+    validate.fail(reason, call, validate.describe(given))
+  end
+  if given.kind == "Shard" then
+    return placement.Shard { dim = given.dim }
+  elseif given.kind == "Partial" then
+    return placement.Partial(given.op)
+  end
+  return placement.Replicate()
+end
+
+---Checks a user's list of placements, and returns a copy in which no `dim` is negative.
 ---@param call string
 ---@param given? distrun.Placement[] all Replicate by default
 ---@param mesh distrun.Mesh
----@param dimensions integer of the tensor
+---@param dimensions integer how many dimensions the tensor has
 ---@return distrun.Placement[]
 function placement.read(call, given, mesh, dimensions)
   if given ~= nil and (type(given) ~= "table" or table.maxn(given) ~= #mesh.axes) then
     local reason = "%s: %s needs a list of %d placement%s, one for each of its dimensions"
-    validate.fail(reason, call, tostring(mesh), #mesh.axes, mesh.axes[2] and "s" or "")
+    validate.fail(reason, call, tostring(mesh), #mesh.axes, #mesh.axes > 1 and "s" or "")
   end
-  local list, op = {}, nil
+  local list = {}
+  local op ---@type string? the op of the Partial placements so far
   for i = 1, #mesh.axes do
-    local each = not given and placement.Replicate() or assert(given)[i]
-    if
-      type(each) ~= "table" or not lists.index_of({ "Shard", "Replicate", "Partial" }, each.kind)
-    then
-      local reason = "%s: a placement is Shard{dim = N}, Replicate() or Partial(op), not %s"
-      validate.fail(reason, call, validate.describe(each))
+    local each = given and copy_placement(call, given[i]) or placement.Replicate()
+    if each.dim and math.abs(each.dim) > dimensions then
+      local reason = "%s: %s needs more than the tensor's %d dimensions"
+      validate.fail(reason, call, tostring(each), dimensions)
+    elseif op and each.op and each.op ~= op then
+      validate.fail("%s: one tensor cannot be Partial in both %s and %s", call, op, each.op)
     end
-    list[i] = placement[each.kind](each.kind == "Shard" and { dim = each.dim } or each.op)
-    local dim = list[i].dim
-    if dim and math.abs(dim) > dimensions then
-      validate.fail(
-        "%s: %s needs more than the tensor's %d dimensions",
-        call,
-        tostring(list[i]),
-        dimensions
-      )
-    elseif op and list[i].op and list[i].op ~= op then
-      validate.fail("%s: one tensor cannot be Partial in both %s and %s", call, op, list[i].op)
+    if each.dim and each.dim < 0 then
+      each.dim = each.dim + dimensions + 1
     end
-    list[i].dim, op = dim and (dim < 0 and dim + dimensions + 1 or dim), op or list[i].op
+    op = op or each.op
+    list[i] = each
   end
   return list
 end
