@@ -1,4 +1,5 @@
--- From a benchmark's options to its cases. Sizes and bandwidths are defined as in nccl-tests.
+-- Lists the cases that a benchmark's options ask for. A case is one collective with one size, dtype and
+-- reduction. Sizes and bandwidths are defined as in nccl-tests.
 local lists = require "distrun.util.lists"
 local native = require "distrun.native"
 local size = require "distrun.util.size"
@@ -7,35 +8,35 @@ local validate = require "distrun.util.validate"
 local cases = {}
 
 ---@class distrun.BenchOptions
----@field ops? string|string[]
+---@field ops? string|string[] the collectives
 ---@field sizes? distrun.Size|distrun.Size[]
 ---@field dtype? string|string[]
----@field op? string|string[] of the reductions
+---@field op? string|string[] the reductions, like "sum"
 ---@field root? integer
 ---@field in_place? boolean
 ---@field rewrite? boolean the input is written again before each call
 ---@field group? distrun.Group
 ---@field warmup? integer
 ---@field iters? integer
----@field duration? distrun.Duration of each case, without `iters`
+---@field duration? distrun.Duration how long to time each case, unless `iters` is given
 ---@field on_start? fun(case: distrun.BenchCase)
 ---@field on_row? fun(row: distrun.BenchRow)
 
 ---@class distrun.BenchCase
----@field op string
+---@field op string the collective
 ---@field bytes integer the larger of a rank's input and output
----@field count integer elements; one rank's part, where there are parts
+---@field count integer the elements, or those of one rank's part if the collective has parts
 ---@field dtype string
----@field redop string "none" unless it reduces
----@field root integer -1 unless it has one
+---@field redop string the reduction, or "none"
+---@field root integer -1 unless the collective has a root
 ---@field in_place boolean
 ---@field rewrite boolean
 
 ---@class distrun.OpTraits
 ---@field reduces? boolean
 ---@field rooted? boolean
----@field parts? "input"|"output"|"both" which of them have a part for each rank
----@field overlaps? boolean it has an in-place form beside the other
+---@field parts? "input"|"output"|"both" which tensors consist of one part for each rank
+---@field has_in_place? boolean the collective has both an in-place and an out-of-place form
 
 cases.OPTIONS = {
   "ops",
@@ -68,13 +69,13 @@ cases.NAMES = {
 
 ---@type table<string, distrun.OpTraits>
 cases.TRAITS = {
-  all_reduce = { reduces = true, overlaps = true },
-  reduce = { reduces = true, rooted = true, overlaps = true },
+  all_reduce = { reduces = true, has_in_place = true },
+  reduce = { reduces = true, rooted = true, has_in_place = true },
   broadcast = { rooted = true },
-  all_gather = { parts = "output", overlaps = true },
-  gather = { parts = "output", rooted = true, overlaps = true },
-  scatter = { parts = "input", rooted = true, overlaps = true },
-  reduce_scatter = { parts = "input", reduces = true, overlaps = true },
+  all_gather = { parts = "output", has_in_place = true },
+  gather = { parts = "output", rooted = true, has_in_place = true },
+  scatter = { parts = "input", rooted = true, has_in_place = true },
+  reduce_scatter = { parts = "input", reduces = true, has_in_place = true },
   all_to_all = { parts = "both" },
   sendrecv = {},
   send = {},
@@ -89,31 +90,36 @@ local ALIASES = {
   recv = "send",
 }
 local REDUCTIONS = { "sum", "prod", "min", "max", "avg" }
-local SWEEP_LIMIT, PART_ALIGNMENT = 10000, 16
+local SWEEP_LIMIT = 10000
+local PART_ALIGNMENT = 16 -- bytes
 
+---The ratio of bus bandwidth to algorithm bandwidth (busbw / algbw).
 ---@param op string
 ---@param ranks integer
----@return number busbw over algbw
+---@return number
 function cases.bus_factor(op, ranks)
   local share = (ranks - 1) / ranks
-  return op == "all_reduce" and 2 * share or cases.TRAITS[op].parts and share or 1
+  if op == "all_reduce" then
+    return 2 * share
+  elseif cases.TRAITS[op].parts then
+    return share
+  end
+  return 1
 end
 
+---Lists sizes from `least` up to `most`, each `factor` times the one before.
 ---@param least any
 ---@param most any
 ---@param factor any
 ---@param step? integer bytes to add, in place of the factor
 ---@return integer[]? sizes
----@return string? refusal
+---@return string? err
 function cases.sweep(least, most, factor, step)
-  local first, expected = size.parse(least)
-  local last = size.parse(most)
+  local first, expected_first = size.parse(least)
+  local last, expected_last = size.parse(most)
   if not first or not last then
-    return nil,
-      ("a size must be %s, not %s"):format(
-        expected or select(2, size.parse(most)),
-        validate.describe(first and most or least)
-      )
+    local shown = validate.describe(first and most or least)
+    return nil, ("a size must be %s, not %s"):format(expected_first or expected_last, shown)
   elseif first < 1 or first > last then
     return nil,
       ("the sizes must rise from 1 B or more, but go from %s to %s"):format(
@@ -129,88 +135,135 @@ function cases.sweep(least, most, factor, step)
       return nil, ("that is more than the limit of %d sizes"):format(SWEEP_LIMIT)
     end
     sizes[#sizes + 1] = bytes
-    bytes = step and bytes + step or math.max(math.floor(bytes * factor), bytes + 1)
+    if step then
+      bytes = bytes + step
+    else
+      bytes = math.max(math.floor(bytes * factor), bytes + 1)
+    end
   end
   return sizes
 end
 
+---Reads an option that takes one name or a list of names. "all" stands for every known name.
 ---@param what string
----@param value any one name or a list, in which "all" stands for all
+---@param value any
 ---@param known string[]
----@param resolve? fun(name: string): string?
----@return string[]? names
----@return string? refusal
-local function read_names(what, value, known, resolve)
+---@param resolve_alias? fun(name: string): string?
+---@return string[]? names without repeats
+---@return string? err
+local function read_names(what, value, known, resolve_alias)
+  if type(value) ~= "table" then
+    value = { value }
+  end
   local names = {}
-  for _, given in ipairs(type(value) == "table" and value or { value }) do
-    local name = resolve and type(given) == "string" and resolve(given) or given
-    if name ~= "all" and not lists.index_of(known, name) then
-      return nil, validate.unknown(what, name, known)
-    end
-    for _, each in ipairs(name == "all" and known or { name }) do
-      names[#names + 1] = not lists.index_of(names, each) and each or nil
+  local function add(name)
+    if not lists.index_of(names, name) then
+      names[#names + 1] = name
     end
   end
-  return names[1] and names, not names[1] and ("no %s was given"):format(what) or nil
+  for _, name in ipairs(value) do
+    if resolve_alias and type(name) == "string" then
+      name = resolve_alias(name) or name
+    end
+    if name == "all" then
+      for _, each in ipairs(known) do
+        add(each)
+      end
+    elseif lists.index_of(known, name) then
+      add(name)
+    else
+      return nil, validate.unknown(what, name, known)
+    end
+  end
+  if #names == 0 then
+    return nil, ("no %s was given"):format(what)
+  end
+  return names
 end
 
----@param value any
+---@param value any one size or a list of sizes
 ---@return integer[]? sizes
----@return string? refusal
+---@return string? err
 local function read_sizes(value)
+  if type(value) ~= "table" then
+    value = { value }
+  end
   local sizes = {}
-  for i, given in ipairs(type(value) == "table" and value or { value }) do
+  for i, given in ipairs(value) do
     local bytes, expected = size.parse(given)
     if not bytes then
       return nil, ("a size must be %s, not %s"):format(expected, validate.describe(given))
     end
     sizes[i] = bytes
   end
-  return sizes[1] and sizes, not sizes[1] and "no size was given" or nil
+  if #sizes == 0 then
+    return nil, "no size was given"
+  end
+  return sizes
 end
 
----A size too small for an aligned part, or for any, gets the least that there can be.
+---Rounds a size down to whole elements, and each rank's part down to a multiple of PART_ALIGNMENT.
+---For example, an all_gather of 1024 bytes of f32 on 3 ranks gets parts of 84 elements, or 1008 bytes in
+---all. A part that is smaller than the alignment is not aligned, and it has at least one element.
 ---@param op string
 ---@param bytes integer
 ---@param element_bytes integer
 ---@param ranks integer
 ---@return integer count
 ---@return integer bytes
-local function fit(op, bytes, element_bytes, ranks)
+local function round_size(op, bytes, element_bytes, ranks)
   if op == "barrier" then
     return 0, 0
   end
-  local parts = cases.TRAITS[op].parts and ranks or 1
+  local has_parts = cases.TRAITS[op].parts ~= nil
+  local parts = has_parts and ranks or 1
   local count = math.max(math.floor(bytes / element_bytes / parts), 1)
-  local unit = cases.TRAITS[op].parts and PART_ALIGNMENT / element_bytes or 1
-  count = count >= unit and count - count % unit or count
+  local alignment = PART_ALIGNMENT / element_bytes
+  if has_parts and count >= alignment then
+    count = count - count % alignment
+  end
   return count, count * parts * element_bytes
 end
 
----What makes two rows comparable.
+---Names a case, like "reduce 1 KiB f32 max root 2". The name has all that must be equal for two rows
+---to be comparable.
 ---@param case distrun.BenchCase
 ---@return string
 function cases.name(case)
   local words = { case.op }
   if case.op ~= "barrier" then
-    words[2] = ("%s %s"):format(
-      case.bytes % 1024 == 0 and size.format(case.bytes) or case.bytes .. " B",
-      case.dtype
-    )
+    table.insert(words, case.bytes % 1024 == 0 and size.format(case.bytes) or case.bytes .. " B")
+    table.insert(words, case.dtype)
   end
-  words[#words + 1] = case.redop ~= "none" and case.redop ~= "sum" and case.redop or nil
-  words[#words + 1] = (case.root or 0) > 0 and "root " .. case.root or nil
-  words[#words + 1] = case.in_place and "in place" or nil
-  words[#words + 1] = case.rewrite and "rewritten" or nil
+  if case.redop and case.redop ~= "none" and case.redop ~= "sum" then
+    table.insert(words, case.redop)
+  end
+  if case.root and case.root > 0 then
+    table.insert(words, "root " .. case.root)
+  end
+  if case.in_place then
+    table.insert(words, "in place")
+  end
+  if case.rewrite then
+    table.insert(words, "rewritten")
+  end
   return table.concat(words, " ")
 end
 
+---The values that the cases combine.
+---@class distrun.BenchChoices
+---@field ops string[]
+---@field dtypes string[]
+---@field redops string[]
+---@field sizes integer[]
+---@field root integer
+
 ---@param options distrun.BenchOptions
 ---@param ranks integer
----@return distrun.BenchCase[]? list
----@return string? refusal
-function cases.list(options, ranks)
-  local ops, no_ops = read_names(
+---@return distrun.BenchChoices? choices
+---@return string? err
+local function read_choices(options, ranks)
+  local ops, ops_err = read_names(
     "collective",
     options.ops or "all_reduce",
     cases.NAMES,
@@ -218,43 +271,73 @@ function cases.list(options, ranks)
       return ALIASES[name]
     end
   )
-  local dtypes, no_dtypes =
+  local dtypes, dtypes_err =
     read_names("dtype", options.dtype or "f32", native.dtypes, native.describe_dtype)
-  local redops, no_redops = read_names("op", options.op or "sum", REDUCTIONS)
-  local sizes, no_sizes = read_sizes(options.sizes or cases.sweep(8, "64M", 2))
+  local redops, redops_err = read_names("op", options.op or "sum", REDUCTIONS)
+  local sizes, sizes_err = read_sizes(options.sizes or cases.sweep(8, "64M", 2))
   local root = validate.to_whole(options.root or 0, 0, ranks - 1)
-  if not (ops and dtypes and redops and sizes and root) then
-    return nil,
-      no_ops or no_dtypes or no_redops or no_sizes or ("root must be a rank from 0 to %d"):format(
-        ranks - 1
-      )
+  local err = ops_err or dtypes_err or redops_err or sizes_err
+  if err then
+    return nil, err
+  elseif not root then
+    return nil, ("root must be a rank from 0 to %d"):format(ranks - 1)
   end
-  local list, listed, impossible = {}, {}, nil
-  local function add(op, dtype, redop)
+  return { ops = ops, dtypes = dtypes, redops = redops, sizes = sizes, root = root }
+end
+
+---Lists every combination of the options' values. Combinations that cannot run, such as the average of
+---integers, are left out. That is an error only if no case is left.
+---@param options distrun.BenchOptions
+---@param ranks integer
+---@return distrun.BenchCase[]? list
+---@return string? err
+function cases.list(options, ranks)
+  local choices, err = read_choices(options, ranks)
+  if not choices then
+    return nil, err
+  end
+  local list, is_listed = {}, {}
+  local function add_sizes(op, dtype, redop)
+    local traits = cases.TRAITS[op]
     local _, element_bytes, is_real = native.describe_dtype(dtype)
-    if redop == "avg" and not is_real or op == "send" and ranks < 2 then
-      impossible = op == "send" and "send needs at least 2 ranks"
-        or "avg is not defined for " .. dtype
+    if op == "send" and ranks < 2 then
+      err = "send needs at least 2 ranks"
+      return
+    elseif redop == "avg" and not is_real then
+      err = "avg is not defined for " .. dtype
       return
     end
-    for _, wanted in ipairs(sizes) do
-      local case =
-        { op = op, dtype = dtype, redop = redop, root = cases.TRAITS[op].rooted and root or -1 }
-      case.count, case.bytes = fit(op, wanted, element_bytes, ranks)
-      case.in_place = options.in_place and cases.TRAITS[op].overlaps or false
-      case.rewrite = options.rewrite and op ~= "barrier" or false
-      local key = cases.name(case) .. case.bytes
-      list[#list + 1], listed[key] = not listed[key] and case or nil, true
-    end
-  end
-  for _, op in ipairs(ops) do
-    for _, dtype in ipairs(dtypes) do
-      for _, redop in ipairs(cases.TRAITS[op].reduces and redops or { "none" }) do
-        add(op, dtype, redop)
+    for _, wanted in ipairs(choices.sizes) do
+      local count, bytes = round_size(op, wanted, element_bytes, ranks)
+      local case = {
+        op = op,
+        bytes = bytes,
+        count = count,
+        dtype = dtype,
+        redop = redop,
+        root = traits.rooted and choices.root or -1,
+        in_place = options.in_place and traits.has_in_place or false,
+        rewrite = options.rewrite and op ~= "barrier" or false,
+      }
+      local key = cases.name(case) .. bytes
+      if not is_listed[key] then -- several sizes may round to the same one
+        is_listed[key] = true
+        list[#list + 1] = case
       end
     end
   end
-  return list[1] and list, not list[1] and impossible or nil
+  for _, op in ipairs(choices.ops) do
+    local redops = cases.TRAITS[op].reduces and choices.redops or { "none" }
+    for _, dtype in ipairs(choices.dtypes) do
+      for _, redop in ipairs(redops) do
+        add_sizes(op, dtype, redop)
+      end
+    end
+  end
+  if #list == 0 then
+    return nil, err
+  end
+  return list
 end
 
 return cases

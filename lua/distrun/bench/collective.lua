@@ -1,33 +1,35 @@
--- Measuring one case of a collective, and checking its result outside the timed part.
+-- Measures one case of a collective, and checks the collective's result outside the timed part.
 local cases = require "distrun.bench.cases"
 local constructors = require "distrun.util.tensor"
-local express = require "distrun.api.fast_path"
+local fast_path = require "distrun.api.fast_path"
 local measure = require "distrun.bench.measure"
 local native = require "distrun.native"
 local pattern = require "distrun.bench.pattern"
 
+---A case with its figures. distrun.BenchStats describes the times.
 ---@class distrun.BenchRow: distrun.BenchCase
 ---@field time_us number
 ---@field p50_us number
 ---@field p99_us number
 ---@field samples integer
 ---@field iters integer
----@field algbw number GB/s
----@field busbw number
----@field wrong integer elements, over all ranks
+---@field algbw number the algorithm bandwidth in GB/s, which is the bytes over the time
+---@field busbw number the bus bandwidth in GB/s
+---@field wrong integer how many elements were wrong, over all ranks
 ---@field slowest_rank integer
----@field gate_us? number on a device: what a blocking call takes on top of its time there
+---@field gate_us? number
 
--- An average is rounded, and by NCCL at each step.
+-- The relative error that an average may have. Its division rounds, and NCCL rounds at each step.
 local AVG_TOLERANCE = { bf16 = 2 ^ -4, f16 = 2 ^ -7, f32 = 2 ^ -20, f64 = 2 ^ -49 }
 
+---Allocates the tensors of a case. In place, one of them is the other, or a view of a part of it.
 ---@param case distrun.BenchCase
 ---@param group distrun.Group
 ---@return distrun.Tensor input
 ---@return distrun.Tensor output
----@return distrun.Tensor[] owners of their memory
 local function allocate(case, group)
-  local parts, options = cases.TRAITS[case.op].parts, { dtype = case.dtype }
+  local parts = cases.TRAITS[case.op].parts
+  local options = { dtype = case.dtype }
   local whole = constructors.empty(case.count * (parts and group:size() or 1), options)
   local other = whole
   if case.in_place and parts then
@@ -36,37 +38,55 @@ local function allocate(case, group)
     other = constructors.empty(parts == "both" and whole:numel() or case.count, options)
   end
   if parts == "output" then
-    return other, whole, { whole, other }
+    return other, whole
   end
-  return whole, other, { whole, other }
+  return whole, other
 end
 
----The rank whose data a send or a sendrecv gives to this one. A send goes from each even rank to the next.
+---The rank from which this rank receives in a send or a sendrecv. A sendrecv passes data round a ring,
+---and a send goes from each even rank to the next rank.
 ---@param case distrun.BenchCase
 ---@param group distrun.Group
----@return integer?
+---@return integer? sender nil if this rank receives nothing
 local function find_sender(case, group)
-  return (case.op == "sendrecv" or group:rank() % 2 == 1) and (group:rank() - 1) % group:size()
-    or nil
+  if case.op == "sendrecv" or group:rank() % 2 == 1 then
+    return (group:rank() - 1) % group:size()
+  end
+  return nil
 end
 
+---@param case distrun.BenchCase
+---@param group distrun.Group
+---@return boolean
+local function has_output(case, group)
+  if case.op == "reduce" or case.op == "gather" then
+    return group:rank() == case.root
+  elseif case.op == "send" then
+    return find_sender(case, group) ~= nil
+  end
+  return true
+end
+
+---Works out what this rank's output must be.
 ---@param case distrun.BenchCase
 ---@param group distrun.Group
 ---@param output distrun.Tensor
----@return distrun.Tensor? expected nil on a rank that gets nothing
+---@return distrun.Tensor? expected nil on a rank that receives nothing
 local function make_expected(case, group, output)
-  local op, rank, ranks = case.op, group:rank(), group:size()
-  local traits = cases.TRAITS[op]
-  local source = case.root >= 0 and case.root or find_sender(case, group)
-  if (op == "reduce" or op == "gather") and rank ~= case.root or op == "send" and not source then
+  if not has_output(case, group) then
     return nil
   end
+  local traits, ranks = cases.TRAITS[case.op], group:size()
   local expected = constructors.empty(output:numel(), { dtype = case.dtype })
-  local offset = traits.parts and traits.parts ~= "output" and rank * case.count or 0
+  local offset = 0 -- where this rank's data lies in each input
+  if traits.parts == "input" or traits.parts == "both" then
+    offset = group:rank() * case.count
+  end
   if traits.reduces then
     return pattern.fill(expected, pattern.reduced(case.redop, ranks), offset)
-  elseif not traits.parts or op == "scatter" then
-    return pattern.fill(expected, pattern.input("none", assert(source), ranks), offset)
+  elseif not traits.parts or case.op == "scatter" then
+    local source = traits.rooted and case.root or assert(find_sender(case, group))
+    return pattern.fill(expected, pattern.input("none", source, ranks), offset)
   end
   for member = 0, ranks - 1 do
     local part = expected:narrow(member * case.count + 1, case.count)
@@ -75,111 +95,129 @@ local function make_expected(case, group, output)
   return expected
 end
 
+---The C function that this rank calls for a case, and the arguments. The timing loop tries the fast
+---path itself, so the function is the one without the fast path's Lua wrapper.
 ---@param case distrun.BenchCase
 ---@param group distrun.Group
 ---@param input distrun.Tensor
 ---@param output distrun.Tensor
 ---@return function call
----@return any ... its arguments
-local function arrange_call(case, group, input, output)
+---@return any ... arguments
+local function make_call(case, group, input, output)
   local op, rank, ranks = case.op, group:rank(), group:size()
-  local call = express.in_full[op] or native.group_methods[op]
+  local call = fast_path.in_full[op] or native.group_methods[op]
   if op == "sendrecv" then
     return call, group, input, (rank + 1) % ranks, output, find_sender(case, group)
   elseif op == "send" and rank % 2 == 1 then
     return native.group_methods.recv, group, output, rank - 1
+  elseif op == "send" and rank + 1 < ranks then
+    return call, group, input, rank + 1
   elseif op == "send" then
-    return rank + 1 < ranks and call or group.rank, group, input, rank + 1 -- an odd one out has no part
+    return group.rank, group -- the last of an odd number has no partner, and times a trivial call
   end
-  return call,
-    group,
-    input,
-    {
-      op = case.redop ~= "none" and case.redop or nil,
-      root = case.root >= 0 and case.root or nil,
-      out = op ~= "broadcast" and output or nil,
-    }
+  local options = {}
+  if case.redop ~= "none" then
+    options.op = case.redop
+  end
+  if case.root >= 0 then
+    options.root = case.root
+  end
+  if op ~= "broadcast" then
+    options.out = output
+  end
+  return call, group, input, options
 end
 
 ---@param case distrun.BenchCase
----@param settings table
+---@param settings table for the timing loop in bind/timing.c
 ---@param group distrun.Group
----@param effort distrun.Effort
----@param ... any the call and its arguments
+---@param length distrun.RunLength
+---@param ... any the function to time, and its arguments
 ---@return distrun.BenchStats
-local function time(case, settings, group, effort, ...)
+local function time(case, settings, group, length, ...)
   local call = { ... }
-  settings.express, settings.group = case.op, group
+  settings.express = case.op
+  settings.group = group
   local function timer(sampled)
     return function(calls)
-      settings.calls, settings.sampled = calls, sampled
+      settings.calls = calls
+      settings.sampled = sampled
       return native.time_calls(settings, unpack(call))
     end
   end
-  return measure.run(group, effort, timer(true), not case.rewrite and timer(false) or nil)
+  if case.rewrite then -- the time of a batch would include the rewriting between its calls
+    return measure.run(group, length, timer(true))
+  end
+  return measure.run(group, length, timer(true), timer(false))
 end
 
+---Checks the result of a first call, times the calls, and checks the result again.
 ---@param case distrun.BenchCase
 ---@param group distrun.Group
----@param effort distrun.Effort
+---@param length distrun.RunLength
 ---@return distrun.BenchStats stats
----@return integer wrong on this rank
-local function run_on_tensors(case, group, effort)
-  local input, output, owned = allocate(case, group)
+---@return integer wrong how many elements were wrong on this rank
+local function run_on_tensors(case, group, length)
+  local input, output = allocate(case, group)
   local expected = make_expected(case, group, output)
-  local function prepare()
+  local function reset_tensors()
     output:fill(0)
     pattern.fill(input, pattern.input(case.redop, group:rank(), group:size()), 0)
   end
-  local function call_afresh()
-    prepare()
-    native.time_calls({ calls = 1 }, arrange_call(case, group, input, output))
+  local function call_once()
+    reset_tensors()
+    native.time_calls({ calls = 1 }, make_call(case, group, input, output))
   end
   local function count_wrong()
+    if not expected then
+      return 0
+    end
     local tolerance = case.redop == "avg" and AVG_TOLERANCE[case.dtype] or 0
-    return expected and native.count_differences(output, expected, tolerance) or 0
+    return native.count_differences(output, expected, tolerance)
   end
-  call_afresh()
+
+  call_once()
   local wrong = count_wrong()
-  prepare()
+  reset_tensors()
   local settings = {
     data = input,
     out = output,
-    choice = express.OPS[case.redop] or math.max(case.root, 0),
-    pristine = case.rewrite and input:clone() or nil,
+    choice = fast_path.OPS[case.redop] or math.max(case.root, 0), -- the fast path's op or root
     on_device = input.device ~= "cpu" and not case.op:find "^send",
   }
-  local stats = time(case, settings, group, effort, arrange_call(case, group, input, output))
-  if case.in_place then -- the timed calls have worked on each other's results
-    call_afresh()
+  if case.rewrite then
+    settings.pristine = input:clone()
+  end
+  local stats = time(case, settings, group, length, make_call(case, group, input, output))
+  if case.in_place then -- each timed call has taken the result of the call before as its input
+    call_once()
   end
   wrong = math.max(wrong, count_wrong())
-  for _, tensor in pairs { owned[1], owned[2], expected, settings.pristine } do
+  for _, tensor in pairs { input, output, expected, settings.pristine } do -- some may be nil
     tensor:free()
   end
   return stats, wrong
 end
 
+---All members of the group must call this function, and all get the same row.
 ---@param case distrun.BenchCase
 ---@param group distrun.Group
----@param effort distrun.Effort
----@return distrun.BenchStats stats
----@return integer wrong
-local function run_barrier(case, group, effort)
-  return time(case, {}, group, effort, express.in_full.barrier, group), 0
-end
-
----@param case distrun.BenchCase
----@param group distrun.Group
----@param effort distrun.Effort
+---@param length distrun.RunLength
 ---@return distrun.BenchRow
-return function(case, group, effort)
-  local stats, wrong = (case.op == "barrier" and run_barrier or run_on_tensors)(case, group, effort)
+return function(case, group, length)
+  local stats
+  local wrong = 0
+  if case.op == "barrier" then
+    stats = time(case, {}, group, length, fast_path.in_full.barrier, group)
+  else
+    stats, wrong = run_on_tensors(case, group, length)
+  end
   local row = stats --[[@as any]]
   for key, value in next, case do
     row[key] = value
   end
-  row.wrong, row.per_rank = 0, nil
+  row.per_rank = nil
+  row.wrong = 0
   for _, each in ipairs(group:all_gather_object(wrong)) do
     row.wrong = row.wrong + each
   end

@@ -1,4 +1,4 @@
--- The public module for benchmarks.
+-- The public module `distrun.bench`, which measures collectives or any other workload.
 local cases = require "distrun.bench.cases"
 local lazy = require "distrun.util.lazy"
 local measure = require "distrun.bench.measure"
@@ -13,14 +13,17 @@ local bench = {}
 
 local DEFAULT_WORKLOAD_SECONDS = 0.5
 
----The sizes from `least` up to `most`, each `factor` (2) times the one before.
+---The sizes from `least` up to `most`, each `factor` times the one before. The default factor is 2.
 ---@param least distrun.Size
 ---@param most distrun.Size
 ---@param factor? number
 ---@return integer[]
 function bench.sizes(least, most, factor)
-  local sizes, refusal = cases.sweep(least, most, factor or 2)
-  return sizes or validate.fail("bench.sizes: %s", refusal) --[[@as integer[] ]]
+  local sizes, err = cases.sweep(least, most, factor or 2)
+  if not sizes then
+    validate.fail("bench.sizes: %s", err)
+  end
+  return sizes --[[@as integer[] ]]
 end
 
 ---@param call string
@@ -33,32 +36,32 @@ local function check_group(call, group)
   return group or dist.world()
 end
 
----Measures collectives. Every member of the group calls it, and gets the report.
+---Measures collectives. Every member of the group must call this function, and gets the report.
 ---@param options? distrun.BenchOptions
 ---@return distrun.BenchReport
 function bench.run(options)
   local call = "bench.run"
   options = validate.options(call, options, cases.OPTIONS)
   local group = check_group(call, options.group)
-  local on_row, on_start = options.on_row or function(_) end, options.on_start or function(_) end
+  local on_start = options.on_start or function(_) end
+  local on_row = options.on_row or function(_) end
   validate.type(call, "on_row", on_row, "function")
-  local effort = measure.read_effort(call, options)
-  local list, refusal = cases.list(options, group:size())
+  local length = measure.read_run_length(call, options)
+  local list, err = cases.list(options, group:size())
   if not list then
-    validate.fail("%s: %s", call, refusal)
+    validate.fail("%s: %s", call, err)
   end
+  ---@cast list distrun.BenchCase[]
   local rows = {}
-  for i, case in
-    ipairs(list --[[@as distrun.BenchCase[] ]])
-  do
+  for i, case in ipairs(list) do
     on_start(case)
-    rows[i] = collective(case, group, effort)
+    rows[i] = collective(case, group, length)
     on_row(rows[i])
   end
   return report.new(report.describe_system(group), rows, group:rank() == 0)
 end
 
----Times any function. Every member of the group calls it equally often, and gets the same figures.
+---Times any function. Every member of the group runs `body` equally often, and gets the same figures.
 ---@param body function
 ---@param options? {group: distrun.Group?, warmup: integer?, iters: integer?, duration: distrun.Duration?}
 ---@return distrun.BenchStats
@@ -66,9 +69,9 @@ function bench.time(body, options)
   local call = "bench.time"
   validate.type(call, "the workload", body, "function")
   options = validate.options(call, options, { "group", "warmup", "iters", "duration" })
-  local effort = measure.read_effort(call, options)
-  effort.duration = effort.duration or DEFAULT_WORKLOAD_SECONDS
-  return measure.run(check_group(call, options.group), effort, function(calls)
+  local length = measure.read_run_length(call, options)
+  length.duration = length.duration or DEFAULT_WORKLOAD_SECONDS
+  return measure.run(check_group(call, options.group), length, function(calls)
     return native.time_calls({ calls = calls, sampled = true, synchronizes = true }, body)
   end)
 end

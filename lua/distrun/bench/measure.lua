@@ -1,40 +1,44 @@
--- Timing something on all ranks of a group, and agreeing on the figures. What the ranks tell each
--- other travels as objects, which no injected fault corrupts.
+-- Times a call on all ranks of a group, and gives every rank the same figures. The ranks exchange their
+-- times through object collectives, because an injected fault never corrupts those.
 local ffi = require "ffi"
 local validate = require "distrun.util.validate"
 
 local measure = {}
 
----@class distrun.Effort
----@field warmup? integer
----@field iters? integer
----@field duration? number
+---How much to run.
+---@class distrun.RunLength
+---@field warmup? integer the calls before the timed ones
+---@field iters? integer the timed calls
+---@field duration? number the seconds that the timed calls should take, unless `iters` is given
 
----One rank's, from bind/timing.c.
+---One rank's times for a series of calls, from bind/timing.c.
 ---@class distrun.Timing
----@field seconds number in the calls
----@field on_host number the same by the host's clock, where they are timed singly
----@field elapsed number
----@field waited number for other ranks
----@field samples string doubles
+---@field seconds number the time inside the calls, by the device's clock if the device times them
+---@field on_host number the same time by the host's clock, if each call was timed by itself
+---@field elapsed number the time of the whole series
+---@field waited number how much of that time this rank waited for other ranks
+---@field samples string the seconds of single calls, as an array of doubles
 
 ---@class distrun.BenchStats
----@field time_us number the mean of a call, on the rank where that is longest
+---@field time_us number the mean time of a call, on the rank where that mean is longest
 ---@field p50_us number
 ---@field p99_us number
----@field samples integer
+---@field samples integer how many calls the percentiles are taken from
 ---@field iters integer
 ---@field per_rank number[] each rank's mean
 ---@field slowest_rank integer
----@field gate_us? number
+---@field gate_us? number on an accelerator: what a blocking call takes on top of its device time
 
-local DEFAULT_WARMUP, DEFAULT_SECONDS = 5, 0.02
-local LEAST_ITERS, SAMPLES_BESIDE_A_BATCH = 5, 2000
+local DEFAULT_WARMUP = 5
+local DEFAULT_SECONDS = 0.02
+local LEAST_ITERS = 5
+-- When a batch gives the mean, at most this many more calls are timed singly for the percentiles.
+local SAMPLES_BESIDE_A_BATCH = 2000
 
 ---@param call string
 ---@param options table
----@return distrun.Effort
-function measure.read_effort(call, options)
+---@return distrun.RunLength
+function measure.read_run_length(call, options)
   return {
     warmup = options.warmup and validate.whole(call, "warmup", options.warmup, 0, 2 ^ 40),
     iters = options.iters and validate.whole(call, "iters", options.iters, 1, 2 ^ 40),
@@ -42,11 +46,12 @@ function measure.read_effort(call, options)
   }
 end
 
----Doubles the calls until they take a fair share of the time, which also warms them up.
+---Estimates how many calls take `seconds`. It doubles their number until they take an eighth of that
+---time, which also warms them up.
 ---@param group distrun.Group
 ---@param seconds number
 ---@param time fun(calls: integer): distrun.Timing
----@return integer
+---@return integer calls
 local function calibrate(group, seconds, time)
   local calls = 1
   while true do
@@ -58,7 +63,7 @@ local function calibrate(group, seconds, time)
   end
 end
 
----Each sample is the time of that call on the rank where it took longest.
+---Gives each sampled call the time that it took on the rank where it took longest.
 ---@param timings distrun.Timing[]
 ---@return number[] sorted
 local function merge_samples(timings)
@@ -73,52 +78,69 @@ local function merge_samples(timings)
   return merged
 end
 
----The rank that arrives last waits least, so it is the one that spends most time on its own work.
+---Finds the rank that spent most time on its own work, and not on waiting. A call takes about equally
+---long on all ranks, but the rank that arrives last waits least.
 ---@param timings distrun.Timing[]
 ---@return integer
 local function find_slowest(timings)
-  local slowest = 1
+  local slowest, longest = 0, -math.huge
   for i, timing in ipairs(timings) do
-    slowest = timing.elapsed - timing.waited > timings[slowest].elapsed - timings[slowest].waited
-        and i
-      or slowest
+    local busy = timing.elapsed - timing.waited
+    if busy > longest then
+      slowest, longest = i - 1, busy
+    end
   end
-  return slowest - 1
+  return slowest
 end
 
----@param group distrun.Group
----@param effort distrun.Effort
----@param time_singly fun(calls: integer): distrun.Timing
----@param time_batch? fun(calls: integer): distrun.Timing gives the mean without reading a clock between calls
+---@param timings distrun.Timing[] by rank
+---@param iters integer
 ---@return distrun.BenchStats
-function measure.run(group, effort, time_singly, time_batch)
-  local time = time_batch or time_singly
-  if effort.warmup ~= 0 then
-    time(effort.warmup or DEFAULT_WARMUP)
+local function summarise(timings, iters)
+  local samples = merge_samples(timings)
+  local per_rank = {}
+  for i, timing in ipairs(timings) do
+    per_rank[i] = timing.seconds / iters * 1e6
   end
-  local iters = effort.iters or calibrate(group, effort.duration or DEFAULT_SECONDS, time)
+  return {
+    time_us = math.max(unpack(per_rank)),
+    p50_us = samples[math.ceil(#samples * 0.5)] * 1e6,
+    p99_us = samples[math.ceil(#samples * 0.99)] * 1e6,
+    samples = #samples,
+    iters = iters,
+    per_rank = per_rank,
+    slowest_rank = find_slowest(timings),
+  }
+end
+
+---All members of the group must call this function.
+---@param group distrun.Group
+---@param length distrun.RunLength
+---@param time_singly fun(calls: integer): distrun.Timing times each call by itself, for the percentiles
+---@param time_batch? fun(calls: integer): distrun.Timing reads no clock between calls, for a better mean
+---@return distrun.BenchStats
+function measure.run(group, length, time_singly, time_batch)
+  local time = time_batch or time_singly
+  if length.warmup ~= 0 then
+    time(length.warmup or DEFAULT_WARMUP)
+  end
+  local iters = length.iters or calibrate(group, length.duration or DEFAULT_SECONDS, time)
   group:barrier()
   local batch = time(iters)
-  local singles = time_batch and math.min(iters, SAMPLES_BESIDE_A_BATCH) or iters
-  local own = time_batch and time_singly(singles) or batch
+  local own, singles = batch, iters
+  if time_batch then
+    singles = math.min(iters, SAMPLES_BESIDE_A_BATCH)
+    own = time_singly(singles)
+  end
   local gate_us = (own.on_host - own.seconds) / singles * 1e6
   own.seconds = batch.seconds
-  local timings, stats = group:gather_object(own), nil
-  if timings then
-    local samples, per_rank = merge_samples(timings), {}
-    for i, timing in ipairs(timings) do
-      per_rank[i] = timing.seconds / iters * 1e6
+  local timings = group:gather_object(own)
+  local stats
+  if timings then -- on rank 0
+    stats = summarise(timings, iters)
+    if gate_us > 0 then -- without an accelerator, both times come from the same clock
+      stats.gate_us = gate_us
     end
-    stats = {
-      time_us = math.max(unpack(per_rank)),
-      p50_us = samples[math.ceil(#samples * 0.5)] * 1e6,
-      p99_us = samples[math.ceil(#samples * 0.99)] * 1e6,
-      samples = #samples,
-      iters = iters,
-      per_rank = per_rank,
-      slowest_rank = find_slowest(timings),
-      gate_us = gate_us > 0 and gate_us or nil, -- without a device the two clocks are one
-    }
   end
   return group:broadcast_object(stats)
 end

@@ -1,12 +1,14 @@
--- A benchmark's inputs, and the results that they must give. Values depend on rank and position, and
--- every dtype reduces them exactly in any order. They repeat with a prime period, so a large tensor is
--- filled by a few copies, and data from a wrong offset still shows.
+-- Generates a benchmark's inputs, and the results that they must give. A value depends on its rank and
+-- position, and is small enough that every dtype reduces the values exactly in any order. The values
+-- repeat, so a few copies fill a large tensor. Their period is a prime, so data that comes from a wrong
+-- offset still differs.
 local constructors = require "distrun.util.tensor"
 
 local pattern = {}
 
 local PERIOD = 251
--- Only so many ranks add to an element, which keeps sums and products within bf16's and i8's reach.
+-- At most this many ranks contribute to an element, and the others give 0 to a sum or 1 to a product.
+-- That keeps sums and products exact in bf16 and i8, on any number of ranks.
 local CONTRIBUTORS = 6
 
 local COMBINE = {
@@ -20,6 +22,7 @@ local COMBINE = {
   max = math.max,
 }
 
+---The values of one rank's input.
 ---@param redop string
 ---@param rank integer
 ---@param ranks integer
@@ -37,11 +40,13 @@ function pattern.input(redop, rank, ranks)
   end
 end
 
+---The values of the reduction of all ranks' inputs.
 ---@param redop string
 ---@param ranks integer
 ---@return fun(position: integer): number
 function pattern.reduced(redop, ranks)
-  local combine, inputs = COMBINE[redop] or COMBINE.sum, {}
+  local combine = COMBINE[redop] or COMBINE.sum -- an average starts as a sum
+  local inputs = {}
   for rank = 0, ranks - 1 do
     inputs[rank] = pattern.input(redop, rank, ranks)
   end
@@ -54,9 +59,10 @@ function pattern.reduced(redop, ranks)
   end
 end
 
+---Writes one period of values, and then doubles the filled part until the tensor is full.
 ---@param tensor distrun.Tensor
 ---@param value_at fun(position: integer): number
----@param offset integer the position of its first element
+---@param offset integer the position of the tensor's first element
 ---@return distrun.Tensor
 function pattern.fill(tensor, value_at, offset)
   local count, values = tensor:numel(), {}

@@ -1,11 +1,13 @@
--- A benchmark's bandwidth and latency over size, as SVG.
-local lazy = require "distrun.util.lazy"
+-- Draws a benchmark as SVG: one panel for bandwidth and one for latency, each over the size.
+local bench_table = require "distrun.bench.table"
 local size = require "distrun.util.size"
 local svg = require "distrun.util.svg"
 
-local bench_table = lazy "distrun.bench.table"
+-- In pixels.
+local WIDTH = 1000
+local PANEL_WIDTH, PANEL_HEIGHT = 410, 300
+local LEFT, RIGHT_PANEL_LEFT, TOP = 64, 560, 96
 
-local WIDTH, PANEL_WIDTH, PANEL_HEIGHT, TOP = 1000, 410, 300, 96
 local COLOURS = {
   "#0072b2",
   "#d55e00",
@@ -20,27 +22,41 @@ local COLOURS = {
 }
 local DASHES = { "none", "6 3", "2 3" }
 
+---One line of the plot.
 ---@class distrun.Series
 ---@field name string
----@field rows distrun.BenchRow[] by size
+---@field rows distrun.BenchRow[] sorted by size
 ---@field colour string
 ---@field dash string
 
 ---@class distrun.Axis
----@field place fun(value: number): number from 0 to 1
+---@field position fun(value: number): number where a value lies on the axis, from 0 to 1
 ---@field ticks {value: number, label: string}[]
+
+---@param row distrun.BenchRow
+---@param shows_dtype boolean
+---@return string
+local function name_series(row, shows_dtype)
+  local name = row.op
+  if shows_dtype and row.bytes > 0 then
+    name = name .. " " .. row.dtype
+  end
+  if row.redop ~= "none" and row.redop ~= "sum" then
+    name = name .. " " .. row.redop
+  end
+  return name
+end
 
 ---@param rows distrun.BenchRow[]
 ---@return distrun.Series[]
 local function make_series(rows)
-  local list, by_name, varies = {}, {}, false
+  local has_several_dtypes = false
   for _, row in ipairs(rows) do
-    varies = varies or row.dtype ~= rows[1].dtype
+    has_several_dtypes = has_several_dtypes or row.dtype ~= rows[1].dtype
   end
+  local list, by_name = {}, {}
   for _, row in ipairs(rows) do
-    local name = row.op
-      .. (varies and row.bytes > 0 and " " .. row.dtype or "")
-      .. ((row.redop == "none" or row.redop == "sum") and "" or " " .. row.redop)
+    local name = name_series(row, has_several_dtypes)
     if not by_name[name] then
       local dash = DASHES[math.floor(#list / #COLOURS) % #DASHES + 1]
       by_name[name] =
@@ -57,17 +73,23 @@ local function make_series(rows)
   return list
 end
 
+---The range of a field's values above 0. It is 1 to 1 if there are no such values.
 ---@param rows distrun.BenchRow[]
 ---@param field string
----@return number least of those above 0, or 1
+---@return number least
 ---@return number most
 local function range_of(rows, field)
   local least, most = math.huge, 0
   for _, row in ipairs(rows) do
-    least, most =
-      math.min(least, row[field] > 0 and row[field] or least), math.max(most, row[field])
+    if row[field] > 0 then
+      least = math.min(least, row[field])
+      most = math.max(most, row[field])
+    end
   end
-  return most > 0 and least or 1, most > 0 and most or 1
+  if most == 0 then
+    return 1, 1
+  end
+  return least, most
 end
 
 ---@param least number
@@ -80,8 +102,11 @@ local function logarithmic_axis(least, most, base, label)
     return math.log(value) / math.log(base)
   end
   local first, last = math.floor(power_of(least) + 1e-9), math.ceil(power_of(most) - 1e-9)
-  if first == last then
-    first, last = math.max(first - 1, base == 2 and 0 or -math.huge), last + 1
+  if first == last then -- a single value gets room on both sides
+    first, last = first - 1, last + 1
+    if base == 2 then -- this is the axis of sizes, and no size is below 1 byte
+      first = math.max(first, 0)
+    end
   end
   local ticks, step = {}, math.ceil((last - first) / 7)
   for power = math.ceil(first / step) * step, last, step do
@@ -89,25 +114,37 @@ local function logarithmic_axis(least, most, base, label)
   end
   return {
     ticks = ticks,
-    place = function(value)
+    position = function(value)
       return math.max(power_of(value) - first, 0) / (last - first)
     end,
   }
 end
 
+---The distance between ticks: 1, 2, 5 or 10 times a power of ten, so that at most 7 steps reach `most`.
+---@param most number
+---@return number
+local function choose_step(most)
+  local decade = 10 ^ math.floor(math.log10(most / 5))
+  for _, multiple in ipairs { 1, 2, 5 } do
+    if most / decade <= 7 * multiple then
+      return decade * multiple
+    end
+  end
+  return decade * 10
+end
+
 ---@param most number
 ---@return distrun.Axis
 local function linear_axis(most)
-  local decade, ticks = 10 ^ math.floor(math.log10(most / 5)), {}
-  local step = decade
-    * (most / decade <= 7 and 1 or most / decade <= 14 and 2 or most / decade <= 35 and 5 or 10)
+  local step = choose_step(most)
+  local ticks = {}
   local count = math.ceil(most / step)
   for i = 0, count do
     ticks[i + 1] = { value = i * step, label = ("%g"):format(i * step) }
   end
   return {
     ticks = ticks,
-    place = function(value)
+    position = function(value)
       return value / (count * step)
     end,
   }
@@ -130,10 +167,10 @@ end
 local function draw_panel(drawing, left, title, axes, list, field)
   local right, bottom = left + PANEL_WIDTH, TOP + PANEL_HEIGHT
   local function x_of(bytes)
-    return left + axes.x.place(bytes) * PANEL_WIDTH
+    return left + axes.x.position(bytes) * PANEL_WIDTH
   end
   local function y_of(value)
-    return bottom - axes.y.place(value) * PANEL_HEIGHT
+    return bottom - axes.y.position(value) * PANEL_HEIGHT
   end
   drawing:text(left, TOP - 14, title, { fill = svg.INK, font_size = 14, font_weight = "bold" })
   for _, tick in ipairs(axes.y.ticks) do
@@ -164,7 +201,7 @@ local function draw_panel(drawing, left, title, axes, list, field)
           "circle",
           { cx = x_of(row.bytes), cy = y_of(row[field]), r = 2.5, fill = series.colour }
         )
-      elseif field == "time_us" then -- a barrier has no size
+      elseif field == "time_us" then -- a barrier has no size, so its time is a level line
         points = { ("%d,%.1f %d,%.1f"):format(left, y_of(row.time_us), right, y_of(row.time_us)) }
       end
     end
@@ -183,11 +220,11 @@ end
 ---@param list distrun.Series[]
 ---@return number bottom
 local function draw_legend(drawing, list)
-  local x, y = 64, TOP + PANEL_HEIGHT + 70
+  local x, y = LEFT, TOP + PANEL_HEIGHT + 70
   for _, series in ipairs(list) do
     local width = 46 + #series.name * 6.4
     if x + width > WIDTH then
-      x, y = 64, y + 20
+      x, y = LEFT, y + 20
     end
     drawing:add("line", {
       x1 = x,
@@ -206,41 +243,49 @@ end
 
 ---@param system distrun.BenchSystem
 ---@param rows distrun.BenchRow[]
+---@param list distrun.Series[]
 ---@return string
-return function(system, rows)
-  local drawing, list = svg.new(), make_series(rows)
-  local title = bench_table.describe_system(system)
-  drawing:text(64, 32, title, { fill = svg.INK, font_size = 18, font_weight = "bold" })
+local function make_subtitle(system, rows, list)
   local facts = {
     "distrun " .. system.distrun,
     #system.hosts == 1 and system.hosts[1] or #system.hosts .. " hosts",
   }
-  facts[#facts + 1] = rows[1] and not list[1].name:find(rows[1].dtype, 1, true) and rows[1].dtype
-    or nil
-  facts[#facts + 1] = rows[1] and rows[1].in_place and "in place" or nil
-  facts[#facts + 1] = rows[1] and rows[1].rewrite and "input rewritten before each call"
-    or "input reused"
-  drawing:text(64, 52, table.concat(facts, " · "))
-  local least, most = range_of(rows, "bytes")
-  local x = logarithmic_axis(least, most, 2, size.format)
-  local field = system.world_size > 1 and "busbw" or "algbw" -- one rank has no bus
-  local name = field == "busbw" and "Bus bandwidth (GB/s)" or "Algorithm bandwidth (GB/s)"
-  draw_panel(
-    drawing,
-    64,
-    name,
-    { x = x, y = linear_axis(select(2, range_of(rows, field))) },
-    list,
-    field
-  )
-  least, most = range_of(rows, "time_us")
-  draw_panel(
-    drawing,
-    560,
-    "Time of a call",
-    { x = x, y = logarithmic_axis(least, most, 10, label_time) },
-    list,
-    "time_us"
-  )
+  local first = rows[1]
+  if first and not list[1].name:find(first.dtype, 1, true) then -- the legend does not show it
+    table.insert(facts, first.dtype)
+  end
+  if first and first.in_place then
+    table.insert(facts, "in place")
+  end
+  if first and first.rewrite then
+    table.insert(facts, "input rewritten before each call")
+  else
+    table.insert(facts, "input reused")
+  end
+  return table.concat(facts, " · ")
+end
+
+---@param system distrun.BenchSystem
+---@param rows distrun.BenchRow[]
+---@return string svg
+return function(system, rows)
+  local drawing = svg.new()
+  local list = make_series(rows)
+  local title = bench_table.describe_system(system)
+  drawing:text(LEFT, 32, title, { fill = svg.INK, font_size = 18, font_weight = "bold" })
+  drawing:text(LEFT, 52, make_subtitle(system, rows, list))
+  local least_bytes, most_bytes = range_of(rows, "bytes")
+  local size_axis = logarithmic_axis(least_bytes, most_bytes, 2, size.format)
+
+  local field, name = "busbw", "Bus bandwidth (GB/s)"
+  if system.world_size == 1 then -- the bus bandwidth of one rank means nothing
+    field, name = "algbw", "Algorithm bandwidth (GB/s)"
+  end
+  local _, most_bandwidth = range_of(rows, field)
+  draw_panel(drawing, LEFT, name, { x = size_axis, y = linear_axis(most_bandwidth) }, list, field)
+
+  local least_time, most_time = range_of(rows, "time_us")
+  local time_axes = { x = size_axis, y = logarithmic_axis(least_time, most_time, 10, label_time) }
+  draw_panel(drawing, RIGHT_PANEL_LEFT, "Time of a call", time_axes, list, "time_us")
   return drawing:finish(WIDTH, draw_legend(drawing, list))
 end

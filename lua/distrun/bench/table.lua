@@ -1,7 +1,14 @@
--- A benchmark's rows as text: nccl-tests' columns and ours, and CSV.
-local format = {}
+-- Formats a benchmark's rows as a table or as CSV. The table has the columns of nccl-tests, and then
+-- distrun's own.
+local bench_table = {}
 
 local COLUMNS = "%14s %12s %6s %6s %5s %11s %8s %8s %7s %10s %10s %8s"
+-- stylua: ignore start
+local COLUMN_NAMES =
+  { "size", "count", "type", "redop", "root", "time", "algbw", "busbw", "#wrong", "p50", "p99", "slowest" }
+local COLUMN_UNITS =
+  { "(B)", "(elements)", "", "", "", "(us)", "(GB/s)", "(GB/s)", "", "(us)", "(us)", "(rank)" }
+-- stylua: ignore end
 local CSV_FIELDS = {
   "op",
   "bytes",
@@ -22,11 +29,11 @@ local CSV_FIELDS = {
   "samples",
   "gate_us",
 }
-local LEAST_FOR_P99 = 100
+local LEAST_FOR_P99 = 100 -- with fewer samples, the table shows no 99th percentile
 
 ---@param system distrun.BenchSystem
 ---@return string
-function format.describe_system(system)
+function bench_table.describe_system(system)
   return ("%d rank%s, %s %s, %s"):format(
     system.world_size,
     system.world_size == 1 and "" or "s",
@@ -38,104 +45,92 @@ end
 
 ---@param system distrun.BenchSystem
 ---@return string
-function format.heading(system)
+function bench_table.heading(system)
   return ("# distrun %s on %s: %s\n"):format(
     system.distrun,
     table.concat(system.hosts, ", "),
-    format.describe_system(system)
+    bench_table.describe_system(system)
   )
 end
 
 ---@param microseconds number
 ---@return string
 local function show_time(microseconds)
-  return (microseconds < 10 and "%.3f" or microseconds < 1000 and "%.2f" or "%.0f"):format(
-    microseconds
-  )
+  if microseconds < 10 then
+    return ("%.3f"):format(microseconds)
+  elseif microseconds < 1000 then
+    return ("%.2f"):format(microseconds)
+  end
+  return ("%.0f"):format(microseconds)
 end
 
----A row's line, after a heading if it is the first of its collective.
+---The comment lines above the rows of one collective.
+---@param row distrun.BenchRow the first of those rows
+---@return string
+local function collective_heading(row)
+  local title = row.op
+  if row.in_place then
+    title = title .. ", in place"
+  end
+  if row.rewrite then
+    title = title .. ", input rewritten"
+  end
+  local names = COLUMNS:format(unpack(COLUMN_NAMES))
+  local units = COLUMNS:format(unpack(COLUMN_UNITS))
+  if row.gate_us then
+    names = names .. "     gate"
+    units = units .. "     (us)"
+  end
+  return ("#\n# %s\n#%s\n#%s\n"):format(title, names:sub(2), units:sub(2))
+end
+
+---The line of a row. The first row of each collective also gets a heading.
 ---@param row distrun.BenchRow
 ---@param previous? distrun.BenchRow
 ---@return string
-function format.row(row, previous)
-  local text = ""
-  if not previous or previous.op ~= row.op then
-    local mode = (row.in_place and ", in place" or "")
-      .. (row.rewrite and ", input rewritten" or "")
-    local names = COLUMNS:format(
-      "size",
-      "count",
-      "type",
-      "redop",
-      "root",
-      "time",
-      "algbw",
-      "busbw",
-      "#wrong",
-      "p50",
-      "p99",
-      "slowest"
-    )
-    local units = COLUMNS:format(
-      "(B)",
-      "(elements)",
-      "",
-      "",
-      "",
-      "(us)",
-      "(GB/s)",
-      "(GB/s)",
-      "",
-      "(us)",
-      "(us)",
-      "(rank)"
-    )
-    local gate = row.gate_us and { "     gate", "     (us)" } or { "", "" }
-    text = ("#\n# %s%s\n#%s%s\n#%s%s\n"):format(
-      row.op,
-      mode,
-      names:sub(2),
-      gate[1],
-      units:sub(2),
-      gate[2]
-    )
+function bench_table.row(row, previous)
+  local line = COLUMNS:format(
+    ("%d"):format(row.bytes),
+    ("%d"):format(row.count),
+    row.dtype,
+    row.redop,
+    row.root,
+    show_time(row.time_us),
+    ("%.2f"):format(row.algbw),
+    ("%.2f"):format(row.busbw),
+    row.wrong,
+    show_time(row.p50_us),
+    row.samples >= LEAST_FOR_P99 and show_time(row.p99_us) or "-",
+    row.slowest_rank
+  )
+  if row.gate_us then
+    line = line .. (" %8.1f"):format(row.gate_us)
   end
-  return text
-    .. COLUMNS:format(
-      ("%d"):format(row.bytes),
-      ("%d"):format(row.count),
-      row.dtype,
-      row.redop,
-      row.root,
-      show_time(row.time_us),
-      ("%.2f"):format(row.algbw),
-      ("%.2f"):format(row.busbw),
-      row.wrong,
-      show_time(row.p50_us),
-      row.samples >= LEAST_FOR_P99 and show_time(row.p99_us) or "-",
-      row.slowest_rank
-    )
-    .. (row.gate_us and (" %8.1f"):format(row.gate_us) or "")
-    .. "\n"
+  if not previous or previous.op ~= row.op then
+    line = collective_heading(row) .. line
+  end
+  return line .. "\n"
 end
 
 ---@param rows distrun.BenchRow[]
 ---@return string
-function format.footer(rows)
+function bench_table.footer(rows)
   local wrong, busbw, counted = 0, 0, 0
   for _, row in ipairs(rows) do
-    wrong, busbw, counted =
-      wrong + row.wrong, busbw + row.busbw, counted + (row.bytes > 0 and 1 or 0)
+    wrong = wrong + row.wrong
+    busbw = busbw + row.busbw
+    if row.bytes > 0 then -- a barrier has no bandwidth
+      counted = counted + 1
+    end
   end
   local footer = "#\n# Out of bounds values : %d %s\n# Avg bus bandwidth    : %.3f\n"
   return footer:format(wrong, wrong == 0 and "OK" or "FAILED", busbw / math.max(counted, 1))
 end
 
----No field can hold a comma or a quote.
+---No value can contain a comma or a quote, so nothing needs escaping.
 ---@param rows distrun.BenchRow[]
 ---@return string
-function format.csv(rows)
+function bench_table.csv(rows)
   local lines = { table.concat(CSV_FIELDS, ",") }
   for i, row in ipairs(rows) do
     local fields = {}
@@ -147,4 +142,4 @@ function format.csv(rows)
   return table.concat(lines, "\n") .. "\n"
 end
 
-return format
+return bench_table

@@ -1,4 +1,5 @@
--- The options of `distrun bench`. Those that nccl-tests has keep its letters, but for -n.
+-- Parses the options of `distrun bench`. An option that nccl-tests also has keeps its letter from
+-- there. The exception is -n, which is distrun's number of ranks.
 local baseline = require "distrun.bench.baseline"
 local cases = require "distrun.bench.cases"
 local duration = require "distrun.util.duration"
@@ -19,12 +20,16 @@ local bench_report = lazy "distrun.bench.report"
 
 local path, whole_from = subcommand.path, subcommand.whole_from
 
-local DEFAULT_LEAST, DEFAULT_MOST = 8, 64 * 2 ^ 20
+local DEFAULT_MIN_BYTES = 8
+local DEFAULT_MAX_BYTES = 64 * 2 ^ 20
 
 ---@type distrun.OptionParser
 local function number(text)
   local value = tonumber(text)
-  return value and value >= 0 and value or nil, "a number from 0"
+  if value and value >= 0 then
+    return value
+  end
+  return nil, "a number from 0"
 end
 
 ---@type distrun.OptionParser
@@ -36,16 +41,20 @@ local function names(text)
   return list
 end
 
+---Parses the path of an input file. "-" means standard input.
 ---@type distrun.OptionParser
-local function source(text)
+local function input_path(text)
   return path(text == "-" and "/dev/stdin" or text)
 end
 
----A bare 5 is more likely a forgotten % than a factor of six.
+---A plain number of 1 or more is refused. "5" more likely means 5% than six times as slow.
 ---@type distrun.OptionParser
 local function tolerance(text)
-  return (tonumber(text) or 0) < 1 and baseline.parse_tolerance(text) or nil,
-    "a percentage like 5%, or a fraction below 1"
+  local expected = "a percentage like 5%, or a fraction below 1"
+  if (tonumber(text) or 0) >= 1 then
+    return nil, expected
+  end
+  return baseline.parse_tolerance(text), expected
 end
 
 -- stylua: ignore
@@ -65,7 +74,7 @@ local OPTIONS = {
   { "--json", "FILE", path, "Save the report as JSON. A FILE of - is standard output." },
   { "--csv", "FILE", path, "Save the rows as CSV." },
   { "--plot", "FILE", path, "Draw bandwidth and latency as SVG." },
-  { "--baseline", "FILE", source, "Exit with 3 if a row is slower than in this JSON report." },
+  { "--baseline", "FILE", input_path, "Exit with 3 if a row is slower than in this JSON report." },
   { "--tolerance", "X%", tolerance, "By how much it may be (5%)." },
   { "--min-busbw", "GBPS", number, "Exit with 3 if a row's busbw is lower." },
 }
@@ -78,25 +87,34 @@ Measures collectives, by default all_reduce. An OP is all, or one of:
 Without -n there is a rank for each device or core. The options of distrun --help apply too.
 ]]
 
+---@param values table the parsed options
+---@return integer[]? sizes
+---@return string? err
+local function list_sizes(values)
+  local least = values.minbytes or math.min(DEFAULT_MIN_BYTES, values.maxbytes or math.huge)
+  local most = values.maxbytes or math.max(least, DEFAULT_MAX_BYTES)
+  local step = values.stepbytes
+  if values.stepfactor and values.stepfactor > 1 then -- as in nccl-tests, a factor wins over a step
+    step = nil
+  end
+  return cases.sweep(least, most, values.stepfactor or 2, step)
+end
+
+---After --help, this function returns neither a request nor an error.
 ---@param line distrun.CommandLine
----@return distrun.BenchRequest? request neither, after --help
----@return string? refusal
+---@return distrun.BenchRequest? request
+---@return string? err
 return function(line)
-  local values, refusal =
-    subcommand.parse(line, OPTIONS, HELP:format(table.concat(cases.NAMES, " ")))
+  local values, err = subcommand.parse(line, OPTIONS, HELP:format(table.concat(cases.NAMES, " ")))
   if not values then
-    return nil, refusal
+    return nil, err
   elseif values.tolerance and not values.baseline then
     return nil, "--tolerance needs --baseline"
   end
-  local least = values.minbytes or math.min(DEFAULT_LEAST, values.maxbytes or math.huge)
-  local step = (values.stepfactor or 1) <= 1 and values.stepbytes or nil -- as in nccl-tests, a factor wins
-  local sizes, no_sizes = cases.sweep(
-    least,
-    values.maxbytes or math.max(least, DEFAULT_MOST),
-    values.stepfactor or 2,
-    step
-  )
+  local sizes, sizes_err = list_sizes(values)
+  if not sizes then
+    return nil, sizes_err
+  end
   values.tolerance = values.tolerance or bench_report.DEFAULT_TOLERANCE
   values.options = {
     ops = values.arguments[1] and names(table.concat(values.arguments, ",")),
@@ -110,5 +128,5 @@ return function(line)
     in_place = values.in_place,
     rewrite = values.rewrite,
   }
-  return sizes and values, no_sizes
+  return values
 end

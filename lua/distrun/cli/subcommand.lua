@@ -1,14 +1,16 @@
--- What the commands that have options of their own share.
-local lazy = require "distrun.util.lazy"
+-- Option parsing, help and progress for the commands that have options of their own: bench and check.
+local native = require "distrun.native"
 local validate = require "distrun.util.validate"
-
-local native = lazy "distrun.native"
 
 local subcommand = {}
 
----Its flags, what help calls its value, its parser, and its help. A switch has only the first and last.
+---An option is a list of its flags, the name of its value in the help, its parser, and its help text.
+---A switch takes no value, so it has nil for the second and the third:
+---  { "-r --root", "RANK", subcommand.whole_from(0), "The root." }
+---  { "--in-place", nil, nil, "The result replaces the input." }
 ---@alias distrun.CommandOption {[1]: string, [2]: string?, [3]: distrun.OptionParser?, [4]: string}
 
+---Makes a parser for whole numbers of at least `least`.
 ---@param least integer
 ---@return distrun.OptionParser
 function subcommand.whole_from(least)
@@ -17,9 +19,13 @@ function subcommand.whole_from(least)
   end
 end
 
+---Parses the path of an output file. "-" means standard output.
 ---@type distrun.OptionParser
 function subcommand.path(text)
-  return text == "-" and "/dev/stdout" or text:match ".+", "a file's name"
+  if text == "-" then
+    return "/dev/stdout"
+  end
+  return text:match ".+", "a file's name"
 end
 
 ---@param options distrun.CommandOption[]
@@ -27,54 +33,70 @@ end
 local function print_help(options, heading)
   print(heading)
   for _, option in ipairs(options) do
-    local flags = (option[1]:match "^%-%a %S+" or option[1]):gsub(" ", ", ")
-    print(("   %-24s%s"):format(flags .. " " .. (option[2] or ""), option[4]))
+    local flags, value_name, _, help = unpack(option, 1, 4)
+    -- After a short flag, only the first long flag is shown. The others are aliases.
+    local shown = (flags:match "^%-%a %S+" or flags):gsub(" ", ", ")
+    print(("   %-24s%s"):format(shown .. " " .. (value_name or ""), help))
   end
 end
 
+---Runs each option's parser on the text that was given for it.
+---@param options distrun.CommandOption[]
+---@param given table argparse's result, which has each option under its flags
+---@return table? values
+---@return string? err
+local function parse_values(options, given)
+  local values = { arguments = given.arguments }
+  for _, option in ipairs(options) do
+    local flags, _, parse = unpack(option, 1, 3)
+    local value = given[flags]
+    if value and parse then
+      local expected
+      value, expected = parse(value)
+      if not value then
+        local shown = validate.describe(given[flags])
+        return nil, ("%s must be %s, not %s"):format(flags:match "%S+", expected, shown)
+      end
+    end
+    local name = flags:match("%-%-(%S+)"):gsub("%-", "_")
+    values[name] = value
+  end
+  return values
+end
+
+---Parses the words after the command's name. After --help, it prints the help and returns only nil.
 ---@param line distrun.CommandLine
 ---@param options distrun.CommandOption[]
----@param heading string of its help
----@return table? values by each option's first long name, and `arguments`; neither after --help
----@return string? refusal
+---@param heading string the start of the command's help
+---@return table? values each option under its first long flag (--in-place as `in_place`), and the
+---other words as `arguments`
+---@return string? err
 function subcommand.parse(line, options, heading)
   local parser = require "argparse"("distrun " .. line.command):add_help(false)
   parser:argument("arguments"):args "*"
   for _, option in ipairs(options) do
-    parser[option[2] and "option" or "flag"](parser, option[1]):target(option[1])
+    local flags, value_name = option[1], option[2]
+    if value_name then
+      parser:option(flags):target(flags)
+    else
+      parser:flag(flags):target(flags)
+    end
   end
   parser:flag "-h --help"
-  local parsed, given = parser:pparse(line.rest)
-  if not parsed then
-    return nil,
-      ("%s (see distrun %s --help)"):format(given:gsub("\n", "; "):gsub("; D", "; d"), line.command)
+  local ok, given = parser:pparse(line.rest)
+  if not ok then
+    local one_line = given:gsub("\n", "; "):gsub("; D", "; d") -- "Did you mean" joins the sentence
+    return nil, ("%s (see distrun %s --help)"):format(one_line, line.command)
   elseif given.help then
     print_help(options, heading)
     return nil
   elseif line.flags.eval then
     return nil, line.command .. " takes no -e before its name"
   end
-  local values = { arguments = given.arguments }
-  for _, option in ipairs(options) do
-    local value = given[option[1]]
-    if value and option[3] then
-      local expected
-      value, expected = option[3](value)
-      if not value then
-        return nil,
-          ("%s must be %s, not %s"):format(
-            option[1]:match "%S+",
-            expected,
-            validate.describe(given[option[1]])
-          )
-      end
-    end
-    values[option[1]:match("%-%-(%S+)"):gsub("%-", "_")] = value
-  end
-  return values
+  return parse_values(options, given)
 end
 
----Replaces the line of progress, on a terminal.
+---Replaces the progress line, if standard error is a terminal.
 ---@param text string
 function subcommand.show_progress(text)
   if native.is_terminal(2) then

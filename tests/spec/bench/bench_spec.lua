@@ -1,13 +1,16 @@
--- distrun bench and distrun.bench. No test here depends on how fast anything is.
+-- Tests the command `distrun bench` and the module distrun.bench. No test here depends on how fast anything is.
 local bench = require "distrun.bench"
 local dist = require "distrun"
 local doubles = require "support.doubles"
 local helper = require "support.helper"
+local lists = require "distrun.util.lists"
+local native = require "distrun.native"
 local raises = require "support.raises"
 
+local column = lists.pluck
 local words = helper.words
 
--- The run also gets its JSON, as `report`.
+-- Runs `distrun bench`. The result's `report` is the decoded JSON, or false if the command wrote none.
 local function run(text, env)
   local job =
     helper.shell(('set -o pipefail; "$0" bench %s --json - | cat'):format(text), { env = env })
@@ -15,26 +18,18 @@ local function run(text, env)
   return job
 end
 
-local function column(rows, field)
-  local values = {}
-  for i, row in ipairs(rows) do
-    values[i] = row[field]
-  end
-  return values
-end
-
 describe("distrun bench", function()
   for name, setting in pairs {
-    shm = { "-n 3" },
-    ["shm on 9 ranks"] = { "-n 9" },
-    nccl = { "", doubles.env(3) },
+    shm = { flags = "-n 3" },
+    ["shm on 9 ranks"] = { flags = "-n 9" },
+    nccl = { flags = "", env = doubles.env(3) },
   } do
     for _, mode in ipairs { "", "--in-place --root 2", "--rewrite" } do
       it(("finds every collective, dtype and op right on %s %s"):format(name, mode), function()
         local kinds = mode == "" and "-d all -o all" or "-d half"
         local job = run(
-          ("all -b 24 -e 40K -f 1500 --iters 2 -w 0 %s %s %s"):format(kinds, setting[1], mode),
-          setting[2]
+          ("all -b 24 -e 40K -f 1500 --iters 2 -w 0 %s %s %s"):format(kinds, setting.flags, mode),
+          setting.env
         )
         local seen = {}
         for _, row in ipairs(helper.expect(job, 0).report.rows) do
@@ -45,7 +40,9 @@ describe("distrun bench", function()
             name == "nccl" and row.bytes > 0 and not row.op:find "^send",
             row.gate_us ~= nil
           )
-          seen[#seen + 1] = row.op ~= seen[#seen] and row.op or nil
+          if row.op ~= seen[#seen] then
+            seen[#seen + 1] = row.op
+          end
         end
         assert.equal(11, #seen)
       end)
@@ -70,10 +67,7 @@ describe("distrun bench", function()
   end)
 
   it("has a rank for each core or device", function()
-    assert.equal(
-      require("distrun.native").usable_cores(),
-      run("barrier --iters 1").report.system.world_size
-    )
+    assert.equal(native.usable_cores(), run("barrier --iters 1").report.system.world_size)
     assert.equal(5, run("barrier --iters 1", doubles.env(5)).report.system.world_size)
   end)
 
@@ -88,13 +82,9 @@ describe("distrun bench", function()
         )
       )
     end
-    for _, row in
-      ipairs(
-        run(
-          "all -n 2 -b 64 -e 64 -o avg -d bf16 --iters 1 --inject rank=0,action=corrupt --inject rank=1,action=corrupt"
-        ).report.rows
-      )
-    do
+    local job =
+      run "all -n 2 -b 64 -e 64 -o avg -d bf16 --iters 1 --inject rank=0,action=corrupt --inject rank=1,action=corrupt"
+    for _, row in ipairs(job.report.rows) do
       assert.equal(row.op ~= "barrier", row.wrong > 0, row.op)
     end
   end)
@@ -152,10 +142,14 @@ describe("distrun bench", function()
       "all_reduce 2 KiB f32 has"
     )
     helper.in_folder(function(folder)
-      local report, path = run(COMMAND .. "--min-busbw 1e-9").report, folder .. "/base.json"
+      local report = run(COMMAND .. "--min-busbw 1e-9").report
+      local path = folder .. "/base.json"
+      -- The first row cannot miss its baseline, and the second row cannot meet it.
       for i, time in ipairs { 1e9, 1e-6 } do
-        report.rows[i].time_us, report.rows[i].busbw = time, nil
+        report.rows[i].time_us = time
+        report.rows[i].busbw = nil
       end
+      -- The file has a byte order mark and carriage returns, as after an edit on Windows.
       helper.write(
         path,
         "\239\187\191" .. dist.json.encode(report, { indent = 1 }):gsub("\n", "\r\n")
@@ -178,7 +172,7 @@ describe("distrun bench", function()
     )
   end)
 
-  for text, complaint in pairs {
+  for text, message in pairs {
     ['{"version": 1, "rows": ['] = "is not JSON",
     [""] = "is not JSON",
     ["[1]"] = "is not the JSON of a benchmark",
@@ -187,15 +181,15 @@ describe("distrun bench", function()
     ['{"version": 1, "rows": [{"op": "send", "dtype": "f32", "bytes": 8, "time_us": 1}]}'] = "has no row that is comparable",
     ['{"version": 1, "system": {"world_size": 8}, "rows": []}'] = "its world size is 8, and this run's is 2",
   } do
-    it("refuses a baseline that " .. complaint .. ": " .. text, function()
+    it("refuses a baseline that " .. message .. ": " .. text, function()
       helper.in_folder(function(folder)
         local job = run("-n 2 --baseline " .. helper.write(folder .. "/base.json", text))
-        assert.is_false(helper.expect(job, 2, complaint).report)
+        assert.is_false(helper.expect(job, 2, message).report)
       end)
     end)
   end
 
-  for text, complaint in pairs {
+  for text, message in pairs {
     ["all_reduse"] = "did you mean 'all_reduce'?",
     ["-b 1X"] = "-b must be bytes, or a size",
     ["-b 2K -e 1K"] = "the sizes must rise",
@@ -212,7 +206,7 @@ describe("distrun bench", function()
     ["--iter 3"] = "did you mean '--iters'?",
   } do
     it("refuses " .. text, function()
-      helper.expect(run(text), 2, complaint)
+      helper.expect(run(text), 2, message)
     end)
   end
 end)
