@@ -1,4 +1,4 @@
--- Hosts should agree on their kernel, driver, library and devices.
+-- The `config` test of a check: all hosts must have the same kernel, driver, library and devices.
 local dist = require "distrun"
 local ranks = require "distrun.util.ranks"
 
@@ -10,45 +10,61 @@ local DRIVER_FILES = {
 
 ---@param path? string
 ---@param pattern string
----@return string?
-local function read(path, pattern)
+---@return string? match nil if the file cannot be read, or nothing in it matches
+local function match_in_file(path, pattern)
   local file = path and io.open(path)
-  local text = file and file:read "*a" or ""
-  return file and file:close() and text:match(pattern) or nil
+  if not file then
+    return nil
+  end
+  local text = file:read "*a" or ""
+  file:close()
+  return text:match(pattern)
 end
 
----@return table<string, string>
+---Every rank describes its device, and the first rank of each host also describes the host.
+---@return table<string, string> facts by name
 local function describe()
   local facts = { ["device model"] = dist.device_info().name }
   if dist.local_rank() == 0 then
-    facts.kernel = read("/proc/sys/kernel/osrelease", "%S+")
-    facts.driver = read(DRIVER_FILES[dist.device_type()], "%d+%.%d[%w.]*") or "unknown"
+    facts.kernel = match_in_file("/proc/sys/kernel/osrelease", "%S+")
+    facts.driver = match_in_file(DRIVER_FILES[dist.device_type()], "%d+%.%d[%w.]*") or "unknown"
     facts[dist.backend() .. " version"] = dist.backends()[dist.backend()].version or "unknown"
     facts["device count"] = tostring(dist.device_count())
   end
   return facts
 end
 
----@param exam distrun.Examination
-return function(exam)
+---@param session distrun.CheckSession
+---@param rank integer
+---@return integer[] ranks all the ranks on the node of `rank`
+local function ranks_on_same_node(session, rank)
+  local found = {}
+  for _, each in ipairs(session.ranks) do
+    if each.node == session.ranks[rank + 1].node then
+      found[#found + 1] = each.rank
+    end
+  end
+  return found
+end
+
+---@param session distrun.CheckSession
+return function(session)
   local by_fact = {}
-  for rank, facts in pairs(exam:step("config", "comparing the hosts", describe)) do
+  for rank, facts in pairs(session:step("config", "comparing the hosts", describe)) do
     for name, value in pairs(facts) do
       by_fact[name] = by_fact[name] or {}
       by_fact[name][rank] = value
     end
   end
   for name, values in pairs(by_fact) do
-    local odd, usual = ranks.find_minority(values)
-    for _, rank in ipairs(odd) do
-      local concerned = {}
-      for _, each in ipairs(exam.ranks) do
-        local shares = each.rank == rank
-          or name ~= "device model" and each.node == exam.ranks[rank + 1].node
-        concerned[#concerned + 1] = shares and each.rank or nil
+    local minority, usual = ranks.find_minority(values)
+    for _, rank in ipairs(minority) do
+      local concerned = { rank }
+      if name ~= "device model" then -- the other facts are about the whole host
+        concerned = ranks_on_same_node(session, rank)
       end
       local others = usual and "most have " .. usual or "no value is the most common"
-      exam:find(concerned, "config", "the %s is %s, where %s", name, values[rank], others)
+      session:add_finding(concerned, "config", "the %s is %s, where %s", name, values[rank], others)
     end
   end
 end

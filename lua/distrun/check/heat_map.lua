@@ -1,34 +1,52 @@
--- The links of a check as SVG: a cell for each pair of ranks, coloured by its bandwidth.
+-- Draws the links of a check as SVG. Each pair of ranks has a cell, coloured by the pair's bandwidth.
 local svg = require "distrun.util.svg"
 
-local SIDE, LEFT, TOP, LEGEND_STEPS, BAD = 560, 150, 84, 40, "#cf222e"
--- From slow to fast, getting darker throughout.
+local SIDE, LEFT, TOP = 560, 150, 84 -- the largest size and the position of the map, in pixels
+local LEGEND_STEPS = 40
+local FINDING_COLOUR = "#cf222e"
+-- The colours from slow to fast, as red, green and blue. Each is darker than the one before.
 local RAMP = { { 255, 236, 179 }, { 127, 205, 187 }, { 44, 127, 184 }, { 21, 52, 120 } }
 
----@param share number from 0 to 1
+---@param share number a bandwidth as a share of the highest one, from 0 to 1
 ---@return string
 local function colour(share)
-  local place = math.min(share, 0.999) * (#RAMP - 1)
-  local from, to, parts = RAMP[math.floor(place) + 1], RAMP[math.floor(place) + 2], {}
+  local position = math.min(share, 0.999) * (#RAMP - 1)
+  local from, to = RAMP[math.floor(position) + 1], RAMP[math.floor(position) + 2]
+  local parts = {}
   for i = 1, 3 do
-    parts[i] = from[i] + (to[i] - from[i]) * (place % 1)
+    parts[i] = from[i] + (to[i] - from[i]) * (position % 1)
   end
   return ("#%02x%02x%02x"):format(unpack(parts))
 end
 
+---@param gbps number
+---@return string
+local function format_bandwidth(gbps)
+  if gbps < 0.01 then
+    return ("%.3f"):format(gbps)
+  elseif gbps < 10 then
+    return ("%.2f"):format(gbps)
+  end
+  return ("%.0f"):format(gbps)
+end
+
+---Labels the rows and columns. Where the cells are small, only some ranks get a label, but the row of
+---a rank with a finding always does.
 ---@param drawing distrun.Drawing
 ---@param report distrun.CheckReport
----@param cell number
+---@param cell number the side of a cell
 local function label_ranks(drawing, report, cell)
-  local is_named, every = {}, math.ceil(16 / cell)
+  local every = math.ceil(16 / cell)
+  local has_finding = {}
   for _, finding in ipairs(report.findings) do
     for _, rank in ipairs(finding.ranks) do
-      is_named[rank] = true
+      has_finding[rank] = true
     end
   end
   for i, each in ipairs(report.ranks) do
-    local middle, fill = (i - 0.5) * cell, is_named[each.rank] and BAD or svg.MUTED
-    if each.rank % every == 0 or is_named[each.rank] then
+    local middle = (i - 0.5) * cell
+    local fill = has_finding[each.rank] and FINDING_COLOUR or svg.MUTED
+    if each.rank % every == 0 or has_finding[each.rank] then
       local label = ("%s: %d"):format((each.host or ""):sub(1, 16), each.rank)
       drawing:text(LEFT - 8, TOP + middle + 4, label, { text_anchor = "end", fill = fill })
     end
@@ -43,12 +61,38 @@ local function label_ranks(drawing, report, cell)
   end
 end
 
+---Draws the two cells of a link, which mirror each other across the diagonal.
+---@param drawing distrun.Drawing
+---@param link {ranks: integer[], gbps: number}
+---@param cell number the side of a cell
+---@param most number the highest bandwidth of any link
+local function draw_link(drawing, link, cell, most)
+  local a, b = link.ranks[1], link.ranks[2]
+  for _, at in ipairs { { column = a, row = b }, { column = b, row = a } } do
+    local x, y = LEFT + at.column * cell, TOP + at.row * cell
+    drawing:add("rect", {
+      x = x,
+      y = y,
+      width = cell,
+      height = cell,
+      fill = colour(link.gbps / most),
+      stroke = "white",
+      stroke_width = cell >= 12 and 1 or 0,
+    })
+    if cell >= 34 then
+      local style = { text_anchor = "middle", fill = link.gbps > most / 2 and "white" or svg.INK }
+      drawing:text(x + cell / 2, y + cell / 2 + 4, format_bandwidth(link.gbps), style)
+    end
+  end
+end
+
 ---@param report distrun.CheckReport
----@return string
+---@return string svg
 return function(report)
-  local drawing, most = svg.new(), 1e-9
+  local drawing = svg.new()
   local cell = math.min(SIDE / math.max(#report.ranks, 1), 70)
   local side = math.max(cell * #report.ranks, 140)
+  local most = 1e-9
   for _, link in ipairs(report.links) do
     most = math.max(most, link.gbps)
   end
@@ -67,27 +111,12 @@ return function(report)
     fill = svg.GRID,
   })
   for _, link in ipairs(report.links) do
-    for i = 1, 2 do
-      local x, y = LEFT + link.ranks[i] * cell, TOP + link.ranks[3 - i] * cell
-      drawing:add("rect", {
-        x = x,
-        y = y,
-        width = cell,
-        height = cell,
-        fill = colour(link.gbps / most),
-        stroke = "white",
-        stroke_width = cell >= 12 and 1 or 0,
-      })
-      if cell >= 34 then
-        local style = { text_anchor = "middle", fill = link.gbps > most / 2 and "white" or svg.INK }
-        local format = link.gbps < 0.01 and "%.3f" or link.gbps < 10 and "%.2f" or "%.0f"
-        drawing:text(x + cell / 2, y + cell / 2 + 4, format:format(link.gbps), style)
-      end
-    end
+    draw_link(drawing, link, cell, most)
   end
   label_ranks(drawing, report, cell)
   for step = 0, LEGEND_STEPS - 1 do
-    local y, fill = TOP + side * step / LEGEND_STEPS, colour(1 - step / (LEGEND_STEPS - 1))
+    local y = TOP + side * step / LEGEND_STEPS
+    local fill = colour(1 - step / (LEGEND_STEPS - 1))
     drawing:add(
       "rect",
       { x = LEFT + side + 24, y = y, width = 14, height = side / LEGEND_STEPS + 0.5, fill = fill }

@@ -1,61 +1,81 @@
--- Completes the report of `distrun check` with what only the supervisors know: how a lost rank has
--- ended, and where it was even if it never said.
+-- Completes the report of `distrun check` in the job's owner, with what only the supervisors know: how
+-- each lost rank has ended, and the host of a rank that never answered.
 
----A library that cannot abort takes a rank with it when a call fails, whoever is to blame.
+---Whether a rank had to exit because it was stuck in a library call that cannot be aborted. That
+---happens to the healthy partners of a dead rank too, so it does not show who is to blame.
 ---@param rank distrun.RankOutcome
 ---@return boolean
-local function was_stranded(rank)
+local function was_stuck_in_library(rank)
   return rank.exit_code == 1 and not rank.raised and rank.last ~= nil and rank.last.inside
 end
 
 ---@param rank distrun.RankOutcome
----@return string
+---@return string message for the rank's finding
 local function describe_end(rank)
-  return was_stranded(rank) and "was stuck in a call that its library cannot abort"
-    or rank.failure and rank.failure.message:gsub("^rank %d+ ", ""):gsub("(by SIG%u+),.*", "%1")
-    or not rank.pid and "has stopped answering, and so has its host"
-    or (rank.stopped or rank.has_returned) and "hangs: it has stopped answering"
-    or "has exited in the middle of the check"
+  if was_stuck_in_library(rank) then
+    return "was stuck in a call that its library cannot abort"
+  elseif rank.failure then
+    -- The finding names the rank itself, and needs no advice after the signal's name.
+    return (rank.failure.message:gsub("^rank %d+ ", ""):gsub("(by SIG%u+),.*", "%1"))
+  elseif not rank.pid then
+    return "has stopped answering, and so has its host"
+  elseif rank.stopped or rank.has_returned then
+    return "hangs: it has stopped answering"
+  end
+  return "has exited in the middle of the check"
 end
 
----With no rank left to report, all that had no finding are lost in the latest step.
+---The report for a check in which no rank was left to make one. Every rank that has no finding of its
+---own counts as lost in the latest step.
 ---@param step {test: string, findings: distrun.Finding[]}
----@param count integer
+---@param world_size integer
 ---@return distrun.CheckReport
-local function stand_in(step, count)
-  local findings, is_named = step.findings, {}
+local function fallback_report(step, world_size)
+  local findings = step.findings
+  local has_own_finding = {}
   for _, finding in ipairs(findings) do
-    is_named[finding.ranks[1]] = is_named[finding.ranks[1]] or not finding.ranks[2]
+    if #finding.ranks == 1 then
+      has_own_finding[finding.ranks[1]] = true
+    end
   end
-  for rank = 0, count - 1 do
-    findings[#findings + 1] = not is_named[rank]
-        and { ranks = { rank }, test = step.test, is_lost = true }
-      or nil
+  for rank = 0, world_size - 1 do
+    if not has_own_finding[rank] then
+      -- The caller adds the host and the message.
+      table.insert(findings, { ranks = { rank }, test = step.test, is_lost = true })
+    end
   end
   return { ok = false, findings = findings, ranks = {}, links = {}, survivors = {} }
 end
 
----@param report? distrun.CheckReport
----@param step {test: string, findings: distrun.Finding[]} the latest
+---@param report? distrun.CheckReport nil if no rank has sent one
+---@param step {test: string, findings: distrun.Finding[]} the latest step that the ranks began
 ---@param outcome distrun.Outcome
 ---@return distrun.CheckReport
 return function(report, step, outcome)
-  report = report or stand_in(step, #outcome.ranks)
+  report = report or fallback_report(step, #outcome.ranks)
   for i, rank in ipairs(outcome.ranks) do
     report.ranks[i] = report.ranks[i] or { rank = rank.rank }
     report.ranks[i].host = rank.host
   end
-  local own_faults, is_explained = {}, false
+  -- Ranks that were stuck in a library are named only if no other rank has died or failed.
+  local without_stuck_ranks = {}
+  local has_other_cause = false
   for _, finding in ipairs(report.findings) do
-    local rank = finding.is_lost and outcome.ranks[finding.ranks[1] + 1]
-    if rank then
-      finding.host, finding.message, finding.is_lost = rank.host, describe_end(rank), nil
+    local lost = finding.is_lost and outcome.ranks[finding.ranks[1] + 1]
+    if lost then
+      finding.host = lost.host
+      finding.message = describe_end(lost)
+      finding.is_lost = nil
     end
-    if not (rank and was_stranded(rank)) then
-      own_faults[#own_faults + 1] = finding
-      is_explained = is_explained or (rank or finding.message:find "^failed: ") ~= nil
+    if not (lost and was_stuck_in_library(lost)) then
+      table.insert(without_stuck_ranks, finding)
+      if lost or finding.message:find "^failed: " then
+        has_other_cause = true
+      end
     end
   end
-  report.findings = is_explained and own_faults or report.findings
+  if has_other_cause then
+    report.findings = without_stuck_ranks
+  end
   return report
 end

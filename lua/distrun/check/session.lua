@@ -1,54 +1,72 @@
--- What the ranks of a check know in common, and the steps by which they learn it.
+-- The state of a running check. A check is a series of steps. In each step every active rank does some
+-- work, and all ranks then get the same answers. So all ranks keep equal copies of this state, and make
+-- the same decisions.
 local dist = require "distrun"
 local lists = require "distrun.util.lists"
 local tolerant_gather = require "distrun.check.tolerant_gather"
 
----@class distrun.Examination
+---@class distrun.CheckSession
 ---@field options distrun.CheckOptions
----@field name string of this check in the store
----@field steps integer
----@field present integer[] the ranks that still take part
+---@field name string starts the keys of this check in the store
+---@field steps integer how many steps have begun
+---@field active integer[] the ranks that still take part
 ---@field ranks distrun.CheckedRank[]
 ---@field findings distrun.Finding[]
 ---@field links {ranks: integer[], gbps: number}[]
----@field is_left_out? boolean this rank is not among those
-local Examination = {}
-Examination.__index = Examination
+---@field is_abandoned? boolean this rank answered too late, and the other ranks went on without it
+local Session = {}
+Session.__index = Session
 
--- A busy host adds about a time slice, so less than this much over the typical one is never too slow.
+-- A busy host may delay any call by about one time slice. So a time that exceeds the typical time by
+-- less than this margin never counts as slow.
 local MARGIN_SECONDS = { cpu = 3e-3, accelerator = 1e-4 }
+-- A rank may answer a step this many timeouts after the first rank. It needs more than one, because
+-- it may first have to wait for a hung partner.
+local TIMEOUTS_PER_STEP = 2.5
 
-local examinations = 0
+local sessions_started = 0
 
----@param options distrun.CheckOptions
----@return distrun.Examination
-function Examination.begin(options)
-  examinations = examinations + 1
-  local self = { options = options, name = "check " .. examinations, steps = 0 }
-  self.present, self.ranks, self.findings, self.links = {}, {}, {}, {}
-  for rank = 0, dist.world_size() - 1 do
-    self.present[rank + 1], self.ranks[rank + 1] = rank, { rank = rank }
-  end
-  setmetatable(self, Examination)
-  for _, ask in ipairs {
-    function()
-      return {
-        host = options.host or dist.hostname(),
-        node = dist.node_rank(),
-        device = dist.device(),
-      }
-    end,
-    function() -- which starts the device
-      local info = dist.zeros(1):sum() and dist.device_info()
-      return { id = info.uuid or info.pci }
-    end,
-  } do
-    for rank, answer in pairs(self:step("join", "joining", ask)) do
-      for key, value in pairs(answer) do
-        self.ranks[rank + 1][key] = value
-      end
+---A step of the `join` test. The fields of each rank's answer go into its entry in `ranks`.
+---@param describe fun(): table
+function Session:collect_rank_facts(describe)
+  for rank, answer in pairs(self:step("join", "joining", describe)) do
+    for key, value in pairs(answer) do
+      self.ranks[rank + 1][key] = value
     end
   end
+end
+
+---Starts a check, and runs its `join` test.
+---@param options distrun.CheckOptions
+---@return distrun.CheckSession
+function Session.start(options)
+  sessions_started = sessions_started + 1
+  local self = setmetatable({
+    options = options,
+    name = "check " .. sessions_started,
+    steps = 0,
+    active = {},
+    ranks = {},
+    findings = {},
+    links = {},
+  }, Session)
+  for rank = 0, dist.world_size() - 1 do
+    self.active[rank + 1] = rank
+    self.ranks[rank + 1] = { rank = rank }
+  end
+  -- These are two steps, so that the host of a rank is known even if its device fails to start.
+  self:collect_rank_facts(function()
+    return {
+      host = options.host or dist.hostname(),
+      node = dist.node_rank(),
+      device = dist.device(),
+    }
+  end)
+  self:collect_rank_facts(function()
+    dist.zeros(1):sum() -- starts the device
+    local info = dist.device_info()
+    return { id = info.uuid or info.pci }
+  end)
   return self
 end
 
@@ -57,49 +75,66 @@ end
 ---@param format string
 ---@param ... any
 ---@return distrun.Finding
-function Examination:find(ranks, test, format, ...)
-  local hosts, first = {}, self.ranks[ranks[1] + 1]
+function Session:add_finding(ranks, test, format, ...)
+  local hosts = {}
   for _, rank in ipairs(ranks) do
     local host = self.ranks[rank + 1].host
-    hosts[#hosts + 1] = not lists.index_of(hosts, host) and host or nil
+    if host and not lists.index_of(hosts, host) then
+      hosts[#hosts + 1] = host
+    end
   end
   local finding =
     { ranks = ranks, host = table.concat(hosts, ","), test = test, message = format:format(...) }
-  finding.device = not ranks[2]
-      and first.device
-      and first.device .. (first.id and " " .. first.id or "")
-    or nil
+  local first = self.ranks[ranks[1] + 1]
+  if #ranks == 1 and first.device then
+    finding.device = first.device .. (first.id and " " .. first.id or "")
+  end
   table.insert(self.findings, finding)
   return finding
 end
 
+---Adds a finding that compares a bandwidth with the typical one.
 ---@param ranks integer[]
 ---@param test string
----@param what string
+---@param what string the start of the message, like "its memory copies"
 ---@param bytes number
 ---@param seconds number
----@param typical number seconds
-function Examination:find_slow(ranks, test, what, bytes, seconds, typical)
-  local measured, usual = bytes / seconds / 1e9, bytes / typical / 1e9
+---@param typical_seconds number
+function Session:add_slow_finding(ranks, test, what, bytes, seconds, typical_seconds)
+  local measured = bytes / seconds / 1e9
+  local typical = bytes / typical_seconds / 1e9
   local finding =
-    self:find(ranks, test, "%s %.3g GB/s, against a typical %.3g", what, measured, usual)
-  finding.measured, finding.typical = measured, usual
+    self:add_finding(ranks, test, "%s %.3g GB/s, against a typical %.3g", what, measured, typical)
+  finding.measured = measured
+  finding.typical = typical
 end
 
----Leaves a rank out of all that follows.
 ---@param rank integer
-function Examination:dismiss(rank)
-  local index = lists.index_of(self.present, rank)
+---@return boolean
+function Session:is_active(rank)
+  return lists.index_of(self.active, rank) ~= nil
+end
+
+---@return integer[] ranks the active ranks, in a list that later exclusions do not change
+function Session:copy_active()
+  return table.move(self.active, 1, #self.active, 1, {})
+end
+
+---Leaves a rank out of the work of all later steps. If the rank is alive, it still gets the answers.
+---@param rank integer
+function Session:exclude(rank)
+  local index = lists.index_of(self.active, rank)
   if index then
-    table.remove(self.present, index)
+    table.remove(self.active, index)
   end
 end
 
----Tells this rank's error from a peer's. A collective's failure is an answer, and names its culprits.
----@param name string
+---Runs this rank's work in a step, and turns an error into an answer. An error of this rank's own gives
+---{error}. A failure that blames other ranks, or no rank, gives {failure, culprits, is_wrong}.
+---@param step_name string
 ---@param body fun(): table?
 ---@return table answer
-local function attempt(name, body)
+local function run_body(step_name, body)
   local ok, result = pcall(body)
   if ok then
     return result or {}
@@ -110,45 +145,55 @@ local function attempt(name, body)
     return { error = tostring(result) }
   end
   for _, rank in ipairs(culprits) do
-    tolerant_gather.report_missing(name, rank)
+    tolerant_gather.report_missing(step_name, rank)
   end
   return { failure = tostring(result), culprits = culprits, is_wrong = result.is_wrong }
 end
 
----Runs `body` on every rank that takes part, and shares their answers. A rank that raises an error or
----gives no answer is a finding, and takes no further part.
+---Runs `body` on every active rank, and gives all ranks the answers. A rank that raises an error, or
+---gives no answer, gets a finding and is excluded.
 ---@param test string
 ---@param title string
 ---@param body fun(): table?
 ---@return table<integer, table> answers by rank
-function Examination:step(test, title, body)
-  if self.is_left_out then
+function Session:step(test, title, body)
+  if self.is_abandoned then
     return {}
-  elseif self.options.on_step and dist.rank() == self.present[1] then
+  end
+  if self.options.on_step and dist.rank() == self.active[1] then
     self.options.on_step(title, test, self.findings)
   end
   self.steps = self.steps + 1
-  local name, members = ("%s step %d"):format(self.name, self.steps), {}
-  table.move(self.present, 1, #self.present, 1, members)
-  local takes_part = lists.index_of(members, dist.rank())
-  local answer = takes_part and attempt(name, body) or {}
-  local answers = tolerant_gather.take(name, members, answer, 2.5 * self.options.timeout)
+  local name = ("%s step %d"):format(self.name, self.steps)
+  local members = self:copy_active()
+  local own_answer = {}
+  if self:is_active(dist.rank()) then
+    own_answer = run_body(name, body)
+  end
+  local seconds = TIMEOUTS_PER_STEP * self.options.timeout
+  local answers = tolerant_gather.all_gather(name, members, own_answer, seconds)
   for _, rank in ipairs(members) do
-    if not answers[rank] or answers[rank].error then
-      local problem = answers[rank] and "failed: " .. answers[rank].error
-      self:find({ rank }, test, "%s", problem or "has died, or hangs").is_lost = not problem or nil
-      self:dismiss(rank)
-      self.is_left_out = self.is_left_out or rank == dist.rank() and not problem
+    if not answers[rank] then
+      local finding = self:add_finding({ rank }, test, "has died, or hangs")
+      finding.is_lost = true
+      self:exclude(rank)
+      if rank == dist.rank() then
+        self.is_abandoned = true
+      end
+    elseif answers[rank].error then
+      self:add_finding({ rank }, test, "failed: %s", answers[rank].error)
+      self:exclude(rank)
       answers[rank] = nil
     end
   end
   return answers
 end
 
----Even with half of the ranks bad, a sixth of the links are between good ones.
----@param times number[]
----@return number? seconds a sixth of the way from the fastest to the slowest
-function Examination.typical(times)
+---The time that lies a sixth of the way from the fastest to the slowest. Even if half of the ranks are
+---bad, a sixth of the links are between good ranks, so this time is a good one.
+---@param times number[] this list is sorted in place
+---@return number? seconds nil if the list is empty
+function Session.typical_time(times)
   table.sort(times)
   return times[math.ceil(#times / 6)]
 end
@@ -156,22 +201,23 @@ end
 ---@param seconds number
 ---@param typical number
 ---@return boolean
-function Examination:is_slow(seconds, typical)
+function Session:is_slow(seconds, typical)
   local margin = MARGIN_SECONDS[dist.device_type() == "cpu" and "cpu" or "accelerator"]
   return seconds > math.max(typical * self.options.slowdown, typical + margin)
 end
 
----@return distrun.CheckReport?
-function Examination:conclude()
-  return not self.is_left_out
-      and {
-        ok = not self.findings[1],
-        findings = self.findings,
-        ranks = self.ranks,
-        links = self.links,
-        survivors = self.present,
-      }
-    or nil
+---@return distrun.CheckReport? report nil if this rank was abandoned, and so has missed some steps
+function Session:report()
+  if self.is_abandoned then
+    return nil
+  end
+  return {
+    ok = #self.findings == 0,
+    findings = self.findings,
+    ranks = self.ranks,
+    links = self.links,
+    survivors = self.active,
+  }
 end
 
-return Examination
+return Session

@@ -1,62 +1,96 @@
--- Gives the ranks that are left the same view of what each has found, whichever of them die or hang.
--- The first to arrive waits for the others, and posts what it has got as the truth.
+-- An all-gather through the store, which gives all surviving ranks the same result whichever ranks die
+-- or hang. Each rank stores its answer. The first rank to arrive becomes the leader: it waits for the
+-- other answers until a deadline, and publishes those that it has. Every rank uses that one result.
 local dist = require "distrun"
 
-local roll_call = {}
+local tolerant_gather = {}
 
 local store = dist.store
--- A rank that a partner has missed gets this much longer.
-local LAST_CHANCE_SECONDS, LOOK_SECONDS = 1, 0.05
-local LEADERS = 3
+
+-- The leader waits only this much longer for a rank that has been reported missing.
+local MISSING_TIMEOUT = 1
+local POLL_INTERVAL = 0.05
+-- A leader may be lost too. Another rank then takes over, up to this many leaders in all.
+local MOST_LEADERS = 3
 
 ---@param key string
 ---@param seconds number
----@return any
-local function look(key, seconds)
-  local found, value = pcall(store.get, store, key, { timeout = math.max(seconds, LOOK_SECONDS) })
-  return found and value or value.kind ~= "timeout" and error(value, 0) or nil
+---@return any value nil if the key is not set in time
+local function try_get(key, seconds)
+  local ok, result = pcall(store.get, store, key, { timeout = math.max(seconds, POLL_INTERVAL) })
+  if ok then
+    return result
+  elseif result.kind ~= "timeout" then
+    error(result, 0)
+  end
+  return nil
 end
 
----Spares the others most of the wait for a rank that a collective has already waited for.
+---@param key string
+---@return boolean is_first true on only one of the ranks that call this function with the key
+local function claim(key)
+  return store:add(key, 1) == 1
+end
+
 ---@param name string
 ---@param rank integer
-function roll_call.report_missing(name, rank)
-  store:add(("%s missing %d"):format(name, rank), 1)
+---@return string
+local function answer_key(name, rank)
+  return ("%s %d"):format(name, rank)
 end
 
+---@param name string
+---@param rank integer
+---@return string
+local function missing_key(name, rank)
+  return ("%s missing %d"):format(name, rank)
+end
+
+---Tells the leader that a collective has already waited for this rank in vain, so that the leader does
+---not wait the full time again.
+---@param name string the name of the gather
+---@param rank integer
+function tolerant_gather.report_missing(name, rank)
+  store:add(missing_key(name, rank), 1)
+end
+
+---The leader's part.
 ---@param name string
 ---@param members integer[]
 ---@param seconds number
----@return table<integer, table>
-local function gather(name, members, seconds)
-  local answers, deadline = {}, dist.now() + seconds
+---@return table<integer, table> answers by rank
+local function collect(name, members, seconds)
+  local answers = {}
+  local common_deadline = dist.now() + seconds
   for _, rank in ipairs(members) do
-    local own_deadline = deadline
+    local deadline = common_deadline
     repeat
-      answers[rank] = look(("%s %d"):format(name, rank), 0)
-      if not answers[rank] and store:add(("%s missing %d"):format(name, rank), 0) > 0 then
-        own_deadline = math.min(own_deadline, dist.now() + LAST_CHANCE_SECONDS)
+      answers[rank] = try_get(answer_key(name, rank), POLL_INTERVAL)
+      if not answers[rank] and store:add(missing_key(name, rank), 0) > 0 then
+        deadline = math.min(deadline, dist.now() + MISSING_TIMEOUT)
       end
-    until answers[rank] or dist.now() > own_deadline
+    until answers[rank] or dist.now() > deadline
   end
   return answers
 end
 
----@param name string new for each roll call
+---@param name string the same on all ranks, and new for each gather
 ---@param members integer[]
----@param answer table this rank's
----@param seconds number how much later than the first a member may be
----@return table<integer, table> answers by rank, without those of the absent
-function roll_call.take(name, members, answer, seconds)
-  store:set(("%s %d"):format(name, dist.rank()), answer)
-  for term = 1, LEADERS do -- the one that leads may be lost too
-    if store:add(("%s leader %d"):format(name, term), 1) == 1 then
-      local answers = gather(name, members, seconds)
-      if store:add(name .. " posted", 1) == 1 then
+---@param answer table this rank's answer
+---@param seconds number how much later than the first rank a member may arrive
+---@return table<integer, table> answers by rank; a member that did not arrive in time has none
+function tolerant_gather.all_gather(name, members, answer, seconds)
+  store:set(answer_key(name, dist.rank()), answer)
+  local leader_timeout = seconds + 2 * MISSING_TIMEOUT + #members * POLL_INTERVAL
+  for leader = 1, MOST_LEADERS do
+    if claim(("%s leader %d"):format(name, leader)) then
+      local answers = collect(name, members, seconds)
+      -- An earlier leader may have been only slow, and just one result may ever be published.
+      if claim(name .. " posted") then
         store:set(name, answers)
       end
     end
-    local answers = look(name, seconds + 2 * LAST_CHANCE_SECONDS + #members * LOOK_SECONDS)
+    local answers = try_get(name, leader_timeout)
     if answers then
       return answers
     end
@@ -64,4 +98,4 @@ function roll_call.take(name, members, answer, seconds)
   error(("the ranks that led the roll call '%s' were all lost"):format(name), 0)
 end
 
-return roll_call
+return tolerant_gather

@@ -1,33 +1,36 @@
--- distrun check.
+-- Tests the command `distrun check` and the module distrun.check, mostly with injected faults.
 local dist = require "distrun"
 local doubles = require "support.doubles"
 local helper = require "support.helper"
 local nodes = require "support.nodes"
 
--- The run also gets its report, and its findings as text.
+-- Runs `distrun check`. The result also has the decoded JSON as `report`, and the findings as
+-- `findings`, which has lines like "link 0,1: the message".
 local function check(arguments, env)
   local run = helper.start(helper.join(arguments, { "check", "--json=-" }), { env = env }):finish(5)
   local lines = {}
-  run.report = run.stdout ~= "" and dist.json.decode(run.stdout)
-  for i, each in ipairs(run.report and run.report.findings or {}) do
-    lines[i] = ("%s %s: %s"):format(each.test, table.concat(each.ranks, ","), each.message)
+  if run.stdout ~= "" then
+    run.report = dist.json.decode(run.stdout)
+    for i, each in ipairs(run.report.findings) do
+      lines[i] = ("%s %s: %s"):format(each.test, table.concat(each.ranks, ","), each.message)
+    end
   end
   run.findings = table.concat(lines, "\n")
   return run
 end
 
 describe("check", function()
-  for name, place in pairs { ["one node"] = {}, ["four nodes"] = nodes.on "a,b,c,d" } do
+  for name, flags in pairs { ["one node"] = {}, ["four nodes"] = nodes.on "a,b,c,d" } do
     it(
       "names the rank with each kind of fault on " .. name .. ", and no other #unsanitized",
       function()
-        helper.expect(helper.run(helper.join({ "tests/check_trials.lua", 1, 1, 4 }, place)), 0)
+        helper.expect(helper.run(helper.join({ "tests/check_trials.lua", 1, 1, 4 }, flags)), 0)
       end
     )
   end
 
   it("measures every link and every memory of a healthy world", function()
-    for count, links in pairs { 0, [5] = 10 } do
+    for count, links in pairs { [1] = 0, [5] = 10 } do
       local run = helper.expect(check { "-n", count }, 0, "no findings among " .. count)
       assert.same({ true, count, links }, { run.report.ok, #run.report.ranks, #run.report.links })
       assert.is_true(run.report.ranks[count].memory_gbps > 0)
@@ -146,7 +149,7 @@ describe("check", function()
     assert.equal("true\ntrue\n", helper.expect(helper.run_code(2, code), 0).stdout)
   end)
 
-  it("puts its verdict in --report, as bench does", function()
+  it("puts its result in --report, as bench does", function()
     helper.in_folder(function(folder)
       for _, command in ipairs {
         "check --inject=rank=1,action=corrupt",
