@@ -1,4 +1,7 @@
--- Running busted in this process, with each combination of a matrix as a test of its own.
+-- Runs busted in this process, and adapts it to distrun. Each scenario of a `with_comms` call becomes a
+-- test of its own, a skip becomes busted's `pending`, and results point at the spec and not at distrun.
+local exit_status = require "distrun.util.exit_status"
+local ffi = require "ffi"
 local lazy = require "distrun.util.lazy"
 local scenario = require "distrun.test.scenario"
 local script = require "distrun.rank.script"
@@ -10,13 +13,14 @@ local validate = lazy "distrun.util.validate"
 
 local harness = {}
 
-local OURS = "[distrun]"
+local OWN_SOURCE = "[distrun]" -- the start of the chunk name of each of distrun's modules
 
----busted's core, while it runs.
+---busted's core object. It is nil unless busted runs in this process.
 ---@type table?
 harness.busted = nil
 
----Subscribes ahead of busted's own subscribers. An action that gives false keeps the event from them.
+---Subscribes to an event ahead of busted's own subscribers. If the action returns false, those
+---subscribers do not get the event.
 ---@param channel string[]
 ---@param action function
 function harness.on(channel, action)
@@ -25,7 +29,7 @@ function harness.on(channel, action)
   end, { priority = 1 })
 end
 
----Ends the running test.
+---Ends the running test with a result. Without busted, any result but success raises an error.
 ---@param status distrun.TestStatus
 ---@param message? string
 function harness.conclude(status, message)
@@ -46,36 +50,36 @@ local function skip_test(reason)
     validate.fail("a skip belongs in the body of a test (%s)", reason)
   end
   local location = native.locate()
-  local test = busted.context.get().trace
-  busted.pending(
-    ("%s: %s"):format(
-      location ~= "" and location or test.short_src .. ":" .. test.currentline,
-      reason
-    )
-  )
+  if location == "" then
+    local test = busted.context.get().trace
+    location = test.short_src .. ":" .. test.currentline
+  end
+  busted.pending(("%s: %s"):format(location, reason))
 end
 
+---Handles busted's event for a new test. A `with_comms` test is replaced by one test for each scenario.
 ---@param name string
 ---@param test function
 ---@param ... any
----@return boolean passes_on
-local function expand(name, test, ...)
-  local scenarios = scenario.defined[test]
-  for _, each in ipairs(scenarios or {}) do
-    local full_name = each.label == "" and name or name .. " " .. each.label
-    assert(harness.busted).publish({ "register", "it" }, full_name, function()
-      scenario.run(each)
-    end, ...)
+---@return boolean keeps_test whether busted should register the test as it is
+local function register_scenarios(name, test, ...)
+  local parts = scenario.tests[test]
+  if not parts then
+    return true
   end
-  return not scenarios
+  for _, part in ipairs(parts) do
+    local full_name = part.label == "" and name or name .. " " .. part.label
+    assert(harness.busted).publish({ "register", "it" }, full_name, part.run, ...)
+  end
+  return false
 end
 
----Points a result at the spec and not at us. The TAP handler also needs a line for a file that does
----not load.
+---Makes a result point at the spec, and not at distrun's own code. It also gives a line number to a file
+---that does not load, because busted's TAP handler needs one.
 ---@param element table
 ---@param trace? table
-local function mend_trace(element, _, _, trace)
-  if trace and (trace.short_src or OURS):find(OURS, 1, true) then
+local function fix_trace(element, _, _, trace)
+  if trace and (trace.short_src or OWN_SOURCE):find(OWN_SOURCE, 1, true) then
     local own = element.trace or { short_src = element.name or "distrun test", currentline = 0 }
     trace.short_src, trace.currentline = own.short_src, own.currentline
   end
@@ -86,48 +90,61 @@ local function mend_trace(element, _, _, trace)
 end
 
 ---@param busted table
-local function adopt(busted)
-  harness.busted, skip.in_busted = busted, skip_test
-  local ffi, has_files = require "ffi", false
-  local typeof = ffi.typeof
-  harness.on({ "register", "file" }, function() -- by now busted has set itself up
-    if not has_files then
-      has_files = true
-      harness.on({ "register", "it" }, expand) -- ahead of the filters, which must see the full names
-      ffi.typeof = typeof -- busted's caches by the first argument, and so mixes up "$*" types
+local function install_hooks(busted)
+  harness.busted = busted
+  skip.in_busted = skip_test
+  local original_typeof = ffi.typeof
+  local is_set_up = false
+  -- By the time that busted registers its first file, it has finished setting itself up.
+  harness.on({ "register", "file" }, function()
+    if not is_set_up then
+      is_set_up = true
+      -- This hook must run before busted's filters, so that they see each scenario's full name.
+      harness.on({ "register", "it" }, register_scenarios)
+      -- busted's own ffi.typeof caches by the first argument alone, and so mixes up types like "$*".
+      ffi.typeof = original_typeof
     end
   end)
   harness.on({ "file", "start" }, function(file)
     script.enter_file(file.name)
   end)
   for _, channel in ipairs { { "error" }, { "error", "it" }, { "failure", "it" }, { "pending" } } do
-    harness.on(channel, mend_trace)
+    harness.on(channel, fix_trace)
   end
 end
 
----@return string? problem
+---@return string? err if busted is not installed
 function harness.find_busted()
-  local found, problem = pcall(require, "busted.runner")
+  local ok, err = pcall(require, "busted.runner")
+  if ok then
+    return nil
+  end
   local advice = "distrun test needs busted; install lua-busted, or use distrun's archive: "
-  return not found and advice .. tostring(problem):match "[^\n]*" or nil
+  return advice .. tostring(err):match "[^\n]*"
 end
 
----@param arguments string[] busted's
----@param prepare? fun(busted: table) called before busted reads them
----@return integer status
-function harness.run(arguments, prepare)
-  -- busted unloads what each spec file has loaded, but these modules hold the process's state.
+---After each spec file, busted unloads the modules that the file has loaded. distrun's modules hold the
+---state of the process, and must never be loaded twice. So all of them are loaded before busted starts.
+local function load_all_modules()
   for name in pairs(package.preload) do
-    if name:find "^distrun" and not name:find "^distrun%.cli" or name == "luv" then
+    if (name:find "^distrun" and not name:find "^distrun%.cli") or name == "luv" then
       require(name)
     end
   end
-  rawset(_G, "dist", require "distrun")
+end
+
+---@param arguments string[] busted's command line
+---@param prepare? fun(busted: table) called before busted reads its command line
+---@return integer status
+function harness.run(arguments, prepare)
+  load_all_modules()
+  rawset(_G, "dist", package.loaded.distrun)
   rawset(_G, "arg", { [0] = "distrun test", "--ignore-lua", unpack(arguments) })
-  local new_core, has_begun = require "busted.core", false
+  local new_core = require "busted.core"
+  local has_begun = false -- busted has accepted its command line
   package.loaded["busted.core"] = function()
     local busted = new_core()
-    adopt(busted)
+    install_hooks(busted)
     for _, channel in ipairs { { "register", "file" }, { "error" } } do
       harness.on(channel, function()
         has_begun = true
@@ -138,26 +155,31 @@ function harness.run(arguments, prepare)
     end
     return busted
   end
-  -- busted raises nil for a failed test or wrong usage, if its caller comes from a file. Under this
-  -- name it passes for a part of busted, which tracebacks leave out.
+  -- For a failed test or a wrong command line, busted raises nil, provided that its caller comes from
+  -- a file. So the caller gets a file's name. That name is in busted's folder, which keeps the caller
+  -- out of tracebacks.
   local call_runner =
     assert(load('require "busted.runner" { standalone = false }', "@/lua/busted/distrun test"))
-  local ok, problem = xpcall(call_runner, function(value)
+  local ok, err = xpcall(call_runner, function(value)
     return value and failure.text(value)
   end)
-  if problem then
-    io.stderr:write("distrun: ", problem, "\n")
+  if err then
+    io.stderr:write("distrun: ", err, "\n")
   end
-  return ok and 0 or has_begun and 1 or 2
+  if ok then
+    return 0
+  end
+  return has_begun and 1 or exit_status.USAGE
 end
 
----Runs the specs here, and each `with_comms` test on fresh ranks.
----@param ... string busted's arguments
+---Runs the specs in this process, and each `with_comms` test on fresh ranks. It never returns.
+---@param ... string busted's command line
 function harness.main(...)
   local exit = os.exit
   local status = harness.run({ ... }, function()
     local has_tests = false
-    rawset(os, "exit", function(...) -- it would end the suite as if all had passed
+    -- An os.exit in a spec would end the suite as if all its tests had passed.
+    rawset(os, "exit", function(...)
       if assert(harness.busted).context.get().descriptor ~= "suite" then
         error("os.exit was called in a spec", 2)
       end
@@ -168,7 +190,9 @@ function harness.main(...)
       return nil, true
     end)
     harness.on({ "exit" }, function()
-      io.stderr:write(has_tests and "" or "distrun: warning: there was no test to run\n")
+      if not has_tests then
+        io.stderr:write "distrun: warning: there was no test to run\n"
+      end
     end)
   end)
   io.stdout:flush()

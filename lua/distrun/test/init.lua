@@ -1,17 +1,18 @@
--- The public module for tests: `with_comms`, and the ways to skip.
+-- The public module `distrun.test`: `with_comms`, and the functions that skip a test.
 local backend = require "distrun.process.backend"
 local device = require "distrun.process.device"
+local exit_status = require "distrun.util.exit_status"
 local failure = require "distrun.util.failure"
 local identity = require "distrun.process.identity"
 local lazy = require "distrun.util.lazy"
 local skip = require "distrun.process.skip"
 local validate = require "distrun.util.validate"
 
-local scenario = lazy "distrun.test.scenario"
+local define = lazy "distrun.test.define"
 
 local test = {}
 
----`with_comms([options,] body)`: a test that runs `body` on ranks.
+---`with_comms([options,] body)`: makes a test function that runs `body` on ranks.
 ---@param options distrun.TestOptions|function
 ---@param body? function
 ---@return function
@@ -21,7 +22,7 @@ function test.with_comms(options, body)
   end
   validate.type("with_comms", "the body", body, "function")
   return (
-    scenario.define(options --[[@as table]], body --[[@as function]])
+    define.test(options --[[@as table]], body --[[@as function]])
   )
 end
 
@@ -33,16 +34,22 @@ local function check_reason(call, reason)
   return reason
 end
 
+---Skips the test.
 ---@param reason? string
 function test.skip(reason)
-  skip.raise(check_reason("skip", reason or "no reason was given"), skip.KNOWN_ISSUE)
+  skip.raise(check_reason("skip", reason or "no reason was given"), exit_status.SKIPPED_KNOWN_ISSUE)
 end
 
+---Skips the test because of a known bug.
 ---@param reason string
 function test.known_issue(reason)
-  skip.raise("known issue: " .. check_reason("known_issue", reason), skip.KNOWN_ISSUE)
+  skip.raise(
+    "known issue: " .. check_reason("known_issue", reason),
+    exit_status.SKIPPED_KNOWN_ISSUE
+  )
 end
 
+---Skips unless this rank sees at least `count` devices.
 ---@param count integer
 ---@param kind? string by default this rank's device type; the CPU counts as one device
 function test.requires_devices(count, kind)
@@ -52,17 +59,18 @@ function test.requires_devices(count, kind)
     local reason = "needs %d %s device%s, and has %d"
     skip.raise(
       reason:format(count, kind or device.type(), count == 1 and "" or "s", visible),
-      skip.TOO_FEW
+      exit_status.SKIPPED_TOO_FEW
     )
   end
 end
 
----@param count integer at least this many
+---Skips unless the world has at least `count` ranks.
+---@param count integer
 function test.requires_world_size(count)
   validate.whole("requires_world_size", "the size", count, 1, 2 ^ 31)
   if identity.world_size < count then
     local reason = "needs a world of at least %d ranks, and has %d"
-    skip.raise(reason:format(count, identity.world_size), skip.TOO_FEW)
+    skip.raise(reason:format(count, identity.world_size), exit_status.SKIPPED_TOO_FEW)
   end
 end
 
@@ -71,25 +79,30 @@ function test.requires_distributed()
   test.requires_world_size(2)
 end
 
+---Skips unless this backend can be used here.
 ---@param name string
 function test.requires_backend(name)
   validate.name("requires_backend", "backend", name, backend.NAMES)
   local reason = backend.probe(name).reason
   if reason then
-    skip.raise(("needs backend %s: %s"):format(name, reason), skip.NO_BACKEND)
+    skip.raise(("needs backend %s: %s"):format(name, reason), exit_status.SKIPPED_NO_BACKEND)
   end
 end
 
----Calls `body`, and skips if its error contains one of the markers, as plain text.
+---Calls `body`, and skips if it raises an error that contains one of the markers. A marker is plain
+---text, and not a pattern.
 ---@param markers string|string[]
 ---@param reason string
 ---@param body function
 ---@param ... any
 ---@return any ...
 function test.skip_on_unsupported(markers, reason, body, ...)
-  local call, list = "skip_on_unsupported", type(markers) == "table" and markers or { markers }
-  for i = 1, math.max(#list, 1) do
-    validate.type(call, "a marker", list[i], "string")
+  local call = "skip_on_unsupported"
+  if type(markers) ~= "table" then
+    markers = { markers }
+  end
+  for i = 1, math.max(#markers, 1) do -- an empty list fails as a missing first marker
+    validate.type(call, "a marker", markers[i], "string")
   end
   check_reason(call, reason)
   validate.type(call, "the body", body, "function")
@@ -98,11 +111,9 @@ function test.skip_on_unsupported(markers, reason, body, ...)
       return ...
     end
     local text = failure.text((...))
-    for _, marker in ipairs(list) do
-      if
-        text:find(marker --[[@as string]], 1, true)
-      then
-        skip.raise(("%s (%s)"):format(reason, text:match "[^\n]*"), skip.KNOWN_ISSUE)
+    for _, marker in ipairs(markers) do
+      if text:find(marker, 1, true) then
+        skip.raise(("%s (%s)"):format(reason, text:match "[^\n]*"), exit_status.SKIPPED_KNOWN_ISSUE)
       end
     end
     error((...), 0)

@@ -1,6 +1,8 @@
--- Running a scenario as one rank of the world that the suite runs on.
+-- Runs a scenario in a process that is already a rank, as under `distrun -n 4 test`. A scenario that
+-- needs a different world is skipped.
 local backend = require "distrun.process.backend"
 local device = require "distrun.process.device"
+local exit_status = require "distrun.util.exit_status"
 local fault = require "distrun.process.fault"
 local harness = require "distrun.test.harness"
 local identity = require "distrun.process.identity"
@@ -10,16 +12,17 @@ local skip = require "distrun.process.skip"
 local dist = lazy "distrun"
 local world_rank = lazy "distrun.test.world_rank"
 
-local HONOURED = { backend = true, device = true, inject = true, share_devices = true }
+-- The job options that a scenario may have here. Any other option needs ranks that are started for it.
+local SUPPORTED_OPTIONS = { backend = true, device = true, inject = true, share_devices = true }
 
 ---@param each distrun.Scenario
----@return string? reason why this world will not do
-local function find_obstacle(each)
+---@return string? reason why the scenario cannot run on this world
+local function find_skip_reason(each)
   if each.world_size and each.world_size ~= identity.world_size then
     return ("needs a world of %d ranks, and has %d"):format(each.world_size, identity.world_size)
   end
   for name in pairs(each.options) do
-    if not HONOURED[name] then
+    if not SUPPORTED_OPTIONS[name] then
       return ("needs ranks of its own, for the option %s"):format(name)
     end
   end
@@ -29,15 +32,21 @@ local function find_obstacle(each)
       return ("needs %s %s, and has %s"):format(name, wanted, actual)
     end
   end
-  return not harness.busted and each.expect and "needs distrun test, for the option expect" or nil
+  if each.expect and not harness.busted then
+    return "needs distrun test, for the option expect"
+  end
+  return nil
 end
 
 ---@param each distrun.Scenario
 return function(each)
-  local obstacle = find_obstacle(each)
-  if obstacle then
-    skip.raise((each.label .. " " .. obstacle):match "^ ?(.*)", skip.TOO_FEW)
-  elseif harness.busted then
+  local reason = find_skip_reason(each)
+  if reason then
+    if each.label ~= "" then
+      reason = each.label .. " " .. reason
+    end
+    skip.raise(reason, exit_status.SKIPPED_TOO_FEW)
+  elseif harness.busted then -- the job's owner enforces the timeout, and judges the expectation
     world_rank.tell {
       event = "settings",
       timeout = each.timeout,
@@ -58,9 +67,9 @@ return function(each)
     end
   end
   local disarm = fault.arm(fault.select(each.options.inject, identity.rank, 0))
-  local ok, problem = pcall(each.body)
+  local ok, err = pcall(each.body)
   disarm()
   if not ok then
-    error(problem, 0)
+    error(err, 0)
   end
 end

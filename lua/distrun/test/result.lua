@@ -1,4 +1,4 @@
--- From how a test's job ended to the test's status and message.
+-- Turns the outcome of a test's job into the test's status and message.
 local lazy = require "distrun.util.lazy"
 local lists = require "distrun.util.lists"
 local rank_status = require "distrun.report.rank_status"
@@ -6,61 +6,66 @@ local ranks = require "distrun.util.ranks"
 local report_text = require "distrun.report.text"
 
 local duration = lazy "distrun.util.duration"
-local fault_module = lazy "distrun.process.fault"
+local fault = lazy "distrun.process.fault"
 local native = lazy "distrun.native"
 
-local verdict = {}
+local result = {}
 
--- Each rank meets these by itself, so their culprits are all the ranks that did.
-local OWN_KINDS = { error = true, exit = true, signal = true }
+-- A failure of these kinds happens on one rank alone. For a test, its culprits are all the ranks that
+-- had a failure of the same kind.
+local LOCAL_KINDS = { error = true, exit = true, signal = true }
 
 ---@alias distrun.TestStatus "success"|"pending"|"failure"|"error"
 
----A test that runs out of time has hung, and those that the others wait for are to blame.
+---The kind and the culprits of a failure, as the option `expect` sees them. A test that reaches its
+---time limit has hung. That counts as a timeout, whose culprits are the ranks that the others wait for,
+---or else all the ranks that were still running.
 ---@param outcome distrun.Outcome
 ---@param failure distrun.Failure
 ---@return string kind
 ---@return integer[] culprits
-local function identify(outcome, failure)
+local function classify(outcome, failure)
   local culprits = {}
   if failure.kind == "time_limit" then
-    local sightings = {}
+    local statuses = {}
     for _, rank in ipairs(outcome.ranks) do
-      sightings[#sightings + 1] = rank.seen
-      culprits[#culprits + 1] = rank.seen and rank.rank or nil
+      if rank.seen then
+        table.insert(statuses, rank.seen)
+        table.insert(culprits, rank.rank)
+      end
     end
-    local late = rank_status.find_late(sightings)
-    return "timeout", late[1] and late or culprits
-  elseif not OWN_KINDS[failure.kind] then
+    local late = rank_status.find_late(statuses)
+    return "timeout", #late > 0 and late or culprits
+  elseif not LOCAL_KINDS[failure.kind] then
     return failure.kind, failure.ranks
   end
   for _, rank in ipairs(outcome.ranks) do
-    culprits[#culprits + 1] = rank.failure and rank.failure.kind == failure.kind and rank.rank
-      or nil
+    if rank.failure and rank.failure.kind == failure.kind then
+      table.insert(culprits, rank.rank)
+    end
   end
   return failure.kind, culprits
 end
 
----The expected failure may be the job's cause, or what that did to the others.
+---Finds a failure that meets the expectation. It may be the cause of the job's failure, or an effect on
+---the other ranks. For example, a killed rank 1 meets both `signal` and `peer_failed` of rank 1.
 ---@param outcome distrun.Outcome
 ---@param expect distrun.Expectation
 ---@return distrun.Failure?
 local function find_expected(outcome, expect)
   for _, each in ipairs(outcome.failures) do
     local failure = each.failure
-    local kind, culprits = identify(outcome, failure)
-    if
-      (kind == expect.kind or failure.kind == expect.kind)
-      and (not expect.ranks or ranks.format(culprits) == ranks.format(expect.ranks))
-    then
+    local kind, culprits = classify(outcome, failure)
+    local has_kind = kind == expect.kind or failure.kind == expect.kind
+    if has_kind and (not expect.ranks or ranks.format(culprits) == ranks.format(expect.ranks)) then
       return failure
     end
   end
   return nil
 end
 
----A failure that is neither the expected one, nor its effect, nor its cause. A failed assertion is
----never a cause that is expected.
+---Finds a failure that is neither the expected failure, nor an effect, nor the cause of the expected
+---failure. A failed assertion is never excused as such a cause.
 ---@param outcome distrun.Outcome
 ---@param expected distrun.Failure
 ---@return distrun.Failure?
@@ -83,18 +88,25 @@ local function find_unexpected(outcome, expected)
   return nil
 end
 
----A rank that has left with os.exit(0) has not run the rest of the body, unless a fault told it to.
+---@param outcome distrun.Outcome
+---@param rank integer
+---@return boolean
+local function has_injected_exit(outcome, rank)
+  for _, each in ipairs(fault.select(outcome.plan.options.inject, rank, outcome.plan.attempt)) do
+    if each.action == "exit" then
+      return true
+    end
+  end
+  return false
+end
+
+---A rank that calls os.exit(0) does not fail the job, but it has not run the rest of the body. That
+---fails the test, unless the exit was an injected fault.
 ---@param outcome distrun.Outcome
 ---@return string? message
 local function find_early_exit(outcome)
   for _, rank in ipairs(outcome.ranks) do
-    local is_planned = false
-    for _, fault in
-      ipairs(fault_module.select(outcome.plan.options.inject, rank.rank, outcome.plan.attempt))
-    do
-      is_planned = is_planned or fault.action == "exit"
-    end
-    if not rank.has_returned and not is_planned then
+    if not rank.has_returned and not has_injected_exit(outcome, rank.rank) then
       return ("%s: rank %d exited before the end of the test"):format(
         rank_status.location(rank.last),
         rank.rank
@@ -106,22 +118,29 @@ end
 
 ---@param kind string
 ---@param culprits? integer[]
----@return string
+---@return string name like "timeout of rank 1"
 local function name_failure(kind, culprits)
-  return kind .. (culprits and culprits[1] and " of " .. ranks.label(culprits) or "")
+  if culprits and #culprits > 0 then
+    return kind .. " of " .. ranks.label(culprits)
+  end
+  return kind
 end
 
----Without the frames of luassert, busted, C and ours; nothing if the message's own line is all that is left.
+---Drops the frames of luassert, busted, C and distrun. If only one frame is left, the result is empty,
+---because the message already starts with that frame's line.
 ---@param traceback? string
 ---@return string
-local function trim(traceback)
+local function trim_traceback(traceback)
   local lines = {}
   for line in (traceback or ""):gmatch "\n( [^\n]*)" do
-    local is_noise = line:find "luassert/" or line:find "busted/" or line:find "^%s*%["
-    lines[#lines + 1] = not is_noise and line or nil
+    if not (line:find "luassert/" or line:find "busted/" or line:find "^%s*%[") then
+      lines[#lines + 1] = line
+    end
   end
-  return lines[2] and rank_status.indent("stack traceback:\n" .. table.concat(lines, "\n"), "  ")
-    or ""
+  if #lines < 2 then
+    return ""
+  end
+  return rank_status.indent("stack traceback:\n" .. table.concat(lines, "\n"), "  ")
 end
 
 ---@param outcome distrun.Outcome
@@ -142,55 +161,88 @@ local function describe(outcome, location)
   elseif cause.kind == "time_limit" then
     headline = "the test timed out after " .. duration.format(outcome.plan.time_limit)
   end
-  local traceback = not cause.location and trim(cause.traceback) or ""
-  return (
-    ("%s: %s\n%s%s"):format(cause.location or location, headline, traceback, rows):gsub("\n$", "")
-  )
+  local traceback = cause.location and "" or trim_traceback(cause.traceback)
+  local message = ("%s: %s\n%s%s"):format(cause.location or location, headline, traceback, rows)
+  return (message:gsub("\n$", ""))
 end
 
----@param outcome? distrun.Outcome nil where the test has passed and its job goes on
+---@param expect distrun.Expectation
+---@param location string
+---@param actual string what the job did, like "succeeded"
+---@return string
+local function describe_unmet(expect, location, actual)
+  local expected = name_failure(expect.kind, expect.ranks)
+  return ("%s: expected the job to fail with %s, but it %s"):format(location, expected, actual)
+end
+
+---@param cause distrun.Failure
+---@param location string
+---@return string message that starts with a file and line
+local function describe_skip(cause, location)
+  if not cause.location and cause.message:find "^[^\n]-:%d+: " then
+    return cause.message
+  end
+  return (cause.location or location) .. ": " .. cause.message
+end
+
+---@param outcome distrun.Outcome of a job that has failed
 ---@param expect? distrun.Expectation
----@param location string the test's
+---@param location string
+---@return distrun.TestStatus status
+---@return string? message
+local function judge_failed_job(outcome, expect, location)
+  local cause = outcome.cause
+  if cause.kind == "skip" then
+    return "pending", describe_skip(cause, location)
+  elseif outcome.has_own_problem then
+    return "error", location .. ": " .. cause.message
+  elseif not expect then
+    local is_plain_error = cause.kind == "error" and not cause.is_assertion
+    return is_plain_error and "error" or "failure", describe(outcome, location)
+  end
+  local expected = find_expected(outcome, expect)
+  if not expected then
+    local actual = name_failure(classify(outcome, cause))
+    local details = describe(outcome, location)
+    return "failure", describe_unmet(expect, location, "failed with " .. actual .. "\n" .. details)
+  end
+  -- Only an unexpected failure is left to report, so that becomes the outcome's cause.
+  outcome.cause = find_unexpected(outcome, expected) --[[@as distrun.Failure]]
+  if outcome.cause then
+    return "failure", describe(outcome, location)
+  end
+  return "success"
+end
+
+---@param outcome? distrun.Outcome
+---@param expect? distrun.Expectation
+---@param location string
 ---@return distrun.TestStatus status
 ---@return string? message
 local function judge(outcome, expect, location)
-  local expected = expect
-    and ("%s: expected the job to fail with %s, but it "):format(
-      location,
-      name_failure(expect.kind, expect.ranks)
-    )
-  local early_exit = outcome and outcome.ok and find_early_exit(outcome)
+  if outcome and not outcome.ok then
+    return judge_failed_job(outcome, expect, location)
+  end
+  local early_exit = outcome and find_early_exit(outcome)
   if early_exit then
     return "failure", early_exit
-  elseif not outcome or outcome.ok then
-    return expect and "failure" or "success", expected and expected .. "succeeded"
-  end
-  local cause, met = outcome.cause, expect and find_expected(outcome, expect)
-  if cause.kind == "skip" then
-    local is_located = not cause.location and cause.message:find "^[^\n]-:%d+: "
-    return "pending", (is_located and "" or (cause.location or location) .. ": ") .. cause.message
-  elseif outcome.has_own_problem then
-    return "error", location .. ": " .. cause.message
-  elseif met then
-    outcome.cause = find_unexpected(outcome, met) --[[@as distrun.Failure]]
-    return outcome.cause and "failure" or "success", outcome.cause and describe(outcome, location)
   elseif expect then
-    local actual = name_failure(identify(outcome, cause))
-    return "failure", ("%sfailed with %s\n%s"):format(expected, actual, describe(outcome, location))
+    return "failure", describe_unmet(expect, location, "succeeded")
   end
-  local is_plain_error = cause.kind == "error" and not cause.is_assertion
-  return is_plain_error and "error" or "failure", describe(outcome, location)
+  return "success"
 end
 
----@param outcome? distrun.Outcome nil where the test has passed and its job goes on
+---@param outcome? distrun.Outcome nil if the body has returned on all ranks, and their job goes on
 ---@param expect? distrun.Expectation
----@param location string the test's
+---@param location string the file and line of the test
 ---@return distrun.TestStatus status
----@return string? message fit for XML
-function verdict.of(outcome, expect, location)
+---@return string? message has only characters that XML allows, for busted's JUnit output
+function result.of(outcome, expect, location)
   local status, message = judge(outcome, expect, location)
-  local repair = native.repair_utf8
-  return status, message and (repair(message):gsub("[%z\1-\8\11\12\14-\31]", "?"))
+  if not message then
+    return status, nil
+  end
+  return status, (native.repair_utf8(message):gsub("[%z\1-\8\11\12\14-\31]", "?"))
 end
 
-return verdict
+return result
