@@ -1,13 +1,24 @@
--- Values as the REPL shows them. No address appears, so that equal values on different ranks fold.
+-- Formats values for the REPL. The text has no memory addresses, so equal values on different ranks give
+-- equal text, which the console shows only once.
 local failure = require "distrun.util.failure"
 local native = require "distrun.native"
 
 local inspect = {}
 
-local WIDTH, DEEPEST, MOST_ENTRIES, LONGEST_STRING = 80, 4, 60, 2000
-local DIGESTED_VALUES, DIGESTED_DEPTH, DIGESTED_ELEMENTS_AT_ONCE = 1e6, 50, 2 ^ 20
+-- The limits on what is shown.
+local WIDTH = 80
+local DEEPEST = 4
+local MOST_ENTRIES = 60
+local LONGEST_STRING = 2000
+
+-- The limits on what a fingerprint covers, and the elements of a tensor that it reads at a time.
+local FINGERPRINT_VALUES = 1e6
+local FINGERPRINT_DEPTH = 50
+local FINGERPRINT_CHUNK = 2 ^ 20
+
 local ESCAPES = { ["\n"] = "\\n", ["\t"] = "\\t", ["\r"] = "\\r", ['"'] = '\\"', ["\\"] = "\\\\" }
 
+---Quotes a string. Bytes above 127 are escaped too, unless the string is valid UTF-8.
 ---@param text string
 ---@return string
 local function quote(text)
@@ -16,63 +27,96 @@ local function quote(text)
   shown = shown:gsub(is_text and '[%c"\\]' or '[%c"\\\128-\255]', function(character)
     return ESCAPES[character] or ("\\%03d"):format(character:byte())
   end)
-  return '"' .. shown .. '"' .. (#text > LONGEST_STRING and ("... (%d bytes)"):format(#text) or "")
+  if #text > LONGEST_STRING then
+    return '"' .. shown .. ('"... (%d bytes)'):format(#text)
+  end
+  return '"' .. shown .. '"'
 end
 
 ---@param value function
 ---@return string
 local function show_function(value)
   local info = debug.getinfo(value, "S")
-  local is_users = info.linedefined > 0 and not info.source:find "^=%[distrun%]"
-  return is_users and ("function at %s:%d"):format(info.short_src, info.linedefined) or "function"
+  if info.linedefined > 0 and not info.source:find "^=%[distrun%]" then -- the user's own function
+    return ("function at %s:%d"):format(info.short_src, info.linedefined)
+  end
+  return "function"
 end
 
+---Shows a number with enough digits to tell it from every other number.
 ---@param value number
 ---@return string
 local function show_number(value)
   if value % 1 == 0 and value ~= 0 and math.abs(value) <= 2 ^ 53 then
     return ("%d"):format(value)
+  elseif tonumber(tostring(value)) == value then
+    return tostring(value)
   end
-  return tonumber(tostring(value)) == value and tostring(value) or ("%.17g"):format(value)
+  return ("%.17g"):format(value)
 end
 
 local show
+
+---@param key any
+---@param position integer the key's position among the table's keys
+---@param margin string
+---@param open table<table, true>
+---@return string label like "name = " or "[3] = "; empty for an item of a list
+local function show_key(key, position, margin, open)
+  if key == position then
+    return ""
+  elseif type(key) == "string" and key:find "^[%a_][%w_]*$" then
+    return key .. " = "
+  end
+  return "[" .. show(key, margin, open) .. "] = "
+end
+
+---Gives each entry a line, except that short items of a list share lines.
+---@param entries string[]
+---@param margin string
+---@return string[] lines
+local function break_into_lines(entries, margin)
+  local lines = {}
+  for _, entry in ipairs(entries) do
+    local last = lines[#lines]
+    if last and not (last .. entry):find "[=\n]" and #last + #entry + #margin < WIDTH - 4 then
+      lines[#lines] = last .. " " .. entry .. ","
+    else
+      lines[#lines + 1] = entry .. ","
+    end
+  end
+  return lines
+end
 
 ---@param t table
 ---@param margin string
 ---@param open table<table, true>
 ---@return string
 local function show_table(t, margin, open)
+  local inner_margin = margin .. "  "
   local entries, count = {}, 0
   open[t] = true
   for key, value in pairs(t) do
     count = count + 1
     if count <= MOST_ENTRIES then
-      local is_name = type(key) == "string" and key:find "^[%a_][%w_]*$"
-      local label = key == count and ""
-        or (is_name and key or "[" .. show(key, margin .. "  ", open) .. "]") .. " = "
-      entries[count] = label .. show(value, margin .. "  ", open)
+      entries[count] = show_key(key, count, inner_margin, open) .. show(value, inner_margin, open)
     end
   end
   open[t] = nil
-  entries[#entries + 1] = count > MOST_ENTRIES and ("... (%d entries)"):format(count) or nil
+  if count > MOST_ENTRIES then
+    entries[#entries + 1] = ("... (%d entries)"):format(count)
+  end
   local flat = table.concat(entries, ", ")
   if #flat + #margin <= WIDTH - 4 and not flat:find "\n" then
     return count == 0 and "{}" or "{ " .. flat .. " }"
   end
-  local lines = {}
-  for _, entry in ipairs(entries) do -- short items share a line
-    local joins = lines[1]
-      and not (lines[#lines] .. entry):find "[=\n]"
-      and #lines[#lines] + #entry + #margin < WIDTH - 4
-    lines[#lines + (joins and 0 or 1)] = (joins and lines[#lines] .. " " or "") .. entry .. ","
-  end
+  local lines = break_into_lines(entries, margin)
   return "{\n  " .. margin .. table.concat(lines, "\n  " .. margin) .. "\n" .. margin .. "}"
 end
 
 ---@param value any
----@param margin string
----@param open table<table, true> the tables that we are inside of
+---@param margin string the indentation, which is two spaces for each enclosing table
+---@param open table<table, true> the enclosing tables
 ---@return string
 function show(value, margin, open)
   local kind = type(value)
@@ -86,11 +130,14 @@ function show(value, margin, open)
     return value:done() and "work (done)" or "work (pending)"
   elseif failure.is(value) then
     return ("failure(%s): %s"):format(value.kind, value.message)
+  elseif kind == "cdata" then
+    return failure.text(value)
   elseif kind ~= "table" or (debug.getmetatable(value) or {}).__tostring then
-    local text = failure.text(value)
-    return kind == "cdata" and text or text:gsub(":? %(?0x%x+%)?$", "") .. ""
-  elseif open[value] or #margin >= 2 * DEEPEST then
-    return open[value] and "<cycle>" or "{...}"
+    return (failure.text(value):gsub(":? %(?0x%x+%)?$", "")) -- without the address
+  elseif open[value] then
+    return "<cycle>"
+  elseif #margin >= 2 * DEEPEST then
+    return "{...}"
   end
   return show_table(value, margin, open)
 end
@@ -105,32 +152,38 @@ function inspect.show(...)
   return texts[1] and table.concat(texts, ", ")
 end
 
----Equal for equal values on different ranks, and otherwise hardly ever.
+---Appends digests of all of a tensor's elements.
+---@param parts string[]
+---@param tensor distrun.Tensor
+local function add_elements(parts, tensor)
+  local count = tensor:numel()
+  for first = 1, count, FINGERPRINT_CHUNK do
+    local chunk = tensor:view(count):narrow(first, math.min(FINGERPRINT_CHUNK, count - first + 1))
+    parts[#parts + 1] = native.digest(chunk:bytes())
+  end
+end
+
+---A digest of values, which also covers what `inspect.show` leaves out, such as most elements of a
+---tensor. Equal values give equal digests on all ranks, and different values almost never do.
 ---@param ... any
 ---@return string
 function inspect.fingerprint(...)
   local parts, seen = {}, {}
   local function add(value, depth)
-    local count = select(2, native.is_tensor(value)) and value:numel()
     if type(value) == "string" then
       parts[#parts + 1] = native.digest(value)
-    elseif type(value) == "table" and not seen[value] and depth < DIGESTED_DEPTH then
+    elseif type(value) ~= "table" then
+      parts[#parts + 1] = show(value, "", {})
+      local _, is_live_tensor = native.is_tensor(value)
+      if is_live_tensor then
+        add_elements(parts, value)
+      end
+    elseif not seen[value] and depth < FINGERPRINT_DEPTH and #parts < FINGERPRINT_VALUES then
       seen[value] = true
-      for key, item in pairs(#parts < DIGESTED_VALUES and value or {}) do
+      for key, item in pairs(value) do
         add(key, depth + 1)
         add(item, depth + 1)
       end
-    elseif type(value) ~= "table" then
-      parts[#parts + 1] = show(value, "", {})
-    end
-    for first = 1, count or 0, DIGESTED_ELEMENTS_AT_ONCE do
-      add(
-        value
-          :view(count)
-          :narrow(first, math.min(DIGESTED_ELEMENTS_AT_ONCE, count - first + 1))
-          :bytes(),
-        depth
-      )
     end
   end
   add({ ... }, 0)

@@ -1,13 +1,24 @@
--- The variables that entries see: the locals of earlier entries and of a breakpoint, over the globals.
--- A local lives on as an upvalue, which later entries are joined to, so closures keep sharing it.
+-- Compiles the REPL's entries, so that their locals outlive them. An entry is the code that the user
+-- types at one prompt. It sees the locals of earlier entries and of a breakpoint, and then the globals.
+--
+-- Each such local lives on in a cell: a function that has the local as its only upvalue. A later entry
+-- has an upvalue of the same name, which is joined to the cell's. So after these three entries, `f()`
+-- gives 2, as it would in a file:
+--
+--   local x = 1
+--   function f() return x end
+--   x = 2
 
 ---@class distrun.Scope
----@field cells table<string, function> for each local, a function that has it as its one upvalue
+---@field cells table<string, function> the cell of each local, by name
 ---@field globals table
 local Scope = {}
 Scope.__index = Scope
 
+-- The names of two helpers that compiled entries can call. The first stores a cell in the scope, and the
+-- second returns its arguments.
 local KEEP, PASS = "__keep", "__pass"
+-- At most this many `return`s are tried in the search for an entry's final one.
 local RETURNS_TRIED = 200
 
 ---@param globals table
@@ -16,10 +27,12 @@ function Scope.new(globals)
   return setmetatable({ cells = {}, globals = globals }, Scope)
 end
 
+---Adds a local to the scope.
 ---@param name string
 ---@param value any
 function Scope:declare(name, value)
-  self.cells[name] = function(new) -- compiled code would take one that is never assigned for a constant
+  -- The cell must assign its upvalue. The JIT compiler takes one that is never assigned for a constant.
+  self.cells[name] = function(new)
     value = new
     return value
   end
@@ -34,13 +47,15 @@ function Scope:get(name)
   return self.globals[name]
 end
 
----Runs `body` with the locals and upvalues of a running function in scope, and writes back those
----that it has changed. They stay the same variables from one borrowing to the next.
----@param level integer that function's, counted from the caller
+---Runs `body` with the locals and upvalues of a running function in scope. Their values are copied into
+---cells, and those that `body` has changed are copied back. Every call uses the same cells, so a closure
+---from an earlier entry still sees these variables.
+---@param level integer the stack level of the running function, counted from the caller
 ---@param body fun(): any
 ---@return any
 function Scope:borrow(level, body)
-  local owner, variables = debug.getinfo(level + 1, "f").func, {}
+  local owner = debug.getinfo(level + 1, "f").func
+  local variables = {}
   for index = 1, debug.getinfo(owner, "u").nups do
     local name, value = debug.getupvalue(owner, index)
     variables[name] = { upvalue = index, value = value }
@@ -50,7 +65,9 @@ function Scope:borrow(level, body)
     if not name then
       break
     end
-    variables[name] = not name:find "^%(" and { slot = index, value = value } or nil
+    if not name:find "^%(" then -- Lua's own variables have names like "(for index)"
+      variables[name] = { slot = index, value = value }
+    end
   end
   for name, variable in next, variables do
     if not self.cells[name] then
@@ -60,53 +77,71 @@ function Scope:borrow(level, body)
   end
   local result = body()
   for name, variable in next, variables do
-    if not rawequal(self:get(name), variable.value) then
-      local _ = variable.slot and debug.setlocal(level + 1, variable.slot, self:get(name))
-        or debug.setupvalue(owner, variable.upvalue, self:get(name))
-      jit.flush() -- for such constants
+    local value = self:get(name)
+    if not rawequal(value, variable.value) then
+      if variable.slot then
+        debug.setlocal(level + 1, variable.slot, value)
+      else
+        debug.setupvalue(owner, variable.upvalue, value)
+      end
+      jit.flush() -- compiled code may have taken the old value for a constant
     end
   end
   return result
 end
 
----Whether an entry compiles, as an expression or else as statements.
+---@param err? string a syntax error
+---@return boolean
+local function is_at_end_of_text(err)
+  return tostring(err):find "'<eof>'$" ~= nil
+end
+
+---Checks that an entry compiles, either as an expression or as statements.
 ---@param text string
----@param name string
+---@param name string the chunk name
 ---@return boolean ok
----@return string? problem
----@return boolean? is_incomplete
+---@return string? err
+---@return boolean? is_incomplete more lines could make the entry compile
 function Scope.check(text, name)
-  local expression, unfinished = load("return " .. text, name, "t")
-  local statements, problem = load(text, name, "t")
+  local expression, expression_err = load("return " .. text, name, "t")
+  local statements, err = load(text, name, "t")
   if expression or statements then
     return true
   end
-  local END = "'<eof>'$"
-  return false, problem, (tostring(problem):find(END) or tostring(unfinished):find(END)) ~= nil
+  return false, err, is_at_end_of_text(err) or is_at_end_of_text(expression_err)
 end
 
 ---@param text string
----@return string[] words each that could be a variable's name, once
+---@return string[] words each word of the text that could name a variable, without repeats
 local function find_names(text)
   local names, seen = {}, {}
   for word in text:gmatch "%f[%w_][%a_][%w_]*" do
-    names[#names + 1] = not seen[word] and load("local " .. word .. " = 1") and word or nil
+    if not seen[word] and load("local " .. word .. " = 1") then -- a keyword does not compile
+      names[#names + 1] = word
+    end
     seen[word] = true
   end
   return names
 end
 
----Statements, with calls that hand over their locals: at their end, or before their last `return`.
+---Adds calls to an entry's statements that make a cell for each word that could name a local. The calls
+---go at the end, or before the final `return`. For example, `local x = 1` becomes:
+---
+---  local x = 1
+---  __keep(function(__pass) x = __pass end)
 ---@param text string
 ---@return string
-local function add_keeping(text)
-  local calls, returns = {}, {}
+local function add_keep_calls(text)
+  local calls = {}
   for i, name in ipairs(find_names(text)) do
     calls[i] = (" %s(function(%s) %s = %s end) "):format(KEEP, PASS, name, PASS)
   end
   if load(text .. "\n" .. KEEP .. "()") then
     return text .. "\n" .. table.concat(calls)
   end
+  -- No statement may follow the text, so it ends in a `return`. The word may also occur in strings and
+  -- inner functions. The right occurrence is the one that splits the text into two valid parts.
+  local returns = {}
   for position in text:gmatch "()%f[%w_]return%f[^%w_]" do
     table.insert(returns, 1, position)
   end
@@ -119,27 +154,43 @@ local function add_keeping(text)
   return text
 end
 
----@param text string an entry that compiles
----@param name string
+---Rewrites an entry as the body of a function, which returns the entry's values.
+---@param text string
+---@return string
+local function to_function_body(text)
+  if not load("return " .. text) then
+    return add_keep_calls(text)
+  end
+  -- `return f()` would be a tail call, which drops the entry's own line from tracebacks.
+  local wrapped = ("return %s(%s\n)"):format(PASS, text)
+  if load(wrapped) then
+    return wrapped
+  end
+  return "return " .. text
+end
+
+---@param text string an entry that `Scope.check` has accepted
+---@param name string the chunk name
 ---@return function
 function Scope:compile(text, name)
-  local known = { "_" .. KEEP }
+  -- The wrapper declares each local of the scope that the entry mentions, which makes it an upvalue of
+  -- the entry. The first name is a dummy, because the declaration must not be empty.
+  local declared = { "_" .. KEEP }
   for _, word in ipairs(find_names(text)) do
-    known[#known + 1] = self.cells[word] and word or nil
+    if self.cells[word] then
+      declared[#declared + 1] = word
+    end
   end
-  local passed = ("return %s(%s\n)"):format(PASS, text) -- as a tail call it would miss from tracebacks
-  local body = load("return " .. text) and (load(passed) and passed or "return " .. text)
-    or add_keeping(text)
   local wrapper = "local %s, %s = ... local %s return function(...) %s\nend"
-  local maker, problem =
-    load(wrapper:format(KEEP, PASS, table.concat(known, ", "), body), name, "t", self.globals)
+  local source = wrapper:format(KEEP, PASS, table.concat(declared, ", "), to_function_body(text))
+  local make_chunk, err = load(source, name, "t", self.globals)
   local function keep(cell)
-    local variable = debug.getupvalue(cell, 1) -- it has none if the name is a global's
+    local variable = debug.getupvalue(cell, 1) -- a cell for a global's name has no upvalue
     if variable then
       self.cells[variable] = cell
     end
   end
-  local chunk = assert(maker, problem)(keep, function(...)
+  local chunk = assert(make_chunk, err)(keep, function(...)
     return ...
   end)
   for index = 1, debug.getinfo(chunk, "u").nups do
