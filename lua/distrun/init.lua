@@ -12,8 +12,12 @@ local system = require "distrun.api.system"
 local tensor = require "distrun.util.tensor"
 local world = require "distrun.api.world"
 
+local breakpoint = lazy "distrun.api.breakpoint"
+local checkpoint = lazy "distrun.api.checkpoint"
+local distributed = lazy "distrun.api.mesh.distributed"
 local launch = lazy "distrun.api.launch"
-local repl_rank = lazy "distrun.repl.rank"
+local mesh = lazy "distrun.api.mesh"
+local placement = lazy "distrun.api.mesh.placement"
 local signal = lazy "distrun.process.signal"
 local spawn = lazy "distrun.api.spawn"
 
@@ -97,39 +101,39 @@ end
 ---@param spec table the roles as a list, and the job's options by name
 ---@return table outcome what --report writes, and `results`
 function dist.launch(spec)
-  return (launch.launch(spec))
+  return (launch.run(spec))
 end
 
--- Each is loaded at first use.
----@param module string
+---A function of a module that is loaded at its first call.
+---@param module table
 ---@param name string
 ---@return function
 local function forward(module, name)
   return function(...)
-    return require(module)[name](...)
+    return module[name](...)
   end
 end
 
 ---@type fun(path: string, tensors: table<string, distrun.Tensor>, metadata?: table<string, string>)
-dist.save = forward("distrun.api.checkpoint", "save")
+dist.save = forward(checkpoint, "save")
 ---@type fun(path: string, options?: {device: string?}): table<string, distrun.Tensor>, table<string, string>
-dist.load = forward("distrun.api.checkpoint", "load")
+dist.load = forward(checkpoint, "load")
 ---@type fun(shape: integer|integer[], names?: string[], options?: {group: distrun.Group?}): distrun.Mesh
-dist.mesh = forward("distrun.api.mesh", "new")
+dist.mesh = forward(mesh, "new")
 ---@type fun(tensor: distrun.Tensor, mesh: distrun.Mesh, placements?: distrun.Placement[]): distrun.DTensor
-dist.distribute = forward("distrun.api.mesh.distributed", "distribute")
+dist.distribute = forward(distributed, "distribute")
 ---@type fun(tensor: distrun.Tensor, mesh: distrun.Mesh, placements?: distrun.Placement[]): distrun.DTensor
-dist.from_local = forward("distrun.api.mesh.distributed", "from_local")
+dist.from_local = forward(distributed, "from_local")
 ---@type fun(options: {dim: integer}): distrun.Placement
-dist.Shard = forward("distrun.api.mesh.placement", "Shard")
+dist.Shard = forward(placement, "Shard")
 ---@type fun(): distrun.Placement
-dist.Replicate = forward("distrun.api.mesh.placement", "Replicate")
+dist.Replicate = forward(placement, "Replicate")
 ---@type fun(op?: string): distrun.Placement
-dist.Partial = forward("distrun.api.mesh.placement", "Partial")
+dist.Partial = forward(placement, "Partial")
 
 ---Opens the REPL on the ranks that call it, with the caller's locals in scope.
 function dist.breakpoint()
-  repl_rank.breakpoint()
+  breakpoint.enter()
 end
 
 for _, functions in ipairs { tensor, native.world_functions } do
@@ -138,10 +142,13 @@ for _, functions in ipairs { tensor, native.world_functions } do
   end
 end
 
+-- Each method of a group is also a function that acts on the world.
 for name, method in next, group.methods do
-  dist[name] = name ~= "free" and function(...)
-    return method(world.world(), ...)
-  end or nil
+  if name ~= "free" then
+    dist[name] = function(...)
+      return method(world.world(), ...)
+    end
+  end
 end
 
 return dist

@@ -1,27 +1,27 @@
--- Where the host enters Lua: as the command, or as a rank.
+-- Where the C host enters Lua: as the command, or as a rank.
 local builtins = require "distrun.rank.builtins"
-local identity = require "distrun.process.identity"
 local lazy = require "distrun.util.lazy"
 local native = require "distrun.native"
 local sorted_pairs = require "distrun.util.sorted_pairs"
 
 local cli = lazy "distrun.cli"
-local rank = lazy "distrun.rank.serve"
+local identity = lazy "distrun.process.identity"
+local serve = lazy "distrun.rank.serve"
 
 local main = {}
 
 ---@param arguments string[] with the program's name at 0
----@param link integer a rank's descriptor to its supervisor, or -1
+---@param link integer the descriptor of a rank's link to its supervisor; -1 in any other process
 ---@return integer status
 function main.run(arguments, link)
   rawset(_G, "pairs", sorted_pairs)
   builtins.record()
-  if link >= 0 then
-    identity.update { launcher = "distrun" }
-    rank.settle(native.open_link(link))
-    return rank.serve()
+  if link < 0 then
+    return cli.run(arguments)
   end
-  return cli.run(arguments)
+  identity.update { launcher = "distrun" }
+  serve.attach(native.open_link(link))
+  return serve.run()
 end
 
 return main

@@ -1,18 +1,23 @@
 ---@meta
 -- The links and child processes of the native module.
 
+---A message that has been received. src/base/message_types.h lists the fields of each kind.
+---@class distrun.Message
+---@field kind string
+---@field [string] any
+
 ---@class distrun.Link
----@field send fun(self: distrun.Link, kind: string, fields: any[]): boolean
----@field receive fun(self: distrun.Link, deadline: number?): string?, any
+---@field send fun(self: distrun.Link, kind: string, fields: table?): boolean
+---@field receive fun(self: distrun.Link, deadline: number?): message: distrun.Message?, reason: string?
 ---@field close fun(self: distrun.Link)
 ---@field write fun(self: distrun.Link, bytes: string): boolean
----@field read fun(self: distrun.Link, deadline: number?): bytes: string?, obstacle: string?
+---@field read fun(self: distrun.Link, deadline: number?): bytes: string?, reason: string?
 ---@field accept fun(self: distrun.Link): distrun.Link?
 ---@field ends fun(self: distrun.Link): host: string?, port: string?, peer: string?, peers_port: string?
 ---@field offer_key fun(self: distrun.Link): string
 ---@field agree fun(self: distrun.Link, key: string?, secret: string, is_server: boolean): own: string?, expected: string?
----@field seal fun(self: distrun.Link)
----@field export fun(self: distrun.Link): descriptor: integer, seal: string
+---@field start_encryption fun(self: distrun.Link)
+---@field export fun(self: distrun.Link): descriptor: integer, cipher: string
 
 ---@class distrun.Native
 ---@field listen fun(host: string, port: integer): link: distrun.Link?, reason: string?
@@ -21,6 +26,7 @@
 ---@field open_link fun(descriptor: integer, copies: boolean?): distrun.Link
 ---@field connect_link fun(name: string): link: distrun.Link?, reason: string?
 ---@field wait_for_links fun(links: distrun.Link[], deadline: number)
----@field start_supervisor fun(without_input: boolean, ties: distrun.Link[]): link: distrun.Link?, pid_or_reason: integer|string
----@field start_process fun(arguments: string[], changes: string[], death_signal: integer, links: distrun.Link[]?): input: distrun.Link?, pid_or_reason: integer|string
----@field wait_for_child fun(pid: integer, only_looks: boolean?): integer?
+---@field start_supervisor fun(without_input: boolean, peers: distrun.Link[]): link: distrun.Link?, pid_or_reason: any
+---@field start_program fun(arguments: string[], death_signal: integer): input: distrun.Link?, pid_or_reason: any
+---@field start_self fun(arguments: string[], death_signal: integer, inherited: distrun.Link[]): input: distrun.Link?, pid_or_reason: any
+---@field wait_for_child fun(pid: integer, does_not_wait: boolean?): integer?

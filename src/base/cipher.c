@@ -1,4 +1,4 @@
-// Sealed frames, on libsodium.
+// The key exchange and the encryption of frames, on libsodium.
 #include "base/cipher.h"
 
 #include <endian.h>

@@ -6,7 +6,7 @@
 #define CIPHER_KEY_BYTES 32
 #define CIPHER_TAG_BYTES 16
 
-// One side's state. Frames are numbered, so none can be replayed, dropped or reordered.
+// One side's keys and counters. Frames are numbered, so none can be replayed, dropped or reordered.
 struct cipher {
   unsigned char send_key[CIPHER_KEY_BYTES], receive_key[CIPHER_KEY_BYTES];
   uint64_t sent, received;
@@ -28,6 +28,7 @@ bool cipher_agree(struct cipher *cipher, struct cipher_proofs *proofs,
                   const struct cipher_keys *keys, const unsigned char peer[CIPHER_KEY_BYTES],
                   const char *secret, size_t secret_bytes, bool is_server);
 
-// Both work in place on `bytes` that follow a header and are followed by the tag.
+// Both work in place on the `bytes` bytes after the header. The tag follows those bytes, and also
+// authenticates the header. cipher_decrypt returns false if the tag is wrong.
 void cipher_encrypt(struct cipher *cipher, char *header, size_t header_bytes, size_t bytes);
 bool cipher_decrypt(struct cipher *cipher, char *header, size_t header_bytes, size_t bytes);

@@ -120,15 +120,6 @@ void buffer_drop_front(struct buffer *buffer, size_t bytes) {
   }
 }
 
-size_t buffer_append_numbers(struct buffer *buffer, const char *list) {
-  size_t count = 0;
-  for (char *end; *list; list = *end ? end + 1 : end, count++) {
-    int number = (int)strtol(list, &end, 10);
-    buffer_append(buffer, &number, sizeof number);
-  }
-  return count;
-}
-
 void buffer_free(struct buffer *buffer) {
   free(buffer->data);
   *buffer = (struct buffer){0};

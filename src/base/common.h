@@ -68,9 +68,6 @@ void buffer_append(struct buffer *buffer, const void *data, size_t bytes);
 void buffer_drop_front(struct buffer *buffer, size_t bytes);
 void buffer_free(struct buffer *buffer);
 
-// Appends the numbers of a list like "0,1,5" as ints, and returns how many there are.
-size_t buffer_append_numbers(struct buffer *buffer, const char *list);
-
 // Writes all the bytes, even if somebody has made the descriptor non-blocking. On failure, sets
 // errno and returns false.
 bool descriptor_write_all(int descriptor, const void *data, size_t bytes);

@@ -2,14 +2,6 @@
 #include "base/frame.h"
 
 #include <endian.h>
-#include <stdlib.h>
-#include <string.h>
-
-const char *const frame_type_names[FRAME_TYPE_COUNT + 1] = {
-#define X(NAME, name) #name,
-    FRAME_TYPES(X)
-#undef X
-};
 
 static uint32_t load_word(const char *at) {
   uint32_t word;
@@ -22,7 +14,7 @@ static void store_word(char *at, size_t value) {
   memcpy(at, &word, sizeof word);
 }
 
-static bool fields_fit(const char *next, const char *end) {
+bool frame_fields_are_whole(const char *next, const char *end) {
   while (next < end) {
     size_t left = (size_t)(end - next);
     if (left < 5 || load_word(next) > left - 5) {
@@ -45,16 +37,17 @@ enum frame_status frame_read(struct frame_reader *reader, struct frame *frame) {
     uint32_t type = load_word(header + 4) >> 16;
     size_t tag = reader->is_encrypted ? CIPHER_TAG_BYTES : 0;
     if (length > (reader->limit ? reader->limit : FRAME_BODY_LIMIT) || length < tag ||
-        version != FRAME_VERSION || type >= FRAME_TYPE_COUNT) {
+        version != FRAME_VERSION) {
       return FRAME_INVALID;
     }
     if (available - FRAME_HEADER_BYTES >= length) {
       const char *body = header + FRAME_HEADER_BYTES;
-      *frame = (struct frame){(enum frame_type)type, body, body + length - tag};
+      *frame = (struct frame){type, body, body + length - tag};
       reader->consumed += FRAME_HEADER_BYTES + length;
-      bool is_open =
+      bool is_authentic =
           !tag || cipher_decrypt(&reader->cipher, header, FRAME_HEADER_BYTES, length - tag);
-      return is_open && fields_fit(frame->next, frame->end) ? FRAME_READY : FRAME_INVALID;
+      return is_authentic && frame_fields_are_whole(frame->next, frame->end) ? FRAME_READY
+                                                                             : FRAME_INVALID;
     }
   }
   buffer_drop_front(&reader->bytes, reader->consumed);
@@ -69,51 +62,35 @@ size_t frame_missing(const struct frame_reader *reader) {
 }
 
 struct frame frame_in(const struct buffer *buffer) {
-  return (struct frame){(enum frame_type)(load_word(buffer->data + 4) >> 16),
-                        buffer->data + FRAME_HEADER_BYTES, buffer->data + buffer->length};
+  return (struct frame){load_word(buffer->data + 4) >> 16, buffer->data + FRAME_HEADER_BYTES,
+                        buffer->data + buffer->length};
 }
 
-bool frame_has_field(const struct frame *frame) { return frame->next < frame->end; }
-
-struct field frame_field(struct frame *frame) {
-  if (!frame_has_field(frame)) {
-    return (struct field){"", 0};
+bool frame_next_field(struct frame *frame, struct field *field) {
+  if (frame->next >= frame->end) {
+    return false;
   }
-  struct field field = {frame->next + 4, load_word(frame->next)};
-  frame->next = field.data + field.length + 1;
-  return field;
+  *field = (struct field){frame->next + 4, load_word(frame->next)};
+  frame->next = field->data + field->length + 1;
+  return true;
 }
 
-long long frame_number(struct frame *frame) { return strtoll(frame_field(frame).data, NULL, 10); }
-
-void frame_begin(struct buffer *buffer, enum frame_type type) {
+void frame_begin(struct buffer *buffer, unsigned type) {
   char header[FRAME_HEADER_BYTES] = {0};
   store_word(header + 4, FRAME_VERSION | (size_t)type << 16);
   buffer_append(buffer, header, sizeof header);
 }
 
-void frame_add(struct buffer *buffer, const void *data, size_t length) {
-  store_word(buffer_reserve(buffer, length + 5), length);
+void frame_append_field(struct buffer *buffer, struct field field) {
+  store_word(buffer_reserve(buffer, field.length + 5), field.length);
   buffer->length += 4;
-  buffer_append(buffer, data, length);
+  buffer_append(buffer, field.data, field.length);
   buffer_append(buffer, "", 1);
+}
+
+void frame_add(struct buffer *buffer, struct field field) {
+  frame_append_field(buffer, field);
   store_word(buffer->data, buffer->length - FRAME_HEADER_BYTES);
-}
-
-void frame_add_text(struct buffer *buffer, const char *text) {
-  frame_add(buffer, text, strlen(text));
-}
-
-void frame_add_number(struct buffer *buffer, long long number) {
-  char text[24];
-  frame_add(buffer, text, text_format(text, sizeof text, "%lld", number));
-}
-
-void frame_add_rest(struct buffer *buffer, struct frame *source) {
-  while (frame_has_field(source)) {
-    struct field field = frame_field(source);
-    frame_add(buffer, field.data, field.length);
-  }
 }
 
 void frame_encrypt(struct buffer *buffer, struct cipher *cipher) {

@@ -1,4 +1,4 @@
-// A blocking stream of frames: from a job's owner, or from a rank, to the supervisor.
+// A link as a Lua value: a socket on which messages are sent and received with blocking calls.
 #include "bind/link.h"
 
 #include <errno.h>
@@ -9,6 +9,7 @@
 #include "base/clock.h"
 #include "base/local_socket.h"
 #include "bind/interrupt.h"
+#include "bind/message.h"
 
 #define READ_BYTES (64 * KIB)
 
@@ -33,9 +34,10 @@ int bind_link_descriptor(lua_State *L, int index) {
   return link ? link->descriptor : -1;
 }
 
+// open_link(descriptor, [copies]) takes the descriptor over, or with `copies` a duplicate of it.
 static int open_link(lua_State *L) {
   int descriptor = (int)luaL_checkinteger(L, 1);
-  if (lua_toboolean(L, 2)) { // the descriptor stays its owner's
+  if (lua_toboolean(L, 2)) {
     descriptor = fcntl(descriptor, F_DUPFD_CLOEXEC, 3);
   } else {
     (void)fcntl(descriptor, F_SETFD, FD_CLOEXEC);
@@ -71,12 +73,13 @@ static int write_bytes(lua_State *L) {
   return 1;
 }
 
-// Adds up to `most` bytes to the reader. Gives NULL, or why it has not.
+// Adds up to `most` bytes to the reader. Returns NULL, or the reason why no byte came.
 static const char *read_more(lua_State *L, struct link_handle *link, size_t most) {
   uint64_t deadline = clock_from_seconds(luaL_optnumber(L, 2, INFINITY));
-  int ready = link->descriptor < 0
-                  ? 1
-                  : interrupt_poll(&(struct pollfd){link->descriptor, POLLIN, 0}, 1, deadline);
+  int ready = 1; // on a closed link, read() fails at once
+  if (link->descriptor >= 0) {
+    ready = interrupt_poll(&(struct pollfd){link->descriptor, POLLIN, 0}, 1, deadline);
+  }
   if (ready <= 0) {
     if (!interrupt_handle(L)) {
       lua_error(L);
@@ -90,33 +93,22 @@ static const char *read_more(lua_State *L, struct link_handle *link, size_t most
 
 static int read_bytes(lua_State *L) {
   struct link_handle *link = bind_check_link(L);
-  const char *obstacle = read_more(L, link, READ_BYTES);
-  if (obstacle) {
-    return bind_push_nil_and(L, obstacle);
+  const char *reason = read_more(L, link, READ_BYTES);
+  if (reason) {
+    return bind_push_nil_and(L, reason);
   }
   lua_pushlstring(L, link->reader.bytes.data, link->reader.bytes.length);
   link->reader.bytes.length = 0;
   return 1;
 }
 
-// link:send(type, fields) gives false if the other side has gone.
-static int send_frame(lua_State *L) {
+// link:send(kind, [fields]) gives false if the other side has gone.
+static int send_message(lua_State *L) {
   struct link_handle *link = bind_check_link(L);
+  union message message;
+  bind_check_message(L, 2, &message);
   struct buffer frame = {0};
-  enum frame_type type = (enum frame_type)luaL_checkoption(L, 2, NULL, frame_type_names);
-  luaL_checktype(L, 3, LUA_TTABLE);
-  frame_begin(&frame, type);
-  for (int i = 1; i <= (int)lua_objlen(L, 3); i++) {
-    lua_rawgeti(L, 3, i);
-    if (lua_isstring(L, -1)) {
-      size_t length;
-      const char *field = lua_tolstring(L, -1, &length);
-      frame_add(&frame, field, length);
-    } else {
-      frame_add_number(&frame, lua_toboolean(L, -1));
-    }
-    lua_pop(L, 1);
-  }
+  message_write(&message, &frame);
   if (link->reader.is_encrypted) {
     frame_encrypt(&frame, &link->reader.cipher);
   }
@@ -125,31 +117,30 @@ static int send_frame(lua_State *L) {
   return 1;
 }
 
-static int push_frame(lua_State *L, struct frame *frame) {
-  lua_pushstring(L, frame_type_names[frame->type]);
-  lua_newtable(L);
-  for (int i = 1; frame_has_field(frame); i++) {
-    struct field field = frame_field(frame);
-    lua_pushlstring(L, field.data, field.length);
-    lua_rawseti(L, -2, i);
-  }
-  return 2;
-}
-
-// link:receive([deadline]) gives a type and its fields, or nil and "timeout", "signal" or "closed".
-static int receive_frame(lua_State *L) {
+// link:receive([deadline]) gives a message, or nil and "timeout", "signal" or "closed".
+static int receive_message(lua_State *L) {
   struct link_handle *link = bind_check_link(L);
   struct frame frame;
   enum frame_status status;
   while ((status = frame_read(&link->reader, &frame)) == FRAME_INCOMPLETE) {
-    const char *obstacle = read_more(
-        L, link,
-        link->reads_exactly ? size_min(frame_missing(&link->reader), READ_BYTES) : READ_BYTES);
-    if (obstacle) {
-      return bind_push_nil_and(L, obstacle);
+    size_t most = READ_BYTES;
+    if (link->is_connection) {
+      most = size_min(frame_missing(&link->reader), READ_BYTES);
+    }
+    const char *reason = read_more(L, link, most);
+    if (reason) {
+      return bind_push_nil_and(L, reason);
     }
   }
-  return status == FRAME_READY ? push_frame(L, &frame) : bind_push_nil_and(L, "closed");
+  union message message;
+  if (status != FRAME_READY || !message_read(frame, &message)) {
+    return bind_push_nil_and(L, "closed");
+  }
+  if (bind_push_message(L, &message)) {
+    return 1;
+  }
+  // A malformed value from another host closes the link. From our own supervisor it is our bug.
+  return link->is_connection ? bind_push_nil_and(L, "closed") : lua_error(L);
 }
 
 // wait_for_links(links, deadline) returns once one can be read, at the deadline, or after a signal.
@@ -186,8 +177,8 @@ void bind_open_link(lua_State *L) {
   luaL_register(L, NULL, (luaL_Reg[]){{"__gc", close_link}, {0}});
   bind_push_section(L, "__index");
   luaL_register(L, NULL,
-                (luaL_Reg[]){{"send", send_frame},
-                             {"receive", receive_frame},
+                (luaL_Reg[]){{"send", send_message},
+                             {"receive", receive_message},
                              {"write", write_bytes},
                              {"read", read_bytes},
                              {"close", close_link},

@@ -1,4 +1,4 @@
-// A blocking stream of frames as a Lua value.
+// A link as a Lua value.
 #pragma once
 
 #include "base/frame.h"
@@ -7,16 +7,18 @@
 struct link_handle {
   enum bind_tag tag;
   int descriptor;
-  bool reads_exactly; // no further than the frame, since a supervisor may take it over
+  // The link was made by `connect` or `accept`. A supervisor may take such a link over, so we never
+  // read beyond the end of a frame.
+  bool is_connection;
   struct frame_reader reader;
   struct cipher_keys keys;
 };
 
 // Pushes a link, which takes over the descriptor.
 struct link_handle *bind_push_link(lua_State *L, int descriptor);
-// The first argument.
+// Returns the link that is the first argument.
 struct link_handle *bind_check_link(lua_State *L);
-// -1 for a closed link, or any other value.
+// Returns -1 for a closed link, and for a value that is not a link.
 int bind_link_descriptor(lua_State *L, int index);
 
 // The further methods of links, from network.c.

@@ -1,4 +1,8 @@
-// Links that listen, that cross a network, and that are sealed.
+// Links that listen, that cross a network, and that are encrypted.
+//
+// luv has TCP too, but its calls complete in callbacks of the one event loop, which belongs to the
+// user's script. These calls block without running that loop, handle signals while they wait, and
+// leave a plain descriptor that a supervisor can take over.
 #include <arpa/inet.h>
 #include <errno.h>
 #include <fcntl.h>
@@ -13,15 +17,25 @@
 #include "bind/interrupt.h"
 #include "bind/link.h"
 
-#define STRANGERS_FRAME_LIMIT KIB
+#define HANDSHAKE_FRAME_LIMIT KIB
 #define ADDRESS_LIMIT 64
-// Supervisors have a heartbeat. These find a dead peer of a link that is idle between two jobs.
+// TCP keep-alive finds a dead peer while a link is idle between two jobs. During a job, the
+// supervisors have a heartbeat of their own.
 #define IDLE_SECONDS 30
 #define PROBE_SECONDS 10
 #define PROBES 3
 
 static void set_option(int descriptor, int level, int name, int value) {
   (void)setsockopt(descriptor, level, name, &value, sizeof value);
+}
+
+// Pushes a listening link, or nil and the reason if the descriptor is -1.
+static int push_listener(lua_State *L, int descriptor, const char *reason) {
+  if (descriptor < 0) {
+    return bind_push_nil_and(L, reason);
+  }
+  bind_push_link(L, descriptor);
+  return 1;
 }
 
 static int push_connection(lua_State *L, int descriptor) {
@@ -34,12 +48,12 @@ static int push_connection(lua_State *L, int descriptor) {
   (void)setsockopt(descriptor, SOL_SOCKET, SO_SNDTIMEO, &(struct timeval){IDLE_SECONDS, 0},
                    sizeof(struct timeval));
   struct link_handle *link = bind_push_link(L, descriptor);
-  link->reads_exactly = true;
-  link->reader.limit = STRANGERS_FRAME_LIMIT;
+  link->is_connection = true;
+  link->reader.limit = HANDSHAKE_FRAME_LIMIT;
   return 1;
 }
 
-// NULL, with the reason, if the name does not resolve.
+// Returns NULL, and sets the reason, if the name does not resolve.
 static struct addrinfo *resolve(const char *host, const char *port, const char **reason) {
   struct addrinfo *found;
   int error_number =
@@ -64,8 +78,14 @@ static void push_end(lua_State *L, int descriptor, bool is_own) {
                   any->sa_family != AF_UNIX &&
                   getnameinfo(any, length, host, sizeof host, port, sizeof port,
                               NI_NUMERICHOST | NI_NUMERICSERV) == 0;
-  lua_pushstring(L, !is_known ? NULL : strncmp(host, "::ffff:", 7) == 0 ? host + 7 : host);
-  lua_pushstring(L, is_known ? port : NULL);
+  if (!is_known) {
+    lua_pushnil(L);
+    lua_pushnil(L);
+    return;
+  }
+  bool is_mapped_ipv4 = strncmp(host, "::ffff:", 7) == 0;
+  lua_pushstring(L, is_mapped_ipv4 ? host + 7 : host);
+  lua_pushstring(L, port);
 }
 
 // listen(host, port) gives a link that accepts, or nil and the reason. "::" takes both families.
@@ -91,16 +111,16 @@ static int listen_at(lua_State *L) {
   if (found) {
     freeaddrinfo(found);
   }
-  return descriptor < 0 ? bind_push_nil_and(L, reason) : bind_push_link(L, descriptor) != NULL;
+  return push_listener(L, descriptor, reason);
 }
 
 static int listen_locally(lua_State *L) {
   int descriptor = local_socket_listen(luaL_checkstring(L, 1));
-  return descriptor < 0 ? bind_push_nil_and(L, strerror(errno))
-                        : bind_push_link(L, descriptor) != NULL;
+  return push_listener(L, descriptor, strerror(errno));
 }
 
-// Never waits. A local socket takes only our own user.
+// link:accept() never waits, and gives nothing if nobody has connected. A local socket accepts only
+// processes of our own user.
 static int accept_link(lua_State *L) {
   process_raise_descriptor_limit();
   struct sockaddr_storage peer = {0};
@@ -155,7 +175,11 @@ static int connect_to(lua_State *L) {
         (void)getsockopt(tries[i].fd, SOL_SOCKET, SO_ERROR, &error_number,
                          &(socklen_t){sizeof error_number});
         reason = strerror(error_number);
-        connected = error_number ? (close(tries[i].fd), -1) : tries[i].fd;
+        if (error_number) {
+          close(tries[i].fd);
+        } else {
+          connected = tries[i].fd;
+        }
         tries[i].fd = -1;
         left--;
       }
@@ -210,7 +234,7 @@ static int start_encryption(lua_State *L) {
   return 0;
 }
 
-// Gives what a child needs to take the link over: its descriptor and the state of its seal.
+// Gives what a child needs to take the link over: its descriptor and the state of its cipher.
 static int export_link(lua_State *L) {
   const struct link_handle *link = bind_check_link(L);
   lua_pushinteger(L, link->descriptor);
@@ -223,7 +247,7 @@ const luaL_Reg bind_network_methods[] = {
     {"ends", ends},
     {"offer_key", offer_key},
     {"agree", agree},
-    {"seal", start_encryption},
+    {"start_encryption", start_encryption},
     {"export", export_link},
     {0},
 };

@@ -1,4 +1,5 @@
-// Child processes and signals for Lua.
+// Child processes and signals for Lua. luv's versions would need the script's event loop, and
+// cannot set a parent-death signal; see base/process.c.
 #include "base/process.h"
 
 #include <errno.h>
@@ -30,7 +31,7 @@ static void close_if_open(int descriptor) {
   }
 }
 
-// A list of strings as an array that ends with NULL, which stays on the stack.
+// Turns a list of strings into an array that ends with NULL. The array is a userdata on the stack.
 static char **push_array(lua_State *L, int index) {
   luaL_checktype(L, index, LUA_TTABLE);
   size_t count = lua_objlen(L, index);
@@ -43,7 +44,8 @@ static char **push_array(lua_State *L, int index) {
   return array;
 }
 
-// The descriptors of a list of links, with room for one more in front. They stay on the stack.
+// Turns a list of links into an array of their descriptors, which starts at index 1 and ends with
+// 0. The array is a userdata on the stack.
 static int *push_descriptors(lua_State *L, int index) {
   size_t count = lua_objlen(L, index);
   int *descriptors =
@@ -69,7 +71,7 @@ static int start_linked(lua_State *L, const int pair[2], const struct process_op
   return results;
 }
 
-// start_supervisor(without_input, ties) gives a link to a new supervisor, and its id.
+// start_supervisor(without_input, peer links) gives a link to a new supervisor, and its id.
 static int start_supervisor(lua_State *L) {
   int *kept = push_descriptors(L, 2);
   int pair[2];
@@ -77,7 +79,8 @@ static int start_supervisor(lua_State *L) {
     return push_error(L);
   }
   char marker[64];
-  text_format(marker, sizeof marker, SUPERVISOR_VARIABLE "=%d", kept[0] = pair[1]);
+  kept[0] = pair[1];
+  text_format(marker, sizeof marker, SUPERVISOR_VARIABLE "=%d", pair[1]);
   return start_linked(
       L, pair,
       &(struct process_options){.program = PROCESS_SELF,
@@ -90,31 +93,34 @@ static int start_supervisor(lua_State *L) {
                                 .death_signal = SIGHUP});
 }
 
-// start_process(arguments, variables, death signal, [links]) gives a link to its standard input,
-// and its id. It has no terminal to ask on. With `links`, which it inherits, it is this binary. Any
-// other program's output goes to our standard error.
-static int start_process(lua_State *L) {
-  bool is_helper = lua_istable(L, 4);
-  int death_signal = (int)luaL_checkinteger(L, 3);
-  lua_settop(L, 4);
-  char **arguments = push_array(L, 1);
-  char **variables = push_array(L, 2);
-  const int *kept = push_descriptors(L, 4) + 1;
+// Gives a link to the standard input of a new process, and its id. The process has a session of its
+// own, and so no terminal on which it could ask for a password.
+static int start_with_input(lua_State *L, struct process_options options) {
   int pair[2];
+  options.arguments = push_array(L, 1);
+  options.program = options.program ? options.program : options.arguments[0];
+  options.death_signal = (int)luaL_checkinteger(L, 2);
+  options.group = PROCESS_NEW_SESSION;
   process_raise_descriptor_limit();
   if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, pair) < 0) {
     return push_error(L);
   }
-  return start_linked(
-      L, pair,
-      &(struct process_options){
-          .program = is_helper ? PROCESS_SELF : arguments[0],
-          .arguments = arguments,
-          .changes = {variables},
-          .standard = {pair[1], is_helper ? STDOUT_FILENO : STDERR_FILENO, STDERR_FILENO},
-          .kept = kept,
-          .group = PROCESS_NEW_SESSION,
-          .death_signal = death_signal});
+  options.standard[0] = pair[1];
+  options.standard[2] = STDERR_FILENO;
+  return start_linked(L, pair, &options);
+}
+
+// start_program(arguments, death signal) sends the program's output to our standard error.
+static int start_program(lua_State *L) {
+  return start_with_input(L, (struct process_options){.standard[1] = STDERR_FILENO});
+}
+
+// start_self(arguments, death signal, links) starts this binary, which inherits the links.
+static int start_self(lua_State *L) {
+  const int *kept = push_descriptors(L, 3) + 1;
+  return start_with_input(L, (struct process_options){.program = PROCESS_SELF,
+                                                      .standard[1] = STDOUT_FILENO,
+                                                      .kept = kept});
 }
 
 static int reap(pid_t pid) {
@@ -129,7 +135,7 @@ static bool has_exited(pid_t pid) {
   return waitid(P_PID, (id_t)pid, &child, WEXITED | WNOHANG | WNOWAIT) < 0 || child.si_pid != 0;
 }
 
-// wait_for_child(pid, [only_looks]) gives its exit code, or nothing if it still runs.
+// wait_for_child(pid, [does_not_wait]) gives its exit code, or nothing if it still runs.
 static int wait_for_child(lua_State *L) {
   pid_t pid = (pid_t)luaL_checkinteger(L, 1);
   if (lua_toboolean(L, 2) && !has_exited(pid)) {
@@ -262,7 +268,8 @@ static const char *signal_name(int number) {
 void bind_open_process(lua_State *L) {
   static const luaL_Reg functions[] = {
       {"start_supervisor", start_supervisor},
-      {"start_process", start_process},
+      {"start_program", start_program},
+      {"start_self", start_self},
       {"wait_for_child", wait_for_child},
       {"run", run},
       {"set_signal", set_signal},

@@ -18,7 +18,7 @@ void external_rank_end(struct rank *rank, int wait_status) {
   }
 }
 
-// Only SIGKILL, or _exit, leaves no word.
+// A rank that has left no status in the control memory was killed by SIGKILL, or has called _exit.
 static void note_death(struct rank *rank) {
   link_finish(&rank->link);
   int end = atomic_load(&control_stack_snapshot(rank->slot)->end);
@@ -40,7 +40,10 @@ void external_rank_watch(struct rank *rank, pid_t pid) {
 }
 
 void external_rank_tick(void) {
-  for (int i = 0; job.has_external_ranks && i < job.announced; i++) {
+  if (!job.has_external_ranks) {
+    return;
+  }
+  for (int i = 0; i < job.announced; i++) {
     struct rank *rank = &job.ranks[i];
     if (rank->pid && rank->exit_descriptor < 0 && kill(rank->pid, 0) < 0 && errno == ESRCH) {
       note_death(rank);
@@ -48,20 +51,30 @@ void external_rank_tick(void) {
   }
 }
 
-void external_rank_attach(struct link *visitor, struct frame *frame) {
-  int index = control_find_slot(frame_number(frame));
-  struct rank *rank =
-      job.has_external_ranks && index >= 0 && index < job.announced ? &job.ranks[index] : NULL;
-  if (rank && rank->pid && !rank->link.pipe.loop) {
-    link_open(&rank->link, fcntl(link_descriptor(visitor), F_DUPFD_CLOEXEC, 0));
-    struct shared_frame *shared = shared_frame_begin(FRAME_ATTACH);
-    frame_add_number(&shared->frame, getpid());
-    frame_add_number(&shared->frame, job.control_descriptor);
-    frame_add_number(&shared->frame, index);
-    link_send(&rank->link, shared);
-    if (rank->first_request) {
-      link_send(&rank->link, rank->first_request);
-    }
+static bool has_attached(const struct rank *rank) { return rank->link.pipe.loop != NULL; }
+
+void external_rank_keep_request(struct rank *rank, struct shared_frame *request) {
+  if (!has_attached(rank) && !rank->first_request) {
+    rank->first_request = request;
+    request->references++;
   }
-  link_close(visitor);
+}
+
+static void attach(struct rank *rank, const struct link *client) {
+  link_open(&rank->link, fcntl(link_descriptor(client), F_DUPFD_CLOEXEC, 0));
+  link_send(&rank->link, MESSAGE(attached, .supervisor_pid = getpid(),
+                                 .control_descriptor = job.control_descriptor, .slot = rank->slot));
+  if (rank->first_request) {
+    link_send_shared(&rank->link, rank->first_request);
+    shared_frame_release(rank->first_request);
+  }
+}
+
+void external_rank_attach(struct link *client, long long world_rank) {
+  int slot = control_find_slot(world_rank);
+  if (job.has_external_ranks && slot >= 0 && slot < job.announced && job.ranks[slot].pid &&
+      !has_attached(&job.ranks[slot])) {
+    attach(&job.ranks[slot], client);
+  }
+  link_close(client);
 }

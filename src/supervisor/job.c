@@ -1,29 +1,29 @@
-// The phases of a job. It ends in steps, so that the report can say where every rank was: the
-// others get a moment to meet a failure, all are surveyed, and only then are they signalled.
+// The phases of a job. A job ends in steps, so that the report can say where every rank was. After
+// a failure the other ranks get a moment to notice it, then all are asked where they are, and only
+// then are they signalled.
 #include "supervisor/job.h"
 
 #include <sys/wait.h>
 
 #include "base/clock.h"
-#include "base/process.h"
 #include "supervisor/external_rank.h"
 #include "supervisor/kill_descendants.h"
 #include "supervisor/rank_state_sync.h"
 #include "supervisor/status_cluster.h"
 #include "supervisor/timeline.h"
 
-// After a failure, the other ranks get this long to meet it and tell where they are.
-#define SETTLE_MS 200
-// How long we wait for killed processes, and in a stopped job for nodes and for the output's
-// reader.
+// After a failure, the other ranks get this long to run into it and report where they are.
+#define PEER_FAILURES_MS 200
+// How long we wait for killed processes. An interrupted job also waits no longer than this for the
+// other nodes, and for the reader of its output.
 #define LINGER_MS 2000
 
 struct job job;
 
 static uv_timer_t phase_timer;
 static int stop_signal;
-static bool
-    is_interrupted; // by a signal or by the owner, who then wants an end more than all output
+// A signal or the owner has ended the job, so a quick end matters more than the last of the output.
+static bool is_interrupted;
 
 void job_prepare(void) { uv_timer_init(uv_default_loop(), &phase_timer); }
 
@@ -35,24 +35,24 @@ static void enter(enum phase phase, uv_timer_cb on_time_up, uint64_t millisecond
   }
 }
 
-void job_report(struct shared_frame *shared) {
-  link_send(peers.is_spoke ? &peers.all->link : &job.owner, shared);
+void job_report(const union message *message) {
+  link_send(peers.is_spoke ? &peers.all->link : &job.owner, message);
 }
 
-static void say_done(uv_timer_t *timer) {
+static void finish(uv_timer_t *timer) {
   enter(DONE, NULL, 0);
-  link_send(&job.owner, shared_frame_begin(FRAME_DONE));
+  link_send(&job.owner, MESSAGE(done));
 }
 
-// A spoke waits for the hub to close their tie, which shows that all has arrived.
-static void part(uv_timer_t *timer) {
+// A spoke waits for the hub to close their link, which shows that the hub has received everything.
+static void close_hub_link(uv_timer_t *timer) {
   if (peers.is_spoke && peers.all->link.open) {
     rank_state_sync_flush();
-    enter(CLOSING, is_interrupted ? say_done : NULL, LINGER_MS);
+    enter(CLOSING, is_interrupted ? finish : NULL, LINGER_MS);
     peers.all->is_done = true;
-    peer_send_to_hub(shared_frame_begin(FRAME_DONE));
+    peer_broadcast(MESSAGE(done));
   } else {
-    say_done(NULL);
+    finish(NULL);
   }
 }
 
@@ -60,46 +60,50 @@ void job_on_output_progress(void) {
   output_resume();
   PEERS_EACH(peer) {
     for (; peer->owed_credit > 0 && !output_is_behind(); peer->owed_credit--) {
-      link_send(&peer->link, shared_frame_begin(FRAME_TAKEN));
+      link_send(&peer->link, MESSAGE(output_credit));
     }
   }
   if (job.phase == FLUSHING && writer_backlog() == 0) {
-    part(NULL);
+    close_hub_link(NULL);
   }
 }
 
 static void flush_output(uv_timer_t *timer) {
   output_finish();
-  enter(FLUSHING, is_interrupted ? part : NULL, LINGER_MS);
+  enter(FLUSHING, is_interrupted ? close_hub_link : NULL, LINGER_MS);
   job_on_output_progress();
 }
 
-static void gather_spokes(uv_timer_t *timer) {
+static void await_spokes(uv_timer_t *timer) {
   enter(AWAITING_SPOKES, is_interrupted ? flush_output : NULL, LINGER_MS);
-  job_go_on();
+  job_advance();
 }
 
-void job_go_on(void) {
+void job_advance(void) {
   siginfo_t child;
   if (job.phase == KILLING &&
       (waitid(P_ALL, 0, &child, WEXITED | WNOHANG | WNOWAIT) < 0 || !kill_descendants())) {
-    gather_spokes(NULL);
+    await_spokes(NULL);
   } else if (job.phase == AWAITING_SPOKES && (peers.is_spoke || !peer_any_is_open())) {
     flush_output(NULL);
   } else if (job.phase == CLOSING && !peer_any_is_open()) {
-    say_done(NULL);
+    finish(NULL);
   } else {
     job_finish_if_empty();
   }
 }
 
 void job_signal_ranks(int number) {
-  for (int i = 0; i < job.announced && !job.has_external_ranks; i++) {
+  if (job.has_external_ranks) {
+    return;
+  }
+  for (int i = 0; i < job.announced; i++) {
     rank_signal_group(&job.ranks[i], number);
   }
 }
 
-// A launcher ends everything once a rank has died, and that must wait for the report.
+// External ranks are only marked as ended here, and are not signalled. If one died now, mpirun or
+// srun would kill the whole job before our report is printed.
 static void stop_ranks(int number) {
   for (int i = 0; i < job.announced; i++) {
     job.ranks[i].stopped_by_us |= job.ranks[i].pid != 0;
@@ -114,22 +118,23 @@ static void stop_ranks(int number) {
 
 void job_kill(void) {
   if (job.phase < KILLING) {
-    enter(KILLING, gather_spokes, LINGER_MS);
+    enter(KILLING, await_spokes, LINGER_MS);
     status_cluster_cancel(&job.owner);
     if (!peers.is_spoke) {
-      peer_broadcast(shared_frame_begin(FRAME_KILL));
+      peer_broadcast(MESSAGE(kill));
     }
     stop_ranks(SIGKILL);
-    job_go_on();
+    job_advance();
   }
 }
 
 static void on_grace_over(uv_timer_t *timer) { job_kill(); }
 
-// A spoke without ranks still has their gates to keep, for as long as the job runs.
+// A spoke whose ranks have all ended still keeps their gates, until the hub ends the job.
 void job_finish_if_empty(void) {
-  if (job.running == 0 &&
-      (job.phase > AWAITING_PEER_FAILURES || (job.announced == job.size && !peers.is_spoke))) {
+  bool is_ending = job.phase > AWAITING_PEER_FAILURES;
+  bool is_whole_job = !peers.is_spoke && job.announced == job.size;
+  if (job.running == 0 && (is_ending || is_whole_job)) {
     job_kill();
   }
 }
@@ -138,45 +143,42 @@ void job_stop_ranks(int number) {
   if (job.phase < STOPPING) {
     enter(STOPPING, on_grace_over, job.grace_ms);
     if (!peers.is_spoke) {
-      struct shared_frame *shared = shared_frame_begin(FRAME_SIGNAL);
-      frame_add_number(&shared->frame, number);
-      frame_add_number(&shared->frame, true);
-      peer_broadcast(shared);
+      peer_broadcast(MESSAGE(stop, .signal = number, .reason = field_of_text(NULL)));
     }
     stop_ranks(number);
     job_finish_if_empty();
   }
 }
 
-static void say_surveyed(const char *purpose) {
-  struct shared_frame *shared = shared_frame_begin(FRAME_SURVEYED);
-  frame_add_text(&shared->frame, purpose);
-  link_send(&job.owner, shared);
-}
-
-static void on_late_survey(struct link *owner) {
+static void on_notice_status(struct link *owner) {
   if (job.phase == RUNNING) {
-    say_surveyed("late");
+    link_send(owner, MESSAGE(status_done, .is_for_notice = true));
   }
 }
 
-// All nodes see the same stall, and one notice serves them.
-void job_ask_notice(void) {
+// Every node sees the same long wait and asks for a notice, so requests that follow one closely are
+// dropped.
+void job_request_notice(void) {
   static uint64_t quiet_until;
-  if (job.phase == RUNNING && clock_now() >= quiet_until) {
-    quiet_until = clock_now() + job.notice_after / 2;
-    peers.is_spoke ? peer_send_to_hub(shared_frame_begin(FRAME_LATE))
-                   : status_cluster_query(&job.owner, false, on_late_survey);
+  if (job.phase != RUNNING || clock_now() < quiet_until) {
+    return;
+  }
+  quiet_until = clock_now() + job.notice_after / 2;
+  if (peers.is_spoke) {
+    peer_broadcast(MESSAGE(notice_due));
+  } else {
+    status_cluster_query(&job.owner, false, on_notice_status);
   }
 }
 
-static void on_last_survey(struct link *owner) {
+static void on_final_status(struct link *owner) {
   if (job.phase == QUERYING_STATUS) {
-    say_surveyed("end");
+    status_cluster_send_done(owner);
     job_stop_ranks(stop_signal);
   }
 }
 
+// A spoke leaves the decision to the hub, unless it has lost the hub.
 static void stop_with(int number) {
   if (peers.is_spoke && !peer_any_is_open()) {
     job_stop_ranks(number);
@@ -184,7 +186,7 @@ static void stop_with(int number) {
     enter(QUERYING_STATUS, NULL, 0);
     stop_signal = number;
     if (job.running > 0 && control.shared) {
-      status_cluster_query(&job.owner, true, on_last_survey);
+      status_cluster_query(&job.owner, true, on_final_status);
     } else {
       job_kill();
     }
@@ -195,38 +197,29 @@ static void terminate(uv_timer_t *timer) { stop_with(SIGTERM); }
 
 void job_note_failure(void) {
   if (!job.keep_going && !peers.is_spoke && job.phase == RUNNING) {
-    enter(AWAITING_PEER_FAILURES, terminate, SETTLE_MS);
+    enter(AWAITING_PEER_FAILURES, terminate, PEER_FAILURES_MS);
   }
 }
 
 static void note_interruption(void) {
   if (!is_interrupted && job.phase >= AWAITING_SPOKES && job.phase < DONE) {
-    enter(job.phase, job.phase == AWAITING_SPOKES ? flush_output : say_done, LINGER_MS);
+    enter(job.phase, job.phase == AWAITING_SPOKES ? flush_output : finish, LINGER_MS);
   }
   is_interrupted = true;
 }
 
 void job_interrupt(int number, const char *reason) {
-  struct shared_frame *shared = shared_frame_begin(FRAME_STOPPING);
-  frame_add_number(&shared->frame, number);
-  frame_add_text(&shared->frame, reason);
-  job_report(shared);
+  job_report(MESSAGE(stopping, .signal = number, .reason = field_of_text(reason)));
   note_interruption();
   stop_with(number);
 }
 
-void job_abort(int status, const char *text, int from_node) {
-  struct shared_frame *shared = shared_frame_begin(FRAME_PROBLEM);
-  frame_add_number(&shared->frame, status);
-  frame_add_text(&shared->frame, text);
-  if (from_node >= 0) {
-    frame_add_number(&shared->frame, from_node);
-  }
-  job_report(shared);
+void job_abort(int status, const char *text, int node) {
+  job_report(MESSAGE(job_error, .status = status, .text = field_of_text(text), .node = node));
   terminate(NULL);
 }
 
-// To the hub, a spoke that gives up by itself is lost.
+// A spoke closes its link, so the hub reports the node as lost.
 void job_abandon(void) {
   note_interruption();
   if (peers.is_spoke) {
@@ -235,23 +228,11 @@ void job_abandon(void) {
   job_kill();
 }
 
-static void report_exit(const struct rank *rank, int status) {
-  struct shared_frame *shared = shared_frame_begin(FRAME_EXITED);
-  frame_add_number(&shared->frame, rank->rank);
-  frame_add_number(&shared->frame, rank->pid);
-  frame_add_number(&shared->frame, process_exit_code(status));
-  frame_add_number(&shared->frame, WIFSIGNALED(status) ? WTERMSIG(status) : 0);
-  frame_add_number(&shared->frame, rank->stopped_by_us);
-  survey_add_last_place(&shared->frame, rank->slot);
-  const struct buffer *errors = &rank->outputs[1].end;
-  frame_add(&shared->frame, errors->data ? errors->data : "", status ? errors->length : 0);
-  job_report(shared);
-}
-
-// Peers learn of an end only after the owner has, so the owner hears of a cause before its effects.
+// The owner is told of the end before the other ranks can see it. So the owner hears of a cause
+// before it hears of the failures that follow from it.
 void job_end_rank(struct rank *rank, int wait_status) {
   output_read_now(&rank->outputs[1]);
-  report_exit(rank, wait_status);
+  status_local_report_exit(rank, wait_status);
   timeline_finish_rank(rank->slot);
   rank->pid = 0;
   job.running--;

@@ -1,57 +1,61 @@
-// The life of a job on this node, from running to done. The hub decides when it ends.
+// The life of a job on this node, from running to done. The hub decides when the job ends.
 #pragma once
 
 #include "supervisor/peer.h"
 #include "supervisor/rank.h"
 
+// A job passes through these in order, and may skip some.
 enum phase {
   RUNNING,
-  AWAITING_PEER_FAILURES,
-  QUERYING_STATUS,
-  STOPPING,
-  KILLING,
-  AWAITING_SPOKES,
-  FLUSHING,
-  CLOSING,
-  DONE
+  AWAITING_PEER_FAILURES, // a rank has failed, and the others get a moment to notice that
+  QUERYING_STATUS,        // the ranks are asked where they are, for the report
+  STOPPING,               // the ranks have been signalled, and have the grace period to end
+  KILLING,                // all descendants are being killed
+  AWAITING_SPOKES,        // the hub waits until the other nodes are done
+  FLUSHING,               // the last output is being written
+  CLOSING,                // a spoke waits for the hub to close their link
+  DONE,
 };
 
 extern struct job {
   enum phase phase;
-  struct link owner; // a spoke's is the agent that has started it
+  struct link owner; // in a spoke, this leads to the agent that has started it
   int control_descriptor;
   struct program program;
-  struct rank *ranks; // of this node
-  int size, announced;
-  int running; // on the hub, those of all nodes
+  struct rank *ranks; // those of this node
+  int size;           // how many ranks this node has
+  int announced;      // how many of them the owner has described so far
+  int running;        // the hub counts the ranks of all nodes
   uint64_t grace_ms;
   uint64_t notice_after; // 0 for never
   bool keep_going;
-  bool is_singleton;       // one script that may run a job of its own
-  bool has_external_ranks; // its ranks are another launcher's, so whoever has started us must end
-                           // them
+  bool is_singleton;       // the one rank is a script that may run a job of its own
+  bool has_external_ranks; // another launcher has started them, and our owner ends them
 } job;
 
 void job_prepare(void);
-// Sends the owner of the whole job a frame, and releases it.
-void job_report(struct shared_frame *shared);
+// Sends a message to the owner of the whole job. A spoke sends it through the hub.
+void job_report(const union message *message);
 
 void job_end_rank(struct rank *rank, int wait_status);
-// Starts the end of the job, unless it keeps going.
+// Starts to end the job, unless it has --keep-going.
 void job_note_failure(void);
 void job_finish_if_empty(void);
-// To be called after children have been reaped, and after a tie has closed.
-void job_go_on(void);
+// Moves to the next phase if this one is over. Call it when a child has been reaped, and when the
+// link to a peer has closed.
+void job_advance(void);
 void job_on_output_progress(void);
 
 void job_signal_ranks(int number);
-// Ends the job for a signal, or for the owner's `reason`.
+// Ends the job because of a signal, or for the owner's `reason`, which may be empty.
 void job_interrupt(int number, const char *reason);
-// Ends it for a problem of its own, which a node other than -1 may have had.
-void job_abort(int status, const char *text, int from_node);
-// A spoke's side of that: it signals its ranks, and kills them after the grace period.
+// Ends the job because of an error of a supervisor. `node` is MESSAGE_NONE if that is this one.
+void job_abort(int status, const char *text, int node);
+// Signals this node's ranks, and kills them after the grace period. The hub tells the spokes to do
+// the same.
 void job_stop_ranks(int number);
 void job_kill(void);
-// The same, when output is no longer worth waiting for.
+// Like job_kill, but does not wait long for the reader of the output.
 void job_abandon(void);
-void job_ask_notice(void);
+// Has the owner print a notice about ranks that have waited for long.
+void job_request_notice(void);

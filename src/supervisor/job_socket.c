@@ -1,4 +1,4 @@
-// Answering `distrun ps` and `distrun status`, and letting adopted ranks in.
+// Answering `distrun ps` and `distrun status`, and accepting external ranks.
 #include "supervisor/job_socket.h"
 
 #include <stdlib.h>
@@ -13,19 +13,17 @@ static uv_poll_t listener;
 static int listening;
 static struct shared_frame *description;
 
-static void say_done(struct link *link) { link_send(link, shared_frame_begin(FRAME_DONE)); }
-
-static void on_frame(struct link *link, struct frame *frame) {
-  if (frame->type == FRAME_SURVEY) {
-    status_cluster_query(link, false, say_done);
-  } else if (frame->type == FRAME_ATTACH) {
-    external_rank_attach(link, frame);
+static void on_message(struct link *link, const union message *message) {
+  if (message->type == MESSAGE_QUERY_STATUS) {
+    status_cluster_query(link, false, status_cluster_send_done);
+  } else if (message->type == MESSAGE_ATTACH) {
+    external_rank_attach(link, message->attach.rank);
   }
 }
 
 static void on_close(struct link *link) { status_cluster_cancel(link); }
 
-static void on_visit(uv_poll_t *poll, int status, int events) {
+static void on_connection(uv_poll_t *poll, int status, int events) {
   int descriptor = accept4(listening, NULL, NULL, SOCK_CLOEXEC);
   if (descriptor < 0) {
     return;
@@ -35,15 +33,15 @@ static void on_visit(uv_poll_t *poll, int status, int events) {
     return;
   }
   struct link *link = memory_zeroed(1, sizeof *link);
-  *link = (struct link){.on_frame = on_frame, .on_close = on_close, .frees_itself = true};
+  *link = (struct link){.on_message = on_message, .on_close = on_close, .frees_itself = true};
   link_open(link, descriptor);
-  link_share(link, description);
+  link_send_shared(link, description);
 }
 
-void job_socket_listen(const char *name, struct frame *about) {
-  description = shared_frame_copy(*about);
-  listening = local_socket_listen(name);
+void job_socket_listen(const union message *job_info) {
+  description = shared_frame_new(job_info);
+  listening = local_socket_listen(job_info->job_info.socket_name.data);
   if (listening >= 0 && uv_poll_init(uv_default_loop(), &listener, listening) == 0) {
-    uv_poll_start(&listener, UV_READABLE, on_visit);
+    uv_poll_start(&listener, UV_READABLE, on_connection);
   }
 }

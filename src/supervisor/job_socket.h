@@ -1,8 +1,9 @@
-// The socket through which `distrun ps` and `distrun status` reach a job.
+// The local socket on which a supervisor listens. Its clients are `distrun ps`, `distrun status`
+// and external ranks.
 #pragma once
 
-#include "base/frame.h"
+#include "base/message.h"
 
-// Listens under an abstract name, which leaves no file. Every visitor of our own user is sent the
-// fields of `about`. A job runs just as well if this fails.
-void job_socket_listen(const char *name, struct frame *about);
+// Listens under the abstract name in a job_info message, which leaves no file. Each client of our
+// own user is sent that message. A job of our own ranks runs just as well if this fails.
+void job_socket_listen(const union message *job_info);

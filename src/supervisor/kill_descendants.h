@@ -3,7 +3,7 @@
 
 #include <stdbool.h>
 
-// Kills our children. We are a subreaper, so theirs become ours as they die, and repeating this
-// whenever a child is reaped ends them all, whatever group or session they have moved to.
-// Returns false if there was none that we may kill.
+// Kills our children. We are a subreaper, so their children become ours as they die. Calling this
+// again whenever a child is reaped therefore ends all descendants, whatever group or session they
+// have moved to. Returns false if there was none that we may kill.
 bool kill_descendants(void);

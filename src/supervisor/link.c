@@ -1,4 +1,4 @@
-// A stream of frames on the supervisor's loop.
+// A stream of messages on the supervisor's loop.
 #include "supervisor/link.h"
 
 #include <stdlib.h>
@@ -12,17 +12,17 @@ struct write {
 
 static char scratch[64 * KIB];
 
-struct shared_frame *shared_frame_begin(enum frame_type type) {
+struct shared_frame *shared_frame_new(const union message *message) {
   struct shared_frame *shared = memory_zeroed(1, sizeof *shared);
   shared->references = 1;
-  frame_begin(&shared->frame, type);
+  message_write(message, &shared->frame);
   return shared;
 }
 
-struct shared_frame *shared_frame_copy(struct frame frame) {
-  struct shared_frame *shared = shared_frame_begin(frame.type);
-  frame_add_rest(&shared->frame, &frame);
-  return shared;
+union message shared_frame_message(const struct shared_frame *shared) {
+  union message message;
+  (void)message_read(frame_in(&shared->frame), &message); // It was written from a valid one.
+  return message;
 }
 
 void shared_frame_release(struct shared_frame *shared) {
@@ -53,13 +53,18 @@ void link_close(struct link *link) {
 static void receive(struct link *link, size_t bytes) {
   buffer_append(&link->reader.bytes, scratch, bytes);
   struct frame frame;
-  enum frame_status status = FRAME_INCOMPLETE;
-  link->has_heard = true;
-  while (link->open && (status = frame_read(&link->reader, &frame)) == FRAME_READY) {
-    link->on_frame(link, &frame);
-  }
-  if (status == FRAME_INVALID) {
-    link_close(link);
+  link->has_received = true;
+  while (link->open) {
+    enum frame_status status = frame_read(&link->reader, &frame);
+    union message message;
+    if (status == FRAME_INCOMPLETE) {
+      return;
+    }
+    if (status == FRAME_READY && message_read(frame, &message)) {
+      link->on_message(link, &message);
+    } else {
+      link_close(link);
+    }
   }
 }
 
@@ -87,8 +92,10 @@ void link_open(struct link *link, int descriptor) {
 
 int link_descriptor(const struct link *link) {
   int descriptor;
-  return link->open && uv_fileno((const uv_handle_t *)&link->pipe, &descriptor) == 0 ? descriptor
-                                                                                     : -1;
+  if (!link->open || uv_fileno((const uv_handle_t *)&link->pipe, &descriptor) != 0) {
+    return -1;
+  }
+  return descriptor;
 }
 
 void link_finish(struct link *link) {
@@ -110,11 +117,11 @@ static void on_written(uv_write_t *request, int status) {
   free(write);
 }
 
-void link_share(struct link *link, struct shared_frame *shared) {
+void link_send_shared(struct link *link, struct shared_frame *shared) {
   if (!link->open) {
     return;
   }
-  if (link->reader.is_encrypted) {
+  if (link->reader.is_encrypted) { // Each link has its own key, and so needs its own copy.
     struct shared_frame *plain = shared;
     shared = memory_zeroed(1, sizeof *shared);
     buffer_reserve(&shared->frame, plain->frame.length + CIPHER_TAG_BYTES);
@@ -133,7 +140,11 @@ void link_share(struct link *link, struct shared_frame *shared) {
   }
 }
 
-void link_send(struct link *link, struct shared_frame *shared) {
-  link_share(link, shared);
-  shared_frame_release(shared); // NOLINT(clang-analyzer-unix.Malloc): it does not count references
+void link_send(struct link *link, const union message *message) {
+  if (link->open) {
+    struct shared_frame *shared = shared_frame_new(message);
+    link_send_shared(link, shared);
+    // NOLINTNEXTLINE(clang-analyzer-unix.Malloc): the analyzer does not count references.
+    shared_frame_release(shared);
+  }
 }

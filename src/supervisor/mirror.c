@@ -1,5 +1,6 @@
-// A FRAME_GATE has the gate's key; its members, the first time on a tie; runs of members with equal
-// lines, each followed by the bytes that it carries; departures; and a failure.
+// A gate message has the gate's key; its members, the first time on a link; runs of members with
+// equal lines, each followed by the bytes that it carries; the reasons why members left; and a
+// failure.
 //
 // A spoke sends when its last member has arrived, and the hub when the last of all has, so a
 // synchronisation costs one frame each way for each node. Whatever is held back goes out a moment
@@ -15,7 +16,7 @@
 
 #define HOLD_BACK_MS 10
 
-struct run {
+struct line_run {
   uint32_t first, count; // members
   uint32_t sync_seq, flags;
   struct call call;
@@ -26,21 +27,21 @@ struct leave_reason {
   uint32_t member, how;
 };
 
-struct seat {
+struct member_state {
   uint32_t sync_seq; // the latest that has been passed on
-  bool has_left;     // ...and likewise its departure
+  bool has_left;     // ...and likewise its leaving
 };
 
-struct audience {
+struct subscriber {
   struct peer *peer;
   bool knows_members;
 };
 
 struct mirror {
   struct gate_area *area;
-  struct seat *seats;
-  struct audience *audiences;
-  int audience_count, present;
+  struct member_state *member_states;
+  struct subscriber *subscribers;
+  int subscriber_count, present;
   bool is_between_two; // nodes, so the hub gains nothing by waiting
   bool has_passed_failure, is_held_back;
   uint32_t awaited; // the first synchronisation that not all have reached...
@@ -79,16 +80,16 @@ static struct mirror *mirror_of(struct gate_area *area) {
   }
   struct mirror *mirror = area->mirror = memory_zeroed(1, sizeof *mirror);
   *mirror = (struct mirror){.area = area, .present = area->size, .awaited = 1};
-  mirror->seats = memory_zeroed((size_t)area->size, sizeof *mirror->seats);
-  mirror->audiences =
-      memory_zeroed(size_min((size_t)area->size, (size_t)peers.count), sizeof *mirror->audiences);
+  mirror->member_states = memory_zeroed((size_t)area->size, sizeof *mirror->member_states);
+  mirror->subscribers =
+      memory_zeroed(size_min((size_t)area->size, (size_t)peers.count), sizeof *mirror->subscribers);
   bool *is_listed = memory_zeroed((size_t)peers.count + 1, sizeof *is_listed);
   int nodes = 0;
   for (int member = 0; member < area->size; member++) {
     struct peer *peer = peer_of_slot(rank_of(area, member));
     bool *listed = &is_listed[peer ? peer - peers.all : peers.count];
     if (peer && !*listed) {
-      mirror->audiences[mirror->audience_count++].peer = peer;
+      mirror->subscribers[mirror->subscriber_count++].peer = peer;
     }
     nodes += !*listed;
     *listed = true;
@@ -104,115 +105,114 @@ static void let_go(struct mirror *mirror) {
   mirror->area->mirror = NULL;
   gate_area_let_go(mirror->area);
   LIST_REMOVE(mirror, all);
-  free(mirror->seats);
-  free(mirror->audiences);
+  free(mirror->member_states);
+  free(mirror->subscribers);
   free(mirror);
 }
 
-struct news {
+struct delta {
   struct buffer runs, leave_reasons;
-  struct run open; // not yet among the runs
+  struct line_run open; // not yet among the runs
   bool has_failure, exists;
   const struct peer *source; // if it has all come by one tie
 };
 
-static void note_source(struct news *news, const struct peer *source) {
-  news->source = !news->exists || news->source == source ? source : NULL;
-  news->exists = true;
+static void note_source(struct delta *delta, const struct peer *source) {
+  delta->source = !delta->exists || delta->source == source ? source : NULL;
+  delta->exists = true;
 }
 
-static void close_run(struct news *news) {
-  buffer_append(&news->runs, &news->open, news->open.count ? sizeof news->open : 0);
-  news->open.count = 0;
+static void close_run(struct delta *delta) {
+  buffer_append(&delta->runs, &delta->open, delta->open.count ? sizeof delta->open : 0);
+  delta->open.count = 0;
 }
 
-static void add_line(struct news *news, struct gate_area *area, uint32_t member,
+static void add_line(struct delta *delta, struct gate_area *area, uint32_t member,
                      uint32_t sync_seq) {
   const struct gate_line *line = line_of(area, member, sync_seq);
-  struct run run = {member, 1, sync_seq, line->flags, line->call};
+  struct line_run run = {member, 1, sync_seq, line->flags, line->call};
   size_t buffered = size_min(buffered_bytes(run.flags), area->buffer_bytes);
   memcpy(run.payload, line->payload,
          buffered ? 0 : size_min(carried_bytes(run.flags), sizeof run.payload));
-  struct run *open = &news->open;
+  struct line_run *open = &delta->open;
   if (open->count && open->first + open->count == member && open->sync_seq == sync_seq &&
       open->flags == run.flags && call_equals(&open->call, &run.call) &&
       memcmp(open->payload, run.payload, sizeof run.payload) == 0) {
     open->count++;
     return;
   }
-  close_run(news);
+  close_run(delta);
   *open = run;
   if (buffered) {
-    close_run(news);
-    buffer_append(&news->runs, buffer_of(area, member, sync_seq), buffered);
+    close_run(delta);
+    buffer_append(&delta->runs, buffer_of(area, member, sync_seq), buffered);
   }
 }
 
-// A member writes its lines, then a failure, and then its departure; so they are read backwards.
-static void gather_news(struct mirror *mirror, struct news *news) {
+// A member writes its lines, then a failure, and then its leaving; so they are read backwards.
+static void gather_delta(struct mirror *mirror, struct delta *delta) {
   struct gate_area *area = mirror->area;
   for (int member = 0; member < area->size; member++) {
     struct leave_reason leave_reason = {
         (uint32_t)member, (uint32_t)atomic_load(&gate_area_members(area)[member].leave_reason)};
-    if (leave_reason.how != GATE_PRESENT && !mirror->seats[member].has_left) {
-      mirror->seats[member].has_left = true;
+    if (leave_reason.how != GATE_PRESENT && !mirror->member_states[member].has_left) {
+      mirror->member_states[member].has_left = true;
       mirror->present--;
       if (!peers.is_spoke || control_is_local(rank_of(area, member))) {
-        buffer_append(&news->leave_reasons, &leave_reason, sizeof leave_reason);
-        note_source(news, peer_of_slot(rank_of(area, member)));
+        buffer_append(&delta->leave_reasons, &leave_reason, sizeof leave_reason);
+        note_source(delta, peer_of_slot(rank_of(area, member)));
       }
     }
   }
   if (!mirror->has_passed_failure && atomic_load(&area->failure_written)) {
-    news->has_failure = mirror->has_passed_failure = true;
-    note_source(news, NULL);
+    delta->has_failure = mirror->has_passed_failure = true;
+    note_source(delta, NULL);
   }
   for (int member = 0; member < area->size; member++) {
-    uint32_t *sync_seq = &mirror->seats[member].sync_seq;
+    uint32_t *sync_seq = &mirror->member_states[member].sync_seq;
     while ((!peers.is_spoke || control_is_local(rank_of(area, member))) &&
            gate_area_reached(area, member, *sync_seq + 1)) {
-      add_line(news, area, (uint32_t)member, ++*sync_seq);
-      note_source(news, peer_of_slot(rank_of(area, member)));
+      add_line(delta, area, (uint32_t)member, ++*sync_seq);
+      note_source(delta, peer_of_slot(rank_of(area, member)));
     }
   }
-  close_run(news);
+  close_run(delta);
 }
 
-static struct shared_frame *pack(struct gate_area *area, const struct news *news,
+static struct shared_frame *pack(struct gate_area *area, const struct delta *delta,
                                  bool with_members) {
   struct buffer members = {0};
   for (int member = 0; with_members && member < area->size; member++) {
     buffer_append(&members, &control.shared->ranks[rank_of(area, member)].rank, sizeof(int));
   }
-  struct shared_frame *shared = shared_frame_begin(FRAME_GATE);
-  frame_add(&shared->frame, &area->key, sizeof area->key);
-  frame_add(&shared->frame, members.data, members.length);
-  frame_add(&shared->frame, news->runs.data, news->runs.length);
-  frame_add(&shared->frame, news->leave_reasons.data, news->leave_reasons.length);
-  frame_add(&shared->frame, gate_area_failure(area),
-            news->has_failure ? failure_bytes(area->size, control.shared->world_size) : 0);
+  size_t failure = delta->has_failure ? failure_bytes(area->size, control.shared->world_size) : 0;
+  struct shared_frame *shared = shared_frame_new(
+      MESSAGE(gate, .key = field_of(&area->key, sizeof area->key),
+              .members = field_of_buffer(&members), .runs = field_of_buffer(&delta->runs),
+              .leave_reasons = field_of_buffer(&delta->leave_reasons),
+              .failure = field_of(gate_area_failure(area), failure)));
   buffer_free(&members);
   return shared;
 }
 
 // The mirror may be gone afterwards.
 static void flush(struct mirror *mirror) {
-  struct news news = {0};
-  gather_news(mirror, &news);
+  struct delta delta = {0};
+  gather_delta(mirror, &delta);
   struct shared_frame *frames[2] = {0};
-  for (int i = 0; news.exists && i < mirror->audience_count; i++) {
-    struct audience *audience = &mirror->audiences[i];
-    struct shared_frame **shared = &frames[audience->knows_members];
-    if (audience->peer != news.source) {
-      *shared = *shared ? *shared : pack(mirror->area, &news, !audience->knows_members);
-      link_share(&audience->peer->link, *shared);
-      audience->knows_members = true;
+  for (int i = 0; delta.exists && i < mirror->subscriber_count; i++) {
+    struct subscriber *subscriber = &mirror->subscribers[i];
+    struct shared_frame **shared = &frames[subscriber->knows_members];
+    if (subscriber->peer != delta.source) {
+      *shared = *shared ? *shared : pack(mirror->area, &delta, !subscriber->knows_members);
+      link_send_shared(&subscriber->peer->link, *shared);
+      subscriber->knows_members = true;
     }
   }
   shared_frame_release(frames[0]);
   shared_frame_release(frames[1]);
-  buffer_free(&news.runs);
-  buffer_free(&news.leave_reasons);
+  buffer_free(&delta.runs);
+  buffer_free(&delta.leave_reasons);
   mirror->is_held_back = false;
   if (mirror->present == 0) {
     let_go(mirror);
@@ -331,7 +331,7 @@ static bool speaks_for(const struct peer *peer, struct gate_area *area, size_t m
 }
 
 static bool apply_runs(const struct peer *peer, struct gate_area *area, struct field runs) {
-  for (struct run run; runs.length >= sizeof run;) {
+  for (struct line_run run; runs.length >= sizeof run;) {
     memcpy(&run, runs.data, sizeof run);
     size_t buffered = buffered_bytes(run.flags);
     if (buffered > size_min(area->buffer_bytes, runs.length - sizeof run) ||
@@ -396,14 +396,13 @@ static void wake_members(struct gate_area *area) {
   }
 }
 
-bool mirror_receive(struct peer *peer, struct frame frame) {
+bool mirror_receive(struct peer *peer, const struct message_gate *gate) {
   uint64_t key = 0;
-  struct field key_bytes = frame_field(&frame);
-  struct field members = frame_field(&frame);
-  struct field runs = frame_field(&frame);
-  struct field leave_reasons = frame_field(&frame);
-  struct field failure = frame_field(&frame);
-  memcpy(&key, key_bytes.data, size_min(key_bytes.length, sizeof key));
+  struct field members = gate->members;
+  struct field runs = gate->runs;
+  struct field leave_reasons = gate->leave_reasons;
+  struct field failure = gate->failure;
+  memcpy(&key, gate->key.data, size_min(gate->key.length, sizeof key));
   if (!gate_area_lock_briefly()) {
     return false;
   }

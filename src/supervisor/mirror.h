@@ -7,8 +7,8 @@
 
 // Opens the doorbell, before any rank starts.
 bool mirror_start(struct error *error);
-// Applies a FRAME_GATE, or closes a tie that has sent nonsense. False if the table of gates is
-// busy, and the frame must be offered again.
-bool mirror_receive(struct peer *peer, struct frame frame);
+// Applies a gate message, or closes the link of a peer that has sent nonsense. False if the table
+// of gates is busy, and the message must be offered again.
+bool mirror_receive(struct peer *peer, const struct message_gate *gate);
 // Sends all that is known of every gate, so that what is sent next cannot overtake it.
 void mirror_flush_all(void);

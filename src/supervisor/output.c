@@ -9,7 +9,7 @@
 #include <unistd.h>
 
 #define LINE_LIMIT MIB
-#define END_BYTES (32 * KIB)
+#define TAIL_BYTES (32 * KIB)
 #define PROMPT_DELAY_MS 40
 #define DIVERTED_FRAMES_LIMIT 4
 
@@ -34,7 +34,9 @@ static bool holds_lines, paused;
 static const char *tag_prefix;
 static struct link *diversion;
 static struct buffer diverted;
-static const struct link *credited; // the hub's link; waiting on that would hold up other frames
+// In a spoke, the link to the hub. Output on it is limited by credit. If the hub stopped reading
+// the link instead, every other message on it would be held up too.
+static const struct link *hub_link;
 static int unanswered_frames;
 
 static bool same_file(int a, int b) {
@@ -56,41 +58,48 @@ void output_start(bool whole_lines, bool tag_stdout, bool tag_stderr, const char
 }
 
 bool output_is_behind(void) {
-  int pending = !diversion || diversion == credited ? unanswered_frames : diversion->writes_pending;
+  int pending = !diversion || diversion == hub_link ? unanswered_frames : diversion->writes_pending;
   return writer_is_behind() || pending > DIVERTED_FRAMES_LIMIT;
 }
 
-void output_count_on(struct link *hub, bool started_by_owner, bool hub_has_terminal) {
-  credited = hub;
+void output_set_hub(struct link *hub, bool sends_output, bool hub_has_terminal) {
+  hub_link = hub;
   unanswered_frames = 0;
-  for (int i = 0; i < 2 && started_by_owner; i++) {
-    consoles[i].terminal = hub_has_terminal;
-    consoles[i].cursor = &cursors[hub_has_terminal ? 0 : i];
+  if (sends_output) {
+    for (int i = 0; i < 2; i++) {
+      consoles[i].terminal = hub_has_terminal;
+      consoles[i].cursor = &cursors[hub_has_terminal ? 0 : i];
+    }
   }
-  output_divert(started_by_owner ? hub : NULL);
+  output_divert(sends_output ? hub : NULL);
 }
 
 void output_take_credit(void) {
-  unanswered_frames -= unanswered_frames > 0;
+  if (unanswered_frames > 0) {
+    unanswered_frames--;
+  }
   output_resume();
 }
 
-void output_send_frame(struct link *link, int standard, const struct buffer *bytes) {
-  struct shared_frame *shared = shared_frame_begin(FRAME_OUTPUT);
-  frame_add_number(&shared->frame, standard);
-  frame_add(&shared->frame, bytes->data, bytes->length);
-  link_send(link, shared);
-  unanswered_frames += link == credited;
+void output_send(struct link *link, const union message *message) {
+  link_send(link, message);
+  if (link == hub_link) {
+    unanswered_frames++;
+  }
 }
 
 static void put(struct console *console, const char *data, size_t bytes) {
-  diversion ? buffer_append(&diverted, data, bytes)
-            : writer_add(&console->destination, data, bytes);
+  if (diversion) {
+    buffer_append(&diverted, data, bytes);
+  } else {
+    writer_add(&console->destination, data, bytes);
+  }
 }
 
 static void send_diverted(const struct console *console) {
   if (diversion && diverted.length > 0) {
-    output_send_frame(diversion, console->destination.descriptor, &diverted);
+    output_send(diversion, MESSAGE(output, .is_stderr = console == &consoles[1],
+                                   .bytes = field_of_buffer(&diverted)));
     diverted.length = 0;
   }
 }
@@ -127,7 +136,7 @@ static void emit(const struct output *output, const char *data, size_t bytes) {
   }
 }
 
-// Lets out what is held back and then `rest`, in one frame, so that no other line comes between.
+// Writes what was held back and then `rest`, in one message, so that no other line comes between.
 static void emit_with(struct output *output, const char *rest, size_t bytes) {
   if (output->unfinished.length + bytes > 0) {
     emit(output, output->unfinished.data, output->unfinished.length);
@@ -139,8 +148,10 @@ static void emit_with(struct output *output, const char *rest, size_t bytes) {
 
 static void emit_unfinished(struct output *output) { emit_with(output, NULL, 0); }
 
-void output_relay(struct output *source, int standard, const char *data, size_t bytes) {
-  struct console *console = &consoles[standard - 1];
+void output_relay(struct output *source, const struct message_output *message) {
+  struct console *console = &consoles[message->is_stderr];
+  const char *data = message->bytes.data;
+  size_t bytes = message->bytes.length;
   if (bytes > 0) {
     if (console->cursor->owner != source) {
       end_open_line(console);
@@ -190,9 +201,10 @@ static void close_output(struct output *output) {
 static bool read_some(struct output *output) {
   static char data[64 * KIB];
   ssize_t bytes = read(output->descriptor, data, sizeof data);
-  if (bytes > 0 && output->keeps_end) {
-    buffer_append(&output->end, data, (size_t)bytes);
-    buffer_drop_front(&output->end, output->end.length - size_min(output->end.length, END_BYTES));
+  if (bytes > 0 && output->keeps_tail) {
+    buffer_append(&output->tail, data, (size_t)bytes);
+    buffer_drop_front(&output->tail,
+                      output->tail.length - size_min(output->tail.length, TAIL_BYTES));
   }
   if (bytes > 0 && output->log) {
     writer_add(output->log, data, (size_t)bytes);
@@ -266,7 +278,8 @@ void output_finish(void) {
       close_output(output);
     }
   }
-  // A report or the shell's prompt may follow there. Piped output gains nothing.
+  // A report may follow on standard error, and the shell's prompt on a terminal, so an open line is
+  // ended there. Standard output that goes to a pipe or a file gets no byte added.
   end_open_line(&consoles[1]);
   send_diverted(&consoles[1]);
   if (consoles[0].terminal) {

@@ -17,8 +17,8 @@ struct output {
   struct console *console; // NULL if it is not shown
   struct destination *log; // or NULL
   char tag[48];
-  bool keeps_end;
-  struct buffer end;        // the latest bytes, for a report
+  bool keeps_tail;
+  struct buffer tail;       // the latest bytes, for a report
   struct buffer unfinished; // the start of a line
   LIST_ENTRY(output) all;
 };
@@ -28,26 +28,27 @@ void output_start(bool whole_lines, bool tag_stdout, bool tag_stderr, const char
 // Takes over `descriptor`, the pipe from the rank's descriptor `standard` (1 or 2).
 void output_open(struct output *output, int descriptor, int standard, int rank, bool shown,
                  struct destination *log);
-// Takes what has been written so far.
+// Reads what the rank has written so far.
 void output_read_now(struct output *output);
 // Reads again, if reading had paused for the writer to catch up.
 void output_resume(void);
 // Takes what is left in every pipe, once all processes are gone.
 void output_finish(void);
 
-// Takes what another node has made of its ranks' descriptor `standard`. `source` stands for that.
-void output_relay(struct output *source, int standard, const char *data, size_t bytes);
+// Writes lines that another node has already tagged. `source` stands for that node's stream.
+void output_relay(struct output *source, const struct message_output *message);
 // Whether the ranks should wait for the reader.
 bool output_is_behind(void);
 
-// Only a few frames of output to the hub may be unanswered. With `started_by_owner`, all output
-// goes there.
-void output_count_on(struct link *hub, bool started_by_owner, bool hub_has_terminal);
-// One such frame, which may also be for descriptor 3.
-void output_send_frame(struct link *link, int standard, const struct buffer *bytes);
+// Tells a spoke's output of the link to the hub; NULL means that the hub is lost. With
+// `sends_output`, the ranks' output goes to the hub and not to this node's own.
+void output_set_hub(struct link *hub, bool sends_output, bool hub_has_terminal);
+// Sends an output or trace_events message. The hub answers each with an output_credit, and a spoke
+// stops reading from its ranks while more than a few are unanswered.
+void output_send(struct link *link, const union message *message);
 void output_take_credit(void);
 
 // Sends all output over a link, in place of writing it; NULL ends that.
 void output_divert(struct link *link);
-// While it is diverted, sends on all that has been written so far.
+// While output is diverted, sends all that the rank has written so far, an unfinished line too.
 void output_catch_up(struct output *output);

@@ -1,84 +1,111 @@
-// Opening the ties, and their heartbeat. Silence is counted in beats of our own and not by the
-// clock, so a supervisor that was frozen itself blames nobody when it wakes.
+// Opening the links to the other supervisors, and their heartbeat. Silence is counted in our own
+// beats and not by the clock, so a supervisor that was frozen itself blames nobody when it wakes.
 #include "supervisor/peer.h"
 
 #include <fcntl.h>
-#include <string.h>
 
-#define BEATS 20 // in the time after which a silent node is lost
+// The number of beats in the time after which a silent node is lost.
+#define BEATS 20
 
 struct peers peers;
 
-static void (*report_end)(struct peer *peer, const char *close_reason);
+static void (*report_close)(struct peer *peer, enum peer_close_reason reason);
 static uv_timer_t beat_timer;
 
-static void on_close(struct link *link) {
+static bool is_silent(const struct peer *peer) { return peer->silent_beats >= BEATS - 1; }
+
+static void on_link_close(struct link *link) {
   struct peer *peer = (struct peer *)link;
-  report_end(peer, peer->is_done ? NULL : peer->silent_beats >= BEATS - 1 ? "silent" : "closed");
+  if (peer->is_done) {
+    report_close(peer, PEER_DONE);
+  } else {
+    report_close(peer, is_silent(peer) ? PEER_SILENT : PEER_CLOSED);
+  }
 }
 
 static void beat(uv_timer_t *timer) {
-  peer_broadcast(shared_frame_begin(FRAME_BEAT));
+  peer_broadcast(MESSAGE(heartbeat));
   PEERS_EACH(peer) {
-    peer->silent_beats = peer->link.has_heard ? 0 : peer->silent_beats + 1;
-    peer->link.has_heard = false;
-    if (peer->silent_beats >= BEATS - 1) {
+    peer->silent_beats = peer->link.has_received ? 0 : peer->silent_beats + 1;
+    peer->link.has_received = false;
+    if (is_silent(peer)) {
       link_close(&peer->link);
     }
   }
 }
 
-void peer_open_all(struct frame *nodes, void (*on_frame)(struct link *, struct frame *),
-                   void (*on_end)(struct peer *peer, const char *close_reason)) {
-  static struct buffer homes;
-  report_end = on_end;
-  peers.layout.own = (int)frame_number(nodes);
-  peers.is_spoke = !frame_number(nodes);
-  uint64_t period = size_max((size_t)frame_number(nodes) / BEATS, 1);
-  peers.is_unauthenticated = frame_number(nodes);
-  peers.started_by_owner = frame_number(nodes);
-  peers.hub_has_terminal = frame_number(nodes);
-  peers.address = memory_copy_text(frame_field(nodes).data);
-  peers.clock_offset = frame_number(nodes);
-  peers.layout.world_size = (int)buffer_append_numbers(&homes, frame_field(nodes).data);
-  peers.layout.nodes = (const int *)homes.data;
-  peers.count = 1;
-  for (int rank = 0; rank < peers.layout.world_size && !peers.is_spoke; rank++) {
-    peers.count =
-        peers.layout.nodes[rank] < peers.count ? peers.count : peers.layout.nodes[rank] + 1;
+static void read_layout(const struct message_nodes *nodes) {
+  static struct buffer node_of_rank;
+  buffer_append(&node_of_rank, nodes->node_of_rank.data, nodes->node_of_rank.length);
+  peers.layout.own = (int)nodes->own_node;
+  peers.layout.world_size = (int)message_integer_count(nodes->node_of_rank);
+  peers.layout.nodes = (const int *)node_of_rank.data;
+}
+
+// The hub has an entry for every node, its own included, and counts the ranks of the others.
+static void make_hub_entries(void) {
+  const struct control_layout *layout = &peers.layout;
+  for (int rank = 0; rank < layout->world_size; rank++) {
+    if (layout->nodes[rank] >= peers.count) {
+      peers.count = layout->nodes[rank] + 1;
+    }
   }
   peers.all = memory_zeroed((size_t)peers.count, sizeof *peers.all);
-  for (int rank = 0; rank < peers.layout.world_size && !peers.is_spoke; rank++) {
-    peers.all[peers.layout.nodes[rank]].running += peers.layout.nodes[rank] != peers.layout.own;
+  for (int rank = 0; rank < layout->world_size; rank++) {
+    if (layout->nodes[rank] != layout->own) {
+      peers.all[layout->nodes[rank]].running++;
+    }
   }
-  while (frame_has_field(nodes)) {
-    int home = (int)frame_number(nodes);
-    int descriptor = (int)frame_number(nodes);
-    struct peer *peer = &peers.all[peers.is_spoke ? 0 : home];
-    peer->node = home;
-    peer->link =
-        (struct link){.on_frame = on_frame, .on_close = on_close, .reader.is_encrypted = true};
-    memcpy(&peer->link.reader.cipher, frame_field(nodes).data, sizeof(struct cipher));
+}
+
+void peer_open_all(const struct message_nodes *nodes, link_handler *on_message,
+                   void (*on_close)(struct peer *peer, enum peer_close_reason reason)) {
+  report_close = on_close;
+  peers.is_spoke = !nodes->is_hub;
+  peers.is_unauthenticated = nodes->is_unauthenticated;
+  peers.started_by_owner = nodes->started_by_owner;
+  peers.hub_has_terminal = nodes->hub_has_terminal;
+  peers.address = memory_copy_text(nodes->address.data);
+  peers.clock_offset = nodes->clock_offset_us;
+  read_layout(nodes);
+  peers.count = 1;
+  if (peers.is_spoke) {
+    peers.all = memory_zeroed(1, sizeof *peers.all);
+  } else {
+    make_hub_entries();
+  }
+  struct field ciphers = nodes->peer_ciphers;
+  struct field cipher;
+  for (size_t i = 0; message_next_string(&ciphers, &cipher); i++) {
+    int node = message_integer_at(nodes->peer_nodes, i);
+    int descriptor = message_integer_at(nodes->peer_descriptors, i);
+    struct peer *peer = &peers.all[peers.is_spoke ? 0 : node];
+    peer->node = node;
+    peer->link = (struct link){
+        .on_message = on_message, .on_close = on_link_close, .reader.is_encrypted = true};
+    memcpy(&peer->link.reader.cipher, cipher.data, size_min(cipher.length, sizeof(struct cipher)));
     (void)fcntl(descriptor, F_SETFD, FD_CLOEXEC);
     link_open(&peer->link, descriptor);
   }
+  uint64_t period = size_max((size_t)nodes->heartbeat_ms / BEATS, 1);
   uv_timer_init(uv_default_loop(), &beat_timer);
   uv_timer_start(&beat_timer, beat, period, period);
 }
 
 struct peer *peer_of_slot(int slot) {
-  return slot < 0 || control_is_local(slot) ? NULL
-         : peers.is_spoke                   ? peers.all
-                                            : &peers.all[control.shared->ranks[slot].node];
+  if (slot < 0 || control_is_local(slot)) {
+    return NULL;
+  }
+  return &peers.all[peers.is_spoke ? 0 : control.shared->ranks[slot].node];
 }
 
-void peer_broadcast(struct shared_frame *shared) {
-  PEERS_EACH(peer) { link_share(&peer->link, shared); }
+void peer_broadcast(const union message *message) {
+  if (peers.count == 0) {
+    return;
+  }
+  struct shared_frame *shared = shared_frame_new(message);
+  PEERS_EACH(peer) { link_send_shared(&peer->link, shared); }
   shared_frame_release(shared);
-}
-
-void peer_send_to_hub(struct shared_frame *shared) {
-  peers.is_spoke ? peer_broadcast(shared) : shared_frame_release(shared);
 }
 
 bool peer_any_is_open(void) {

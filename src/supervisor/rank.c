@@ -12,12 +12,13 @@
 #include "base/resources.h"
 #include "control/control.h"
 
-static char **read_list(struct frame *frame, size_t most) {
+// Copies a STRINGS field into an array that ends with NULL.
+static char **copy_list(struct field strings) {
   struct buffer list = {0};
-  for (char *text = ""; text; most--) {
-    text = most > 0 && frame_has_field(frame) ? memory_copy_text(frame_field(frame).data) : NULL;
-    buffer_append(&list, &text, sizeof(char *));
+  for (struct field string; message_next_string(&strings, &string);) {
+    buffer_append(&list, &(char *){memory_copy_text(string.data)}, sizeof(char *));
   }
+  buffer_append(&list, &(char *){NULL}, sizeof(char *));
   return (char **)list.data;
 }
 
@@ -28,22 +29,20 @@ static void free_list(char **list) {
   free(list);
 }
 
-void rank_read_program(struct program *program, struct frame *frame) {
+void rank_read_program(struct program *program, const struct message_program *message) {
   free_list(program->arguments);
   free_list(program->variables);
-  program->is_lua = frame_number(frame);
-  program->arguments = read_list(frame, (size_t)frame_number(frame));
-  program->variables = read_list(frame, SIZE_MAX);
+  program->is_lua = message->is_lua;
+  program->arguments = copy_list(message->arguments);
+  program->variables = copy_list(message->variables);
 }
 
-// Reads a list like "0,1,5". Returns false for an empty one.
-static bool read_cpus(const char *list, cpu_set_t *cpus, size_t bytes) {
+// Returns false for an empty list.
+static bool read_cpus(struct field list, cpu_set_t *cpus, size_t bytes) {
   CPU_ZERO_S(bytes, cpus);
-  struct buffer numbers = {0};
-  for (size_t i = 0, count = buffer_append_numbers(&numbers, list); i < count; i++) {
-    CPU_SET_S(((const int *)numbers.data)[i], bytes, cpus);
+  for (size_t i = 0; i < message_integer_count(list); i++) {
+    CPU_SET_S(message_integer_at(list, i), bytes, cpus);
   }
-  buffer_free(&numbers);
   return CPU_COUNT_S(bytes, cpus) > 0;
 }
 
@@ -55,30 +54,37 @@ static bool open_log(struct rank *rank, const char *path, bool appends, struct e
          error_set(error, "cannot write %s: %s", path, strerror(errno));
 }
 
-static int explain(const struct rank *rank, const char *program, struct error *error) {
+// Explains errno, and returns the status that a shell would give.
+static int explain_start_failure(const struct rank *rank, const char *program,
+                                 struct error *error) {
   int error_number = errno;
-  const char *hint = error_number == EMFILE
-                         ? " (each rank takes up to 4 descriptors; see ulimit -Hn)"
-                     : error_number == EAGAIN ? " (see ulimit -u)"
-                                              : "";
+  const char *hint = "";
+  if (error_number == EMFILE) {
+    hint = " (each rank takes up to 4 descriptors; see ulimit -Hn)";
+  } else if (error_number == EAGAIN) {
+    hint = " (see ulimit -u)";
+  }
   error_set(error, "cannot start rank %d: %s: %s%s", rank->rank, program, strerror(error_number),
             hint);
-  return error_number == ENOENT ? 127 : error_number == EACCES || error_number == ENOEXEC ? 126 : 1;
+  if (error_number == ENOENT) {
+    return 127;
+  }
+  return error_number == EACCES || error_number == ENOEXEC ? 126 : 1;
 }
 
-int rank_start(struct rank *rank, const struct program *program, struct frame *frame,
-               int control_descriptor, bool piped, struct error *error) {
-  bool shown = frame_number(frame);
-  const char *log = frame_field(frame).data;
-  bool appends = frame_number(frame);
-  if (*log && !open_log(rank, log, appends, error)) {
+int rank_start(struct rank *rank, const struct program *program,
+               const struct message_start_rank *settings, int control_descriptor, bool piped,
+               struct error *error) {
+  const char *log = settings->log_path.data;
+  if (*log && !open_log(rank, log, settings->appends_to_log, error)) {
     return 1;
   }
-  piped |= *log || !shown;
+  piped |= *log || !settings->is_shown;
   cpu_set_t cpus[RESOURCES_CPU_LIMIT / CPU_SETSIZE];
-  bool bound = read_cpus(frame_field(frame).data, cpus, sizeof cpus);
-  char **variables = read_list(frame, SIZE_MAX);
-  int pairs[3][2] = {{-1, -1}, {-1, -1}, {-1, -1}}; // link, output, error; ours comes first
+  bool bound = read_cpus(settings->cpus, cpus, sizeof cpus);
+  char **variables = copy_list(settings->variables);
+  // The link, standard output and standard error. Our end of each comes first.
+  int pairs[3][2] = {{-1, -1}, {-1, -1}, {-1, -1}};
   pid_t pid = -1;
   if ((!program->is_lua || socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, pairs[0]) == 0) &&
       (!piped || (pipe2(pairs[1], O_CLOEXEC) == 0 && pipe2(pairs[2], O_CLOEXEC) == 0))) {
@@ -98,7 +104,7 @@ int rank_start(struct rank *rank, const struct program *program, struct frame *f
         .cpus = bound ? cpus : NULL,
         .cpus_bytes = sizeof cpus});
   }
-  int status = pid < 0 ? explain(rank, program->arguments[0], error) : 0;
+  int status = pid < 0 ? explain_start_failure(rank, program->arguments[0], error) : 0;
   rank->pid = pid < 0 ? 0 : pid;
   rank->has_started = pid >= 0;
   for (int i = 0; i < 3; i++) {
@@ -111,11 +117,11 @@ int rank_start(struct rank *rank, const struct program *program, struct frame *f
     } else if (i == 0) {
       link_open(&rank->link, pairs[i][0]);
     } else {
-      output_open(&rank->outputs[i - 1], pairs[i][0], i, rank->rank, shown,
+      output_open(&rank->outputs[i - 1], pairs[i][0], i, rank->rank, settings->is_shown,
                   *log ? &rank->log : NULL);
     }
   }
-  rank->outputs[1].keeps_end = !program->is_lua;
+  rank->outputs[1].keeps_tail = !program->is_lua;
   free_list(variables);
   return status;
 }

@@ -5,10 +5,11 @@
 #include "supervisor/link.h"
 #include "supervisor/output.h"
 
-// Holds "LINK,CONTROL,LOCAL_RANK": two descriptors and a number. It makes this binary a Lua rank.
+// This variable makes the binary a Lua rank. It holds "LINK,CONTROL,SLOT": the descriptors of the
+// link and of the control memory, and the rank's slot there.
 #define RANK_VARIABLE "DISTRUN_RANK_DESCRIPTORS"
 
-// What some ranks run. The lists end with NULL.
+// What the ranks run. The lists end with NULL.
 struct program {
   bool is_lua;
   char **arguments;
@@ -21,12 +22,12 @@ struct rank {
   pid_t pid; // 0 unless it is running
   bool has_started;
   bool stopped_by_us;               // we have told it to end
-  bool found_stopped, found_asleep; // by the latest survey
-  uint64_t noticed_at;              // see lateness.h
+  bool found_stopped, found_asleep; // by the latest status query
+  uint64_t noticed_at;              // see supervisor/wait_notice.h
   struct link link;
   struct output outputs[2];
   struct destination log;
-  // Of one that another launcher has started; see adoption.h.
+  // Only for an external rank; see supervisor/external_rank.h.
   int exit_descriptor;
   uv_poll_t exit_poll;
   struct shared_frame *first_request;
@@ -36,13 +37,14 @@ static inline struct rank_slot *rank_shared(const struct rank *rank) {
   return &control.shared->ranks[rank->slot];
 }
 
-// Reads a FRAME_PROGRAM, in place of what `program` held.
-void rank_read_program(struct program *program, struct frame *frame);
+// Replaces what `program` held.
+void rank_read_program(struct program *program, const struct message_program *message);
 
-// Starts the rank that a FRAME_RANK describes; its link's callbacks must be set. Unless `piped` or
-// logged, it writes straight to our own output. Returns 0, or an exit status for the job.
-int rank_start(struct rank *rank, const struct program *program, struct frame *frame,
-               int control_descriptor, bool piped, struct error *error);
+// Starts a rank, whose link must have its callbacks set. Unless the rank's output is `piped`,
+// logged or hidden, it writes straight to our own. Returns 0, or an exit status for the job.
+int rank_start(struct rank *rank, const struct program *program,
+               const struct message_start_rank *settings, int control_descriptor, bool piped,
+               struct error *error);
 
 // Signals the rank and all that it started in its process group.
 void rank_signal_group(const struct rank *rank, int number);

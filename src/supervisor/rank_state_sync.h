@@ -1,15 +1,14 @@
-// What the supervisors tell each other of their ranks: gates, who has ended or is stopped, and who
-// waits for whom.
+// Keeps each node's copy of the other nodes' ranks up to date: which have ended, are stopped or are
+// in a guard. A spoke tells the hub of its own ranks, and the hub tells every spoke of all ranks.
 #pragma once
 
 #include "supervisor/peer.h"
 
+// Only for a job of several nodes.
 bool rank_state_sync_start(struct error *error);
-// Takes a FRAME_GATE, FRAME_STATE, FRAME_WAITS or FRAME_DEADLOCK.
-void rank_state_sync_receive(struct peer *peer, struct frame *frame);
-// A rank's state has changed in the control memory.
+// Takes a message about gates, states or waits. Such messages are applied in the order of arrival.
+void rank_state_sync_receive(struct peer *peer, const union message *message);
+// Call it when a rank's state has changed in the control memory. The change is sent shortly.
 void rank_state_sync_note_change(void);
-// Says at once what has changed.
+// Sends all changes at once.
 void rank_state_sync_flush(void);
-// Searches for deadlocks, on one node too.
-void rank_state_sync_tick(void);

@@ -1,4 +1,5 @@
-// Passing frames on. The hub keeps the store and speaks to the owner; a spoke hands both to it.
+// Passing messages on. The hub keeps the store and speaks to the owner, so a spoke sends the hub
+// all that is meant for either.
 #include "supervisor/route.h"
 
 #include <sys/wait.h>
@@ -12,224 +13,297 @@
 #include "supervisor/tick.h"
 #include "supervisor/timeline.h"
 
-static void pass_to_spokes(struct frame frame) {
+static void send_to_spokes(const union message *message) {
   if (!peers.is_spoke) {
-    peer_broadcast(shared_frame_copy(frame));
+    peer_broadcast(message);
   }
 }
 
-// Whether the frame was for a rank of another node.
-static bool pass_to_node_of(long long target, struct frame frame) {
-  struct peer *peer = peer_of_slot(control_find_slot(target));
+// Returns false if the rank is not on another node.
+static bool send_to_node_of(long long rank, const union message *message) {
+  struct peer *peer = peer_of_slot(control_find_slot(rank));
   if (peer && !peers.is_spoke) {
-    link_send(&peer->link, shared_frame_copy(frame));
+    link_send(&peer->link, message);
   }
   return peer != NULL;
 }
 
-static void pass_message(struct frame *frame) {
-  struct frame whole = *frame;
-  long long target = frame_number(frame);
-  if (pass_to_node_of(target, whole)) {
+// A target of MESSAGE_NONE means every rank of this node.
+static void send_to_ranks(long long target, const union message *message) {
+  if (send_to_node_of(target, message)) {
     return;
   }
-  struct shared_frame *shared = shared_frame_copy(*frame);
+  struct shared_frame *shared = shared_frame_new(message);
   for (int i = 0; i < job.announced; i++) {
     struct rank *rank = &job.ranks[i];
-    if (target < 0 || target == rank->rank) {
-      link_share(&rank->link, shared);
-      if (job.has_external_ranks && !rank->link.pipe.loop && !rank->first_request) {
-        rank->first_request = shared;
-        shared->references++;
-      }
+    if (target != MESSAGE_NONE && target != rank->rank) {
+      continue;
+    }
+    link_send_shared(&rank->link, shared);
+    if (job.has_external_ranks) {
+      external_rank_keep_request(rank, shared);
     }
   }
   shared_frame_release(shared);
 }
 
-// A scheduler warns each distrun that it has started, so only led nodes get the owner's warnings.
-static void pass_signal(struct frame *frame) {
-  struct frame whole = *frame;
-  int number = (int)frame_number(frame);
-  if (frame_number(frame)) {
-    job_interrupt(number, frame_field(frame).data);
-    return;
+static void signal_rank(const struct rank *rank, int number) {
+  // Only Ctrl-C goes to the whole process group. A rank's children would die of a warning signal
+  // that is meant for the rank.
+  if (number == SIGINT && !job.has_external_ranks) {
+    rank_signal_group(rank, number);
+  } else if (rank->pid) {
+    kill(rank->pid, number);
   }
-  long long target = frame_number(frame);
-  if (target < 0 && peers.started_by_owner) {
-    pass_to_spokes(whole);
-  } else if (pass_to_node_of(target, whole)) {
+}
+
+// A scheduler or another launcher sends its warnings to each process that it has started. So a
+// signal for all ranks goes only to the nodes and the ranks that distrun has started.
+static void pass_signal(const union message *message) {
+  long long target = message->signal.rank;
+  if (target == MESSAGE_NONE && peers.started_by_owner) {
+    send_to_spokes(message);
+  } else if (send_to_node_of(target, message)) {
     return;
   }
   for (int i = 0; i < job.announced; i++) {
-    const struct rank *rank = &job.ranks[i];
-    if (rank->pid && (target < 0 ? !job.has_external_ranks : target == rank->rank)) {
-      // Only Ctrl-C goes to the group: a rank's helpers would die of a warning for the rank.
-      number == SIGINT && !job.has_external_ranks ? rank_signal_group(rank, number)
-                                                  : (void)kill(rank->pid, number);
+    if (target == job.ranks[i].rank || (target == MESSAGE_NONE && !job.has_external_ranks)) {
+      signal_rank(&job.ranks[i], (int)message->signal.number);
     }
   }
 }
 
-static void suspend(bool suspended) {
-  if (control.shared) {
-    atomic_store(&control.shared->paused_until, suspended ? CLOCK_NEVER : clock_now());
-    // A lone script must get the chance to suspend its own job.
-    job_signal_ranks(!suspended ? SIGCONT : job.is_singleton ? SIGTSTP : SIGSTOP);
-  }
-}
-
-static void serve_console(struct frame *frame) {
-  pass_to_spokes(*frame);
-  bool takes_output = frame_number(frame);
-  struct link *taker = peers.is_spoke ? &peers.all->link : &job.owner;
-  output_divert(takes_output || (peers.is_spoke && peers.started_by_owner) ? taker : NULL);
-  tick_stand_still(frame_number(frame));
-}
-
-void route_order(struct frame *frame) {
-  if (!control.shared) { // then the job is ending already
+static void suspend(bool is_suspended) {
+  if (!control.shared) {
     return;
   }
-  if (frame->type == FRAME_RUN || frame->type == FRAME_TELL) {
-    pass_message(frame);
-  } else if (frame->type == FRAME_SIGNAL) {
-    pass_signal(frame);
-  } else if (frame->type == FRAME_SUSPEND) {
-    pass_to_spokes(*frame);
-    suspend(frame_number(frame));
-  } else if (frame->type == FRAME_CONSOLE) {
-    serve_console(frame);
+  atomic_store(&control.shared->paused_until, is_suspended ? CLOCK_NEVER : clock_now());
+  // A singleton gets a signal that it can catch, so that it can suspend its own job too.
+  int stop_signal = job.is_singleton ? SIGTSTP : SIGSTOP;
+  job_signal_ranks(is_suspended ? stop_signal : SIGCONT);
+}
+
+static void serve_console(const struct message_console *console) {
+  struct link *towards_owner = peers.is_spoke ? &peers.all->link : &job.owner;
+  bool diverts = console->takes_output || (peers.is_spoke && peers.started_by_owner);
+  output_divert(diverts ? towards_owner : NULL);
+  tick_pause(console->pauses_clocks);
+}
+
+void route_from_owner(const union message *message) {
+  if (!control.shared) { // The set-up has failed, and the job is ending already.
+    return;
+  }
+  switch (message->type) {
+  case MESSAGE_RUN:
+    send_to_ranks(message->run.rank, message);
+    break;
+  case MESSAGE_CONSOLE_REQUEST:
+    send_to_ranks(message->console_request.rank, message);
+    break;
+  case MESSAGE_REPLY:
+    send_to_ranks(message->reply.rank, message);
+    break;
+  case MESSAGE_SIGNAL:
+    pass_signal(message);
+    break;
+  case MESSAGE_STOP:
+    job_interrupt((int)message->stop.signal, message->stop.reason.data);
+    break;
+  case MESSAGE_SUSPEND:
+    send_to_spokes(message);
+    suspend(message->suspend.is_suspended);
+    break;
+  case MESSAGE_CONSOLE:
+    send_to_spokes(message);
+    serve_console(&message->console);
+    break;
+  default:
+    break;
   }
 }
 
-static bool is_for_store(const struct frame *frame) {
-  return frame->type >= FRAME_STORE_SET && frame->type <= FRAME_STORE_ADD;
+// The rank that a message claims to come from, or MESSAGE_NONE if ranks send no such message.
+static long long sender_of(const union message *message) {
+  switch (message->type) {
+  case MESSAGE_RESULT:
+    return message->result.rank;
+  case MESSAGE_ERROR:
+    return message->error.rank;
+  case MESSAGE_RANK_EVENT:
+    return message->rank_event.rank;
+  case MESSAGE_STORE_REQUEST:
+    return message->store_request.rank;
+  default:
+    return MESSAGE_NONE;
+  }
 }
 
-static bool is_for_owner(const struct frame *frame) {
-  return frame->type == FRAME_RESULT || frame->type == FRAME_ERROR || frame->type == FRAME_NOTE;
+// Takes a message that has a sender. `link` leads back to that rank.
+static void deliver_from_rank(struct link *link, const union message *message) {
+  if (message->type == MESSAGE_STORE_REQUEST && !peers.is_spoke) {
+    store_serve(link, &message->store_request);
+  } else {
+    job_report(message);
+  }
 }
 
-static struct shared_frame *with_number_in_front(long long number, struct frame *frame) {
-  struct shared_frame *shared = shared_frame_begin(frame->type);
-  frame_add_number(&shared->frame, number);
-  frame_add_rest(&shared->frame, frame);
-  return shared;
-}
-
-void route_from_rank(struct link *link, struct frame *frame) {
+void route_from_rank(struct link *link, const union message *message) {
   struct rank *rank = link->context;
-  if (frame->type == FRAME_NOTE) { // what the rank has printed comes first
+  if (message->type == MESSAGE_RANK_EVENT) { // What the rank printed earlier must arrive earlier.
     output_catch_up(&rank->outputs[0]);
     output_catch_up(&rank->outputs[1]);
   }
-  if (is_for_owner(frame)) {
-    job_report(with_number_in_front(rank->rank, frame));
-  } else if (is_for_store(frame) && peers.is_spoke) { // the ticket also tells whose it is
-    long long ticket = frame_number(frame) % INT32_MAX * NODE_RANK_LIMIT + rank->slot;
-    peer_send_to_hub(with_number_in_front(ticket, frame));
-  } else if (is_for_store(frame)) {
-    store_serve(link, frame);
-  } else if (frame->type == FRAME_LEAVE && job.has_external_ranks) {
-    external_rank_end(rank, W_EXITCODE((int)frame_number(frame) & 0xff, 0));
+  if (sender_of(message) == rank->rank) {
+    deliver_from_rank(link, message);
+  } else if (message->type == MESSAGE_LEAVE && job.has_external_ranks) {
+    external_rank_end(rank, W_EXITCODE((int)(message->leave.status & 0xff), 0));
     job_finish_if_empty();
   }
 }
 
-static void take_from_hub(struct frame *frame) {
-  struct frame rest = *frame;
-  long long first = frame_number(&rest);
-  if (frame->type == FRAME_STORE_REPLY && first >= 0 && first % NODE_RANK_LIMIT < job.announced) {
-    link_send(&job.ranks[first % NODE_RANK_LIMIT].link,
-              with_number_in_front(first / NODE_RANK_LIMIT, &rest));
-  } else if (frame->type == FRAME_TAKEN) {
+static void take_from_hub(const union message *message) {
+  switch (message->type) {
+  case MESSAGE_STORE_REPLY:
+    send_to_ranks(message->store_reply.rank, message);
+    break;
+  case MESSAGE_OUTPUT_CREDIT:
     output_take_credit();
-  } else if (frame->type == FRAME_KILL) {
+    break;
+  case MESSAGE_KILL:
     job_kill();
-  } else if (frame->type == FRAME_SIGNAL && frame_number(&rest)) {
-    job_stop_ranks((int)first);
-  } else if (frame->type != FRAME_RUN || !peers.is_unauthenticated) {
-    route_order(frame);
-  }
-}
-
-static void take_from_spoke(struct peer *peer, struct frame *frame) {
-  struct frame rest = *frame;
-  long long first = frame_number(&rest);
-  bool is_its_rank = peer_of_slot(control_find_slot(first)) == peer;
-  if (is_for_store(frame)) {
-    store_serve(&peer->link, frame);
-  } else if (is_for_owner(frame) && is_its_rank) {
-    job_report(shared_frame_copy(*frame));
-  } else if (frame->type == FRAME_EXITED && is_its_rank && peer->running > 0) {
-    job_report(shared_frame_copy(*frame));
-    peer->running--;
-    job.running--;
-    frame_field(&rest);
-    if (frame_number(&rest) != 0) {
-      job_note_failure();
+    break;
+  case MESSAGE_STOP:
+    job_stop_ranks((int)message->stop.signal);
+    break;
+  case MESSAGE_RUN:
+  case MESSAGE_CONSOLE_REQUEST:
+    if (!peers.is_unauthenticated) {
+      route_from_owner(message);
     }
-    job_finish_if_empty();
-  } else if (frame->type == FRAME_OUTPUT && first >= 1 && first <= 3) {
-    struct field bytes = frame_field(&rest);
-    first == 3 ? timeline_relay(bytes.data, bytes.length)
-               : output_relay(&peer->outputs[first - 1], (int)first, bytes.data, bytes.length);
-    peer->owed_credit++;
-    job_on_output_progress();
-  } else if (frame->type == FRAME_STOPPING) {
-    job_interrupt((int)first, "");
-  } else if (frame->type == FRAME_PROBLEM) {
-    job_abort((int)first, frame_field(&rest).data, peer->node);
-  } else if (frame->type == FRAME_LATE) {
-    job_ask_notice();
-  } else if (frame->type == FRAME_DONE) {
-    peer->is_done = true;
-    link_close(&peer->link);
+    break;
+  default:
+    route_from_owner(message);
   }
 }
 
-void route_from_peer(struct link *link, struct frame *frame) {
-  struct peer *peer = (struct peer *)link;
-  if (!control.shared || frame->type == FRAME_BEAT) {
+static bool is_on_node_of(const struct peer *peer, long long rank) {
+  return peer_of_slot(control_find_slot(rank)) == peer;
+}
+
+static void take_exit(struct peer *peer, const union message *message) {
+  if (!is_on_node_of(peer, message->exited.rank) || peer->running == 0) {
     return;
   }
-  if (frame->type >= FRAME_GATE && frame->type <= FRAME_DEADLOCK) {
-    rank_state_sync_receive(peer, frame);
-  } else if (frame->type == FRAME_SURVEY || frame->type == FRAME_WHERE ||
-             frame->type == FRAME_SURVEYED) {
-    status_cluster_receive(peer, frame);
+  job_report(message);
+  peer->running--;
+  job.running--;
+  if (message->exited.exit_code != 0) {
+    job_note_failure();
+  }
+  job_finish_if_empty();
+}
+
+static void take_output(struct peer *peer, const union message *message) {
+  if (message->type == MESSAGE_TRACE_EVENTS) {
+    timeline_relay(message->trace_events.json);
   } else {
-    peers.is_spoke ? take_from_hub(frame) : take_from_spoke(peer, frame);
+    output_relay(&peer->outputs[message->output.is_stderr], &message->output);
+  }
+  peer->owed_credit++;
+  job_on_output_progress();
+}
+
+static void take_from_spoke(struct peer *peer, const union message *message) {
+  switch (message->type) {
+  case MESSAGE_EXITED:
+    take_exit(peer, message);
+    break;
+  case MESSAGE_OUTPUT:
+  case MESSAGE_TRACE_EVENTS:
+    take_output(peer, message);
+    break;
+  case MESSAGE_STOPPING:
+    job_interrupt((int)message->stopping.signal, "");
+    break;
+  case MESSAGE_JOB_ERROR:
+    job_abort((int)message->job_error.status, message->job_error.text.data, peer->node);
+    break;
+  case MESSAGE_NOTICE_DUE:
+    job_request_notice();
+    break;
+  case MESSAGE_DONE:
+    peer->is_done = true;
+    link_close(&peer->link);
+    break;
+  default:
+    if (is_on_node_of(peer, sender_of(message))) {
+      deliver_from_rank(&peer->link, message);
+    }
   }
 }
 
-void route_on_peer_close(struct peer *peer, const char *close_reason) {
-  if (close_reason) {
-    struct shared_frame *shared = shared_frame_begin(FRAME_LOST);
-    frame_add_number(&shared->frame, peer->node);
-    frame_add_text(&shared->frame, close_reason);
-    link_send(&job.owner, shared);
+void route_from_peer(struct link *link, const union message *message) {
+  struct peer *peer = (struct peer *)link;
+  if (!control.shared) {
+    return;
   }
-  for (int i = 0; close_reason && control.shared && i < control.shared->world_size; i++) {
-    if (peer_of_slot(i) == peer) {
-      atomic_compare_exchange_strong(&control.shared->ranks[i].state, &(int){RANK_RUNNING},
+  switch (message->type) {
+  case MESSAGE_HEARTBEAT:
+    break;
+  case MESSAGE_GATE:
+  case MESSAGE_RANK_STATES:
+  case MESSAGE_QUERY_WAITS:
+  case MESSAGE_RANK_WAIT:
+  case MESSAGE_WAITS_DONE:
+  case MESSAGE_DEADLOCK:
+    rank_state_sync_receive(peer, message);
+    break;
+  case MESSAGE_QUERY_STATUS:
+  case MESSAGE_RANK_STATUS:
+  case MESSAGE_STATUS_DONE:
+    status_cluster_receive(peer, message);
+    break;
+  default:
+    if (peers.is_spoke) {
+      take_from_hub(message);
+    } else {
+      take_from_spoke(peer, message);
+    }
+  }
+}
+
+static void fail_ranks_of(const struct peer *peer) {
+  for (int slot = 0; slot < control.shared->world_size; slot++) {
+    if (peer_of_slot(slot) == peer) {
+      atomic_compare_exchange_strong(&control.shared->ranks[slot].state, &(int){RANK_RUNNING},
                                      RANK_FAILED);
     }
   }
-  if (close_reason && control.shared) {
-    control_wake_all();
-    rank_state_sync_note_change();
+  control_wake_all();
+  rank_state_sync_note_change();
+}
+
+static void lose_node(struct peer *peer, bool was_silent) {
+  link_send(&job.owner, MESSAGE(node_lost, .node = peer->node, .was_silent = was_silent));
+  if (control.shared) {
+    fail_ranks_of(peer);
   }
-  if (close_reason && peers.is_spoke) {
-    output_count_on(NULL, false, false);
+  if (peers.is_spoke) {
+    output_set_hub(NULL, false, false);
     suspend(false);
     job_stop_ranks(SIGTERM);
-  } else if (close_reason && peer->running > 0) {
+  } else if (peer->running > 0) {
     job_note_failure();
+  }
+}
+
+void route_on_peer_close(struct peer *peer, enum peer_close_reason reason) {
+  if (reason != PEER_DONE) {
+    lose_node(peer, reason == PEER_SILENT);
   }
   job.running -= peer->running;
   peer->running = 0;
   status_cluster_check_complete();
-  job_go_on();
+  job_advance();
 }

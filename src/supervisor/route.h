@@ -1,10 +1,11 @@
-// Frames that pass through a supervisor, on their way between the owner, the ranks and the nodes.
+// The messages that pass through a supervisor, on their way between the owner, the ranks and the
+// other nodes.
 #pragma once
 
 #include "supervisor/peer.h"
 
-// Takes what the owner says to the ranks: FRAME_RUN, _TELL, _SIGNAL, _SUSPEND and _CONSOLE.
-void route_order(struct frame *frame);
-void route_from_rank(struct link *link, struct frame *frame);
-void route_from_peer(struct link *link, struct frame *frame);
-void route_on_peer_close(struct peer *peer, const char *close_reason);
+// Takes a message that the owner has sent for the ranks.
+void route_from_owner(const union message *message);
+void route_from_rank(struct link *link, const union message *message);
+void route_from_peer(struct link *link, const union message *message);
+void route_on_peer_close(struct peer *peer, enum peer_close_reason reason);

@@ -1,92 +1,99 @@
-// The hub asks the spokes, passes their answers on, and then surveys its own ranks. A spoke asks
-// the hub to do all that. Askers take turns.
+// The hub asks the spokes, passes their answers on, and then adds its own ranks. A spoke asks the
+// hub to do all that. One query runs at a time, and the others wait in a queue.
 #include "supervisor/status_cluster.h"
 
 #include <stdlib.h>
 
-#define PATIENCE_MS 800
-#define PATIENCE_FOR_EACH_RANK_MS 4
+#define TIMEOUT_MS 800
+#define TIMEOUT_PER_RANK_MS 4
 
-struct turn {
-  struct link *link; // NULL once cancelled
-  bool final;
+struct query {
+  struct link *link; // NULL once the query has been cancelled
+  bool is_final;
   status_done *done;
-  STAILQ_ENTRY(turn) next;
+  STAILQ_ENTRY(query) next;
 };
 
-static STAILQ_HEAD(, turn) turns = STAILQ_HEAD_INITIALIZER(turns);
+static STAILQ_HEAD(, query) queries = STAILQ_HEAD_INITIALIZER(queries);
 static uv_timer_t timer;
 
-static void begin_turn(void);
+static void begin_first_query(void);
 
-static void end_turn(uv_timer_t *handle) {
-  struct turn *turn = STAILQ_FIRST(&turns);
-  STAILQ_REMOVE_HEAD(&turns, next);
-  if (!STAILQ_EMPTY(&turns)) {
-    begin_turn();
+static void end_first_query(uv_timer_t *handle) {
+  struct query *query = STAILQ_FIRST(&queries);
+  STAILQ_REMOVE_HEAD(&queries, next);
+  if (!STAILQ_EMPTY(&queries)) {
+    begin_first_query();
   }
-  if (turn->link) {
-    peers.is_spoke ? turn->done(turn->link)
-                   : status_local_query(turn->link, turn->final, turn->done);
+  if (query->link && peers.is_spoke) { // The hub's answer had this node's ranks too.
+    query->done(query->link);
+  } else if (query->link) {
+    status_local_query(query->link, query->is_final, query->done);
   }
-  free(turn);
+  free(query);
 }
 
 void status_cluster_check_complete(void) {
-  bool is_complete = !STAILQ_EMPTY(&turns);
-  PEERS_EACH(peer) { is_complete &= !peer->link.open || peer->open_surveys == 0; }
+  bool is_complete = !STAILQ_EMPTY(&queries);
+  PEERS_EACH(peer) { is_complete &= !peer->link.open || peer->open_queries == 0; }
   if (is_complete) {
-    uv_timer_start(&timer, end_turn, 0, 0);
+    uv_timer_start(&timer, end_first_query, 0, 0);
   }
 }
 
-static void begin_turn(void) {
-  struct shared_frame *shared = shared_frame_begin(FRAME_SURVEY);
-  frame_add_number(&shared->frame, STAILQ_FIRST(&turns)->final);
-  peer_broadcast(shared);
-  PEERS_EACH(peer) { peer->open_surveys++; }
-  uint64_t patience =
-      PATIENCE_MS + PATIENCE_FOR_EACH_RANK_MS *
-                        (uint64_t)(control.shared->world_size / control.shared->node_count);
-  uv_timer_start(&timer, end_turn, peers.is_spoke ? 3 * patience : patience, 0);
+static void begin_first_query(void) {
+  peer_broadcast(MESSAGE(query_status, .is_final = STAILQ_FIRST(&queries)->is_final));
+  PEERS_EACH(peer) { peer->open_queries++; }
+  int ranks_per_node = control.shared->world_size / control.shared->node_count;
+  uint64_t timeout = TIMEOUT_MS + TIMEOUT_PER_RANK_MS * (uint64_t)ranks_per_node;
+  // A spoke waits longer, since the hub may itself wait out a silent node first.
+  uv_timer_start(&timer, end_first_query, peers.is_spoke ? 3 * timeout : timeout, 0);
   status_cluster_check_complete();
 }
 
-void status_cluster_query(struct link *link, bool final, status_done *done) {
+void status_cluster_query(struct link *link, bool is_final, status_done *done) {
   if (!peer_any_is_open()) {
-    status_local_query(link, final, done);
+    status_local_query(link, is_final, done);
     return;
   }
   if (!timer.loop) {
     uv_timer_init(uv_default_loop(), &timer);
   }
-  struct turn *turn = memory_zeroed(1, sizeof *turn);
-  *turn = (struct turn){.link = link, .final = final, .done = done};
-  STAILQ_INSERT_TAIL(&turns, turn, next);
-  if (STAILQ_FIRST(&turns) == turn) {
-    begin_turn();
+  struct query *query = memory_zeroed(1, sizeof *query);
+  *query = (struct query){.link = link, .is_final = is_final, .done = done};
+  STAILQ_INSERT_TAIL(&queries, query, next);
+  if (STAILQ_FIRST(&queries) == query) {
+    begin_first_query();
   }
 }
 
-static void say_surveyed(struct link *link) { link_send(link, shared_frame_begin(FRAME_SURVEYED)); }
+void status_cluster_send_done(struct link *link) {
+  link_send(link, MESSAGE(status_done, .is_for_notice = false));
+}
 
-void status_cluster_receive(struct peer *peer, struct frame *frame) {
-  const struct turn *turn = STAILQ_FIRST(&turns);
-  if (frame->type == FRAME_SURVEY) {
-    peers.is_spoke ? status_local_query(&peer->link, frame_number(frame), say_surveyed)
-                   : status_cluster_query(&peer->link, false, say_surveyed);
-  } else if (frame->type == FRAME_SURVEYED && peer->open_surveys > 0) {
-    peer->open_surveys--;
+void status_cluster_receive(struct peer *peer, const union message *message) {
+  const struct query *query = STAILQ_FIRST(&queries);
+  if (message->type == MESSAGE_QUERY_STATUS && peers.is_spoke) {
+    status_local_query(&peer->link, message->query_status.is_final, status_cluster_send_done);
+  } else if (message->type == MESSAGE_QUERY_STATUS) {
+    status_cluster_query(&peer->link, false, status_cluster_send_done);
+  } else if (message->type == MESSAGE_STATUS_DONE && peer->open_queries > 0) {
+    peer->open_queries--;
     status_cluster_check_complete();
-  } else if (frame->type == FRAME_WHERE && peer->open_surveys == 1 && turn && turn->link) {
-    link_send(turn->link, shared_frame_copy(*frame));
+  } else if (message->type == MESSAGE_RANK_STATUS && peer->open_queries == 1) {
+    // With more queries open, this would be a late answer to one that has timed out.
+    if (query && query->link) {
+      link_send(query->link, message);
+    }
   }
 }
 
 void status_cluster_cancel(const struct link *link) {
-  struct turn *turn;
-  STAILQ_FOREACH (turn, &turns, next) {
-    turn->link = turn->link == link ? NULL : turn->link;
+  struct query *query;
+  STAILQ_FOREACH (query, &queries, next) {
+    if (query->link == link) {
+      query->link = NULL;
+    }
   }
   status_local_cancel(link);
 }

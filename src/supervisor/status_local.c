@@ -1,141 +1,155 @@
-// A rank that waits in a collective has said so in the control memory. The others are asked with a
-// signal, which bind/stack_dump.c answers. Surveys that overlap become one.
+// A rank that waits in a collective has said so in the control memory. Any other rank is asked with
+// a signal, which bind/stack_dump.c answers. Queries that overlap in time are served together.
 #include "supervisor/status_local.h"
 
 #include <fcntl.h>
 #include <limits.h>
 #include <stdlib.h>
-#include <string.h>
 #include <sys/syscall.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "base/process.h"
 #include "control/deadlock.h"
+#include "supervisor/job.h"
 
-// A rank that has not reached a statement by then is taken to be inside C code.
+// A rank that has not reached a statement after this long is taken to be inside C code.
 #define ASK_AGAIN (30 * CLOCK_MILLISECOND)
-// With ranks that outnumber the cores, each needs a time slice to answer.
-#define PATIENCE (150 * CLOCK_MILLISECOND)
-#define PATIENCE_FOR_EACH_RANK (4 * CLOCK_MILLISECOND)
+// Where ranks outnumber the cores, each rank needs a time slice of its own to answer.
+#define TIMEOUT (150 * CLOCK_MILLISECOND)
+#define TIMEOUT_PER_RANK (4 * CLOCK_MILLISECOND)
 
-struct asker {
+struct client {
   struct link *link;
   status_done *done;
-  LIST_ENTRY(asker) all;
+  LIST_ENTRY(client) all;
 };
 
 static struct {
-  struct rank *ranks;
-  const struct program *program;
-  LIST_HEAD(, asker) askers;
+  LIST_HEAD(, client) clients;
   uv_timer_t timer;
   char host[HOST_NAME_MAX + 1];
-  bool final;
+  bool is_final;
   uint32_t request_id;
   uint64_t began, last_asked;
-} survey;
+} query;
 
-void status_local_prepare(struct rank *ranks, const struct program *program) {
-  survey.ranks = ranks;
-  survey.program = program;
-  (void)gethostname(survey.host, HOST_NAME_MAX);
-  uv_timer_init(uv_default_loop(), &survey.timer);
+void status_local_prepare(void) {
+  (void)gethostname(query.host, HOST_NAME_MAX);
+  uv_timer_init(uv_default_loop(), &query.timer);
 }
 
-// The memory may have been written over by a crashing rank, so no text is trusted to end.
-#define ADD_TEXT(frame, array, is_valid)                                                           \
-  frame_add(frame, array, (is_valid) ? strnlen(array, sizeof(array)) : 0)
+// The values of the RANK_LOCATION_FIELDS of a message.
+struct location {
+  struct call_text call;
+  struct field call_location, blocked_in, script_location, traceback;
+};
 
-static void add_place(struct buffer *frame, int slot, bool inside, bool has_snapshot) {
+// A crashing rank may have written over the control memory, so no text in it is trusted to end.
+#define TEXT_OF(array) field_of(array, strnlen(array, sizeof(array)))
+
+static struct location locate(int slot, bool has_snapshot) {
+  static const struct stack_snapshot no_snapshot;
   const struct last_call *last_call = &control.shared->ranks[slot].last_call;
-  const struct stack_snapshot *snapshot = control_stack_snapshot(slot);
-  struct call call = last_call->call;
-  frame_add_number(frame, inside);
-  frame_add_text(frame, last_call->calls ? call_describe(&call, last_call->receiving).text : "");
-  ADD_TEXT(frame, last_call->location, true);
-  ADD_TEXT(frame, snapshot->function, has_snapshot);
-  ADD_TEXT(frame, snapshot->location, has_snapshot);
-  ADD_TEXT(frame, snapshot->traceback, has_snapshot);
+  const struct stack_snapshot *snapshot =
+      has_snapshot ? control_stack_snapshot(slot) : &no_snapshot;
+  struct location location = {.call_location = TEXT_OF(last_call->location),
+                              .blocked_in = TEXT_OF(snapshot->function),
+                              .script_location = TEXT_OF(snapshot->location),
+                              .traceback = TEXT_OF(snapshot->traceback)};
+  struct call call = last_call->call; // a copy, since the rank may be writing it
+  if (last_call->calls) {
+    location.call = call_describe(&call, last_call->receiving);
+  }
+  return location;
 }
 
-void survey_add_last_place(struct buffer *frame, int slot) {
-  add_place(frame, slot, control.shared->ranks[slot].last_call.inside,
-            atomic_load(&control_stack_snapshot(slot)->is_final));
+void status_local_report_exit(const struct rank *rank, int wait_status) {
+  struct location at =
+      locate(rank->slot, atomic_load(&control_stack_snapshot(rank->slot)->is_final));
+  const struct buffer *stderr_tail = &rank->outputs[1].tail;
+  job_report(MESSAGE(
+      exited, .rank = rank->rank, .pid = rank->pid, .exit_code = process_exit_code(wait_status),
+      .signal = WIFSIGNALED(wait_status) ? WTERMSIG(wait_status) : MESSAGE_NONE,
+      .was_stopped = rank->stopped_by_us,
+      .stderr_tail = field_of(stderr_tail->data, wait_status ? stderr_tail->length : 0),
+      .is_in_call = rank_shared(rank)->last_call.inside, .call = field_of_text(at.call.text),
+      .call_location = at.call_location, .blocked_in = at.blocked_in,
+      .script_location = at.script_location, .traceback = at.traceback));
 }
 
 static uint64_t waiting_since(const struct rank *rank) {
   return atomic_load(&rank_shared(rank)->last_call.waiting_since);
 }
 
-static void add_awaited(struct buffer *frame, int slot) {
-  struct buffer list = {0};
-  struct buffer awaited = {0};
-  deadlock_list_awaited(slot, &awaited);
-  for (size_t i = 0; i < awaited.length / sizeof(int); i++) {
-    list.length += text_format(buffer_reserve(&list, 16), 16, "%s%d", i ? "," : "",
-                               ((const int *)awaited.data)[i]);
-  }
-  buffer_free(&awaited);
-  frame_add(frame, list.data ? list.data : "", list.length);
-  buffer_free(&list);
+static bool has_answered(const struct rank *rank) {
+  return atomic_load(&control_stack_snapshot(rank->slot)->answered) == query.request_id;
 }
 
 static const char *state_of(const struct rank *rank, bool waits) {
   if (!rank->pid) {
     return atomic_load(&rank_shared(rank)->state) == RANK_EXITED ? "finished" : "failed";
   }
-  return rank->found_stopped  ? "stopped"
-         : waits              ? "waiting"
-         : rank->found_asleep ? "asleep"
-                              : "running";
+  if (rank->found_stopped) {
+    return "stopped";
+  }
+  if (waits) {
+    return "waiting";
+  }
+  return rank->found_asleep ? "asleep" : "running";
 }
 
-static void send_rank(struct link *link, const struct rank *rank) {
+static void send_status(struct link *link, const struct rank *rank) {
   uint64_t since = waiting_since(rank);
   bool waits = rank->pid && since;
-  struct shared_frame *shared = shared_frame_begin(FRAME_WHERE);
-  frame_add_number(&shared->frame, rank->rank);
-  frame_add_number(&shared->frame, rank->pid);
-  frame_add_text(&shared->frame, state_of(rank, waits));
-  frame_add_number(&shared->frame,
-                   waits ? (long long)((clock_now() - since) / CLOCK_MILLISECOND) : 0);
-  add_awaited(&shared->frame, rank->slot);
-  add_place(&shared->frame, rank->slot, waits,
-            atomic_load(&control_stack_snapshot(rank->slot)->answered) == survey.request_id);
-  frame_add_text(&shared->frame, survey.host);
-  link_send(link, shared);
+  uint64_t waited = waits ? clock_now() - since : 0;
+  struct buffer awaited = {0};
+  deadlock_list_awaited(rank->slot, &awaited);
+  struct location at = locate(rank->slot, has_answered(rank));
+  link_send(link,
+            MESSAGE(rank_status, .rank = rank->rank, .pid = rank->pid ? rank->pid : MESSAGE_NONE,
+                    .host = field_of_text(query.host),
+                    .state = field_of_text(state_of(rank, waits)),
+                    .waited_ms = (long long)(waited / CLOCK_MILLISECOND),
+                    .awaited = field_of_buffer(&awaited), .is_in_call = waits,
+                    .call = field_of_text(at.call.text), .call_location = at.call_location,
+                    .blocked_in = at.blocked_in, .script_location = at.script_location,
+                    .traceback = at.traceback));
+  buffer_free(&awaited);
 }
 
-// The system call in which a process is blocked; -1 if it runs, or if we may not know.
+// The system call in which a process is blocked. Returns -1 if it runs, or if we may not know.
 static long system_call_of(pid_t pid) {
   char text[32];
   text_format(text, sizeof text, "/proc/%d/syscall", pid);
   int descriptor = open(text, O_RDONLY | O_CLOEXEC);
-  ssize_t length = descriptor < 0 ? 0 : read(descriptor, text, sizeof text - 1);
-  if (descriptor >= 0) {
-    close(descriptor);
+  if (descriptor < 0) {
+    return -1;
   }
+  ssize_t length = read(descriptor, text, sizeof text - 1);
+  close(descriptor);
   text[length > 0 ? length : 0] = '\0';
   return *text >= '0' && *text <= '9' ? strtol(text, NULL, 10) : -1;
 }
 
-static bool is_wanted(const struct rank *rank) {
-  return survey.program->is_lua && rank->pid && !waiting_since(rank) &&
-         (survey.final || !rank->found_stopped);
+static bool needs_stack_dump(const struct rank *rank) {
+  return job.program.is_lua && rank->pid && !waiting_since(rank) &&
+         (query.is_final || !rank->found_stopped);
 }
 
-// Whether the rank was asked.
-static bool ask(struct rank *rank, bool again) {
+// Returns false if the rank was left alone.
+static bool request_stack_dump(struct rank *rank, bool is_repeated) {
   struct stack_snapshot *snapshot = control_stack_snapshot(rank->slot);
   long call = system_call_of(rank->pid);
   // Any signal cuts these sleeps short, and a look at a healthy job must not change it.
-  rank->found_asleep = !survey.final && (call == SYS_nanosleep || call == SYS_clock_nanosleep);
+  rank->found_asleep = !query.is_final && (call == SYS_nanosleep || call == SYS_clock_nanosleep);
   if (rank->found_asleep) {
     return false;
   }
-  atomic_store(&snapshot->is_blocked, again || call >= 0);
-  atomic_store(&snapshot->holds, survey.final);
-  atomic_store(&snapshot->asked, survey.request_id);
+  atomic_store(&snapshot->is_blocked, is_repeated || call >= 0);
+  atomic_store(&snapshot->holds, query.is_final);
+  atomic_store(&snapshot->asked, query.request_id);
   kill(rank->pid, STACK_SNAPSHOT_SIGNAL);
   if (rank->found_stopped) {
     kill(rank->pid, SIGCONT);
@@ -143,70 +157,74 @@ static bool ask(struct rank *rank, bool again) {
   return true;
 }
 
-static void finish(void) {
-  uv_timer_stop(&survey.timer);
-  for (struct asker *asker; (asker = LIST_FIRST(&survey.askers));) {
-    struct asker copy = *asker;
-    LIST_REMOVE(asker, all);
-    free(asker);
-    for (int i = 0; i < control.shared->size && survey.ranks[i].has_started; i++) {
-      send_rank(copy.link, &survey.ranks[i]);
+static void answer_clients(void) {
+  uv_timer_stop(&query.timer);
+  for (struct client *first; (first = LIST_FIRST(&query.clients));) {
+    struct client client = *first;
+    LIST_REMOVE(first, all);
+    free(first);
+    for (int i = 0; i < control.shared->size && job.ranks[i].has_started; i++) {
+      send_status(client.link, &job.ranks[i]);
     }
-    copy.done(copy.link);
+    client.done(client.link);
   }
 }
 
-static void collect(uv_timer_t *timer) {
+static void collect_answers(uv_timer_t *timer) {
   uint64_t now = clock_now();
-  bool asks = now - survey.last_asked >= ASK_AGAIN;
-  bool awaits = false;
+  bool is_time_to_ask = now - query.last_asked >= ASK_AGAIN;
+  bool awaits_answer = false;
   for (int i = 0; i < control.shared->size; i++) {
-    struct rank *rank = &survey.ranks[i];
-    const struct stack_snapshot *snapshot = control_stack_snapshot(i);
-    if (is_wanted(rank) && atomic_load(&snapshot->answered) != survey.request_id) {
-      bool was_asked = atomic_load(&snapshot->asked) == survey.request_id;
-      awaits |= asks ? ask(rank, was_asked) : was_asked;
+    struct rank *rank = &job.ranks[i];
+    if (needs_stack_dump(rank) && !has_answered(rank)) {
+      bool was_asked = atomic_load(&control_stack_snapshot(i)->asked) == query.request_id;
+      awaits_answer |= is_time_to_ask ? request_stack_dump(rank, was_asked) : was_asked;
     }
   }
-  survey.last_asked = asks ? now : survey.last_asked;
-  uint64_t patience = PATIENCE + (uint64_t)control.shared->size * PATIENCE_FOR_EACH_RANK;
-  if (!awaits || now - survey.began >= patience) {
-    finish();
+  if (is_time_to_ask) {
+    query.last_asked = now;
+  }
+  uint64_t timeout = TIMEOUT + (uint64_t)control.shared->size * TIMEOUT_PER_RANK;
+  if (!awaits_answer || now - query.began >= timeout) {
+    answer_clients();
   }
 }
 
-void status_local_query(struct link *link, bool final, status_done *done) {
-  bool joins = !LIST_EMPTY(&survey.askers) && (survey.final || !final);
-  struct asker *asker = memory_zeroed(1, sizeof *asker);
-  *asker = (struct asker){.link = link, .done = done};
-  LIST_INSERT_HEAD(&survey.askers, asker, all);
-  if (joins) {
+void status_local_query(struct link *link, bool is_final, status_done *done) {
+  bool joins_running_query = !LIST_EMPTY(&query.clients) && (query.is_final || !is_final);
+  struct client *client = memory_zeroed(1, sizeof *client);
+  *client = (struct client){.link = link, .done = done};
+  LIST_INSERT_HEAD(&query.clients, client, all);
+  if (joins_running_query) {
     return;
   }
-  survey.final = final;
-  survey.request_id++;
-  survey.began = clock_now();
-  survey.last_asked = 0;
+  query.is_final = is_final;
+  query.request_id++;
+  query.began = clock_now();
+  query.last_asked = 0;
   for (int i = 0; i < control.shared->size; i++) {
-    survey.ranks[i].found_stopped = atomic_load(&control.shared->ranks[i].stopped_since) != 0;
-    survey.ranks[i].found_asleep = false;
+    job.ranks[i].found_stopped = atomic_load(&control.shared->ranks[i].stopped_since) != 0;
+    job.ranks[i].found_asleep = false;
   }
-  uv_timer_start(&survey.timer, collect, 0, 1);
+  uv_timer_start(&query.timer, collect_answers, 0, 1);
 }
 
 void status_local_release(void) {
-  survey.final = false;
-  for (int i = 0; survey.request_id && i < control.shared->size; i++) {
+  query.is_final = false;
+  if (query.request_id == 0) {
+    return;
+  }
+  for (int i = 0; i < control.shared->size; i++) {
     atomic_store(&control_stack_snapshot(i)->holds, false);
   }
 }
 
 void status_local_cancel(const struct link *link) {
-  for (struct asker *asker = LIST_FIRST(&survey.askers), *next; asker; asker = next) {
-    next = LIST_NEXT(asker, all);
-    if (asker->link == link) {
-      LIST_REMOVE(asker, all);
-      free(asker);
+  for (struct client *client = LIST_FIRST(&query.clients), *next; client; client = next) {
+    next = LIST_NEXT(client, all);
+    if (client->link == link) {
+      LIST_REMOVE(client, all);
+      free(client);
     }
   }
 }

@@ -1,20 +1,19 @@
-// Finding out where every rank is: for a report, a notice or `distrun status`.
+// Finding out where each rank of this node is: for a report, a notice or `distrun status`.
 #pragma once
 
 #include "supervisor/rank.h"
 
-// Called with the link that asked, after it has been sent a FRAME_WHERE for each rank.
+// Called with the link that asked, after a rank_status for each rank has been sent on it.
 typedef void status_done(struct link *link);
 
-// `ranks` has one entry for each rank of the node. Only Lua ranks can be asked about their script.
-void status_local_prepare(struct rank *ranks, const struct program *program);
+void status_local_prepare(void);
 
-// In a `final` survey, ranks that are stopped or asleep are woken to answer, and every rank that
-// has answered stays where it is until status_local_release.
-void status_local_query(struct link *link, bool final, status_done *done);
+// A final query wakes ranks that are stopped or asleep, so that they answer. Each rank that has
+// answered it then stays where it is until status_local_release.
+void status_local_query(struct link *link, bool is_final, status_done *done);
 void status_local_release(void);
-// Forgets what a link has asked.
+// Forgets the queries of a link.
 void status_local_cancel(const struct link *link);
 
-// Adds a rank's place to a frame, as base/frame.h lists it, with its last words if it left any.
-void survey_add_last_place(struct buffer *frame, int slot);
+// Tells the owner of the job that a rank has ended, and where it was.
+void status_local_report_exit(const struct rank *rank, int wait_status);

@@ -1,15 +1,16 @@
-// The job's key-value store. Values are opaque, except that one which can be added to is a number
-// in decimal.
+// The job's key-value store. Values are opaque bytes, except that `add` needs a value that is a
+// decimal number.
 #include "supervisor/store.h"
 
 #include <search.h>
 #include <stdlib.h>
 #include <string.h>
 
+// A request that is to be answered.
 struct waiter {
   struct waiter *next;
   struct link *link;
-  long long ticket;
+  long long rank, request_id;
 };
 
 struct record {
@@ -24,8 +25,10 @@ static void *entries;
 static int compare_keys(const void *first, const void *second) {
   const struct field *a = &((const struct record *)first)->key;
   const struct field *b = &((const struct record *)second)->key;
-  return a->length != b->length ? (a->length < b->length ? -1 : 1)
-                                : memcmp(a->data, b->data, a->length);
+  if (a->length != b->length) {
+    return a->length < b->length ? -1 : 1;
+  }
+  return memcmp(a->data, b->data, a->length);
 }
 
 static struct record *entry_for(struct field key) {
@@ -42,13 +45,14 @@ static struct record *entry_for(struct field key) {
   return entry;
 }
 
-static void reply(struct link *link, long long ticket, const struct record *entry) {
-  struct shared_frame *shared = shared_frame_begin(FRAME_STORE_REPLY);
-  frame_add_number(&shared->frame, ticket);
+// `entry` is NULL for a reply without a value.
+static void reply(const struct waiter *waiter, const struct record *entry) {
+  struct field value = field_of_text(NULL);
   if (entry) {
-    frame_add(&shared->frame, entry->value.data, entry->value.length - 1);
+    value = field_of(entry->value.data, entry->value.length - 1);
   }
-  link_send(link, shared);
+  link_send(waiter->link, MESSAGE(store_reply, .rank = waiter->rank,
+                                  .request_id = waiter->request_id, .value = value));
 }
 
 static void set(struct record *entry, struct field value) {
@@ -57,7 +61,7 @@ static void set(struct record *entry, struct field value) {
   entry->set = true;
   for (struct waiter *waiter; (waiter = entry->waiters);) {
     entry->waiters = waiter->next;
-    reply(waiter->link, waiter->ticket, entry);
+    reply(waiter, entry);
     free(waiter);
   }
 }
@@ -76,21 +80,21 @@ static bool add(struct record *entry, struct field amount) {
   return true;
 }
 
-void store_serve(struct link *link, struct frame *frame) {
-  long long ticket = frame_number(frame);
-  struct record *entry = entry_for(frame_field(frame));
+void store_serve(struct link *link, const struct message_store_request *request) {
+  struct waiter sender = {.link = link, .rank = request->rank, .request_id = request->request_id};
+  struct record *entry = entry_for(request->key);
   if (!entry) {
-    reply(link, ticket, NULL);
-  } else if (frame->type == FRAME_STORE_SET) {
-    set(entry, frame_field(frame));
-    reply(link, ticket, NULL);
-  } else if (frame->type == FRAME_STORE_ADD) {
-    reply(link, ticket, add(entry, frame_field(frame)) ? entry : NULL);
+    reply(&sender, NULL);
+  } else if (strcmp(request->operation.data, "set") == 0) {
+    set(entry, request->value);
+    reply(&sender, NULL);
+  } else if (strcmp(request->operation.data, "add") == 0) {
+    reply(&sender, add(entry, request->value) ? entry : NULL);
   } else if (entry->set) {
-    reply(link, ticket, entry);
+    reply(&sender, entry);
   } else {
-    struct waiter *waiter = memory_zeroed(1, sizeof *waiter);
-    *waiter = (struct waiter){entry->waiters, link, ticket};
-    entry->waiters = waiter;
+    sender.next = entry->waiters;
+    entry->waiters = memory_zeroed(1, sizeof sender);
+    *entry->waiters = sender;
   }
 }

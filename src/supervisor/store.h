@@ -3,5 +3,5 @@
 
 #include "supervisor/link.h"
 
-// Serves a FRAME_STORE_* request. The reply to a get waits until its key is set.
-void store_serve(struct link *link, struct frame *frame);
+// Replies on `link`. The reply to a get waits until its key is set.
+void store_serve(struct link *link, const struct message_store_request *request);

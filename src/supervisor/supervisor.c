@@ -1,6 +1,6 @@
 // Setting a job up on one node. The supervisor has a session of its own, so that the terminal's
-// signals reach only the owner, and so that it survives the owner's SIGKILL and can clean up.
-// It reports facts; the owner words them.
+// signals reach only the owner, and so that the supervisor can still clean up when the owner is
+// killed. The supervisor reports facts, and the owner turns them into words.
 #include "supervisor/supervisor.h"
 
 #include <errno.h>
@@ -22,13 +22,14 @@
 
 static pid_t owner_pid;
 static bool pipes_output;
-static struct shared_frame
-    *nodes; // its ties are opened along with the job, so that no frame comes early
+// The nodes message is kept until the job message comes. If the peers' links were opened earlier, a
+// message could arrive on them before there is a control memory.
+static struct shared_frame *nodes;
 
 static void on_output_error(const struct destination *destination) {
   struct error error;
   error_set(&error, "cannot write %s: %s", destination->name, strerror(destination->error));
-  job_abort(destination->error == EPIPE ? 128 + SIGPIPE : 1, error.text, -1);
+  job_abort(destination->error == EPIPE ? 128 + SIGPIPE : 1, error.text, MESSAGE_NONE);
 }
 
 static void reap(uv_signal_t *handle, int number) {
@@ -45,10 +46,10 @@ static void reap(uv_signal_t *handle, int number) {
       }
     }
   }
-  job_go_on();
+  job_advance();
 }
 
-static bool make_node(int usable_cores, const char *trace, struct error *error) {
+static bool make_control_memory(int usable_cores, const char *trace, struct error *error) {
   peers.layout.usable_cores = usable_cores;
   job.control_descriptor = control_create(&peers.layout, error);
   if (job.control_descriptor < 0) {
@@ -64,92 +65,94 @@ static bool make_node(int usable_cores, const char *trace, struct error *error) 
          (!*trace || timeline_start(trace, error));
 }
 
-static void begin_job(struct frame *frame) {
-  job.size = peers.layout.world_size = (int)frame_number(frame);
+static void begin_job(const struct message_job *settings) {
+  job.size = (int)settings->rank_count;
+  job.grace_ms = (uint64_t)settings->grace_ms;
+  job.notice_after = (uint64_t)settings->notice_ms * CLOCK_MILLISECOND;
+  job.keep_going = settings->keep_going;
+  job.is_singleton = settings->is_singleton;
+  job.has_external_ranks = settings->has_external_ranks;
+  job.ranks = memory_zeroed((size_t)job.size, sizeof *job.ranks);
+  peers.layout.world_size = job.size;
   if (nodes) {
-    struct frame fields = frame_in(&nodes->frame);
-    peer_open_all(&fields, route_from_peer, route_on_peer_close);
+    union message message = shared_frame_message(nodes);
+    peer_open_all(&message.nodes, route_from_peer, route_on_peer_close);
   }
   PEERS_EACH(peer) { job.running += peer->running; }
-  int usable_cores = (int)frame_number(frame);
-  job.grace_ms = (uint64_t)frame_number(frame);
-  job.keep_going = frame_number(frame);
-  bool tag_stdout = frame_number(frame);
-  bool tag_stderr = frame_number(frame);
-  job.notice_after = (uint64_t)frame_number(frame) * CLOCK_MILLISECOND;
-  job.is_singleton = frame_number(frame);
-  const char *trace = frame_field(frame).data;
-  bool is_several = peers.layout.world_size > 1;
-  pipes_output = frame_number(frame) || is_several || peers.is_spoke;
-  output_start(is_several || tag_stderr, tag_stdout, tag_stderr, frame_field(frame).data);
-  job.has_external_ranks = frame_number(frame);
+  bool has_several_ranks = peers.layout.world_size > 1;
+  pipes_output = settings->pipes_output || has_several_ranks || peers.is_spoke;
+  output_start(has_several_ranks || settings->tags_stderr, settings->tags_stdout,
+               settings->tags_stderr, settings->tag_prefix.data);
   if (peers.is_spoke) {
-    output_count_on(&peers.all->link, peers.started_by_owner, peers.hub_has_terminal);
+    output_set_hub(&peers.all->link, peers.started_by_owner, peers.hub_has_terminal);
   }
-  job.ranks = memory_zeroed((size_t)job.size, sizeof *job.ranks);
-  status_local_prepare(job.ranks, &job.program);
+  status_local_prepare();
   struct error error;
-  if (!make_node(usable_cores, trace, &error)) {
-    job_abort(1, error.text, -1);
+  if (!make_control_memory((int)settings->usable_cores, settings->trace_path.data, &error)) {
+    job_abort(1, error.text, MESSAGE_NONE);
   }
 }
 
-static void add_rank(struct frame *frame) {
+// Takes a start_rank or watch_rank message, which is for the next rank of this node.
+static void add_rank(const union message *message) {
   if (job.phase > AWAITING_PEER_FAILURES || job.announced == job.size || !control.shared) {
     return;
   }
   struct rank *rank = &job.ranks[job.announced];
   rank->slot = job.announced++;
   rank->rank = rank_shared(rank)->rank;
-  rank->link = (struct link){.on_frame = route_from_rank, .context = rank};
+  rank->link = (struct link){.on_message = route_from_rank, .context = rank};
   struct error error;
   int status = 0;
-  if (job.has_external_ranks) {
-    external_rank_watch(rank, (pid_t)frame_number(frame));
+  if (message->type == MESSAGE_WATCH_RANK) {
+    external_rank_watch(rank, (pid_t)message->watch_rank.pid);
   } else {
-    status = rank_start(rank, &job.program, frame, job.control_descriptor, pipes_output, &error);
+    status = rank_start(rank, &job.program, &message->start_rank, job.control_descriptor,
+                        pipes_output, &error);
   }
   if (status == 0) {
     job.running++;
   } else {
-    job_abort(status, error.text, -1);
+    job_abort(status, error.text, MESSAGE_NONE);
   }
 }
 
-static void abandon(struct link *owner) { job_abandon(); }
+static void on_owner_close(struct link *owner) { job_abandon(); }
 
-static void on_owner_frame(struct link *owner, struct frame *frame) {
-  switch (frame->type) {
-  case FRAME_NODES:
-    nodes = shared_frame_copy(*frame);
+static void on_owner_message(struct link *owner, const union message *message) {
+  switch (message->type) {
+  case MESSAGE_NODES:
+    nodes = shared_frame_new(message);
     break;
-  case FRAME_JOB:
-    begin_job(frame);
+  case MESSAGE_JOB:
+    begin_job(&message->job);
     break;
-  case FRAME_ABOUT:
+  case MESSAGE_JOB_INFO:
     if (control.shared) {
-      job_socket_listen(frame_field(frame).data, frame);
+      job_socket_listen(message);
     }
     break;
-  case FRAME_PROGRAM:
-    rank_read_program(&job.program, frame);
+  case MESSAGE_PROGRAM:
+    rank_read_program(&job.program, &message->program);
     break;
-  case FRAME_RANK:
-    add_rank(frame);
+  case MESSAGE_START_RANK:
+  case MESSAGE_WATCH_RANK:
+    add_rank(message);
     break;
-  case FRAME_KILL:
+  case MESSAGE_KILL:
     job_abandon();
     break;
   default:
-    route_order(frame);
+    route_from_owner(message);
   }
 }
 
-// The owner's death comes as SIGHUP too, since a process that it forked may hold its link open.
+// We also get SIGHUP when the owner dies, since a process that the owner has forked may hold the
+// owner's link open.
 static void on_signal(uv_signal_t *handle, int number) {
   if (getppid() != owner_pid) {
     job_abandon();
-  } else if (number != SIGUSR1 && number != SIGUSR2) { // the owner passes those on, once
+  } else if (number != SIGUSR1 && number != SIGUSR2) { // The owner passes those two on.
     job_interrupt(number, "");
   }
 }
@@ -170,8 +173,9 @@ _Noreturn void supervisor_run(int owner_descriptor) {
   job_prepare();
   watch_signals();
   writer_start((struct writer_events){on_output_error, job_on_output_progress});
-  job.owner = (struct link){
-      .on_frame = on_owner_frame, .on_close = abandon, .on_written = job_on_output_progress};
+  job.owner = (struct link){.on_message = on_owner_message,
+                            .on_close = on_owner_close,
+                            .on_written = job_on_output_progress};
   link_open(&job.owner, owner_descriptor);
   while (job.phase != DONE || (job.owner.open && job.owner.writes_pending > 0)) {
     uv_run(uv_default_loop(), UV_RUN_ONCE);

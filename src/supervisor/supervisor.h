@@ -1,7 +1,7 @@
 // The supervisor: one process for each job and node, which starts the ranks and outlives them.
 #pragma once
 
-// Holds the descriptor of the link to the job's owner. It makes this binary a supervisor.
+// This variable makes the binary a supervisor. It holds the descriptor of the link to the owner.
 #define SUPERVISOR_VARIABLE "DISTRUN_SUPERVISOR_DESCRIPTOR"
 
 // Serves one job, and ends the process.

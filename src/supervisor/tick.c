@@ -1,10 +1,11 @@
-// The supervisor's clock.
+// The supervisor's periodic work.
 #include "supervisor/tick.h"
 
 #include "base/clock.h"
 #include "supervisor/external_rank.h"
 #include "supervisor/job.h"
 #include "supervisor/rank_state_sync.h"
+#include "supervisor/wait_graph.h"
 #include "supervisor/wait_notice.h"
 
 #define TICK_MS 100
@@ -20,11 +21,12 @@ static void allow_lookups(void) {
 }
 
 static void tick(uv_timer_t *handle) {
-  rank_state_sync_tick();
+  rank_state_sync_flush();
+  wait_graph_tick();
   external_rank_tick();
   allow_lookups();
   if (job.notice_after && wait_notice_is_due(job.ranks, job.notice_after)) {
-    job_ask_notice();
+    job_request_notice();
   }
 }
 
@@ -34,8 +36,12 @@ void tick_start(void) {
   uv_timer_start(&timer, tick, TICK_MS, TICK_MS);
 }
 
-void tick_stand_still(bool stands_still) {
-  atomic_store(&control.shared->paused_until, stands_still ? CLOCK_NEVER : clock_now());
+void tick_pause(bool is_paused) {
+  atomic_store(&control.shared->paused_until, is_paused ? CLOCK_NEVER : clock_now());
   allow_lookups();
-  stands_still ? uv_timer_stop(&timer) : uv_timer_again(&timer);
+  if (is_paused) {
+    uv_timer_stop(&timer);
+  } else {
+    uv_timer_again(&timer);
+  }
 }

@@ -5,4 +5,4 @@
 
 void tick_start(void);
 // Stops or restarts the ticks, and the ranks' timeouts with them.
-void tick_stand_still(bool stands_still);
+void tick_pause(bool is_paused);

@@ -18,14 +18,17 @@ static struct destination file;
 static uv_timer_t timer;
 static struct buffer for_hub;
 
-void timeline_relay(const char *events, size_t bytes) {
-  peers.is_spoke ? buffer_append(&for_hub, events, bytes)
-                 : writer_add(&file, events, file.name ? bytes : 0);
+void timeline_relay(struct field events) {
+  if (peers.is_spoke) {
+    buffer_append(&for_hub, events.data, events.length);
+  } else if (file.name) {
+    writer_add(&file, events.data, events.length);
+  }
 }
 
 static void send_to_hub(void) {
   if (for_hub.length > 0) {
-    output_send_frame(&peers.all->link, 3, &for_hub);
+    output_send(&peers.all->link, MESSAGE(trace_events, .json = field_of_buffer(&for_hub)));
     for_hub.length = 0;
   }
 }
@@ -36,7 +39,7 @@ static void write_json(json_t *event) {
   if (length > 0 && length <= sizeof text - 2) {
     text[length++] = ',';
     text[length++] = '\n';
-    timeline_relay(text, length);
+    timeline_relay(field_of(text, length));
   }
   json_decref(event);
 }
@@ -87,7 +90,7 @@ static void drain(int slot) {
   send_to_hub();
 }
 
-// Ranks take turns at being first, since a full backlog ends the round.
+// A round ends early when the writer is behind, so the next round goes on with the next rank.
 static void drain_all(uv_timer_t *handle) {
   static int next;
   for (int i = 0;

@@ -1,11 +1,12 @@
 // The ranks' calls as events of the Chrome trace format, which Perfetto opens.
 #pragma once
 
-#include "base/common.h"
+#include "base/frame.h"
 
 // Appends to the file, each event followed by a comma. The job's owner writes its start and end.
 bool timeline_start(const char *path, struct error *error);
-// Takes the events that a spoke has sent in place of writing them.
-void timeline_relay(const char *events, size_t bytes);
-// Takes a rank's last calls, with the one in which it ended. Does nothing without a timeline.
+// Takes events as JSON text. The hub writes them to the file, and a spoke sends them to the hub.
+void timeline_relay(struct field events);
+// Records the last calls of a rank that has ended, the unfinished one too. Without --trace it does
+// nothing.
 void timeline_finish_rank(int slot);

@@ -3,6 +3,6 @@
 
 #include "supervisor/rank.h"
 
-// Whether a notice is due now. One wait gets its first after `patience`, and later ones each time
-// that it has doubled.
-bool wait_notice_is_due(struct rank *ranks, uint64_t patience);
+// Whether a notice is due now. A wait gets its first notice after `interval`, and another each
+// time that its length has doubled.
+bool wait_notice_is_due(struct rank *ranks, uint64_t interval);

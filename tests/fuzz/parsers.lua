@@ -74,7 +74,7 @@ targets.tcpstore = {
 targets.objects = {
   codec.encode("fuzz", { 1, 2.5, "x", { a = true }, dist.ones(2, { device = "cpu" }) }),
   check = function(bytes)
-    codec.distrust()
+    codec.use_safe_decoder()
     local ok, value = pcall(codec.decode, bytes)
     assert(not ok or type(value) ~= "function" and tostring(value))
   end,

@@ -10,9 +10,9 @@ local spawn = require "distrun.api.spawn"
 local validate = require "distrun.util.validate"
 
 local closures = lazy "distrun.rank.closure"
-local report_files = lazy "distrun.report.files"
+local report_json = lazy "distrun.report.json"
 
-local roles = {}
+local launch = {}
 
 ---@class distrun.RoleSpec
 ---@field name string
@@ -63,7 +63,7 @@ local function read_words(call, what, list)
   return words
 end
 
----A script's path is taken from the folder of the script that launches, if it is there.
+---A path that does not exist from the working folder is looked for beside the launching script.
 ---@param call string
 ---@param spec distrun.RoleSpec
 ---@return distrun.Request
@@ -73,9 +73,12 @@ local function read_script(call, spec)
   local beside = script.current.folder
     and not native.real_path(path)
     and native.real_path(script.current.folder .. "/" .. path)
-  local source, problem = script.read(beside or path, read_words(call, "args", spec.args or {}))
-  problem = problem or select(2, script.compile(assert(source)))
-  return problem and validate.fail("%s: %s", call, problem) or { script = source }
+  local source, err = script.read(beside or path, read_words(call, "args", spec.args or {}))
+  err = err or select(2, script.compile(assert(source)))
+  if err then
+    validate.fail("%s: %s", call, err)
+  end
+  return { script = source }
 end
 
 ---@param call string
@@ -84,8 +87,11 @@ end
 local function read_function(call, spec)
   validate.type(call, "run", spec.run, "function")
   local arguments = spawn.read_arguments(call, spec.args or {})
-  local closure, refusal = closures.try_pack(assert(spec.run), arguments)
-  return refusal and validate.fail("%s: %s", call, refusal) or { closure = closure }
+  local closure, err = closures.try_pack(assert(spec.run), arguments)
+  if err then
+    validate.fail("%s: %s", call, err)
+  end
+  return { closure = closure }
 end
 
 ---@param spec distrun.RoleSpec
@@ -165,7 +171,7 @@ end
 
 ---@param spec table the roles as a list, and the job's options by name
 ---@return table outcome what --report writes, and `results`
-function roles.launch(spec)
+function launch.run(spec)
   validate.type("launch", "its argument", spec, "table")
   if identity.world_size > 1 then
     validate.fail(
@@ -175,7 +181,9 @@ function roles.launch(spec)
   end
   local named = {}
   for key, value in next, spec do
-    named[key] = (type(key) ~= "number" or nil) and value
+    if type(key) ~= "number" then
+      named[key] = value
+    end
   end
   local given = options.from_script("launch", named, { "check" })
   validate.type("launch", "check", spec.check or false, "boolean")
@@ -184,17 +192,17 @@ function roles.launch(spec)
   end
   local chosen = options.merge(settings.options, given)
   chosen.nproc, chosen.nproc_per_node = nil, nil
-  local outcome, refusal = spawn.plan_and_run(chosen, read_worlds(spec))
+  local outcome, err = spawn.plan_and_run(chosen, read_worlds(spec))
   if not outcome then
-    validate.fail("launch: %s", refusal)
+    validate.fail("launch: %s", err)
   end
   ---@cast outcome distrun.Outcome
   if not outcome.ok and spec.check ~= false then
     spawn.raise(outcome)
   end
-  local described = report_files.describe(outcome, true)
+  local described = report_json.describe(outcome)
   described.results = outcome.plan.program.is_command and {} or outcome.results
   return described
 end
 
-return roles
+return launch

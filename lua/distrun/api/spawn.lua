@@ -2,25 +2,25 @@
 local backend = require "distrun.process.backend"
 local codec = require "distrun.util.codec"
 local device = require "distrun.process.device"
+local exit_status = require "distrun.util.exit_status"
 local failure = require "distrun.util.failure"
 local identity = require "distrun.process.identity"
 local lazy = require "distrun.util.lazy"
 local native = require "distrun.native"
 local options = require "distrun.plan.options"
 local report_text = require "distrun.report.text"
-local runtime = require "distrun.process.runtime"
 local script = require "distrun.rank.script"
 local settings = require "distrun.process.settings"
+local singleton = require "distrun.process.singleton"
 local store = require "distrun.process.store"
+local supervisor_link = require "distrun.process.supervisor_link"
 local validate = require "distrun.util.validate"
 local world = require "distrun.api.world"
 
+local Owner = lazy "distrun.api.owner"
 local closures = lazy "distrun.rank.closure"
 local group = lazy "distrun.api.group"
-local json = lazy "distrun.util.json"
-local planner = lazy "distrun.plan"
-local report_files = lazy "distrun.report.files"
-local restart = lazy "distrun.job.restart"
+local report_json = lazy "distrun.report.json"
 local signal = lazy "distrun.process.signal"
 
 local spawn = {}
@@ -29,10 +29,10 @@ local spawn = {}
 ---@field nprocs? integer|"auto"
 ---@field args? table a list, which may have `n` for its length
 
-local FAILED_RANK_WAITS = 0.5 -- seconds
+local FAILED_RANK_TIMEOUT = 0.5 -- seconds for which a rank that has failed waits for the others
 local ARGUMENT_LIMIT = 250
 
-local exit = os.exit -- which a suite of tests replaces
+local exit = os.exit -- We keep the real one, since a suite of tests replaces it.
 local collective_spawns = 0
 
 ---@param cause distrun.Failure
@@ -72,7 +72,7 @@ end
 local function gather(ok, result)
   collective_spawns = collective_spawns + 1
   local key = "distrun/spawn/" .. collective_spawns
-  local meeting = group.create(world.world():ranks(), "spawn")
+  local gather_group = group.create(world.world():ranks(), "spawn")
   local bytes = ""
   if ok then
     ok, result = script.protect(codec.encode, "spawn", result, "the result")
@@ -85,15 +85,21 @@ local function gather(ok, result)
     native.cancel_work(world.world(), "the spawned function raised an error")
     native.fail_group(world.world())
   end
-  local met, parts =
-    pcall(native.exchange, meeting, "all_gather_object", bytes, 0, ok and 0 or FAILED_RANK_WAITS)
-  native.free_group(meeting)
+  local all_came, parts = pcall(
+    native.exchange,
+    gather_group,
+    "all_gather_object",
+    bytes,
+    0,
+    ok and 0 or FAILED_RANK_TIMEOUT
+  )
+  native.free_group(gather_group)
   if store:add(key .. "/failures", 0) > 0 then
-    if met then
+    if all_came then
       group.methods.reset(world.world())
     end
     raise(store:get(key))
-  elseif not met then
+  elseif not all_came then
     error(parts, 0)
   end
   for i, part in ipairs(parts) do
@@ -107,79 +113,96 @@ end
 ---@param given distrun.JobOptions
 ---@return any[]
 local function in_this_world(body, arguments, given)
-  local needy = options.needing_processes(given)
+  local option = options.needing_processes(given)
   local count = given.nproc or given.nproc_per_node or "auto"
-  if needy or count ~= "auto" and count ~= identity.world_size then
+  if option or count ~= "auto" and count ~= identity.world_size then
     local reason =
       "spawn: %s needs new processes, but this script already runs on %d launched rank(s)"
     validate.fail(
       reason,
-      needy and "the option " .. needy or "nprocs = " .. count,
+      option and "the option " .. option or "nprocs = " .. count,
       identity.world_size
     )
   end
   return gather(call_here(body, arguments, given))
 end
 
----Runs a job on a script's behalf, and ends the script if a signal has ended the job. A lone script
----that has a supervisor tells it of the job, which is what its user wants to hear of.
----@param plan distrun.Plan
----@param request? distrun.Request
----@param watcher? distrun.Watcher
----@return distrun.Outcome
-function spawn.run(plan, request, watcher)
-  local link = runtime.link
-  if link then
-    link:send("note", { "spawn" })
+---A singleton under a supervisor tells its owner how a spawn has ended, since that job is what the
+---user's --report is about.
+---@param outcome? distrun.Outcome nil if the job never ran
+local function notify_end(outcome)
+  local ended = {}
+  if outcome then
+    ended.description = report_json.describe(outcome)
+    local ends_script = outcome.stopped_by or native.now() >= (singleton.deadline or math.huge)
+    if ends_script and not outcome.ok then
+      ended.report = report_text.format(outcome)
+    end
   end
-  local ok, outcome, problem = pcall(restart.run, plan, request, watcher)
-  if link then
-    local record = ok and outcome and report_files.describe(outcome)
-    local ends_script = record
-      and outcome
-      and not outcome.ok
-      and (outcome.stopped_by or native.now() >= (runtime.deadline or math.huge))
-    link:send("note", {
-      "spawn",
-      json.encode(record or {}),
-      ends_script and report_text.format(assert(outcome)) or nil,
-    })
+  supervisor_link.notify("spawn_ended", ended)
+end
+
+---Runs a job on a script's behalf. If a signal has ended the job, it ends the script too, unless the
+---script handles that signal.
+---@param owner distrun.Owner
+---@param plan distrun.Plan
+---@param run_settings distrun.RunSettings
+---@return distrun.Outcome
+function spawn.run(owner, plan, run_settings)
+  local is_supervised = supervisor_link.get() ~= nil
+  if is_supervised then
+    supervisor_link.notify "spawn_started"
+  end
+  local ok, outcome, err = pcall(owner.run, owner, plan, run_settings)
+  if is_supervised then
+    notify_end(ok and outcome or nil)
   end
   if not ok then
     error(outcome, 0)
   elseif not outcome then
-    validate.fail("spawn: %s", problem)
+    validate.fail("spawn: %s", err)
   end
   ---@cast outcome distrun.Outcome
   if outcome.stopped_by and not signal.deliver(outcome.stopped_by) then
-    io.stderr:write(not runtime.link and not outcome.ok and report_text.format(outcome) or "")
-    if runtime.cluster then
-      runtime.cluster:dismiss(outcome.exit_code)
+    if not is_supervised and not outcome.ok then
+      io.stderr:write(report_text.format(outcome))
     end
-    -- As it would have without the job; pcall must not swallow Ctrl-C.
-    exit(outcome.ok and 128 + outcome.stopped_by or outcome.exit_code)
+    if owner.cluster then
+      owner.cluster:shutdown { status = outcome.exit_code }
+    end
+    -- We exit and do not raise an error, since a pcall in the script must not swallow Ctrl-C.
+    exit(outcome.ok and exit_status.of_signal(outcome.stopped_by) or outcome.exit_code)
   end
   return outcome
 end
 
----Like `run`, and ends the agents that the job has needed on other nodes.
+---Plans a job of this script and runs it. It then ends the agents that the job has needed.
 ---@param chosen distrun.JobOptions
 ---@param program distrun.Program
 ---@param request? distrun.Request
 ---@return distrun.Outcome? outcome
----@return string? refusal
+---@return string? err
 function spawn.plan_and_run(chosen, program, request)
-  local ok, outcome, refusal = failure.pass(function()
-    local plan, unplanned = planner.make(chosen, program)
-    return plan and spawn.run(plan, request), unplanned
+  local enclosing = {
+    deadline = singleton.deadline,
+    time_limit = singleton.time_limit,
+    trace = settings.options.trace,
+  }
+  if chosen.max_restarts == settings.options.max_restarts then
+    enclosing.restarts = identity.attempt -- The script and its spawns share the command line's.
+  end
+  local owner = Owner.new { options = chosen, program = program, enclosing = enclosing }
+  local ok, outcome, err = failure.pass(function()
+    local plan, plan_err = owner:plan()
+    return plan and spawn.run(owner, plan, { request = request }), plan_err
   end)
-  if runtime.cluster then
-    runtime.cluster:dismiss(0)
+  if owner.cluster then
+    owner.cluster:shutdown { status = 0 }
   end
   if not ok then
     error(outcome, 0)
   end
-  return outcome, refusal
+  return outcome, err
 end
 
 ---@param body function
@@ -188,13 +211,13 @@ end
 ---@return any[]
 local function in_new_processes(body, arguments, chosen)
   local program = { arguments = { "distrun", "(spawn)" }, title = "spawn at " .. native.locate() }
-  local closure, refusal = closures.try_pack(body, arguments)
+  local closure, err = closures.try_pack(body, arguments)
   local outcome
   if closure then
-    outcome, refusal = spawn.plan_and_run(chosen, program, { closure = closure })
+    outcome, err = spawn.plan_and_run(chosen, program, { closure = closure })
   end
   if not outcome then
-    validate.fail("spawn: %s", refusal)
+    validate.fail("spawn: %s", err)
   end
   ---@cast outcome distrun.Outcome
   if not outcome.ok then
@@ -230,19 +253,16 @@ function spawn.spawn(body, spawn_options)
   if chosen.hosts then
     return in_new_processes(body, arguments, chosen)
   end
-  local kind, refusal = backend.choose_device(chosen)
+  local kind, err = backend.choose_device(chosen)
   if not kind then
-    validate.fail("spawn: %s", refusal)
+    validate.fail("spawn: %s", err)
   elseif not chosen.nproc and not chosen.nproc_per_node then
     chosen.nproc = #device.discover(kind, chosen.env)
   end
-  if
-    chosen.nproc ~= 1
-    or options.needing_processes(given)
-    or not backend.is_automatic(given)
-      and backend.name_for(kind --[[@as string]], chosen.backend, 1)
-        ~= select(2, pcall(backend.name))
-  then
+  local needs_other_backend = not backend.is_automatic(given)
+    and backend.name_for(kind --[[@as string]], chosen.backend, 1)
+      ~= select(2, pcall(backend.name))
+  if chosen.nproc ~= 1 or options.needing_processes(given) or needs_other_backend then
     return in_new_processes(body, arguments, chosen)
   end
   local ok, result = call_here(body, arguments, given)

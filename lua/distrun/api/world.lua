@@ -11,8 +11,8 @@ local supervisor_link = require "distrun.process.supervisor_link"
 local validate = require "distrun.util.validate"
 
 local environment = lazy "distrun.util.environment"
-local external_rank = lazy "distrun.rendezvous.external_rank"
 local failure = lazy "distrun.util.failure"
+local manual = lazy "distrun.rendezvous.manual"
 
 local world = {}
 
@@ -28,7 +28,7 @@ local INIT_OPTIONS = { "backend", "device", "rank", "world_size", "init_method",
 
 local world_group, node_group ---@type distrun.Group?, distrun.Group?
 local role_group ---@type distrun.Group?
-local guest ---@type distrun.Guest? where `init` has joined other processes
+local leave_manual_world ---@type fun()? set while `init` has joined other processes
 local initialized = identity.launcher ~= nil
 
 ---The group of all ranks.
@@ -51,16 +51,18 @@ function world.node()
   return node_group
 end
 
----@return {name: string, first: integer, count: integer}[]
+---@return distrun.RoleSpan[]
 local function list_roles()
   return identity.roles or { { name = "main", first = 0, count = identity.world_size } }
 end
 
----@return {name: string, first: integer, count: integer}
+---@return distrun.RoleSpan
 local function own_role()
   local own
   for _, role in ipairs(list_roles()) do
-    own = role.first <= identity.rank and role or own
+    if role.first <= identity.rank then
+      own = role
+    end
   end
   return own
 end
@@ -99,7 +101,7 @@ end
 
 ---@param call string
 ---@param options distrun.InitOptions
-local function take_place(call, options)
+local function join_world(call, options)
   local method = options.init_method or "env://"
   validate.type(call, "init_method", method, "string")
   if method ~= "env://" and not method:find "^tcp://.+:%d+$" and not method:find "^file://." then
@@ -109,15 +111,17 @@ local function take_place(call, options)
       method
     )
   end
-  local number = environment.number
-  local reads = not identity.launcher
-    and (options.init_method or options.rank or options.world_size)
-  local size = options.world_size or reads and number "WORLD_SIZE" or identity.world_size
-  validate.whole(call, "world_size", size, 1, ranks.WORLD_LIMIT)
-  local rank = options.rank
-    or reads and size > 1 and number "RANK"
-    or (identity.launcher or size == 1) and identity.rank
-    or nil
+  local size, rank = options.world_size, options.rank
+  local reads_variables = not identity.launcher and (options.init_method or rank or size)
+  if reads_variables then
+    size = size or environment.number "WORLD_SIZE"
+  end
+  size = validate.whole(call, "world_size", size or identity.world_size, 1, ranks.WORLD_LIMIT)
+  if not rank and reads_variables and size > 1 then
+    rank = environment.number "RANK"
+  elseif not rank and (identity.launcher or size == 1) then
+    rank = identity.rank
+  end
   validate.whole(call, "rank", rank, 0, size - 1)
   if size == identity.world_size and rank == identity.rank then
     return
@@ -128,63 +132,62 @@ local function take_place(call, options)
       call,
       rank,
       size,
-      identity.launcher and not guest and "was launched as" or "is",
+      identity.launcher and not leave_manual_world and "was launched as" or "is",
       identity.rank,
       identity.world_size
     )
   end
   group.free_all()
   world_group, node_group = nil, nil
-  local waits = options.timeout and validate.duration(call, "timeout", options.timeout)
+  local timeout = options.timeout and validate.duration(call, "timeout", options.timeout)
     or settings.timeout
-  guest = external_rank.join_by_hand(method, rank --[[@as integer]], size, waits)
+  leave_manual_world = manual.join(method, rank --[[@as integer]], size, timeout)
 end
 
 ---Gives the world the device and backend that the options name.
 ---@param call string
 ---@param options table
-local function apply_choices(call, options)
+local function choose_device_and_backend(call, options)
   validate.name(call, "backend", options.backend or "auto", { "auto", unpack(backend.NAMES) })
   validate.name(call, "device", options.device or "auto", { "auto", unpack(device.TYPES) })
   if backend.is_automatic(options) then
     return
   end
-  local kind, refusal = backend.choose_device(options)
+  local kind, err = backend.choose_device(options)
   if not kind then
-    validate.fail("%s: %s", call, refusal)
+    validate.fail("%s: %s", call, err)
   elseif not device.prefer(kind) then
     local reason = "%s: the device is already %s, with backend %s, and cannot become %s"
     validate.fail(reason, call, device.type(), backend.name(), kind)
   end
   supervisor_link.finish_join()
   local name = options.backend ~= "auto" and options.backend or backend.name()
-  refusal = backend.refuse_for_world(
+  err = backend.refuse_for_world(
     name,
     identity.world_size,
     identity.node_count,
     identity.is_external == true
   )
-  if refusal or world_group and name ~= backend.name() then
+  if err then
+    validate.fail("%s: %s", call, err)
+  elseif world_group and name ~= backend.name() then
     validate.fail(
-      "%s: %s",
+      "%s: the world already has backend %s, and cannot change to %s",
       call,
-      refusal
-        or ("the world already has backend %s, and cannot change to %s"):format(
-          backend.name(),
-          name
-        )
+      backend.name(),
+      name
     )
   end
   backend.chosen = name
   backend.start(name)
 end
 
----Joins by hand. A launched rank need not, since it joins at first use.
+---Joins a world by hand. A launched rank need not call this, since it joins at first use.
 ---@param options? distrun.InitOptions
 function world.init(options)
   options = validate.options("init", options, INIT_OPTIONS)
-  take_place("init", options)
-  apply_choices("init", options)
+  join_world("init", options)
+  choose_device_and_backend("init", options)
   if options.timeout then
     settings.set_timeout(validate.duration("init", "timeout", options.timeout))
   end
@@ -196,10 +199,10 @@ end
 function world.destroy()
   group.free_all()
   device.unfreeze()
-  if guest then
-    guest:depart()
+  if leave_manual_world then
+    leave_manual_world()
   end
-  guest, backend.chosen = nil, nil
+  leave_manual_world, backend.chosen = nil, nil
   world_group, node_group, initialized = nil, nil, false
   settings.set_timeout()
 end

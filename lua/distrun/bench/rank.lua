@@ -1,9 +1,9 @@
--- A rank of `distrun bench`. Rank 0 tells the owner of each row, so that those survive any ending.
-local codec = require "distrun.util.codec"
+-- A rank of `distrun bench`. Rank 0 tells the owner of each row, so that the rows are kept however
+-- the job ends.
 local identity = require "distrun.process.identity"
 local lazy = require "distrun.util.lazy"
-local runtime = require "distrun.process.runtime"
 local settings = require "distrun.process.settings"
+local supervisor_link = require "distrun.process.supervisor_link"
 
 local bench = lazy "distrun.bench"
 local bench_report = lazy "distrun.bench.report"
@@ -14,20 +14,21 @@ local rank = {}
 
 ---@param topic string
 ---@return fun(value: any)
-local function teller(topic)
+local function notifier(topic)
   return function(value)
     if identity.rank == 0 then
-      assert(runtime.link):send("note", { topic, codec.encode("bench", value) })
+      supervisor_link.notify(topic, value)
     end
   end
 end
 
 ---@param options distrun.BenchOptions
 function rank.run(options)
-  options.on_start, options.on_row = teller "start", teller "row"
-  -- Faults count from the first call that is checked, so they are armed once this has been told.
+  options.on_start, options.on_row = notifier "start", notifier "row"
+  -- Injected faults count calls from the first one that is measured, so they are armed only after
+  -- the system has been described.
   fault.arm {}
-  teller "system"(bench_report.describe_system(dist.world()))
+  notifier "system"(bench_report.describe_system(dist.world()))
   fault.arm(fault.select(settings.options.inject, identity.rank, identity.attempt))
   bench.run(options)
 end

@@ -6,7 +6,7 @@
 ---@param rank distrun.RankOutcome
 ---@return boolean
 local function was_stuck_in_library(rank)
-  return rank.exit_code == 1 and not rank.raised and rank.last ~= nil and rank.last.inside
+  return rank.exit_code == 1 and not rank.raised and rank.last ~= nil and rank.last.is_in_call
 end
 
 ---@param rank distrun.RankOutcome

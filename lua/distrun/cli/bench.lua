@@ -1,20 +1,19 @@
 -- distrun bench: measures collectives on fresh ranks, shows the rows as they come, and judges them.
 local baseline = require "distrun.bench.baseline"
 local cases = require "distrun.bench.cases"
-local codec = require "distrun.util.codec"
 local format = require "distrun.bench.table"
 local lazy = require "distrun.util.lazy"
 local native = require "distrun.native"
+local run = require "distrun.cli.run"
 local subcommand = require "distrun.cli.subcommand"
 
 local bench_options = lazy "distrun.cli.bench_options"
 local bench_report = lazy "distrun.bench.report"
 local file = lazy "distrun.util.file"
 local report_text = lazy "distrun.report.text"
-local restart = lazy "distrun.job.restart"
 
 local WRONG_DATA, GATE_FAILED = 1, 3
-local VERDICTS = {
+local FAILURE_MESSAGES = {
   [0] = "the benchmark could not be saved",
   [WRONG_DATA] = "the benchmark got wrong data",
   [GATE_FAILED] = "the benchmark missed a gate",
@@ -35,10 +34,10 @@ local show_progress = subcommand.show_progress
 ---@param _ distrun.Job
 ---@param event distrun.Event
 function Watcher:watch(_, event)
-  if event.kind ~= "note" then
+  if event.kind ~= "rank_event" then
     return show_progress ""
   end
-  local topic, value = event.fields[2], codec.decode(event.fields[3])
+  local topic, value = event.topic, event.value
   show_progress(
     topic == "start" and ("%d of %d: %s "):format(#self.rows + 1, self.total, cases.name(value))
       or ""
@@ -53,27 +52,32 @@ function Watcher:watch(_, event)
   self.out:flush()
 end
 
----One rank for each device or core, and each on a core of its own if there are enough.
----@param options distrun.JobOptions
+---By default there is one rank for each device or core. On the CPUs of one node, each rank is bound
+---to a core of its own if there are enough.
+---@param owner distrun.Owner
 ---@return distrun.Plan? plan
----@return string? refusal
-local function make_plan(options)
-  local plans, program =
-    require "distrun.plan", { arguments = { "distrun", "bench" }, title = "bench" }
-  options.nproc = options.nproc or not options.nproc_per_node and "auto" or nil
-  local plan, refusal = plans.make(options, program)
-  if
-    plan
-    and not options.bind
-    and plan.device == "cpu"
-    and not plan.cluster
-    and #plan.ranks <= plan.cores
-  then
-    options.bind = "core"
-    local bound = plans.make(options, program)
-    return bound and #bound.ranks * #bound.ranks[1].cpus <= #native.allowed_cpus() and bound or plan
+---@return string? err
+local function make_plan(owner)
+  local options = owner.options
+  if not options.nproc_per_node then
+    options.nproc = options.nproc or "auto"
   end
-  return plan, refusal
+  local plan, err = owner:plan()
+  if
+    not plan
+    or options.bind
+    or plan.device ~= "cpu"
+    or owner.cluster
+    or #plan.ranks > plan.cores
+  then
+    return plan, err
+  end
+  options.bind = "core"
+  local bound = owner:plan()
+  if bound and #bound.ranks * #bound.ranks[1].cpus <= #native.allowed_cpus() then
+    return bound
+  end
+  return plan
 end
 
 ---@param rows distrun.BenchRow[]
@@ -84,7 +88,9 @@ local function judge(rows, request, earlier)
   local status = 0
   local function flag(own_status, message)
     io.stderr:write("distrun: ", message, "\n")
-    status = status == WRONG_DATA and status or own_status
+    if status ~= WRONG_DATA then
+      status = own_status
+    end
   end
   for _, row in ipairs(rows) do
     if row.wrong > 0 then
@@ -135,50 +141,51 @@ local function save(watcher, request)
   watcher.out:flush()
   for _, form in ipairs(FORMS) do
     local path = request[form[1]]
-    local problem = path and file.write(path, report:render(form[2]))
-    if problem then
+    local err = path and file.write(path, report:render(form[2]))
+    if err then
       saved = false
-      io.stderr:write("distrun: ", problem, "\n")
+      io.stderr:write("distrun: ", err, "\n")
     end
   end
   return saved
 end
 
----All that can be wrong with the request, before any time is spent on it.
+---Checks all that can be wrong with the request, before any time is spent on it.
 ---@param request distrun.BenchRequest
 ---@param plan distrun.Plan
 ---@return distrun.BenchCase[]? list
----@return table<string, distrun.BenchRow>|string? earlier_or_refusal
+---@return table<string, distrun.BenchRow>|string? earlier_or_err
 local function prepare(request, plan)
-  local list, refusal = cases.list(request.options, #plan.ranks)
+  local list, err = cases.list(request.options, #plan.ranks)
   if list and request.min_busbw and #list == 1 and list[1].bytes == 0 then
-    refusal = "--min-busbw would check nothing, since a barrier has no bandwidth"
+    err = "--min-busbw would check nothing, since a barrier has no bandwidth"
   end
   for _, form in ipairs(FORMS) do
-    refusal = refusal or request[form[1]] and file.check(request[form[1]])
+    err = err or request[form[1]] and file.check(request[form[1]])
   end
-  if refusal or not request.baseline then
-    return not refusal and list or nil, refusal
+  if err or not request.baseline then
+    return not err and list or nil, err
   end
-  local earlier, problem = baseline.read(
+  local earlier, read_err = baseline.read(
     request.baseline,
     { world_size = #plan.ranks, backend = plan.backend },
     assert(list)
   )
-  return earlier and list, earlier or problem
+  return earlier and list, earlier or read_err
 end
 
 ---@param line distrun.CommandLine
 ---@return integer? status
----@return string? refusal
+---@return string? err
 return function(line)
-  local request, refusal = bench_options(line)
+  local request, err = bench_options(line)
   if not request then
-    return not refusal and 0 or nil, refusal
+    return not err and 0 or nil, err
   end
-  local plan, unplanned = make_plan(line.options)
+  local owner = run.new_owner(line, { arguments = { "distrun", "bench" }, title = "bench" })
+  local plan, plan_err = make_plan(owner)
   if not plan then
-    return nil, unplanned
+    return nil, plan_err
   end
   local list, earlier = prepare(request, plan)
   if not list then
@@ -195,13 +202,14 @@ return function(line)
     local saved = not watcher.rows[1] or save(watcher, request)
     local status = outcome.ok and judge(watcher.rows, request, earlier --[[@as table]]) or 0
     if outcome.ok and (status ~= 0 or not saved) then
-      outcome:overrule(status ~= 0 and status or 1, VERDICTS[status])
+      outcome:overrule(status ~= 0 and status or 1, FAILURE_MESSAGES[status])
     end
   end
   local call = { "distrun.bench.rank", "run", request.options }
-  local outcome, problem = restart.run(plan, { call = call }, watcher, conclude)
+  local outcome, run_err =
+    owner:run(plan, { request = { call = call }, watcher = watcher, judge = conclude })
   if not outcome then
-    return nil, problem
+    return nil, run_err
   elseif
     not outcome.ok
     and not outcome.is_overruled

@@ -1,23 +1,21 @@
 -- distrun check: runs distrun.check on fresh ranks, and says what is wrong.
-local codec = require "distrun.util.codec"
 local file = require "distrun.util.file"
+local heat_map = require "distrun.check.heat_map"
 local json = require "distrun.util.json"
 local lazy = require "distrun.util.lazy"
 local native = require "distrun.native"
 local ranks = require "distrun.util.ranks"
-local runtime = require "distrun.process.runtime"
+local run = require "distrun.cli.run"
 local size = require "distrun.util.size"
 local subcommand = require "distrun.cli.subcommand"
 
 local cluster_check = lazy "distrun.check"
 local lost_ranks = lazy "distrun.check.lost_ranks"
-local planner = lazy "distrun.plan"
 local report_text = lazy "distrun.report.text"
-local restart = lazy "distrun.job.restart"
 
 local VERSION, HAS_FINDINGS = 1, 3
-local JOIN_SECONDS, GRACE_SECONDS = 30, 1
--- With no word for this many timeouts, no rank is left that could give one.
+local JOIN_TIMEOUT, GRACE = 30, 1
+-- If no rank reports anything for this many timeouts, all of them are taken to hang.
 local SILENT_TIMEOUTS = 10
 
 ---@type distrun.OptionParser
@@ -45,7 +43,7 @@ hung. The options of distrun --help apply too.
 ]]
 
 ---@class distrun.CheckWatcher: distrun.Watcher
----@field patience number
+---@field silence_timeout number
 ---@field step {title: string, test: string, findings: distrun.Finding[]} the latest
 ---@field report? distrun.CheckReport
 local Watcher = {}
@@ -54,11 +52,16 @@ Watcher.__index = Watcher
 ---@param job distrun.Job
 ---@param event distrun.Event
 function Watcher:watch(job, event)
-  local topic = event.kind == "note" and event.fields[2]
-  self.step = topic == "step" and codec.decode(event.fields[3]) or self.step
+  local topic = event.kind == "rank_event" and event.topic
+  if topic then
+    self.deadline = native.now() + self.silence_timeout
+  end
+  if topic == "step" then
+    self.step = event.value
+  elseif topic == "report" then
+    self.report = self.report or event.value
+  end
   subcommand.show_progress(topic == "step" and self.step.title .. " " or "")
-  self.deadline = topic and native.now() + self.patience or self.deadline
-  self.report = self.report or topic == "report" and codec.decode(event.fields[3]) or nil
   if event.kind == "deadline" or topic == "report" and not self.report.ok then
     self.deadline = nil
     job:stop(native.signals.TERM, "unneeded")
@@ -76,33 +79,42 @@ local function count_slots(hosts)
 end
 
 ---Plans the job without the hosts that cannot take part, each of which is a finding.
----@param options distrun.JobOptions
+---@param owner distrun.Owner
 ---@param findings distrun.Finding[]
----@return distrun.Plan? plan
----@return string? refusal
-local function make_plan(options, findings)
-  local program = { arguments = { "distrun", "check" }, title = "check" }
-  local ok, plan, refusal = pcall(planner.make, options, program)
-  local cluster = runtime.cluster
-  local blamed = (not ok or not plan) and cluster and cluster.is_led and cluster:take_blamed()
-  if not blamed then
-    return ok and plan or not ok and error(plan, 0) or nil, refusal
+---@return distrun.Plan? plan nil, without an error, if no host is left
+---@return string? err
+local function make_plan(owner, findings)
+  local options, cluster = owner.options, owner.cluster
+  local ok, plan, err = pcall(owner.plan, owner)
+  if ok and plan then
+    return plan
   end
-  ---@cast cluster distrun.Cluster
+  local blamed = cluster and owner.mode.owner_starts_nodes and cluster:drop_blamed()
+  if not cluster or not blamed then
+    if not ok then
+      error(plan, 0)
+    end
+    return nil, err
+  end
   local left, all = {}, options.hosts or assert(cluster.hosts)
   for _, host in ipairs(all) do
-    left[#left + 1] = not blamed[host.name] and host or nil
-    findings[#findings + 1] = blamed[host.name]
-      and { ranks = {}, host = host.name, test = "join", message = tostring(refusal or plan) }
+    if blamed[host.name] then
+      table.insert(
+        findings,
+        { ranks = {}, host = host.name, test = "join", message = tostring(err or plan) }
+      )
+    else
+      table.insert(left, host)
+    end
+  end
+  if #left == 0 or #left == #all then
+    return nil
   end
   options.hosts, cluster.hosts = options.hosts and left, cluster.hosts and left
   if type(options.nproc) == "number" then
     options.nproc = math.max(math.floor(options.nproc * count_slots(left) / count_slots(all)), 1)
   end
-  if left[1] and #left < #all then
-    return make_plan(options, findings)
-  end
-  return nil
+  return make_plan(owner, findings)
 end
 
 ---@param report distrun.CheckReport
@@ -115,7 +127,9 @@ local function format_findings(report)
     lines[i] = ("%s%s: %s: %s\n"):format(who, device, each.test, each.message)
   end
   for _, rank in ipairs(report.ranks) do
-    count, hosts[rank.host] = count + (hosts[rank.host] and 0 or 1), true
+    if not hosts[rank.host] then
+      hosts[rank.host], count = true, count + 1
+    end
   end
   local function plural(number, noun)
     return ("%s %s%s"):format(number == 0 and "no" or number, noun, number == 1 and "" or "s")
@@ -133,7 +147,9 @@ end
 local function format_healthy(report)
   local slots, order, lines = {}, {}, {}
   for _, rank in ipairs(report.ranks) do
-    order[#order + 1] = not slots[rank.host] and rank.host or nil
+    if not slots[rank.host] then
+      order[#order + 1] = rank.host
+    end
     slots[rank.host] = (slots[rank.host] or 0) + 1
   end
   for _, finding in ipairs(report.findings) do
@@ -142,7 +158,9 @@ local function format_healthy(report)
     end
   end
   for _, host in ipairs(order) do
-    lines[#lines + 1] = slots[host] and ("%s slots=%d\n"):format(host, slots[host])
+    if slots[host] then
+      lines[#lines + 1] = ("%s slots=%d\n"):format(host, slots[host])
+    end
   end
   return table.concat(lines)
 end
@@ -163,8 +181,7 @@ local function format_json(report)
   return json.encode(kept, { indent = 2 }) .. "\n"
 end
 
-local FORMS =
-  { json = format_json, plot = require "distrun.check.heat_map", healthy = format_healthy }
+local FORMS = { json = format_json, plot = heat_map, healthy = format_healthy }
 
 ---@param report distrun.CheckReport
 ---@param values table
@@ -172,42 +189,45 @@ local FORMS =
 local function publish(report, values)
   local status, out = report.findings[1] and HAS_FINDINGS or 0, io.stdout
   for name in pairs(FORMS) do
-    out = values[name] == "/dev/stdout" and io.stderr or out
+    if values[name] == "/dev/stdout" then
+      out = io.stderr
+    end
   end
   out:write(format_findings(report))
   out:flush()
   for name, format in pairs(FORMS) do
-    local problem = values[name] and file.write(values[name], format(report))
-    if problem then
-      io.stderr:write("distrun: ", problem, "\n")
+    local err = values[name] and file.write(values[name], format(report))
+    if err then
+      io.stderr:write("distrun: ", err, "\n")
       status = status == 0 and 1 or status
     end
   end
   return status
 end
 
+---@param owner distrun.Owner
 ---@param plan distrun.Plan
 ---@param values table
 ---@param timeout? number
 ---@param absent distrun.Finding[] about the hosts that the plan lacks
 ---@return integer? status
----@return string? refusal
-local function examine(plan, values, timeout, absent)
+---@return string? err
+local function run_check(owner, plan, values, timeout, absent)
   local defaults = cluster_check.DEFAULTS[plan.device == "cpu" and "cpu" or "accelerator"]
   local own = { timeout = timeout or defaults.timeout }
   own.rounds, own.slowdown, own.memory, own.message =
     values.rounds, values.slowdown, values.memory, values.message
   local watcher = setmetatable(
-    { patience = own.timeout > 0 and SILENT_TIMEOUTS * own.timeout or math.huge },
+    { silence_timeout = own.timeout > 0 and SILENT_TIMEOUTS * own.timeout or math.huge },
     Watcher
   )
   watcher.step = { title = "", test = "join", findings = {} }
-  watcher.deadline = native.now() + watcher.patience
+  watcher.deadline = native.now() + watcher.silence_timeout
   local request = { call = { "distrun.check.rank", "run", own, plan.layout.hosts } }
   local function conclude(outcome)
     subcommand.show_progress ""
     local is_cut_short = outcome.stopped_by
-      or outcome.has_own_problem
+      or outcome.has_job_error
       or (outcome.cause or {}).kind == "time_limit"
     if not watcher.report and not outcome.ok and is_cut_short then
       io.stderr:write(report_text.format(outcome))
@@ -222,35 +242,39 @@ local function examine(plan, values, timeout, absent)
       io.stderr:write(report_text.format(outcome))
     end
   end
-  local outcome, problem = restart.run(plan, request, watcher, conclude)
-  return outcome and outcome.exit_code, problem
+  local outcome, err = owner:run(plan, { request = request, watcher = watcher, judge = conclude })
+  return outcome and outcome.exit_code, err
 end
 
 ---@param line distrun.CommandLine
 ---@return integer? status
----@return string? refusal
+---@return string? err
 return function(line)
-  local values, refusal = subcommand.parse(line, OPTIONS, HELP)
+  local values, err = subcommand.parse(line, OPTIONS, HELP)
   if not values then
-    return not refusal and 0 or nil, refusal
+    return not err and 0 or nil, err
   elseif values.arguments[1] then
     return nil, ("check takes no arguments, but got '%s'"):format(values.arguments[1])
   end
   for name in pairs(FORMS) do
-    refusal = refusal or values[name] and file.check(values[name])
+    err = err or values[name] and file.check(values[name])
   end
   local options, timeout, absent = line.options, line.options.timeout, {}
-  options.nproc = options.nproc or not options.nproc_per_node and "auto" or nil
-  options.keep_going, options.max_restarts, options.notice = true, nil, options.notice or 0
-  options.timeout, options.grace = timeout or JOIN_SECONDS, options.grace or GRACE_SECONDS
-  local plan
-  if not refusal then
-    plan, refusal = make_plan(options, absent)
+  if not options.nproc_per_node then
+    options.nproc = options.nproc or "auto"
   end
+  options.keep_going, options.max_restarts, options.notice = true, nil, options.notice or 0
+  options.timeout, options.grace = timeout or JOIN_TIMEOUT, options.grace or GRACE
+  if err then
+    return nil, err
+  end
+  local owner = run.new_owner(line, { arguments = { "distrun", "check" }, title = "check" })
+  local plan
+  plan, err = make_plan(owner, absent)
   if plan then
-    return examine(plan, values, timeout, absent)
-  elseif refusal then
-    return nil, refusal
+    return run_check(owner, plan, values, timeout, absent)
+  elseif err then
+    return nil, err
   end
   return publish({ ok = false, findings = absent, ranks = {}, links = {}, survivors = {} }, values)
 end

@@ -1,43 +1,152 @@
--- The command: parses its line, finds this process's part in the job, and hands over to a command.
+-- The distrun command: it parses its line, finds this process's part in the job, and runs a command.
+local commands = require "distrun.cli.commands"
 local detect = require "distrun.rendezvous.detect"
+local exit_status = require "distrun.util.exit_status"
+local launch_mode = require "distrun.plan.launch_mode"
 local lazy = require "distrun.util.lazy"
+local native = require "distrun.native"
 local parser = require "distrun.cli.parser"
-local runtime = require "distrun.process.runtime"
 
-local agent = lazy "distrun.cluster.agent"
+local endpoints = lazy "distrun.net.endpoint"
 local external_rank = lazy "distrun.rendezvous.external_rank"
-local job_options = lazy "distrun.plan.options"
-local native = lazy "distrun.native"
 local node_daemon = lazy "distrun.rendezvous.node_daemon"
+local node_options = lazy "distrun.rendezvous.node_options"
+local ranks = lazy "distrun.util.ranks"
+local remote_start = lazy "distrun.cluster.remote_start"
 local report_files = lazy "distrun.report.files"
-local run_module = lazy "distrun.cli.run"
+local run = lazy "distrun.cli.run"
 local signal = lazy "distrun.process.signal"
 local static_rendezvous = lazy "distrun.cluster.static_rendezvous"
 
 local cli = {}
 
-local WRONG_USAGE = 2
-local DEFAULT_RANKS = { bench = "auto", check = "auto", test = 1, repl = 1 }
-local TORCHRUNS_SWITCHES = { no_python = "PET_NO_PYTHON", module = "PET_MODULE" }
-local RUNS_NO_JOB = { info = true, ps = true, status = true }
+-- The flags that torchrun also takes from a variable, and that make the command line an exec.
+local PET_FLAGS = { no_python = "PET_NO_PYTHON", module = "PET_MODULE" }
 
----A command gives its exit status, or nil and what is wrong with how it was called.
 ---@param line distrun.CommandLine
----@return integer? status
----@return string? refusal
-local function run_command(line)
-  if line.flags.dry_run and DEFAULT_RANKS[line.command] then
-    line.options.nproc = line.options.nproc
-      or not line.options.nproc_per_node and DEFAULT_RANKS[line.command]
-      or nil
-    return run_module.run_job(
-      line,
-      { arguments = { "distrun", line.command }, title = line.command }
-    )
-  elseif line.command and line.command ~= "exec" then
-    return require("distrun.cli." .. line.command)(line)
+---@return distrun.Command? command nil for a script or a program
+local function command_of(line)
+  local command = commands[line.command]
+  return command and command.run and command
+end
+
+---@param line distrun.CommandLine
+---@return distrun.Workload? workload
+---@return string? err
+local function describe_workload(line)
+  local command = command_of(line)
+  if not command then
+    return run.describe(line)
   end
-  return run_module.main(line)
+  local arguments = { "distrun", command.name }
+  return {
+    program = { arguments = arguments, title = command.name, is_console = command.needs_terminal },
+    rank_module = command.rank_module,
+    sends_code = command.sends_code,
+    command_line = { command = line.command, flags = line.flags, rest = line.rest },
+  }
+end
+
+---Runs the command line in this process, which is the owner of any job that it starts.
+---@type distrun.CommandFunction
+local function run_command(line)
+  local command = command_of(line)
+  if not command then
+    return run.main(line)
+  elseif line.flags.dry_run and command.default_ranks then
+    if not line.options.nproc_per_node then
+      line.options.nproc = line.options.nproc or command.default_ranks
+    end
+    return run.run_job(line, assert(describe_workload(line)))
+  end
+  return command.run(line)
+end
+
+---@param line distrun.CommandLine
+---@param launcher distrun.Launcher
+---@return string? err
+local function check_launcher(line, launcher)
+  local command, limit = command_of(line), ranks.WORLD_LIMIT
+  if launcher.rank >= launcher.world_size or launcher.world_size > limit then
+    local err =
+      "the variables of the launcher (%s) make this rank %d of %d, which no world of up to %d has"
+    return err:format(launcher.name, launcher.rank, launcher.world_size, limit)
+  elseif command and command.needs_terminal then
+    return command.name
+      .. " needs a terminal, which ranks of another launcher lack; start it with -n, --hosts or --launcher none"
+  end
+  return nil
+end
+
+---@param line distrun.CommandLine
+---@param launcher distrun.Launcher
+---@return integer? status
+---@return string? err
+local function run_under_launcher(line, launcher)
+  if line.flags.dry_run then
+    local text = "rank %d of %d under %s: host %s"
+    print(text:format(launcher.rank, launcher.world_size, launcher.name, native.hostname()))
+    return 0
+  end
+  local workload, err = nil, check_launcher(line, launcher)
+  if not err then
+    workload, err = describe_workload(line)
+  end
+  if not workload then
+    return nil, err
+  elseif workload.request and not run.check_syntax(workload.request.script) then
+    return 1
+  end
+  local command = command_of(line)
+  local runs_in_place = workload.request ~= nil
+    or command ~= nil and command.runs_in_place ~= nil and command.runs_in_place(line.options)
+  return external_rank.run(
+    launch_mode.under_launcher(runs_in_place),
+    launcher,
+    line.options,
+    workload
+  )
+end
+
+---@type distrun.CommandFunction
+local function run_as_one_node_of_several(line)
+  local options, command = line.options, command_of(line)
+  local endpoint, err = static_rendezvous.find_endpoint(options)
+  if endpoint and command and command.sends_code then
+    err = endpoints.check_for_code(endpoint, command.name)
+  end
+  if not endpoint or err then
+    return nil, err
+  elseif line.flags.dry_run then
+    line.cluster = static_rendezvous.new_cluster(options)
+  else
+    line.cluster, err = static_rendezvous.try_to_own(options, endpoint)
+  end
+  if line.cluster then
+    return run_command(line)
+  end
+  local workload
+  if not err then
+    workload, err = describe_workload(line)
+  end
+  if not workload then
+    return nil, err
+  end
+  return static_rendezvous.run_agent(options, endpoint, workload)
+end
+
+---Adds what torchrun's variables and Slurm's say to the command line.
+---@param line distrun.CommandLine
+---@return string? err
+local function read_variables(line)
+  if not line.command and not line.flags.eval and not os.getenv "TORCHELASTIC_RUN_ID" then
+    for flag, variable in next, PET_FLAGS do
+      if (tonumber(os.getenv(variable) or "") or 0) ~= 0 then
+        line.command, line.flags[flag] = "exec", true
+      end
+    end
+  end
+  return detect.is_node_launch(line.options) and node_options.add(line.options) or nil
 end
 
 ---@param launcher distrun.Launcher
@@ -54,61 +163,97 @@ local function warn_of_copies(launcher, options)
   end
 end
 
----As a rank of another launcher, as one node of several, or by itself.
----@param line distrun.CommandLine
----@param arguments string[]
----@return integer? status
----@return string? refusal
-local function take_part(line, arguments)
-  local options = line.options
-  local refusal = options.launcher ~= "none" and detect.add_node_options(options)
-  for flag, variable in next, not line.command and not line.flags.eval and TORCHRUNS_SWITCHES or {} do
-    local is_meant = options.launcher ~= "none" and not os.getenv "TORCHELASTIC_RUN_ID"
-    if is_meant and (tonumber(os.getenv(variable) or "") or 0) ~= 0 then
-      line.command, line.flags[flag] = "exec", true
+---Runs a command line that has a job, in whichever launch mode applies.
+---@type distrun.CommandFunction
+local function launch(line)
+  local options, launcher = line.options, nil
+  if options.launcher ~= "none" then
+    local err = read_variables(line)
+    if err then
+      return nil, err
     end
+    launcher = detect.launcher()
   end
-  local wants_ranks = next(options) and job_options.ask_for_ranks(options)
-  local launcher = options.launcher ~= "none" and detect.launcher()
-  local status
-  if launcher and wants_ranks and not refusal then
-    warn_of_copies(launcher, options)
-  end
-  if launcher and not wants_ranks and not refusal then
-    if line.flags.dry_run then
-      local place = "rank %d of %d under %s: host %s"
-      print(place:format(launcher.rank, launcher.world_size, launcher.name, native.hostname()))
-      return 0
-    end
-    return external_rank.main(line, arguments, launcher)
-  elseif wants_ranks then
+  if launch_mode.asks_for_ranks(options) then
     signal.set_default("exit", "INT", "TERM", "HUP")
+    if launcher then
+      warn_of_copies(launcher, options)
+    end
+  elseif launcher then
+    return run_under_launcher(line, launcher)
   end
-  if not refusal and (options.nnodes or 1) > 1 and not options.standalone then
-    status, refusal = static_rendezvous.attend(line)
-  end
-  if status or refusal then
-    return status, refusal --[[@as string?]]
+  if launch_mode.is_static(options) then
+    return run_as_one_node_of_several(line)
   end
   return run_command(line)
 end
 
+---A job that cannot begin raises a failure, which is a table. Any other error is a bug of ours.
+---@param value any
+---@return any
+local function add_traceback_to_bug(value)
+  return type(value) == "table" and value or debug.traceback(tostring(value), 2)
+end
+
+---Calls a command, prints why it has failed, and shuts down the cluster that it has used.
+---@param body distrun.CommandFunction
+---@param line distrun.CommandLine|table
+---@return integer status
+local function run_to_end(body, line)
+  local ok, status, err = xpcall(body, add_traceback_to_bug, line)
+  local result = { status = status or exit_status.USAGE }
+  if not ok then
+    local raised = status --[[@as any]]
+    if type(raised) == "table" then
+      result = { status = raised.exit_code or 1, is_timeout = raised.kind == "timeout" }
+      err = tostring(raised)
+    else
+      result, err = { status = 1 }, "internal error: " .. raised
+    end
+  end
+  if not ok or not status then
+    result.text = ("distrun: %s\n"):format(err)
+    io.stderr:write(result.text)
+  end
+  if line.cluster then
+    if not ok and line.options.report then
+      report_files.write_startup_failure(line.options.report, result.status, err --[[@as string]])
+    end
+    line.cluster:shutdown(result)
+  end
+  return result.status
+end
+
+---@type distrun.RunAsOwner
+local function run_for_node_daemon(cluster, workload, err)
+  local line = workload.command_line or { flags = {} }
+  line.options, line.cluster = cluster.options, cluster
+  return run_to_end(function()
+    if err then -- The agents must have joined, or they would not hear why the job is over.
+      cluster:wait_for_agents(cluster.external.placement.node_names)
+      return nil, err
+    elseif workload.command_line then
+      return run_command(line)
+    end
+    return run.run_job(line, workload)
+  end, line)
+end
+
 ---@param arguments string[]
 ---@return integer? status
----@return string? refusal
+---@return string? err
 local function dispatch(arguments)
-  local version, is_helper =
-    (arguments[1] or ""):match "^%-%-agent=(.*)", arguments[1] == "--helper"
-  if version then
-    return agent.serve_leader(version)
+  local owners_version = (arguments[1] or ""):match "^%-%-agent=(.*)"
+  if owners_version then
+    return remote_start.run_agent(owners_version)
+  elseif arguments[1] == "--node-daemon" then
+    return node_daemon.run(run_for_node_daemon)
   end
-  jit.off() -- it would compile dozens of argparse's loops, which run once
-  local line, refusal = parser.parse(is_helper and { unpack(arguments, 2) } or arguments)
+  jit.off() -- The JIT would compile dozens of argparse's loops, which run only once.
+  local line, err = parser.parse(arguments)
   jit.on()
   if not line then
-    return nil, refusal .. " (see distrun --help)"
-  elseif is_helper then
-    return node_daemon(line, run_command)
+    return nil, err .. " (see distrun --help)"
   elseif line.flags.help or line.flags.version then
     io.stdout:write(line.flags.help and parser.help(line.command) or parser.version())
     return 0
@@ -116,40 +261,19 @@ local function dispatch(arguments)
     line.command = "repl"
   elseif #arguments == 0 then
     io.stderr:write(parser.help())
-    return WRONG_USAGE
+    return exit_status.USAGE
   end
-  if RUNS_NO_JOB[line.command] then
-    return run_command(line)
-  end
-  return take_part(line, arguments)
-end
-
----A job that cannot begin raises a failure. Any other error is a fault of ours.
----@param value any
----@return any
-local function keep_failure(value)
-  return type(value) == "table" and value or debug.traceback(tostring(value), 2)
+  local command = command_of(line)
+  local has_job = not command or command.rank_module
+  return run_to_end(has_job and launch or run_command, line)
 end
 
 ---@param arguments string[]
 ---@return integer status
 function cli.run(arguments)
-  local ran, status, refusal = xpcall(dispatch, keep_failure, arguments)
-  if not ran then
-    local raised = status --[[@as any]]
-    status = type(raised) == "table" and raised.exit_code or 1
-    refusal = type(raised) == "table" and tostring(raised) or "internal error: " .. raised
-  end
-  local text = (not ran or not status) and ("distrun: %s\n"):format(refusal) or nil
-  io.stderr:write(text or "")
-  status = status or WRONG_USAGE
-  if runtime.cluster and not ran and runtime.cluster.options.report then
-    report_files.false_start(runtime.cluster.options.report, status, refusal --[[@as string]])
-  end
-  if runtime.cluster then
-    runtime.cluster:dismiss(status, text)
-  end
-  return status
+  return run_to_end(function()
+    return dispatch(arguments)
+  end, {})
 end
 
 return cli

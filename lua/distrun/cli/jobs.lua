@@ -1,7 +1,7 @@
 -- How `ps` and `status` show running jobs.
 local lazy = require "distrun.util.lazy"
 
-local report_files = lazy "distrun.report.files"
+local report_json = lazy "distrun.report.json"
 
 local jobs = {}
 
@@ -23,7 +23,7 @@ function jobs.describe(job)
     world_size = job.world_size,
     restarts = job.restarts,
     seconds = math.floor(job.seconds * 1000) / 1000,
-    command = report_files.field(job.command),
+    command = report_json.field(job.command),
   }
 end
 

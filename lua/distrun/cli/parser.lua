@@ -1,4 +1,5 @@
 -- Parsing the command line.
+local commands = require "distrun.cli.commands"
 local lazy = require "distrun.util.lazy"
 local native = require "distrun.native"
 
@@ -11,43 +12,7 @@ local parser = {}
 ---@field options distrun.JobOptions
 ---@field flags table the switches and values that are not a job's options
 ---@field rest string[] the script or program, and its own arguments
-
-local COMMANDS = {
-  exec = true,
-  info = true,
-  ps = true,
-  status = true,
-  test = true,
-  bench = true,
-  check = true,
-  repl = true,
-}
--- These parse their own options, which win over a job's. Here are those that have a job's name.
-local OWN_OPTIONS = { test = { ["--keep-going"] = true }, bench = {}, check = {} }
-
-local USAGE = [=[
-Usage: distrun [options] job.lua [args...]
-       distrun [options] -e CODE [args...]
-       distrun [options] exec PROGRAM [args...]
-       distrun [options] train.py [args...]
-       distrun [options] test [paths] [busted's options]
-       distrun [options] bench [OP...] [bench's options]
-       distrun [options] check [check's options]
-       distrun [options] repl
-       distrun info [--json]
-       distrun ps [--json]
-       distrun status [JOB] [--json]]=]
-
-local DESCRIPTION = [[
-Runs a Lua script as a job: once, or with -n on several ranks. The commands are:
-  exec     any program as ranks, with torchrun's environment
-  test     busted specs on ranks (see distrun test --help)
-  bench    measures collectives (see distrun bench --help)
-  check    finds bad hosts, devices and links (see distrun check --help)
-  repl     evaluates what you type on all ranks
-  info     this machine's devices and backends
-  ps       your running jobs on this node
-  status   where their ranks are now]]
+---@field cluster? distrun.Cluster the nodes of its job, once this process is their owner
 
 local EPILOG = "Durations (T) are seconds, or like 250ms, 30s, 5m and 2h."
 
@@ -57,11 +22,26 @@ local function flag_of(option)
   return "--" .. option.name:gsub("_", "-")
 end
 
+---@return string usage
+---@return string description
+local function describe_commands()
+  local usage =
+    { "Usage: distrun [options] job.lua [args...]", "       distrun [options] -e CODE [args...]" }
+  local description =
+    { "Runs a Lua script as a job: once, or with -n on several ranks. The commands are:" }
+  for _, command in ipairs(commands) do
+    table.insert(usage, "       distrun " .. command.usage)
+    table.insert(description, ("  %-8s %s"):format(command.name, command.summary))
+  end
+  return table.concat(usage, "\n"), table.concat(description, "\n")
+end
+
 ---@param command? string
 ---@return table argparse's parser
 local function build(command)
-  local built = require "argparse"("distrun", DESCRIPTION, EPILOG)
-  built:usage(USAGE):add_help(false):help_max_width(100):help_description_margin(27)
+  local usage, description = describe_commands()
+  local built = require "argparse"("distrun", description, EPILOG)
+  built:usage(usage):add_help(false):help_max_width(100):help_description_margin(27)
   for _, option in ipairs(job_options.SCHEMA) do
     local names = (option.short and option.short .. " " or "") .. flag_of(option)
     local element = option.value and built:option(names):argname(option.value) or built:flag(names)
@@ -101,14 +81,15 @@ end
 ---@param command? string
 ---@param word string
 ---@return boolean
-local function is_the_commands(command, word)
+local function is_commands_own(command, word)
   local flag = word:match("^[^=]*"):gsub("_", "-")
-  if not OWN_OPTIONS[command] or word:find "^%-n%d*$" or flag == "--dry-run" then
+  local own_options = command and commands[command].own_options
+  if not own_options or word:find "^%-n%d*$" or flag == "--dry-run" then
     return false
   end
   for _, option in ipairs(job_options.SCHEMA) do
     if flag == flag_of(option) or option.opposite and flag == "--no-" .. option.name then
-      return OWN_OPTIONS[command][flag] == true
+      return own_options[flag] == true
     end
   end
   return true
@@ -127,19 +108,21 @@ local function split(arguments)
     if word == "--" then
       at = at + 1
       break
-    elseif COMMANDS[word] and not command then
+    elseif commands[word] and not command then
       command = word
-    elseif word:find "^%-." and not is_the_commands(command, word) then
-      word = word:gsub("^%-%-[%w_-]+", function(flag) -- torchrun takes underscores too
+    elseif word:find "^%-." and not is_commands_own(command, word) then
+      word = word:gsub("^%-%-[%w_-]+", function(flag) -- torchrun takes underscores too.
         return (flag:gsub("_", "-"))
       end)
       local long = arguments[at + 1] and flags_with_values()[word]
-      at = at + (long and 1 or 0)
-      ours[#ours + 1] = long and long .. "=" .. arguments[at] or word
-      command = command
-        or (word == "-m" or word == "--module" or word == "--no-python") and "exec"
-        or nil
-    elseif command and command ~= "exec" then -- its options may follow its arguments
+      if long then
+        at = at + 1
+        word = long .. "=" .. arguments[at]
+      elseif word == "-m" or word == "--module" or word == "--no-python" then
+        command = command or "exec"
+      end
+      ours[#ours + 1] = word
+    elseif command and command ~= "exec" then -- A command's options may follow its arguments.
       rest[#rest + 1] = word
     else
       break
@@ -154,7 +137,7 @@ end
 
 ---@param arguments string[]
 ---@return distrun.CommandLine? line
----@return string? refusal
+---@return string? err
 function parser.parse(arguments)
   local command, ours, rest = split(arguments)
   -- argparse would be a good part of the start-up, so the two commonest lines do without it.
@@ -170,10 +153,10 @@ function parser.parse(arguments)
     end
     flags.env, flags.inject = flags.env[1] and flags.env, flags.inject[1] and flags.inject
   end
-  local given, refusal = job_options.parse(flags, function(option)
+  local given, err = job_options.parse(flags, function(option)
     return option.short or flag_of(option)
   end)
-  return given and { command = command, options = given, flags = flags, rest = rest }, refusal
+  return given and { command = command, options = given, flags = flags, rest = rest }, err
 end
 
 ---@param command? string

@@ -7,14 +7,14 @@ local status_client = lazy "distrun.job.status_client"
 
 ---@param line distrun.CommandLine
 ---@return integer? status
----@return string? refusal
+---@return string? err
 return function(line)
   if line.rest[1] then
     return nil, ("ps takes no arguments, but got '%s'"):format(line.rest[1])
   end
-  local running, problem = status_client.list()
+  local running, err = status_client.list()
   if not running then
-    return jobs.fail(problem)
+    return jobs.fail(err)
   elseif line.flags.json then
     local described = {}
     for i, job in ipairs(running) do

@@ -1,16 +1,16 @@
 -- distrun repl: a job whose ranks wait for entries.
+local exit_status = require "distrun.util.exit_status"
 local lazy = require "distrun.util.lazy"
 local native = require "distrun.native"
 
 local backend = lazy "distrun.process.backend"
 local device = lazy "distrun.process.device"
-local job_options = lazy "distrun.plan.options"
-local planner = lazy "distrun.plan"
+local launch_mode = lazy "distrun.plan.launch_mode"
 local report_text = lazy "distrun.report.text"
-local restart = lazy "distrun.job.restart"
+local run = lazy "distrun.cli.run"
 
 -- How long ranks get to end by themselves, as when they close their files and communicators.
-local LEAVING_SECONDS = 2
+local EXIT_TIMEOUT = 2
 
 ---@class distrun.ReplWatcher: distrun.Watcher
 ---@field console? distrun.Console
@@ -20,42 +20,46 @@ Watcher.__index = Watcher
 ---@param job distrun.Job
 ---@param event distrun.Event
 function Watcher:watch(job, event)
-  if event.kind == "console" then
-    self.console, self.deadline = event.console, native.now() + LEAVING_SECONDS
+  if event.kind == "console_closed" then
+    self.console, self.deadline = event.console, native.now() + EXIT_TIMEOUT
   elseif event.kind == "deadline" then
     self.deadline = nil
-    job:stop()
+    job:kill()
   end
 end
 
 ---@param options distrun.JobOptions
----@return distrun.Plan? plan
----@return string? refusal
-local function make_plan(options)
-  local program = { arguments = { "distrun", "repl" }, title = "repl", is_console = true }
-  if not job_options.ask_for_ranks(options) then
-    local kind, refusal = backend.choose_device(options)
+---@return string? err
+local function choose_options(options)
+  if not launch_mode.asks_for_ranks(options) then
+    local kind, err = backend.choose_device(options)
     if not kind then
-      return nil, refusal
+      return err
     end
     options.nproc = #device.discover(kind, options.env)
   end
   options.keep_going, options.notice = true, 0
-  return planner.make(options, program)
+  return nil
 end
 
 ---@param line distrun.CommandLine
 ---@return integer? status
----@return string? refusal
+---@return string? err
 return function(line)
   if line.rest[1] or line.flags.eval or line.options.max_restarts or line.options.time_limit then
     return nil, "repl takes no arguments, and none of -e, --max-restarts and --time-limit"
   end
+  local options_err = choose_options(line.options)
+  if options_err then
+    return nil, options_err
+  end
+  local owner =
+    run.new_owner(line, { arguments = { "distrun", "repl" }, title = "repl", is_console = true })
   local has_failed = false
   while true do
-    local plan, refusal = make_plan(line.options)
+    local plan, err = owner:plan()
     if not plan then
-      return nil, refusal
+      return nil, err
     elseif native.is_terminal(0) and native.is_terminal(1) then
       local banner = "distrun %s: %d rank%s on %s, backend %s. :help explains, and Ctrl-D ends."
       print(
@@ -69,17 +73,23 @@ return function(line)
       )
     end
     local watcher = setmetatable({}, Watcher)
-    local outcome, problem = restart.run(plan, { call = { "distrun.repl.rank", "main" } }, watcher)
+    local outcome, run_err =
+      owner:run(plan, { request = { call = { "distrun.repl.rank", "main" } }, watcher = watcher })
     local console = watcher.console
     if not outcome then
-      return nil, problem
-    elseif not console or outcome.stopped_by or outcome.has_own_problem then
-      io.stderr:write(outcome.ok and "" or report_text.format(outcome))
+      return nil, run_err
+    elseif not console or outcome.stopped_by or outcome.has_job_error then
+      if not outcome.ok then
+        io.stderr:write(report_text.format(outcome))
+      end
       return outcome.exit_code
     end
     has_failed = has_failed or console.has_failed == true and not console.screen.is_terminal
     if console.ending ~= "restart" then
-      return console.signal and 128 + console.signal or has_failed and 1 or 0
+      if console.signal then
+        return exit_status.of_signal(console.signal)
+      end
+      return has_failed and 1 or 0
     end
   end
 end

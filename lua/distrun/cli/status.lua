@@ -1,42 +1,49 @@
 -- distrun status: where each rank of a running job is now.
 local jobs = require "distrun.cli.jobs"
 local lazy = require "distrun.util.lazy"
+local lists = require "distrun.util.lists"
 local rank_status = require "distrun.report.rank_status"
 local status_client = require "distrun.job.status_client"
 
 local json = lazy "distrun.util.json"
-local report_files = lazy "distrun.report.files"
+local report_json = lazy "distrun.report.json"
 
 ---A job is named by its owner's pid, or else by the start of its id.
 ---@param running distrun.RunningJob[]
 ---@param name? string
 ---@return distrun.RunningJob[]
 local function select_jobs(running, name)
-  local by_pid, by_id = {}, {}
-  for _, job in ipairs(running) do
-    by_pid[#by_pid + 1] = tostring(job.pid) == name and job or nil
-    by_id[#by_id + 1] = job.id:sub(1, #(name or "")) == (name or "") and job or nil
+  if not name then
+    return running
   end
-  return by_pid[1] and by_pid or by_id
+  local by_pid = lists.filter(running, function(job)
+    return tostring(job.pid) == name
+  end)
+  if #by_pid > 0 then
+    return by_pid
+  end
+  return lists.filter(running, function(job)
+    return job.id:sub(1, #name) == name
+  end)
 end
 
 ---@param job distrun.RunningJob
----@param sightings distrun.Sighting[]
+---@param statuses distrun.RankStatus[]
 ---@return table for JSON
-local function describe(job, sightings)
-  local described, field = jobs.describe(job), report_files.field
+local function describe(job, statuses)
+  local described, field = jobs.describe(job), report_json.field
   described.ranks = {}
-  for i, seen in ipairs(sightings) do
+  for i, rank in ipairs(statuses) do
     described.ranks[i] = {
-      rank = seen.rank,
-      host = field(seen.host),
-      pid = field(seen.pid),
-      state = seen.state,
-      last_call = field(seen.call),
-      location = field(rank_status.location(seen)),
-      traceback = field(seen.traceback),
-      waited = seen.waited,
-      waiting_for = seen.awaited,
+      rank = rank.rank,
+      host = field(rank.host),
+      pid = field(rank.pid),
+      state = rank.state,
+      last_call = field(rank.call),
+      location = field(rank_status.location(rank)),
+      traceback = field(rank.traceback),
+      waited = rank.waited_ms / 1000,
+      waiting_for = rank.awaited,
     }
   end
   return described
@@ -44,16 +51,16 @@ end
 
 ---@param line distrun.CommandLine
 ---@return integer? status
----@return string? refusal
+---@return string? err
 return function(line)
   local name = line.rest[1]
   if line.rest[2] then
     return nil, ("status takes one job, but also got '%s'"):format(line.rest[2])
   end
-  local running, problem = status_client.list()
+  local running, err = status_client.list()
   local chosen = running and select_jobs(running, name)
   if not chosen then
-    return jobs.fail(problem)
+    return jobs.fail(err)
   elseif #chosen == 0 then
     return jobs.fail(
       name and ("no running job is called '%s'; see distrun ps"):format(name)
@@ -65,19 +72,19 @@ return function(line)
   end
   local status = 0
   for i, job in ipairs(chosen) do
-    local sightings, silence = status_client.survey(job)
-    if not sightings then
-      status = jobs.fail(silence)
+    local statuses, query_err = status_client.query(job)
+    if not statuses then
+      status = jobs.fail(query_err)
     elseif line.flags.json then
-      print(json.encode(describe(job, sightings), { indent = 2 }))
+      print(json.encode(describe(job, statuses), { indent = 2 }))
     else
-      local summary = rank_status.summarise_wait(sightings)
+      local summary = rank_status.summarise_wait(statuses)
       io.stdout:write(
         i > 1 and "\n" or "",
         jobs.format_table { job },
         summary and summary .. "\n" or ""
       )
-      io.stdout:write(rank_status.format_sightings(sightings))
+      io.stdout:write(rank_status.format(statuses))
     end
   end
   return status

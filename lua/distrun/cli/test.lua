@@ -3,8 +3,8 @@ local harness = require "distrun.test.harness"
 local lazy = require "distrun.util.lazy"
 local lists = require "distrun.util.lists"
 
-local job_options = lazy "distrun.plan.options"
-local run_command = lazy "distrun.cli.run"
+local launch_mode = lazy "distrun.plan.launch_mode"
+local run = lazy "distrun.cli.run"
 local script = lazy "distrun.rank.script"
 local world_owner = lazy "distrun.test.world_owner"
 
@@ -19,7 +19,7 @@ options (see distrun --help) are the tests' defaults.
 
 ---@param line distrun.CommandLine
 ---@return integer? status
----@return string? refusal
+---@return string? err
 return function(line)
   local arguments, options = line.rest, line.options
   script.add_searchers()
@@ -39,13 +39,16 @@ return function(line)
   local only_lists = lists.index_of(arguments, "--list") or lists.index_of(arguments, "-l")
   if only_lists then
     options.nproc, options.nproc_per_node, options.hosts, options.nnodes = nil, nil, nil, nil
-  elseif job_options.ask_for_ranks(options) then
-    return world_owner.run(options, arguments)
+  elseif launch_mode.asks_for_ranks(options) then
+    local program =
+      { arguments = { "distrun", "test" }, title = "test " .. table.concat(arguments, " ") }
+    return world_owner.run(run.new_owner(line, program), arguments)
   end
   arguments[0] = "test"
   local text = 'require("distrun.test.harness").main(...)'
-  return run_command.run_script(
+  return run.run_script(
     line,
-    { name = "=[distrun] test", text = text, arguments = arguments }
+    { name = "=[distrun] test", text = text, arguments = arguments },
+    true
   )
 end

@@ -1,277 +1,265 @@
--- A node that is not the job's owner. It plans and starts its own ranks as the owner says. One that
--- the owner has started takes everything from there. Any other runs what its own command line names,
--- and takes no code, path or variable from the network.
-local deadlines = require "distrun.net.deadline"
-local job = require "distrun.job.handle"
-local layouts = require "distrun.plan.placement"
-local lazy = require "distrun.util.lazy"
-local lists = require "distrun.util.lists"
+-- The agent of a node that is not the owner's. It answers the owner's requests, and starts its node's
+-- supervisor.
+--
+-- An agent that the owner has started takes everything from the owner. Any other agent has a command
+-- line of its own and runs what that names. It takes no code, path or variable from the network.
+local Job = require "distrun.job.handle"
+local agent_rpc = require "distrun.cluster.agent_rpc"
+local failure = require "distrun.util.failure"
+local inventories = require "distrun.job.inventory"
+local job_options = require "distrun.plan.options"
+local job_signals = require "distrun.job.signals"
+local logs = require "distrun.job.logs"
 local native = require "distrun.native"
 local net_address = require "distrun.net.address"
-local options = require "distrun.plan.options"
+local planner = require "distrun.plan"
+local programs = require "distrun.plan.program"
+local protocol = require "distrun.net.protocol"
+local report_text = require "distrun.report.text"
 local script = require "distrun.rank.script"
 local secure_link = require "distrun.net.secure_link"
+local signal = require "distrun.process.signal"
+local validate = require "distrun.util.validate"
 
-local agent_rpc = lazy "distrun.cluster.agent_rpc"
-local planner = lazy "distrun.plan"
-local run_command = lazy "distrun.cli.run"
-local signal = lazy "distrun.process.signal"
-local uv = lazy "luv"
-local validate = lazy "distrun.util.validate"
+---What a command line runs, for the layers that do not know the commands.
+---@class distrun.Workload
+---@field program distrun.Program
+---@field request? distrun.Request what Lua ranks run, if it is a script
+---@field rank_module? string the module whose functions the owner may have the ranks call
+---@field sends_code? boolean the owner sends the ranks code to run
+---@field command_line? table what the owner runs, if it is more than starting the program
 
----@class distrun.Agent
+---@class distrun.AgentSettings
+---@field mode distrun.LaunchMode
+---@field endpoint distrun.Endpoint the owner's
+---@field name? string this node's; by default the owner chooses it
+---@field options distrun.JobOptions of its own command line; at least those for reaching the owner
+---@field workload? distrun.Workload of its own command line
+---@field input? distrun.Link from the process that has started it; it gives up when that closes
+---@field external? distrun.ExternalRanks
+---@field prints_report? boolean its user does not see what the owner prints
+
+---@class distrun.Agent: distrun.AgentSettings
 ---@field link distrun.Link to the owner
----@field invitation distrun.Invitation
----@field jobs distrun.Job[]
----@field options? distrun.JobOptions its own; nil if it is led
----@field program? distrun.Program
----@field request? distrun.Request
----@field calls? string the module whose function the owner may have the ranks call
----@field guests? distrun.Guests
----@field is_quiet? boolean the user sees the owner's report anyway
+---@field jobs distrun.Job[] those that are running
+---@field inventory? distrun.Inventory the latest
 local Agent = {}
 Agent.__index = Agent
 
--- What must be the same on all nodes, and can do no harm outside the job.
-local FROM_OWNER =
-  { "bind", "keep_going", "notice", "heartbeat", "max_restarts", "grace", "timeout", "inject" }
-
----@param order table
+---@param owners distrun.JobOptions
 ---@return distrun.JobOptions
-function Agent:options_of(order)
-  if not self.options then
-    return order.options
+function Agent:choose_options(owners)
+  if self.mode.owner_starts_nodes then
+    return owners
   end
-  local taken = {}
-  for _, name in ipairs(FROM_OWNER) do
-    taken[name] = order.options[name]
-  end
-  return options.merge(self.options, options.parse(taken, tostring) or {})
+  -- They are parsed once more, since the owner may not be authenticated.
+  local taken = job_options.parse(job_options.select(owners, "from_owner"), tostring)
+  return job_options.merge(self.options, taken or {})
 end
 
----@param order table
----@return distrun.Plan? plan
----@return string? refusal
-function Agent:plan(order)
-  local layout = order.layout
-  for _, text in ipairs { layout.id, layout.master_addr, order.address } do
+---@param query distrun.Message
+---@return string? err
+function Agent:send_inventory(query)
+  local roles = self.workload and programs.roles_of(self.workload.program) or query.roles
+  local inventory, err = inventories.take(self:choose_options(query.options), roles, self.mode)
+  if inventory then
+    inventory.options = self.workload and job_options.select(self.options, "to_owner")
+    self.inventory = inventory
+    self.link:send("inventory", { inventory = inventory })
+  end
+  return err
+end
+
+---@param query distrun.Message
+---@return string? err
+function Agent:send_port(query)
+  local port, err = net_address.find_port(query.port)
+  if port then
+    self.link:send("port", { port = port })
+  end
+  return err
+end
+
+---Texts of the layout end up in paths and variables, so they are checked.
+---@param start distrun.Message
+---@return distrun.Layout
+function Agent:read_layout(start)
+  local layout = start.layout
+  for _, text in ipairs { layout.id, layout.master_addr, start.address } do
     assert(text:find "^[%w_.:%%-]+$", "the owner has sent a malformed plan")
   end
-  return planner.for_node(self:options_of(order), self.program or order.program, layout, {
-    node = order.node,
-    address = order.address,
-    has_company = order.has_company and not self.options,
-    guests = self.guests,
-  })
+  layout.attempt, layout.master_port = math.floor(layout.attempt), math.floor(layout.master_port)
+  layout.is_multi_world = layout.is_multi_world == true and not self.workload
+  if not self.mode.has_external_ranks then
+    layout.pids = nil
+  end
+  return layout
 end
 
----@param order table
-function Agent:start(order)
-  local plan = assert(self:plan(order))
-  local request = not self.options and order.request or self.request
-  if self.calls and order.request and order.request.call[1] == self.calls then
-    request = order.request
+---@param start distrun.Message
+---@return distrun.Request?
+function Agent:choose_request(start)
+  local workload, sent = self.workload, start.request
+  if not workload or workload.rank_module and sent and sent.call[1] == workload.rank_module then
+    return sent
   end
-  local surroundings = not self.options and order.surroundings
-  if surroundings then
-    script.use_modules(surroundings.script_folder, surroundings.modules)
-    package.path, package.cpath = surroundings.path, surroundings.cpath
+  return workload.request
+end
+
+---@param start distrun.Message
+function Agent:start_node(start)
+  local world = {
+    options = self:choose_options(start.options),
+    program = self.workload and self.workload.program or start.program,
+  }
+  local inventory = assert(self.inventory, "the owner has asked for no inventory")
+  inventory.address = start.address
+  local layout = self:read_layout(start)
+  local plan =
+    assert(planner.for_node(world, self.mode, layout, start.node, inventory, native.now()))
+  if not self.workload then
+    script.use_search_paths(start.search_paths)
   end
-  local tie, problem = secure_link.dial(self.invitation, { token = order.token })
-  if not tie then
-    deadlines.fail("error", "cannot reach the job's owner again: %s", problem)
+  if self.external then
+    plan.launcher = self.external.launcher
+    self.external:note_start(plan)
   end
-  local started = job.start(plan, request, {
-    ties = { [0] = assert(tie) },
+  local join = { kind = "join_supervisor", fields = { token = start.token } }
+  local link, err = secure_link.connect(self.endpoint, join)
+  if not link then
+    failure.raise("error", "cannot reach the job's owner again: %s", err)
+  end
+  ---@cast link distrun.Link
+  err = logs.prepare(plan)
+  if err then
+    link:close()
+    return table.insert(self.jobs, Job.failed(plan, err))
+  end
+  local peers = {
+    links = { [0] = link },
     is_spoke = true,
-    is_led = not self.options,
-    is_exposed = self.invitation.is_exposed,
-    has_terminal = surroundings and surroundings.has_terminal,
-    clock_offset = agent_rpc.clock_base() - order.clock_base,
-  })
-  table.insert(self.jobs, started)
+    is_unauthenticated = self.endpoint.is_unauthenticated,
+    hub_has_terminal = start.has_terminal and not self.workload,
+    clock_offset_us = agent_rpc.clock_base() - start.clock_base_us,
+  }
+  table.insert(self.jobs, Job.start(plan, self:choose_request(start), peers))
 end
 
----@param order table
-function Agent:obey(order)
-  local answer, refusal
-  if order.kind == "start" then
-    return self:start(order)
-  elseif order.kind == "inventory" then
-    answer, refusal = layouts.take_inventory(self:options_of(order))
-  elseif order.kind == "port" then
-    local port
-    port, refusal = layouts.find_port(order.port)
-    answer = { port = port }
-  else
-    local plan
-    plan, refusal = self:plan(order)
-    answer = { devices = {} }
-    for i, rank in ipairs(plan and plan.own_ranks or {}) do
-      answer.devices[i] = rank.device
-    end
-  end
-  secure_link.send(self.link, refusal and { refusal = refusal } or assert(answer))
-end
+local HANDLERS = {
+  query_inventory = Agent.send_inventory,
+  find_port = Agent.send_port,
+  start_node = Agent.start_node,
+}
 
+---Takes the events that have come, and forgets the jobs that have ended.
 ---@return distrun.Link[] links of the jobs that still run
----@return string? complaint
-function Agent:attend_jobs()
-  local links, complaint = {}, nil
+---@return string? err
+function Agent:poll_jobs()
+  local links, err = {}, nil
   for i = #self.jobs, 1, -1 do
-    local each = self.jobs[i]
-    local event = each:next_event(0)
+    local job = self.jobs[i]
+    local event = job:next_event(0)
     while event and event.kind ~= "deadline" do
-      complaint = event.kind == "problem" and event.fields[2]
-        or event.kind == "lost" and "the job's first node " .. job.describe_loss(each.plan, event)
-        or complaint
-      event = each:next_event(0)
+      if event.kind == "job_error" then
+        err = event.text
+      elseif event.kind == "node_lost" then
+        err = "the job's first node " .. report_text.describe_loss(job.plan, event)
+      end
+      event = job:next_event(0)
     end
-    links[#links + 1] = each.link
-    if not each.link then
+    if job.link then
+      links[#links + 1] = job.link
+    else
       table.remove(self.jobs, i)
     end
   end
-  return links, complaint
+  return links, err
 end
 
----@return table verdict
-function Agent:follow()
-  local verdict, complaint, restore
+---Serves requests until the job is over, and this node's supervisors have ended.
+---@return distrun.JobResult? result the owner's
+---@return string? err why this node has given up instead
+function Agent:serve()
+  local result, err, restore_signals
   while true do
-    local links, news = self:attend_jobs()
-    complaint = complaint or news
-    if restore and not links[1] then
-      restore = restore()
-    elseif links[1] and not restore then
-      restore = signal.intercept(job.signal_handlers(self.jobs))
+    local links, job_err = self:poll_jobs()
+    err = err or job_err
+    local is_running = #links > 0
+    if is_running and not restore_signals then
+      restore_signals = job_signals.intercept(self.jobs)
+    elseif restore_signals and not is_running then
+      restore_signals()
+      restore_signals = nil
     end
-    if (verdict or complaint) and not links[1] then
-      return verdict or { status = 1, text = ("distrun: %s\n"):format(complaint), is_own = true }
-    elseif not verdict and not complaint then
-      local order, obstacle = secure_link.receive(self.link, 0)
-      if obstacle == "closed" then
-        complaint = "the job's first node has gone"
-      elseif not order then
+    if result or err then
+      if not is_running then
+        return result, err
+      end
+      native.wait_for_links(links, math.huge)
+    else
+      local message, reason = protocol.receive(self.link, 0)
+      if reason == "timeout" then
         links[#links + 1] = self.link
         native.wait_for_links(links, math.huge)
-      elseif order.kind == "verdict" then
-        verdict = order
+      elseif message and message.kind == "job_result" then
+        result = message
+      elseif message and HANDLERS[message.kind] then
+        local request_err = HANDLERS[message.kind](self, message)
+        if request_err then
+          self.link:send("request_failed", { reason = request_err })
+        end
       else
-        self:obey(order)
+        err = "the job's first node has gone"
       end
-    else
-      native.wait_for_links(links, math.huge)
     end
   end
 end
 
----@param fields table those of an agent but its link
----@param greeting table
----@param waiting distrun.JobOptions
----@return integer status
-local function serve(fields, greeting, waiting)
-  signal.set_default("exit", "INT", "TERM", "HUP")
-  signal.set_default("ignore", "USR1", "USR2")
-  local refusal
-  if waiting.iface then
-    greeting.address, refusal = net_address.address_of(waiting.iface)
-  end
-  if refusal then
-    deadlines.fail("error", "%s", refusal)
-  end
-  greeting.purpose, fields.jobs = "node", {}
-  fields.link = deadlines.call(function()
-    if fields.input and select(2, secure_link.receive(fields.input, 0)) == "closed" then
-      deadlines.fail("error", "the distrun that has started this one has given up")
+function Agent:join()
+  local join =
+    { kind = "join_node", fields = { name = self.name, node_count = self.options.nnodes } }
+  if self.options.iface then
+    local err
+    join.address, err = net_address.address_of(self.options.iface)
+    if err then
+      failure.raise("error", "%s", err)
     end
-    return fields.invitation
-  end, greeting, waiting, "the job's first node")
-  if not fields.invitation.local_name then -- the ties go the way that has worked
-    fields.invitation.addresses = { (select(3, fields.link:ends())) }
   end
-  local verdict = setmetatable(fields, Agent):follow()
-  local status = validate.to_whole(verdict.status, 0, 255) or 1
-  if verdict.text and (not fields.is_quiet or verdict.is_own and fields.options) then
-    io.stderr:write(tostring(verdict.text))
+  local function find()
+    if self.input and protocol.has_closed(self.input) then
+      failure.raise("error", "the distrun that has started this one has given up")
+    end
+    return self.endpoint
   end
-  if fields.guests then
-    fields.guests:dismiss(status)
+  self.link =
+    assert(secure_link.connect_with_retry(find, join, self.options, "the job's first node"))
+  if not self.endpoint.local_name then -- Later calls go to the address that has worked.
+    self.endpoint.addresses = { (select(3, self.link:ends())) }
   end
-  return status
 end
 
 local agent = {}
 
--- The owner listens before it starts us, so it is not worth a long wait.
-local LED_TIMEOUT = 10
-
----Serves an owner that has started this process, and has put a brief on its standard input.
----@param version string the owner's
----@return integer? status
----@return string? refusal
-function agent.serve_leader(version)
-  if version ~= native.version then
-    local refusal = "%s has distrun %s, but the job needs %s; --remote-distrun names another binary"
-    return nil, refusal:format(native.hostname(), native.version, version)
+---Joins the owner, and serves it until the job is over.
+---@param settings distrun.AgentSettings
+---@return integer status
+function agent.run(settings)
+  signal.set_default("exit", "INT", "TERM", "HUP")
+  signal.set_default("ignore", "USR1", "USR2")
+  local self = setmetatable(settings, Agent) --[[@as distrun.Agent]]
+  self.jobs = {}
+  self:join()
+  local result, err = self:serve()
+  local status = result and validate.to_whole(result.status, 0, 255) or 1
+  if result and result.text and self.prints_report then
+    io.stderr:write(result.text)
+  elseif not result and self.workload then
+    io.stderr:write("distrun: ", err, "\n")
   end
-  local input = native.open_link(0, true)
-  local brief = secure_link.receive(input)
-  if not brief then
-    return nil, "--agent is for distrun's own use"
+  if self.external then
+    self.external:shutdown { status = status }
   end
-  uv.chdir(brief.folder or "/")
-  for name, value in next, brief.variables do
-    native.set_variable(name, value)
-  end
-  local seen_from = brief.name and (os.getenv "SSH_CONNECTION" or ""):match "^%S+"
-    or os.getenv "SLURM_LAUNCH_NODE_IPADDR"
-  if seen_from and brief.invitation.addresses[2] then
-    local known = lists.index_of(brief.invitation.addresses, seen_from)
-    table.insert(
-      brief.invitation.addresses,
-      1,
-      known and table.remove(brief.invitation.addresses, known) or seen_from
-    )
-  end
-  local greeting = { name = brief.name or os.getenv "SLURMD_NODENAME" }
-  return serve(
-    { invitation = brief.invitation, is_quiet = true, input = input },
-    greeting,
-    { iface = brief.iface, timeout = LED_TIMEOUT }
-  )
-end
-
-local CALLS = {
-  bench = "distrun.bench.rank",
-  check = "distrun.check.rank",
-  test = "distrun.test.world_rank",
-  repl = "distrun.repl.rank",
-}
-
----Serves the owner of a job that this process's own command line describes too.
----@param line distrun.CommandLine
----@param fields {invitation: distrun.Invitation, guests: distrun.Guests?, is_quiet: boolean?}
----@param greeting table
----@return integer? status
----@return string? refusal
-function agent.serve_peer(line, fields, greeting)
-  local own = fields --[[@as distrun.Agent]]
-  own.options, own.calls = line.options, CALLS[line.command]
-  if own.calls then
-    own.program = {
-      arguments = { "distrun", line.command },
-      title = line.command,
-      is_console = line.command == "repl",
-    }
-  else
-    local program, request = run_command.describe(line, own.guests and own.guests.are_ranks)
-    if not program then
-      return nil, request --[[@as string]]
-    end
-    own.program, own.request = program, request --[[@as distrun.Request?]]
-  end
-  return serve(own, greeting, line.options)
+  return status
 end
 
 return agent

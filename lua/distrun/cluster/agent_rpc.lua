@@ -1,96 +1,175 @@
--- What a job's owner asks of the other nodes' agents about a plan.
+-- The requests that a job's owner sends to the agents of its other nodes.
+local bundle = require "distrun.rank.bundle"
+local failure = require "distrun.util.failure"
 local lazy = require "distrun.util.lazy"
 local native = require "distrun.native"
+local protocol = require "distrun.net.protocol"
 local script = require "distrun.rank.script"
 
-local bundle = lazy "distrun.rank.bundle"
 local uv = lazy "luv"
 
-local orders = {}
+local agent_rpc = {}
 
----@param kind string
----@param plan distrun.Plan
----@return fun(name: string): table
-local function about(kind, plan)
-  local program, nodes = {}, {}
-  for key, value in next, plan.program do
-    program[key] = key ~= "others" and value or nil
+---Takes a message from a node's agent if one has come. It raises a failure if the agent has gone.
+---@param cluster distrun.Cluster
+---@param name string
+---@return distrun.Message?
+local function poll_agent(cluster, name)
+  local message, reason = protocol.receive(cluster.nodes[name].link, 0)
+  if reason == "closed" then
+    cluster:drop(name)
+    cluster.blamed = { name }
+    failure.raise("peer_failed", "%s has left the job before it began", cluster:describe { name })
   end
-  for index, name in ipairs(plan.layout.names) do
-    nodes[name] = index - 1
-  end
-  local cluster = assert(plan.cluster)
-  return function(name)
-    return {
-      kind = kind,
-      options = plan.options,
-      program = cluster.is_led and program or nil,
-      has_company = plan.has_company,
-      layout = plan.layout,
-      node = nodes[name],
-      address = cluster:address_of(name),
-    }
-  end
+  return message
 end
 
----Has each node plan its own ranks, and notes their devices.
----@param plan distrun.Plan
----@return string? refusal
-function orders.check(plan)
-  local cluster, layout = assert(plan.cluster), plan.layout
-  local answers, refusal = cluster:ask(layout.names, about("plan", plan))
-  local first_of = {}
-  for _, rank in ipairs(not refusal and plan.ranks or {}) do
-    local answer = answers[layout.names[rank.node_rank + 1]]
-    rank.device = answer and answer.devices[rank.local_rank + 1] or rank.device
-    local first, kind = first_of[rank.role] or rank, rank.device:match "^%a+"
-    first_of[rank.role], plan.device = first, kind ~= "cpu" and kind or plan.device
-    if first.device:match "^%a+" ~= kind then
-      cluster.blamed = { layout.names[(kind == "cpu" and rank or first).node_rank + 1] }
-      local unlike = "%s would use %s, but %s would use %s; --device names one for all"
-      return unlike:format(first.host, first.device:match "^%a+", rank.host, kind)
+---Sends a request to each of these nodes but the owner's, and waits for all answers.
+---@param cluster distrun.Cluster
+---@param names string[]
+---@param kind string
+---@param fields_for fun(name: string): table
+---@return table<string, distrun.Message> answers by name
+---@return string? err that of the first node whose request has failed
+local function call(cluster, names, kind, fields_for)
+  local others, answers = cluster:wait_for_agents(names), {}
+  for _, name in ipairs(others) do
+    cluster.nodes[name].link:send(kind, fields_for(name))
+  end
+  cluster:await(others, function(nodes)
+    return "an answer from " .. nodes
+  end, function(name)
+    answers[name] = poll_agent(cluster, name)
+    return answers[name]
+  end)
+  for _, name in ipairs(others) do
+    if answers[name].kind == "request_failed" then
+      cluster.blamed = { name }
+      return {}, ("on %s: %s"):format(cluster:describe { name }, answers[name].reason)
     end
   end
-  return refusal
+  return answers
 end
 
----The wall clock less the monotonic one, by which the nodes' traces are laid side by side.
+---@param cluster distrun.Cluster
+---@param options distrun.JobOptions
+---@param targets distrun.DiscoveryTargets
+---@return table<string, distrun.Inventory> inventories by name, without the owner's
+---@return string? err
+function agent_rpc.query_inventories(cluster, options, targets)
+  local answers, err = call(cluster, targets.names, "query_inventory", function(name)
+    return { options = options, roles = targets.roles[name] }
+  end)
+  local inventories = {}
+  for name, answer in next, answers do
+    inventories[name] = answer.inventory
+    inventories[name].label = cluster:describe { name }
+  end
+  return inventories, err
+end
+
+---@param cluster distrun.Cluster
+---@param name string
+---@param wanted? integer
+---@return integer? port
+---@return string? err
+function agent_rpc.find_port(cluster, name, wanted)
+  local answers, err = call(cluster, { name }, "find_port", function()
+    return { port = wanted }
+  end)
+  return answers[name] and answers[name].port, err
+end
+
+---The wall clock less the monotonic clock. The nodes' traces are aligned by it.
 ---@return number microseconds
-function orders.clock_base()
+function agent_rpc.clock_base()
   local seconds, microseconds = uv.gettimeofday()
   return seconds * 1e6 + microseconds - native.now() * 1e6
 end
 
+---Lets ranks on another host require what they could require here.
 ---@param plan distrun.Plan
 ---@param request? distrun.Request
----@return table<integer, distrun.Link> ties by node
-function orders.start(plan, request)
-  local cluster, describe = assert(plan.cluster), about("start", plan)
+---@return distrun.SearchPaths
+local function bundle_search_paths(plan, request)
   local source = request and request.script
-  local folder = source and source.folder or script.current.folder
   local sources = { source or { text = script.current.text or "" } }
   for _, role in ipairs(plan.program.roles or {}) do
-    sources[#sources + 1] = role.request and role.request.script
+    if role.request and role.request.script then
+      table.insert(sources, role.request.script)
+    end
   end
-  local surroundings = cluster.is_led
-    and {
-      script_folder = folder,
-      modules = bundle(sources),
-      path = package.path,
-      cpath = package.cpath,
-      has_terminal = native.is_terminal(1),
-    }
-  local by_name = cluster:tie(plan.layout.names, function(name)
-    local order = describe(name)
-    order.request = (cluster.is_led or request and request.call) and request or nil
-    order.surroundings, order.clock_base = surroundings, orders.clock_base()
-    return order
-  end)
-  local ties = {}
-  for index, name in ipairs(plan.layout.names) do
-    ties[index - 1] = by_name[name]
-  end
-  return ties
+  local paths = script.search_paths()
+  paths.folder = source and source.folder or paths.folder
+  paths.modules = bundle(sources)
+  return paths
 end
 
-return orders
+---The fields of start_node that are the same for all nodes.
+---@param plan distrun.Plan
+---@param request? distrun.Request
+---@return table
+local function describe_world(plan, request)
+  local fields = { options = plan.options, layout = plan.layout, has_terminal = false }
+  if plan.mode.owner_starts_nodes then
+    fields.program = {}
+    for key, value in next, plan.program do
+      fields.program[key] = value
+    end
+    fields.program.others = nil
+    fields.request = request
+    fields.search_paths = bundle_search_paths(plan, request)
+    fields.has_terminal = native.is_terminal(1)
+  elseif request and request.call then -- Such a node has its own script, and takes no code.
+    fields.request = request
+  end
+  return fields
+end
+
+---Has each agent start its node's part of a world. An agent answers by calling the owner once more,
+---and both sides hand that second link to their supervisors.
+---@param cluster distrun.Cluster
+---@param plan distrun.Plan
+---@param request? distrun.Request
+---@return distrun.PeerLinks
+function agent_rpc.start_nodes(cluster, plan, request)
+  local names = plan.layout.names
+  local others, fields, tokens = cluster:wait_for_agents(names), describe_world(plan, request), {}
+  for index, name in ipairs(names) do
+    if name ~= cluster.own_name then
+      tokens[name] = native.random_id()
+      cluster.supervisor_links[tokens[name]] = false
+      fields.token, fields.node, fields.address = tokens[name], index - 1, cluster:address_of(name)
+      fields.clock_base_us = agent_rpc.clock_base()
+      cluster.nodes[name].link:send("start_node", fields)
+    end
+  end
+  cluster:await(others, function(nodes)
+    return nodes .. " to start"
+  end, function(name)
+    if cluster.supervisor_links[tokens[name]] then
+      return true
+    end
+    poll_agent(cluster, name)
+    return false
+  end)
+  local links = {}
+  for index, name in ipairs(names) do
+    links[index - 1] = tokens[name] and cluster.supervisor_links[tokens[name]]
+  end
+  cluster.supervisor_links = {}
+  if plan.mode.has_external_ranks then
+    -- External ranks run only once, and the next job of the same launch may want this port.
+    cluster.listener:close()
+    cluster.external:note_start(plan)
+  end
+  return {
+    links = links,
+    is_unauthenticated = cluster.listener and cluster.listener.endpoint.is_unauthenticated,
+    on_node_lost = function(node)
+      cluster:drop(names[node + 1])
+    end,
+  }
+end
+
+return agent_rpc

@@ -1,323 +1,272 @@
--- The nodes of a job, as its owner sees them. Each other node has an agent (agent.lua), with which the
--- owner plans. To run a plan, each agent calls once more, and both sides hand that link, the tie, to
--- their supervisors.
+-- The other nodes of a job, as its owner sees them. Each has an agent (agent.lua), with an encrypted
+-- link to the owner. This file starts and admits the agents; agent_rpc.lua sends them requests.
+local Listener = require "distrun.net.listener"
 local deadlines = require "distrun.net.deadline"
+local endpoints = require "distrun.net.endpoint"
+local exit_status = require "distrun.util.exit_status"
+local failure = require "distrun.util.failure"
 local lazy = require "distrun.util.lazy"
+local lists = require "distrun.util.lists"
 local native = require "distrun.native"
 local net_address = require "distrun.net.address"
+local protocol = require "distrun.net.protocol"
 local ranks = require "distrun.util.ranks"
-local remote_start = require "distrun.cluster.remote_start"
-local runtime = require "distrun.process.runtime"
-local secure_link = require "distrun.net.secure_link"
 
+local remote_start = lazy "distrun.cluster.remote_start"
 local report_files = lazy "distrun.report.files"
 
 ---@class distrun.Node
----@field link? distrun.Link to its agent
----@field host? string what it calls itself
+---@field link? distrun.Link to its agent, once that has joined
+---@field host? string what the node calls itself
 ---@field address? string
----@field starter? distrun.Starter
+---@field starter? distrun.Starter the ssh or srun that runs its agent
 
+---A node's name is its host's name where the owner starts the nodes, and otherwise its number.
 ---@class distrun.Cluster
----@field kind "ssh"|"srun"|"met"|"launched" met nodes were started by the user; see meeting.lua
----@field is_led boolean we start the agents, which take all from us
+---@field mode distrun.LaunchMode
 ---@field options distrun.JobOptions
----@field hosts? distrun.Host[] those of a job that names none
----@field own? string this host's name among them
----@field address? string ours
----@field nodes table<string, distrun.Node> by name
----@field door? distrun.Door
----@field invitation? distrun.Invitation
----@field ties table<string, distrun.Link|false> by the token that each was given
----@field guests? distrun.Guests the processes of another launcher
----@field blamed? string[] the nodes that the latest failure or refusal was about
----@field has_gathered? boolean
----@field report? string of the latest job
+---@field own_name string the name of the owner's node
+---@field hosts? distrun.Host[] for a job that names none
+---@field nodes table<string, distrun.Node> the others, by name
+---@field listener? distrun.Listener
+---@field external? distrun.ExternalRanks
+---@field address? string at which the other nodes reach the owner
+---@field supervisor_links table<string, distrun.Link|false> by token; false while one is awaited
+---@field abandoned_starters distrun.Starter[] those of dropped nodes that are still to be reaped
+---@field blamed? string[] the nodes that the latest error was about
+---@field has_waited? boolean
+---@field last_report? string of the latest job that has failed
 local Cluster = {}
 Cluster.__index = Cluster
 
-local PARTING_SECONDS, LOOK_SECONDS = 2, 0.05
+-- How long ssh or srun gets to end by itself once the job is over.
+local SHUTDOWN_TIMEOUT = 2
+local NAMES_SHOWN = 20
 
----Makes it the cluster of this process, until it is dismissed.
----@param fields table
+---@param fields table `mode`, `options`, `own_name`, and those of the optional fields that are known
 ---@return distrun.Cluster
 function Cluster.new(fields)
-  fields.nodes, fields.ties = fields.nodes or {}, {}
-  fields.is_led = fields.kind == "ssh" or fields.kind == "srun"
-  runtime.cluster = setmetatable(fields, Cluster)
-  return runtime.cluster
-end
-
----@param name string
----@return boolean
-function Cluster:is_own(name)
-  if self.kind == "ssh" and not self.own and not self.options.ssh then
-    local host = native.hostname()
-    self.own = (
-      name == host
-      or name == host:match "^[^.]*"
-      or name == "localhost"
-      or name == "127.0.0.1"
-    )
-        and name
-      or nil
-  end
-  return name == self.own or name == "" -- a role without hosts, in a job without any
+  fields.nodes = fields.nodes or {}
+  fields.supervisor_links, fields.abandoned_starters = {}, {}
+  return setmetatable(fields, Cluster)
 end
 
 ---What reports call a node.
 ---@param name string
 ---@return string
 function Cluster:host_of(name)
-  return self.is_led and name
-    or name == self.own and native.hostname()
-    or (self.nodes[name] or {}).host
-    or "node " .. name
+  if self.mode.owner_starts_nodes and name ~= "" then
+    return name
+  elseif name == self.own_name then
+    return native.hostname()
+  end
+  return self.nodes[name].host or "node " .. name
 end
 
+---What errors call some nodes.
 ---@param names string[]
 ---@return string
 function Cluster:describe(names)
-  if self.is_led then
-    return table.concat(names, ", ", 1, math.min(#names, 20))
-      .. (#names > 20 and (" and %d more"):format(#names - 20) or "")
+  if self.mode.owner_starts_nodes then
+    local listed = table.concat(names, ", ", 1, math.min(#names, NAMES_SHOWN))
+    return #names > NAMES_SHOWN and ("%s and %d more"):format(listed, #names - NAMES_SHOWN)
+      or listed
+  elseif #names == 1 then
+    local host = self.nodes[names[1]].host
+    return "node " .. names[1] .. (host and " (" .. host .. ")" or "")
   end
   local numbers = {}
   for i, name in ipairs(names) do
     numbers[i] = tonumber(name)
   end
   table.sort(numbers)
-  local host = #names == 1 and (self.nodes[names[1]] or {}).host
-  return (#names == 1 and "node " or "nodes ")
-    .. ranks.format(numbers)
-    .. (host and " (" .. host .. ")" or "")
+  return "nodes " .. ranks.format(numbers)
 end
 
----A node that is on our own host may have called over loopback, which the others cannot.
+---The address at which the other nodes reach a node.
 ---@param name string
 ---@return string
 function Cluster:address_of(name)
-  self.address = self.address or self.options.iface and net_address.address_of(self.options.iface)
-  local address = not self:is_own(name) and self.nodes[name].address
+  if self.options.iface and not self.address then
+    self.address = net_address.address_of(self.options.iface)
+  end
+  local own = self.address or "127.0.0.1"
+  local address = self.nodes[name] and self.nodes[name].address
+  -- A node on the owner's host may have called over loopback, which other hosts cannot use.
+  if not address or net_address.is_loopback(address) and not net_address.is_loopback(own) then
+    return own
+  end
   return address
-      and not (net_address.is_loopback(address) and not net_address.is_loopback(
-        self.address or "::1"
-      ))
-      and address
-    or self.address
-    or "127.0.0.1"
 end
 
----@param link distrun.Link
----@param status integer
----@param text? string
-function Cluster.turn_away(link, status, text)
-  secure_link.send(link, { kind = "verdict", status = status, text = text })
-  link:close()
+---@return string? name of the first node whose agent has not joined
+function Cluster:find_vacancy()
+  for _, host in ipairs(self.hosts or {}) do
+    local node = self.nodes[host.name]
+    if node and not node.link then
+      return host.name
+    end
+  end
+  return nil
 end
 
----@param greeting table
+---@param join distrun.Message a join_node
 ---@return string? name
----@return string? refusal
-function Cluster:seat(greeting)
-  if self.kind == "met" and greeting.node_count ~= #self.hosts then
+---@return string? err
+function Cluster:assign_name(join)
+  if self.mode.name == "static" and join.node_count ~= #self.hosts then
     return nil, ("node 0 has --nnodes %d, and this node another number"):format(#self.hosts)
   end
-  for i = 2, not greeting.name and #(self.hosts or {}) or 0 do
-    greeting.name = greeting.name
-      or not (self.nodes[self.hosts[i].name] or {}).link and self.hosts[i].name
-      or nil
+  local name = join.name or self:find_vacancy()
+  if not name then
+    return nil, "the job has all its nodes already"
   end
-  local node = self.nodes[greeting.name]
-  if not node or node.link and select(2, secure_link.receive(node.link, 0)) ~= "closed" then
-    return nil,
-      greeting.name and ("the job has its node %s already"):format(greeting.name)
-        or "the job has all its nodes already"
+  local node = self.nodes[name]
+  if not node or node.link and not protocol.has_closed(node.link) then
+    return nil, ("the job has its node %s already"):format(name)
   end
-  return greeting.name
+  return name
 end
 
 ---@param link distrun.Link
----@param greeting table
-function Cluster:admit(link, greeting)
-  if greeting.version ~= native.version then
-    local refusal = "%s runs distrun %s, but %s runs %s; all nodes need the same version"
-    refusal = refusal:format(greeting.host, greeting.version, native.hostname(), native.version)
-    Cluster.turn_away(link, 1, "distrun: " .. refusal .. "\n")
-    self.blamed = { greeting.name }
-    deadlines.fail("error", "%s", refusal)
-  elseif greeting.token and self.ties[greeting.token] == false then
-    self.ties[greeting.token] = link
+---@param hello distrun.Message
+---@param join distrun.Message
+function Cluster:on_join(link, hello, join)
+  if join.kind == "join_supervisor" and self.supervisor_links[join.token] == false then
+    self.supervisor_links[join.token] = link
     return
   end
-  local name, refusal
-  if greeting.purpose == "node" then
-    name, refusal = self:seat(greeting)
+  local name, err
+  if join.kind == "join_node" then
+    name, err = self:assign_name(join)
   end
   if not name then
-    refusal = refusal or "the job has begun without this process"
-    return Cluster.turn_away(link, 2, ("distrun: %s\n"):format(refusal))
+    local text = ("distrun: %s\n"):format(err or "the job has begun without this process")
+    return protocol.send_result(link, { status = exit_status.USAGE, text = text })
   end
-  local node, own = self.nodes[name], link:ends()
-  node.link, node.host, node.address = link, tostring(greeting.host), tostring(greeting.address)
+  local node = self.nodes[name]
+  node.link, node.host, node.address = link, hello.host, hello.address
   if not self.options.iface and (not self.address or net_address.is_loopback(self.address)) then
-    self.address = own
+    self.address = link:ends()
   end
 end
 
----Attends the door until `is_missing` holds for none of the nodes.
+---Admits callers until `is_ready` holds for all of these nodes. It raises a failure at the timeout.
 ---@param names string[]
----@param what string like "%s to join"
----@param is_missing fun(name: string): boolean
----@param is_watched? boolean their agents may speak meanwhile
-function Cluster:await(names, what, is_missing, is_watched)
-  local check = deadlines.begin(self.options, function()
+---@param describe fun(nodes: string): string says what is awaited of the nodes that are not ready
+---@param is_ready fun(name: string): any
+function Cluster:await(names, describe, is_ready)
+  if #names == 0 then
+    return
+  end
+  local check_deadline = deadlines.for_setup(self.options, function()
     self.blamed = names
-    return what:format(self:describe(names))
+    return describe(self:describe(names))
   end)
-  while true do
+  local function is_done()
     local missing, links = {}, {}
     for _, name in ipairs(names) do
-      missing[#missing + 1] = is_missing(name) and name or nil
-      links[#links + 1] = is_watched and missing[#missing] == name and self.nodes[name].link or nil
+      if not is_ready(name) then
+        missing[#missing + 1] = name
+        links[#links + 1] = self.nodes[name].link
+      end
     end
     names = missing
-    if not names[1] then
-      self.blamed = nil
-      return
-    end
-    assert(self.door):attend(
-      math.min(check(), native.now() + LOOK_SECONDS),
-      links,
-      function(link, greeting)
-        self:admit(link, greeting)
-      end
-    )
+    return #missing == 0, links
   end
+  assert(self.listener):admit_until(is_done, check_deadline, function(link, hello, join)
+    self:on_join(link, hello, join)
+  end)
+  self.blamed = nil
 end
 
+---Listens for the agents that the owner is about to start.
+---@return distrun.Listener
+function Cluster:listen()
+  local host, port = net_address.split_endpoint(self.options.rdzv_endpoint or "")
+  local iface = self.options.iface
+  if iface and not net_address.address_of(iface) then -- A login node may lack that interface.
+    iface = nil
+  end
+  local socket, endpoint = endpoints.listen_privately(iface, port)
+  if not socket then
+    failure.raise("error", "%s", endpoint)
+  end
+  ---@cast endpoint distrun.Endpoint
+  if host then
+    endpoint.addresses = { host }
+  end
+  return Listener.new(assert(socket), endpoint)
+end
+
+---Starts an agent on each of these nodes, unless one is already starting there.
 ---@param names string[]
 function Cluster:start_agents(names)
-  if not self.door then
-    local host, port = net_address.split_endpoint(self.options.rdzv_endpoint or "")
-    local iface = self.options.iface -- a login node may lack it
-    local listener, invitation =
-      net_address.invite(iface and net_address.address_of(iface) and iface, port)
-    if not listener then
-      deadlines.fail("error", "%s", invitation)
-    end
-    ---@cast invitation distrun.Invitation
-    invitation.addresses = host and { host } or invitation.addresses
-    self.door, self.invitation = secure_link.open_door(assert(listener), invitation), invitation
+  names = lists.filter(names, function(name)
+    local starter = self.nodes[name] and self.nodes[name].starter
+    return not (starter and starter.pid)
+  end)
+  if #names == 0 then
+    return
   end
-  local shared = self.kind == "srun" and remote_start.srun(names, self.options, self.invitation)
+  self.listener = self.listener or self:listen()
+  local endpoint = self.listener.endpoint
+  local srun = self.mode.name == "srun" and remote_start.srun(names, self.options, endpoint)
   for _, name in ipairs(names) do
-    self.nodes[name] = { starter = shared or remote_start.ssh(name, self.options, self.invitation) }
+    self.nodes[name] = { starter = srun or remote_start.ssh(name, self.options, endpoint) }
   end
 end
 
----Has the agents of these nodes join, unless they have.
----@param names string[]
----@return string[] others those that are not our own
-function Cluster:gather(names)
-  local others, absent, unstarted = {}, {}, {}
-  for _, name in ipairs(names) do
-    if not self:is_own(name) then
-      others[#others + 1] = name
-      local node = self.nodes[name] or {}
-      absent[#absent + 1] = not node.link and name or nil
-      unstarted[#unstarted + 1] = not node.link and not (node.starter or {}).pid and name or nil
-    end
+---Raises a failure if the ssh or srun of a node has ended, though its agent has not joined.
+---@param name string
+function Cluster:check_starter(name)
+  local starter = self.nodes[name].starter
+  local status = starter and remote_start.poll(starter)
+  if not starter or not status then
+    return
   end
-  if absent[1] and self.options.report and not self.has_gathered then -- that may take long
+  self.blamed = { name }
+  local err = ("cannot start distrun on %s: %s exited with status %d"):format(
+    name,
+    starter.program,
+    status
+  )
+  if status == exit_status.NOT_FOUND then
+    err = err .. "; if distrun is elsewhere on that host, --remote-distrun names it"
+  end
+  failure.raise("error", "%s", err)
+end
+
+---Makes sure that each of these nodes, but for the owner's, has an agent that has joined.
+---@param names string[]
+---@return string[] others the names without the owner's
+function Cluster:wait_for_agents(names)
+  local others = lists.filter(names, function(name)
+    return name ~= self.own_name
+  end)
+  local absent = lists.filter(others, function(name)
+    return not (self.nodes[name] and self.nodes[name].link)
+  end)
+  if #absent > 0 and self.options.report and not self.has_waited then
+    -- The wait may be long, and an earlier job's report must not pass for this one's meanwhile.
     report_files.begin { report = self.options.report }
   end
-  self.has_gathered = true
-  if unstarted[1] and self.is_led then
-    self:start_agents(unstarted)
+  self.has_waited = true
+  if self.mode.owner_starts_nodes then
+    self:start_agents(absent)
   end
-  local place = absent[1] and self.invitation and " " .. secure_link.describe(self.invitation) or ""
-  self:await(absent, "%s to join" .. place:gsub("%%", "%%%%"), function(name)
-    local node = self.nodes[name]
-    local status = not node.link and node.starter and remote_start.poll(node.starter)
-    if status then
-      self.blamed = { name }
-      local hint = status == 127
-          and "; if distrun is elsewhere on that host, --remote-distrun names it"
-        or ""
-      deadlines.fail(
-        "error",
-        "cannot start distrun on %s: %s exited with status %d%s",
-        name,
-        node.starter.program,
-        status,
-        hint
-      )
+  self:await(absent, function(nodes)
+    return nodes .. " to join " .. endpoints.describe(self.listener.endpoint)
+  end, function(name)
+    if not self.nodes[name].link then
+      self:check_starter(name)
     end
-    return not node.link
+    return self.nodes[name].link
   end)
   return others
 end
 
----@param name string
----@return table? message from its agent, if one has come
-function Cluster:listen_to(name)
-  local message, obstacle = secure_link.receive(self.nodes[name].link, 0)
-  if obstacle == "closed" then
-    self:drop(name)
-    self.blamed = { name }
-    deadlines.fail("peer_failed", "%s has left the job before it began", self:describe { name })
-  end
-  return message
-end
-
----Asks the agents of those nodes that are not our own.
----@param names string[]
----@param question fun(name: string): table
----@return table<string, table> answers
----@return string? refusal the first node's
-function Cluster:ask(names, question)
-  local others, answers = self:gather(names), {}
-  for _, name in ipairs(others) do
-    secure_link.send(self.nodes[name].link, question(name))
-  end
-  self:await(others, "an answer from %s", function(name)
-    answers[name] = self:listen_to(name)
-    return not answers[name]
-  end, true)
-  for _, name in ipairs(others) do
-    if answers[name].refusal then
-      self.blamed = { name }
-      return answers, ("on %s: %s"):format(self:describe { name }, answers[name].refusal)
-    end
-  end
-  return answers
-end
-
----Has the agents start their part of a plan.
----@param names string[]
----@param order fun(name: string): table
----@return table<string, distrun.Link> ties
-function Cluster:tie(names, order)
-  local others, tokens, ties = self:gather(names), {}, {}
-  for _, name in ipairs(others) do
-    local message = order(name)
-    message.token = native.random_id()
-    tokens[name], self.ties[message.token] = message.token, false
-    secure_link.send(self.nodes[name].link, message)
-  end
-  self:await(others, "%s to start", function(name)
-    ties[name] = self.ties[tokens[name]] or self:listen_to(name) and nil
-    return not ties[name]
-  end, true)
-  self.ties = {}
-  if self.guests and self.guests.are_ranks then -- they run once, and the port may be wanted again
-    assert(self.door):close()
-  end
-  return ties
-end
-
----Forgets a node that is lost, so that a restart starts or awaits it anew.
+---Forgets a node that is lost, so that a restart starts or awaits its agent anew.
 ---@param name string
 function Cluster:drop(name)
   local node = self.nodes[name]
@@ -325,16 +274,17 @@ function Cluster:drop(name)
     node.link:close()
     node.link = nil
   end
-  if self.kind == "ssh" then
+  if self.mode.name == "ssh" then
     remote_start.finish(node.starter, 0)
-  elseif node.starter then -- which the other nodes share
-    self.nodes[name .. " before"], node.starter = { starter = node.starter }, nil
+  elseif node.starter then -- One srun serves several nodes, so it must go on until the job ends.
+    table.insert(self.abandoned_starters, node.starter)
+    node.starter = nil
   end
 end
 
----Gives up the nodes that the latest failure or refusal was about.
----@return table<string, true>? names
-function Cluster:take_blamed()
+---Drops the nodes that the latest error was about.
+---@return table<string, true>? names nil if it was about none
+function Cluster:drop_blamed()
   local names = {}
   for _, name in ipairs(self.blamed or {}) do
     names[name] = true
@@ -346,28 +296,33 @@ function Cluster:take_blamed()
   return next(names) and names
 end
 
----Tells every node how the job has ended, and waits for what we have started.
----@param status integer
----@param text? string
-function Cluster:dismiss(status, text)
-  runtime.cluster = nil
-  text = text or status ~= 0 and self.report or nil
+---Tells every node how the job has ended, and waits for the processes that the owner has started.
+---@param result distrun.JobResult
+function Cluster:shutdown(result)
+  if result.status ~= 0 and not result.text then
+    result.text = self.last_report
+  end
   for _, node in next, self.nodes do
     if node.link then
-      Cluster.turn_away(node.link, self.is_led and 0 or status, not self.is_led and text or nil)
+      -- Nobody watches an agent that the owner has started, so it ends quietly.
+      protocol.send_result(node.link, self.mode.owner_starts_nodes and { status = 0 } or result)
     end
   end
-  if self.door then
-    self.door:close()
+  if self.listener then
+    self.listener:close()
   end
-  local deadline = native.now() + PARTING_SECONDS
+  local deadline = native.now() + SHUTDOWN_TIMEOUT
   for _, node in next, self.nodes do
     if node.starter then
-      remote_start.finish(node.starter, (node.link or self.kind == "srun") and deadline or 0)
+      local will_end = node.link or self.mode.name == "srun"
+      remote_start.finish(node.starter, will_end and deadline or 0)
     end
   end
-  if self.guests then
-    self.guests:dismiss(status, text)
+  for _, starter in ipairs(self.abandoned_starters) do
+    remote_start.finish(starter, deadline)
+  end
+  if self.external then
+    self.external:shutdown(result)
   end
 end
 

@@ -1,30 +1,39 @@
--- Starting an agent on other hosts: over ssh, or through srun. It gets its invitation on standard
--- input, so that no secret and nothing of the user's passes through a shell.
-local deadlines = require "distrun.net.deadline"
+-- Starting an agent on other hosts, over ssh or through srun, and that agent's first steps. The agent
+-- gets its set-up on standard input, so that no secret and no text of the user's passes through a shell.
+local failure = require "distrun.util.failure"
+local launch_mode = require "distrun.plan.launch_mode"
 local lazy = require "distrun.util.lazy"
+local lists = require "distrun.util.lists"
 local native = require "distrun.native"
-local secure_link = require "distrun.net.secure_link"
+local protocol = require "distrun.net.protocol"
+local uv = require "luv"
 
-local uv = lazy "luv"
+local agent = lazy "distrun.cluster.agent"
 
-local starter = {}
+local remote_start = {}
 
+---A running ssh or srun.
 ---@class distrun.Starter
 ---@field program string
 ---@field input distrun.Link
----@field pid? integer until it has been waited for
+---@field pid? integer nil once it has been reaped
 ---@field status? integer
 
--- Settings of the libraries, which must be the same on all nodes.
+-- These variables are settings of the libraries, which must be the same on all nodes.
 local FORWARDED = { "^NCCL_", "^GLOO_", "^TORCH_NCCL_", "^HCCL_", "^CCL_", "^PYTHON_EXEC$" }
+-- The owner listens before it starts an agent, so the agent need not try for long.
+local JOIN_TIMEOUT = 10
 
 ---@param word string
 ---@return string
-local function quote(word)
+local function quote_for_shell(word)
+  if word:find "^~?[%w_./=-]+$" then
+    return word
+  end
   return "'" .. word:gsub("'", [['\'']]) .. "'"
 end
 
----By default the binary is where ours is, or else on the PATH.
+---By default the remote binary has the same path as ours, or else is on the PATH there.
 ---@param options distrun.JobOptions
 ---@return string[]
 local function agent_command(options)
@@ -36,48 +45,56 @@ local function agent_command(options)
   return { "sh", "-c", choose, native.real_path "/proc/self/exe" or "distrun", flag }
 end
 
----@param program string
----@param arguments string[]
----@param brief table
----@return distrun.Starter
-local function start(program, arguments, brief)
-  local input, pid = native.start_process(arguments, {}, native.signals.KILL)
-  if not input then
-    deadlines.fail("error", "cannot run %s: %s", program, pid)
-  end
-  brief.folder, brief.variables = uv.cwd(), {}
+---@return table<string, string>
+local function forwarded_variables()
+  local variables = {}
   for name, value in next, uv.os_environ() do
     for _, pattern in ipairs(FORWARDED) do
-      brief.variables[name] = name:find(pattern) and value or brief.variables[name]
+      if name:find(pattern) then
+        variables[name] = value
+      end
     end
   end
-  secure_link.send(assert(input), brief)
+  return variables
+end
+
+---@param program string what errors call it
+---@param arguments string[]
+---@param setup table the fields of agent_setup, but for the folder and the variables
+---@return distrun.Starter
+local function start(program, arguments, setup)
+  local input, pid = native.start_program(arguments, native.signals.KILL)
+  if not input then
+    failure.raise("error", "cannot run %s: %s", program, pid)
+  end
+  setup.folder, setup.variables = uv.cwd(), forwarded_variables()
+  assert(input):send("agent_setup", setup)
   return { program = program, input = input, pid = pid }
 end
 
 ---@param name string
 ---@param options distrun.JobOptions
----@param invitation distrun.Invitation
+---@param endpoint distrun.Endpoint
 ---@return distrun.Starter
-function starter.ssh(name, options, invitation)
-  local words = agent_command(options)
+function remote_start.ssh(name, options, endpoint)
+  local ssh, words = options.ssh or "ssh", agent_command(options)
   for i, word in ipairs(words) do
-    words[i] = word:find "^~?[%w_./=-]+$" and word or quote(word)
+    words[i] = quote_for_shell(word)
   end
-  local command = ('exec %s "$@"'):format(options.ssh or "ssh")
-  local arguments = { "sh", "-c", command, "distrun", name, table.concat(words, " ") }
+  local arguments =
+    { "sh", "-c", ('exec %s "$@"'):format(ssh), "distrun", name, table.concat(words, " ") }
   return start(
-    options.ssh or "ssh",
+    ssh,
     arguments,
-    { invitation = invitation, name = name, iface = options.iface }
+    { mode = "ssh", endpoint = endpoint, name = name, iface = options.iface }
   )
 end
 
 ---@param names string[]
 ---@param options distrun.JobOptions
----@param invitation distrun.Invitation
+---@param endpoint distrun.Endpoint
 ---@return distrun.Starter
-function starter.srun(names, options, invitation)
+function remote_start.srun(names, options, endpoint)
   -- stylua: ignore
   local arguments = {
     "srun", "--nodes=" .. #names, "--ntasks=" .. #names, "--ntasks-per-node=1",
@@ -85,31 +102,77 @@ function starter.srun(names, options, invitation)
     "--mpi=none", "--kill-on-bad-exit=0", "--wait=0", "--export=ALL", "--quiet",
     unpack(agent_command(options)),
   }
-  return start("srun", arguments, { invitation = invitation, iface = options.iface })
+  return start("srun", arguments, { mode = "srun", endpoint = endpoint, iface = options.iface })
 end
 
----@param started distrun.Starter
+---@param starter distrun.Starter
 ---@return integer? status once it has ended
-function starter.poll(started)
-  if started.pid then
-    started.status = native.wait_for_child(started.pid, true)
-    started.pid = not started.status and started.pid or nil
+function remote_start.poll(starter)
+  if starter.pid then
+    starter.status = native.wait_for_child(starter.pid, true)
   end
-  return started.status
+  if starter.status then
+    starter.pid = nil
+  end
+  return starter.status
 end
 
 ---Waits for it to end, and kills it at the deadline.
----@param started distrun.Starter
+---@param starter distrun.Starter
 ---@param deadline number
-function starter.finish(started, deadline)
-  started.input:close()
-  while not starter.poll(started) and native.now() < deadline do
+function remote_start.finish(starter, deadline)
+  starter.input:close()
+  while not remote_start.poll(starter) and native.now() < deadline do
     native.sleep(0.001)
   end
-  if started.pid then
-    uv.kill(-started.pid, "sigkill")
-    started.status, started.pid = native.wait_for_child(started.pid), nil
+  if starter.pid then
+    uv.kill(-starter.pid, "sigkill")
+    starter.status = native.wait_for_child(starter.pid)
+    starter.pid = nil
   end
 end
 
-return starter
+---The owner's address as ssh or Slurm has seen it is the most likely to work, so it is tried first.
+---@param setup distrun.Message
+local function prefer_observed_address(setup)
+  local addresses = setup.endpoint.addresses
+  local observed = setup.name and (os.getenv "SSH_CONNECTION" or ""):match "^%S+"
+    or os.getenv "SLURM_LAUNCH_NODE_IPADDR"
+  if observed and #addresses > 1 then
+    local index = lists.index_of(addresses, observed)
+    if index then
+      table.remove(addresses, index)
+    end
+    table.insert(addresses, 1, observed)
+  end
+end
+
+---What `distrun --agent=VERSION` does on the other host.
+---@param version string the owner's
+---@return integer? status
+---@return string? err
+function remote_start.run_agent(version)
+  if version ~= native.version then
+    local err = "%s has distrun %s, but the job needs %s; --remote-distrun names another binary"
+    return nil, err:format(native.hostname(), native.version, version)
+  end
+  local input = native.open_link(0, true)
+  local setup = protocol.expect(input, "agent_setup")
+  if not setup then
+    return nil, "--agent is for distrun's own use, and needs the same build of it on both hosts"
+  end
+  uv.chdir(setup.folder or "/")
+  for name, value in next, setup.variables do
+    native.set_variable(name, value)
+  end
+  prefer_observed_address(setup)
+  return agent.run {
+    mode = launch_mode.MODES[setup.mode],
+    endpoint = setup.endpoint,
+    name = setup.name or os.getenv "SLURMD_NODENAME",
+    options = { iface = setup.iface, timeout = JOIN_TIMEOUT },
+    input = input,
+  }
+end
+
+return remote_start

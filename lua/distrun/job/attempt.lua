@@ -1,139 +1,190 @@
--- One attempt at a job: its worlds from their start to their end, with its time limit and its notices.
+-- One attempt at a job: the owner's event loop, from the start of the job's worlds to their end. It
+-- keeps the time limit, and prints the notices.
+local Job = require "distrun.job.handle"
 local Outcome = require "distrun.report.outcome"
-local job = require "distrun.job.handle"
+local job_signals = require "distrun.job.signals"
 local lazy = require "distrun.util.lazy"
+local logs = require "distrun.job.logs"
 local native = require "distrun.native"
-local signal = require "distrun.process.signal"
 
-local console_module = lazy "distrun.repl.console"
 local report_text = lazy "distrun.report.text"
 
----Sees the events of a job of one world, and may act on it.
+---Sees each event of a job of one world before the attempt does, and may act on the job.
 ---@class distrun.Watcher
----@field watch fun(self: distrun.Watcher, job: distrun.Job, event: distrun.Event)
----@field deadline? number when it wants an event of that kind
+---@field watch fun(self: distrun.Watcher, job: distrun.Job, event: distrun.Event, outcome: distrun.Outcome)
+---@field deadline? number when it wants a "deadline" event
+
+---What the layers above supply to an attempt.
+---@class distrun.AttemptHooks
+---@field request? distrun.Request for Lua ranks
+---@field watcher? distrun.Watcher
+---@field start_nodes fun(plan: distrun.Plan, request: distrun.Request?): distrun.PeerLinks
+---@field open_console fun(job: distrun.Job, outcome: distrun.Outcome, event: distrun.Event): any
 
 ---@class distrun.Attempt
+---@field hooks distrun.AttemptHooks
 ---@field jobs distrun.Job[] one for each world
 ---@field outcomes distrun.Outcome[]
----@field watcher? distrun.Watcher
----@field deadline? number nil once it has passed
----@field blamed? distrun.Outcome the first world to fail
+---@field deadline? number of the time limit; nil once it has passed
+---@field first_failed? distrun.Outcome
 ---@field is_ending? boolean
----@field open_line? {index: integer, stream: file*} that a world has left unfinished
----@field turn integer
----@field restore? fun() gives the signals back
+---@field open_line? {index: integer, stream: file*} a line that a world has left unfinished
+---@field last_polled integer the world whose link was read last
+---@field restore_signals? fun()
 local Attempt = {}
 Attempt.__index = Attempt
 
 ---@param reason distrun.StopReason
----@param spared? integer the index of a world that ends by itself
+---@param spared? integer the index of a world that is ending by itself
 function Attempt:stop(reason, spared)
   self.is_ending = true
-  for index, each in ipairs(self.jobs) do
+  for index, job in ipairs(self.jobs) do
     if index ~= spared then
-      each:stop(native.signals.TERM, reason)
+      job:stop(native.signals.TERM, reason)
     end
   end
 end
 
+---Reads the worlds in turn, so that a busy one cannot starve the others. It stops the daemons once
+---all other worlds have ended.
+---@param deadline number
 ---@return integer index of the world
 ---@return distrun.Event? event nil once all have ended
-function Attempt:next_event()
-  -- A lone script's spawn has the same deadline, and more to say about it.
-  local deadline = not self.outcomes[1].is_spawning and self.deadline or math.huge
-  deadline = math.min(deadline, self.watcher and self.watcher.deadline or math.huge)
-  while self.jobs[2] and native.now() < deadline do
+function Attempt:poll_worlds(deadline)
+  while native.now() < deadline do
     local links, has_workers = {}, false
-    for _ in ipairs(self.jobs) do
-      self.turn = self.turn % #self.jobs + 1
-      local each = self.jobs[self.turn]
-      local event = each:next_event(0)
+    for _ = 1, #self.jobs do
+      self.last_polled = self.last_polled % #self.jobs + 1
+      local job = self.jobs[self.last_polled]
+      local event = job:next_event(0)
       if event and event.kind ~= "deadline" then
-        return self.turn, event
+        return self.last_polled, event
+      elseif job.link then
+        links[#links + 1] = job.link
+        has_workers = has_workers or not job.plan.program.is_daemon
       end
-      links[#links + 1] = each.link
-      has_workers = has_workers or each.link ~= nil and not each.plan.program.is_daemon
     end
-    if not links[1] then
+    if #links == 0 then
       return 1, nil
     elseif not has_workers and not self.is_ending then
       self:stop "unneeded"
     end
     native.wait_for_links(links, deadline)
   end
-  return 1, self.jobs[2] and { kind = "deadline", fields = {} } or self.jobs[1]:next_event(deadline)
+  return 1, { kind = "deadline" }
 end
 
----Writes output that a supervisor has left to us, so that lines of two worlds do not mix.
+---@return integer index of the world
+---@return distrun.Event? event nil once all have ended
+function Attempt:next_event()
+  local watcher = self.hooks.watcher
+  local deadline = watcher and watcher.deadline or math.huge
+  -- A singleton's spawn has the same time limit, and can say where its ranks were. So we leave the
+  -- limit to that spawn while it runs.
+  if self.deadline and not self.outcomes[1].is_spawning then
+    deadline = math.min(deadline, self.deadline)
+  end
+  if #self.jobs > 1 then
+    return self:poll_worlds(deadline)
+  end
+  return 1, self.jobs[1]:next_event(deadline)
+end
+
+---In a job of several worlds the owner writes the output, so that their lines do not mix.
 ---@param index integer
----@param event distrun.Event
-function Attempt:relay(index, event)
-  local stream, text = event.fields[1] == "1" and io.stdout or io.stderr, event.fields[2]
+---@param output distrun.Event
+function Attempt:write_output(index, output)
+  local stream = output.is_stderr and io.stderr or io.stdout
   if self.open_line and self.open_line.index ~= index then
     self.open_line.stream:write "\n"
   end
-  local written, problem = stream:write(text)
+  local written, err = stream:write(output.bytes)
   if written then
-    written, problem = stream:flush()
+    written, err = stream:flush()
   end
-  self.open_line = not text:find "\n$" and { index = index, stream = stream } or nil
+  self.open_line = nil
+  if not output.bytes:find "\n$" then
+    self.open_line = { index = index, stream = stream }
+  end
   if not written and not self.is_ending then
-    self.outcomes[1]:record {
-      kind = "problem",
-      fields = { "1", "cannot write the output: " .. problem },
-    }
+    self.outcomes[1]:add_job_error(1, "cannot write the output: " .. err)
     self:stop "unneeded"
+  end
+end
+
+---The time at a breakpoint does not count towards the time limit.
+---@param index integer
+---@param event distrun.Event the first rank's request for a console
+---@return distrun.Event closed
+function Attempt:run_console(index, event)
+  local opened = native.now()
+  local console = self.hooks.open_console(self.jobs[index], self.outcomes[index], event)
+  if self.deadline then
+    self.deadline = self.deadline + native.now() - opened
+  end
+  return { kind = "console_closed", console = console }
+end
+
+---Ends what no longer needs to run after this event.
+---@param index integer
+---@param event distrun.Event
+function Attempt:stop_if_unneeded(index, event)
+  local job, outcome = self.jobs[index], self.outcomes[index]
+  local keeps_going = job.plan.options.keep_going
+  local has_rank_ended = event.kind == "exited" or event.kind == "node_lost"
+  if keeps_going and has_rank_ended and outcome:has_only_late_ranks() then
+    job:stop(native.signals.TERM, "unneeded")
+  end
+  if #self.jobs > 1 and not self.is_ending and outcome:has_failed() then
+    self.first_failed = self.first_failed or outcome
+    if not keeps_going or job.plan.program.is_daemon or outcome.stopped_by then
+      self:stop("unneeded", index)
+    end
   end
 end
 
 ---@param index integer
 ---@param event distrun.Event
 function Attempt:handle(index, event)
-  local running, outcome = self.jobs[index], self.outcomes[index]
-  if event.kind == "note" and event.fields[2] == "console" then
-    local opened, console = native.now(), console_module.on_job(running, outcome, event)
-    self.deadline = self.deadline and self.deadline + native.now() - opened
-    event = { kind = "console", fields = {}, console = console }
+  local job, outcome, watcher = self.jobs[index], self.outcomes[index], self.hooks.watcher
+  if event.kind == "rank_event" and event.topic == "console" then
+    event = self:run_console(index, event)
   end
-  local is_time_up = event.kind == "deadline" and native.now() >= (self.deadline or math.huge)
-  if self.watcher and not is_time_up then
-    self.watcher:watch(running, event)
-  end
-  if is_time_up then
+  if event.kind == "deadline" and self.deadline and native.now() >= self.deadline then
     self.deadline = nil
-    self:stop "time_limit"
-  elseif event.kind == "output" then
-    self:relay(index, event)
-  elseif event.kind == "surveyed" and event.fields[1] == "late" then
-    io.stderr:write(report_text.format_notice(outcome:take_sightings(), running.plan))
+    return self:stop "time_limit"
+  end
+  if watcher then
+    watcher:watch(job, event, outcome)
+  end
+  if event.kind == "output" then
+    self:write_output(index, event)
+  elseif event.kind == "status_done" and event.is_for_notice then
+    io.stderr:write(report_text.format_notice(outcome:take_statuses(), job.plan))
   else
     outcome:record(event)
   end
-  local keeps_going = running.plan.options.keep_going
-  if
-    (event.kind == "exited" or event.kind == "lost")
-    and keeps_going
-    and outcome:has_only_late_ranks()
-  then
-    running:stop(native.signals.TERM, "unneeded")
-  end
-  if self.jobs[2] and not self.is_ending and outcome:has_failed() then
-    self.blamed = self.blamed or outcome
-    if not keeps_going or running.plan.program.is_daemon or outcome.stopped_by then
-      self:stop("unneeded", index)
-    end
-  end
+  self:stop_if_unneeded(index, event)
 end
 
 ---@param plan distrun.Plan
 ---@param request? distrun.Request
-function Attempt:follow(plan, request)
-  for index, each in ipairs { plan, unpack(plan.others) } do
-    self.outcomes[index], self.jobs[index] =
-      Outcome.new(each), job.start(each, index == 1 and request or nil)
+---@return distrun.Job
+function Attempt:start_world(plan, request)
+  local err = logs.prepare(plan)
+  if err then
+    return Job.failed(plan, err)
   end
-  self.restore = signal.intercept(job.signal_handlers(self.jobs))
+  return Job.start(plan, request, self.hooks.start_nodes(plan, request))
+end
+
+---@param plan distrun.Plan
+function Attempt:run(plan)
+  for index, world in ipairs { plan, unpack(plan.others) } do
+    self.outcomes[index] = Outcome.new(world)
+    self.jobs[index] = self:start_world(world, index == 1 and self.hooks.request or nil)
+  end
+  self.restore_signals = job_signals.intercept(self.jobs)
   while true do
     local index, event = self:next_event()
     if not event then
@@ -143,29 +194,40 @@ function Attempt:follow(plan, request)
   end
 end
 
----Runs it, passing this process's signals on to it.
+function Attempt:kill_and_wait()
+  for _, job in ipairs(self.jobs) do
+    job:kill()
+    repeat
+      local event = job:next_event()
+    until not event
+  end
+end
+
+local attempt = {}
+
+---Runs the attempt, and passes this process's signals on to it. If an error is raised meanwhile, no
+---process of the job is left.
 ---@param plan distrun.Plan
----@param request? distrun.Request
----@param watcher? distrun.Watcher
----@return distrun.Outcome outcome of the first world, with the others' and the cause among them all
-return function(plan, request, watcher)
+---@param hooks distrun.AttemptHooks
+---@return distrun.Outcome outcome that of the first world, with the others' and the job's cause
+function attempt.run(plan, hooks)
   local self = setmetatable(
-    { jobs = {}, outcomes = {}, watcher = watcher, deadline = plan.deadline, turn = 0 },
+    { hooks = hooks, jobs = {}, outcomes = {}, deadline = plan.deadline, last_polled = 0 },
     Attempt
   )
-  local ok, problem = pcall(self.follow, self, plan, request)
-  for _, each in ipairs(not ok and self.jobs or {}) do
-    each:stop()
-    repeat
-    until not each:next_event()
+  local ok, err = pcall(self.run, self, plan)
+  if not ok then
+    self:kill_and_wait()
   end
-  if self.restore then
-    self.restore()
+  if self.restore_signals then
+    self.restore_signals()
   end
   if not ok then
-    error(problem, 0)
+    error(err, 0)
   end
   local outcome = self.outcomes[1]
   outcome.stopped_by = outcome.stopped_by or self.jobs[1].stopped_by
-  return outcome:conclude():include({ unpack(self.outcomes, 2) }, self.blamed)
+  return outcome:conclude():include({ unpack(self.outcomes, 2) }, self.first_failed)
 end
+
+return attempt

@@ -1,230 +1,100 @@
--- The handle of a running job: its owner's side of the link to the supervisor.
-local codec = require "distrun.util.codec"
-local defaults = require "distrun.util.defaults"
-local environment = require "distrun.util.environment"
+-- The handle of one world that is running: the link from an owner or an agent to its supervisor.
+local job_options = require "distrun.plan.options"
 local lazy = require "distrun.util.lazy"
 local native = require "distrun.native"
-local runtime = require "distrun.process.runtime"
+local protocol = require "distrun.net.protocol"
 local script = require "distrun.rank.script"
-local signal = require "distrun.process.signal"
+local supervisor_setup = require "distrun.job.supervisor_setup"
 
-local agent_rpc = lazy "distrun.cluster.agent_rpc"
-local duration = lazy "distrun.util.duration"
-local file = lazy "distrun.util.file"
-local status_client = lazy "distrun.job.status_client"
 local uv = lazy "luv"
 
-local job = {}
-
-local DEFAULT_HEARTBEAT = 30
--- A lone script gets this much longer, so that it can give its own job the grace period.
-local LONE_GRACE = 1
-
----The logs that this process has begun, to which a later spawn adds.
----@type table<string, true>
-local begun_logs = {}
-
----What a Lua rank is asked to run: a script, a packed closure, or a function of ours.
----@class distrun.Request
----@field script? distrun.Script
----@field closure? string
----@field call? any[] a module of ours, a function in it, and its arguments
-
----How a supervisor is bound to those of the other nodes.
----@class distrun.Bonds
----@field ties table<integer, distrun.Link> by the other side's node
+---The links that a supervisor gets to the supervisors of other nodes.
+---@class distrun.PeerLinks
+---@field links table<integer, distrun.Link> by the other side's node
 ---@field is_spoke? boolean
----@field is_led? boolean
----@field is_exposed? boolean
----@field has_terminal? boolean the owner's output is one
----@field clock_offset? number microseconds
+---@field is_unauthenticated? boolean
+---@field hub_has_terminal? boolean
+---@field clock_offset_us? number the hub's monotonic clock less this node's
+---@field on_node_lost? fun(node: integer)
 
+---Why the owner ends a job, other than for a signal. "unneeded" is no failure, and "quit" comes
+---from a breakpoint.
 ---@alias distrun.StopReason "time_limit"|"unneeded"|"quit"
 
----@alias distrun.RankEventKind "result"|"error"|"exited"|"where"|"note"|"output"
-
----@class distrun.Event
----@field kind distrun.RankEventKind|"stopping"|"problem"|"surveyed"|"deadline"|"console"|"lost"
----@field fields string[] as src/base/frame.h lists them
----@field console? distrun.Console one that has just closed
+---A message from the supervisor, or an event of the owner's own: "deadline" when a wait has timed
+---out, and "console_closed" after a breakpoint.
+---@alias distrun.Event distrun.Message
 
 ---@class distrun.Job
 ---@field plan distrun.Plan
----@field bonds distrun.Bonds
----@field has_terminal boolean
+---@field peers distrun.PeerLinks
+---@field has_terminal boolean the job's standard output is one
 ---@field link? distrun.Link nil once the job has ended
 ---@field pid integer the supervisor's
----@field stopped_by? integer the signal of ours that has ended it
----@field problem? string why the job never started
+---@field stopped_by? integer the signal to this process that has ended the job
+---@field err? string the job's last event, if the supervisor could not send one
 local Job = {}
 Job.__index = Job
 
+---A job that never starts. Its one event says why.
 ---@param plan distrun.Plan
----@return string? problem
-local function prepare_logs(plan)
-  local first = plan.own_ranks[1] and plan.own_ranks[1].log
-  if first and first == runtime.log then -- a lone script makes way for its ranks
-    runtime.log = first:gsub("[^/]*$", "script.log", 1)
-    os.rename(first, runtime.log)
-  end
-  for i, rank in ipairs(first and plan.own_ranks or {}) do
-    local is_new = i == 1 or rank.role ~= plan.own_ranks[i - 1].role
-    local problem = is_new and file.make_folders_for(assert(rank.log))
-    if problem then
-      return "cannot make the log folder: " .. problem
-    end
-  end
-  return nil
-end
-
----@param seconds number
----@return integer
-local function milliseconds(seconds)
-  return math.ceil(math.min(seconds, 1e9) * 1000)
-end
-
-function Job:send_nodes()
-  local plan, bonds = self.plan, self.bonds
-  local fields = {
-    plan.node or #plan.layout.names,
-    not bonds.is_spoke,
-    milliseconds(plan.options.heartbeat or DEFAULT_HEARTBEAT),
-    bonds.is_exposed == true,
-    bonds.is_led == true,
-    self.has_terminal,
-    plan.address or "",
-    ("%.0f"):format(bonds.clock_offset or 0),
-    table.concat(plan.layout.homes, ","),
-  }
-  for node, tie in next, bonds.ties do
-    local at = #fields
-    fields[at + 1], fields[at + 2], fields[at + 3] = node, tie:export()
-  end
-  self:send("nodes", fields)
-end
-
-function Job:send_plan()
-  local link, plan = assert(self.link), self.plan
-  local options, tags =
-    plan.options, (#plan.ranks > 1 or plan.has_company) and plan.options.tag ~= false
-  local is_lone = plan.program.is_lone == true
-  link:send("job", {
-    #plan.own_ranks,
-    plan.cores,
-    milliseconds((options.grace or defaults.GRACE) + (is_lone and LONE_GRACE or 0)),
-    options.keep_going == true,
-    tags and (options.tag or self.has_terminal and not plan.guests),
-    tags,
-    milliseconds(options.notice or defaults.NOTICE),
-    is_lone,
-    options.trace or "",
-    plan.program.is_console or plan.has_company,
-    plan.has_company and plan.program.name and plan.program.name .. ":" or "",
-    plan.layout.pids ~= nil,
-  })
-  if plan.has_company and not self.bonds.is_spoke then
-    link:send("console", { true, false })
-  end
-  link:send("about", {
-    status_client.socket_name(plan.id, plan.node),
-    plan.id,
-    runtime.owner or (native.process_ids()),
-    #plan.ranks,
-    plan.attempt,
-    plan.started,
-    plan.program.title,
-    is_lone,
-  })
-  local program = { not plan.program.is_command, #plan.program.arguments } ---@type any[]
-  for i, argument in ipairs(plan.program.arguments) do
-    program[2 + i] = argument
-  end
-  link:send("program", environment.changes(plan.variables, program))
-  for _, rank in ipairs(plan.own_ranks) do
-    local log, pids = rank.log or "", plan.layout.pids
-    local fields = { rank.shown, log, begun_logs[log] or false, table.concat(rank.cpus or {}, ",") }
-    begun_logs[log] = true
-    link:send(
-      "rank",
-      pids and { pids[rank.rank + 1] } or environment.changes(rank.variables, fields)
-    )
-  end
-end
-
----@param request? distrun.Request
-function Job:start_supervisor(request)
-  local plan, ties = self.plan, {}
-  for _, tie in next, self.bonds.ties do
-    ties[#ties + 1] = tie
-  end
-  local program = plan.program
-  local has_input = not (
-    program.is_console
-    or program.name and not program.others
-    or self.bonds.is_spoke
-    or plan.guests
-  )
-  local link, pid = native.start_supervisor(not has_input, ties)
-  if not link then
-    self.problem = "cannot start the supervisor: " .. pid
-    return
-  end
-  self.link, self.pid = link, pid --[[@as integer]]
-  if ties[1] then
-    self:send_nodes()
-  end
-  self:send_plan()
-  for _, rank in ipairs(program.roles and plan.own_ranks or {}) do
-    if rank.role.request then
-      self:run(rank.role.request, rank.rank)
-    end
-  end
-  if request then
-    self:run(request)
-  end
-end
-
----Starts the supervisors and the ranks. If that fails on this node, the job's one event says why.
----@param plan distrun.Plan
----@param request? distrun.Request for all its ranks
----@param bonds? distrun.Bonds those of a node that is not the owner
+---@param err string
 ---@return distrun.Job
-function job.start(plan, request, bonds)
+function Job.failed(plan, err)
+  return setmetatable({ plan = plan, peers = { links = {} }, err = err }, Job)
+end
+
+---Only rank 0 of the first world gets standard input, and only from the owner's own process.
+---@param plan distrun.Plan
+---@param peers distrun.PeerLinks
+---@return boolean
+local function reads_input(plan, peers)
+  local program = plan.program
+  local is_further_world = program.name and not program.others
+  return not (
+    program.is_console
+    or is_further_world
+    or peers.is_spoke
+    or plan.mode.has_node_daemons
+  )
+end
+
+---Starts this node's supervisor and ranks. The supervisor takes over the peers' links.
+---@param plan distrun.Plan
+---@param request? distrun.Request for all Lua ranks, unless their roles have their own
+---@param peers distrun.PeerLinks
+---@return distrun.Job
+function Job.start(plan, request, peers)
   io.stdout:flush()
-  local self, cluster =
-    setmetatable({ plan = plan, problem = prepare_logs(plan) }, Job), plan.cluster
-  self.bonds = bonds
-    or {
-      ties = cluster and not self.problem and agent_rpc.start(plan, request) or {},
-      is_led = cluster and cluster.is_led,
-      is_exposed = cluster and cluster.invitation and cluster.invitation.is_exposed,
-    }
-  self.has_terminal = self.bonds.has_terminal or native.is_terminal(1)
-  if not self.problem then
-    self:start_supervisor(request)
+  local self = setmetatable({ plan = plan, peers = peers }, Job)
+  self.has_terminal = peers.hub_has_terminal or native.is_terminal(1)
+  local links = {}
+  for _, link in next, peers.links do
+    links[#links + 1] = link
   end
-  for _, tie in next, self.bonds.ties do
-    tie:close()
+  self.link, self.pid = native.start_supervisor(not reads_input(plan, peers), links)
+  if self.link then
+    supervisor_setup.send(self)
+    for _, rank in ipairs(plan.own_ranks) do
+      if rank.role.request then
+        self:run(rank.role.request, rank.rank)
+      end
+    end
+    if request then
+      self:run(request)
+    end
+  else
+    self.err = "cannot start the supervisor: " .. self.pid
   end
-  if plan.guests then
-    plan.guests:note_start(plan)
+  for _, link in ipairs(links) do
+    link:close()
   end
   return self
 end
 
----What has become of a node.
----@param plan distrun.Plan
----@param event distrun.Event of the kind "lost"
----@return string
-function job.describe_loss(plan, event)
-  local seconds = duration.format(plan.options.heartbeat or DEFAULT_HEARTBEAT)
-  return event.fields[2] == "silent"
-      and ("has been silent for %s; it is frozen, down or cut off"):format(seconds)
-    or "has gone; its distrun was killed, or its connection broke"
-end
-
+---Does nothing once the job has ended.
 ---@param kind string
----@param fields any[]
+---@param fields? table
 function Job:send(kind, fields)
   if self.link then
     self.link:send(kind, fields)
@@ -236,112 +106,85 @@ end
 ---@param rank? integer
 function Job:run(request, rank)
   local plan = self.plan
-  local options = plan.options
+  ---@type distrun.RankContext
   local context = {
-    options = {
-      timeout = options.timeout,
-      notice = options.notice,
-      inject = options.inject,
-      trace = options.trace,
-      backend = options.backend,
-    },
-    lone = plan.program.is_lone and {
-      options = options,
-      deadline = plan.deadline,
-      log = plan.ranks[1].log,
-      owner = (native.process_ids()),
-    },
+    options = job_options.select(plan.options, "to_ranks"),
     attempt = plan.attempt,
     device = rank and plan.ranks[rank + 1].device or plan.device,
     roles = plan.roles,
-    script_folder = script.current.folder,
-    modules = script.current.modules,
-    launcher = plan.guests and plan.guests.launcher,
-    is_exposed = self.bonds.is_exposed,
-    path = package.path,
-    cpath = package.cpath,
-    unbuffered = self.has_terminal,
+    launcher = plan.launcher,
+    search_paths = script.search_paths(),
+    is_unauthenticated = self.peers.is_unauthenticated,
+    has_terminal = self.has_terminal,
   }
-  self:send("run", { rank or -1, codec.encode("run", { request = request, context = context }) })
+  if plan.mode.is_singleton then
+    context.singleton = {
+      options = plan.options,
+      owner_pid = native.process_ids(),
+      deadline = plan.deadline,
+      time_limit = plan.time_limit,
+      log = plan.ranks[1].log,
+    }
+  end
+  self:send("run", { rank = rank, request = request, context = context })
 end
 
 ---Passes a signal to one rank or to all, and lets the job go on.
 ---@param number integer
 ---@param rank? integer
-function Job:interrupt(number, rank)
-  self:send("signal", { number, false, rank or -1 })
+function Job:signal(number, rank)
+  self:send("signal", { number = number, rank = rank })
 end
 
----Ends the job: with a signal and then, after the grace period, SIGKILL; or with SIGKILL at once.
----@param number? integer
----@param reason? distrun.StopReason unless it is that we got the signal
-function Job:stop(number, reason)
-  if self.link then -- somebody may have stopped the supervisor
+---@param kind string
+---@param fields? table
+function Job:wake_and_send(kind, fields)
+  if self.link then -- Somebody may have stopped the supervisor.
     uv.kill(self.pid, "sigcont")
+    self.link:send(kind, fields)
   end
-  self:send(number and "signal" or "kill", { number or 0, true, reason or "" })
+end
+
+---Ends the job with a signal, and after the grace period with SIGKILL.
+---@param number integer
+---@param reason? distrun.StopReason nil if this process has received that signal
+function Job:stop(number, reason)
+  self:wake_and_send("stop", { signal = number, reason = reason })
+end
+
+---Ends the job with SIGKILL at once.
+function Job:kill()
+  self:wake_and_send "kill"
+end
+
+---@param is_done boolean the supervisor has said so
+function Job:reap_supervisor(is_done)
+  self.link:close()
+  self.link = nil
+  local status = native.wait_for_child(self.pid)
+  if not is_done then
+    self.err = ("the supervisor died with status %d"):format(status)
+  end
 end
 
 ---@param deadline? number
 ---@return distrun.Event? event nil once the job and all its processes are gone
 function Job:next_event(deadline)
-  while self.link do
-    local kind, fields = self.link:receive(deadline)
-    if fields == "timeout" then
-      return { kind = "deadline", fields = {} }
-    elseif kind == "done" or fields == "closed" then
-      self.link:close()
-      self.link = nil
-      local status = native.wait_for_child(self.pid)
-      self.problem = not kind and ("the supervisor died with status %d"):format(status) or nil
-    elseif kind then
-      if kind == "lost" and self.plan.cluster then
-        self.plan.cluster:drop(self.plan.layout.names[fields[1] + 1])
+  if self.link then
+    local message, reason = protocol.receive(self.link, deadline)
+    if reason == "timeout" then
+      return { kind = "deadline" }
+    elseif message and message.kind ~= "done" then
+      if message.kind == "node_lost" and self.peers.on_node_lost then
+        self.peers.on_node_lost(message.node)
       end
-      return { kind = kind, fields = fields }
+      return message
     end
+    self:reap_supervisor(message ~= nil)
   end
-  local problem = self.problem
-  self.problem = nil
-  return problem and { kind = "problem", fields = { "1", problem } }
+  local err = self.err
+  self.err = nil
+  return err and { kind = "job_error", status = 1, text = err } or nil
 end
 
----What this process's signals do to the worlds of a job.
----@param jobs distrun.Job[]
----@return table<string, fun(number: integer)>
-function job.signal_handlers(jobs)
-  local interrupted = false
-  local function for_all(method, ...)
-    for _, each in ipairs(jobs) do
-      method(each, ...)
-    end
-  end
-  local function stop(number)
-    local is_interrupt = number == native.signals.INT
-    for_all(Job.stop, not (interrupted and is_interrupt) and number or nil)
-    interrupted = interrupted or is_interrupt
-    if jobs[1] then
-      jobs[1].stopped_by = jobs[1].stopped_by or number
-    end
-  end
-  local function pass_on(number)
-    for_all(Job.interrupt, number)
-    signal.deliver(number)
-  end
-  local function suspend()
-    for_all(Job.send, "suspend", { true })
-    native.raise_signal(native.signals.STOP)
-    for_all(Job.send, "suspend", { false })
-  end
-  return {
-    INT = stop,
-    TERM = stop,
-    HUP = stop,
-    QUIT = stop,
-    USR1 = pass_on,
-    USR2 = pass_on,
-    TSTP = suspend,
-  }
-end
-
-return job
+return Job

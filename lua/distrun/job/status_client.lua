@@ -1,12 +1,14 @@
--- Finding this user's jobs on the node, and asking their supervisors about them.
-local lazy = require "distrun.util.lazy"
+-- Finding this user's jobs on the node, and asking their supervisors where the ranks are.
+local lists = require "distrun.util.lists"
 local native = require "distrun.native"
+local protocol = require "distrun.net.protocol"
+local rank_status = require "distrun.report.rank_status"
+local supervisor_setup = require "distrun.job.supervisor_setup"
 
-local rank_status = lazy "distrun.report.rank_status"
+local status_client = {}
 
-local visit = {}
-
-local PATIENCE = 10 -- seconds; a survey of many busy ranks takes a few
+-- In seconds. A status query of many busy ranks takes a few.
+local LIST_TIMEOUT, QUERY_TIMEOUT = 2, 10
 
 ---@class distrun.RunningJob
 ---@field id string
@@ -15,107 +17,96 @@ local PATIENCE = 10 -- seconds; a survey of many busy ranks takes a few
 ---@field restarts integer
 ---@field seconds number since it started
 ---@field command string
----@field is_lone boolean
+---@field is_singleton boolean
 ---@field link distrun.Link
 
----@param id string a job's, or empty for the start that all have
----@param node? integer since several may share a network namespace
----@return string
-function visit.socket_name(id, node)
-  return ("distrun-%d-%s%s"):format(
-    select(2, native.process_ids()),
-    id,
-    node and ("%x"):format(node) or ""
-  )
-end
-
----@param link distrun.Link
----@param deadline number
----@return string? kind
----@return any fields or why there are none
-local function receive(link, deadline)
-  while true do
-    local kind, fields = link:receive(deadline)
-    if kind or fields ~= "signal" then
-      return kind, fields
-    end
-  end
-end
-
----@return string[]? ids
----@return string? problem
-local function list_ids()
-  local file, problem = io.open "/proc/net/unix"
+---@return table<string, distrun.Link>? links to each supervisor, by the end of its socket's name
+---@return string? err
+local function connect_to_all()
+  local file, err = io.open "/proc/net/unix"
   if not file then
-    return nil, "cannot look for jobs: " .. problem
+    return nil, "cannot look for jobs: " .. err
   end
-  local ids, listed = {}, {}
-  for id in file:read("*a"):gmatch(" @" .. visit.socket_name(""):gsub("%-", "%%-") .. "(%x+)\n") do
-    ids[#ids + 1], listed[id] = not listed[id] and id or nil, true
+  local links = {}
+  local pattern = " @" .. supervisor_setup.socket_name(""):gsub("%-", "%%-") .. "(%x+)\n"
+  for suffix in file:read("*a"):gmatch(pattern) do
+    links[suffix] = links[suffix] or native.connect_link(supervisor_setup.socket_name(suffix))
   end
   file:close()
-  return ids
+  return links
+end
+
+---A singleton that is running a spawn is left out, since the spawn's job stands for it.
+---@param jobs distrun.RunningJob[]
+---@return distrun.RunningJob[]
+local function without_spawning_scripts(jobs)
+  local has_spawned = {}
+  for _, job in ipairs(jobs) do
+    has_spawned[job.pid] = has_spawned[job.pid] or not job.is_singleton
+  end
+  return lists.filter(jobs, function(job)
+    if job.is_singleton and has_spawned[job.pid] then
+      job.link:close()
+      return false
+    end
+    return true
+  end)
 end
 
 ---A job that ends meanwhile is left out, and one that does not answer gets a warning.
 ---@return distrun.RunningJob[]? jobs the oldest first
----@return string? problem
-function visit.list()
-  local ids, problem = list_ids()
-  local links, jobs, deadline = {}, {}, native.now() + 2
-  for _, id in ipairs(ids or {}) do
-    links[id] = native.connect_link(visit.socket_name(id))
+---@return string? err
+function status_client.list()
+  local deadline = native.now() + LIST_TIMEOUT
+  local links, err = connect_to_all()
+  if not links then
+    return nil, err
   end
-  local is_listed = {}
-  for id, link in pairs(links) do
-    local kind, fields = receive(link, deadline)
-    if kind == "about" and not is_listed[fields[1]] then
-      is_listed[fields[1]] = true
+  local jobs, is_listed = {}, {}
+  for suffix, link in pairs(links) do
+    local info, reason = protocol.expect(link, "job_info", deadline)
+    if info and not is_listed[info.id] then
+      is_listed[info.id] = true
       jobs[#jobs + 1] = {
-        id = fields[1],
-        pid = tonumber(fields[2]),
-        world_size = tonumber(fields[3]),
-        restarts = tonumber(fields[4]),
-        seconds = native.now() - fields[5],
-        command = fields[6],
-        is_lone = fields[7] == "1",
+        id = info.id,
+        pid = info.owner_pid,
+        world_size = info.world_size,
+        restarts = info.attempt,
+        seconds = native.now() - info.started,
+        command = info.title,
+        is_singleton = info.is_singleton,
         link = link,
       }
-    elseif fields == "timeout" then
-      io.stderr:write(("distrun: warning: the supervisor of job %s does not answer\n"):format(id))
+    elseif reason == "timeout" then
+      io.stderr:write(
+        ("distrun: warning: the supervisor of job %s does not answer\n"):format(suffix)
+      )
     end
   end
-  local has_ranks = {}
-  for _, job in ipairs(jobs) do
-    has_ranks[job.pid] = has_ranks[job.pid] or not job.is_lone
-  end
-  for i = #jobs, 1, -1 do
-    if jobs[i].is_lone and has_ranks[jobs[i].pid] then -- its spawn stands for it
-      table.remove(jobs, i).link:close()
-    end
-  end
+  jobs = without_spawning_scripts(jobs)
   table.sort(jobs, function(a, b)
     return a.seconds > b.seconds
   end)
-  return ids and jobs, problem
+  return jobs
 end
 
 ---@param job distrun.RunningJob
----@return distrun.Sighting[]? sightings
----@return string? problem
-function visit.survey(job)
-  local sightings, deadline = {}, native.now() + PATIENCE
-  job.link:send("survey", {})
-  while true do
-    local kind, fields = receive(job.link, deadline)
-    if kind == "done" then
-      return rank_status.sort(sightings)
-    elseif kind ~= "where" then
-      return nil,
-        ("job %s %s"):format(job.id, fields == "timeout" and "does not answer" or "has ended")
+---@return distrun.RankStatus[]? statuses
+---@return string? err
+function status_client.query(job)
+  local statuses = {}
+  job.link:send("query_status", { is_final = false })
+  local _, reason = protocol.wait_for(job.link, native.now() + QUERY_TIMEOUT, function(message)
+    if message and message.kind == "rank_status" then
+      statuses[#statuses + 1] = message
     end
-    sightings[#sightings + 1] = rank_status.read_sighting(fields)
+    return message and message.kind == "status_done"
+  end)
+  if reason then
+    return nil,
+      ("job %s %s"):format(job.id, reason == "timeout" and "does not answer" or "has ended")
   end
+  return rank_status.sort(statuses)
 end
 
-return visit
+return status_client

@@ -1,24 +1,24 @@
--- This host's addresses, and listening at them.
+-- This host's network addresses, and listening at them.
 local lazy = require "distrun.util.lazy"
-local lists = require "distrun.util.lists"
 local native = require "distrun.native"
+local validate = require "distrun.util.validate"
 
 local uv = lazy "luv"
-local validate = lazy "distrun.util.validate"
 
-local network = {}
+local net_address = {}
 
+-- At most this many outside addresses, and as many of loopback, are given to other hosts.
 local ADVERTISED_LIMIT = 12
 
 ---@param address string
 ---@return boolean
-function network.is_loopback(address)
+function net_address.is_loopback(address)
   return address:find "^127%.%d+%.%d+%.%d+$" ~= nil or address == "::1" or address == "localhost"
 end
 
----Each interface's addresses, IPv4 first, without those that need a scope.
+---Each interface's addresses, IPv4 first. Link-local ones are left out, since they need a scope.
 ---@return table<string, string[]>
-local function interfaces()
+local function list_interfaces()
   local all = {}
   for name, list in next, uv.interface_addresses() or {} do
     for _, each in ipairs(list) do
@@ -31,116 +31,100 @@ local function interfaces()
   return all
 end
 
----@param name string
+---@param name string an interface
 ---@return string? address
----@return string? refusal
-function network.address_of(name)
-  local all, known = interfaces(), {}
-  for each, addresses in pairs(all) do
-    known[#known + 1] = ("%s (%s)"):format(each, addresses[1])
-  end
+---@return string? err
+function net_address.address_of(name)
+  local all, known = list_interfaces(), {}
   if all[name] then
     return all[name][1]
   end
-  local refusal = "%s has no interface '%s' that is up with an address; it has %s"
-  return nil,
-    refusal:format(native.hostname(), name, known[1] and table.concat(known, ", ") or "none")
-end
-
----@param address string
----@return string? name
-function network.interface_of(address)
-  for name, addresses in pairs(interfaces()) do
-    if lists.index_of(addresses, address) then
-      return name
-    end
+  for each, addresses in pairs(all) do
+    known[#known + 1] = ("%s (%s)"):format(each, addresses[1])
   end
-  return nil
+  local err = "%s has no interface '%s' that is up with an address; it has %s"
+  return nil, err:format(native.hostname(), name, known[1] and table.concat(known, ", ") or "none")
 end
 
----Every address at which others might reach us, with loopback last.
----@return string[]
-local function own_addresses()
-  local outside, inside = {}, {}
-  for _, addresses in pairs(interfaces()) do
+---@return table<string, string> interfaces the name of the interface that has each address
+function net_address.interfaces()
+  local interfaces = {}
+  for name, addresses in pairs(list_interfaces()) do
     for _, address in ipairs(addresses) do
-      local list = network.is_loopback(address) and inside or outside
-      list[#list + 1] = #list < ADVERTISED_LIMIT and address or nil
+      interfaces[address] = interfaces[address] or name
     end
   end
-  for _, address in ipairs(inside) do
-    outside[#outside + 1] = address
+  return interfaces
+end
+
+---Every address at which other hosts might reach this one, with those of loopback last.
+---@return string[]
+function net_address.list_own()
+  local outside, loopback = {}, {}
+  for _, addresses in pairs(list_interfaces()) do
+    for _, address in ipairs(addresses) do
+      local list = net_address.is_loopback(address) and loopback or outside
+      if #list < ADVERTISED_LIMIT then
+        list[#list + 1] = address
+      end
+    end
   end
-  return outside
+  return table.move(loopback, 1, #loopback, #outside + 1, outside)
 end
 
 ---@param text string like "host", "host:29400" or "[::1]:29400"
----@return string? host
+---@return string? host nil if the text is malformed
 ---@return integer? port
-function network.split_endpoint(text)
+function net_address.split_endpoint(text)
   local host, rest = text:match "^%[([%x:.]+)%](.*)$"
   if not host then
     host, rest = text:match "^([%w_.-]+)(.*)$"
   end
-  local port = rest and validate.to_whole(rest:match "^:(%d+)$", 0, 65535)
-  return (rest == "" or port) and host or nil, port
+  if not host or rest == "" then
+    return host
+  end
+  local port = validate.to_whole(rest:match "^:(%d+)$", 0, 65535)
+  return port and host, port
 end
 
+---Whether a name or an address is one of this host's.
 ---@param host string
 ---@return boolean
-function network.is_own(host)
-  local link = host ~= native.hostname() and native.listen(host, 0)
-  if link then
-    link:close()
+function net_address.is_own(host)
+  if host == native.hostname() then
+    return true
   end
-  return link ~= nil
+  local socket = native.listen(host, 0)
+  if socket then
+    socket:close()
+  end
+  return socket ~= nil
 end
 
----@param address? string all of them by default
+---@param address? string by default all of this host's
 ---@param port integer 0 for a free one
----@return distrun.Link? listener
----@return integer|string port_or_refusal
-function network.listen(address, port)
-  local listener, reason = native.listen(address or "::", port)
-  if not listener and not address then
-    listener, reason = native.listen("0.0.0.0", port)
+---@return distrun.Link? socket
+---@return string? err
+function net_address.listen(address, port)
+  local socket, reason = native.listen(address or "::", port)
+  if not socket and not address then -- The host may have no IPv6.
+    socket, reason = native.listen("0.0.0.0", port)
   end
-  if not listener then
+  if not socket then
     return nil, ("cannot use port %d: %s"):format(port, reason)
   end
-  return listener, tonumber((select(2, listener:ends()))) --[[@as integer]]
+  return socket
 end
 
----Listens for those who have been told `host`. Its name may mean loopback here and not to them.
----@param host string
----@param port integer
----@return distrun.Link? listener
----@return integer|string port_or_refusal
-function network.listen_as(host, port)
-  return network.listen(network.is_loopback(host) and host or nil, port)
-end
-
----Listens for those who are yet to be told where.
----@param iface? string
----@param port? integer
----@return distrun.Link? listener
----@return distrun.Invitation|string invitation_or_refusal
-function network.invite(iface, port)
-  local address, refusal = nil, nil
-  if iface then
-    address, refusal = network.address_of(iface)
+---@param wanted? integer by default any free port
+---@return integer? port
+---@return string? err
+function net_address.find_port(wanted)
+  local port, reason = native.probe_port(wanted or 0)
+  if not port then
+    return nil, ("cannot use port %d: %s"):format(wanted or 0, reason)
   end
-  if refusal then
-    return nil, refusal
-  end
-  local listener, bound = network.listen(address, port or 0)
-  local secret = native.random_id() .. native.random_id()
-  return listener,
-    listener and {
-      addresses = address and { address } or own_addresses(),
-      port = bound,
-      secret = secret,
-    } or bound --[[@as string]]
+  return port
 end
 
-return network
+return net_address

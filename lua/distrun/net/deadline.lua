@@ -1,90 +1,82 @@
--- Waiting for other nodes before a job runs: with notices, and never for ever.
+-- The deadline of a wait that tells the user, now and then, that it is still waiting.
 local defaults = require "distrun.util.defaults"
 local duration = require "distrun.util.duration"
+local exit_status = require "distrun.util.exit_status"
 local failure = require "distrun.util.failure"
 local native = require "distrun.native"
 
-local patience = {}
+---@class distrun.Deadline
+---@field began number
+---@field seconds number
+---@field notice_after number
+---@field on_notice fun(waited: string)
+local Deadline = {}
+Deadline.__index = Deadline
 
-local TIME_LIMIT_STATUS = 124
-
----Raises what ends a job before it has begun.
----@param kind string
----@param format string
----@param ... any
-function patience.fail(kind, format, ...)
-  error(failure.new { kind = kind, ranks = {}, message = format:format(...) }, 0)
+---@param seconds? number
+---@return number
+local function zero_as_never(seconds)
+  return (seconds or 0) > 0 and seconds or math.huge
 end
 
----Gives a function to call after each vain look. That raises once time is up, and else gives the time
----at which to call it again at the latest.
+---@param seconds? number nil or 0 for no deadline
+---@param notice_after? number the time of the first notice; each later one comes when it has doubled
+---@param on_notice fun(waited: string)
+---@return distrun.Deadline
+function Deadline.new(seconds, notice_after, on_notice)
+  return setmetatable({
+    began = native.now(),
+    seconds = zero_as_never(seconds),
+    notice_after = zero_as_never(notice_after),
+    on_notice = on_notice,
+  }, Deadline)
+end
+
+---Gives the notice if it is due.
+---@return number? time at which to poll again at the latest; nil once the deadline has passed
+function Deadline:poll()
+  local waited = native.now() - self.began
+  if waited >= self.seconds then
+    return nil
+  elseif waited >= self.notice_after then
+    self.on_notice(duration.format(self.notice_after))
+    self.notice_after = 2 * self.notice_after
+  end
+  return self.began + math.min(self.notice_after, self.seconds)
+end
+
+---Like Deadline:poll, but raises a failure once the deadline has passed.
+---@alias distrun.SetupDeadline fun(): number
+
+---The deadline of a wait for other processes, before a job runs.
 ---@param options distrun.JobOptions
----@param describe fun(): string what is awaited
----@param extra? number seconds, for one who waits for somebody else's verdict
----@return fun(): number
-function patience.begin(options, describe, extra)
-  local began, timeout = native.now(), options.timeout or defaults.TIMEOUT
-  timeout = timeout > 0 and timeout or math.huge
-  local limit = (options.time_limit or 0) > 0 and options.time_limit or math.huge
-  local notice = not extra and options.notice or defaults.NOTICE
-  notice = notice > 0 and notice or defaults.NOTICE
-  local seconds = math.min(timeout, limit)
+---@param describe fun(): string says what is awaited
+---@param margin? number further seconds, for a process that expects the owner to give up first
+---@return distrun.SetupDeadline
+function Deadline.for_setup(options, describe, margin)
+  local timeout = zero_as_never(options.timeout or defaults.TIMEOUT)
+  local time_limit = zero_as_never(options.time_limit)
+  local seconds = math.min(timeout, time_limit)
+  local notice_after = defaults.NOTICE
+  if not margin and (options.notice or 0) > 0 then
+    notice_after = options.notice
+  end
+  local deadline = Deadline.new(seconds + (margin or 0), notice_after, function(waited)
+    io.stderr:write(("distrun: still waiting, after %s, for %s\n"):format(waited, describe()))
+  end)
   return function()
-    local waited = native.now() - began
-    if waited >= seconds + (extra or 0) then
-      error(
-        failure.new {
-          kind = "timeout",
-          ranks = {},
-          message = ("gave up after %s of waiting for %s"):format(
-            duration.format(seconds),
-            describe()
-          ),
-          exit_code = limit < timeout and TIME_LIMIT_STATUS or nil,
-        },
-        0
-      )
-    elseif waited >= notice then
-      io.stderr:write(
-        ("distrun: still waiting, after %s, for %s\n"):format(duration.format(notice), describe())
-      )
-      notice = 2 * notice
+    local next_poll = deadline:poll()
+    if next_poll then
+      return next_poll
     end
-    return began + math.min(notice, seconds + (extra or 0))
+    local raised = failure.new {
+      kind = "timeout",
+      ranks = {},
+      message = ("gave up after %s of waiting for %s"):format(duration.format(seconds), describe()),
+      exit_code = time_limit < timeout and exit_status.TIME_LIMIT or nil,
+    }
+    error(raised, 0)
   end
 end
 
----Calls the job's owner until it answers, since it may start later than we do.
----@param find fun(): distrun.Invitation?, string? where it is, as far as that is known yet
----@param greeting table
----@param options distrun.JobOptions
----@param who string the owner, in a message
----@param deadline? number
----@return distrun.Link? link nil at the deadline
----@return distrun.Invitation? invitation
-function patience.call(find, greeting, options, who, deadline)
-  local channel, state, pause = require "distrun.net.secure_link", "", 0.001
-  local check = patience.begin(options, function()
-    return who .. state
-  end)
-  repeat
-    local invitation, problem = find()
-    local link, is_final
-    if invitation then
-      link, problem, is_final =
-        channel.dial(invitation, greeting, math.min(check(), deadline or math.huge))
-    end
-    state = ("%s: %s"):format(invitation and " " .. channel.describe(invitation) or "", problem)
-    if link then
-      return link, invitation
-    elseif is_final then
-      patience.fail("error", "cannot join %s%s", who, state)
-    end
-    check()
-    native.sleep(pause)
-    pause = math.min(1.5 * pause, 0.25)
-  until native.now() >= (deadline or math.huge)
-  return nil
-end
-
-return patience
+return Deadline

@@ -1,220 +1,118 @@
--- The links on which a job of several nodes is set up. Both sides show a fresh key, and prove that
--- they have the secret: the caller first, so that a stranger who calls learns nothing. From then on
--- the link is sealed, and each frame is one table. The first is the caller's greeting.
+-- The caller's side of an encrypted link to a job's owner. listener.lua is the other side.
+--
+--   caller   key ->          proof ->            hello, and a join message ->
+--   owner           <- key             <- proof
+--
+-- The caller proves first that it has the secret, so a stranger who calls learns nothing. Both sides
+-- encrypt everything after the proofs.
 local codec = require "distrun.util.codec"
+local deadlines = require "distrun.net.deadline"
+local endpoints = require "distrun.net.endpoint"
+local failure = require "distrun.util.failure"
 local native = require "distrun.native"
+local protocol = require "distrun.net.protocol"
 
-local channel = {}
+local secure_link = {}
 
----Where a job's owner listens, and what gets one in.
----@class distrun.Invitation
----@field addresses? string[]
----@field port? integer
----@field local_name? string of an abstract socket, in place of those two
----@field secret string
----@field is_exposed? boolean others may know the secret
+secure_link.HANDSHAKE_TIMEOUT = 10
+local CONNECT_TIMEOUT = 3
 
-local HANDSHAKE_SECONDS, CONNECT_SECONDS = 10, 3
-
----The invitation to a place that the user has named.
----@param host string
----@param port integer
----@param job string tells it from other jobs that may come there
----@return distrun.Invitation
-function channel.public_invitation(host, port, job)
-  local secret = os.getenv "DISTRUN_SECRET" or ""
-  return {
-    addresses = { host },
-    port = port,
-    secret = secret .. "\0" .. job,
-    is_exposed = secret == "",
-  }
-end
-
----@param invitation distrun.Invitation
----@return string
-function channel.describe(invitation)
-  if invitation.local_name then
-    return "on this host"
-  end
-  return ("at port %d of %s"):format(invitation.port, table.concat(invitation.addresses, " or "))
-end
-
----@param link distrun.Link
----@param deadline? number
----@return string[]? fields
----@return string? obstacle "timeout" or "closed"
-local function receive_fields(link, deadline)
-  while true do
-    local kind, fields = link:receive(deadline)
-    if kind == "hello" then
-      return fields
-    elseif fields ~= "signal" then
-      return nil, kind and "closed" or fields
-    end
-  end
-end
-
----@param link distrun.Link
----@param message table
----@return boolean sent
-function channel.send(link, message)
-  return link:send("hello", { codec.encode("distrun", message) })
-end
-
----@param link distrun.Link
----@param deadline? number
----@return table? message
----@return string? obstacle "timeout" or "closed"
-function channel.receive(link, deadline)
-  local fields, obstacle = receive_fields(link, deadline)
-  if not fields then
-    return nil, obstacle
-  end
-  local ok, message = pcall(codec.decode, fields[1])
-  if not ok or type(message) ~= "table" then
-    return nil, "closed"
-  end
-  return message
-end
+---What a caller says about itself.
+---@class distrun.Join
+---@field kind "join_node"|"join_rank"|"join_supervisor"
+---@field fields table
+---@field address? string at which other nodes reach the caller; by default its end of the link
 
 ---@param link distrun.Link
 ---@param secret string
 ---@param deadline number
----@return string? problem
+---@return string? err
 ---@return boolean? is_final
-local function prove(link, secret, deadline)
-  link:send("hello", { link:offer_key() })
-  local own, expected = link:agree((receive_fields(link, deadline) or {})[1], secret, false)
-  local answer = own and link:send("hello", { own }) and receive_fields(link, deadline)
+local function shake_hands(link, secret, deadline)
+  link:send("key", { public_key = link:offer_key() })
+  local key = protocol.expect(link, "key", deadline)
+  local own, expected = link:agree(key and key.public_key, secret, false)
+  local answer = own
+    and link:send("proof", { proof = own })
+    and protocol.expect(link, "proof", deadline)
   if not answer then
     return "what listens there does not answer as distrun does"
-  elseif answer[1] ~= expected then
+  elseif answer.proof ~= expected then
     return "it has another secret or job id; DISTRUN_SECRET and --rdzv-id must be the same on all nodes",
       true
   end
-  link:seal()
+  link:start_encryption()
   return nil
 end
 
----One try.
----@param invitation distrun.Invitation
----@param greeting table
+---Tries once.
+---@param endpoint distrun.Endpoint
+---@param join distrun.Join
 ---@param deadline? number
 ---@return distrun.Link? link
----@return string? problem
+---@return string? err
 ---@return boolean? is_final trying again is of no use
-function channel.dial(invitation, greeting, deadline)
-  if invitation.is_exposed then
-    codec.distrust()
+function secure_link.connect(endpoint, join, deadline)
+  if endpoint.is_unauthenticated then
+    codec.use_safe_decoder()
   end
   local now = native.now()
-  local link, problem
-  deadline = math.min(deadline or math.huge, now + HANDSHAKE_SECONDS)
-  if invitation.local_name then
-    link, problem = native.connect_link(invitation.local_name)
+  deadline = math.min(deadline or math.huge, now + secure_link.HANDSHAKE_TIMEOUT)
+  local link, err, is_final
+  if endpoint.local_name then
+    link, err = native.connect_link(endpoint.local_name)
   else
-    link, problem = native.connect(
-      invitation.addresses,
-      invitation.port,
-      math.min(deadline, now + CONNECT_SECONDS)
-    )
+    local connect_by = math.min(deadline, now + CONNECT_TIMEOUT)
+    link, err = native.connect(endpoint.addresses, endpoint.port, connect_by)
   end
   if not link then
-    return nil, problem
+    return nil, err
   end
-  local unproven, is_final = prove(link, invitation.secret, deadline)
-  if unproven then
+  err, is_final = shake_hands(link, endpoint.secret, deadline)
+  if err then
     link:close()
-    return nil, unproven, is_final
+    return nil, err, is_final
   end
-  greeting.version, greeting.host = native.version, native.hostname()
-  greeting.address = greeting.address or link:ends()
-  channel.send(link, greeting)
+  local address = join.address or link:ends()
+  link:send("hello", { version = native.version, host = native.hostname(), address = address })
+  link:send(join.kind, join.fields)
   return link
 end
 
----@class distrun.Caller
----@field deadline number
----@field step "key"|"proof"|"greeting"
----@field own? string
----@field expected? string
-
----The side that listens. It never waits for a caller, so one that is silent holds nobody up.
----@class distrun.Door
----@field listener distrun.Link
----@field secret string
----@field callers table<distrun.Link, distrun.Caller>
-local Door = {}
-Door.__index = Door
-
----@param listener distrun.Link
----@param invitation distrun.Invitation
----@return distrun.Door
-function channel.open_door(listener, invitation)
-  if invitation.is_exposed then
-    codec.distrust()
-  end
-  return setmetatable({ listener = listener, secret = invitation.secret, callers = {} }, Door)
-end
-
----@param link distrun.Link
----@param caller distrun.Caller
----@return table? greeting
----@return string? obstacle
-function Door:advance(link, caller)
-  while caller.step ~= "greeting" do
-    local fields, obstacle = receive_fields(link, 0)
-    if not fields then
-      return nil, obstacle
-    elseif caller.step == "key" then
-      local key = link:offer_key()
-      caller.own, caller.expected = link:agree(fields[1], self.secret, true)
-      caller.step = "proof"
-      link:send("hello", { key })
-    elseif caller.expected and fields[1] == caller.expected then
-      caller.step = "greeting"
-      link:send("hello", { caller.own })
-      link:seal()
-    else
-      link:send("hello", { "refused" })
-      return nil, "closed"
+---Calls the owner until it answers, since it may start later than we do. It raises a failure after
+---the timeout in the options.
+---@param find fun(): distrun.Endpoint?, string? gives the endpoint, or why it is not known yet
+---@param join distrun.Join
+---@param options distrun.JobOptions
+---@param owner string what messages call the owner
+---@param give_up_at? number
+---@return distrun.Link? link nil at `give_up_at`
+---@return distrun.Endpoint? endpoint
+function secure_link.connect_with_retry(find, join, options, owner, give_up_at)
+  give_up_at = give_up_at or math.huge
+  local state, pause = "", 0.001
+  local check_deadline = deadlines.for_setup(options, function()
+    return owner .. state
+  end)
+  repeat
+    local endpoint, err = find()
+    local link, is_final
+    if endpoint then
+      link, err, is_final =
+        secure_link.connect(endpoint, join, math.min(check_deadline(), give_up_at))
     end
-  end
-  return channel.receive(link, 0)
-end
-
----Waits until a caller or one of `others` has something new, and lets in those who are through.
----@param deadline number
----@param others distrun.Link[]
----@param admit fun(link: distrun.Link, greeting: table)
-function Door:attend(deadline, others, admit)
-  others[#others + 1] = self.listener
-  for link in next, self.callers do
-    others[#others + 1] = link
-  end
-  native.wait_for_links(others, deadline)
-  for link in self.listener.accept, self.listener do
-    self.callers[link] = { deadline = native.now() + HANDSHAKE_SECONDS, step = "key" }
-  end
-  for link, caller in next, self.callers do
-    local greeting, obstacle = self:advance(link, caller)
-    if greeting then
-      self.callers[link] = nil
-      admit(link, greeting)
-    elseif obstacle == "closed" or native.now() > caller.deadline then
-      self.callers[link] = nil
-      link:close()
+    if link then
+      return link, endpoint
     end
-  end
+    state = ("%s: %s"):format(endpoint and " " .. endpoints.describe(endpoint) or "", err)
+    if is_final then
+      failure.raise("error", "cannot join %s%s", owner, state)
+    end
+    check_deadline()
+    native.sleep(pause)
+    pause = math.min(1.5 * pause, 0.25)
+  until native.now() >= give_up_at
+  return nil
 end
 
-function Door:close()
-  self.listener:close()
-  for link in next, self.callers do
-    link:close()
-  end
-  self.callers = {}
-end
-
-return channel
+return secure_link

@@ -1,37 +1,65 @@
--- From options to a plan: plain data that says what runs where.
+-- Planning: from options and what discovery has found to a plan, which says what runs where.
+-- Planning is a pure function, and a plan is plain data. Nothing in this folder reads a file, a
+-- variable or a clock, or starts a process, except to parse the option --hostfile.
 local backend = require "distrun.process.backend"
-local device = require "distrun.process.device"
-local identity = require "distrun.process.identity"
-local layouts = require "distrun.plan.placement"
-local lazy = require "distrun.util.lazy"
-local native = require "distrun.native"
-local runtime = require "distrun.process.runtime"
-local settings = require "distrun.process.settings"
+local placement = require "distrun.plan.placement"
+local programs = require "distrun.plan.program"
+local rank_devices = require "distrun.plan.devices"
+local rank_environment = require "distrun.plan.environment"
 
-local Cluster = lazy "distrun.cluster"
-local agent_rpc = lazy "distrun.cluster.agent_rpc"
-local job_options = lazy "distrun.plan.options"
-local net_address = lazy "distrun.net.address"
-local slurm = lazy "distrun.rendezvous.slurm"
+local planner = {}
 
-local plan = {}
+---@class distrun.RoleDevices
+---@field type string
+---@field accelerators {index: integer, cpus: integer[]?}[] each with the CPUs that are near it
 
----@class distrun.Role
----@field name string
----@field options distrun.JobOptions its own, over the job's
----@field request? distrun.Request what its ranks run, if they are Lua
+---What one node has. job/inventory.lua takes it.
+---@class distrun.Inventory
+---@field host string what reports call the node
+---@field label? string what errors call it; nil for the owner's node
+---@field address? string at which the other nodes reach it
+---@field cores integer
+---@field cpu_sets? integer[][] its cores or NUMA nodes, if --bind asks for those
+---@field devices table<string, distrun.RoleDevices> by the name of the role that would use them
+---@field interfaces table<string, string> by address
+---@field variables table<string, string> those that plan/environment.lua looks at
+---@field options? distrun.JobOptions those that travel to the owner, if it has its own command line
 
----@class distrun.Program
----@field arguments string[] a command; or for Lua ranks, what process lists show
----@field title string what `distrun ps` shows
----@field is_command? boolean
----@field roles? distrun.Role[] by default one, called main, that has the job's options
----@field name? string of a world that belongs to one role
----@field is_suite? boolean a lone script that runs tests
----@field is_daemon? boolean
----@field others? distrun.Program[] further worlds of the same job
----@field is_console? boolean its ranks wait for entries, so the input is not theirs
----@field is_lone? boolean a script that runs as it would without a supervisor, and may spawn
+---The processes that another launcher has started.
+---@class distrun.ExternalPlacement
+---@field launcher string
+---@field node_names string[] by rank + 1
+---@field pids integer[]
+
+---All that planning needs to know of the world outside. cluster/discover.lua finds it.
+---@class distrun.Discovery
+---@field mode distrun.LaunchMode
+---@field own_name string the name of the owner's node, which may be empty
+---@field hosts? distrun.Host[] for a job that names none
+---@field external? distrun.ExternalPlacement
+---@field inventories table<string, distrun.Inventory> by node name
+---@field master_ports integer[] for each world, a port that is free on the node of its rank 0
+
+---@class distrun.AttemptInfo
+---@field ids string[] one for each world; they stay the same through restarts
+---@field number integer how many restarts came before
+---@field started number when the first attempt did
+---@field deadline? number
+---@field time_limit? number the seconds that led to the deadline
+
+---What all nodes of a world must agree on. It names nothing to run, so it may come from an owner
+---that is not authenticated.
+---@class distrun.Layout
+---@field id string
+---@field attempt integer
+---@field is_multi_world boolean the job has further worlds
+---@field names string[] the names of the nodes, in the order of their first ranks
+---@field hosts string[] what reports call those nodes
+---@field node_of_rank integer[] by rank + 1
+---@field role_sizes integer[]
+---@field pids? integer[] of external ranks
+---@field master_addr? string
+---@field master_port? integer
 
 ---@class distrun.RankPlan
 ---@field rank integer
@@ -40,370 +68,291 @@ local plan = {}
 ---@field host string
 ---@field role distrun.Role
 ---@field device string like "cuda:1" or "cpu"
----@field variables table<string, any> what this rank alone gets; this and the rest only on its node
----@field cpus? integer[]
----@field shown boolean
+---@field cpus? integer[] nil if it is not bound
+---@field is_shown boolean
 ---@field log? string
+---@field variables table<string, any> what this rank alone gets; empty for those of other nodes
 
+---The plan of one world, as one node sees it.
 ---@class distrun.Plan
+---@field mode distrun.LaunchMode
 ---@field program distrun.Program
 ---@field options distrun.JobOptions
----@field roles {name: string, first: integer, count: integer}[]
----@field others distrun.Plan[] the job's further worlds
----@field has_company boolean the job has several worlds
----@field attempt integer
----@field id string
----@field started number when its first attempt did
----@field deadline? number
----@field time_limit number the seconds that led to it
----@field device string the type
----@field backend string
----@field shares_devices boolean
----@field cores integer
 ---@field layout distrun.Layout
----@field cluster? distrun.Cluster in the job's owner
----@field guests? distrun.Guests
----@field node? integer this one, if it has ranks
----@field address? string at which the other nodes reach it
+---@field id string
+---@field attempt integer
+---@field started number
+---@field deadline? number
+---@field time_limit? number
+---@field launcher? string another launcher that has started the job
+---@field roles distrun.RoleSpan[]
 ---@field ranks distrun.RankPlan[]
----@field own_ranks distrun.RankPlan[] those of this node
----@field variables table<string, string|number|false> what all ranks get
+---@field device string the type of accelerator that any rank uses, or else "cpu"
+---@field backend string
+---@field node? integer this node; nil if it has no ranks
+---@field own_ranks distrun.RankPlan[] the ranks of this node
+---@field address? string at which the other nodes reach this one
+---@field cores integer
+---@field variables table<string, string|number|false> what all ranks of this node get
+---@field others distrun.Plan[] the job's further worlds
 
--- NCCL refuses two ranks of a host on one GPU. So each poses as a host, and they talk over loopback.
-plan.SHARING =
-  { NCCL_SOCKET_IFNAME = "lo", NCCL_IB_DISABLE = 1, NCCL_NVLS_ENABLE = 0, NCCL_RAS_ENABLE = 0 }
+---@param plan distrun.Plan
+---@return distrun.RankPlan[][] ranks_of_node by node + 1
+local function list_ranks(plan)
+  local layout, options, ranks_of_node = plan.layout, plan.options, {}
+  for node = 1, #layout.names do
+    ranks_of_node[node] = {}
+  end
+  for index, role in ipairs(programs.roles_of(plan.program)) do
+    local first, count = #plan.ranks, layout.role_sizes[index]
+    plan.roles[index] = { name = role.name, first = first, count = count }
+    for rank = first, first + count - 1 do
+      local node = layout.node_of_rank[rank + 1]
+      plan.ranks[rank + 1] = {
+        rank = rank,
+        local_rank = #ranks_of_node[node + 1],
+        node_rank = node,
+        host = layout.hosts[node + 1],
+        role = role,
+        device = "cpu",
+        is_shown = not options.show or options.show[rank] == true,
+        log = options.log_dir and ("%s/%s/attempt-%d/rank-%d.log"):format(
+          options.log_dir,
+          role.name,
+          plan.attempt,
+          rank
+        ),
+        variables = {},
+      }
+      table.insert(ranks_of_node[node + 1], plan.ranks[rank + 1])
+    end
+  end
+  return ranks_of_node
+end
 
----Options that name ranks mean those of the job's first world.
+---A plan that has its ranks, all on the CPU, and no variables.
+---@param world distrun.World
+---@param mode distrun.LaunchMode
+---@param layout distrun.Layout
+---@param node? integer
+---@param attempt {started: number, deadline: number?, time_limit: number?}
+---@return distrun.Plan plan
+---@return distrun.RankPlan[][] ranks_of_node by node + 1
+local function new_plan(world, mode, layout, node, attempt)
+  local plan = {
+    mode = mode,
+    program = world.program,
+    options = world.options,
+    layout = layout,
+    id = layout.id,
+    attempt = layout.attempt,
+    started = attempt.started,
+    deadline = attempt.deadline,
+    time_limit = attempt.time_limit,
+    roles = {},
+    ranks = {},
+    device = "cpu",
+    backend = "shm",
+    node = node,
+    cores = 1,
+    variables = {},
+    others = {},
+  }
+  local ranks_of_node = list_ranks(plan)
+  plan.own_ranks = node and ranks_of_node[node + 1] or {}
+  return plan, ranks_of_node
+end
+
 ---@param options distrun.JobOptions
----@param count integer
----@return string? refusal
-local function check_named_ranks(options, count)
+---@param world_size integer
+---@return string? err
+local function check_named_ranks(options, world_size)
+  local last = world_size - 1
   for rank in pairs(options.show or {}) do
-    if rank >= count then
-      return ("cannot show rank %d: the last rank is %d"):format(rank, count - 1)
+    if rank > last then
+      return ("cannot show rank %d: the last rank is %d"):format(rank, last)
     end
   end
   for _, fault in ipairs(options.inject or {}) do
-    if fault.rank >= count then
-      return ("cannot inject a fault in rank %d: the last rank is %d"):format(fault.rank, count - 1)
+    if fault.rank > last then
+      return ("cannot inject a fault in rank %d: the last rank is %d"):format(fault.rank, last)
     end
   end
   return nil
 end
 
----torchrun's variables, but for those that differ between ranks.
----@param made distrun.Plan
----@return table<string, string|number|false>
-local function shared_variables(made)
-  local layout, id = made.layout, made.options.rdzv_id or made.id
-  local variables = {
-    WORLD_SIZE = #made.ranks,
-    LOCAL_WORLD_SIZE = #made.own_ranks,
-    GROUP_WORLD_SIZE = #layout.names,
-    MASTER_ADDR = layout.master_addr,
-    MASTER_PORT = layout.master_port,
-    TORCHELASTIC_RUN_ID = id,
-    TORCHELASTIC_RESTART_COUNT = made.attempt,
-    TORCHELASTIC_MAX_RESTARTS = made.options.max_restarts or 0,
-    TORCHELASTIC_USE_AGENT_STORE = "False",
-    TORCH_NCCL_ASYNC_ERROR_HANDLING = os.getenv "TORCH_NCCL_ASYNC_ERROR_HANDLING" or 1,
-    OMP_NUM_THREADS = os.getenv "OMP_NUM_THREADS" or #made.own_ranks > 1 and 1,
-    -- Tells a distrun inside a Lua rank that these variables are not meant for it.
-    DISTRUN_INSIDE_JOB = not made.program.is_command and id,
-  }
-  for name, value in next, made.shares_devices and plan.SHARING or {} do
-    variables[name] = value
+---Gives a node's ranks their devices. The ranks of the plan's own node also get their variables.
+---@param plan distrun.Plan
+---@param node_ranks distrun.RankPlan[]
+---@param inventory distrun.Inventory
+---@return string? err
+local function plan_node(plan, node_ranks, inventory)
+  local shares_devices, err = rank_devices.assign(plan.options, node_ranks, inventory)
+  if err then
+    return err
   end
-  -- By themselves the libraries go by the host's name, which often means loopback.
-  local iface = made.options.iface
-    or layout.names[2] and net_address.interface_of(made.address or "")
-  if iface then
-    for name, value in
-      next,
-      {
-        GLOO_SOCKET_IFNAME = iface,
-        NCCL_SOCKET_IFNAME = "=" .. iface,
-        HCCL_SOCKET_IFNAME = "=" .. iface,
-      }
-    do
-      variables[name] = not made.options.iface and os.getenv(name) or value
-    end
-  end
-  for name, value in next, made.options.env or {} do
-    variables[name] = value
-  end
-  return variables
-end
-
----@param made distrun.Plan
----@param addresses table<integer, string> of the ranks' accelerators, by local rank + 1
-local function bind_ranks(made, addresses)
-  local how = made.options.bind or "auto"
-  if how == "none" or how == "auto" and not next(addresses) then
-    return
-  end
-  local binding, allowed = require "distrun.plan.affinity", native.allowed_cpus()
-  local assigned = how ~= "auto" and binding.assign(how, #made.own_ranks, allowed)
-  for i, rank in ipairs(made.own_ranks) do
-    rank.cpus = assigned and assigned[i] or addresses[i] and binding.near(addresses[i], allowed)
-  end
-end
-
----All that does not depend on the ranks.
----@param options distrun.JobOptions
----@param program distrun.Program
----@param previous? distrun.Plan
----@return distrun.Plan
-local function begin(options, program, previous)
-  local started = previous and previous.started or native.now()
-  local limit = (options.time_limit or 0) > 0 and options.time_limit or math.huge
-  local deadline = started + limit
-  if runtime.deadline and runtime.deadline < deadline then -- that of the script that spawns
-    deadline, limit = runtime.deadline, assert(runtime.time_limit)
-  end
-  -- A spawn shares the restarts that the command line gives its script.
-  local first_attempt = options.max_restarts == settings.options.max_restarts and identity.attempt
-    or 0
-  return {
-    program = program,
-    options = options,
-    id = previous and previous.id or native.random_id(),
-    roles = {},
-    others = {},
-    has_company = false,
-    attempt = previous and previous.attempt + 1 or first_attempt,
-    started = started,
-    deadline = deadline < math.huge and deadline or nil,
-    time_limit = limit,
-    device = "cpu",
-    backend = "shm",
-    shares_devices = false,
-    cores = native.usable_cores(),
-    ranks = {},
-    own_ranks = {},
-    variables = {},
-  }
-end
-
----@param made distrun.Plan
----@param role distrun.Role
----@param count integer
----@param on_node table<integer, integer> how many ranks each has so far
----@return distrun.RankPlan[] own those on this node
-local function add_ranks(made, role, count, on_node)
-  local own, folder = {}, made.options.log_dir
-  table.insert(made.roles, { name = role.name, first = #made.ranks, count = count })
-  for rank = #made.ranks, #made.ranks + count - 1 do
-    local node = made.layout.homes[rank + 1]
-    on_node[node] = (on_node[node] or 0) + 1
-    local added = {
-      rank = rank,
-      local_rank = on_node[node] - 1,
-      node_rank = node,
-      host = made.layout.hosts[node + 1],
-      role = role,
-      device = "cpu",
-      variables = {},
-      shown = not made.options.show or made.options.show[rank] == true,
-      log = folder
-        and ("%s/%s/attempt-%d/rank-%d.log"):format(folder, role.name, made.attempt, rank),
-    }
-    made.ranks[rank + 1] = added
-    if node == made.node then
-      own[#own + 1], made.own_ranks[#made.own_ranks + 1] = added, added
-    end
-  end
-  return own
-end
-
----The accelerators go to the ranks that use one, in order. Another launcher's choose their own.
----@param made distrun.Plan
----@param own distrun.RankPlan[] the latest role's ranks on this node
----@param addresses table<integer, string> gains those of its accelerators, by local rank + 1
----@return string? refusal
-local function equip_ranks(made, own, addresses)
-  local role, span = own[1].role, made.roles[#made.roles]
-  local options, taken = layouts.options_of(made.options, role), 0
-  local kind, refusal = backend.choose_device(options)
-  if not kind then
-    return refusal
-  end
-  local accelerators = kind ~= "cpu" and not made.layout.pids and device.discover(kind, options.env)
-    or {}
-  for _ in next, addresses do
-    taken = taken + 1
-  end
-  if
-    accelerators[1]
-    and taken + #own > #accelerators
-    and (not options.share_devices or kind == "npu")
-  then
-    refusal = "%d ranks need a device each, but only %d %s device%s visible; "
-      .. (kind == "npu" and "HCCL cannot share one" or "--share-devices lets them share")
-      .. ", and --device cpu runs them on the CPU"
-    return refusal:format(
-      taken + #own,
-      #accelerators,
-      kind,
-      #accelerators == 1 and " is" or "s are"
-    )
-  elseif kind ~= "cpu" then
-    made.device, made.shares_devices = kind, taken + #own > 1 and options.share_devices == true
-  end
-  for i, rank in ipairs(own) do
-    local accelerator = accelerators[1] and accelerators[(taken + i - 1) % #accelerators + 1]
-    rank.device = accelerator and kind .. ":" .. accelerator.index or kind
-    addresses[rank.local_rank + 1] = accelerator and (accelerator.pci or "")
-    rank.variables = {
-      RANK = rank.rank,
-      LOCAL_RANK = rank.local_rank,
-      GROUP_RANK = rank.node_rank,
-      ROLE_NAME = role.name,
-      ROLE_RANK = rank.rank - span.first,
-      ROLE_WORLD_SIZE = span.count,
-      NCCL_HOSTID = accelerator and options.share_devices and made.id .. "-" .. rank.rank or nil,
-    }
-    for name, value in next, options.env or {} do
-      if rank.variables[name] or (role.options.env or {})[name] ~= nil then
-        rank.variables[name] = value
+  if node_ranks == plan.own_ranks then
+    plan.address, plan.cores = inventory.address, inventory.cores
+    plan.variables = rank_environment.of_node(plan, inventory, shares_devices == true)
+    for index, role in ipairs(programs.roles_of(plan.program)) do
+      local options = programs.options_of(plan.options, role)
+      for _, rank in ipairs(node_ranks) do
+        if rank.role == role then
+          rank.variables = rank_environment.of_rank(plan, rank, plan.roles[index], options)
+        end
       end
     end
   end
-  return nil
+  return check_named_ranks(inventory.options or {}, #plan.ranks)
 end
 
----Lists all ranks of its layout, and equips those of its node.
----@param made distrun.Plan
----@return string? refusal
-local function fill_world(made)
-  local addresses, on_node = {}, {}
-  for index, role in ipairs(made.program.roles or { layouts.MAIN_ROLE }) do
-    local own = add_ranks(made, role, made.layout.counts[index], on_node)
-    local refusal = own[1] and equip_ranks(made, own, addresses)
-    if refusal then
-      return made.program.roles and ("role %s: %s"):format(role.name, refusal) or refusal
+---@param plan distrun.Plan
+local function choose_backend(plan)
+  for _, rank in ipairs(plan.ranks) do
+    if rank.device ~= "cpu" then
+      plan.device = rank.device:match "^%a+"
     end
   end
-  bind_ranks(made, addresses)
-  made.variables = shared_variables(made)
-  return check_named_ranks(made.options, #made.ranks)
+  plan.backend = backend.name_for(plan.device, plan.options.backend, #plan.layout.names)
 end
 
----The plan of a node that is not the owner.
+---@param world distrun.World
+---@param index integer the world's, from 1
+---@param placed distrun.PlacedRanks
+---@param discovery distrun.Discovery
+---@param attempt distrun.AttemptInfo
+---@return distrun.Layout layout
+---@return integer? own_node
+local function make_layout(world, index, placed, discovery, attempt)
+  local layout = {
+    id = attempt.ids[index],
+    attempt = attempt.number,
+    is_multi_world = #attempt.ids > 1,
+    names = {},
+    hosts = {},
+    node_of_rank = {},
+    role_sizes = placed.role_sizes,
+    pids = discovery.mode.has_external_ranks and discovery.external.pids or nil,
+    master_addr = "127.0.0.1",
+    master_port = discovery.master_ports[index],
+  }
+  local node_of_name = {}
+  for i, name in ipairs(placed.node_names) do
+    if not node_of_name[name] then
+      node_of_name[name] = #layout.names
+      table.insert(layout.names, name)
+      table.insert(layout.hosts, discovery.inventories[name].host)
+    end
+    layout.node_of_rank[i] = node_of_name[name]
+  end
+  -- Where the user starts the nodes, --master-addr is where they meet, and not the ranks' variable.
+  if discovery.mode.owner_starts_nodes and world.options.master_addr then
+    layout.master_addr = world.options.master_addr
+  elseif #layout.names > 1 then
+    layout.master_addr = discovery.inventories[layout.names[1]].address
+  end
+  return layout, node_of_name[discovery.own_name]
+end
+
+---@param world distrun.World
+---@param index integer
+---@param discovery distrun.Discovery
+---@param attempt distrun.AttemptInfo
+---@return distrun.Plan? plan
+---@return string? err
+---@return string? blamed
+local function plan_world(world, index, discovery, attempt)
+  local placed, err = placement.place(world, discovery)
+  if not placed then
+    return nil, err
+  end
+  local layout, own_node = make_layout(world, index, placed, discovery, attempt)
+  local world_size, is_external = #layout.node_of_rank, layout.pids ~= nil
+  err = backend.refuse_for_world(world.options.backend, world_size, #layout.names, is_external)
+    or check_named_ranks(world.options, world_size)
+  if err then
+    return nil, err
+  end
+  local plan, ranks_of_node = new_plan(world, discovery.mode, layout, own_node, attempt)
+  plan.launcher = discovery.external and discovery.external.launcher
+  for node, name in ipairs(layout.names) do
+    local inventory = discovery.inventories[name]
+    err = plan_node(plan, ranks_of_node[node], inventory)
+    if err and inventory.label then
+      return nil, ("on %s: %s"):format(inventory.label, err), name
+    elseif err then
+      return nil, err
+    end
+  end
+  local blamed_node
+  err, blamed_node = rank_devices.check_types(plan.ranks)
+  if err then
+    return nil, err, layout.names[blamed_node + 1]
+  end
+  choose_backend(plan)
+  return plan
+end
+
+---The owner's plan: that of the first world, with the further worlds in `others`.
 ---@param options distrun.JobOptions
 ---@param program distrun.Program
+---@param discovery distrun.Discovery
+---@param attempt distrun.AttemptInfo
+---@return distrun.Plan? plan
+---@return string? err
+---@return string? blamed the name of the node that the error is about
+function planner.make(options, program, discovery, attempt)
+  local plans = {}
+  for index, world in ipairs(programs.worlds_of(options, program)) do
+    local plan, err, blamed = plan_world(world, index, discovery, attempt)
+    if not plan then
+      return nil, err, blamed
+    end
+    plans[index] = plan
+  end
+  plans[1].others = { unpack(plans, 2) }
+  return plans[1]
+end
+
+---An agent's plan, for its own node in the owner's layout.
+---@param world distrun.World
+---@param mode distrun.LaunchMode
 ---@param layout distrun.Layout
----@param own {node: integer, address: string?, has_company: boolean?, guests: distrun.Guests?}
+---@param node integer
+---@param inventory distrun.Inventory that node's
+---@param now number
 ---@return distrun.Plan? plan
----@return string? refusal
-function plan.for_node(options, program, layout, own)
-  local made = begin(options, program)
-  made.id, made.attempt, made.layout = layout.id, math.floor(layout.attempt), layout
-  made.node, made.address, made.has_company = own.node, own.address, own.has_company == true
-  made.guests, layout.master_port = own.guests, math.floor(layout.master_port)
-  layout.pids = own.guests and own.guests.are_ranks and layout.pids or nil
-  local refusal = fill_world(made)
-  return not refusal and made or nil, refusal
+---@return string? err
+function planner.for_node(world, mode, layout, node, inventory, now)
+  local plan = new_plan(world, mode, layout, node, { started = now })
+  local err = plan_node(plan, plan.own_ranks, inventory)
+  if err then
+    return nil, err
+  end
+  choose_backend(plan)
+  return plan
 end
 
----In a dry run, every host is taken to be like this one.
----@param made distrun.Plan
----@return string? refusal
-local function imagine_other_nodes(made)
-  for node = 0, #made.layout.names - 1 do
-    local imagined, refusal =
-      plan.for_node(made.options, made.program, made.layout, { node = node })
-    if not imagined then
-      return refusal
-    end
-    for _, rank in ipairs(imagined.own_ranks) do
-      made.ranks[rank.rank + 1] = rank
-    end
-    made.device = imagined.device
-  end
-  return nil
+---The plan of a singleton under a supervisor. The script chooses its own device, and gets no
+---variables, just as it would without a supervisor.
+---@param world distrun.World
+---@param mode distrun.LaunchMode
+---@param host string
+---@param attempt distrun.AttemptInfo
+---@return distrun.Plan
+function planner.for_singleton(world, mode, host, attempt)
+  local layout = {
+    id = attempt.ids[1],
+    attempt = attempt.number,
+    is_multi_world = false,
+    names = { "" },
+    hosts = { host },
+    node_of_rank = { 0 },
+    role_sizes = { 1 },
+  }
+  local plan = new_plan(world, mode, layout, 0, attempt)
+  plan.ranks[1].is_shown = true -- --show is about the ranks of its spawns.
+  return plan
 end
 
----@param made distrun.Plan
----@param cluster? distrun.Cluster
----@return string? refusal
-local function plan_world(made, cluster)
-  made.cluster, made.guests = cluster, cluster and cluster.guests
-  made.id = made.guests and made.guests.id or made.id
-  local layout, refusal = layouts.make(made)
-  if not layout then
-    return refusal
-  end
-  made.layout = layout
-  for index, name in ipairs(layout.names) do
-    made.node = (not cluster or cluster:is_own(name)) and index - 1 or made.node
-  end
-  if made.options.iface and made.node and not made.options.is_dry then
-    made.address, refusal = net_address.address_of(made.options.iface)
-  end
-  made.address = made.address or cluster and cluster.address
-  refusal = refusal
-    or backend.refuse_for_world(
-      made.options.backend,
-      #layout.homes,
-      #layout.names,
-      layout.pids ~= nil
-    )
-    or fill_world(made)
-  if not refusal and cluster then
-    refusal = (made.options.is_dry and imagine_other_nodes or agent_rpc.check)(made)
-  end
-  made.backend = backend.name_for(made.device, made.options.backend, #layout.names)
-  return refusal
-end
-
----The nodes that the options or a Slurm allocation name; nil for this one alone.
----@param options distrun.JobOptions
----@param program distrun.Program
----@return distrun.Cluster?
-local function find_cluster(options, program)
-  local has_hosts = options.hosts ~= nil
-  for _, world in ipairs { program, unpack(program.others or {}) } do
-    for _, role in ipairs(world.roles or {}) do
-      has_hosts = has_hosts or role.options.hosts ~= nil
-    end
-  end
-  local allocation = not has_hosts and os.getenv "SLURM_JOB_NODELIST" and slurm.allocation(options)
-  return runtime.cluster
-    or (has_hosts or allocation) and Cluster.new {
-      kind = has_hosts and "ssh" or "srun",
-      options = options,
-      hosts = allocation,
-    }
-    or nil
-end
-
----It may start the other nodes' agents, and raises a failure if they do not come.
----@param options distrun.JobOptions
----@param program distrun.Program
----@param previous? distrun.Plan the attempt before this one
----@return distrun.Plan? plan
----@return string? refusal
-function plan.make(options, program, previous)
-  local made = begin(options, program, previous)
-  if program.is_lone then -- it sees to its own device and variables
-    made.node, made.layout = 0, { names = { "" }, hosts = { native.hostname() }, homes = { 0 } } --[[@as any]]
-    add_ranks(made, layouts.MAIN_ROLE, 1, {})[1].shown = true
-    return made
-  elseif program.is_command and (options.inject or options.trace and not program.roles) then
-    local refusal = "--%s needs a Lua script, whose collectives we see"
-    return nil, refusal:format(options.inject and "inject" or "trace")
-  end
-  local cluster = find_cluster(options, program)
-  local refusal = plan_world(made, cluster)
-  for i, other in ipairs(program.others or {}) do
-    local own = job_options.merge(options, {})
-    own.inject, own.trace, own.show, own.master_port = nil, nil, nil, nil
-    made.others[i] = begin(own, other, previous and previous.others[i])
-    made.has_company, made.others[i].has_company = true, true
-    refusal = refusal or plan_world(made.others[i], cluster)
-  end
-  return not refusal and made or nil, refusal
-end
-
-return plan
+return planner

@@ -1,4 +1,5 @@
--- The options of a job. One schema serves the command line and `spawn`.
+-- The options of a job. One schema serves the command line, `spawn` and `launch`, and says to
+-- which processes each option travels.
 local backend = require "distrun.process.backend"
 local device = require "distrun.process.device"
 local duration = require "distrun.util.duration"
@@ -10,7 +11,7 @@ local ranks = require "distrun.util.ranks"
 local validate = require "distrun.util.validate"
 
 local fault = lazy "distrun.process.fault"
-local host_list_module = lazy "distrun.util.host_list"
+local host_list = lazy "distrun.util.host_list"
 local net_address = lazy "distrun.net.address"
 
 local options = {}
@@ -48,9 +49,9 @@ local options = {}
 ---@field rdzv_endpoint? string
 ---@field rdzv_id? string
 ---@field standalone? boolean
----@field is_dry? boolean the plan is only to be shown
 
----Gives the value, or nil and what was expected, or else what is wrong. It takes text and Lua values alike.
+---Takes text or a Lua value, and gives the parsed value. If it gives nil, its second result says what
+---was expected, or its third is a whole error message.
 ---@alias distrun.OptionParser fun(value: any): any, string?, string?
 
 ---@class distrun.Option
@@ -61,11 +62,17 @@ local options = {}
 ---@field help string
 ---@field repeatable? boolean
 ---@field opposite? string the help of its --no- form
----@field in_process? boolean a process can honour it for itself, without a supervisor
+---@field in_process? boolean a process can honour it by itself, so a spawn needs no new processes for it
 ---@field target? string the option that it is another way to give
----@field is_torchruns? boolean a PET_ variable may give it
----@field is_for_command? boolean a script cannot give it
----@field supervises? boolean a lone script gets a supervisor for it
+---@field has_pet_variable? boolean a PET_ variable may give it
+---@field is_command_only? boolean a script cannot give it
+---@field needs_supervisor? boolean a singleton runs under a supervisor for it
+---
+---These three say where an option travels. An agent that the owner has started gets all options, and
+---so does a rank that has its own command line.
+---@field to_ranks? boolean Lua ranks, on any node, find it in `settings.options`
+---@field from_owner? boolean the owner's value replaces a node's own, so it must do no harm outside the job
+---@field to_owner? boolean a node's own value is sent to the owner, which needs it for planning
 
 ---@type distrun.OptionParser
 local function rank_count(value)
@@ -73,13 +80,15 @@ local function rank_count(value)
     ("auto, or a number of ranks from 1 to %d, the limit of a world"):format(ranks.WORLD_LIMIT)
 end
 
----torchrun has two more words.
+---Also accepts torchrun's `gpu`, which is the same as auto, and `cpu`, which is one rank for each core.
 ---@type distrun.OptionParser
 local function count_per_node(value)
   local limit = native.node_rank_limit
-  value = value == "gpu" and "auto"
-    or value == "cpu" and math.min(native.usable_cores(), limit)
-    or value
+  if value == "gpu" then
+    value = "auto"
+  elseif value == "cpu" then
+    value = math.min(native.usable_cores(), limit)
+  end
   return value == "auto" and value or validate.to_whole(value, 1, limit),
     ("auto, or a number of ranks from 1 to %d, the limit on one node"):format(limit)
 end
@@ -91,13 +100,13 @@ local function node_count(value)
 end
 
 ---@type distrun.OptionParser
-local function host_list(value)
+local function hosts(value)
   local ok, listed = pcall(table.concat, type(value) == "table" and value or { value }, ",")
   if not ok then
     return nil, "a list of hosts, like a:4,b:4 or node[1-4]"
   end
-  local list, refusal = host_list_module.parse(listed)
-  return list, nil, refusal
+  local list, err = host_list.parse(listed)
+  return list, nil, err
 end
 
 ---@type distrun.OptionParser
@@ -105,8 +114,8 @@ local function host_file(value)
   if type(value) ~= "string" then
     return nil, "a path"
   end
-  local list, refusal = host_list_module.read(value)
-  return list, nil, refusal
+  local list, err = host_list.read(value)
+  return list, nil, err
 end
 
 ---@type distrun.OptionParser
@@ -169,44 +178,48 @@ end
 options.SCHEMA = {
   { name = "nproc", short = "-n", value = "N", parse = rank_count, in_process = true,
     help = "Ranks in all. auto is one per accelerator, else one per usable core." },
-  { name = "nproc_per_node", value = "N", parse = count_per_node, in_process = true, is_torchruns = true,
+  { name = "nproc_per_node", value = "N", parse = count_per_node, in_process = true, has_pet_variable = true,
+    to_owner = true,
     help = "Ranks on each node, or auto." },
   { name = "device", value = "TYPE", parse = one_of("auto", unpack(device.TYPES)), in_process = true,
     help = "Where tensors live by default. See distrun info." },
   { name = "backend", value = "NAME", parse = one_of("auto", unpack(backend.NAMES)), in_process = true,
+    to_ranks = true,
     help = "What moves them. A named device or backend never falls back." },
-  { name = "share_devices", parse = switch, in_process = true,
+  { name = "share_devices", parse = switch, in_process = true, to_owner = true,
     help = "Allow more ranks than accelerators." },
-  { name = "timeout", value = "T", parse = duration.parse, in_process = true,
+  { name = "timeout", value = "T", parse = duration.parse, in_process = true, to_ranks = true, from_owner = true,
     help = "The longest wait in one collective (600s); 0 is none." },
-  { name = "time_limit", value = "T", parse = duration.parse, supervises = true,
+  { name = "time_limit", value = "T", parse = duration.parse, needs_supervisor = true,
     help = "For the whole job. It then says where every rank is, and exits with 124." },
-  { name = "notice", value = "T", parse = duration.parse, in_process = true,
+  { name = "notice", value = "T", parse = duration.parse, in_process = true, to_ranks = true, from_owner = true,
     help = "Say who is awaited once a wait has lasted this long (30s); 0 is never." },
-  { name = "max_restarts", value = "N", parse = count, supervises = true, is_torchruns = true,
+  { name = "max_restarts", value = "N", parse = count, needs_supervisor = true, has_pet_variable = true,
+    from_owner = true,
     help = "Start all ranks afresh after a failure, up to N times." },
-  { name = "grace", value = "T", parse = duration.parse, in_process = true,
+  { name = "grace", value = "T", parse = duration.parse, in_process = true, from_owner = true,
     help = "From SIGTERM to SIGKILL (10s)." },
-  { name = "keep_going", parse = switch, in_process = true,
+  { name = "keep_going", parse = switch, in_process = true, from_owner = true,
     help = "A dead rank does not stop the others." },
-  { name = "bind", value = "HOW", parse = one_of("auto", "none", "core", "numa"),
+  { name = "bind", value = "HOW", parse = one_of("auto", "none", "core", "numa"), from_owner = true,
     help = "CPU binding within the inherited mask: auto, none, core or numa." },
   { name = "env", value = "K=V", parse = environment.parse, repeatable = true,
     help = "Set a variable in every rank. Repeatable." },
   { name = "tag", parse = switch, in_process = true,
     help = "Start lines of standard output with [RANK], even if it is not a terminal.",
     opposite = "Tag no lines, not even on standard error." },
-  { name = "show", value = "RANKS", parse = rank_set,
+  { name = "show", value = "RANKS", parse = rank_set, to_owner = true,
     help = "Show the output of these ranks only, like 0,2-5." },
-  { name = "log_dir", value = "DIR", parse = text, supervises = true, is_torchruns = true,
+  { name = "log_dir", value = "DIR", parse = text, needs_supervisor = true, has_pet_variable = true,
     help = "Also write DIR/main/attempt-K/rank-N.log." },
-  { name = "report", value = "FILE", parse = text, supervises = true,
+  { name = "report", value = "FILE", parse = text, needs_supervisor = true,
     help = "Write the outcome as JSON." },
-  { name = "trace", value = "FILE", parse = text, supervises = true,
+  { name = "trace", value = "FILE", parse = text, needs_supervisor = true, to_ranks = true,
     help = "Write every collective of every rank as a timeline for Perfetto." },
-  { name = "inject", value = "SPEC", parse = faults, repeatable = true, supervises = true,
+  { name = "inject", value = "SPEC", parse = faults, repeatable = true, needs_supervisor = true,
+    to_ranks = true, from_owner = true,
     help = "A fault on purpose, like rank=1,call=3,action=kill. Repeatable." },
-  { name = "hosts", value = "LIST", parse = host_list,
+  { name = "hosts", value = "LIST", parse = hosts,
     help = "Start the ranks on these hosts over ssh, like a:4,b:4 or node[1-4]." },
   { name = "hostfile", value = "FILE", parse = host_file, target = "hosts",
     help = "The same from a file of Open MPI, Hydra or DeepSpeed." },
@@ -216,23 +229,23 @@ options.SCHEMA = {
     help = "distrun on those hosts (where it is here, or else on the PATH)." },
   { name = "iface", value = "NAME", parse = text,
     help = "The network interface (the one that leads to the first node)." },
-  { name = "heartbeat", value = "T", parse = heartbeat, in_process = true,
+  { name = "heartbeat", value = "T", parse = heartbeat, in_process = true, from_owner = true,
     help = "A node that is silent for this long is lost (30s)." },
-  { name = "nnodes", value = "N", parse = node_count, is_torchruns = true, is_for_command = true,
+  { name = "nnodes", value = "N", parse = node_count, has_pet_variable = true, is_command_only = true,
     help = "This is one of N distruns, one on each node, as with torchrun." },
-  { name = "node_rank", value = "K", parse = count, is_torchruns = true, is_for_command = true,
+  { name = "node_rank", value = "K", parse = count, has_pet_variable = true, is_command_only = true,
     help = "Which of them. By default they are numbered as they come." },
-  { name = "master_addr", value = "HOST", parse = text, is_torchruns = true,
+  { name = "master_addr", value = "HOST", parse = text, has_pet_variable = true,
     help = "Where the nodes meet, or else the ranks' MASTER_ADDR." },
-  { name = "master_port", value = "PORT", parse = port, is_torchruns = true,
+  { name = "master_port", value = "PORT", parse = port, has_pet_variable = true,
     help = "Their port (29500), or else the ranks' MASTER_PORT (a free one)." },
-  { name = "rdzv_endpoint", value = "HOST:PORT", parse = endpoint, is_torchruns = true,
+  { name = "rdzv_endpoint", value = "HOST:PORT", parse = endpoint, has_pet_variable = true,
     help = "Where the nodes meet, in place of those two." },
-  { name = "rdzv_id", value = "ID", parse = text, is_torchruns = true, is_for_command = true,
+  { name = "rdzv_id", value = "ID", parse = text, has_pet_variable = true, is_command_only = true,
     help = "Only nodes with the same id meet." },
-  { name = "rdzv_backend", value = "NAME", parse = one_of("static", "c10d"), is_for_command = true,
+  { name = "rdzv_backend", value = "NAME", parse = one_of("static", "c10d"), is_command_only = true,
     help = "Taken for torchrun's sake; both are the same here." },
-  { name = "standalone", parse = switch, in_process = true, is_torchruns = true,
+  { name = "standalone", parse = switch, in_process = true, has_pet_variable = true,
     help = "Stay on this node, even in a Slurm allocation." },
   { name = "launcher", value = "WHICH", parse = one_of("auto", "none"), in_process = true,
     help = "none ignores the variables of Slurm, MPI and torchrun." },
@@ -240,20 +253,20 @@ options.SCHEMA = {
 
 ---Parses the options among `values`.
 ---@param values table by name
----@param spell fun(option: distrun.Option): string how a refusal names an option
+---@param spell fun(option: distrun.Option): string how an error names an option
 ---@return distrun.JobOptions? given
----@return string? refusal
+---@return string? err
 function options.parse(values, spell)
   local given = {}
   for _, option in ipairs(options.SCHEMA) do
     local value = values[option.name]
     if value ~= nil then
-      local parsed, expected, refusal = option.parse(value)
+      local parsed, expected, err = option.parse(value)
       if option.target and given[option.target] then
-        refusal = ("it cannot be given along with %s"):format(option.target)
+        err = ("it cannot be given along with %s"):format(option.target)
       end
-      if refusal then
-        return nil, ("%s: %s"):format(spell(option), refusal)
+      if err then
+        return nil, ("%s: %s"):format(spell(option), err)
       elseif parsed == nil then
         local shown = type(value) == "table" and "" or ", not " .. validate.describe(value)
         return nil, ("%s must be %s%s"):format(spell(option), expected, shown)
@@ -272,15 +285,17 @@ end
 function options.from_script(call, values, extra)
   local known = { "nprocs", unpack(extra) }
   for _, option in ipairs(options.SCHEMA) do
-    known[#known + 1] = not option.is_for_command and option.name or nil
+    if not option.is_command_only then
+      known[#known + 1] = option.name
+    end
   end
   values = validate.options(call, values, known)
   local renamed = setmetatable({ nproc = values.nprocs }, { __index = values })
-  local given, refusal = options.parse(renamed, function(option)
+  local given, err = options.parse(renamed, function(option)
     return option.name == "nproc" and "nprocs" or option.name
   end)
   if not given then
-    validate.fail("%s: %s", call, refusal)
+    validate.fail("%s: %s", call, err)
   end
   return given --[[@as distrun.JobOptions]]
 end
@@ -298,7 +313,7 @@ function options.merge(defaults, given)
       merged.env[name] = value
     end
   end
-  if not backend.is_automatic(given) then -- they are one choice
+  if not backend.is_automatic(given) then -- The device and the backend are chosen together.
     merged.device, merged.backend = given.device, given.backend
   else
     merged.device, merged.backend = defaults.device, defaults.backend
@@ -306,19 +321,26 @@ function options.merge(defaults, given)
   return merged
 end
 
----Whether the whole script runs on ranks that distrun starts.
+---The options that travel in one direction.
 ---@param given distrun.JobOptions
----@return boolean
-function options.ask_for_ranks(given)
-  return (given.nproc or given.nproc_per_node or given.hosts or given.nnodes) ~= nil
+---@param direction "to_ranks"|"from_owner"|"to_owner"
+---@return distrun.JobOptions
+function options.select(given, direction)
+  local selected = {}
+  for _, option in ipairs(options.SCHEMA) do
+    if option[direction] then
+      selected[option.name] = given[option.name]
+    end
+  end
+  return selected
 end
 
----Whether a lone script needs a supervisor for any of these.
+---Whether a singleton needs a supervisor for any of these.
 ---@param given distrun.JobOptions
 ---@return boolean
 function options.need_supervisor(given)
   for _, option in ipairs(options.SCHEMA) do
-    if option.supervises and given[option.name] ~= nil and given[option.name] ~= 0 then
+    if option.needs_supervisor and given[option.name] ~= nil and given[option.name] ~= 0 then
       return true
     end
   end

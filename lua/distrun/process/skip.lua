@@ -1,4 +1,4 @@
--- Skipping: a rank ends without having failed, and takes along those that then miss it.
+-- Skipping: a rank ends without having failed, and the ranks that then wait for it skip too.
 local failure = require "distrun.util.failure"
 local identity = require "distrun.process.identity"
 local native = require "distrun.native"
@@ -7,11 +7,9 @@ local supervisor_link = require "distrun.process.supervisor_link"
 
 local skip = {}
 
-skip.TOO_FEW, skip.NO_BACKEND, skip.KNOWN_ISSUE = 75, 76, 77
-
 local FOLLOWS_FROM_A_SKIP = { peer_exited = true, guard = true }
 
----While busted runs in this process: raises what it takes for a skip.
+---While busted runs in this process, this function raises the error that busted takes for a skip.
 ---@type fun(message: string)?
 skip.in_busted = nil
 
@@ -21,7 +19,7 @@ local function key_of(rank)
   return "distrun/skipped/" .. rank
 end
 
----Lets the other ranks tell our skip from an early exit. 0 takes that back.
+---Lets the other ranks tell our skip from an early exit. A status of 0 withdraws the skip.
 ---@param status integer
 function skip.announce(status)
   if identity.launcher and not supervisor_link.is_join_pending() then
@@ -56,8 +54,11 @@ end
 ---@param raised distrun.Failure
 ---@return distrun.Failure
 function skip.follow(raised)
+  if not FOLLOWS_FROM_A_SKIP[raised.kind] then
+    return raised
+  end
   local status
-  for _, rank in ipairs(FOLLOWS_FROM_A_SKIP[raised.kind] and raised.ranks or {}) do
+  for _, rank in ipairs(raised.ranks) do
     status = store:add(key_of(rank), 0)
     if status == 0 then
       return raised

@@ -1,26 +1,29 @@
--- The job's key-value store, which the supervisor holds. A lone process holds its own.
+-- The job's key-value store, which the supervisor holds. A script that runs by itself holds its own.
 local codec = require "distrun.util.codec"
 local defaults = require "distrun.util.defaults"
 local failure = require "distrun.util.failure"
 local identity = require "distrun.process.identity"
 local lazy = require "distrun.util.lazy"
 local native = require "distrun.native"
-local runtime = require "distrun.process.runtime"
 local settings = require "distrun.process.settings"
 local supervisor_link = require "distrun.process.supervisor_link"
 local validate = require "distrun.util.validate"
 
+local deadlines = lazy "distrun.net.deadline"
 local duration = lazy "distrun.util.duration"
+local protocol = lazy "distrun.net.protocol"
 
 ---@class distrun.Store
 local store = {}
 
 local own = {} ---@type table<string, string>
--- A signal handler may use the store while the script waits on it, so replies carry a ticket.
-local tickets = 0
-local replies = {} ---@type table<integer, string[]>
+-- A signal handler may use the store while the script waits on it. Either may then receive the other's
+-- reply, so replies are kept by the id of their request.
+local last_request_id = 0
+local replies = {} ---@type table<integer, distrun.Message>
 
--- The supervisor adds to a number, which is decimal text. Other values start with a letter.
+---A number is stored as decimal text, so that the supervisor can add to it. Any other value starts
+---with a letter.
 ---@param call string
 ---@param value any
 ---@return string
@@ -44,43 +47,45 @@ local function check_key(self, call, key)
   validate.type(call, "the key", key, "string")
 end
 
----@param kind string
+---@param operation "set"|"get"|"add"
 ---@param key string
 ---@param value? string
----@param timeout? number
----@param notice? number seconds after which to say that we wait
----@return string[]? reply nil at the timeout
-local function ask(kind, key, value, timeout, notice)
+---@param timeout? number only for a get, which is the only request that waits
+---@return string? value nil if the reply has none, or at the timeout
+local function request(operation, key, value, timeout)
   supervisor_link.finish_join()
-  local link = assert(runtime.link)
-  tickets = tickets + 1
-  local ticket, began = tickets, native.now()
-  timeout, notice =
-    (timeout or 0) > 0 and timeout or math.huge, (notice or 0) > 0 and notice or math.huge
-  link:send(kind, { ticket, key, value })
-  while not replies[ticket] do
-    local received, fields = link:receive(began + math.min(timeout, notice))
-    if received == "store_reply" then
-      replies[tonumber(fields[1])] = fields --[[@as string[] ]]
-    elseif fields == "timeout" and notice < timeout then
-      local waited = duration.format(notice)
-      io.stderr:write(
-        ("distrun: still waiting: store:get has waited %s for the key %s  %s\n"):format(
-          waited,
-          validate.describe(key),
-          native.locate()
-        )
-      )
-      notice = 2 * notice
-    elseif fields == "timeout" then
-      return nil
-    elseif fields == "closed" then
+  last_request_id = last_request_id + 1
+  local id = last_request_id
+  local deadline = deadlines.new(
+    timeout,
+    timeout and (settings.options.notice or defaults.NOTICE),
+    function(waited)
+      local notice = "distrun: still waiting: store:get has waited %s for the key %s  %s\n"
+      io.stderr:write(notice:format(waited, validate.describe(key), native.locate()))
+    end
+  )
+  local function find_reply(message)
+    if message and message.kind == "store_reply" then
+      replies[message.request_id] = message
+    end
+    return replies[id]
+  end
+  supervisor_link.send(
+    "store_request",
+    { request_id = id, operation = operation, key = key, value = value }
+  )
+  local next_poll = deadline:poll() or 0
+  repeat
+    local reply, reason = protocol.wait_for(assert(supervisor_link.get()), next_poll, find_reply)
+    if reply then
+      replies[id] = nil
+      return reply.value
+    elseif reason == "closed" then
       validate.fail "the job's supervisor has gone"
     end
-  end
-  local reply = replies[ticket]
-  replies[ticket] = nil
-  return reply
+    next_poll = deadline:poll()
+  until not next_poll
+  return nil
 end
 
 ---@param key string
@@ -88,7 +93,7 @@ end
 function store:set(key, value)
   check_key(self, "store:set", key)
   if identity.launcher then
-    ask("store_set", key, encode("store:set", value))
+    request("set", key, encode("store:set", value))
   else
     own[key] = encode("store:set", value)
   end
@@ -106,7 +111,7 @@ function store:get(key, options)
   local bytes = own[key] ---@type string?
   if identity.launcher then
     local seconds = timeout or settings.timeout
-    bytes = (ask("store_get", key, nil, seconds, settings.options.notice or defaults.NOTICE) or {})[2]
+    bytes = request("get", key, nil, seconds)
     reason = "and timed out after " .. duration.format(seconds)
   end
   if not bytes then
@@ -126,7 +131,7 @@ function store:add(key, amount)
   validate.type("store:add", "the amount", amount, "number")
   local total
   if identity.launcher then
-    total = tonumber(assert(ask("store_add", key, encode("store:add", amount)))[2])
+    total = tonumber(request("add", key, encode("store:add", amount)))
   elseif tonumber(own[key] or 0) then
     total = tonumber(own[key] or 0) + amount
     own[key] = encode("store:add", total)

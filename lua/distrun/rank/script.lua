@@ -19,7 +19,7 @@ local script = {}
 ---@field text string
 ---@field arguments string[] with the script's name at 0
 ---@field folder? string where its modules are
----@field is_inline? boolean from -e, where `dist` is already loaded
+---@field preloads? table<string, string> globals that are set to modules before it runs
 
 ---The script that this process runs, or whose closures it runs.
 ---@class distrun.CurrentScript
@@ -36,27 +36,43 @@ function script.enter_file(path)
   current.name, current.folder = "@" .. path, (native.real_path(path) or ""):match "^(.*)/"
 end
 
----Lets `require` find the modules of a script that runs in another process.
----@param folder? string
----@param modules? table<string, {name: string, text: string}>
-function script.use_modules(folder, modules)
-  current.folder, current.modules = folder, modules
+---Where `require` looks, so that another process can be made to find the same modules.
+---@class distrun.SearchPaths
+---@field folder? string
+---@field modules? table<string, {name: string, text: string}>
+---@field path string
+---@field cpath string
+
+---@return distrun.SearchPaths
+function script.search_paths()
+  return {
+    folder = current.folder,
+    modules = current.modules,
+    path = package.path,
+    cpath = package.cpath,
+  }
+end
+
+---@param paths distrun.SearchPaths
+function script.use_search_paths(paths)
+  current.folder, current.modules = paths.folder, paths.modules
+  package.path, package.cpath = paths.path, paths.cpath
 end
 
 ---@param path string
 ---@param arguments string[]
 ---@return distrun.Script? script
----@return string? problem
+---@return string? err
 function script.read(path, arguments)
-  local file, problem = io.open(path, "rb")
+  local file, err = io.open(path, "rb")
   local text
   if file then
-    text, problem = file:read "*a"
+    text, err = file:read "*a"
     file:close()
-    problem = problem and path .. ": " .. problem
+    err = err and path .. ": " .. err
   end
   if not text then
-    return nil, "cannot read the script " .. problem
+    return nil, "cannot read the script " .. err
   elseif text:find "^\255\254" or text:find "^\254\255" then
     return nil, ("the script %s is saved as UTF-16; save it as UTF-8"):format(path)
   elseif text:find "^\127ELF" then
@@ -84,7 +100,7 @@ function script.find_module(folder, module)
     or native.real_path(stem .. "/init.lua") and stem .. "/init.lua"
 end
 
----A searcher of its own, since package.path cannot hold a folder with `;` or `?` in its name.
+---This does not use package.path, since that cannot hold a folder with `;` or `?` in its name.
 ---@param folder string
 ---@param module string
 ---@return function|string
@@ -93,21 +109,22 @@ local function search_folder(folder, module)
   if not path then
     return ("\n\tno file '%s/%s.lua'"):format(folder, (module:gsub("%.", "/")))
   end
-  local chunk, problem = loadfile(path)
-  return chunk or error(problem, 0)
+  local chunk, err = loadfile(path)
+  return chunk or error(err, 0)
 end
 
 ---@param module string
 ---@return function|string|nil
 local function search_beside_script(module)
   if current.modules and current.modules[module] then
-    local chunk, problem = script.compile(current.modules[module] --[[@as distrun.Script]])
-    return chunk or error(problem, 0)
+    local chunk, err = script.compile(current.modules[module] --[[@as distrun.Script]])
+    return chunk or error(err, 0)
   end
   return current.folder and search_folder(current.folder, module)
 end
 
----The archive carries busted and what it needs. They come last, after the user's own.
+---The archive of scripts/package carries busted and its dependencies. It is searched last, so that
+---the user's own copies win.
 ---@param module string
 ---@return function|string|nil
 local function search_archive(module)
@@ -130,16 +147,16 @@ function script.add_searchers()
   end
 end
 
----Readies this process for the user's code. Its place in the job must be known.
+---Readies this process for the user's code. Its rank must be known.
 function script.prepare()
   script.add_searchers()
   seed.set(identity.rank)
 end
 
----Gives this process the command line's options. It looks for devices only once it needs one, unless
----they name one.
+---Gives this process the command line's options. A device or a backend that they name is checked
+---now. Otherwise the process looks for devices only when it first needs one.
 ---@param options distrun.JobOptions
----@return string? refusal
+---@return string? err
 function script.take_options(options)
   settings.set_options(options)
   for name, value in next, options.env or {} do
@@ -149,16 +166,16 @@ function script.take_options(options)
   if not options.device and not options.backend then
     return nil
   end
-  local kind, refusal = backend.choose_device(options)
+  local kind, err = backend.choose_device(options)
   if kind then
     device.prefer(kind)
   end
-  return refusal
+  return err
 end
 
 ---@param options distrun.JobOptions
----@return string? refusal
-function script.prepare_lone(options)
+---@return string? err
+function script.prepare_singleton(options)
   signal.set_default("exit", "INT", "TERM", "HUP")
   return script.take_options(options)
 end
@@ -185,7 +202,7 @@ end
 ---@return any result the first one, or else the distrun.Failure
 function script.protect(body, ...)
   local ok, result = xpcall(body, script.describe_error, ...)
-  if not ok and type(result) ~= "table" then -- without memory or stack, the handler does not run
+  if not ok and type(result) ~= "table" then -- Without memory or stack, the handler does not run.
     result = { kind = "error", ranks = { identity.rank }, message = tostring(result) }
   end
   return ok, result
@@ -199,17 +216,13 @@ function script.finish_work()
     works[issued] = work
   end
   for _, work in pairs(works) do
-    local ok, problem = pcall(work.wait, work)
-    if
-      not ok
-      and failure.is(problem)
-      and problem.kind ~= "mismatch"
-      and problem.kind ~= "backend"
-    then
+    local ok, err = pcall(work.wait, work)
+    local is_unmatched = failure.is(err) and err.kind ~= "mismatch" and err.kind ~= "backend"
+    if not ok and is_unmatched then
       local warning = "distrun: warning: %s: async work was never waited for: %s\n"
-      io.stderr:write(warning:format(problem.location, problem.message))
+      io.stderr:write(warning:format(err.location, err.message))
     elseif not ok then
-      error(problem, 0)
+      error(err, 0)
     end
   end
 end
@@ -218,12 +231,12 @@ end
 function script.run(source)
   current.name, current.folder, current.text = source.name, source.folder, source.text
   rawset(_G, "arg", source.arguments)
-  if source.is_inline then
-    rawset(_G, "dist", require "distrun")
+  for name, module in next, source.preloads or {} do
+    rawset(_G, name, require(module))
   end
-  local chunk, problem = script.compile(source)
+  local chunk, err = script.compile(source)
   if not chunk then
-    error(problem, 0)
+    error(err, 0)
   end
   chunk(unpack(source.arguments))
 end

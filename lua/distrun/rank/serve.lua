@@ -1,24 +1,127 @@
--- A Lua rank: it serves a `run` request, and answers with a result or an error.
+-- A Lua rank: it runs the request that the owner sends, and answers with a result or an error.
 local codec = require "distrun.util.codec"
 local identity = require "distrun.process.identity"
 local lazy = require "distrun.util.lazy"
 local native = require "distrun.native"
-local runtime = require "distrun.process.runtime"
 local script = require "distrun.rank.script"
 local settings = require "distrun.process.settings"
+local signal = require "distrun.process.signal"
+local supervisor_link = require "distrun.process.supervisor_link"
 
 local backend = lazy "distrun.process.backend"
 local closures = lazy "distrun.rank.closure"
 local device = lazy "distrun.process.device"
 local fault = lazy "distrun.process.fault"
 local report_text = lazy "distrun.report.text"
-local signal = lazy "distrun.process.signal"
+local singleton = lazy "distrun.process.singleton"
 local skip = lazy "distrun.process.skip"
 
-local rank = {}
+local serve = {}
+
+---What the owner knows, and a rank must know too.
+---@class distrun.RankContext
+---@field options distrun.JobOptions those that travel to ranks
+---@field attempt integer
+---@field device string
+---@field roles distrun.RoleSpan[]
+---@field launcher? string another launcher that has started the job
+---@field search_paths distrun.SearchPaths
+---@field is_unauthenticated? boolean
+---@field has_terminal boolean
+---@field singleton? table all of its options, and the fields of process/singleton.lua
+
+local real_exit = os.exit
+
+---@type (fun(status: integer): integer)?
+local before_exit
+
+---Sets a function that is called once, as this rank ends. It may change the exit status.
+---@param hook? fun(status: integer): integer
+function serve.before_exit(hook)
+  before_exit = hook
+end
+
+---@param status integer
+---@return integer
+local function final_status(status)
+  local hook = before_exit
+  before_exit = nil
+  return hook and hook(status) or status
+end
+
+---Takes the place of os.exit, so that a report can say where a rank has left.
+---@param status? any
+---@param ... any
+local function exit(status, ...)
+  if supervisor_link.get() then
+    native.note_end()
+  end
+  if before_exit then
+    status = final_status(status == false and 1 or tonumber(status) or 0)
+  end
+  real_exit(status, ...)
+end
+
+---Makes this process the rank whose slot in the control memory it has joined.
+---@param link distrun.Link to the supervisor
+function serve.attach(link)
+  supervisor_link.set(link)
+  local rank, world_size, local_rank, node_rank, node_count, node_ranks = native.placement()
+  identity.update {
+    rank = rank,
+    world_size = world_size,
+    local_rank = local_rank,
+    local_world_size = #node_ranks,
+    node_rank = node_rank,
+    node_count = node_count,
+    node_ranks = node_ranks,
+  }
+  native.start_stack_dump()
+end
+
+---Arms the faults and the trace that the options ask for, and starts the backend that they name.
+function serve.apply_options()
+  local options = settings.options
+  if options.inject or options.trace then
+    fault.arm(fault.select(options.inject, identity.rank, identity.attempt))
+  end
+  if options.backend then
+    backend.start(options.backend)
+  end
+end
+
+---A singleton has a supervisor only for the sake of some options, and behaves as it would without.
+---@param context table
+local function become_singleton(context)
+  identity.forget_launcher()
+  singleton.enter(context)
+  -- These two apply to the script as a whole, and not to each of its spawns.
+  context.options.time_limit, context.options.report = nil, nil
+  script.prepare_singleton(context.options)
+end
+
+---@param context distrun.RankContext
+local function apply_context(context)
+  settings.set_options(context.options)
+  script.use_search_paths(context.search_paths)
+  identity.update { attempt = context.attempt, launcher = context.launcher }
+  if context.is_unauthenticated then
+    codec.use_safe_decoder()
+  end
+  serve.apply_options()
+  if context.singleton then
+    become_singleton(context.singleton)
+  else
+    identity.update { roles = context.roles }
+    device.assign(context.device)
+  end
+  if context.has_terminal then -- Prompts and progress bars must reach the terminal at once.
+    io.stdout:setvbuf "no"
+  end
+end
 
 ---@param request distrun.Request
----@return string result packed
+---@return string packed_result
 local function perform(request)
   local result
   if request.script then
@@ -33,127 +136,56 @@ local function perform(request)
   return codec.encode("spawn", result, "the result")
 end
 
----A lone script has a supervisor only for the sake of some options, and behaves as without one.
----@param lone {options: distrun.JobOptions, deadline: number?, log: string?, owner: integer}
-local function become_lone(lone)
-  identity.forget_launcher()
-  runtime.deadline, runtime.log = lone.deadline, lone.log
-  runtime.owner = lone.owner
-  -- These two concern the whole script, and not each of its spawns.
-  runtime.time_limit, lone.options.time_limit, lone.options.report =
-    lone.options.time_limit, nil, nil
-  script.prepare_lone(lone.options)
-end
-
----Arms the faults and the trace that the options ask for, and starts the backend.
-function rank.equip()
-  local options = settings.options
-  if options.inject or options.trace then
-    fault.arm(fault.select(options.inject, identity.rank, identity.attempt))
+---@param raised distrun.Failure
+---@return integer status
+local function report_failure(raised)
+  raised = skip.follow(raised)
+  io.stdout:flush()
+  if not supervisor_link.get() then
+    io.stderr:write(report_text.format_singleton(raised))
+    return raised.exit_code or 1
   end
-  if options.backend == "mpi" or options.backend == "ccl" then
-    backend.start(options.backend)
-  end
-end
-
----@param context table what the owner's process knows and a rank should share
-local function adopt(context)
-  settings.set_options(context.options)
-  script.use_modules(context.script_folder, context.modules)
-  identity.update { attempt = context.attempt, launcher = context.launcher }
-  if context.is_exposed then
-    codec.distrust()
-  end
-  rank.equip()
-  if context.lone then
-    become_lone(context.lone)
-  else
-    identity.update { roles = context.roles }
-    device.assign(context.device)
-  end
-  package.path, package.cpath = context.path, context.cpath
-  if context.unbuffered then -- so that prompts and progress bars reach the terminal
-    io.stdout:setvbuf "no"
-  end
-end
-
-local exit = os.exit
-
----Takes the place of os.exit, so that a report can say where a rank left.
----@param status? any
----@param ... any
-function rank.exit(status, ...)
-  if runtime.link then
-    native.note_end()
-  end
-  if runtime.leave then
-    status = runtime.leave(status == false and 1 or tonumber(status) or 0)
-  end
-  exit(status, ...)
-end
-
----Takes this process's place from the control memory that it has joined.
----@param link distrun.Link to the supervisor
-function rank.settle(link)
-  runtime.link = link
-  local own, world_size, local_rank, node_rank, node_count, node_ranks = native.placement()
-  identity.update {
-    rank = own,
-    world_size = world_size,
-    local_rank = local_rank,
-    local_world_size = #node_ranks,
-    node_rank = node_rank,
-    node_count = node_count,
-    node_ranks = node_ranks,
-  }
-  native.start_stack_dump()
+  supervisor_link.send("error", { failure = raised })
+  -- A rank that skips exits with 0, so that it stops no other rank and hides no failure.
+  return raised.kind == "skip" and 0 or raised.exit_code or 1
 end
 
 ---Runs a request, and tells the supervisor how that went.
 ---@param request distrun.Request
----@param prepare? function
+---@param prepare? function is called first, and may raise an error as the request does
 ---@return integer status
-function rank.answer(request, prepare)
-  rawset(os, "exit", rank.exit)
+function serve.run_request(request, prepare)
+  rawset(os, "exit", exit)
   local ok, result = script.protect(function()
     if prepare then
       prepare()
     end
     return (perform(request))
   end)
-  result = ok and result or skip.follow(result)
-  io.stdout:flush()
-  if runtime.link then
-    runtime.link:send(
-      ok and "result" or "error",
-      { ok and result or codec.encode("error", result) }
-    )
-  elseif not ok then
-    io.stderr:write(report_text.format_lone(result))
+  if not ok then
+    -- We exit without closing the Lua state. Closing it would cancel pending work, and the other
+    -- ranks would then blame that cancellation, and not this failure.
+    real_exit(final_status(report_failure(result)))
   end
-  -- A skip stops nobody, so that it can hide no failure.
-  local status = (ok or result.kind == "skip" and runtime.link) and 0 or result.exit_code or 1
-  status = runtime.leave and runtime.leave(status) or status
-  -- Closing the state would cancel pending work, and peers would hear of that, not of us.
-  return ok and status or exit(status)
+  io.stdout:flush()
+  if supervisor_link.get() then
+    supervisor_link.send("result", { packed_value = result })
+  end
+  return final_status(0)
 end
 
----Waits for the owner's request.
+---Waits for the owner's request, and runs it.
 ---@return integer status
-function rank.serve()
+function serve.run()
   signal.set_default("ignore", "USR1", "USR2")
   script.prepare()
-  while true do
-    local kind, fields = assert(runtime.link):receive()
-    if fields == "closed" then
-      return runtime.leave and runtime.leave(0) or 0
-    elseif kind == "run" then
-      local message = codec.decode(fields[1])
-      return rank.answer(message.request, function()
-        adopt(message.context)
-      end)
-    end
+  local message = supervisor_link.expect "run"
+  if not message then
+    return final_status(0)
   end
+  return serve.run_request(message.request, function()
+    apply_context(message.context)
+  end)
 end
 
-return rank
+return serve

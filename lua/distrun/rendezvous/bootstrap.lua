@@ -1,234 +1,253 @@
--- Where the processes of another launcher meet. Rank 0 listens: at a place that all know, or at one
--- that it posts where the others can read it.
-local deadlines = require "distrun.net.deadline"
+-- How the processes of another launcher find rank 0. Rank 0 listens either at an endpoint that all of
+-- them can work out, or at a new one that it publishes in a key-value store which they can read.
+local endpoints = require "distrun.net.endpoint"
 local environment = require "distrun.util.environment"
+local failure = require "distrun.util.failure"
 local lazy = require "distrun.util.lazy"
 local native = require "distrun.native"
 local net_address = require "distrun.net.address"
-local secure_link = require "distrun.net.secure_link"
 
+local Pmi = lazy "distrun.rendezvous.pmi"
 local detect = lazy "distrun.rendezvous.detect"
 local file = lazy "distrun.util.file"
-local pmi_module = lazy "distrun.rendezvous.pmi"
 local slurm = lazy "distrun.rendezvous.slurm"
 local tcpstore = lazy "distrun.rendezvous.tcpstore"
 
-local number = environment.number
+local bootstrap = {}
 
-local venue = {}
+---@class distrun.Bootstrap
+---@field listen fun(): distrun.Link, distrun.Endpoint for rank 0
+---@field find fun(): distrun.Endpoint?, string? for the others; it may say why there is none yet
+---@field clean_up? fun() for rank 0, once nobody needs the endpoint any more
+---@field finalize? fun() at the end of the process
+---@field is_gang_launched? boolean the launcher starts all ranks, and ends them all if one fails
 
----@class distrun.Venue
----@field listen fun(): distrun.Link, distrun.Invitation for rank 0
----@field find fun(): distrun.Invitation?, string? for the others
----@field on_formed? fun() for rank 0
----@field finish? fun() at the end of the process
----@field is_sure? boolean its launcher starts all ranks, and ends them if one fails
+---One key of a key-value store. It publishes the text, if it gets one, and gives what is published.
+---@alias distrun.Kvs fun(text: string?): string?, string?
 
-local STORE_KEY, BIND_SECONDS = "/distrun/invitation", 2
+local STORE_KEY = "/distrun/invitation"
+-- For this many seconds, an earlier attempt that is still ending may hold our local socket's name.
+local BIND_TIMEOUT = 2
 
 ---@generic T
 ---@param value? T
----@param refusal? any
+---@param err? any
 ---@return T
-local function must(value, refusal)
-  return value or deadlines.fail("error", "%s", refusal)
-end
-
----@param id string
----@return distrun.Invitation
-local function local_invitation(id)
-  return {
-    local_name = ("distrun-meeting-%d-%s"):format(
-      select(2, native.process_ids()),
-      native.digest(id)
-    ),
-    secret = "",
-  }
-end
-
----@param invitation distrun.Invitation
----@return distrun.Venue
-local function known(invitation)
-  local function listen()
-    local deadline = native.now() + (invitation.local_name and BIND_SECONDS or 0)
-    while true do
-      local listener, refusal
-      if invitation.local_name then
-        listener, refusal = native.listen_locally(invitation.local_name)
-        refusal = refusal and "another job of this launch has a rank 0 already: " .. refusal
-      else
-        listener, refusal = net_address.listen_as(invitation.addresses[1], invitation.port)
-      end
-      if listener or native.now() >= deadline then
-        return must(listener, refusal), invitation
-      end
-      native.sleep(0.01) -- the attempt before this one is still ending
-    end
+local function must(value, err)
+  if not value then
+    failure.raise("error", "%s", err)
   end
+  return value
+end
+
+---@param endpoint distrun.Endpoint
+---@return distrun.Link
+local function listen_at(endpoint)
+  if not endpoint.local_name then
+    return must(endpoints.listen(endpoint))
+  end
+  local deadline = native.now() + BIND_TIMEOUT
+  local socket, err = endpoints.listen(endpoint)
+  while not socket and native.now() < deadline do
+    native.sleep(0.01)
+    socket, err = endpoints.listen(endpoint)
+  end
+  return must(socket, err and "another job of this launch has a rank 0 already: " .. err)
+end
+
+---@param endpoint distrun.Endpoint
+---@return distrun.Bootstrap
+local function at_endpoint(endpoint)
   return {
-    listen = listen,
+    listen = function()
+      return listen_at(endpoint), endpoint
+    end,
     find = function()
-      return invitation
+      return endpoint
     end,
   }
 end
 
----@param text? string
----@return distrun.Invitation?
-local function read_posting(text)
-  local secret, port, addresses = (text or ""):match "^(%x*),(%d+),(%S+)"
-  local invitation = { secret = secret, port = tonumber(port), addresses = {} }
-  for address in (addresses or ""):gmatch "[^,]+" do
-    table.insert(invitation.addresses, address)
-  end
-  invitation.local_name = port == "0" and addresses or nil
-  return secret and invitation
+---An endpoint as "SECRET,PORT,ADDRESS,...", since PMI's values are short text without spaces. A local
+---socket has the port 0.
+---@param endpoint distrun.Endpoint
+---@return string
+local function format_endpoint(endpoint)
+  local where = endpoint.local_name or table.concat(endpoint.addresses, ",")
+  return ("%s,%d,%s"):format(endpoint.secret, endpoint.port or 0, where)
 end
 
----@param board fun(text: string?): string?, string? posts the text, if any, and gives what is posted
----@param options distrun.JobOptions
----@param is_one_node? boolean
----@param is_public? boolean
----@return distrun.Venue
-local function posted(board, options, is_one_node, is_public)
-  local function read(text)
-    local found, problem = board(text)
-    local invitation = read_posting(found)
-    if invitation and is_public then
-      local public = secure_link.public_invitation("", 0, invitation.secret)
-      invitation.secret, invitation.is_exposed = public.secret, public.is_exposed
+---@param text? string
+---@return distrun.Endpoint?
+local function parse_endpoint(text)
+  local secret, port, where = (text or ""):match "^(%x*),(%d+),(%S+)"
+  if not secret then
+    return nil
+  elseif port == "0" then
+    return { secret = secret, local_name = where }
+  end
+  local endpoint = { secret = secret, port = tonumber(port), addresses = {} }
+  for address in where:gmatch "[^,]+" do
+    table.insert(endpoint.addresses, address)
+  end
+  return endpoint
+end
+
+---@param kvs distrun.Kvs
+---@param settings {iface: string?, is_one_node: boolean?, is_public: boolean?}
+---@return distrun.Bootstrap
+local function via_kvs(kvs, settings)
+  local function exchange(text)
+    local found, err = kvs(text)
+    local endpoint = parse_endpoint(found)
+    if endpoint and settings.is_public then -- Strangers can read the secret, so it is only an id.
+      local public = endpoints.public("", 0, endpoint.secret)
+      endpoint.secret, endpoint.is_unauthenticated = public.secret, public.is_unauthenticated
     end
-    return invitation, problem or "what is posted is not distrun's"
+    return endpoint, err or "what is posted is not distrun's"
   end
   local function listen()
-    local listener, own
-    if is_one_node then
-      listener, own = known(local_invitation(native.random_id())).listen()
+    local socket, endpoint
+    if settings.is_one_node then
+      endpoint = endpoints.on_this_host(native.random_id())
+      socket = listen_at(endpoint)
     else
-      listener, own = net_address.invite(options.iface)
-      must(listener, own)
+      socket, endpoint = endpoints.listen_privately(settings.iface)
     end
-    ---@cast own distrun.Invitation
-    local text = ("%s,%d,%s"):format(
-      own.secret,
-      own.port or 0,
-      own.local_name or table.concat(own.addresses, ",")
-    )
-    return listener, must(read(text))
+    return must(socket, endpoint),
+      must(exchange(format_endpoint(endpoint --[[@as distrun.Endpoint]])))
   end
-  return { listen = listen, find = read }
+  return { listen = listen, find = exchange }
 end
 
----A launcher's board is read once, by all ranks together.
----@param share fun(text: string?): string?, string?
----@return fun(text: string?): string
-local function once(share)
+---A launcher's store is read once, by all ranks together, so the answer is kept.
+---@param kvs distrun.Kvs
+---@return distrun.Kvs
+local function read_once(kvs)
   local found
   return function(text)
-    found = found or must(share(text))
+    found = found or must(kvs(text))
     return found
   end
 end
 
 ---@param launcher distrun.Launcher
 ---@param options distrun.JobOptions
----@return distrun.Venue
-local function of_variables(launcher, options)
-  local host, port = os.getenv "MASTER_ADDR", number "MASTER_PORT"
-  if not host or not port or port < 1 or port > 65535 then
-    must(nil, "env:// needs MASTER_ADDR, and MASTER_PORT as a number from 1 to 65535")
-  end
+---@return distrun.Bootstrap
+local function via_variables(launcher, options)
+  local host, port = os.getenv "MASTER_ADDR", environment.number "MASTER_PORT"
+  must(
+    host and port and port >= 1 and port <= 65535,
+    "env:// needs MASTER_ADDR, and MASTER_PORT as a number from 1 to 65535"
+  )
   ---@cast host string
   ---@cast port integer
   if launcher.name ~= "torchrun" or os.getenv "TORCHELASTIC_USE_AGENT_STORE" ~= "True" then
-    return known(secure_link.public_invitation(host, port, "env"))
+    return at_endpoint(endpoints.public(host, port, "env"))
   end
-  return posted(function(text)
+  -- torchrun's own store is already listening at that port.
+  return via_kvs(function(text)
     return tcpstore.exchange(host, port, STORE_KEY, text)
-  end, options, false, true)
+  end, { iface = options.iface, is_public = true })
+end
+
+---@param options distrun.JobOptions
+---@param is_one_node boolean
+---@return distrun.Bootstrap
+local function via_pmi(options, is_one_node)
+  local pmi = Pmi.open(options, environment.number "PMI_FD" --[[@as integer]])
+  local kvs = read_once(function(text)
+    return pmi:share(text)
+  end)
+  local chosen = via_kvs(kvs, { iface = options.iface, is_one_node = is_one_node })
+  function chosen.finalize()
+    pmi:finalize()
+  end
+  return chosen
+end
+
+---@type distrun.Kvs
+local function share_by_pmix(text)
+  local found, err = native.share_by_pmix(text)
+  return found, err and err .. "; without PMIx, --rdzv-endpoint must name rank 0's host"
 end
 
 ---@param launcher distrun.Launcher
 ---@param options distrun.JobOptions
----@return distrun.Venue
-function venue.of_launcher(launcher, options)
-  local name = launcher.name
-  local chosen
+---@return distrun.Bootstrap
+local function choose(launcher, options)
   local is_one_node = launcher.world_size == (launcher.local_world_size or 1)
   if options.rdzv_endpoint or options.master_addr and options.master_port then
     local host, port = net_address.split_endpoint(options.rdzv_endpoint or "")
-    chosen = known(
-      secure_link.public_invitation(
-        assert(host or options.master_addr),
-        port or options.master_port or 29400,
-        options.rdzv_id or "env"
-      )
+    port = port or options.master_port or endpoints.RENDEZVOUS_PORT
+    return at_endpoint(
+      endpoints.public(assert(host or options.master_addr), port, options.rdzv_id or "env")
     )
-  elseif name == "pmi" then
-    local pmi = pmi_module.open(options, number "PMI_FD" --[[@as integer]])
-    chosen = posted(
-      once(function(text)
-        return pmi:share(text)
-      end),
-      options,
-      is_one_node
+  elseif launcher.name == "pmi" then
+    return via_pmi(options, is_one_node)
+  elseif is_one_node and launcher.world_size == 1 then
+    return at_endpoint(endpoints.on_this_host(native.random_id()))
+  elseif is_one_node and launcher.name ~= "env" then
+    return at_endpoint(
+      endpoints.on_this_host(detect.launch_id() .. (os.getenv "SLURM_JOB_ID" or ""))
     )
-    function chosen.finish()
-      pmi:finish()
-    end
-  elseif is_one_node and (name ~= "env" or launcher.world_size == 1) then
-    local id = detect.mark() .. (os.getenv "SLURM_JOB_ID" or "")
-    chosen = known(local_invitation(launcher.world_size == 1 and native.random_id() or id))
-  elseif name == "openmpi" then
-    chosen = posted(
-      once(function(text)
-        local found, problem = native.share_by_pmix(text)
-        return found,
-          problem and problem .. "; without PMIx, --rdzv-endpoint must name rank 0's host"
-      end),
-      options
-    )
-  elseif name == "slurm" then
-    chosen = known(secure_link.public_invitation(slurm.venue()))
-  else
-    chosen = of_variables(launcher, options)
+  elseif launcher.name == "openmpi" then
+    return via_kvs(read_once(share_by_pmix), { iface = options.iface })
+  elseif launcher.name == "slurm" then
+    return at_endpoint(endpoints.public(slurm.step_endpoint()))
   end
-  chosen.is_sure = name == "pmi"
-    or name == "openmpi" and os.getenv "PMIX_NAMESPACE" ~= nil
+  return via_variables(launcher, options)
+end
+
+---@param launcher distrun.Launcher
+---@param options distrun.JobOptions
+---@return distrun.Bootstrap
+function bootstrap.of_launcher(launcher, options)
+  local chosen = choose(launcher, options)
+  chosen.is_gang_launched = launcher.name == "pmi"
+    or launcher.name == "openmpi" and os.getenv "PMIX_NAMESPACE" ~= nil
     or os.getenv "TORCHELASTIC_USE_AGENT_STORE" == "True"
+  return chosen
+end
+
+---@param path string
+---@param options distrun.JobOptions
+---@return distrun.Bootstrap
+local function via_file(path, options)
+  local function kvs(text)
+    if text then
+      local old = file.read_text(path)
+      if old and old ~= "" and not parse_endpoint(old) then
+        return nil, ("%s holds something else, and is left as it is"):format(path)
+      end
+      local err = file.write(path, text .. "\n", true)
+      if err then
+        return nil, err
+      end
+    end
+    return file.read_text(path)
+  end
+  local chosen = via_kvs(kvs, { iface = options.iface })
+  function chosen.clean_up()
+    os.remove(path)
+  end
   return chosen
 end
 
 ---@param method string the init_method of dist.init
 ---@param launcher distrun.Launcher
 ---@param options distrun.JobOptions
----@return distrun.Venue
-function venue.of_method(method, launcher, options)
+---@return distrun.Bootstrap
+function bootstrap.of_method(method, launcher, options)
   local scheme, rest = method:match "^(%a+)://(.*)$"
   if scheme == "env" then
-    return of_variables(launcher, options)
-  elseif scheme == "tcp" then
-    local host, port = net_address.split_endpoint(rest)
-    must(host and port and port > 0 or nil, ("%s has no usable host and port"):format(method))
-    return known(
-      secure_link.public_invitation(host --[[@as string]], port --[[@as integer]], "env")
-    )
+    return via_variables(launcher, options)
+  elseif scheme == "file" then
+    return via_file(rest, options)
   end
-  local chosen = posted(function(text)
-    local old = text and file.read_text(rest)
-    if old and old ~= "" and not read_posting(old) then
-      return nil, ("%s holds something else, and is left as it is"):format(rest)
-    end
-    local problem = text and file.write(rest, text .. "\n", true)
-    if problem then
-      return nil, problem
-    end
-    return file.read_text(rest)
-  end, options)
-  function chosen.on_formed()
-    os.remove(rest)
-  end
-  return chosen
+  local host, port = net_address.split_endpoint(rest)
+  must(host and port and port > 0, ("%s has no usable host and port"):format(method))
+  return at_endpoint(endpoints.public(host --[[@as string]], port --[[@as integer]], "env"))
 end
 
-return venue
+return bootstrap

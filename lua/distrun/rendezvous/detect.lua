@@ -1,8 +1,7 @@
--- Recognising who has started this process, from its variables.
+-- Recognising, from its variables, which launcher has started this process.
 local lazy = require "distrun.util.lazy"
 
 local environment = lazy "distrun.util.environment"
-local slurm = lazy "distrun.rendezvous.slurm"
 local uv = lazy "luv"
 
 local detect = {}
@@ -16,40 +15,55 @@ local detect = {}
 ---@field node_rank? integer
 ---@field node_count? integer
 
--- Between them, these tell one launch from another.
-local MARKS = { "TORCHELASTIC_RUN_ID", "MASTER_PORT", "PMIX_NAMESPACE", "PMI_FD", "SLURM_STEP_ID" }
+-- Together, these variables tell one launch from another.
+local LAUNCH_VARIABLES =
+  { "TORCHELASTIC_RUN_ID", "MASTER_PORT", "PMIX_NAMESPACE", "PMI_FD", "SLURM_STEP_ID" }
+-- Slurm numbers its batch, extern and interactive steps from here.
+local FIRST_SPECIAL_STEP = 0xfffffff0
 
 ---@param name string
 ---@return integer?
 local function number(name)
-  local value = os.getenv(name)
-  return value and environment.number(name)
+  return os.getenv(name) and environment.number(name) or nil
 end
 
----What a rank puts in DISTRUN_INSIDE_JOB, so that a distrun which it starts is a new job.
+---A rank puts this in DISTRUN_INSIDE_JOB, so that a distrun which it starts is a new job.
 ---@return string
-function detect.mark()
+function detect.launch_id()
   local values = {}
-  for i, name in ipairs(MARKS) do
+  for i, name in ipairs(LAUNCH_VARIABLES) do
     values[i] = os.getenv(name) or ""
   end
   return table.concat(values, "/")
 end
 
+---Whether the launcher's variables were meant for a rank that has started this process.
 ---@return boolean
 local function is_inside_job()
-  local mark = os.getenv "DISTRUN_INSIDE_JOB"
-  return mark ~= nil and (mark == os.getenv "TORCHELASTIC_RUN_ID" or mark == detect.mark())
+  local id = os.getenv "DISTRUN_INSIDE_JOB"
+  return id ~= nil and (id == os.getenv "TORCHELASTIC_RUN_ID" or id == detect.launch_id())
 end
 
----A batch shell has SLURM_NTASKS too, but is one process; only a step has a count of its own.
+---Whether this distrun is started once on each node, so that node_options.lua may add to its options.
+---@param options distrun.JobOptions
+---@return boolean
+function detect.is_node_launch(options)
+  if os.getenv "TORCHELASTIC_RUN_ID" or is_inside_job() then
+    return false -- The variables were meant for whoever has started us.
+  end
+  local per_node = options.nproc_per_node or os.getenv "PET_NPROC_PER_NODE"
+  return (per_node or options.nnodes or os.getenv "PET_NNODES") ~= nil
+end
+
+---The number of tasks of this Slurm step. A batch shell has SLURM_NTASKS too, but is one process.
 ---@return integer? tasks
 function detect.slurm_step()
-  return (number "SLURM_STEP_ID" or math.huge) < 0xfffffff0 and number "SLURM_STEP_NUM_TASKS" or nil
+  local step = number "SLURM_STEP_ID"
+  return step and step < FIRST_SPECIAL_STEP and number "SLURM_STEP_NUM_TASKS" or nil
 end
 
 ---@param name string
----@param rank string the variables that hold these
+---@param rank string the variable that holds it, as for the next three
 ---@param world_size string
 ---@param local_rank string
 ---@param local_world_size string
@@ -60,96 +74,79 @@ local function read(name, rank, world_size, local_rank, local_world_size)
   return found.rank and found.world_size and found or nil
 end
 
----@return boolean
-local function has_pmi()
-  local descriptor = number "PMI_FD"
-  return descriptor ~= nil and (uv.fs_fstat(descriptor) or {}).type == "socket"
+---torchrun, or a user or a scheduler that sets the same variables.
+---@return distrun.Launcher?
+local function read_torch_variables()
+  local name = os.getenv "TORCHELASTIC_RUN_ID" and "torchrun" or "env"
+  local found = read(name, "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+  if not found or not os.getenv "MASTER_ADDR" then
+    return nil
+  end
+  found.node_rank, found.node_count = number "GROUP_RANK", number "GROUP_WORLD_SIZE"
+  return found
 end
 
----The innermost launcher, since the outer ones' variables stay visible.
+---@return distrun.Launcher?
+local function read_openmpi()
+  local prefix = "OMPI_COMM_WORLD_"
+  return read(
+    "openmpi",
+    prefix .. "RANK",
+    prefix .. "SIZE",
+    prefix .. "LOCAL_RANK",
+    prefix .. "LOCAL_SIZE"
+  )
+end
+
+---@return distrun.Launcher?
+local function read_pmi()
+  local descriptor = number "PMI_FD"
+  if not descriptor or (uv.fs_fstat(descriptor) or {}).type ~= "socket" then
+    return nil
+  end
+  return read("pmi", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS")
+end
+
+---@param node integer
+---@return integer? count from a list like "2(x3),1"
+local function slurm_tasks_on(node)
+  for count, times in (os.getenv "SLURM_STEP_TASKS_PER_NODE" or ""):gmatch "(%d+)%(?x?(%d*)" do
+    node = node - (tonumber(times) or 1)
+    if node < 0 then
+      return tonumber(count) --[[@as integer]]
+    end
+  end
+  return nil
+end
+
+---@return distrun.Launcher?
+local function read_slurm()
+  local tasks, rank, node = detect.slurm_step(), number "SLURM_PROCID", number "SLURM_NODEID"
+  if not rank or (tasks or 0) <= 1 then
+    return nil
+  end
+  return {
+    name = "slurm",
+    rank = rank,
+    world_size = tasks,
+    local_rank = number "SLURM_LOCALID",
+    local_world_size = node and slurm_tasks_on(node),
+    node_rank = node,
+    node_count = number "SLURM_STEP_NUM_NODES",
+  }
+end
+
+---The innermost launcher. The variables of outer ones stay visible, so the order of the tests matters.
 ---@return distrun.Launcher?
 function detect.launcher()
   if is_inside_job() then
     return nil
   end
-  local by_hand = os.getenv "MASTER_ADDR"
-    and read("env", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
-  if by_hand then
-    by_hand.name = os.getenv "TORCHELASTIC_RUN_ID" and "torchrun" or "env"
-    by_hand.node_rank, by_hand.node_count = number "GROUP_RANK", number "GROUP_WORLD_SIZE"
+  local torch = read_torch_variables()
+  if torch and (torch.name == "torchrun" or torch.local_rank) then
+    return torch
   end
-  local step = (detect.slurm_step() or 0) > 1 and slurm.launcher()
-  local ompi = "OMPI_COMM_WORLD_"
-  return by_hand and (by_hand.name == "torchrun" or by_hand.local_rank) and by_hand
-    or read("openmpi", ompi .. "RANK", ompi .. "SIZE", ompi .. "LOCAL_RANK", ompi .. "LOCAL_SIZE")
-    or has_pmi() and read("pmi", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS")
-    or step
-    or by_hand
-    or nil
-end
-
----Kubeflow's pods have their number and count where ranks would.
----@param values table
-local function add_pod(values)
-  if
-    values.nproc_per_node
-    and not values.nnodes
-    and not values.standalone
-    and os.getenv "MASTER_ADDR"
-  then
-    values.nnodes = os.getenv "WORLD_SIZE"
-  end
-  for name, variable in
-    next,
-    values.nnodes and {
-      node_rank = "RANK",
-      master_addr = "MASTER_ADDR",
-      master_port = "MASTER_PORT",
-    } or {}
-  do
-    values[name] = values[name] or os.getenv(variable)
-  end
-end
-
----Adds what PET_ variables or a Slurm step say about this node, unless the options say it.
----@param options distrun.JobOptions
----@return string? refusal
-function detect.add_node_options(options)
-  if os.getenv "TORCHELASTIC_RUN_ID" or is_inside_job() then
-    return nil -- they were meant for whoever has started us
-  end
-  if
-    os.getenv "PET_NNODES"
-    or os.getenv "PET_NPROC_PER_NODE"
-    or options.nnodes
-    or options.nproc_per_node
-  then
-    local schema, values = require "distrun.plan.options", {}
-    for _, option in ipairs(schema.SCHEMA) do
-      local value = option.is_torchruns
-          and (os.getenv("PET_" .. option.name:upper()) or ""):match ".+"
-        or nil
-      if value and not option.value then
-        value = value ~= "0"
-      end
-      values[option.name] = value
-    end
-    add_pod(values)
-    local given, refusal = schema.parse(values, function(option)
-      return "PET_" .. option.name:upper()
-    end)
-    for name, value in next, given or {} do
-      local is_settled = options[name] ~= nil or name == "nproc_per_node" and options.nproc
-      options[name] = not is_settled and value or options[name]
-    end
-    if refusal then
-      return refusal
-    end
-  end
-  if options.nproc_per_node and (detect.slurm_step() or 0) > 1 then
-    return slurm.add_node_options(options)
-  end
-  return nil
+  return read_openmpi() or read_pmi() or read_slurm() or torch
 end
 
 return detect

@@ -1,214 +1,263 @@
--- The process that is, for the ranks of another launcher, what distrun itself is for its own: on rank
--- 0's node the job's owner, and on each other an agent. It runs their command line once more.
+-- A node daemon does for the processes of another launcher what the distrun command does for its own
+-- ranks. On rank 0's node it is the job's owner, and on each other node it is the agent. member.lua
+-- describes how they all come together.
 local Cluster = require "distrun.cluster"
+local Listener = require "distrun.net.listener"
 local deadlines = require "distrun.net.deadline"
 local defaults = require "distrun.util.defaults"
+local endpoints = require "distrun.net.endpoint"
+local failure = require "distrun.util.failure"
+local launch_mode = require "distrun.plan.launch_mode"
 local lazy = require "distrun.util.lazy"
+local lists = require "distrun.util.lists"
 local native = require "distrun.native"
+local protocol = require "distrun.net.protocol"
 local ranks = require "distrun.util.ranks"
-local runtime = require "distrun.process.runtime"
-local secure_link = require "distrun.net.secure_link"
+local signal = require "distrun.process.signal"
+local uv = require "luv"
 
 local agent = lazy "distrun.cluster.agent"
 local file = lazy "distrun.util.file"
-local signal = lazy "distrun.process.signal"
-local static_rendezvous = lazy "distrun.cluster.static_rendezvous"
-local uv = lazy "luv"
-local validate = lazy "distrun.util.validate"
 
----The processes that the launcher has started.
----@class distrun.Guests
+---The processes that the other launcher has started, as a daemon sees them.
+---@class distrun.ExternalRanks
+---@field mode distrun.LaunchMode
 ---@field launcher string
----@field are_ranks boolean otherwise they only wait for ranks that we start
----@field are_on_their_own? boolean they have joined by hand
----@field id string the job's
----@field input distrun.Link from the one that has started us
----@field starter integer its pid
+---@field job_id string
 ---@field grace number
----@field links table<integer, distrun.Link> by rank, in the owner
----@field homes string[] each one's node, in the owner
----@field pids integer[]
----@field own_pids integer[] those of this node, once the job has started
-local Guests = {}
-Guests.__index = Guests
+---@field input distrun.Link from the process that has started this daemon
+---@field parent_pid integer that process
+---@field own_pids integer[] the ranks of this node, once the job has started
+---@field links table<integer, distrun.Link> by rank; only the owner has them
+---@field rejected? distrun.Link a process that could not join, and is owed the reason
+---@field placement? distrun.ExternalPlacement only in the owner
+local ExternalRanks = {}
+ExternalRanks.__index = ExternalRanks
 
--- Ranks that the failure has reached leave by themselves within this time.
-local LEAVING_SECONDS, LOOK_SECONDS = 0.3, 0.1
+-- In seconds. A rank that a failure has reached leaves by itself within this time.
+local LEAVE_TIMEOUT = 0.3
+-- How often the owner looks whether a rank that has joined is still there.
+local POLL_INTERVAL = 0.1
 
 ---@param plan distrun.Plan
-function Guests:note_start(plan)
-  for i, rank in ipairs(plan.layout.pids and plan.own_ranks or {}) do
-    self.own_pids[i] = plan.layout.pids[rank.rank + 1]
+function ExternalRanks:note_start(plan)
+  if self.mode.has_external_ranks then
+    for i, rank in ipairs(plan.own_ranks) do
+      self.own_pids[i] = plan.layout.pids[rank.rank + 1]
+    end
   end
 end
 
----@param link distrun.Link
+---Our own parent counts as gone once it has closed our input, since it then waits for us to exit.
+---@param pid integer
 ---@return boolean
-local function has_closed(link)
-  return select(2, secure_link.receive(link, 0)) == "closed"
+function ExternalRanks:is_running(pid)
+  local stat = file.read_text(("/proc/%d/stat"):format(pid))
+  local is_dead = not stat or stat:find "%) [ZX] [^)]*$"
+  return not is_dead and not (pid == self.parent_pid and protocol.has_closed(self.input))
 end
 
 ---@param seconds number
----@return integer[] pids of the ranks that are still there after that long
-function Guests:wait_for_ranks(seconds)
+---@return integer[] pids of this node's ranks that still run after that long
+function ExternalRanks:wait_for_ranks(seconds)
   local deadline = native.now() + seconds
   while true do
-    local left = {}
-    for _, pid in ipairs(self.own_pids) do
-      local stat = file.read_text(("/proc/%d/stat"):format(pid))
-      local is_leaving = not stat
-        or stat:find "%) [ZX] [^)]*$"
-        or pid == self.starter and has_closed(self.input)
-      left[#left + 1] = not is_leaving and pid or nil
-    end
-    self.own_pids = left
-    if not left[1] or native.now() >= deadline then
-      return left
+    self.own_pids = lists.filter(self.own_pids, function(pid)
+      return self:is_running(pid)
+    end)
+    if #self.own_pids == 0 or native.now() >= deadline then
+      return self.own_pids
     end
     native.sleep(0.005)
   end
 end
 
----Lets the ranks go, and ends those that are still busy in a job that has failed.
----@param status integer
----@param text? string
----@param is_unsaid? boolean it is for the ranks to say
-function Guests:dismiss(status, text, is_unsaid)
+---Lets the ranks exit. If the job has failed, it also ends this node's ranks that are still busy.
+---@param result distrun.JobResult
+function ExternalRanks:shutdown(result)
   io.stdout:flush()
   for _, link in next, self.links do
-    secure_link.send(
-      link,
-      { kind = "verdict", status = status, text = text, is_unsaid = is_unsaid }
-    )
-    link:close()
+    protocol.send_result(link, result)
   end
-  if status ~= 0 and not self.are_on_their_own then
-    for _, pid in ipairs(self:wait_for_ranks(LEAVING_SECONDS)) do
-      native.dismiss_rank(pid, status)
-    end
-    for _, pid in ipairs(self:wait_for_ranks(self.grace)) do
-      uv.kill(pid, "sigkill")
-    end
+  if self.rejected then
+    protocol.send_result(self.rejected, result)
+  end
+  if result.status == 0 or self.mode.is_unmanaged then
+    return
+  end
+  for _, pid in ipairs(self:wait_for_ranks(LEAVE_TIMEOUT)) do
+    native.dismiss_rank(pid, result.status)
+  end
+  for _, pid in ipairs(self:wait_for_ranks(self.grace)) do
+    uv.kill(pid, "sigkill")
   end
 end
 
----@param door distrun.Door
+---@param join distrun.Message a join_rank
+---@param size integer
+---@return string? err
+function ExternalRanks:check_join(join, size)
+  if join.world_size ~= size or join.rank < 0 or join.rank >= size then
+    return ("has a world of %d ranks, and rank 0 one of %d"):format(join.world_size, size)
+  elseif self.links[join.rank] then
+    return "has come twice"
+  end
+  return nil
+end
+
+---@return integer? rank one that has joined and then ended
+function ExternalRanks:find_ended()
+  for rank, link in next, self.links do
+    if protocol.has_closed(link) then
+      return rank
+    end
+  end
+  return nil
+end
+
+---Admits every rank, or raises a failure.
+---@param listener distrun.Listener
 ---@param size integer
 ---@param options distrun.JobOptions
----@return table[] greetings by rank + 1
-function Guests:gather(door, size, options)
-  local greetings, count, next_look = {}, 0, 0
-  local check = deadlines.begin(options, function()
-    local missing = {}
-    for rank = 0, size - 1 do
-      missing[#missing + 1] = not self.links[rank] and rank or nil
-    end
+---@return {host: string, pid: integer, node_identity: string}[] processes by rank + 1
+function ExternalRanks:wait_for_all(listener, size, options)
+  local processes, count, next_poll = {}, 0, 0
+  local check_deadline = deadlines.for_setup(options, function()
+    local missing = lists.filter(ranks.all(size), function(rank)
+      return not self.links[rank]
+    end)
     return ranks.label(missing) .. " to join"
   end)
-  local function admit(link, greeting)
-    local rank = validate.to_whole(greeting.rank, 0, ranks.WORLD_LIMIT)
-    if not rank or type(greeting.pid) ~= "number" then
+  local function is_done()
+    local ended = protocol.has_closed(self.input) and 0 or nil
+    if not ended and native.now() > next_poll then
+      ended, next_poll = self:find_ended(), native.now() + POLL_INTERVAL
+    end
+    if ended and count < size then
+      failure.raise("peer_exited", "rank %d has ended before all ranks had joined", ended)
+    end
+    return count == size, { self.input }
+  end
+  listener:admit_until(is_done, check_deadline, function(link, hello, join)
+    if join.kind ~= "join_rank" then
       return link:close()
     end
-    local refusal = greeting.version ~= native.version
-        and ("runs distrun %s, and rank 0 runs %s"):format(greeting.version, native.version)
-      or (greeting.world_size ~= size or rank >= size) and ("has a world of %s ranks, and rank 0 one of %d"):format(
-        greeting.world_size,
-        size
-      )
-      or self.links[rank] and "has come twice"
-    self.links[refusal and -1 or rank], greetings[rank + 1], count = link, greeting, count + 1
-    if refusal then
-      deadlines.fail("error", "rank %d, on %s, %s", rank, greeting.host, refusal)
+    local err = self:check_join(join, size)
+    if err then
+      self.rejected = link
+      failure.raise("error", "rank %d, on %s, %s", join.rank, hello.host, err)
     end
-  end
-  while count < size do
-    door:attend(math.min(check(), native.now() + LOOK_SECONDS), { self.input }, admit)
-    local gone = has_closed(self.input) and 0
-    for rank, link in next, native.now() > next_look and self.links or {} do
-      gone, next_look = gone or has_closed(link) and rank, native.now() + LOOK_SECONDS
-    end
-    if gone then
-      deadlines.fail("peer_exited", "rank %d has ended before all ranks had joined", gone)
-    end
-  end
-  return greetings
+    self.links[join.rank] = link
+    processes[join.rank + 1] =
+      { host = hello.host, pid = join.pid, node_identity = join.node_identity }
+    count = count + 1
+  end)
+  return processes
 end
 
----Tells each rank its node.
----@param greetings table[]
----@return table<string, distrun.Node> nodes the others
-function Guests:seat(greetings)
-  local numbers, nodes, count = {}, {}, 0
-  for i, greeting in ipairs(greetings) do
-    local identity = tostring(greeting.node)
-    local is_first = not numbers[identity]
-    numbers[identity], count = numbers[identity] or count, count + (is_first and 1 or 0)
-    local name = tostring(numbers[identity])
-    self.homes[i], self.pids[i] = name, greeting.pid
-    nodes[name] = name ~= "0" and (nodes[name] or { host = tostring(greeting.host) }) or nil
-    secure_link.send(
-      self.links[i - 1],
-      { kind = "seat", id = self.id, node = numbers[identity], leads = is_first and i > 1 }
+---Numbers the nodes in the order of their first ranks, and tells each rank its node.
+---@param processes {host: string, pid: integer, node_identity: string}[]
+---@return table<string, distrun.Node> nodes those other than the owner's, by name
+function ExternalRanks:assign_nodes(processes)
+  local node_of_identity, node_count, nodes = {}, 0, {}
+  self.placement = { launcher = self.launcher, node_names = {}, pids = {} }
+  for i, process in ipairs(processes) do
+    local node, starts_daemon = node_of_identity[process.node_identity], false
+    if not node then
+      node, node_count = node_count, node_count + 1
+      node_of_identity[process.node_identity] = node
+      starts_daemon = node > 0
+    end
+    if starts_daemon then
+      nodes[tostring(node)] = { host = process.host }
+    end
+    self.placement.node_names[i], self.placement.pids[i] = tostring(node), process.pid
+    self.links[i - 1]:send(
+      "node_assignment",
+      { job_id = self.job_id, node = node, starts_daemon = starts_daemon }
     )
   end
   return nodes
 end
 
----@param line distrun.CommandLine
----@param run_command fun(line: distrun.CommandLine): integer?, string?
----@return integer? status
----@return string? refusal
-return function(line, run_command)
-  local input, options = native.open_link(0, true), line.options
-  local brief = secure_link.receive(input)
-  if not brief then
-    return nil, "--helper is for distrun's own use"
-  end
-  signal.set_default("ignore", "USR1", "USR2")
-  local guests = setmetatable({
-    launcher = brief.launcher.name,
-    are_ranks = brief.are_ranks,
-    are_on_their_own = brief.are_on_their_own,
-    id = brief.id or native.random_id(),
-    input = input,
-    starter = uv.os_getppid(),
-    grace = options.grace or defaults.GRACE,
-    links = {},
-    homes = {},
-    pids = {},
-    own_pids = {},
-  }, Guests)
-  options.nproc, options.max_restarts =
-    brief.launcher.world_size, not brief.are_ranks and options.max_restarts or nil
-  options.log_dir = not brief.are_ranks and options.log_dir or nil
-  if not brief.listener then
-    local has_own_console = (guests.launcher == "env" or guests.launcher == "torchrun")
-      and not brief.are_on_their_own
-    local fields =
-      { invitation = brief.invitation, guests = guests, is_quiet = not has_own_console }
-    return agent.serve_peer(line, fields, { name = brief.name })
-  end
-  local door = secure_link.open_door(native.open_link(brief.listener), brief.invitation)
-  local formed, greetings = pcall(guests.gather, guests, door, brief.launcher.world_size, options)
-  if not formed then
-    guests:dismiss(1, ("distrun: %s\n"):format(tostring(greetings)), true)
+local node_daemon = {}
+
+---Runs the job as its owner, and then shuts the cluster down. `err` is a reason not to run it.
+---@alias distrun.RunAsOwner fun(cluster: distrun.Cluster, workload: distrun.Workload, err: string?): integer
+
+---@param setup distrun.Message
+---@param external distrun.ExternalRanks
+---@param run_as_owner distrun.RunAsOwner
+---@return integer status
+local function own_job(setup, external, run_as_owner)
+  local listener = Listener.new(native.open_link(setup.listener), setup.endpoint)
+  local ok, processes =
+    pcall(external.wait_for_all, external, listener, setup.world_size, setup.options)
+  if not ok then
+    local raised = processes --[[@as any]]
+    external:shutdown {
+      status = 1,
+      text = ("distrun: %s\n"):format(tostring(raised)),
+      is_timeout = failure.is(raised) and raised.kind == "timeout",
+      is_unreported = true,
+    }
     return 1
   end
-  local nodes = guests:seat(greetings)
-  Cluster.new {
-    kind = "launched",
-    options = options,
-    nodes = nodes,
-    own = "0",
-    door = door,
-    invitation = brief.invitation,
-    guests = guests,
+  local cluster = Cluster.new {
+    mode = external.mode,
+    options = setup.options,
+    own_name = "0",
+    nodes = external:assign_nodes(processes),
+    listener = listener,
+    external = external,
   }
-  local refusal = next(nodes) and static_rendezvous.refuse_code(line.command, brief.invitation)
-  if refusal then
-    runtime.cluster:gather(guests.homes)
-    return nil, refusal
+  local workload, err = setup.workload, nil
+  if workload.sends_code and next(cluster.nodes) then
+    err = endpoints.check_for_code(setup.endpoint, workload.program.title)
   end
-  return run_command(line)
+  return run_as_owner(cluster, workload, err)
 end
+
+---What `distrun --node-daemon` does.
+---@param run_as_owner distrun.RunAsOwner
+---@return integer? status
+---@return string? err
+function node_daemon.run(run_as_owner)
+  local input = native.open_link(0, true)
+  local setup = protocol.expect(input, "daemon_setup")
+  if not setup then
+    return nil, "--node-daemon is for distrun's own use"
+  end
+  signal.set_default("ignore", "USR1", "USR2")
+  local mode, options = launch_mode.MODES[setup.mode], setup.options
+  options.nproc = setup.world_size
+  if mode.has_external_ranks then -- We can neither restart such ranks nor see their output.
+    options.max_restarts, options.log_dir = nil, nil
+  end
+  local external = setmetatable({
+    mode = mode,
+    launcher = setup.launcher,
+    job_id = setup.job_id or native.random_id(),
+    grace = options.grace or defaults.GRACE,
+    input = input,
+    parent_pid = uv.os_getppid(),
+    own_pids = {},
+    links = {},
+  }, ExternalRanks)
+  if setup.listener then
+    return own_job(setup, external, run_as_owner)
+  end
+  return agent.run {
+    mode = mode,
+    endpoint = setup.endpoint,
+    name = tostring(setup.node),
+    options = options,
+    workload = setup.workload,
+    external = external,
+    -- mpirun and srun gather the output of all nodes, but torchrun's users watch each node's own.
+    prints_report = (setup.launcher == "env" or setup.launcher == "torchrun")
+      and not mode.is_unmanaged,
+  }
+end
+
+return node_daemon

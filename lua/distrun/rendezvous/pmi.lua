@@ -1,5 +1,6 @@
 -- A client of PMI-1, which MPICH's launcher, Flux and srun --mpi=pmi2 speak over an inherited socket.
 local deadlines = require "distrun.net.deadline"
+local failure = require "distrun.util.failure"
 local lazy = require "distrun.util.lazy"
 local native = require "distrun.native"
 
@@ -30,23 +31,23 @@ end
 ---@return table<string, string>
 function Pmi:call(request, expected)
   local command = request:match "^%S+"
-  local check = deadlines.begin(self.options, function()
+  local check_deadline = deadlines.for_setup(self.options, function()
     return command == "barrier_in" and "the launcher's other ranks to start"
       or "the launcher's answer over PMI_FD"
   end)
   self.link:write("cmd=" .. request .. "\n")
   while not self.unread:find "\n" do
-    local bytes, obstacle = self.link:read(check())
+    local bytes, reason = self.link:read(check_deadline())
     self.unread = self.unread .. (bytes or "")
-    if obstacle == "closed" or #self.unread > LINE_LIMIT then
-      deadlines.fail("error", "the launcher gave no answer to %s over PMI_FD", command)
+    if reason == "closed" or #self.unread > LINE_LIMIT then
+      failure.raise("error", "the launcher gave no answer to %s over PMI_FD", command)
     end
   end
   local line
   line, self.unread = self.unread:match "^(.-)\n(.*)$"
   local reply = Pmi.parse(line)
   if reply.cmd ~= expected or (reply.rc or "0") ~= "0" then
-    deadlines.fail("error", "the launcher answered %s with %s", command, validate.describe(line))
+    failure.raise("error", "the launcher answered %s with %s", command, validate.describe(line))
   end
   return reply
 end
@@ -74,7 +75,7 @@ function Pmi:share(text)
 end
 
 ---Without this the launcher takes our end for a crash.
-function Pmi:finish()
+function Pmi:finalize()
   pcall(self.call, self, "finalize", "finalize_ack")
 end
 

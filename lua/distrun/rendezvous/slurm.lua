@@ -4,81 +4,48 @@ local environment = require "distrun.util.environment"
 local host_list = require "distrun.util.host_list"
 local lazy = require "distrun.util.lazy"
 
-local deadlines = lazy "distrun.net.deadline"
+local failure = lazy "distrun.util.failure"
 local native = lazy "distrun.native"
 
 local number = environment.number
 
 local slurm = {}
 
--- Below the ports that the kernel hands out.
+-- The ports of steps lie below those that the kernel hands out by itself.
 local FIRST_PORT, PORTS = 20011, 9473
 
 ---@param variable string
 ---@return distrun.Host[]
 local function read_hosts(variable)
-  local list, refusal = host_list.parse(os.getenv(variable) or "")
-  return list or deadlines.fail("error", "%s: %s", variable, refusal) --[[@as any]]
+  local list, err = host_list.parse(os.getenv(variable) or "")
+  return list or failure.raise("error", "%s: %s", variable, err) --[[@as any]]
 end
 
 ---The nodes on which srun is to start a job; nil if the job stays here.
 ---@param options distrun.JobOptions
 ---@return distrun.Host[]?
 function slurm.allocation(options)
-  local stays = options.launcher == "none"
-    or options.standalone
-    or options.nnodes
-    or detect.slurm_step()
-  if
-    stays
-    or not os.getenv "SLURM_JOB_ID"
-    or os.getenv "DISTRUN_INSIDE_JOB"
-    or os.getenv "TORCHELASTIC_RUN_ID"
-  then
+  if options.launcher == "none" or options.standalone or options.nnodes then
     return nil
   end
-  local list = read_hosts "SLURM_JOB_NODELIST"
-  -- The shell of salloc may be on a login node.
-  return (
-    list[2]
-    or not os.getenv "SLURMD_NODENAME" and list[1].name ~= native.hostname():match "^[^.]*"
-  )
-      and list
-    or nil
-end
-
----@param node integer
----@return integer? count from a list like "2(x3),1"
-local function tasks_on(node)
-  for count, times in (os.getenv "SLURM_STEP_TASKS_PER_NODE" or ""):gmatch "(%d+)%(?x?(%d*)" do
-    node = node - (tonumber(times) or 1)
-    if node < 0 then
-      return tonumber(count) --[[@as integer]]
-    end
+  local is_inside_job = os.getenv "DISTRUN_INSIDE_JOB" or os.getenv "TORCHELASTIC_RUN_ID"
+  if not os.getenv "SLURM_JOB_ID" or detect.slurm_step() or is_inside_job then
+    return nil
   end
-  return nil
-end
-
----@return distrun.Launcher?
-function slurm.launcher()
-  local node = number "SLURM_NODEID"
-  return number "SLURM_PROCID"
-    and {
-      name = "slurm",
-      rank = number "SLURM_PROCID",
-      world_size = detect.slurm_step(),
-      local_rank = number "SLURM_LOCALID",
-      local_world_size = node and tasks_on(node),
-      node_rank = node,
-      node_count = number "SLURM_STEP_NUM_NODES",
-    }
+  local hosts = read_hosts "SLURM_JOB_NODELIST"
+  -- The shell of salloc may be on a login node, so even a single node may need srun.
+  local is_here = os.getenv "SLURMD_NODENAME" or hosts[1].name == native.hostname():match "^[^.]*"
+  if #hosts == 1 and is_here then
+    return nil
+  end
+  return hosts
 end
 
 ---Where a step meets: on its first node, at a port that follows from its ids.
 ---@return string host
 ---@return integer port
 ---@return string id
-function slurm.venue()
+function slurm.step_endpoint()
   local job, step = number "SLURM_JOB_ID" or 0, number "SLURM_STEP_ID" or 0
   local host = os.getenv "MASTER_ADDR"
     or os.getenv "SLURM_STEP_NODELIST" and read_hosts("SLURM_STEP_NODELIST")[1].name
@@ -89,7 +56,7 @@ end
 
 ---Makes each task of a step one node of a job.
 ---@param options distrun.JobOptions
----@return string? refusal
+---@return string? err
 function slurm.add_node_options(options)
   local tasks = detect.slurm_step()
   if options.standalone or options.hosts or options.nnodes and options.nnodes ~= tasks then
@@ -97,7 +64,7 @@ function slurm.add_node_options(options)
   elseif tasks ~= (number "SLURM_STEP_NUM_NODES" or tasks) then
     return "--nproc-per-node needs one task on each node; give srun --ntasks-per-node=1"
   end
-  local host, port, id = slurm.venue()
+  local host, port, id = slurm.step_endpoint()
   options.nnodes, options.rdzv_id = tasks, options.rdzv_id or id
   if not options.rdzv_endpoint then
     options.node_rank = options.node_rank or number "SLURM_PROCID"

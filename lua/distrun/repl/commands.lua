@@ -5,6 +5,7 @@ local ranks = require "distrun.util.ranks"
 local validate = require "distrun.util.validate"
 
 local help = lazy "distrun.repl.help"
+local rank_status = lazy "distrun.report.rank_status"
 local script = lazy "distrun.rank.script"
 local status_client = lazy "distrun.job.status_client"
 
@@ -15,12 +16,12 @@ local commands = {}
 ---@field usage string
 ---@field help string
 ---@field takes_code? string a pattern for its Lua, which may go on over several lines
----@field run fun(console: distrun.Console, argument: string): string? gives what is wrong
+---@field run fun(console: distrun.Console, argument: string): string? gives an error, if there is one
 
 ---@param console distrun.Console
 ---@param text string
 ---@return table<integer, true>? selected nil for all
----@return string? problem
+---@return string? err
 local function parse_ranks(console, text)
   local selected = text ~= "all" and ranks.parse(text) or nil
   if not selected and text ~= "all" then
@@ -36,47 +37,62 @@ local function parse_ranks(console, text)
   return selected
 end
 
----@param console distrun.Console
-local function show_status(console)
-  local place, rows = require "distrun.report.rank_status", {}
-  local remote = console.ranks --[[@as distrun.RemoteRanks]]
-  for _, job in ipairs(#remote.present < remote.size and status_client.list() or {}) do
-    for _, seen in ipairs(job.id == remote.job.plan.id and status_client.survey(job) or {}) do
-      rows[seen.rank] = place.row(seen)
+---The ranks that are not at the console cannot be asked, so their rows come from the supervisor.
+---@param client distrun.RankClient
+---@return table<integer, distrun.Row>
+local function describe_absent_ranks(client)
+  local rows = {}
+  for _, job in ipairs(status_client.list() or {}) do
+    local statuses = job.id == client.job.plan.id and status_client.query(job)
+    for _, status in ipairs(statuses or {}) do
+      rows[status.rank] = rank_status.row(status)
     end
     job.link:close()
   end
-  for _, rank in ipairs(remote.outcome and remote.outcome.ranks or {}) do
-    rows[rank.rank] = rank.pid and { text = rank.failure and rank.failure.message or "ended" }
-      or rows[rank.rank]
+  for _, rank in ipairs(client.outcome.ranks) do
+    if rank.pid then
+      rows[rank.rank] = { text = rank.failure and rank.failure.message or "ended" }
+    end
+  end
+  return rows
+end
+
+---@param console distrun.Console
+local function show_status(console)
+  local client, rows =
+    console.ranks, --[[@as distrun.RankClient]]
+    {}
+  if #client.present < client.size then
+    rows = describe_absent_ranks(client)
   end
   for rank, answer in next, console:ask { kind = "status" } do
     rows[rank] = { text = answer.text }
   end
-  console.screen:say(place.format_rows(rows))
+  console.screen:say(rank_status.format_rows(rows))
 end
 
 ---@param console distrun.Console
 ---@param topic string
----@return string? problem
+---@return string? err
 local function show_help(console, topic)
   local lines = {}
   for _, command in ipairs(commands.ALL) do
-    local is_wanted = topic == "" or topic == ":" .. command.name
-    lines[#lines + 1] = is_wanted and ("  %-18s%s\n"):format(command.usage, command.help) or nil
+    if topic == "" or topic == ":" .. command.name then
+      lines[#lines + 1] = ("  %-18s%s\n"):format(command.usage, command.help)
+    end
   end
-  local text, refusal = table.concat(lines), nil
+  local text, err = table.concat(lines), nil
   if topic == "" then
     text = "An entry is Lua, and runs on every selected rank, with dist loaded.\n" .. text
   elseif text == "" then
-    text, refusal = help.look_up(topic) --[[@as string]]
+    text, err = help.look_up(topic) --[[@as string]]
   end
   console.screen:say(text or "")
-  return not text and refusal or nil
+  return not text and err or nil
 end
 
 ---@param ending distrun.ConsoleEnding
----@param at_breakpoint? boolean where alone it works
+---@param at_breakpoint? boolean true if it works only at a breakpoint, and false if only in the REPL
 ---@return fun(console: distrun.Console): string?
 local function end_with(ending, at_breakpoint)
   return function(console)
@@ -98,8 +114,8 @@ commands.ALL = {
     takes_code = "^%S*%s*(.*)",
     run = function(console, argument)
       local listed, code = argument:match "^(%S*)%s*(.*)"
-      local selected, problem = parse_ranks(console, listed)
-      return problem or console:evaluate(code, { selected = selected or false })
+      local selected, err = parse_ranks(console, listed)
+      return err or console:evaluate(code, { selected = selected or false })
     end,
   },
   {
@@ -107,13 +123,13 @@ commands.ALL = {
     usage = ":ranks RANKS|all",
     help = "Select the ranks for later entries",
     run = function(console, argument)
-      local selected, problem = parse_ranks(console, argument == "" and "all" or argument)
+      local selected, err = parse_ranks(console, argument == "" and "all" or argument)
       if argument == "" then
         console.screen:say(ranks.label(console:selected_ranks()) .. "\n")
-      elseif not problem then
+      elseif not err then
         console.selected = selected
       end
-      return problem
+      return err
     end,
   },
   { name = "status", usage = ":status", help = "Show each rank's state", run = show_status },
@@ -131,9 +147,9 @@ commands.ALL = {
     usage = ":load FILE",
     help = "Run a file as an entry",
     run = function(console, path)
-      local source, problem = script.read(path:match "^[\"'](.*)[\"']$" or path, {})
+      local source, err = script.read(path:match "^[\"'](.*)[\"']$" or path, {})
       local text = source and source.text:gsub("^\239\187\191", ""):gsub("^#", "--")
-      return problem or console:evaluate(text --[[@as string]], { name = assert(source).name })
+      return err or console:evaluate(text --[[@as string]], { name = assert(source).name })
     end,
   },
   {
@@ -171,15 +187,14 @@ function commands.names()
   return names
 end
 
----A command is named by any start that only it has.
+---A command may be abbreviated to any prefix that no other command has.
 ---@param name string
 ---@return distrun.ConsoleCommand? command
----@return string? problem
+---@return string? err
 function commands.find(name)
-  local found = {}
-  for _, command in ipairs(commands.ALL) do
-    found[#found + 1] = command.name:sub(1, #name) == name and command or nil
-  end
+  local found = lists.filter(commands.ALL, function(command)
+    return command.name:sub(1, #name) == name
+  end)
   if found[2] then
     return nil, (":%s could be :%s or :%s"):format(name, found[1].name, found[2].name)
   end

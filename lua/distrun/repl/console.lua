@@ -3,7 +3,9 @@
 local Scope = require "distrun.repl.scope"
 local Screen = require "distrun.repl.screen"
 local commands = require "distrun.repl.commands"
+local exit_status = require "distrun.util.exit_status"
 local lazy = require "distrun.util.lazy"
+local lists = require "distrun.util.lists"
 local native = require "distrun.native"
 local ranks = require "distrun.util.ranks"
 
@@ -20,14 +22,14 @@ local console = {}
 ---@field screen distrun.Screen
 ---@field is_breakpoint boolean
 ---@field selected? table<integer, true> nil for all
----@field has_failed? boolean an entry has
+---@field has_failed? boolean some entry has failed
 ---@field ending? distrun.ConsoleEnding
----@field signal? integer that has ended it
+---@field signal? integer the signal that has ended it
 local Console = {}
 Console.__index = Console
 
 local ENTRY = "=(entry)"
-local exit = os.exit -- which a suite of tests replaces
+local exit = os.exit -- We keep the real one, since a suite of tests replaces it.
 local requests = 0
 local warned = {} ---@type table<string, true>
 
@@ -43,23 +45,26 @@ end
 ---@param selected? table<integer, true>|false false for all
 ---@return integer[]
 function Console:selected_ranks(selected)
-  selected = selected == nil and self.selected or selected
-  local list = {}
-  for _, rank in ipairs(self.ranks.present) do
-    list[#list + 1] = (not selected or selected[rank]) and rank or nil
+  if selected == nil then
+    selected = self.selected
   end
-  return list
+  return lists.filter(self.ranks.present, function(rank)
+    return not selected or selected[rank]
+  end)
 end
 
----A deadlock with ranks that had finished the entry is a call that they never made.
+---A rank that has finished the entry waits for the others. So a call that only some ranks make shows
+---as a deadlock, which is reworded here.
 ---@param failure distrun.Failure
 ---@param answers table<integer, distrun.ConsoleAnswer>
 ---@return string
 local function describe_failure(failure, answers)
   local missing = {}
-  for _, rank in ipairs(failure.kind == "deadlock" and failure.ranks or {}) do
-    local own = (answers[rank] or {}).failure
-    missing[#missing + 1] = (not own or own.kind ~= "deadlock") and rank or nil
+  if failure.kind == "deadlock" then
+    missing = lists.filter(failure.ranks, function(rank)
+      local own = (answers[rank] or {}).failure
+      return not own or own.kind ~= "deadlock"
+    end)
   end
   if missing[1] then
     return ("error: %s needs %s, which did not make this call"):format(
@@ -86,7 +91,8 @@ local function fold(texts, answers)
   for i, row in ipairs(ranks.fold(keys)) do
     local tag, text = "[" .. ranks.format(row.ranks) .. "] ", texts[row.ranks[1]]
     local remark = shown[text] and "   (differs in what is not shown)" or ""
-    lines[i], shown[text] = tag .. text:gsub("\n", "\n" .. (" "):rep(#tag)) .. remark .. "\n", true
+    shown[text] = true
+    lines[i] = tag .. text:gsub("\n", "\n" .. (" "):rep(#tag)) .. remark .. "\n"
   end
   return table.concat(lines)
 end
@@ -97,8 +103,9 @@ local function describe_times(answers)
   local format, least, most, slowest = duration.format, math.huge, 0, nil
   for rank, answer in pairs(answers) do
     least = math.min(least, answer.seconds or least)
-    most, slowest =
-      math.max(most, answer.seconds or 0), (answer.seconds or 0) > most and rank or slowest
+    if (answer.seconds or 0) > most then
+      most, slowest = answer.seconds, rank
+    end
   end
   local spread = least < most
       and (" on rank %d, and at least %s on all"):format(slowest, format(least))
@@ -108,7 +115,7 @@ end
 
 ---@param text string
 ---@param options {name: string?, selected: table<integer, true>|false|nil, is_timed: boolean?}
----@return string? problem
+---@return string? err
 function Console:evaluate(text, options)
   local name, selected = options.name or ENTRY, {}
   local compiles, syntax_error = Scope.check(text, name)
@@ -140,12 +147,15 @@ end
 function Console:find_names(line)
   local known = line:find "^%s*:%a*$" and commands.names()
     or line:find "^%s*:h%a*%s+[%w_.:]*$" and help.topics()
-  local start, names, rank = line:match "[%w_]*$", {}, self:selected_ranks()[1]
-  for _, name in ipairs(known or {}) do
-    names[#names + 1] = name:sub(1, #start) == start and name or nil
+  if known then
+    local start = line:match "[%w_]*$"
+    return lists.filter(known, function(name)
+      return name:sub(1, #start) == start
+    end)
   end
-  local answer = not known and rank and self:ask({ kind = "complete", text = line }, { rank })[rank]
-  return answer and answer.names or names
+  local rank = self:selected_ranks()[1]
+  local answer = rank and self:ask({ kind = "complete", text = line }, { rank })[rank]
+  return answer and answer.names or {}
 end
 
 ---@param line string up to the cursor
@@ -157,8 +167,11 @@ function Console:complete(line)
     while name:sub(1, #common) ~= common do
       common = common:sub(1, -2)
     end
-    local joins = rows[1] and #rows[#rows] + #name < 78
-    rows[#rows + (joins and 0 or 1)] = (joins and rows[#rows] .. "  " or "") .. name
+    if rows[1] and #rows[#rows] + #name < 78 then
+      rows[#rows] = rows[#rows] .. "  " .. name
+    else
+      rows[#rows + 1] = name
+    end
   end
   if common == start and names[2] then
     self.screen:say(table.concat(rows, "\n") .. "\n")
@@ -200,30 +213,33 @@ function Console:read_entry()
 end
 
 ---@param entry string
----@return string? problem
+---@return string? err
 function Console:perform(entry)
   local name, argument = entry:match "^%s*:(%a+)%s*(.-)%s*$"
   if not name then
     return entry:find "%S" and self:evaluate(entry, {}) or nil
   end
-  local command, problem = commands.find(name)
-  return not command and problem or assert(command).run(self, argument)
+  local command, err = commands.find(name)
+  if not command then
+    return err
+  end
+  return command.run(self, argument)
 end
 
 ---@return distrun.ConsoleEnding
 function Console:run()
-  local remote = self.ranks --[[@as distrun.RemoteRanks]]
+  local client = self.ranks --[[@as distrun.RankClient]]
   while not self.ending do
     local entry = self:read_entry()
-    local problem = entry and self:perform(entry)
-    if problem then
+    local err = entry and self:perform(entry)
+    if err then
       self.has_failed = true
-      self.screen:complain("error: " .. problem .. "\n")
+      self.screen:complain("error: " .. err .. "\n")
     end
-    if remote.is_interrupted then -- the rest of a pasted block, or of piped input, must not run
+    if client.is_interrupted then -- The rest of a pasted block, or of piped input, must not run.
       native.forget_typed()
-      remote.is_interrupted, self.signal =
-        false, not self.screen.is_terminal and native.signals.INT or nil
+      client.is_interrupted = false
+      self.signal = not self.screen.is_terminal and native.signals.INT or nil
     end
     if self.signal or not entry or self.is_breakpoint and #self.ranks.present == 0 then
       self.ending = self.is_breakpoint and not self.signal and "continue" or "quit"
@@ -264,32 +280,32 @@ end
 ---Takes a job over from the moment that one of its ranks asks for a console.
 ---@param job distrun.Job
 ---@param outcome distrun.Outcome
----@param event distrun.Event that rank's note
+---@param event distrun.Event that rank's request
 ---@return distrun.Console finished
 function console.on_job(job, outcome, event)
-  local location = event.fields[3]
+  local location = event.value or ""
   local screen = Screen.new(location ~= "")
-  local remote = RankClient.new(job, outcome, screen)
+  local client = RankClient.new(job, outcome, screen)
   local self =
-    setmetatable({ ranks = remote, screen = screen, is_breakpoint = location ~= "" }, Console)
-  remote:take(event)
+    setmetatable({ ranks = client, screen = screen, is_breakpoint = location ~= "" }, Console)
+  client:take(event)
   if not self.is_breakpoint or can_stop(screen, location) then
-    remote:open()
-    announce_breakpoint(self, remote.locations)
+    client:open()
+    announce_breakpoint(self, client.locations)
     self:run()
   end
-  self.has_failed = self.has_failed or remote.has_failed
+  self.has_failed = self.has_failed or client.has_failed
   if self.is_breakpoint and self.ending == "quit" then
     job.stopped_by = self.signal or native.signals.TERM
-    job:send("console", { false, false })
+    job:send("console", { takes_output = false, pauses_clocks = false })
     job:stop(job.stopped_by, not self.signal and "quit" or nil)
   else
-    remote:close()
+    client:close()
   end
   return self
 end
 
----The console of a breakpoint in a lone process. It runs as a coroutine beside the rank's loop, which
+---The console of a breakpoint in a script without a supervisor. It runs as a coroutine beside the rank's loop, which
 ---must stay on the script's stack to reach its locals.
 ---@param location string
 ---@param complete fun(line: string): string[] called from inside the editor, which cannot yield
@@ -308,7 +324,7 @@ function console.in_this_process(location, complete)
     if can_stop(self.screen, location) then
       announce_breakpoint(self, { [0] = location })
       if self:run() == "quit" then
-        exit(128 + (self.signal or native.signals.TERM))
+        exit(exit_status.of_signal(self.signal or native.signals.TERM))
       end
     end
     return { kind = "leave" }

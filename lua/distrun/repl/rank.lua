@@ -1,15 +1,15 @@
 -- A rank's side of the REPL and of a breakpoint: it answers the console's requests.
 local Scope = require "distrun.repl.scope"
-local codec = require "distrun.util.codec"
+local collective_ban = require "distrun.process.collective_ban"
 local failure = require "distrun.util.failure"
 local group = require "distrun.api.group"
 local identity = require "distrun.process.identity"
 local lazy = require "distrun.util.lazy"
 local lists = require "distrun.util.lists"
 local native = require "distrun.native"
-local runtime = require "distrun.process.runtime"
 local script = require "distrun.rank.script"
 local signal = require "distrun.process.signal"
+local supervisor_link = require "distrun.process.supervisor_link"
 
 local complete = lazy "distrun.repl.complete"
 local console = lazy "distrun.repl.console"
@@ -41,7 +41,7 @@ local last_location ---@type string?
 local function interrupt()
   if is_evaluating then
     interruptions = interruptions + 1
-    if interruptions > 1 then -- a pcall has swallowed one, so now every statement raises
+    if interruptions > 1 then -- A pcall has swallowed the first, so now every statement raises.
       native.raise_signal(native.signals.INT)
     end
     local location = native.locate()
@@ -55,12 +55,16 @@ end
 ---@return distrun.ConsoleAnswer
 local function run(request, scope)
   local absent, answer = {}, {}
-  for other = 0, #request.present < identity.world_size and last_location and identity.world_size - 1 or -1 do
-    absent[other] = not lists.index_of(request.present, other) or nil
+  if last_location and #request.present < identity.world_size then
+    for other = 0, identity.world_size - 1 do
+      if not lists.index_of(request.present, other) then
+        absent[other] = true
+      end
+    end
   end
-  local restriction, started = require "distrun.process.collective_ban", native.now()
+  local started = native.now()
   if next(absent) then
-    restriction.push {
+    collective_ban.push {
       waiting = absent,
       reason = "%s: this call needs %s, which did not stop at the breakpoint",
     }
@@ -78,7 +82,7 @@ local function run(request, scope)
   end)
   is_evaluating = false
   if next(absent) then
-    restriction.pop()
+    collective_ban.pop()
   end
   answer[ok and "text" or "failure"] = result
   return answer
@@ -88,7 +92,9 @@ end
 local function describe_state()
   local pending = 0
   for work in next, native.pending_work do
-    pending = pending + (work:done() and 0 or 1)
+    if not work:done() then
+      pending = pending + 1
+    end
   end
   local _, device = pcall(devices.name)
   local state = last_location and "at the breakpoint  " .. last_location or "ready"
@@ -114,7 +120,7 @@ local function respond(request, scope)
       or group.any_has_failed()
     return answer
   elseif request.kind == "recover" then
-    dist.world() -- one that is first made afterwards would not be the others'
+    dist.world() -- These must exist now: a group first made after the recovery would differ between ranks.
     dist.node()
     group.recover_all(request.number)
     return {}
@@ -143,18 +149,14 @@ end
 ---@param answer? distrun.ConsoleAnswer nil as this rank arrives
 ---@return distrun.ConsoleRequest
 local function exchange_with_owner(answer)
-  local link = assert(runtime.link)
   io.stdout:flush()
-  link:send(
-    "note",
-    answer and { "answer", codec.encode("repl", answer) } or { "console", last_location or "" }
-  )
-  while true do
-    local kind, fields = link:receive()
-    if kind == "run" or fields == "closed" then
-      return kind and codec.decode(fields[1]) or { kind = "leave" }
-    end
+  if answer then
+    supervisor_link.notify("answer", answer)
+  else
+    supervisor_link.notify("console", last_location)
   end
+  local message = supervisor_link.expect "console_request"
+  return message and message.request or { kind = "leave" }
 end
 
 ---A rank of `distrun repl`.
@@ -171,7 +173,7 @@ function rank.breakpoint()
     return
   end
   local level = 1
-  while (debug.getinfo(level, "S") or { source = "" }).source:find "^=%[" do -- ours, or C
+  while (debug.getinfo(level, "S") or { source = "" }).source:find "^=%[" do -- Skip our own frames and C's.
     level = level + 1
   end
   local caller = debug.getinfo(level, "f")
@@ -181,7 +183,7 @@ function rank.breakpoint()
   if caller then
     scope:borrow(level, function() end)
   end
-  local exchange = runtime.link and exchange_with_owner
+  local exchange = supervisor_link.get() and exchange_with_owner
     or console.in_this_process(last_location, function(line)
       return complete(scope, line)
     end)

@@ -1,91 +1,69 @@
--- From a job's events to how it ended: each rank's fate, and the first cause of a failure.
+-- From a job's events to its outcome: how each rank has ended, and the first cause of a failure.
 local codec = require "distrun.util.codec"
+local exit_status = require "distrun.util.exit_status"
 local lazy = require "distrun.util.lazy"
-local lists = require "distrun.util.lists"
 local native = require "distrun.native"
-local rank_status = require "distrun.report.rank_status"
-local signal = require "distrun.process.signal"
 
 local duration = lazy "distrun.util.duration"
-local job_handle = lazy "distrun.job.handle"
+local lists = lazy "distrun.util.lists"
 local python = lazy "distrun.report.python"
+local rank_status = lazy "distrun.report.rank_status"
 local ranks = lazy "distrun.util.ranks"
+local report_text = lazy "distrun.report.text"
+local signal = lazy "distrun.process.signal"
 
 ---@class distrun.RankOutcome
 ---@field rank integer
 ---@field host string
 ---@field role string
----@field pid? integer absent if it never started, or its end was not seen
+---@field pid? integer absent if the rank never started, or if its end was not seen
 ---@field exit_code? integer
 ---@field signal? integer
----@field last? distrun.Place where it ended
----@field seen? distrun.Sighting where it was when the job was told to end
----@field error_output? string the end of what a program wrote there
+---@field last? distrun.Location where it ended
+---@field status? distrun.RankStatus where it was when the job was told to end
 ---@field has_returned? boolean from what it was asked to run
----@field stopped? boolean we ended it
+---@field stopped? boolean distrun has ended it
 ---@field is_lost? boolean with its node
 ---@field failure? distrun.Failure
----@field raised? boolean the failure is an error of its script
+---@field raised? boolean the failure is an error that its script raised
+
+---@class distrun.RecordedFailure
+---@field failure distrun.Failure
+---@field exit_code integer the job's, if this failure turns out to be the cause
 
 ---@class distrun.Outcome
 ---@field plan distrun.Plan
+---@field time_limit? number the limit that a stop for "time_limit" refers to
 ---@field ok boolean
 ---@field exit_code integer
 ---@field cause distrun.Failure nil if ok
 ---@field stopped_by? integer the signal that ended the job from outside
----@field has_own_problem? boolean such as output that cannot be written, which no restart cures
+---@field has_job_error? boolean such as output that cannot be written, which no restart cures
 ---@field is_overruled? boolean
----@field is_spawning? boolean its lone script is running a job
----@field spawned? {record: string, report: string?} the latest such job, as JSON
+---@field is_spawning? boolean the job is a singleton that is running a job of its own
+---@field spawned? {description: table?, report: string?} how the latest such job has ended
 ---@field others distrun.Outcome[] of the job's further worlds
----@field blamed? distrun.Outcome the world that has the cause, if that is one of those
----@field sightings distrun.Sighting[] of the survey that is arriving
+---@field blamed? distrun.Outcome the world that has the cause, if that is one of the others
+---@field statuses distrun.RankStatus[] the answers so far to the status query that is under way
 ---@field ranks distrun.RankOutcome[]
 ---@field results any[]
----@field failures {failure: distrun.Failure, exit_code: integer}[] in order
+---@field failures distrun.RecordedFailure[] in the order of their arrival
 local Outcome = {}
 Outcome.__index = Outcome
 
-local TIME_LIMIT_STATUS = 124
--- Failures that only follow from what happened to their culprits.
-local DERIVED = { guard = true, peer_failed = true, peer_exited = true, interrupted = true }
+-- A failure of these kinds is no cause if its culprit has a failure of its own.
+local MAY_BE_DERIVED = { guard = true, peer_failed = true, peer_exited = true, interrupted = true }
 
 ---@param plan distrun.Plan
 ---@return distrun.Outcome
 function Outcome.new(plan)
-  local self = setmetatable(
-    { plan = plan, ranks = {}, results = {}, failures = {}, sightings = {}, others = {} },
-    Outcome
-  )
+  local self = setmetatable({ plan = plan, time_limit = plan.time_limit }, Outcome)
+  self.ranks, self.results, self.failures, self.statuses, self.others = {}, {}, {}, {}, {}
   for i, rank in ipairs(plan.ranks) do
     self.ranks[i] = { rank = rank.rank, host = rank.host, role = rank.role.name }
     self.results[i] = false
   end
   return self
-end
-
----@param rank distrun.RankOutcome
----@return distrun.Failure
-local function failure_of_exit(rank)
-  local message = ("rank %d exited with status %d"):format(rank.rank, rank.exit_code)
-  local traceback = rank.last.traceback
-  if rank.signal then
-    message = ("rank %d was killed by SIG%s"):format(rank.rank, signal.name(rank.signal))
-  end
-  if rank.signal == native.signals.KILL then -- only an injected one leaves time for last words
-    message = message
-      .. (
-        traceback and ", as injected"
-        or ", which distrun did not send; check whether it ran out of memory (see dmesg)"
-      )
-  end
-  if rank.error_output then
-    local exception
-    traceback, exception = python.find_traceback(rank.error_output)
-    message = exception and message .. ": " .. exception or message
-  end
-  local kind = rank.signal and "signal" or "exit"
-  return { kind = kind, ranks = { rank.rank }, message = message, traceback = traceback }
 end
 
 ---@param failure distrun.Failure
@@ -94,106 +72,152 @@ function Outcome:add_failure(failure, exit_code)
   table.insert(self.failures, { failure = failure, exit_code = exit_code })
 end
 
----@param rank distrun.RankOutcome
----@param fields string[]
-function Outcome:record_exit(rank, fields)
-  rank.pid, rank.exit_code = tonumber(fields[2]), tonumber(fields[3])
-  rank.signal = fields[4] ~= "0" and tonumber(fields[4]) or nil
-  rank.stopped, rank.last = fields[5] == "1", rank_status.read(fields, 6)
-  rank.error_output = fields[12]:match ".+"
+---Records a failure of the job itself, which is no rank's fault.
+---@param status integer
+---@param message string
+function Outcome:add_job_error(status, message)
+  self.has_job_error = true
+  self:add_failure({ kind = "error", ranks = {}, message = message }, status)
+end
+
+function Outcome:add_time_limit()
+  local message = "it reached its time limit of " .. duration.format(self.time_limit)
+  self:add_failure({ kind = "time_limit", ranks = {}, message = message }, exit_status.TIME_LIMIT)
+end
+
+---@return distrun.RankStatus[]
+function Outcome:take_statuses()
+  local statuses = self.statuses
+  self.statuses = {}
+  return rank_status.sort(statuses)
+end
+
+---@param exited distrun.Event
+---@return distrun.Failure
+local function failure_of_exit(exited)
+  local message = ("rank %d exited with status %d"):format(exited.rank, exited.exit_code)
+  local traceback = exited.traceback
+  if exited.signal then
+    message = ("rank %d was killed by SIG%s"):format(exited.rank, signal.name(exited.signal))
+  end
+  if exited.signal == native.signals.KILL and traceback then -- Only --inject leaves one before that.
+    message = message .. ", as injected"
+  elseif exited.signal == native.signals.KILL then
+    message = message
+      .. ", which distrun did not send; check whether it ran out of memory (see dmesg)"
+  end
+  if exited.stderr_tail then
+    local exception
+    traceback, exception = python.find_traceback(exited.stderr_tail)
+    message = exception and message .. ": " .. exception or message
+  end
+  local kind = exited.signal and "signal" or "exit"
+  return { kind = kind, ranks = { exited.rank }, message = message, traceback = traceback }
+end
+
+---@type table<string, fun(self: distrun.Outcome, event: distrun.Event)>
+local RECORD = {}
+
+function RECORD.result(self, event)
+  self.ranks[event.rank + 1].has_returned = true
+  self.results[event.rank + 1] = codec.decode(event.packed_value) or false
+end
+
+function RECORD.error(self, event)
+  local rank = self.ranks[event.rank + 1]
+  rank.failure, rank.raised = event.failure, true
+  self:add_failure(event.failure, event.failure.exit_code or 1)
+end
+
+function RECORD.exited(self, event)
+  local rank = self.ranks[event.rank + 1]
+  rank.pid, rank.exit_code, rank.signal = event.pid, event.exit_code, event.signal
+  rank.stopped = event.was_stopped
+  rank.last = event --[[@as distrun.Location]]
   if rank.exit_code ~= 0 and not rank.failure and not rank.stopped then
-    rank.failure = failure_of_exit(rank)
+    rank.failure = failure_of_exit(event)
     self:add_failure(rank.failure, rank.exit_code)
   end
 end
 
----@param number integer the signal
----@param reason string
-function Outcome:record_stop(number, reason)
-  if reason == "time_limit" then
-    local limit = duration.format(self.plan.time_limit)
-    self:add_failure(
-      { kind = reason, ranks = {}, message = "it reached its time limit of " .. limit },
-      TIME_LIMIT_STATUS
-    )
-  elseif reason ~= "unneeded" then
-    local message = reason == "quit" and "it was ended at a breakpoint"
-      or "distrun received SIG" .. signal.name(number)
-    self.stopped_by = self.stopped_by or number
-    self:add_failure({ kind = "signal", ranks = {}, message = message }, 128 + number)
+function RECORD.rank_status(self, event)
+  table.insert(self.statuses, event)
+end
+
+function RECORD.status_done(self)
+  for _, status in ipairs(self:take_statuses()) do
+    local rank = self.ranks[status.rank + 1]
+    if status.pid and not rank.raised then
+      rank.status = status
+    end
   end
 end
 
----@param event distrun.Event
-function Outcome:record_loss(event)
-  local node, lost = tonumber(event.fields[1]), {}
-  local failure = { kind = "peer_failed", ranks = lost }
+function RECORD.rank_event(self, event)
+  if event.topic == "spawn_started" then
+    self.is_spawning, self.spawned = true, nil
+  elseif event.topic == "spawn_ended" then
+    self.is_spawning, self.spawned = false, event.value
+  end
+end
+
+function RECORD.stopping(self, event)
+  if event.reason == "time_limit" then
+    self:add_time_limit()
+  elseif event.reason ~= "unneeded" then
+    local message = "distrun received SIG" .. signal.name(event.signal)
+    if event.reason == "quit" then
+      message = "it was ended at a breakpoint"
+    end
+    self.stopped_by = self.stopped_by or event.signal
+    self:add_failure(
+      { kind = "signal", ranks = {}, message = message },
+      exit_status.of_signal(event.signal)
+    )
+  end
+end
+
+function RECORD.job_error(self, event)
+  local where = event.node and ("on %s: "):format(self.plan.layout.hosts[event.node + 1]) or ""
+  self:add_job_error(event.status, where .. event.text)
+end
+
+function RECORD.node_lost(self, event)
+  local failure = { kind = "peer_failed", ranks = {} }
   for i, rank in ipairs(self.ranks) do
-    if self.plan.ranks[i].node_rank == node and not rank.pid then
-      lost[#lost + 1], rank.is_lost, rank.failure = rank.rank, true, rank.failure or failure
+    if self.plan.ranks[i].node_rank == event.node and not rank.pid then
+      table.insert(failure.ranks, rank.rank)
+      rank.is_lost = true
+      rank.failure = rank.failure or failure
     end
   end
-  if lost[1] then
+  if #failure.ranks > 0 then
     failure.message = ("node %d (%s), with %s, %s"):format(
-      node,
-      self.plan.layout.hosts[node + 1],
-      ranks.label(lost),
-      job_handle.describe_loss(self.plan, event)
+      event.node,
+      self.plan.layout.hosts[event.node + 1],
+      ranks.label(failure.ranks),
+      report_text.describe_loss(self.plan, event)
     )
     self:add_failure(failure, 1)
   end
 end
 
----@return distrun.Sighting[]
-function Outcome:take_sightings()
-  local sightings = self.sightings
-  self.sightings = {}
-  return rank_status.sort(sightings)
-end
-
 ---@param event distrun.Event
 function Outcome:record(event)
-  local fields = event.fields
-  local number = tonumber(fields[1]) --[[@as integer]]
-  if event.kind == "result" then
-    self.ranks[number + 1].has_returned = true
-    self.results[number + 1] = codec.decode(fields[2]) or false
-  elseif event.kind == "error" then
-    local rank, failure = self.ranks[number + 1], codec.decode(fields[2])
-    rank.failure, rank.raised = failure, true
-    self:add_failure(failure, failure.exit_code or 1)
-  elseif event.kind == "exited" then
-    self:record_exit(self.ranks[number + 1], fields)
-  elseif event.kind == "where" then
-    table.insert(self.sightings, rank_status.read_sighting(fields))
-  elseif event.kind == "surveyed" then
-    for _, seen in ipairs(self:take_sightings()) do
-      local rank = self.ranks[seen.rank + 1]
-      rank.seen = seen.pid and not rank.raised and seen or nil
-    end
-  elseif event.kind == "note" and fields[2] == "spawn" then
-    self.is_spawning = not fields[3]
-    self.spawned = fields[3] and { record = fields[3], report = fields[4] }
-  elseif event.kind == "stopping" then
-    self:record_stop(number, fields[2])
-  elseif event.kind == "problem" then
-    self.has_own_problem = true
-    local where = fields[3] and ("on %s: "):format(self.plan.layout.hosts[fields[3] + 1]) or ""
-    self:add_failure({ kind = "error", ranks = {}, message = where .. fields[2] }, number)
-  elseif event.kind == "lost" then
-    self:record_loss(event)
+  if RECORD[event.kind] then
+    RECORD[event.kind](self, event)
   end
 end
 
----Whether ranks are left, and others have ended on a timeout in waiting for each of them.
+---Whether some ranks still run, and each of them is one that another rank has timed out on.
 ---@return boolean
 function Outcome:has_only_late_ranks()
-  local is_late, any = {}, false
+  local is_late, any_runs = {}, false
   for _, each in ipairs(self.failures) do
-    for _, rank in
-      ipairs(each.failure.kind == "timeout" and (each.failure.origins or each.failure.ranks) or {})
-    do
-      is_late[rank] = true
+    if each.failure.kind == "timeout" then
+      for _, rank in ipairs(each.failure.origins or each.failure.ranks) do
+        is_late[rank] = true
+      end
     end
   end
   for _, rank in ipairs(self.ranks) do
@@ -201,24 +225,28 @@ function Outcome:has_only_late_ranks()
     if runs and not is_late[rank.rank] then
       return false
     end
-    any = any or runs
+    any_runs = any_runs or runs
   end
-  return any
+  return any_runs
 end
 
----The ranks behind a timeout, less those that turn out to have timed out in waiting for others.
+---@param rank integer
+---@return distrun.Failure?
+function Outcome:failure_of(rank)
+  return self.ranks[rank + 1] and self.ranks[rank + 1].failure
+end
+
+---The ranks behind a timeout, less those that turn out to have timed out on other ranks themselves.
 ---@param timeout distrun.Failure
 ---@return integer[]
 function Outcome:find_origins(timeout)
-  local origins = {}
-  for _, rank in ipairs(timeout.origins) do
-    local own = self.ranks[rank + 1] and self.ranks[rank + 1].failure
-    local waited = own and own.origins and not lists.index_of(own.origins, rank)
-    origins[#origins + 1] = not waited and rank or nil
-  end
-  return origins
+  return lists.filter(timeout.origins, function(rank)
+    local own = self:failure_of(rank)
+    return not (own and own.origins) or lists.index_of(own.origins, rank)
+  end)
 end
 
+---Whether a failure only follows from that of another rank.
 ---@param failure distrun.Failure
 ---@return boolean
 function Outcome:is_derived(failure)
@@ -228,9 +256,11 @@ function Outcome:is_derived(failure)
     return python.has_lost_a_peer(failure.message)
   elseif failure.origins then
     return #self:find_origins(failure) == 0
+  elseif not MAY_BE_DERIVED[failure.kind] then
+    return false
   end
-  for _, culprit in ipairs(DERIVED[failure.kind] and failure.ranks or {}) do
-    local own = self.ranks[culprit + 1] and self.ranks[culprit + 1].failure
+  for _, culprit in ipairs(failure.ranks) do
+    local own = self:failure_of(culprit)
     local is_same = own and own.kind == failure.kind and lists.index_of(own.ranks, culprit)
     if own and not is_same and own.kind ~= "skip" then
       return true
@@ -239,20 +269,29 @@ function Outcome:is_derived(failure)
   return false
 end
 
+---The cause of a job is its failure of the lowest precedence, and among equals the earliest.
+---@param failure distrun.Failure
+---@return integer
+function Outcome:precedence(failure)
+  if failure.kind == "time_limit" and self.plan.options.keep_going then
+    return 0 -- With --keep-going no failure has ended the job, but the limit has.
+  end
+  local precedence = failure.kind == "skip" and 3 or 1
+  return self:is_derived(failure) and precedence + 1 or precedence
+end
+
+---Sets `ok`, `exit_code` and `cause` from the events so far.
 ---@return distrun.Outcome
 function Outcome:conclude()
-  -- Any failure comes before a skip, and a cause before its effects.
-  local first, least = nil, math.huge
+  local first, lowest = nil, math.huge
   for _, each in ipairs(self.failures) do
-    local order = (each.failure.kind == "skip" and 2 or 0)
-      + (self:is_derived(each.failure) and 1 or 0)
-    -- Under keep_going no failure has ended the job, but the limit has.
-    order = each.failure.kind == "time_limit" and self.plan.options.keep_going and -1 or order
-    if order < least then
-      first, least = each, order
+    local precedence = self:precedence(each.failure)
+    if precedence < lowest then
+      first, lowest = each, precedence
     end
   end
-  self.ok, self.exit_code = not first, first and first.exit_code or 0
+  self.ok = not first
+  self.exit_code = first and first.exit_code or 0
   self.cause = first and first.failure --[[@as distrun.Failure]]
   if first and self.cause.origins and not self:is_derived(self.cause) then
     self.cause.ranks = self:find_origins(self.cause)
@@ -260,7 +299,14 @@ function Outcome:conclude()
   return self
 end
 
----Makes it a failure of the job as a whole, whatever its ranks have done.
+---Makes the time limit the cause, where only that keeps a failed job from being restarted.
+function Outcome:blame_time_limit()
+  self.failures, self.blamed = {}, nil
+  self:add_time_limit()
+  self:conclude()
+end
+
+---Makes the outcome a failure of the job as a whole, whatever its ranks have done.
 ---@param status integer
 ---@param message string
 function Outcome:overrule(status, message)
@@ -268,6 +314,7 @@ function Outcome:overrule(status, message)
   self.cause = { kind = "error", ranks = {}, message = message }
 end
 
+---Whether there is a failure other than a skip.
 ---@return boolean
 function Outcome:has_failed()
   for _, each in ipairs(self.failures) do
@@ -280,22 +327,25 @@ end
 
 ---Makes this the outcome of the whole job.
 ---@param others distrun.Outcome[] of its further worlds
----@param blamed? distrun.Outcome the first of all to fail
+---@param blamed? distrun.Outcome the first of all worlds to fail
 ---@return distrun.Outcome
 function Outcome:include(others, blamed)
   self.others = others
   for _, other in ipairs(others) do
     other:conclude()
     self.stopped_by = self.stopped_by or other.stopped_by
-    self.has_own_problem = self.has_own_problem or other.has_own_problem
-    blamed = blamed or not self:has_failed() and not other.ok and other or nil
+    self.has_job_error = self.has_job_error or other.has_job_error
+    if not blamed and not other.ok and not self:has_failed() then
+      blamed = other
+    end
   end
   if blamed and blamed ~= self then
-    self.ok, self.exit_code, self.cause, self.blamed = false, blamed.exit_code, blamed.cause, blamed
+    self.blamed = blamed
+    self.ok, self.exit_code, self.cause = false, blamed.exit_code, blamed.cause
   end
-  local culprit = self.cause and (self.blamed or self).ranks[(self.cause.ranks[1] or -1) + 1]
-  if culprit and self.plan.program.roles then
-    self.cause.role = culprit.role
+  if self.plan.program.roles and self.cause and self.cause.ranks[1] then
+    local culprit = (self.blamed or self).ranks[self.cause.ranks[1] + 1]
+    self.cause.role = culprit and culprit.role or self.cause.role
   end
   return self
 end

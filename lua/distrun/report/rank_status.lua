@@ -1,119 +1,106 @@
--- Where a rank is, as the supervisor tells it, and the rows in which reports, notices and
+-- Where a rank is, as its supervisor has found it, and the rows in which reports, notices and
 -- `distrun status` show that.
-local lazy = require "distrun.util.lazy"
+local duration = require "distrun.util.duration"
 local ranks = require "distrun.util.ranks"
 
-local duration = lazy "distrun.util.duration"
+local rank_status = {}
 
-local place = {}
-
----@class distrun.Place
----@field inside boolean it is in `call`, and not past it
----@field call? string its latest
+---The RANK_LOCATION_FIELDS of src/base/message_types.h.
+---@class distrun.Location
+---@field is_in_call? boolean the rank is inside `call`, and not past it
+---@field call? string its last collective call
 ---@field call_location? string
----@field activity? string the function, not the script's own, that the script is inside
+---@field blocked_in? string a function of distrun or of C that the script has called
 ---@field script_location? string
 ---@field traceback? string
 
----@class distrun.Sighting: distrun.Place
+---A rank_status message.
+---@class distrun.RankStatus: distrun.Location
 ---@field rank integer
 ---@field host string
 ---@field pid? integer absent once it has ended
 ---@field state "running"|"asleep"|"waiting"|"stopped"|"finished"|"failed"
----@field waited number seconds, in its call
+---@field waited_ms integer in its call
 ---@field awaited integer[]
 
 ---@class distrun.Row
 ---@field text string
 ---@field traceback? string
----@field process? string its host and pid, for a rank that deserves a look
+---@field process? string the rank's host and pid, if it deserves a look
 
----@param fields string[]
----@param first integer where the place starts
----@return distrun.Place
-function place.read(fields, first)
-  local read = { inside = fields[first] == "1" }
-  for i, name in ipairs { "call", "call_location", "activity", "script_location", "traceback" } do
-    read[name] = fields[first + i]:match ".+"
-  end
-  return read
-end
-
----@param fields string[] of a `where` frame
----@return distrun.Sighting
-function place.read_sighting(fields)
-  local seen = place.read(fields, 6) --[[@as distrun.Sighting]]
-  seen.rank = tonumber(fields[1]) --[[@as integer]]
-  seen.pid = fields[2] ~= "0" and tonumber(fields[2]) or nil --[[@as integer?]]
-  seen.state, seen.waited, seen.awaited, seen.host = fields[3], fields[4] / 1000, {}, fields[12]
-  for rank in fields[5]:gmatch "%d+" do
-    table.insert(seen.awaited, tonumber(rank))
-  end
-  return seen
-end
-
----The nodes answer in any order.
----@param sightings distrun.Sighting[]
----@return distrun.Sighting[]
-function place.sort(sightings)
-  table.sort(sightings, function(a, b)
+---Sorts by rank, since the nodes answer in any order.
+---@param statuses distrun.RankStatus[]
+---@return distrun.RankStatus[]
+function rank_status.sort(statuses)
+  table.sort(statuses, function(a, b)
     return a.rank < b.rank
   end)
-  return sightings
+  return statuses
 end
 
----The best line that is known.
----@param known distrun.Place
+---The best file and line that are known.
+---@param location distrun.Location
 ---@return string?
-function place.location(known)
-  return known.script_location or known.call_location
+function rank_status.location(location)
+  return location.script_location or location.call_location
 end
 
 ---Like "running in sleep()  job.lua:7" or "killed by SIGKILL after barrier()  job.lua:3".
----@param fate string
----@param known distrun.Place
+---@param state string
+---@param location distrun.Location
 ---@return string
-function place.describe(fate, known)
-  local location = place.location(known)
-  local at = location and "  " .. location or ""
-  if known.script_location then
-    return fate .. (known.activity and " in " .. known.activity .. "()" or "") .. at
+function rank_status.describe(state, location)
+  local line = rank_status.location(location)
+  local at = line and "  " .. line or ""
+  if location.script_location and location.blocked_in then
+    return ("%s in %s()%s"):format(state, location.blocked_in, at)
+  elseif location.script_location then
+    return state .. at
+  elseif location.call then
+    return ("%s %s %s%s"):format(state, location.is_in_call and "in" or "after", location.call, at)
   end
-  return known.call and fate .. (known.inside and " in " or " after ") .. known.call .. at or fate
+  return state
 end
 
----@param seen distrun.Sighting
+---@param status distrun.RankStatus
 ---@return distrun.Row
-function place.row(seen)
-  if seen.state == "waiting" then
-    return { text = seen.call .. (seen.call_location and "  " .. seen.call_location or "") }
-  elseif not seen.pid then
-    return { text = seen.state }
+function rank_status.row(status)
+  if status.state == "waiting" then
+    return { text = status.call .. (status.call_location and "  " .. status.call_location or "") }
+  elseif not status.pid then
+    return { text = status.state }
   end
-  local fate = seen.state == "stopped" and "stopped by a signal"
-    or seen.activity and "blocked"
-    or seen.state
-  return { text = place.describe(fate, seen), traceback = seen.traceback }
+  local state = status.state ---@type string
+  if state == "stopped" then
+    state = "stopped by a signal"
+  elseif status.blocked_in then
+    state = "blocked"
+  end
+  return { text = rank_status.describe(state, status), traceback = status.traceback }
 end
 
 ---@param host string
 ---@param pid? integer
 ---@return string?
-function place.process(host, pid)
+function rank_status.process(host, pid)
   return pid and ("on %s, pid %d"):format(host, pid)
 end
 
+---Puts a margin before each line, and ends the last line.
 ---@param text? string
 ---@param margin string
 ---@return string
-function place.indent(text, margin)
-  return text and text ~= "" and text:gsub("[^\n]+", margin .. "%0"):gsub("\n?$", "\n", 1) or ""
+function rank_status.indent(text, margin)
+  if not text or text == "" then
+    return ""
+  end
+  return (text:gsub("[^\n]+", margin .. "%0"):gsub("\n?$", "\n", 1))
 end
 
----A line for each set of ranks with equal rows, and its traceback below.
+---A line for each set of ranks with equal rows, with its traceback below it.
 ---@param rows table<integer, distrun.Row> by rank
 ---@return string
-function place.format_rows(rows)
+function rank_status.format_rows(rows)
   local keys, width, lines = {}, 0, {}
   for rank, row in next, rows do
     keys[rank] = row.text .. "\n" .. (row.traceback or "")
@@ -126,62 +113,71 @@ function place.format_rows(rows)
     local row = rows[fold.ranks[1]]
     local process = #fold.ranks == 1 and row.process and "   " .. row.process or ""
     lines[i] = ("  %-" .. width .. "s  %s%s\n"):format(ranks.label(fold.ranks), row.text, process)
-      .. place.indent(row.traceback, "    ")
+      .. rank_status.indent(row.traceback, "    ")
   end
   return table.concat(lines)
 end
 
----The ranks that hold the others up: those that are awaited, and do not wait themselves.
----@param sightings distrun.Sighting[]
+---The ranks that hold the others up: those that are stopped, and those that are awaited and do not
+---wait themselves. An awaited rank whose node has not answered counts too.
+---@param statuses distrun.RankStatus[]
 ---@return integer[]
-function place.find_late(sightings)
-  local is_awaited, late = {}, {}
-  for _, seen in ipairs(sightings) do
-    for _, rank in ipairs(seen.awaited) do
-      is_awaited[rank] = true
+function rank_status.find_late(statuses)
+  local is_late, late = {}, {}
+  for _, status in ipairs(statuses) do
+    for _, rank in ipairs(status.awaited) do
+      is_late[rank] = true
     end
   end
-  for _, seen in ipairs(sightings) do
-    is_awaited[seen.rank] = is_awaited[seen.rank] and seen.state ~= "waiting"
-      or seen.state == "stopped"
-      or nil
+  for _, status in ipairs(statuses) do
+    if status.state == "stopped" then
+      is_late[status.rank] = true
+    elseif status.state == "waiting" then
+      is_late[status.rank] = nil
+    end
   end
-  for rank in pairs(is_awaited) do -- with those whose node has not answered
+  for rank in pairs(is_late) do
     late[#late + 1] = rank
   end
   return late
 end
 
 ---The rows of a job that is running.
----@param sightings distrun.Sighting[]
+---@param statuses distrun.RankStatus[]
 ---@return string
-function place.format_sightings(sightings)
+function rank_status.format(statuses)
   local rows = {}
-  for _, seen in ipairs(sightings) do
-    rows[seen.rank] = place.row(seen)
-    rows[seen.rank].process = seen.state ~= "waiting" and place.process(seen.host, seen.pid) or nil
+  for _, status in ipairs(statuses) do
+    rows[status.rank] = rank_status.row(status)
+    if status.state ~= "waiting" then
+      rows[status.rank].process = rank_status.process(status.host, status.pid)
+    end
   end
-  return place.format_rows(rows)
+  return rank_status.format_rows(rows)
 end
 
----Like "ranks 0-2 have waited 30 s for rank 3"; nil if nobody waits or is stopped.
----@param sightings distrun.Sighting[]
+---Like "ranks 0-2 have waited 30 s for rank 3". It gives nil if no rank waits or is stopped.
+---@param statuses distrun.RankStatus[]
 ---@return string?
-function place.summarise_wait(sightings)
-  local waiting, longest, late = {}, 0, place.find_late(sightings)
-  for _, seen in ipairs(sightings) do
-    waiting[#waiting + 1] = seen.state == "waiting" and seen.rank or nil
-    longest = math.max(longest, seen.waited)
+function rank_status.summarise_wait(statuses)
+  local waiting, longest, late = {}, 0, rank_status.find_late(statuses)
+  for _, status in ipairs(statuses) do
+    if status.state == "waiting" then
+      waiting[#waiting + 1] = status.rank
+      longest = math.max(longest, status.waited_ms / 1000)
+    end
   end
-  if #waiting == 0 then
-    return late[1] and ranks.label(late) .. (#late == 1 and " is" or " are") .. " stopped"
+  if #waiting > 0 then
+    return ("%s %s waited %s%s"):format(
+      ranks.label(waiting),
+      #waiting == 1 and "has" or "have",
+      duration.format(longest < 10 and longest or math.floor(longest)),
+      #late > 0 and " for " .. ranks.label(late) or ""
+    )
+  elseif #late > 0 then
+    return ("%s %s stopped"):format(ranks.label(late), #late == 1 and "is" or "are")
   end
-  return ("%s %s waited %s%s"):format(
-    ranks.label(waiting),
-    #waiting == 1 and "has" or "have",
-    duration.format(longest < 10 and longest or math.floor(longest)),
-    late[1] and " for " .. ranks.label(late) or ""
-  )
+  return nil
 end
 
-return place
+return rank_status

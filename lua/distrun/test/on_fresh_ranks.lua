@@ -1,6 +1,7 @@
 -- Running a scenario as a job of its own.
 local backend = require "distrun.process.backend"
 local body = require "distrun.test.body"
+local exit_status = require "distrun.util.exit_status"
 local harness = require "distrun.test.harness"
 local lazy = require "distrun.util.lazy"
 local options = require "distrun.plan.options"
@@ -20,10 +21,10 @@ local function choose_options(each)
   chosen.nproc, chosen.timeout = each.world_size or DEFAULT_WORLD_SIZE, nil
   chosen.time_limit = chosen.time_limit or scenario.timeout(each.timeout)
   chosen.notice, chosen.standalone = chosen.notice or 0, not chosen.hosts
-  local obstacle, kind = scenario.find_obstacle(chosen, chosen.nproc --[[@as integer]])
-  if not backend.is_automatic(chosen) and obstacle then
-    skip.raise((each.label .. " " .. obstacle):match "^ ?(.*)", skip.NO_BACKEND)
-  elseif obstacle and backend.choose_device(chosen) then -- too few accelerators
+  local reason, kind = scenario.find_obstacle(chosen, chosen.nproc --[[@as integer]])
+  if not backend.is_automatic(chosen) and reason then
+    skip.raise((each.label .. " " .. reason):match "^ ?(.*)", exit_status.SKIPPED_NO_BACKEND)
+  elseif reason and backend.choose_device(chosen) then -- too few accelerators
     kind = "cpu"
   end
   chosen.device = kind or chosen.device
@@ -34,14 +35,14 @@ end
 return function(each)
   local program = { arguments = { "distrun", "(test)" }, title = "test at " .. each.location }
   local chosen = choose_options(each)
-  local packed, refusal = body.pack(each)
+  local packed, err = body.pack(each)
   local outcome
   if packed then
     local request = { call = { "distrun.test.body", "run", packed, each.seed } }
-    outcome, refusal = spawn.plan_and_run(chosen, program, request)
+    outcome, err = spawn.plan_and_run(chosen, program, request)
   end
   if not outcome then
-    error(("%s: with_comms: %s"):format(each.location, refusal), 0)
+    error(("%s: with_comms: %s"):format(each.location, err), 0)
   end
   local status, message = test_result.of(outcome, each.expect, each.location)
   if status == "pending" and not harness.busted then

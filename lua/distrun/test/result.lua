@@ -29,8 +29,8 @@ local function classify(outcome, failure)
   if failure.kind == "time_limit" then
     local statuses = {}
     for _, rank in ipairs(outcome.ranks) do
-      if rank.seen then
-        table.insert(statuses, rank.seen)
+      if rank.status then
+        table.insert(statuses, rank.status)
         table.insert(culprits, rank.rank)
       end
     end
@@ -159,7 +159,7 @@ local function describe(outcome, location)
       text or cause.message
     )
   elseif cause.kind == "time_limit" then
-    headline = "the test timed out after " .. duration.format(outcome.plan.time_limit)
+    headline = "the test timed out after " .. duration.format(outcome.time_limit)
   end
   local traceback = cause.location and "" or trim_traceback(cause.traceback)
   local message = ("%s: %s\n%s%s"):format(cause.location or location, headline, traceback, rows)
@@ -194,7 +194,7 @@ local function judge_failed_job(outcome, expect, location)
   local cause = outcome.cause
   if cause.kind == "skip" then
     return "pending", describe_skip(cause, location)
-  elseif outcome.has_own_problem then
+  elseif outcome.has_job_error then
     return "error", location .. ": " .. cause.message
   elseif not expect then
     local is_plain_error = cause.kind == "error" and not cause.is_assertion

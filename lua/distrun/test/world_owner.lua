@@ -1,24 +1,24 @@
 -- Running a suite on a world of ranks, with one report. Here busted only reads the options and drives
 -- the output handler, and the ranks (world_rank.lua) run the specs. A failure ends their job like any
 -- other, which gives the test its message. A new world then takes the suite up after that test.
-local codec = require "distrun.util.codec"
+local exit_status = require "distrun.util.exit_status"
 local harness = require "distrun.test.harness"
 local lazy = require "distrun.util.lazy"
 local native = require "distrun.native"
 local scenario = require "distrun.test.scenario"
-local settings = require "distrun.process.settings"
 local test_result = require "distrun.test.result"
 
 local Outcome = lazy "distrun.report.outcome"
-local record = lazy "distrun.report.files"
+local report_files = lazy "distrun.report.files"
 local report_text = lazy "distrun.report.text"
 local spawn = lazy "distrun.api.spawn"
 local uv = lazy "luv"
 
 local world_owner = {}
 
--- How long a rank that skips waits for the others to do the same, and one that has failed may clean up.
-local SKIP_PATIENCE, CLEAN_UP_PATIENCE = 0.2, 1
+-- In seconds: how long a rank that skips waits for the others to skip too, and how long a rank that
+-- has failed may take to clean up.
+local SKIP_TIMEOUT, CLEAN_UP_TIMEOUT = 0.2, 1
 
 ---@class distrun.OpenUnit: distrun.Unit
 ---@field started number
@@ -33,10 +33,11 @@ local SKIP_PATIENCE, CLEAN_UP_PATIENCE = 0.2, 1
 ---@field open distrun.OpenUnit[] the innermost last
 ---@field waiting table<integer, distrun.UnitNote> by rank
 ---@field waiting_count integer
----@field time_up? number when the innermost unit's time is
+---@field time_up? number when the innermost unit runs out of time
 ---@field timeout number
+---@field default_timeout? number that of --timeout
 ---@field is_ending? boolean
----@field dispute? string
+---@field disagreement? string
 local Run = {}
 Run.__index = Run
 
@@ -77,8 +78,8 @@ local function location_of(unit)
 end
 
 ---@param seconds? number
-function Run:allow(seconds)
-  self.timeout = scenario.timeout(seconds)
+function Run:restart_timer(seconds)
+  self.timeout = scenario.timeout(seconds or self.default_timeout)
   self.time_up = self.timeout > 0 and native.now() + self.timeout or nil
   self.deadline = self.time_up
 end
@@ -87,7 +88,7 @@ end
 ---@param answer "go"|"reset"|"stop"
 function Run:answer(job, answer)
   for rank in next, self.waiting do
-    job:send("tell", { rank, answer })
+    job:send("reply", { rank = rank, text = answer })
   end
   self.waiting, self.waiting_count = {}, 0
 end
@@ -101,21 +102,24 @@ end
 ---@param note distrun.UnitNote
 ---@return string
 local function describe_step(note)
-  return note.unit and ("starts '%s'"):format(note.unit.name)
-    or note.pending and "skips with " .. note.pending
-    or "has nothing more to run here"
+  if note.unit then
+    return ("starts '%s'"):format(note.unit.name)
+  elseif note.pending then
+    return "skips with " .. note.pending
+  end
+  return "has nothing more to run here"
 end
 
----Every rank has come to a step.
+---Called once every rank waits at the start or the end of a unit.
 ---@param job distrun.Job
-function Run:meet(job)
+function Run:take_step(job)
   local first, needs_reset = self.waiting[0], false
   for rank, note in pairs(self.waiting) do
     needs_reset = needs_reset or note.needs_reset or false
     if describe_step(note) ~= describe_step(first) then
-      local dispute = "the ranks disagree on the tests: rank 0 %s, but rank %d %s"
-      self.dispute = (first.unit or note.unit)
-        and dispute:format(describe_step(first), rank, describe_step(note))
+      local disagreement = "the ranks disagree on the tests: rank 0 %s, but rank %d %s"
+      self.disagreement = (first.unit or note.unit)
+        and disagreement:format(describe_step(first), rank, describe_step(note))
       return self:wind_down(job)
     end
   end
@@ -132,18 +136,18 @@ function Run:meet(job)
       publish(self.busted, unit, test_result.of(nil, unit.expect, location_of(unit)))
     end
   end
-  self:allow()
+  self:restart_timer()
   self:answer(job, self.busted.skipAll and "stop" or needs_reset and "reset" or "go")
 end
 
 ---@param job distrun.Job
 ---@param rank integer
 ---@param note distrun.UnitNote
-function Run:hear(job, rank, note)
+function Run:take_note(job, rank, note)
   if note.event == "settings" then
     if not self.open[#self.open].has_settings then
       self.open[#self.open].has_settings, self.open[#self.open].expect = true, note.expect
-      self:allow(note.timeout)
+      self:restart_timer(note.timeout)
     end
     return
   end
@@ -151,38 +155,40 @@ function Run:hear(job, rank, note)
   if self.is_ending then
     self:answer(job, "stop")
   elseif self.waiting_count == self.size then
-    self:meet(job)
-  elseif note.pending then -- the others may be waiting for it in a collective
-    self.deadline = math.min(self.deadline or math.huge, native.now() + SKIP_PATIENCE)
+    self:take_step(job)
+  elseif note.pending then -- The others may be waiting for this rank in a collective.
+    self.deadline = math.min(self.deadline or math.huge, native.now() + SKIP_TIMEOUT)
   end
 end
 
 ---@param job distrun.Job
 ---@param event distrun.Event
-function Run:watch(job, event)
-  if event.kind == "note" and event.fields[2] == "unit" then
-    self:hear(job, tonumber(event.fields[1]) --[[@as integer]], codec.decode(event.fields[3]))
-  elseif event.kind == "error" and codec.decode(event.fields[2]).kind ~= "skip" then
-    self.time_up = math.min(self.time_up or math.huge, native.now() + CLEAN_UP_PATIENCE)
+---@param outcome distrun.Outcome
+function Run:watch(job, event, outcome)
+  if event.kind == "rank_event" and event.topic == "unit" then
+    self:take_note(job, event.rank, event.value)
+  elseif event.kind == "error" and event.failure.kind ~= "skip" then
+    self.time_up = math.min(self.time_up or math.huge, native.now() + CLEAN_UP_TIMEOUT)
     self:wind_down(job)
-  elseif event.kind == "console" then -- the time at a breakpoint is not the test's
-    self:allow(self.timeout)
-  elseif event.kind == "exited" or event.kind == "lost" then
+  elseif event.kind == "console_closed" then -- The time at a breakpoint does not count.
+    self:restart_timer(self.timeout)
+  elseif event.kind == "exited" or event.kind == "node_lost" then
     self:wind_down(job)
   elseif event.kind == "deadline" and self.deadline ~= self.time_up then
     self:wind_down(job)
   elseif event.kind == "deadline" then
-    job.plan.time_limit, self.deadline, self.time_up = self.timeout, nil, nil
+    outcome.time_limit = self.timeout
+    self.deadline, self.time_up = nil, nil
     job:stop(native.signals.TERM, "time_limit")
   end
 end
 
----Gives the unit in which the world ended its result.
+---Publishes the result of the unit in which the world has ended.
 ---@param outcome distrun.Outcome
 ---@return boolean goes_on
 function Run:conclude(outcome)
-  local unit = self.dispute and self.open[1] or self.open[#self.open]
-  if self.busted.skipAll or not unit and outcome.ok and not self.dispute then
+  local unit = self.disagreement and self.open[1] or self.open[#self.open]
+  if self.busted.skipAll or not unit and outcome.ok and not self.disagreement then
     return false
   end
   local suite = {
@@ -197,110 +203,111 @@ function Run:conclude(outcome)
       self.busted,
       unit or suite,
       "error",
-      location .. ": " .. (self.dispute or "a rank exited with status 0 in the middle of this")
+      location .. ": " .. (self.disagreement or "a rank exited with status 0 in the middle of this")
     )
   else
     publish(self.busted, unit or suite, test_result.of(outcome, (unit or {}).expect, location))
   end
   self.done[(unit or {}).key or ""] = true
-  if outcome.plan.layout.pids and unit then
+  if outcome.plan.mode.has_external_ranks and unit then
     io.stderr:write "distrun: the later tests are not run, since MPI cannot start twice in one job\n"
   end
   return unit ~= nil
     and not self.busted.skipAll
-    and not outcome.has_own_problem
-    and not outcome.plan.layout.pids
+    and not outcome.has_job_error
+    and not outcome.plan.mode.has_external_ranks
 end
 
+---A whole suite. Its worlds share one time limit, one report and one trace.
+---@class distrun.Suite
+---@field owner distrun.Owner
+---@field files distrun.ReportFiles
+---@field last distrun.Outcome that of the latest world
+local Suite = {}
+Suite.__index = Suite
+
+---Writes the files, with the ranks of the latest world.
+---@param status integer
+---@return integer status
+function Suite:finish(status)
+  local last = self.last
+  if status == 0 then
+    last.ok, last.exit_code, last.cause = true, 0, nil
+  elseif status ~= exit_status.TIME_LIMIT or not last.cause then
+    last:overrule(status, "the suite has failed")
+  end
+  local err = report_files.finish(self.files, last)
+  if err then
+    io.stderr:write("distrun: ", err, "\n")
+    return status == 0 and 1 or status
+  end
+  return status
+end
+
+---Runs every test once, on as many worlds as that takes.
 ---@param busted table
 ---@param arguments string[]
----@param make_plan fun(): distrun.Plan
----@param note fun(outcome: distrun.Outcome) is told of each world's
----@param finish fun(status: integer): integer
-local function run_suite(busted, arguments, make_plan, note, finish)
+function Suite:run_once(busted, arguments)
   local done = {}
   repeat
-    local plan = make_plan()
+    local plan = assert(self.owner:plan())
     local run = setmetatable({
       busted = busted,
       size = #plan.ranks,
+      default_timeout = plan.options.timeout,
       done = done,
       open = {},
       waiting = {},
       waiting_count = 0,
     }, Run)
-    run:allow()
+    run:restart_timer()
     local file_count = #busted.context.children(busted.context.get())
     local request = { call = { "distrun.test.world_rank", "run", arguments, done, file_count } }
-    local outcome = spawn.run(plan, request, run)
-    note(outcome)
-    if native.now() >= (plan.deadline or math.huge) and not outcome.ok then
-      io.stderr:write(report_text.format(outcome))
-      os.exit(finish(outcome.exit_code))
+    self.last = spawn.run(self.owner, plan, { request = request, watcher = run })
+    if native.now() >= (plan.deadline or math.huge) and not self.last.ok then
+      io.stderr:write(report_text.format(self.last))
+      os.exit(self:finish(self.last.exit_code))
     end
-  until not run:conclude(outcome)
+  until not run:conclude(self.last)
 end
 
----@param options distrun.JobOptions
+---@param owner distrun.Owner
 ---@param arguments string[] busted's
 ---@return integer? status
----@return string? refusal
-function world_owner.run(options, arguments)
-  local plans, program =
-    require "distrun.plan",
-    { arguments = { "distrun", "test" }, title = "test " .. table.concat(arguments, " ") }
-  local files, runtime =
-    { report = options.report, trace = options.trace }, require "distrun.process.runtime"
+---@return string? err
+function world_owner.run(owner, arguments)
+  local options = owner.options
+  local files = { report = options.report, trace = options.trace }
   options.max_restarts, options.report, options.notice = nil, nil, options.notice or 0
-  local first, refusal = plans.make(options, program)
-  refusal = refusal or record.begin(files)
-  if not first or refusal then
-    return nil, refusal
+  local first, err = owner:plan()
+  err = err or report_files.begin(files)
+  if not first or err then
+    return nil, err
   end
-  -- The worlds share the limit and the files, as the spawns of a lone script do.
-  settings.set_options { timeout = options.timeout, trace = options.trace }
-  runtime.deadline, runtime.time_limit = first.deadline, first.time_limit
-  local function make_plan()
-    return assert(plans.make(options, program))
-  end
-  local last = Outcome.new(first)
-  local function note(outcome)
-    last = outcome
-  end
-  local function finish(status)
-    last.ok, last.exit_code = status == 0, status
-    local is_own = status == 124 and last.cause
-    last.cause = is_own and last.cause
-      or status ~= 0 and { kind = "error", ranks = {}, message = "the suite has failed" }
-      or nil --[[@as any]]
-    local problem = record.finish(files, last)
-    io.stderr:write(problem and "distrun: " .. problem .. "\n" or "")
-    return problem and status == 0 and 1 or status
-  end
+  owner.enclosing =
+    { deadline = first.deadline, time_limit = first.time_limit, trace = options.trace }
+  local suite = setmetatable({ owner = owner, files = files, last = Outcome.new(first) }, Suite)
   local folder = uv.cwd()
   package.loaded["busted.execute"] = function(busted)
     return function(runs)
-      uv.chdir(folder) -- the ranks follow -C themselves
+      uv.chdir(folder) -- busted has followed -C, which each rank does for itself.
       local root = busted.context.get()
-      for run = 1, busted.skipAll and 0 or runs do
+      if busted.skipAll then
+        return
+      end
+      for run = 1, runs do
         local own =
           { "--repeat=1", "--keep-going", ("--seed=%d"):format(busted.randomseed + run - 1) }
         if run > 1 then
           busted.safe_publish("suite", { "suite", "reset" }, root, run, runs)
         end
         busted.safe_publish("suite", { "suite", "start" }, root, run, runs)
-        run_suite(
-          busted,
-          require("pl.tablex").insertvalues({ unpack(arguments) }, own),
-          make_plan,
-          note,
-          finish
-        )
+        suite:run_once(busted, require("pl.tablex").insertvalues({ unpack(arguments) }, own))
         busted.safe_publish("suite", { "suite", "end" }, root, run, runs)
       end
     end
   end
-  return finish(harness.run(arguments))
+  return suite:finish(harness.run(arguments))
 end
 
 return world_owner

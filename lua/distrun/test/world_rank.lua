@@ -1,15 +1,15 @@
 -- A rank of a world on which a whole suite runs. Every rank runs busted on the same files, and tells
 -- the job's owner (world_owner.lua) as it enters and leaves each file, block and test. The owner lets
 -- it go on once all have come that far.
-local codec = require "distrun.util.codec"
+local exit_status = require "distrun.util.exit_status"
 local failure = require "distrun.util.failure"
 local harness = require "distrun.test.harness"
 local identity = require "distrun.process.identity"
 local lazy = require "distrun.util.lazy"
 local lists = require "distrun.util.lists"
 local native = require "distrun.native"
-local runtime = require "distrun.process.runtime"
 local skip = require "distrun.process.skip"
+local supervisor_link = require "distrun.process.supervisor_link"
 
 local dist = lazy "distrun"
 local group = lazy "distrun.api.group"
@@ -35,21 +35,21 @@ local world_rank = {}
 
 local UNITS = { file = true, describe = true, it = true, pending = true }
 
-local exit_status ---@type integer? once this rank is on its way out
+local final_status ---@type integer? once this rank is on its way out
 local pending ---@type string?
 
 ---@param note distrun.UnitNote
 function world_rank.tell(note)
-  assert(runtime.link):send("note", { "unit", codec.encode("test", note) })
+  supervisor_link.notify("unit", note)
 end
 
----busted still runs the clean-ups of what it has entered.
+---Makes busted skip all further tests. It still runs the clean-ups of the blocks that it has entered.
 ---@param raised? distrun.Failure
 local function leave_world(raised)
-  if not exit_status and raised then
-    assert(runtime.link):send("error", { codec.encode("test", raised) })
+  if not final_status and raised then
+    supervisor_link.send("error", { failure = raised })
   end
-  exit_status = exit_status or raised and raised.kind ~= "skip" and 1 or 0
+  final_status = final_status or raised and raised.kind ~= "skip" and 1 or 0
   if harness.busted then
     harness.busted.skipAll = true
   end
@@ -57,23 +57,20 @@ end
 
 ---@param note distrun.UnitNote
 ---@return boolean goes_on
-local function meet(note)
+local function wait_for_step(note)
   world_rank.tell(note)
   io.stdout:flush()
-  local kind, fields
-  repeat
-    kind, fields = assert(runtime.link):receive()
-  until kind == "tell" or fields == "closed"
-  local answer = kind and fields[1]
+  local reply = supervisor_link.expect "reply"
+  local answer = reply and reply.text
   if answer == "reset" then
     group.methods.reset(dist.world())
   elseif answer ~= "go" then
     if pending then
-      skip.announce(skip.KNOWN_ISSUE)
+      skip.announce(exit_status.SKIPPED_KNOWN_ISSUE)
     end
     leave_world(pending and { kind = "skip", ranks = { identity.rank }, message = pending } or nil)
   end
-  return not exit_status
+  return not final_status
 end
 
 ---@param busted table
@@ -106,7 +103,7 @@ end
 local function on_failure(is_assertion)
   return function(element, parent, message, trace)
     local raised = trace and trace.message
-    if not parent then -- the owner has met what is wrong with the paths and files
+    if not parent then -- It is about the paths or the files, and the owner has seen it too.
       return
     elseif failure.is(raised) then
       leave_world(skip.follow(script.describe_error(raised)))
@@ -140,19 +137,19 @@ local function keep_in_step(busted, done)
   local safe, entered = busted.safe, {}
   local function run_unit(descriptor, run, element)
     local unit = describe(busted, element)
-    if done[unit.key] or exit_status or not meet { event = "enter", unit = unit } then
+    if done[unit.key] or final_status or not wait_for_step { event = "enter", unit = unit } then
       return busted.status "success"
     end
     entered[element] = true
     local status = safe(descriptor, run, element)
-    if descriptor == "it" and not exit_status and not pending then
+    if descriptor == "it" and not final_status and not pending then
       finish_test(unit)
     end
     local needs_reset = descriptor == "it"
       and (native.has_failed(dist.world()) or next(native.pending_work) ~= nil)
     if
-      not exit_status
-      and meet { event = "leave", pending = pending, needs_reset = needs_reset }
+      not final_status
+      and wait_for_step { event = "leave", pending = pending, needs_reset = needs_reset }
       and pending
     then
       skip.announce(0)
@@ -174,14 +171,14 @@ end
 function world_rank.run(arguments, done, file_count)
   local found = 0
   local function check_files()
-    if found ~= file_count and not exit_status then
+    if found ~= file_count and not final_status then
       local message = "%s has %d of the %d spec files; they need a disk that all nodes share"
       message = message:format(native.hostname(), found, file_count)
       leave_world { kind = "error", ranks = { identity.rank }, message = message }
     end
   end
   package.loaded["busted.modules.output_handler_loader"] = function()
-    require "busted.languages.en" -- which an output handler would load, and busted counts on
+    require "busted.languages.en" -- busted counts on its output handler to load this.
     return function() end
   end
   local status = harness.run(arguments, function(busted)
@@ -198,7 +195,7 @@ function world_rank.run(arguments, done, file_count)
   end)
   check_files()
   io.stdout:flush()
-  os.exit(exit_status or status == 2 and 2 or 0)
+  os.exit(final_status or status == 2 and 2 or 0)
 end
 
 return world_rank

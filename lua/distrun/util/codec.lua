@@ -1,5 +1,5 @@
--- Lua data as bytes, for other processes of the same job. Simple values are in string.buffer's
--- format; anything else is a small table that says what follows.
+-- Lua data as bytes, for other processes of the same job. A simple value is written in string.buffer's
+-- format. Any other value starts with a small table, its header, that says what follows.
 local buffer = require "string.buffer"
 local lazy = require "distrun.util.lazy"
 local native = require "distrun.native"
@@ -13,12 +13,13 @@ local codec = {}
 
 local BYTES_LIMIT = 256 * 2 ^ 20
 local DEPTH_LIMIT = 100
+local PATH_STEPS_SHOWN = 8
 local SIMPLE = { ["nil"] = true, boolean = true, number = true, string = true }
 local PLAIN = "nil, booleans, numbers, strings, tables and tensors"
 
 ---@class distrun.Encoder
 ---@field out string.buffer
----@field ids table<any, integer> what has been written, so that it stays shared
+---@field ids table<any, integer> the tables and tensors written so far; a repeat is written as its id
 ---@field count integer
 ---@field open table<table, true> the tables that we are inside of
 ---@field path any[] the keys that lead to the current value
@@ -34,9 +35,13 @@ function Encoder:refuse(format, ...)
   for i, key in ipairs(self.path) do
     local is_name = type(key) == "string" and key:find "^[%a_][%w_]*$"
     local step = is_name and "." .. key or "[" .. validate.describe(key) .. "]"
-    where = where .. (i <= 8 and step or i == 9 and "..." or "")
+    if i > PATH_STEPS_SHOWN then
+      where = where .. "..."
+      break
+    end
+    where = where .. step
   end
-  error({ refusal = where .. " " .. format:format(...) }, 0)
+  error({ err = where .. " " .. format:format(...) }, 0)
 end
 
 ---@param bytes integer
@@ -105,7 +110,7 @@ function Encoder:value(value)
   end
 end
 
----Writes a value whose refusal names it from a new root.
+---Writes a value whose error names it from a new root.
 ---@param root string
 ---@param value any
 function Encoder:named(root, value)
@@ -116,34 +121,34 @@ function Encoder:named(root, value)
 end
 
 ---@param value any
----@param root? string what to call it in a refusal
+---@param root? string what to call it in an error
 ---@param extension? fun(encoder: distrun.Encoder, value: any): boolean
 ---@return string? bytes
----@return string? refusal
+---@return string? err
 function codec.try_encode(value, root, extension)
   local encoder = setmetatable(
     { out = buffer.new(), ids = {}, count = 0, open = {}, path = {}, extension = extension },
     Encoder
   )
-  local ok, problem = pcall(encoder.named, encoder, root or "value", value)
+  local ok, raised = pcall(encoder.named, encoder, root or "value", value)
   if ok then
     return encoder.out:tostring()
-  elseif type(problem) == "table" and problem.refusal then
-    return nil, problem.refusal
+  elseif type(raised) == "table" and raised.err then
+    return nil, raised.err
   end
-  error(problem, 0)
+  error(raised, 0)
 end
 
----Raises misuse of `call` for what cannot travel.
+---Like try_encode, but raises an error that blames the user's call.
 ---@param call string
 ---@param value any
 ---@param root? string
 ---@param extension? fun(encoder: distrun.Encoder, value: any): boolean
 ---@return string
 function codec.encode(call, value, root, extension)
-  local bytes, refusal = codec.try_encode(value, root, extension)
+  local bytes, err = codec.try_encode(value, root, extension)
   if not bytes then
-    validate.fail("%s: %s", call, refusal)
+    validate.fail("%s: %s", call, err)
   end
   return bytes --[[@as string]]
 end
@@ -185,11 +190,13 @@ function Decoder:value()
   return setmetatable(t, self:value())
 end
 
-local is_wary = false
+local is_safe = false
 
----From now on, bytes may come over a network on which no secret vouches for them.
-function codec.distrust()
-  is_wary = true
+---Makes every later decode check its input. Call it before joining a job that no secret protects.
+---It applies to the whole process, since a stranger's bytes can then arrive as an object, a value of
+---the store or a message.
+function codec.use_safe_decoder()
+  is_safe = true
 end
 
 ---@param bytes string
@@ -197,7 +204,7 @@ end
 ---@return any
 function codec.decode(bytes, extension)
   require "ffi" -- string.buffer needs it for 64-bit integers
-  local input = is_wary and safe_decoder(bytes) or buffer.new():put(bytes)
+  local input = is_safe and safe_decoder(bytes) or buffer.new():put(bytes)
   return setmetatable({ input = input, values = {}, extension = extension }, Decoder):value()
 end
 

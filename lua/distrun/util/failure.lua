@@ -49,6 +49,14 @@ function failure.new(fields)
   return setmetatable(fields, metatable)
 end
 
+---Raises a failure that blames no rank, such as one that keeps a job from starting.
+---@param kind string
+---@param format string
+---@param ... any
+function failure.raise(kind, format, ...)
+  error(failure.new { kind = kind, ranks = {}, message = format:format(...) }, 0)
+end
+
 ---@param value any
 ---@return boolean
 function failure.is(value)

@@ -284,12 +284,12 @@ describe("--bind", function()
         echo $((c % 4)),$((c % 4 + 4)) > cpu/cpu$c/topology/thread_siblings_list; done
         echo 0-1 > node/online; echo 0-1,4-5 > node/node0/cpulist; echo 2-3,6-7 > node/node1/cpulist]]
       helper.expect(helper.shell(make, { cwd = folder }), 0)
-      local assign, allowed = require("distrun.plan.affinity").assign, { 1, 2, 3, 5, 6 }
-      assert.same({ { 1, 5 }, { 2, 6 }, { 3 }, { 1, 5 } }, assign("core", 4, allowed, folder))
-      assert.same(
-        { { 1, 5 }, { 1, 5 }, { 2, 3, 6 }, { 2, 3, 6 } },
-        assign("numa", 4, allowed, folder)
-      )
+      local function assign(unit, count)
+        local sets = require("distrun.process.topology").cpu_sets(unit, { 1, 2, 3, 5, 6 }, folder)
+        return require("distrun.plan.affinity").assign(unit, count, sets)
+      end
+      assert.same({ { 1, 5 }, { 2, 6 }, { 3 }, { 1, 5 } }, assign("core", 4))
+      assert.same({ { 1, 5 }, { 1, 5 }, { 2, 3, 6 }, { 2, 3, 6 } }, assign("numa", 4))
     end)
   end)
 end)

@@ -89,10 +89,18 @@ describe("a running job", function()
   end)
 
   it("outlives visitors that leave early or talk nonsense", function()
-    local name = require("distrun.job.status_client").socket_name(listed(job.pid).job, 0)
-    for _, kind in ipairs { "survey", "kill", "signal", "job" } do
+    local name = require("distrun.job.supervisor_setup").socket_name(listed(job.pid).job, 0)
+    local messages = {
+      query_status = { is_final = true },
+      kill = {},
+      stop = { signal = 9 },
+      signal = { number = 9, rank = 1 },
+      attach = { rank = 9 },
+    }
+    for kind, fields in pairs(messages) do
       local link = assert(require("distrun.native").connect_link(name))
-      link:send(kind, { 9, 1 })
+      link:send(kind, fields)
+      link:write "no frame starts like this"
       link:close()
     end
     assert.equal(4, #json("status", "--json", pid).ranks)

@@ -176,7 +176,7 @@ describe("placing ranks", function()
   end)
 
   it("binds a rank to the allowed CPUs of its device's NUMA node", function()
-    local near = require("distrun.plan.affinity").near
+    local near = require("distrun.process.topology").cpus_near
     helper.in_folder(function(folder)
       dist.run { "mkdir", folder .. "/0000:3b:00.0" }
       helper.write(folder .. "/0000:3b:00.0/local_cpulist", "4-7,12-15\n")

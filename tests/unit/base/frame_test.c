@@ -4,10 +4,10 @@
 
 static struct buffer sample(void) {
   struct buffer frame = {0};
-  frame_begin(&frame, FRAME_RUN);
-  frame_add_number(&frame, -7);
-  frame_add(&frame, "a\0b", 3);
-  frame_add_text(&frame, "");
+  frame_begin(&frame, 9);
+  frame_add(&frame, field_of_text("-7"));
+  frame_add(&frame, field_of("a\0b", 3));
+  frame_add(&frame, field_of_text(NULL));
   return frame;
 }
 
@@ -20,12 +20,15 @@ static void arrives_byte_by_byte(void **state) {
     buffer_append(&reader.bytes, sent.data + i % sent.length, 1);
     if ((i + 1) % sent.length == 0) {
       assert_int_equal(frame_read(&reader, &frame), FRAME_READY);
-      assert_int_equal(frame.type, FRAME_RUN);
-      assert_int_equal(frame_number(&frame), -7);
-      assert_memory_equal(frame_field(&frame).data, "a\0b", 4);
-      assert_true(frame_has_field(&frame));
-      assert_int_equal(frame_field(&frame).length, 0);
-      assert_false(frame_has_field(&frame));
+      struct field field;
+      assert_int_equal(frame.type, 9);
+      assert_true(frame_next_field(&frame, &field));
+      assert_string_equal(field.data, "-7");
+      assert_true(frame_next_field(&frame, &field));
+      assert_memory_equal(field.data, "a\0b", 4);
+      assert_true(frame_next_field(&frame, &field));
+      assert_int_equal(field.length, 0);
+      assert_false(frame_next_field(&frame, &field));
     }
   }
   buffer_free(&reader.bytes);
@@ -33,8 +36,9 @@ static void arrives_byte_by_byte(void **state) {
 }
 
 static void refuses_damage(void **state) {
-  // The length's top byte, the version, the type, a field's length and a field's NUL.
-  static const size_t places[] = {3, 4, 6, 8, 14};
+  // The length's top byte, the version, a field's length and a field's NUL. message_test.c has the
+  // type.
+  static const size_t places[] = {3, 4, 8, 14};
   for (size_t i = 0; i < LENGTH(places); i++) {
     struct frame_reader reader = {.bytes = sample()};
     reader.bytes.data[places[i]] = 0x7f;

@@ -1,0 +1,103 @@
+-- The one list of distrun's commands.
+local lazy = require "distrun.util.lazy"
+
+local backend = lazy "distrun.process.backend"
+
+---Gives the exit status, or nil and what is wrong with how the command was called.
+---@alias distrun.CommandFunction fun(line: distrun.CommandLine): integer?, string?
+
+---@class distrun.Command
+---@field name string
+---@field usage string what follows "distrun" in the help
+---@field summary string
+---@field run? distrun.CommandFunction exec has none, since it runs a program as a script is run
+---@field own_options? table<string, true> it parses options of its own; listed are those that a job has too
+---@field rank_module? string the module that its ranks run; nil if the command runs no job of its own
+---@field default_ranks? integer|"auto" for --dry-run
+---@field sends_code? boolean its ranks run code that the owner sends them
+---@field needs_terminal? boolean
+---@field runs_in_place? fun(options: distrun.JobOptions): boolean it can use another launcher's processes as ranks
+
+---A test needs fresh ranks after a failure, and a check must outlive a dead rank. So both start their
+---own, unless the backend works only in the processes that its launcher has started.
+---@param options distrun.JobOptions
+---@return boolean
+local function needs_launchers_processes(options)
+  return backend.needs_mpi_launcher(options.backend)
+end
+
+---@type distrun.Command[]|table<string, distrun.Command>
+local commands = {
+  {
+    name = "exec",
+    usage = "[options] exec PROGRAM [args...]\n       distrun [options] train.py [args...]",
+    summary = "any program as ranks, with torchrun's environment",
+  },
+  {
+    name = "test",
+    usage = "[options] test [paths] [busted's options]",
+    summary = "busted specs on ranks (see distrun test --help)",
+    run = lazy "distrun.cli.test",
+    own_options = { ["--keep-going"] = true },
+    rank_module = "distrun.test.world_rank",
+    default_ranks = 1,
+    sends_code = true,
+    runs_in_place = needs_launchers_processes,
+  },
+  {
+    name = "bench",
+    usage = "[options] bench [OP...] [bench's options]",
+    summary = "measures collectives (see distrun bench --help)",
+    run = lazy "distrun.cli.bench",
+    own_options = {},
+    rank_module = "distrun.bench.rank",
+    default_ranks = "auto",
+    runs_in_place = function()
+      return true
+    end,
+  },
+  {
+    name = "check",
+    usage = "[options] check [check's options]",
+    summary = "finds bad hosts, devices and links (see distrun check --help)",
+    run = lazy "distrun.cli.check",
+    own_options = {},
+    rank_module = "distrun.check.rank",
+    default_ranks = "auto",
+    runs_in_place = needs_launchers_processes,
+  },
+  {
+    name = "repl",
+    usage = "[options] repl",
+    summary = "evaluates what you type on all ranks",
+    run = lazy "distrun.cli.repl",
+    rank_module = "distrun.repl.rank",
+    default_ranks = 1,
+    sends_code = true,
+    needs_terminal = true,
+  },
+  {
+    name = "info",
+    usage = "info [--json]",
+    summary = "this machine's devices and backends",
+    run = lazy "distrun.cli.info",
+  },
+  {
+    name = "ps",
+    usage = "ps [--json]",
+    summary = "your running jobs on this node",
+    run = lazy "distrun.cli.ps",
+  },
+  {
+    name = "status",
+    usage = "status [JOB] [--json]",
+    summary = "where their ranks are now",
+    run = lazy "distrun.cli.status",
+  },
+}
+
+for _, command in ipairs(commands) do
+  commands[command.name] = command
+end
+
+return commands

@@ -1,0 +1,110 @@
+-- The environment variables that ranks get. Most have the names and meanings that torchrun gives them.
+local rank_environment = {}
+
+---Planning looks at these variables of each node, since the user's value wins over our default.
+rank_environment.INHERITED = {
+  "TORCH_NCCL_ASYNC_ERROR_HANDLING",
+  "OMP_NUM_THREADS",
+  "GLOO_SOCKET_IFNAME",
+  "NCCL_SOCKET_IFNAME",
+  "HCCL_SOCKET_IFNAME",
+}
+
+---NCCL refuses two ranks of one host on the same GPU. So with --share-devices each rank poses as a
+---host of its own, through NCCL_HOSTID, and these variables make the ranks talk over loopback.
+rank_environment.FOR_SHARED_DEVICES =
+  { NCCL_SOCKET_IFNAME = "lo", NCCL_IB_DISABLE = 1, NCCL_NVLS_ENABLE = 0, NCCL_RAS_ENABLE = 0 }
+
+---@param variables table
+---@param more table
+local function add_all(variables, more)
+  for name, value in next, more do
+    variables[name] = value
+  end
+end
+
+---By themselves the libraries choose an interface by the host's name, which often means loopback.
+---@param plan distrun.Plan
+---@param inventory distrun.Inventory
+---@return table<string, string>
+local function interface_variables(plan, inventory)
+  local iface = plan.options.iface
+  if not iface and #plan.layout.names > 1 then
+    iface = inventory.interfaces[inventory.address]
+  end
+  if not iface then
+    return {}
+  end
+  local variables = {
+    GLOO_SOCKET_IFNAME = iface,
+    NCCL_SOCKET_IFNAME = "=" .. iface,
+    HCCL_SOCKET_IFNAME = "=" .. iface,
+  }
+  if not plan.options.iface then
+    for name, value in next, variables do
+      variables[name] = inventory.variables[name] or value
+    end
+  end
+  return variables
+end
+
+---What all ranks of this node get. A value of false removes the variable.
+---@param plan distrun.Plan
+---@param inventory distrun.Inventory this node's
+---@param shares_devices boolean
+---@return table<string, string|number|false>
+function rank_environment.of_node(plan, inventory, shares_devices)
+  local layout, inherited = plan.layout, inventory.variables
+  local run_id = plan.options.rdzv_id or plan.id
+  local variables = {
+    WORLD_SIZE = #plan.ranks,
+    LOCAL_WORLD_SIZE = #plan.own_ranks,
+    GROUP_WORLD_SIZE = #layout.names,
+    MASTER_ADDR = layout.master_addr,
+    MASTER_PORT = layout.master_port,
+    TORCHELASTIC_RUN_ID = run_id,
+    TORCHELASTIC_RESTART_COUNT = plan.attempt,
+    TORCHELASTIC_MAX_RESTARTS = plan.options.max_restarts or 0,
+    TORCHELASTIC_USE_AGENT_STORE = "False",
+    TORCH_NCCL_ASYNC_ERROR_HANDLING = inherited.TORCH_NCCL_ASYNC_ERROR_HANDLING or 1,
+    OMP_NUM_THREADS = inherited.OMP_NUM_THREADS or #plan.own_ranks > 1 and 1,
+    -- This tells a distrun that a Lua rank starts that these variables are not meant for it.
+    DISTRUN_INSIDE_JOB = not plan.program.is_command and run_id,
+  }
+  if shares_devices then
+    add_all(variables, rank_environment.FOR_SHARED_DEVICES)
+  end
+  add_all(variables, interface_variables(plan, inventory))
+  add_all(variables, plan.options.env or {})
+  return variables
+end
+
+---What one rank gets on top of its node's variables.
+---@param plan distrun.Plan
+---@param rank distrun.RankPlan
+---@param span distrun.RoleSpan its role's
+---@param options distrun.JobOptions its role's
+---@return table<string, string|number|false>
+function rank_environment.of_rank(plan, rank, span, options)
+  local variables = {
+    RANK = rank.rank,
+    LOCAL_RANK = rank.local_rank,
+    GROUP_RANK = rank.node_rank,
+    ROLE_NAME = span.name,
+    ROLE_RANK = rank.rank - span.first,
+    ROLE_WORLD_SIZE = span.count,
+  }
+  if options.share_devices and rank.device:find ":" then
+    variables.NCCL_HOSTID = plan.id .. "-" .. rank.rank
+  end
+  -- The job's --env is among the node's variables, and is repeated only where it overrides ours.
+  local of_role = rank.role.options.env or {}
+  for name, value in next, options.env or {} do
+    if variables[name] or of_role[name] ~= nil then
+      variables[name] = value
+    end
+  end
+  return variables
+end
+
+return rank_environment

@@ -1,0 +1,100 @@
+-- What a job runs. A job has one or more worlds, a world has one or more roles, and a role has ranks.
+-- Only dist.launch makes more than one of either.
+local job_options = require "distrun.plan.options"
+
+local programs = {}
+
+---What a Lua rank is asked to run. Exactly one field is set.
+---@class distrun.Request
+---@field script? distrun.Script
+---@field closure? string a packed function with its arguments
+---@field call? any[] the name of one of our modules, of a function in it, and its arguments
+
+---@class distrun.Role
+---@field name string
+---@field options distrun.JobOptions its own, which take precedence over the job's
+---@field request? distrun.Request what its ranks run, if they are Lua
+
+---What the ranks of one world run.
+---@class distrun.Program
+---@field arguments string[] a command; for Lua ranks, only what process lists show
+---@field title string what `distrun ps` shows
+---@field is_command? boolean the ranks are not Lua
+---@field roles? distrun.Role[] by default there is one, called main, with the job's options
+---@field name? string the role's, if the world is a single command or daemon of dist.launch
+---@field is_daemon? boolean it is stopped once all other worlds have ended
+---@field is_suite? boolean a singleton that runs tests
+---@field is_console? boolean the ranks are the REPL's, so standard input is not theirs
+---@field others? distrun.Program[] the further worlds of the same job
+
+---@class distrun.World
+---@field options distrun.JobOptions
+---@field program distrun.Program
+
+local MAIN_ROLES = { { name = "main", options = {} } }
+
+---@param program distrun.Program
+---@return distrun.Role[]
+function programs.roles_of(program)
+  return program.roles or MAIN_ROLES
+end
+
+---The options that apply to a role's ranks.
+---@param options distrun.JobOptions
+---@param role distrun.Role
+---@return distrun.JobOptions
+function programs.options_of(options, role)
+  return next(role.options) and job_options.merge(options, role.options) or options
+end
+
+---Puts a role's name before an error, if the user has given roles.
+---@param role distrun.Role
+---@param err string
+---@return string
+function programs.in_role(role, err)
+  local is_default = role.name == "main" and not next(role.options)
+  return is_default and err or ("role %s: %s"):format(role.name, err)
+end
+
+---The worlds of a job. Options that name ranks or a port apply only to the first.
+---@param options distrun.JobOptions
+---@param program distrun.Program
+---@return distrun.World[]
+function programs.worlds_of(options, program)
+  local worlds = { { options = options, program = program } }
+  for _, other in ipairs(program.others or {}) do
+    local own = job_options.merge(options, {})
+    own.inject, own.trace, own.show, own.master_port = nil, nil, nil, nil
+    worlds[#worlds + 1] = { options = own, program = other }
+  end
+  return worlds
+end
+
+---Every host that the job or one of its roles names, in order.
+---@param options distrun.JobOptions
+---@param program distrun.Program
+---@return string[]
+function programs.named_hosts(options, program)
+  local names = {}
+  for _, world in ipairs(programs.worlds_of(options, program)) do
+    for _, role in ipairs(programs.roles_of(world.program)) do
+      for _, host in ipairs(role.options.hosts or options.hosts or {}) do
+        names[#names + 1] = host.name
+      end
+    end
+  end
+  return names
+end
+
+---@param options distrun.JobOptions
+---@param program distrun.Program
+---@return string? err
+function programs.check_options(options, program)
+  if program.is_command and (options.inject or options.trace and not program.roles) then
+    local option = options.inject and "inject" or "trace"
+    return ("--%s needs a Lua script, whose collectives we see"):format(option)
+  end
+  return nil
+end
+
+return programs

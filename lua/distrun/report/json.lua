@@ -1,0 +1,109 @@
+-- A job's outcome as data: what dist.launch returns, and what --report writes as JSON.
+local json = require "distrun.util.json"
+local native = require "distrun.native"
+local rank_status = require "distrun.report.rank_status"
+
+local report_json = {}
+
+local VERSION = 1
+
+-- These fields are null in JSON where they have no value.
+local NULLABLE_OF_CAUSE = { "kind", "message", "traceback" }
+local NULLABLE_OF_RANK =
+  { "host", "pid", "exit_code", "signal", "last_call", "location", "traceback" }
+
+---A value that JSON can hold. A script's messages and file names may be in any encoding.
+---@param value string|number|nil
+---@return any
+function report_json.field(value)
+  if type(value) == "string" then
+    return native.repair_utf8(value)
+  end
+  return value or json.null
+end
+
+---@param rank distrun.RankOutcome
+---@return table
+local function describe_rank(rank)
+  local location = rank.stopped and rank.status or rank.last or rank.status or {}
+  local failure = rank.failure or {}
+  local raised_at = failure.location or (failure.traceback or ""):match "\n  ([^\n]-:%d+): "
+  return {
+    rank = rank.rank,
+    role = rank.role,
+    host = rank.host,
+    pid = rank.pid,
+    exit_code = rank.exit_code,
+    signal = rank.signal,
+    last_call = location.call,
+    location = raised_at or rank_status.location(location),
+    traceback = failure.traceback or location.traceback,
+  }
+end
+
+---A singleton that has spawned gets the ranks of its latest spawn.
+---@param outcome distrun.Outcome
+---@return table description
+function report_json.describe(outcome)
+  local cause, ranks = outcome.cause, {}
+  for _, world in ipairs { outcome, unpack(outcome.others) } do
+    for _, rank in ipairs(world.ranks) do
+      ranks[#ranks + 1] = describe_rank(rank)
+    end
+  end
+  local spawned = outcome.spawned and outcome.spawned.description or {}
+  return {
+    version = VERSION,
+    ok = outcome.ok,
+    exit_code = outcome.exit_code,
+    restarts = math.max(outcome.plan.attempt, spawned.restarts or 0),
+    cause = cause and {
+      kind = cause.kind,
+      ranks = cause.ranks,
+      role = cause.role,
+      message = cause.message,
+      traceback = cause.traceback,
+    },
+    ranks = spawned.ranks or ranks,
+  }
+end
+
+---The description of a job whose nodes never came together.
+---@param status integer
+---@param message string
+---@return table description
+function report_json.describe_startup_failure(status, message)
+  local cause = { kind = "error", ranks = {}, message = message }
+  return {
+    version = VERSION,
+    ok = false,
+    exit_code = status,
+    restarts = 0,
+    cause = cause,
+    ranks = {},
+  }
+end
+
+---@param fields table
+---@param names string[]
+local function prepare_for_json(fields, names)
+  for _, name in ipairs(names) do
+    fields[name] = report_json.field(fields[name])
+  end
+end
+
+---@param description table which is changed
+---@return string
+function report_json.encode(description)
+  if description.cause then
+    prepare_for_json(description.cause, NULLABLE_OF_CAUSE)
+  else
+    description.cause = json.null
+  end
+  for _, rank in ipairs(description.ranks) do
+    prepare_for_json(rank, NULLABLE_OF_RANK)
+  end
+  return json.encode(description, { indent = 2 }) .. "\n"
+end
+
+return report_json

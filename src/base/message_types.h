@@ -1,0 +1,224 @@
+// The one definition of every message between distrun's processes, for both C and Lua.
+// base/message.h explains the types of the fields, and how to send and read a message.
+//
+// M(CONSTANT, name, fields) defines a message, and F(TYPE, name) one of its fields. No field may be
+// called `type` or `kind`, which hold the message's own name in C and in Lua.
+#pragma once
+
+// clang-format off
+
+// Setting up a link between two hosts. Processes of different versions must understand these well
+// enough to refuse each other, so their order and their fields never change.
+#define HANDSHAKE_MESSAGES(M, F)                                                                   \
+  M(KEY, key, F(STRING, public_key))                                                               \
+  /* Shows that the sender has the job's secret. A listener refuses a wrong proof with none. */    \
+  M(PROOF, proof, F(OPTIONAL_STRING, proof))                                                       \
+  /* The first encrypted message. One of the join messages follows it. */                          \
+  M(HELLO, hello, F(STRING, version) F(STRING, host) F(OPTIONAL_STRING, address))                  \
+  /* The owner's last message on a link: the job has ended, or the caller is refused. */           \
+  M(JOB_RESULT, job_result,                                                                        \
+    F(INTEGER, status)                                                                             \
+    F(OPTIONAL_STRING, text)                                                                       \
+    F(BOOLEAN, is_timeout)                                                                         \
+    F(BOOLEAN, is_unreported) /* the owner has not printed the text, so the receiver should */)
+
+// Between the owner of a job and the agents on its other nodes.
+#define AGENT_MESSAGES(M, F)                                                                       \
+  /* On the standard input of an agent that ssh or srun has started. */                            \
+  M(AGENT_SETUP, agent_setup,                                                                      \
+    F(STRING, mode)                                                                                \
+    F(VALUE, endpoint)                                                                             \
+    F(OPTIONAL_STRING, name) /* absent under srun, whose variables name the node */                \
+    F(OPTIONAL_STRING, iface)                                                                      \
+    F(OPTIONAL_STRING, folder)                                                                     \
+    F(VALUE, variables))                                                                           \
+  M(JOIN_NODE, join_node, F(OPTIONAL_STRING, name) F(OPTIONAL_INTEGER, node_count))                \
+  M(QUERY_INVENTORY, query_inventory, F(VALUE, options) F(VALUE, roles))                           \
+  M(INVENTORY, inventory, F(VALUE, inventory))                                                     \
+  M(FIND_PORT, find_port, F(OPTIONAL_INTEGER, port))                                               \
+  M(PORT, port, F(INTEGER, port))                                                                  \
+  /* Takes the place of the answer to any request. */                                              \
+  M(REQUEST_FAILED, request_failed, F(STRING, reason))                                             \
+  /* The agent starts its part of a world, and answers by calling again with join_supervisor. */   \
+  M(START_NODE, start_node,                                                                        \
+    F(STRING, token)                                                                               \
+    F(INTEGER, node)                                                                               \
+    F(STRING, address) /* at which the other nodes reach this one */                               \
+    F(VALUE, options)                                                                              \
+    F(VALUE, layout)                                                                               \
+    F(OPTIONAL_VALUE, program)                                                                     \
+    F(OPTIONAL_VALUE, request)                                                                     \
+    F(OPTIONAL_VALUE, search_paths) /* where the ranks' `require` looks */                         \
+    F(BOOLEAN, has_terminal)                                                                       \
+    F(NUMBER, clock_base_us))                                                                      \
+  M(JOIN_SUPERVISOR, join_supervisor, F(STRING, token))
+
+// For ranks that another launcher has started.
+#define EXTERNAL_RANK_MESSAGES(M, F)                                                               \
+  /* On the standard input of a node daemon. Rank 0's daemon gets a listener, and every other */   \
+  /* daemon gets its node and the job's id. */                                                     \
+  M(DAEMON_SETUP, daemon_setup,                                                                    \
+    F(STRING, mode)                                                                                \
+    F(STRING, launcher)                                                                            \
+    F(INTEGER, world_size)                                                                         \
+    F(VALUE, options)                                                                              \
+    F(VALUE, workload)                                                                             \
+    F(VALUE, endpoint)                                                                             \
+    F(OPTIONAL_INTEGER, listener)                                                                  \
+    F(OPTIONAL_INTEGER, node)                                                                      \
+    F(OPTIONAL_STRING, job_id))                                                                    \
+  /* From each rank to the owner, which answers once all have joined. */                           \
+  M(JOIN_RANK, join_rank,                                                                          \
+    F(INTEGER, rank) F(INTEGER, world_size) F(INTEGER, pid) F(STRING, node_identity))              \
+  M(NODE_ASSIGNMENT, node_assignment, F(STRING, job_id) F(INTEGER, node) F(BOOLEAN, starts_daemon))\
+  /* Between a rank and the supervisor of its node. */                                             \
+  M(ATTACH, attach, F(INTEGER, rank))                                                              \
+  M(ATTACHED, attached, F(INTEGER, supervisor_pid) F(INTEGER, control_descriptor) F(INTEGER, slot))\
+  M(LEAVE, leave, F(INTEGER, status))
+
+// From the owner or an agent to the supervisor that it has just started, in this order.
+#define SETUP_MESSAGES(M, F)                                                                       \
+  /* Only in a job of several nodes. The last three lists have an entry for each peer. */          \
+  M(NODES, nodes,                                                                                  \
+    F(INTEGER, own_node)                                                                           \
+    F(BOOLEAN, is_hub)                                                                             \
+    F(BOOLEAN, started_by_owner)                                                                   \
+    F(BOOLEAN, is_unauthenticated)                                                                 \
+    F(BOOLEAN, hub_has_terminal)                                                                   \
+    F(INTEGER, heartbeat_ms)                                                                       \
+    F(INTEGER, clock_offset_us) /* the hub's monotonic clock less this node's */                   \
+    F(OPTIONAL_STRING, address)                                                                    \
+    F(INTEGERS, node_of_rank)                                                                      \
+    F(INTEGERS, peer_nodes)                                                                        \
+    F(INTEGERS, peer_descriptors)                                                                  \
+    F(STRINGS, peer_ciphers))                                                                      \
+  M(JOB, job,                                                                                      \
+    F(INTEGER, rank_count) /* on this node */                                                      \
+    F(INTEGER, usable_cores)                                                                       \
+    F(INTEGER, grace_ms)                                                                           \
+    F(INTEGER, notice_ms)                                                                          \
+    F(BOOLEAN, keep_going)                                                                         \
+    F(BOOLEAN, is_singleton)                                                                       \
+    F(BOOLEAN, has_external_ranks)                                                                 \
+    F(BOOLEAN, pipes_output) /* even that of a single rank */                                      \
+    F(BOOLEAN, tags_stdout)                                                                        \
+    F(BOOLEAN, tags_stderr)                                                                        \
+    F(OPTIONAL_STRING, tag_prefix)                                                                 \
+    F(OPTIONAL_STRING, trace_path))                                                                \
+  /* The supervisor listens on the socket, and sends this message on to each client. */            \
+  M(JOB_INFO, job_info,                                                                            \
+    F(STRING, socket_name)                                                                         \
+    F(STRING, id)                                                                                  \
+    F(INTEGER, owner_pid)                                                                          \
+    F(INTEGER, world_size)                                                                         \
+    F(INTEGER, attempt)                                                                            \
+    F(NUMBER, started)                                                                             \
+    F(STRING, title)                                                                               \
+    F(BOOLEAN, is_singleton))                                                                      \
+  /* In a list of variables, "NAME=value" sets one and "NAME" removes it. */                       \
+  M(PROGRAM, program, F(BOOLEAN, is_lua) F(STRINGS, arguments) F(STRINGS, variables))              \
+  /* One of these two follows for each rank of the node. */                                        \
+  M(START_RANK, start_rank,                                                                        \
+    F(BOOLEAN, is_shown)                                                                           \
+    F(OPTIONAL_STRING, log_path)                                                                   \
+    F(BOOLEAN, appends_to_log)                                                                     \
+    F(INTEGERS, cpus)                                                                              \
+    F(STRINGS, variables))                                                                         \
+  M(WATCH_RANK, watch_rank, F(INTEGER, pid))
+
+// From the owner to a running job. The hub passes each on to the nodes that it concerns.
+#define COMMAND_MESSAGES(M, F)                                                                     \
+  /* These two carry code. Without a rank, `run` is for every rank of the supervisor's node. */    \
+  M(RUN, run, F(OPTIONAL_INTEGER, rank) F(VALUE, request) F(VALUE, context))                       \
+  M(CONSOLE_REQUEST, console_request, F(INTEGER, rank) F(VALUE, request))                          \
+  /* The answer to a rank_event. It is never code. */                                              \
+  M(REPLY, reply, F(INTEGER, rank) F(STRING, text))                                                \
+  /* Passes a signal to one rank or to all, and lets the job go on. */                             \
+  M(SIGNAL, signal, F(INTEGER, number) F(OPTIONAL_INTEGER, rank))                                  \
+  /* Ends the job with a signal, and after the grace period with SIGKILL. */                       \
+  M(STOP, stop, F(INTEGER, signal) F(OPTIONAL_STRING, reason))                                     \
+  M(KILL, kill, )                                                                                  \
+  M(SUSPEND, suspend, F(BOOLEAN, is_suspended))                                                    \
+  M(CONSOLE, console, F(BOOLEAN, takes_output) F(BOOLEAN, pauses_clocks))                          \
+  /* Also from `distrun status`, and between supervisors. A final query ends the job. */           \
+  M(QUERY_STATUS, query_status, F(BOOLEAN, is_final))
+
+// Where a rank is: its last collective call, and the innermost frame of its script.
+#define RANK_LOCATION_FIELDS(F)                                                                    \
+    F(BOOLEAN, is_in_call)                                                                         \
+    F(OPTIONAL_STRING, call)                                                                       \
+    F(OPTIONAL_STRING, call_location)                                                              \
+    F(OPTIONAL_STRING, blocked_in) /* a function of distrun or of C that the script has called */  \
+    F(OPTIONAL_STRING, script_location)                                                            \
+    F(OPTIONAL_STRING, traceback)
+
+// What the owner hears of a running job.
+#define EVENT_MESSAGES(M, F)                                                                       \
+  /* These three come from a rank. */                                                              \
+  M(RESULT, result, F(INTEGER, rank) F(STRING, packed_value))                                      \
+  M(ERROR, error, F(INTEGER, rank) F(VALUE, failure))                                              \
+  M(RANK_EVENT, rank_event, F(INTEGER, rank) F(STRING, topic) F(OPTIONAL_VALUE, value))            \
+  /* A status query is answered by a rank_status for each rank, and then a status_done. */         \
+  M(RANK_STATUS, rank_status,                                                                      \
+    F(INTEGER, rank)                                                                               \
+    F(OPTIONAL_INTEGER, pid) /* absent once the rank has ended */                                  \
+    F(STRING, host)                                                                                \
+    F(STRING, state)                                                                               \
+    F(INTEGER, waited_ms)                                                                          \
+    F(INTEGERS, awaited)                                                                           \
+    RANK_LOCATION_FIELDS(F))                                                                       \
+  /* A query that is not for a notice is the final one, or was asked for. */                       \
+  M(STATUS_DONE, status_done, F(BOOLEAN, is_for_notice))                                           \
+  M(EXITED, exited,                                                                                \
+    F(INTEGER, rank)                                                                               \
+    F(INTEGER, pid)                                                                                \
+    F(INTEGER, exit_code)                                                                          \
+    F(OPTIONAL_INTEGER, signal)                                                                    \
+    F(BOOLEAN, was_stopped) /* by the supervisor */                                                \
+    F(OPTIONAL_STRING, stderr_tail)                                                                \
+    RANK_LOCATION_FIELDS(F))                                                                       \
+  /* The job is ending: for the reason of a `stop`, or because a supervisor got the signal. */     \
+  M(STOPPING, stopping, F(INTEGER, signal) F(OPTIONAL_STRING, reason))                             \
+  /* The job cannot go on, through no fault of a rank. `node` names another node than the hub. */  \
+  M(JOB_ERROR, job_error, F(INTEGER, status) F(STRING, text) F(OPTIONAL_INTEGER, node))            \
+  /* The link to a node has closed, or has been silent for the heartbeat's time. */                \
+  M(NODE_LOST, node_lost, F(INTEGER, node) F(BOOLEAN, was_silent))                                 \
+  M(OUTPUT, output, F(BOOLEAN, is_stderr) F(STRING, bytes))                                        \
+  /* The supervisor's last message. */                                                             \
+  M(DONE, done, )
+
+// Between a rank and the job's store, which the hub keeps.
+#define STORE_MESSAGES(M, F)                                                                       \
+  M(STORE_REQUEST, store_request,                                                                  \
+    F(INTEGER, rank)                                                                               \
+    F(INTEGER, request_id)                                                                         \
+    F(STRING, operation) /* "set", "get" or "add" */                                               \
+    F(STRING, key)                                                                                 \
+    F(OPTIONAL_STRING, value))                                                                     \
+  /* A set gets no value, and neither does an add to something that is not a number. */            \
+  M(STORE_REPLY, store_reply, F(INTEGER, rank) F(INTEGER, request_id) F(OPTIONAL_STRING, value))
+
+// Only between the hub and the other supervisors.
+#define PEER_MESSAGES(M, F)                                                                        \
+  M(HEARTBEAT, heartbeat, )                                                                        \
+  M(TRACE_EVENTS, trace_events, F(STRING, json))                                                   \
+  /* The hub has written one `output` or `trace_events`, and has room for another. */              \
+  M(OUTPUT_CREDIT, output_credit, )                                                                \
+  M(NOTICE_DUE, notice_due, )                                                                      \
+  /* supervisor/mirror.c describes these fields. */                                                \
+  M(GATE, gate,                                                                                    \
+    F(STRING, key) F(INTEGERS, members) F(STRING, runs) F(STRING, leave_reasons)                   \
+    F(OPTIONAL_STRING, failure))                                                                   \
+  M(RANK_STATES, rank_states, F(INTEGERS, ranks) F(INTEGERS, states))                              \
+  /* A spoke answers with a rank_wait for each blocked rank, and then a waits_done. */             \
+  M(QUERY_WAITS, query_waits, )                                                                    \
+  M(RANK_WAIT, rank_wait,                                                                          \
+    F(INTEGER, rank) F(INTEGER, version) F(INTEGER, passes) F(INTEGERS, awaited))                  \
+  M(WAITS_DONE, waits_done, )                                                                      \
+  M(DEADLOCK, deadlock, F(INTEGERS, ranks))
+
+#define MESSAGE_TYPES(M, F)                                                                        \
+  HANDSHAKE_MESSAGES(M, F) AGENT_MESSAGES(M, F) EXTERNAL_RANK_MESSAGES(M, F) SETUP_MESSAGES(M, F)  \
+  COMMAND_MESSAGES(M, F) EVENT_MESSAGES(M, F) STORE_MESSAGES(M, F) PEER_MESSAGES(M, F)
+
+// clang-format on
