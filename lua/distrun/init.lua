@@ -142,12 +142,18 @@ for _, functions in ipairs { tensor, native.world_functions } do
   end
 end
 
+---@param method function
+---@return function
+local function on_world(method)
+  return function(...)
+    return method(world.world(), ...)
+  end
+end
+
 -- Each method of a group is also a function that acts on the world.
 for name, method in next, group.methods do
   if name ~= "free" then
-    dist[name] = function(...)
-      return method(world.world(), ...)
-    end
+    dist[name] = on_world(method)
   end
 end
 

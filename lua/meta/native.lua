@@ -42,11 +42,11 @@
 ---@field exchange fun(group: distrun.Group, call: string, bytes: string?, target: integer, ...: any): string[]
 ---@field placement fun(): rank: integer, size: integer, local_rank: integer, node: integer, nodes: integer, node_ranks: integer[]
 ---@field set_timeout fun(seconds: number)
----@field set_restricted fun(restricted: boolean)
+---@field set_collectives_banned fun(restricted: boolean)
 ---@field set_in_guard fun(inside: boolean)
 ---
 ---@field start_stack_dump fun() from now on, answers the supervisor's requests for a stack snapshot
----@field note_end fun() writes a final stack snapshot, which shows where the script ends
+---@field write_final_snapshot fun() writes a final stack snapshot, which shows where the script ends
 ---@field instrument fun(has_faults: boolean): integer the number of collectives that this rank has begun
 ---@field process_ids fun(): pid: integer, user: integer
 ---@field repair_utf8 fun(text: string): string
@@ -55,9 +55,9 @@
 ---@field take_signal fun(): integer?
 ---@field raise_signal fun(number: integer)
 ---
----@field read_line fun(settings: {prompt: string?, link: distrun.Link?, attend: function, complete: function}): string|false|nil
----@field remember_line fun(line: string)
----@field forget_typed fun()
+---@field read_line fun(settings: {prompt: string?, link: distrun.Link?, poll_events: function, complete: function}): string|false|nil
+---@field add_history fun(line: string)
+---@field discard_input fun()
 ---
 ---@field now fun(): number
 ---@field sleep fun(seconds: number)

@@ -39,7 +39,7 @@ void backend_leave_world(void) {
   }
 }
 
-bool backend_finish_all(void) {
+bool backend_before_exit_all(void) {
   bool finished = true;
   for (const struct backend *const *backend = backend_all; *backend; backend++) {
     if ((*backend)->before_exit && !(*backend)->before_exit()) {

@@ -91,4 +91,4 @@ bool backend_finalize_all(void);
 void backend_leave_world(void);
 // Calls every `before_exit`. If it returns false, the process must end without running the
 // libraries' exit handlers.
-bool backend_finish_all(void);
+bool backend_before_exit_all(void);

@@ -6,7 +6,7 @@ enum { FLAG_YIELDED = 1 };
 
 static int leader_of(const struct gate *gate) {
   int member = 0;
-  while (!control_is_local(gate->local_ranks[member])) {
+  while (!control_is_local(gate->member_slots[member])) {
     member++;
   }
   return member;
@@ -16,7 +16,7 @@ static int leader_of(const struct gate *gate) {
 // gate's leader. Multi-node gates have the greatest tokens.
 static uint64_t token_of(const struct gate *gate) {
   uint64_t name = (gate->key >> 11 | 1) * NODE_RANK_LIMIT;
-  return (uint64_t)gate->is_multi_node << 63 | name | (uint64_t)gate->local_ranks[leader_of(gate)];
+  return (uint64_t)gate->is_multi_node << 63 | name | (uint64_t)gate->member_slots[leader_of(gate)];
 }
 
 // A lock is free if nobody holds it, or if the leader that holds it has ended.
@@ -35,7 +35,7 @@ static void release_if_leader(const struct gate *gate) {
 // is not the leader has nothing to acquire.
 static bool acquire_on_this_node(const struct gate *gate, struct launch_lock_state *state) {
   for (; gate->member == leader_of(gate) && state->next < control.shared->size; state->next++) {
-    if (!(gate->futexes[state->next / 32] >> state->next % 32 & 1)) {
+    if (!(gate->futex_masks[state->next / 32] >> state->next % 32 & 1)) {
       continue; // the rank in this slot is not a member
     }
     _Atomic uint64_t *lock = &control.shared->ranks[state->next].launch_lock;

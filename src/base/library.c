@@ -69,7 +69,7 @@ static void *search_place(struct library *library, const char *place) {
 
 static void *search_places(struct library *library) {
   void *handle = NULL;
-  for (const char *const *place = library->places; *place && !handle; place++) {
+  for (const char *const *place = library->directories; *place && !handle; place++) {
     handle = search_place(library, *place);
   }
   return handle;
@@ -141,7 +141,7 @@ static void *open_from_default_paths(const struct library *library) {
     load_bundled_libraries();
     return open_file(library, path);
   }
-  if (library->is_launchers) {
+  if (library->prefers_launcher_copy) {
     for (pid_t pid = getppid(); pid > 1; pid = parent_of(pid)) {
       if (find_near(pid, "../lib", library->soname, path)) {
         return open_file(library, path);

@@ -13,7 +13,7 @@ struct library_symbol {
 
 // Entries for `places`: the directories of Python environments, whose packages bring libraries.
 #define LIBRARY_ENVIRONMENTS "VIRTUAL_ENV", "CONDA_PREFIX"
-#define LIBRARY_USERS_PLACES "HOME/.local", "PATH/.."
+#define LIBRARY_USER_DIRECTORIES "HOME/.local", "PATH/.."
 
 struct library {
   const char *soname;
@@ -21,14 +21,14 @@ struct library {
   bool is_ours;                     // the library is a module that is installed with this binary
   // The library belongs with the launcher that has started this process, so a copy that is
   // installed beside the program of an ancestor process is preferred.
-  bool is_launchers;
+  bool prefers_launcher_copy;
   bool is_global;       // libraries that are loaded later see its symbols
   const char *variable; // if this environment variable names a file, no other file is tried
   // If the loader's own search fails, each of the `folders` is tried below each of the `places`.
   // Folders may have wildcards, and both lists end with NULL. A place is either "/a/path" or
   // "VARIABLE/a/suffix". The second form stands for each entry of a list like PATH, with the suffix
   // added.
-  const char *const *places;
+  const char *const *directories;
   const char *const *folders;
   const struct library_symbol *symbols; // ends with a NULL name
 

@@ -89,7 +89,7 @@ static inline void bind_set_text(lua_State *L, const char *key, const char *text
   lua_setfield(L, -2, key);
 }
 
-static inline int bind_push_nil_and(lua_State *L, const char *reason) {
+static inline int bind_push_nil_error(lua_State *L, const char *reason) {
   lua_pushnil(L);
   lua_pushstring(L, reason);
   return 2;

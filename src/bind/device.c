@@ -110,13 +110,13 @@ static int list_devices(lua_State *L) {
     return is_installed(L);
   }
   if (!device->count(&count, &error)) {
-    return bind_push_nil_and(L, error.text);
+    return bind_push_nil_error(L, error.text);
   }
   lua_createtable(L, count, 0);
   for (int index = 0; index < count; index++) {
     struct device_description description = {0};
     if (!device->describe(index, &description, &error)) {
-      return bind_push_nil_and(L, error.text);
+      return bind_push_nil_error(L, error.text);
     }
     lua_newtable(L);
     bind_set_text(L, "type", device->type);

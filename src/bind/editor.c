@@ -21,7 +21,7 @@ enum { SETTINGS = 1 }; // the stack index of read_line's argument
 enum line_state {
   TYPING,
   INPUT_ENDED,
-  ABANDONED, // the callback `attend` has returned false
+  ABANDONED, // the callback `poll_events` has returned false
   RAISED,    // a callback or a signal handler has raised an error, which is on the stack
 };
 
@@ -78,8 +78,8 @@ static bool call_back(const char *name, const char *text, size_t length) {
   return editor.state != RAISED;
 }
 
-// Runs pending signal handlers and the callback `attend`. A signal's handler may stop or end the
-// process, so the terminal's original mode is restored while such a handler runs.
+// Runs pending signal handlers and the callback `poll_events`. A signal's handler may stop or end
+// the process, so the terminal's original mode is restored while such a handler runs.
 static void handle_events(void) {
   bool restores = editor.prompt && interrupt_is_pending();
   hide_line();
@@ -88,7 +88,7 @@ static void handle_events(void) {
   }
   if (!interrupt_handle(editor.L)) {
     editor.state = RAISED;
-  } else if (call_back("attend", "", 0)) {
+  } else if (call_back("poll_events", "", 0)) {
     editor.state = lua_toboolean(editor.L, -1) ? TYPING : ABANDONED;
     lua_pop(editor.L, 1);
   }
@@ -241,8 +241,8 @@ static bool read_plain(struct buffer *line) {
   return editor.state == TYPING || (editor.state == INPUT_ENDED && line->length > 0);
 }
 
-// read_line(settings) returns a line, or nil at the end of the input, or false if settings.attend
-// has returned false.
+// read_line(settings) returns a line, or nil at the end of the input, or false if
+// settings.poll_events has returned false.
 static int read_line(lua_State *L) {
   luaL_checktype(L, SETTINGS, LUA_TTABLE);
   lua_getfield(L, SETTINGS, "prompt");
@@ -271,7 +271,7 @@ static int read_line(lua_State *L) {
   return 1;
 }
 
-static int remember_line(lua_State *L) {
+static int add_history(lua_State *L) {
   const char *line = luaL_checkstring(L, 1);
   open_editor(L);
   enter_locale();
@@ -280,7 +280,7 @@ static int remember_line(lua_State *L) {
   return 0;
 }
 
-static int forget_typed(lua_State *L) {
+static int discard_input(lua_State *L) {
   editor.taken = editor.typed.length;
   return 0;
 }
@@ -288,7 +288,7 @@ static int forget_typed(lua_State *L) {
 void bind_open_editor(lua_State *L) {
   luaL_register(L, NULL,
                 (luaL_Reg[]){{"read_line", read_line},
-                             {"remember_line", remember_line},
-                             {"forget_typed", forget_typed},
+                             {"add_history", add_history},
+                             {"discard_input", discard_input},
                              {0}});
 }

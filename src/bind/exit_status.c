@@ -11,7 +11,7 @@
 static pid_t rank_pid;
 
 void exit_status_publish(int wait_status) {
-  atomic_store(&control_stack_snapshot(control.slot)->end, wait_status + 1);
+  atomic_store(&control_stack_snapshot(control.slot)->wait_status_plus_one, wait_status + 1);
 }
 
 static void on_process_exit(int status, void *unused) {

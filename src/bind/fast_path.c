@@ -32,7 +32,7 @@ SPECIALISED bool is_on_cpu(const struct tensor_handle *handle) {
   return handle && handle->tensor.storage && handle->tensor.storage->device == &device_cpu;
 }
 
-SPECIALISED bool run(struct gate *gate, const struct express *job) {
+SPECIALISED bool run(struct gate *gate, const struct fast_path_call *job) {
   if (!fast_path_run(gate, job)) {
     return false;
   }
@@ -71,16 +71,17 @@ SPECIALISED int call(enum call_name name, enum pattern pattern, const struct gro
     return REFUSED;
   }
   bool is_root = pattern == PATTERN_BROADCAST && op_or_root == gate->member;
-  struct express job = {.pattern = pattern,
-                        .call = {.name = (uint8_t)name,
-                                 .dtype = (uint8_t)dtype,
-                                 .op = pattern == PATTERN_BROADCAST ? 0 : (uint8_t)op_or_root,
-                                 .root = pattern == PATTERN_BROADCAST ? op_or_root : 0,
-                                 .count = input->count},
-                        .input = pattern == PATTERN_BROADCAST && !is_root ? NULL : input->data,
-                        .output = is_root ? NULL : output->data,
-                        .input_bytes = tensor_bytes(input),
-                        .part = part * dtype_size(dtype)};
+  struct fast_path_call job = {
+      .pattern = pattern,
+      .call = {.name = (uint8_t)name,
+               .dtype = (uint8_t)dtype,
+               .op = pattern == PATTERN_BROADCAST ? 0 : (uint8_t)op_or_root,
+               .root = pattern == PATTERN_BROADCAST ? op_or_root : 0,
+               .count = input->count},
+      .input = pattern == PATTERN_BROADCAST && !is_root ? NULL : input->data,
+      .output = is_root ? NULL : output->data,
+      .input_bytes = tensor_bytes(input),
+      .part = part * dtype_size(dtype)};
   if (!run(gate, &job)) {
     return REFUSED;
   }
@@ -107,7 +108,7 @@ HOT static int barrier(PARAMETERS) {
     return REFUSED;
   }
   struct gate *gate = usable_gate(handle);
-  if (!gate || !run(gate, &(struct express){.call.name = CALL_BARRIER})) {
+  if (!gate || !run(gate, &(struct fast_path_call){.call.name = CALL_BARRIER})) {
     return REFUSED;
   }
   return 0;

@@ -207,7 +207,7 @@ static int set_timeout(lua_State *L) {
   return 0;
 }
 
-static int set_restricted(lua_State *L) {
+static int set_collectives_banned(lua_State *L) {
   restricted = lua_toboolean(L, 1);
   return 0;
 }
@@ -230,7 +230,7 @@ void bind_open_group(lua_State *L) {
       {"fail_group", fail_group},
       {"placement", placement},
       {"set_timeout", set_timeout},
-      {"set_restricted", set_restricted},
+      {"set_collectives_banned", set_collectives_banned},
       {"set_in_guard", set_in_guard},
       {"has_failed", has_failed},
       {0},

@@ -26,7 +26,7 @@ RARE void instrument_before(lua_State *L, struct work *work) {
   memcpy(last_call->location, work->location, sizeof last_call->location);
   work->corrupts = false;
   if (has_faults) {
-    bind_push_function(L, "distrun.process.fault", "strike");
+    bind_push_function(L, "distrun.process.fault", "before_collective");
     lua_pushnumber(L, (double)work->ordinal);
     lua_call(L, 1, 1);
     work->corrupts = lua_toboolean(L, -1);

@@ -7,8 +7,8 @@
 #include "backend/backend.h"
 #include "base/process.h"
 #include "bind/bind.h"
+#include "bind/exit_status.h"
 #include "bind/pmix.h"
-#include "bind/stack_dump.h"
 #include "control/control.h"
 
 // Pushes nil on success, and otherwise the error's text.
@@ -41,7 +41,7 @@ static int node_address(lua_State *L) {
 static int leave_node(lua_State *L) {
   struct error error;
   backend_leave_world();
-  return push_error_text(L, control_leave(&error), &error);
+  return push_error_text(L, control_become_singleton(&error), &error);
 }
 
 // dismiss_rank(pid, status) sends a SIGTERM on which an external rank exits with that status.

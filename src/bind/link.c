@@ -50,7 +50,7 @@ static int open_link(lua_State *L) {
 static int connect_link(lua_State *L) {
   int descriptor = local_socket_connect(luaL_checkstring(L, 1));
   if (descriptor < 0) {
-    return bind_push_nil_and(L, strerror(errno));
+    return bind_push_nil_error(L, strerror(errno));
   }
   bind_push_link(L, descriptor);
   return 1;
@@ -95,7 +95,7 @@ static int read_bytes(lua_State *L) {
   struct link_handle *link = bind_check_link(L);
   const char *reason = read_more(L, link, READ_BYTES);
   if (reason) {
-    return bind_push_nil_and(L, reason);
+    return bind_push_nil_error(L, reason);
   }
   lua_pushlstring(L, link->reader.bytes.data, link->reader.bytes.length);
   link->reader.bytes.length = 0;
@@ -129,18 +129,18 @@ static int receive_message(lua_State *L) {
     }
     const char *reason = read_more(L, link, most);
     if (reason) {
-      return bind_push_nil_and(L, reason);
+      return bind_push_nil_error(L, reason);
     }
   }
   union message message;
   if (status != FRAME_READY || !message_read(frame, &message)) {
-    return bind_push_nil_and(L, "closed");
+    return bind_push_nil_error(L, "closed");
   }
   if (bind_push_message(L, &message)) {
     return 1;
   }
   // A malformed value from another host closes the link. From our own supervisor it is our bug.
-  return link->is_connection ? bind_push_nil_and(L, "closed") : lua_error(L);
+  return link->is_connection ? bind_push_nil_error(L, "closed") : lua_error(L);
 }
 
 // wait_for_links(links, deadline) returns once one can be read, at the deadline, or after a signal.

@@ -32,7 +32,7 @@ static void set_option(int descriptor, int level, int name, int value) {
 // Pushes a listening link, or nil and the reason if the descriptor is -1.
 static int push_listener(lua_State *L, int descriptor, const char *reason) {
   if (descriptor < 0) {
-    return bind_push_nil_and(L, reason);
+    return bind_push_nil_error(L, reason);
   }
   bind_push_link(L, descriptor);
   return 1;
@@ -188,7 +188,7 @@ static int connect_to(lua_State *L) {
   for (size_t i = 0; i < count; i++) {
     close(tries[i].fd);
   }
-  int results = connected < 0 ? bind_push_nil_and(L, reason) : push_connection(L, connected);
+  int results = connected < 0 ? bind_push_nil_error(L, reason) : push_connection(L, connected);
   return interrupt_handle(L) ? results : lua_error(L);
 }
 

@@ -52,7 +52,7 @@ static const struct library_symbol symbols[] = {{"PMIx_Init", &pmix.init},
 
 static struct library library = {.soname = "libpmix.so.2",
                                  .variable = "DISTRUN_PMIX_LIBRARY",
-                                 .is_launchers = true,
+                                 .prefers_launcher_copy = true,
                                  .is_global = true, // its plugins need its symbols
                                  .symbols = symbols};
 
@@ -102,7 +102,7 @@ static int share_by_pmix(lua_State *L) {
   const char *text = luaL_optstring(L, 1, NULL);
   struct error error;
   if (!library_load(&library, &error)) {
-    return bind_push_nil_and(L, error.text);
+    return bind_push_nil_error(L, error.text);
   }
   struct pmix_value *found = NULL;
   int status = exchange(text, &found);
@@ -115,7 +115,7 @@ static int share_by_pmix(lua_State *L) {
   free(found);
   if (status != 0) {
     error_set(&error, "%s failed: %s", library.path, pmix.error_string(status));
-    return bind_push_nil_and(L, error.text);
+    return bind_push_nil_error(L, error.text);
   }
   return 1;
 }

@@ -248,7 +248,7 @@ static int start_stack_dump(lua_State *L) {
   return 0;
 }
 
-static int note_end(lua_State *L) {
+static int write_final_snapshot(lua_State *L) {
   stack_dump_at_exit(L);
   return 0;
 }
@@ -276,7 +276,7 @@ void bind_open_process(lua_State *L) {
       {"take_signal", take_signal},
       {"raise_signal", raise_signal},
       {"start_stack_dump", start_stack_dump},
-      {"note_end", note_end},
+      {"write_final_snapshot", write_final_snapshot},
       {0},
   };
   luaL_register(L, NULL, functions);

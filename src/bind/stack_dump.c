@@ -137,8 +137,8 @@ static void read_between_statements(lua_State *L, struct stack_snapshot *snapsho
 // Marks the request as answered. If the job is ending, then pauses until the supervisor lets this
 // rank go on.
 static void finish_request(struct stack_snapshot *snapshot, uint32_t request_id) {
-  atomic_store(&snapshot->answered, request_id);
-  while (atomic_load(&snapshot->holds)) {
+  atomic_store(&snapshot->answered_id, request_id);
+  while (atomic_load(&snapshot->pauses)) {
     nanosleep(&(struct timespec){.tv_nsec = CLOCK_MILLISECOND}, NULL);
   }
 }
@@ -150,8 +150,8 @@ static struct stack_snapshot *find_open_request(uint32_t *request_id) {
     return NULL;
   }
   struct stack_snapshot *snapshot = control_stack_snapshot(control.slot);
-  *request_id = atomic_load(&snapshot->asked);
-  if (*request_id == atomic_load(&snapshot->answered) || reading) {
+  *request_id = atomic_load(&snapshot->request_id);
+  if (*request_id == atomic_load(&snapshot->answered_id) || reading) {
     return NULL;
   }
   return snapshot;

@@ -4,8 +4,6 @@
 
 #include <lua.h>
 
-#include "bind/exit_status.h"
-
 // Installs the signal handlers. Only a rank that has a supervisor may call this, on the script's
 // thread.
 void stack_dump_start(void);

@@ -106,7 +106,7 @@ static int probe_port(lua_State *L) {
     descriptor = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
   }
   if (descriptor < 0) {
-    return bind_push_nil_and(L, strerror(errno));
+    return bind_push_nil_error(L, strerror(errno));
   }
   // Servers set this option too. With it, the closing connections of an earlier job do not make the
   // port look busy.
@@ -116,7 +116,7 @@ static int probe_port(lua_State *L) {
   const char *reason = strerror(errno);
   close(descriptor);
   if (!bound) {
-    return bind_push_nil_and(L, reason);
+    return bind_push_nil_error(L, reason);
   }
   lua_pushinteger(L, ntohs(address.four.sin_port));
   return 1;

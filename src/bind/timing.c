@@ -47,9 +47,9 @@ static struct loop read_loop(lua_State *L) {
                       .group = read_pointer(L, "group"),
                       .data = read_pointer(L, "data"),
                       .out = read_pointer(L, "out"),
-                      .op_or_root = (int)read_number(L, "choice"),
+                      .op_or_root = (int)read_number(L, "op_or_root"),
                       .synchronizes = read_number(L, "synchronizes") != 0};
-  lua_getfield(L, SETTINGS, "express");
+  lua_getfield(L, SETTINGS, "fast_path");
   loop.fast_path = lua_isstring(L, -1) ? fast_path_find(lua_tostring(L, -1)) : NULL;
   lua_getfield(L, SETTINGS, "data");
   struct tensor *data = bind_test_tensor(L, -1);

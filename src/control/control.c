@@ -130,7 +130,7 @@ bool control_join(int descriptor, int slot, struct error *error) {
   return mapped && take_slot(slot, error);
 }
 
-bool control_leave(struct error *error) {
+bool control_become_singleton(struct error *error) {
   int descriptor =
       control_create(&(struct control_layout){.world_size = 1, .usable_cores = 1}, error);
   if (descriptor < 0) {
@@ -140,7 +140,9 @@ bool control_leave(struct error *error) {
   return take_slot(0, error);
 }
 
-bool control_ensure(struct error *error) { return control.shared || control_leave(error); }
+bool control_ensure(struct error *error) {
+  return control.shared || control_become_singleton(error);
+}
 
 // The write fails only if the supervisor has ended. The job has then ended too, so the result is
 // ignored.

@@ -150,7 +150,7 @@ bool control_ensure(struct error *error);
 
 // Makes a new control memory in which this process is the only rank. The old memory stays mapped,
 // because a thread may be asleep on it.
-bool control_leave(struct error *error);
+bool control_become_singleton(struct error *error);
 
 // Tells the supervisor that the gate with this key has changed, and that other nodes must hear of
 // it.

@@ -50,7 +50,7 @@ bool failure_has(const struct failure *failure, enum failure_set set, int world_
   return bits[bit / 8] >> bit % 8 & 1;
 }
 
-void failure_pass_on(struct failure *failure, const struct failure *cause, int relayed_by) {
+void failure_relay(struct failure *failure, const struct failure *cause, int relayed_by) {
   failure->relayed_by = relayed_by;
   failure->seconds = cause->seconds;
   failure->detail = cause->detail;

@@ -55,7 +55,7 @@ void failure_add(struct failure *failure, enum failure_set set, int world_rank);
 bool failure_has(const struct failure *failure, enum failure_set set, int world_rank);
 
 // Copies into `failure` the facts of `cause`, which is a failure of the same kind in another call.
-void failure_pass_on(struct failure *failure, const struct failure *cause, int relayed_by);
+void failure_relay(struct failure *failure, const struct failure *cause, int relayed_by);
 
 static inline void failure_blame(struct failure *failure, int world_rank) {
   failure_add(failure, FAILURE_CULPRITS, world_rank);

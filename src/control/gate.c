@@ -10,20 +10,20 @@ RARE bool gate_attach(struct gate *gate) {
   if (!gate_area_try_lock()) {
     return false;
   }
-  gate->area = gate_area_open(gate->key, gate->local_ranks, gate->size, gate->buffer_bytes);
+  gate->area = gate_area_open(gate->key, gate->member_slots, gate->size, gate->buffer_bytes);
   gate_area_unlock();
   if (!gate->area) {
     gate_fail_here(gate, FAILURE_BACKEND,
                    "the node's control memory is full; free the groups that are no longer used");
     return false;
   }
-  gate->slots = gate_area_slots(gate->area);
+  gate->line_pairs = gate_area_line_pairs(gate->area);
   gate->buffers = gate_area_buffers(gate->area);
   for (int member = 0; member < gate->size; member++) {
-    int slot = gate->local_ranks[member];
+    int slot = gate->member_slots[member];
     if (control_is_local(slot)) {
       gate->futex_words_used |= UINT32_C(1) << slot / 32;
-      gate->futexes[slot / 32] |= UINT32_C(1) << slot % 32;
+      gate->futex_masks[slot / 32] |= UINT32_C(1) << slot % 32;
     }
   }
   return true;
@@ -46,7 +46,7 @@ void gate_note_slow(struct gate *gate) {
 // members.
 RARE static void tell_if_last(struct gate *gate) {
   for (int member = 0; member < gate->size; member++) {
-    if (control_is_local(gate->local_ranks[member]) &&
+    if (control_is_local(gate->member_slots[member]) &&
         !gate_area_reached(gate->area, member, gate->sync_seq)) {
       return;
     }
@@ -60,8 +60,8 @@ void gate_detach(struct gate *gate, enum gate_leave_reason leave_reason) {
     gate_wake_members(gate);
     tell_other_nodes(gate);
   }
-  if (gate->host.state) {
-    gate->host.close(gate->host.state);
+  if (gate->cpu_library.state) {
+    gate->cpu_library.close(gate->cpu_library.state);
   }
   if (gate->device.state) {
     gate->device.close(gate->device.state);
@@ -70,7 +70,7 @@ void gate_detach(struct gate *gate, enum gate_leave_reason leave_reason) {
   *gate = (struct gate){.key = gate->key,
                         .size = gate->size,
                         .member = gate->member,
-                        .local_ranks = gate->local_ranks,
+                        .member_slots = gate->member_slots,
                         .buffer_bytes = gate->buffer_bytes,
                         .is_multi_node = gate->is_multi_node};
 }
@@ -92,7 +92,7 @@ static inline bool all_arrived(struct gate *gate) {
     if (atomic_load_explicit(&line->sync_seq, memory_order_acquire) == gate->sync_seq) {
       gate->flags |= line->flags;
       gate->differs |= gate->comparing && !call_equals(&line->call, own);
-    } else if (!gate->skips_gone || !is_gone(gate, gate->arrived)) {
+    } else if (!gate->skips_ended || !is_gone(gate, gate->arrived)) {
       return false;
     }
   }
@@ -100,7 +100,7 @@ static inline bool all_arrived(struct gate *gate) {
 }
 
 void gate_publish(struct gate *gate, uint32_t flags, const struct call *call) {
-  struct gate_line *line = &gate->slots[gate->member].lines[++gate->sync_seq & 1];
+  struct gate_line *line = &gate->line_pairs[gate->member].lines[++gate->sync_seq & 1];
   line->flags = flags;
   if (call) {
     line->call = *call;
@@ -170,7 +170,7 @@ bool gate_poll(struct gate *gate) {
   gate->waiting = false;
   // No member reads our other line any more. Fetching that line for writing now hides the cache
   // miss behind the work that comes before our next gate_publish.
-  gate_claim(&gate->slots[gate->member].lines[~gate->sync_seq & 1]);
+  gate_prefetch_for_write(&gate->line_pairs[gate->member].lines[~gate->sync_seq & 1]);
   // A member that has given up may have changed its tensor while we were reading it. Such a member
   // posts its failure first, so this check catches the case.
   if (failure_applies(gate) && gate_has_failed(gate)) {

@@ -15,19 +15,19 @@ struct gate {
   // The code that holds the gate sets these fields.
   uint64_t key;
   int size;
-  int member;             // our index among the members
-  const int *local_ranks; // each member's slot in the control memory
+  int member;              // our index among the members
+  const int *member_slots; // each member's slot in the control memory
   size_t buffer_bytes;
   bool is_multi_node; // some members are on other nodes
   uint64_t sequence;  // the number of the call in progress, from 1
   struct call call;   // the record of the call in progress
-  bool skips_gone;    // the call in progress does not wait for members that have ended
+  bool skips_ended;   // the call in progress does not wait for members that have ended
 
   struct gate_area *area; // NULL until attached
-  struct gate_slot *slots;
+  struct gate_line_pair *line_pairs;
   char *buffers;
-  uint32_t futex_words_used;             // a bit for each entry of futexes that is not 0
-  uint32_t futexes[CONTROL_FUTEX_WORDS]; // for each futex word, the members that sleep on it
+  uint32_t futex_words_used;                 // a bit for each entry of futexes that is not 0
+  uint32_t futex_masks[CONTROL_FUTEX_WORDS]; // for each futex word, the members that sleep on it
 
   uint32_t sync_seq;     // the number of the latest synchronisation that we have reached
   bool waiting;          // we have not passed that synchronisation yet
@@ -41,10 +41,10 @@ struct gate {
   bool busy;
   // The state that the CPU's library and the device's library keep for this gate. gate_detach
   // closes it.
-  struct gate_extra {
+  struct gate_library_state {
     void *state;
     void (*close)(void *state);
-  } host, device;
+  } cpu_library, device;
 
   struct failure *failure; // once this is set, no later call can pass the gate
 };
@@ -59,7 +59,7 @@ static inline size_t gate_buffer_bytes(int size) {
 
 // The buffers of a gate on several nodes are larger, because objects pass through them in rounds,
 // and each round costs a round trip on the network.
-static inline size_t gate_spanning_buffer_bytes(int size) {
+static inline size_t gate_multi_node_buffer_bytes(int size) {
   return size_max(240 * KIB / size_max((size_t)size, 16) / CACHE_LINE, 4) * CACHE_LINE;
 }
 
@@ -72,36 +72,36 @@ void gate_detach(struct gate *gate, enum gate_leave_reason leave_reason);
 // gate_next_payload and gate_next_buffer return where we write data for the next synchronisation.
 // gate_line and gate_buffer return what a member wrote for the latest one.
 static inline char *gate_next_payload(const struct gate *gate) {
-  return gate->slots[gate->member].lines[~gate->sync_seq & 1].payload;
+  return gate->line_pairs[gate->member].lines[~gate->sync_seq & 1].payload;
 }
 static inline char *gate_next_buffer(const struct gate *gate) {
   return gate->buffers + (2 * (size_t)gate->member + (~gate->sync_seq & 1)) * gate->buffer_bytes;
 }
 static inline const struct gate_line *gate_line(const struct gate *gate, int member) {
-  return &gate->slots[member].lines[gate->sync_seq & 1];
+  return &gate->line_pairs[member].lines[gate->sync_seq & 1];
 }
 static inline const char *gate_buffer(const struct gate *gate, int member) {
   return gate->buffers + (2 * (size_t)member + (gate->sync_seq & 1)) * gate->buffer_bytes;
 }
 
 static inline struct rank_slot *gate_rank(const struct gate *gate, int member) {
-  return &control.shared->ranks[gate->local_ranks[member]];
+  return &control.shared->ranks[gate->member_slots[member]];
 }
 
 static inline bool gate_is_to_self(const struct gate *gate) {
-  return gate->size == 2 && gate->local_ranks[0] == gate->local_ranks[1];
+  return gate->size == 2 && gate->member_slots[0] == gate->member_slots[1];
 }
 
 // The caller must put a full fence between the change that the members wait for and this call.
 static inline void gate_wake_members(const struct gate *gate) {
   for (uint32_t used = gate->futex_words_used; used; used &= used - 1) {
     int futex = __builtin_ctz(used);
-    control_wake(futex, gate->futexes[futex]);
+    control_wake(futex, gate->futex_masks[futex]);
   }
 }
 
 // Prefetches one of our cache lines for writing, which takes it out of the caches of its readers.
-static inline void gate_claim(const void *line) {
+static inline void gate_prefetch_for_write(const void *line) {
 #if defined(__x86_64__)
   // The builtin emits this instruction only for a newer baseline. Older CPUs ignore it.
   __asm__("prefetchw %0" : : "m"(*(const char *)line));

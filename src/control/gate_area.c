@@ -7,7 +7,7 @@
 #include <string.h>
 
 static size_t bytes_before_buffers(int size) {
-  size_t per_member = sizeof(struct gate_slot) + sizeof(struct gate_member);
+  size_t per_member = sizeof(struct gate_line_pair) + sizeof(struct gate_member);
   return size_round_up(sizeof(struct gate_area) + (size_t)size * per_member +
                            failure_bytes(size, control.shared->world_size),
                        CONTROL_SPACING);
@@ -100,7 +100,7 @@ struct gate_area *gate_area_open(uint64_t key, const int *slots, int size, size_
     return NULL;
   }
   area = gate_area_at(offset);
-  memset(area, 0, sizeof *area + (size_t)size * sizeof(struct gate_slot));
+  memset(area, 0, sizeof *area + (size_t)size * sizeof(struct gate_line_pair));
   area->size = size;
   area->size_class = size_class;
   area->buffer_bytes = (uint32_t)buffer_bytes;
@@ -114,7 +114,7 @@ struct gate_area *gate_area_open(uint64_t key, const int *slots, int size, size_
   return area;
 }
 
-void gate_area_let_go(struct gate_area *area) {
+void gate_area_release_hold(struct gate_area *area) {
   uint64_t key = area->key;
   int holders = area->size + area->is_multi_node;
   // If the lock is busy, the next gate_area_find in this bucket frees the area.
@@ -126,7 +126,7 @@ void gate_area_let_go(struct gate_area *area) {
 
 void gate_area_release(struct gate_area *area, int member, enum gate_leave_reason leave_reason) {
   atomic_store(&gate_area_members(area)[member].leave_reason, (int)leave_reason);
-  gate_area_let_go(area);
+  gate_area_release_hold(area);
 }
 
 bool gate_area_fail(struct gate_area *area, const struct failure *failure) {

@@ -22,22 +22,28 @@ _Static_assert(offsetof(struct gate_line, payload) + GATE_LINE_PAYLOAD == CACHE_
                "a gate line is one cache line");
 
 // Members are at most one synchronisation apart, so two lines used in turn are enough.
-struct gate_slot {
+struct gate_line_pair {
   struct gate_line lines[2];
 };
 
 // Why a member has left a gate. GATE_DROPPED means that Lua's collector took its group, and such a
 // member counts only as late. So no failure depends on when the collector runs, and the other
 // members hear of the error or the exit that made the group garbage.
-enum gate_leave_reason { GATE_PRESENT, GATE_DROPPED, GATE_FREED, GATE_RESET, GATE_DEPARTURES };
+enum gate_leave_reason {
+  GATE_PRESENT,
+  GATE_DROPPED,
+  GATE_FREED,
+  GATE_RESET,
+  GATE_LEAVE_REASON_COUNT
+};
 
 struct gate_member {
   int slot;
   _Atomic int leave_reason;
 };
 
-// The header of an area. After it come a gate_slot for each member, a gate_member for each member,
-// room for one failure, and the buffers.
+// The header of an area. After it come a gate_line_pair for each member, a gate_member for each
+// member, room for one failure, and the buffers.
 struct gate_area {
   alignas(CONTROL_SPACING) _Atomic uint64_t failed_at; // the first call that fails; 0 while healthy
   _Atomic bool failure_written;                        // the failure after the members is complete
@@ -46,8 +52,8 @@ struct gate_area {
   int size_class;                                      // the area takes 2^size_class bytes
   // Some members are on other nodes. The supervisor then holds the area too, like one more member.
   bool is_multi_node;
-  struct mirror *mirror; // valid only in the supervisor; see supervisor/mirror.c
-  bool is_let_go;        // the supervisor has released the area
+  struct mirror *mirror;       // valid only in the supervisor; see supervisor/mirror.c
+  bool is_supervisor_released; // the supervisor has released the area
   uint32_t buffer_bytes;
   uint64_t key;
   uint64_t next; // the offset of the next area in the same bucket or free list
@@ -57,12 +63,12 @@ static inline struct gate_area *gate_area_at(uint64_t offset) {
   return (struct gate_area *)((char *)control.shared + offset);
 }
 
-static inline struct gate_slot *gate_area_slots(struct gate_area *area) {
-  return (struct gate_slot *)(area + 1);
+static inline struct gate_line_pair *gate_area_line_pairs(struct gate_area *area) {
+  return (struct gate_line_pair *)(area + 1);
 }
 
 static inline struct gate_member *gate_area_members(struct gate_area *area) {
-  return (struct gate_member *)(gate_area_slots(area) + area->size);
+  return (struct gate_member *)(gate_area_line_pairs(area) + area->size);
 }
 
 static inline struct failure *gate_area_failure(struct gate_area *area) {
@@ -72,7 +78,7 @@ static inline struct failure *gate_area_failure(struct gate_area *area) {
 // Returns whether `member` has reached the synchronisation `sync_seq`. The caller must have reached
 // it.
 static inline bool gate_area_reached(struct gate_area *area, int member, uint32_t sync_seq) {
-  const struct gate_line *line = &gate_area_slots(area)[member].lines[sync_seq & 1];
+  const struct gate_line *line = &gate_area_line_pairs(area)[member].lines[sync_seq & 1];
   return atomic_load_explicit(&line->sync_seq, memory_order_acquire) == sync_seq;
 }
 
@@ -95,7 +101,7 @@ struct gate_area *gate_area_open(uint64_t key, const int *slots, int size, size_
 // Releases one member's hold on the area, without waiting. The last release frees the area.
 void gate_area_release(struct gate_area *area, int member, enum gate_leave_reason leave_reason);
 // Releases the supervisor's hold on the area of a gate on several nodes.
-void gate_area_let_go(struct gate_area *area);
+void gate_area_release_hold(struct gate_area *area);
 
 // Fails the gate from the call failure->sequence on. Returns false if the gate had failed already.
 // The caller must wake the members.

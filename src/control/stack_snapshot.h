@@ -14,15 +14,15 @@
 
 struct stack_snapshot {
   // The supervisor writes these fields.
-  _Atomic uint32_t asked;  // the id of the latest request
-  _Atomic bool is_blocked; // the script is inside C code, so its next statement may never come
-  _Atomic bool holds;      // the job is ending, so the rank must pause after it has answered
+  _Atomic uint32_t request_id; // the id of the latest request
+  _Atomic bool is_blocked;     // the script is inside C code, so its next statement may never come
+  _Atomic bool pauses;         // the job is ending, so the rank must pause after it has answered
 
   // The rank writes these fields. A text is empty if it is not known.
-  _Atomic uint32_t answered; // the id of the latest request that the rank has answered
-  _Atomic bool is_final;     // the rank wrote the snapshot unasked, as it exited or crashed
-  _Atomic int end;           // the rank's wait status plus one, or 0; see bind/exit_status.h
-  char function[64];         // the distrun or C function that the script is inside
+  _Atomic uint32_t answered_id;     // the id of the latest request that the rank has answered
+  _Atomic bool is_final;            // the rank wrote the snapshot unasked, as it exited or crashed
+  _Atomic int wait_status_plus_one; // the rank's wait status plus one, or 0; see bind/exit_status.h
+  char function[64];                // the distrun or C function that the script is inside
   char location[256];
   char traceback[3072];
 };

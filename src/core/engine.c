@@ -241,7 +241,7 @@ static void cancel_in_queue(struct call_queue *queue, const struct request *last
       advance_queue(queue);
     } else if (last && last->cause) {
       struct failure *failure = gate_new_failure(&queue->gate, last->cause->kind);
-      failure_pass_on(failure, last->cause, control.self->rank);
+      failure_relay(failure, last->cause, control.self->rank);
       gate_fail(&queue->gate, failure);
     } else {
       gate_fail_here(&queue->gate, FAILURE_INTERRUPTED, reason);

@@ -11,13 +11,13 @@ static void open_queue(struct call_queue *queue, uint64_t key, const int *slots,
   queue->gate = (struct gate){.key = key,
                               .size = size,
                               .member = member,
-                              .local_ranks = slots,
+                              .member_slots = slots,
                               .buffer_bytes = buffer_bytes};
   for (int i = 0; i < size && !queue->gate.is_multi_node; i++) {
     queue->gate.is_multi_node = !control_is_local(slots[i]);
   }
   if (queue->gate.is_multi_node) {
-    queue->gate.buffer_bytes = gate_spanning_buffer_bytes(size);
+    queue->gate.buffer_bytes = gate_multi_node_buffer_bytes(size);
   }
   STAILQ_INIT(&queue->queue);
 }
@@ -30,19 +30,19 @@ struct group *group_create(const char *identity, size_t identity_length, const i
   struct group *group = memory_zeroed(1, sizeof *group);
   *group = (struct group){.backend = backend, .size = size, .rank = -1, .references = 1};
   group->world_ranks = memory_zeroed((size_t)size, sizeof *group->world_ranks);
-  group->local_ranks = memory_zeroed((size_t)size, sizeof *group->local_ranks);
+  group->member_slots = memory_zeroed((size_t)size, sizeof *group->member_slots);
   for (size_t i = 0; i < identity_length; i++) {
     group->key = digest_add(group->key, (uint8_t)identity[i]);
   }
   for (int member = 0; member < size; member++) {
     group->key = digest_add(group->key, (uint64_t)world_ranks[member]);
     group->world_ranks[member] = world_ranks[member];
-    group->local_ranks[member] = control_find_slot(world_ranks[member]);
-    if (group->local_ranks[member] < 0) {
+    group->member_slots[member] = control_find_slot(world_ranks[member]);
+    if (group->member_slots[member] < 0) {
       error_set(error, "the world has no rank %d", world_ranks[member]);
       goto fail;
     }
-    if (group->local_ranks[member] == control.slot) {
+    if (group->member_slots[member] == control.slot) {
       group->rank = member;
     }
   }
@@ -51,7 +51,7 @@ struct group *group_create(const char *identity, size_t identity_length, const i
     goto fail;
   }
   group->first_key = group->key;
-  open_queue(&group->collectives, group->key, group->local_ranks, size, group->rank,
+  open_queue(&group->collectives, group->key, group->member_slots, size, group->rank,
              gate_buffer_bytes(size));
   return group;
 
@@ -76,7 +76,7 @@ void group_release(struct group *group) {
   if (group && --group->references == 0) {
     leave_gates(group, group->is_freed ? GATE_FREED : GATE_DROPPED);
     free(group->world_ranks);
-    free(group->local_ranks);
+    free(group->member_slots);
     free(group);
   }
 }
@@ -92,8 +92,8 @@ struct call_queue *group_channel(struct group *group, int peer, bool receiving) 
     struct call_queue *queue = memory_zeroed(1, sizeof *queue);
     *channel = queue;
     queue->is_channel = true;
-    queue->channel_slots[0] = group->local_ranks[sender];
-    queue->channel_slots[1] = group->local_ranks[receiver];
+    queue->channel_slots[0] = group->member_slots[sender];
+    queue->channel_slots[1] = group->member_slots[receiver];
     uint64_t pair = (uint64_t)sender << 32 | (uint64_t)receiver;
     open_queue(queue, digest_add(group->key, KEY_FIRST_CHANNEL + pair), queue->channel_slots, 2,
                receiving, GATE_CHANNEL_BUFFER_BYTES);

@@ -23,7 +23,7 @@ struct group {
   int size;
   int rank;
   int *world_ranks;
-  int *local_ranks; // each member's slot in the control memory
+  int *member_slots; // each member's slot in the control memory
   uint64_t first_key;
   uint64_t key; // changes with each reset
   struct call_queue collectives;

@@ -84,11 +84,11 @@ static void start(struct request *request) {
 }
 
 static void free_sizes(struct request *request) {
-  if (request->pieces || request->terms) {
+  if (request->pieces || request->sizes) {
     free(request->pieces);
-    free(request->terms);
+    free(request->sizes);
     request->pieces = NULL;
-    request->terms = NULL;
+    request->sizes = NULL;
   }
 }
 
@@ -127,7 +127,7 @@ static enum progress step(struct request *request) {
     }
     gate->sequence++;
     gate->call = request->call;
-    gate->skips_gone = request->call.name == CALL_SHRINK;
+    gate->skips_ended = request->call.name == CALL_SHRINK;
     request->stage = STAGE_ATTACHING;
   }
   if (gate->failure) {

@@ -30,7 +30,7 @@ struct request {
   uint64_t waiting_since;        // 0 until the request first has to wait
   uint64_t ended;                // set only for queued requests, and only under --trace
   struct piece *pieces;
-  void *terms;                 // the data of the size exchange
+  void *sizes;                 // the data of the size exchange
   struct failure *failure;     // the outcome, for the caller to free
   const struct failure *cause; // why it was cancelled, if its peer must be told
   atomic_bool done;

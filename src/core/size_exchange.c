@@ -22,7 +22,7 @@ struct scatter_header {
 
 static void describe_scatter_header(struct request *request) {
   struct scatter_header *header = memory_zeroed(1, sizeof *header);
-  request->terms = header;
+  request->sizes = header;
   struct transfer *transfer = &request->transfer;
   transfer->pattern = PATTERN_BROADCAST;
   if (request->input) {
@@ -38,7 +38,7 @@ static void describe_shares(struct request *request) {
   size_t size = (size_t)request->queue->gate.size;
   size_t sent = is_pairwise(request) ? size : 1;
   struct share *shares = memory_zeroed(size + sent, sizeof *shares);
-  request->terms = shares;
+  request->sizes = shares;
   for (size_t i = 0, offset = 0; i < sent; i++) {
     size_t rows = is_pairwise(request) ? request->send_rows[i] : request->input->count;
     shares[size + i] = (struct share){offset, rows};
@@ -92,7 +92,7 @@ static void fail_with_splits(struct gate *gate, int sender, size_t sent, size_t 
 
 static bool finish_shares(struct request *request) {
   struct gate *gate = &request->queue->gate;
-  const struct share *shares = request->terms;
+  const struct share *shares = request->sizes;
   size_t total = 0;
   for (int member = 0; member < gate->size; member++) {
     size_t *expected = &request->receive_rows[member];
@@ -117,7 +117,7 @@ static bool finish_shares(struct request *request) {
 }
 
 static bool finish_scatter_header(struct request *request) {
-  const struct scatter_header *header = request->terms;
+  const struct scatter_header *header = request->sizes;
   const struct layout *whole = &header->layout;
   if (!header->on_accelerator) {
     request->device = &device_cpu;

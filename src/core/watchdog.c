@@ -23,7 +23,7 @@ static enum member_status status_of(const struct gate *gate, int member) {
     return ARRIVED;
   }
   if (state != RANK_RUNNING) {
-    if (gate->skips_gone) {
+    if (gate->skips_ended) {
       return ARRIVED;
     }
     return state == RANK_FAILED ? FAILED : EXITED;

@@ -68,7 +68,7 @@ int main(int argc, char **argv) {
   // finished.
   (void)setvbuf(stdout, NULL, _IOLBF, BUFSIZ);
   int status = state_run(argc, argv, numbers[0]);
-  if (!backend_finish_all()) {
+  if (!backend_before_exit_all()) {
     (void)fflush(NULL);
     _exit(status);
   }

@@ -21,8 +21,8 @@ void external_rank_end(struct rank *rank, int wait_status) {
 // A rank that has left no status in the control memory was killed by SIGKILL, or has called _exit.
 static void note_death(struct rank *rank) {
   link_finish(&rank->link);
-  int end = atomic_load(&control_stack_snapshot(rank->slot)->end);
-  external_rank_end(rank, end ? end - 1 : SIGKILL);
+  int recorded = atomic_load(&control_stack_snapshot(rank->slot)->wait_status_plus_one);
+  external_rank_end(rank, recorded ? recorded - 1 : SIGKILL);
   job_finish_if_empty();
 }
 

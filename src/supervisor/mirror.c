@@ -60,7 +60,7 @@ static int rank_of(struct gate_area *area, int member) {
 }
 
 static struct gate_line *line_of(struct gate_area *area, size_t member, uint32_t sync_seq) {
-  return &gate_area_slots(area)[member].lines[sync_seq & 1];
+  return &gate_area_line_pairs(area)[member].lines[sync_seq & 1];
 }
 
 static char *buffer_of(struct gate_area *area, size_t member, uint32_t sync_seq) {
@@ -75,7 +75,7 @@ static size_t buffered_bytes(uint32_t flags) {
 
 // Under the table's lock. NULL for an area that is not, or no longer, ours to keep.
 static struct mirror *mirror_of(struct gate_area *area) {
-  if (!area || !area->is_multi_node || area->is_let_go || area->mirror) {
+  if (!area || !area->is_multi_node || area->is_supervisor_released || area->mirror) {
     return area ? area->mirror : NULL;
   }
   struct mirror *mirror = area->mirror = memory_zeroed(1, sizeof *mirror);
@@ -101,9 +101,9 @@ static struct mirror *mirror_of(struct gate_area *area) {
 }
 
 static void let_go(struct mirror *mirror) {
-  mirror->area->is_let_go = true;
+  mirror->area->is_supervisor_released = true;
   mirror->area->mirror = NULL;
-  gate_area_let_go(mirror->area);
+  gate_area_release_hold(mirror->area);
   LIST_REMOVE(mirror, all);
   free(mirror->member_states);
   free(mirror->subscribers);
@@ -320,7 +320,7 @@ static struct gate_area *open_area(uint64_t key, struct field members) {
     is_valid &= ranks[member] >= 0;
   }
   struct gate_area *area =
-      is_valid ? gate_area_open(key, ranks, size, gate_spanning_buffer_bytes(size)) : NULL;
+      is_valid ? gate_area_open(key, ranks, size, gate_multi_node_buffer_bytes(size)) : NULL;
   free(ranks);
   return area;
 }
@@ -371,7 +371,7 @@ static bool apply_leave_reasons(const struct peer *peer, struct gate_area *area,
     struct leave_reason each;
     memcpy(&each, list.data + at, sizeof each);
     if (each.member >= (uint32_t)area->size || each.how == GATE_PRESENT ||
-        each.how >= GATE_DEPARTURES) {
+        each.how >= GATE_LEAVE_REASON_COUNT) {
       return false;
     }
     if (speaks_for(peer, area, each.member) &&

@@ -84,7 +84,7 @@ static uint64_t waiting_since(const struct rank *rank) {
 }
 
 static bool has_answered(const struct rank *rank) {
-  return atomic_load(&control_stack_snapshot(rank->slot)->answered) == query.request_id;
+  return atomic_load(&control_stack_snapshot(rank->slot)->answered_id) == query.request_id;
 }
 
 static const char *state_of(const struct rank *rank, bool waits) {
@@ -148,8 +148,8 @@ static bool request_stack_dump(struct rank *rank, bool is_repeated) {
     return false;
   }
   atomic_store(&snapshot->is_blocked, is_repeated || call >= 0);
-  atomic_store(&snapshot->holds, query.is_final);
-  atomic_store(&snapshot->asked, query.request_id);
+  atomic_store(&snapshot->pauses, query.is_final);
+  atomic_store(&snapshot->request_id, query.request_id);
   kill(rank->pid, STACK_SNAPSHOT_SIGNAL);
   if (rank->found_stopped) {
     kill(rank->pid, SIGCONT);
@@ -177,7 +177,7 @@ static void collect_answers(uv_timer_t *timer) {
   for (int i = 0; i < control.shared->size; i++) {
     struct rank *rank = &job.ranks[i];
     if (needs_stack_dump(rank) && !has_answered(rank)) {
-      bool was_asked = atomic_load(&control_stack_snapshot(i)->asked) == query.request_id;
+      bool was_asked = atomic_load(&control_stack_snapshot(i)->request_id) == query.request_id;
       awaits_answer |= is_time_to_ask ? request_stack_dump(rank, was_asked) : was_asked;
     }
   }
@@ -215,7 +215,7 @@ void status_local_release(void) {
     return;
   }
   for (int i = 0; i < control.shared->size; i++) {
-    atomic_store(&control_stack_snapshot(i)->holds, false);
+    atomic_store(&control_stack_snapshot(i)->pauses, false);
   }
 }
 

@@ -53,7 +53,7 @@ static inline uint64_t world_new_key(void) {
 
 // Makes this process act as the rank that owns `gate`, and returns `gate`.
 static inline struct gate *world_as_owner(struct gate *gate) {
-  world_act_as(gate->local_ranks[gate->member]);
+  world_act_as(gate->member_slots[gate->member]);
   return gate;
 }
 
@@ -64,7 +64,7 @@ static inline void world_attach(struct gate *gate, uint64_t key, const int *rank
   *gate = (struct gate){.key = key,
                         .size = size,
                         .member = member,
-                        .local_ranks = ranks,
+                        .member_slots = ranks,
                         .buffer_bytes = GATE_CHANNEL_BUFFER_BYTES};
   assert_true(gate_attach(world_as_owner(gate)));
 }

@@ -11,7 +11,7 @@ local fast_path = {}
 
 ---The native group methods that this module has wrapped, by name.
 ---@type table<string, function>
-fast_path.in_full = {}
+fast_path.full_path = {}
 
 local getmetatable, next, type = getmetatable, next, type
 local TENSOR = native.tensor_metatable
@@ -171,7 +171,7 @@ end
 for name, attempt in next, attempts do
   local on_world = native.world_functions[name]
   local on_group = native.group_methods[name]
-  fast_path.in_full[name] = on_group
+  fast_path.full_path[name] = on_group
   local gives_counts = name == "all_to_all"
   native.world_functions[name] = function(first, second, third)
     if third == nil and (second == nil or name ~= "barrier") then

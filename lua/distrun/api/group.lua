@@ -77,7 +77,7 @@ end
 ---a deadlock, so both calls fail. Rank 1 then tries the barrier again, and rank 0 joins it there.
 ---@param members integer[]
 ---@param name string the same on all members, and never used again
-function group.meet(members, name)
+function group.survivor_barrier(members, name)
   if #members <= 1 then
     return
   end

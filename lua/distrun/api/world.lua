@@ -162,7 +162,7 @@ local function choose_device_and_backend(call, options)
   end
   supervisor_link.finish_join()
   local name = options.backend ~= "auto" and options.backend or backend.name()
-  err = backend.refuse_for_world(
+  err = backend.check_world(
     name,
     identity.world_size,
     identity.node_count,

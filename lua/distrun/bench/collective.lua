@@ -105,7 +105,7 @@ end
 ---@return any ... arguments
 local function make_call(case, group, input, output)
   local op, rank, ranks = case.op, group:rank(), group:size()
-  local call = fast_path.in_full[op] or native.group_methods[op]
+  local call = fast_path.full_path[op] or native.group_methods[op]
   if op == "sendrecv" then
     return call, group, input, (rank + 1) % ranks, output, find_sender(case, group)
   elseif op == "send" and rank % 2 == 1 then
@@ -136,7 +136,7 @@ end
 ---@return distrun.BenchStats
 local function time(case, settings, group, length, ...)
   local call = { ... }
-  settings.express = case.op
+  settings.fast_path = case.op
   settings.group = group
   local function timer(sampled)
     return function(calls)
@@ -182,7 +182,7 @@ local function run_on_tensors(case, group, length)
   local settings = {
     data = input,
     out = output,
-    choice = fast_path.OPS[case.redop] or math.max(case.root, 0), -- the fast path's op or root
+    op_or_root = fast_path.OPS[case.redop] or math.max(case.root, 0),
     on_device = input.device ~= "cpu" and not case.op:find "^send",
   }
   if case.rewrite then
@@ -208,7 +208,7 @@ return function(case, group, length)
   local stats
   local wrong = 0
   if case.op == "barrier" then
-    stats = time(case, {}, group, length, fast_path.in_full.barrier, group)
+    stats = time(case, {}, group, length, fast_path.full_path.barrier, group)
   else
     stats, wrong = run_on_tensors(case, group, length)
   end

@@ -1,4 +1,5 @@
 -- The report of a benchmark, with methods that print it, save it, plot it and compare it.
+local backend = require "distrun.process.backend"
 local baseline = require "distrun.bench.baseline"
 local bench_table = require "distrun.bench.table"
 local lazy = require "distrun.util.lazy"
@@ -55,7 +56,9 @@ function report.describe_system(group)
       world_size = group:size(),
       hosts = hosts,
       backend = dist.backend(),
-      backend_version = native.probe_backend(dist.backend()).version,
+      backend_version = native.probe_backend(
+        backend.library_name(dist.backend(), dist.device_type())
+      ).version,
       device = dist.device_type(),
       device_name = native.repair_utf8(dist.device_info().name),
       kernels = native.kernel_sets(),

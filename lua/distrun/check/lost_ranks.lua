@@ -6,7 +6,10 @@
 ---@param rank distrun.RankOutcome
 ---@return boolean
 local function was_stuck_in_library(rank)
-  return rank.exit_code == 1 and not rank.raised and rank.last ~= nil and rank.last.is_in_call
+  return rank.exit_code == 1
+    and not rank.raised
+    and rank.last ~= nil
+    and rank.last.is_in_call == true
 end
 
 ---@param rank distrun.RankOutcome

@@ -95,7 +95,7 @@ function tolerant_gather.all_gather(name, members, answer, seconds)
       return answers
     end
   end
-  error(("the ranks that led the roll call '%s' were all lost"):format(name), 0)
+  error(("the ranks that led the gather '%s' were all lost"):format(name), 0)
 end
 
 return tolerant_gather

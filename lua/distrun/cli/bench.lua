@@ -161,7 +161,7 @@ local function prepare(request, plan)
     err = "--min-busbw would check nothing, since a barrier has no bandwidth"
   end
   for _, form in ipairs(FORMS) do
-    err = err or request[form[1]] and file.check(request[form[1]])
+    err = err or request[form[1]] and file.check_writable(request[form[1]])
   end
   if err or not request.baseline then
     return not err and list or nil, err

@@ -257,7 +257,7 @@ return function(line)
     return nil, ("check takes no arguments, but got '%s'"):format(values.arguments[1])
   end
   for name in pairs(FORMS) do
-    err = err or values[name] and file.check(values[name])
+    err = err or values[name] and file.check_writable(values[name])
   end
   local options, timeout, absent = line.options, line.options.timeout, {}
   if not options.nproc_per_node then

@@ -2,6 +2,13 @@
 local lazy = require "distrun.util.lazy"
 
 local backend = lazy "distrun.process.backend"
+local bench = lazy "distrun.cli.bench"
+local check = lazy "distrun.cli.check"
+local info = lazy "distrun.cli.info"
+local ps = lazy "distrun.cli.ps"
+local repl = lazy "distrun.cli.repl"
+local status = lazy "distrun.cli.status"
+local test = lazy "distrun.cli.test"
 
 ---Gives the exit status, or nil and what is wrong with how the command was called.
 ---@alias distrun.CommandFunction fun(line: distrun.CommandLine): integer?, string?
@@ -37,7 +44,7 @@ local commands = {
     name = "test",
     usage = "[options] test [paths] [busted's options]",
     summary = "busted specs on ranks (see distrun test --help)",
-    run = lazy "distrun.cli.test",
+    run = test,
     own_options = { ["--keep-going"] = true },
     rank_module = "distrun.test.world_rank",
     default_ranks = 1,
@@ -48,7 +55,7 @@ local commands = {
     name = "bench",
     usage = "[options] bench [OP...] [bench's options]",
     summary = "measures collectives (see distrun bench --help)",
-    run = lazy "distrun.cli.bench",
+    run = bench,
     own_options = {},
     rank_module = "distrun.bench.rank",
     default_ranks = "auto",
@@ -60,7 +67,7 @@ local commands = {
     name = "check",
     usage = "[options] check [check's options]",
     summary = "finds bad hosts, devices and links (see distrun check --help)",
-    run = lazy "distrun.cli.check",
+    run = check,
     own_options = {},
     rank_module = "distrun.check.rank",
     default_ranks = "auto",
@@ -70,7 +77,7 @@ local commands = {
     name = "repl",
     usage = "[options] repl",
     summary = "evaluates what you type on all ranks",
-    run = lazy "distrun.cli.repl",
+    run = repl,
     rank_module = "distrun.repl.rank",
     default_ranks = 1,
     sends_code = true,
@@ -80,19 +87,19 @@ local commands = {
     name = "info",
     usage = "info [--json]",
     summary = "this machine's devices and backends",
-    run = lazy "distrun.cli.info",
+    run = info,
   },
   {
     name = "ps",
     usage = "ps [--json]",
     summary = "your running jobs on this node",
-    run = lazy "distrun.cli.ps",
+    run = ps,
   },
   {
     name = "status",
     usage = "status [JOB] [--json]",
     summary = "where their ranks are now",
-    run = lazy "distrun.cli.status",
+    run = status,
   },
 }
 

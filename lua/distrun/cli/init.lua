@@ -197,7 +197,7 @@ end
 
 ---Calls a command, prints why it has failed, and shuts down the cluster that it has used.
 ---@param body distrun.CommandFunction
----@param line distrun.CommandLine|table
+---@param line distrun.CommandLine
 ---@return integer status
 local function run_to_end(body, line)
   local ok, status, err = xpcall(body, add_traceback_to_bug, line)
@@ -273,7 +273,7 @@ end
 function cli.run(arguments)
   return run_to_end(function()
     return dispatch(arguments)
-  end, {})
+  end, { options = {}, flags = {}, rest = {} })
 end
 
 return cli

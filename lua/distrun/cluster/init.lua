@@ -60,7 +60,7 @@ function Cluster:host_of(name)
   elseif name == self.own_name then
     return native.hostname()
   end
-  return self.nodes[name].host or "node " .. name
+  return self.nodes[name].host or ("node " .. name)
 end
 
 ---What errors call some nodes.

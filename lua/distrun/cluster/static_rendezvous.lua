@@ -66,7 +66,8 @@ function static_rendezvous.try_to_own(options, endpoint)
   end
   local socket, err = endpoints.listen(endpoint)
   if socket then
-    return static_rendezvous.new_cluster(options, Listener.new(socket, endpoint))
+    local listener = Listener.new(socket, endpoint)
+    return (static_rendezvous.new_cluster(options, listener))
   end
   return nil, node == 0 and err or nil
 end

@@ -86,6 +86,7 @@ end
 ---@param options distrun.JobOptions its role's
 ---@return table<string, string|number|false>
 function rank_environment.of_rank(plan, rank, span, options)
+  ---@type table<string, string|number|false>
   local variables = {
     RANK = rank.rank,
     LOCAL_RANK = rank.local_rank,

@@ -268,7 +268,7 @@ local function plan_world(world, index, discovery, attempt)
   end
   local layout, own_node = make_layout(world, index, placed, discovery, attempt)
   local world_size, is_external = #layout.node_of_rank, layout.pids ~= nil
-  err = backend.refuse_for_world(world.options.backend, world_size, #layout.names, is_external)
+  err = backend.check_world(world.options.backend, world_size, #layout.names, is_external)
     or check_named_ranks(world.options, world_size)
   if err then
     return nil, err

@@ -5,7 +5,7 @@ local lazy = require "distrun.util.lazy"
 local job_options = lazy "distrun.plan.options"
 
 ---@class distrun.LaunchMode
----@field name string
+---@field name? string its key in MODES
 ---@field is_singleton? boolean the job is one script that runs by itself, and may spawn jobs
 ---@field has_cluster? boolean the job may have other nodes
 ---@field owner_starts_nodes? boolean so they take options, code and signals from it, and send it output

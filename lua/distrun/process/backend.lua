@@ -176,7 +176,7 @@ end
 ---@param node_count integer
 ---@param is_external boolean another launcher has started the ranks
 ---@return string? err
-function backend.refuse_for_world(name, world_size, node_count, is_external)
+function backend.check_world(name, world_size, node_count, is_external)
   if node_count > 1 and has_flag(name, "is_single_node") then
     local message = "backend %s stays on one node, but the job has %d; gloo and mpi cross them"
     return message:format(name, node_count)

@@ -41,13 +41,13 @@ end
 ---@param ban distrun.CollectiveBan
 function collective_ban.push(ban)
   active[#active + 1] = ban
-  native.set_restricted(true)
+  native.set_collectives_banned(true)
 end
 
 ---Ends the latest ban.
 function collective_ban.pop()
   active[#active] = nil
-  native.set_restricted(#active > 0)
+  native.set_collectives_banned(#active > 0)
 end
 
 return collective_ban

@@ -134,13 +134,13 @@ end
 ---of a rank that has faults.
 ---@param number integer the number of the collective, counted from the start of the process
 ---@return boolean corrupts whether the caller must flip a bit of the collective's result
-function fault.strike(number)
+function fault.before_collective(number)
   local call = number - calls_before_arming
   local corrupts = false
   for _, each in ipairs(armed) do
     if each.call == nil or each.call == call then
       if each.action == "kill" then
-        native.note_end()
+        native.write_final_snapshot()
         native.raise_signal(native.signals.KILL)
       elseif each.action == "exit" then
         os.exit(0)

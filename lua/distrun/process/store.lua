@@ -74,7 +74,7 @@ local function request(operation, key, value, timeout)
     "store_request",
     { request_id = id, operation = operation, key = key, value = value }
   )
-  local next_poll = deadline:poll() or 0
+  local next_poll = deadline:poll() or 0 ---@type number?
   repeat
     local reply, reason = protocol.wait_for(assert(supervisor_link.get()), next_poll, find_reply)
     if reply then

@@ -54,7 +54,7 @@ end
 ---@param ... any
 local function exit(status, ...)
   if supervisor_link.get() then
-    native.note_end()
+    native.write_final_snapshot()
   end
   if before_exit then
     status = final_status(status == false and 1 or tonumber(status) or 0)

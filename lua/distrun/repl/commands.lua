@@ -59,16 +59,15 @@ end
 
 ---@param console distrun.Console
 local function show_status(console)
-  local client, rows =
-    console.ranks, --[[@as distrun.RankClient]]
-    {}
+  local client = console.ranks --[[@as distrun.RankClient]]
+  local rows = {}
   if #client.present < client.size then
     rows = describe_absent_ranks(client)
   end
   for rank, answer in next, console:ask { kind = "status" } do
     rows[rank] = { text = answer.text }
   end
-  console.screen:say(rank_status.format_rows(rows))
+  console.screen:write(rank_status.format_rows(rows))
 end
 
 ---@param console distrun.Console
@@ -87,7 +86,7 @@ local function show_help(console, topic)
   elseif text == "" then
     text, err = help.look_up(topic) --[[@as string]]
   end
-  console.screen:say(text or "")
+  console.screen:write(text or "")
   return not text and err or nil
 end
 
@@ -125,7 +124,7 @@ commands.ALL = {
     run = function(console, argument)
       local selected, err = parse_ranks(console, argument == "" and "all" or argument)
       if argument == "" then
-        console.screen:say(ranks.label(console:selected_ranks()) .. "\n")
+        console.screen:write(ranks.label(console:selected_ranks()) .. "\n")
       elseif not err then
         console.selected = selected
       end

@@ -104,7 +104,7 @@ local function describe_times(answers)
   for rank, answer in pairs(answers) do
     least = math.min(least, answer.seconds or least)
     if (answer.seconds or 0) > most then
-      most, slowest = answer.seconds, rank
+      most, slowest = assert(answer.seconds), rank
     end
   end
   local spread = least < most
@@ -132,8 +132,8 @@ function Console:evaluate(text, options)
       answer.text, answer.failure and describe_failure(answer.failure, answers)
     needs_recovery = needs_recovery or answer.needs_recovery or false
   end
-  self.screen:say(fold(values, answers) .. (options.is_timed and describe_times(answers) or ""))
-  self.screen:complain(fold(errors))
+  self.screen:write(fold(values, answers) .. (options.is_timed and describe_times(answers) or ""))
+  self.screen:write_error(fold(errors))
   self.has_failed = self.has_failed or next(errors) ~= nil
   -- Ranks that are not at a breakpoint would be left behind in the old gates.
   if needs_recovery and (not self.is_breakpoint or #self.ranks.present == self.ranks.size) then
@@ -174,7 +174,7 @@ function Console:complete(line)
     end
   end
   if common == start and names[2] then
-    self.screen:say(table.concat(rows, "\n") .. "\n")
+    self.screen:write(table.concat(rows, "\n") .. "\n")
   end
   return common:sub(#start + 1)
 end
@@ -234,10 +234,10 @@ function Console:run()
     local err = entry and self:perform(entry)
     if err then
       self.has_failed = true
-      self.screen:complain("error: " .. err .. "\n")
+      self.screen:write_error("error: " .. err .. "\n")
     end
     if client.is_interrupted then -- The rest of a pasted block, or of piped input, must not run.
-      native.forget_typed()
+      native.discard_input()
       client.is_interrupted = false
       self.signal = not self.screen.is_terminal and native.signals.INT or nil
     end
@@ -255,7 +255,7 @@ end
 local function can_stop(screen, location)
   if not screen.is_terminal and not warned[location] then
     warned[location] = true
-    screen:complain(
+    screen:write_error(
       ("distrun: warning: %s: there is no terminal, so the breakpoint is skipped\n"):format(
         location
       )
@@ -268,7 +268,7 @@ end
 ---@param locations table<integer, string>
 local function announce_breakpoint(self, locations)
   for _, row in ipairs(ranks.fold(locations)) do
-    self.screen:say(
+    self.screen:write(
       ("breakpoint at %s on %s; :continue goes on, and :help explains\n"):format(
         row.text,
         ranks.label(row.ranks)
@@ -311,7 +311,7 @@ end
 ---@param complete fun(line: string): string[] called from inside the editor, which cannot yield
 ---@return fun(answer: distrun.ConsoleAnswer?): distrun.ConsoleRequest
 function console.in_this_process(location, complete)
-  local own = { size = 1, present = { 0 }, attend = function() end }
+  local own = { size = 1, present = { 0 }, poll_events = function() end }
   function own.ask(_, request)
     return {
       [0] = request.kind == "complete" and { names = complete(request.text) }

@@ -1,6 +1,7 @@
 -- A rank's side of the REPL and of a breakpoint: it answers the console's requests.
 local Scope = require "distrun.repl.scope"
 local collective_ban = require "distrun.process.collective_ban"
+local dist = require "distrun"
 local failure = require "distrun.util.failure"
 local group = require "distrun.api.group"
 local identity = require "distrun.process.identity"
@@ -14,7 +15,6 @@ local supervisor_link = require "distrun.process.supervisor_link"
 local complete = lazy "distrun.repl.complete"
 local console = lazy "distrun.repl.console"
 local devices = lazy "distrun.process.device"
-local dist = lazy "distrun"
 local inspect = lazy "distrun.repl.inspect"
 
 local rank = {}
@@ -115,7 +115,7 @@ end
 local function respond(request, scope)
   if request.kind == "evaluate" then
     local answer = request.selected[identity.rank] and run(request, scope) or {}
-    group.meet(request.present, "entry " .. request.number)
+    group.survivor_barrier(request.present, "entry " .. request.number)
     answer.needs_recovery = answer.failure ~= nil and answer.failure.kind ~= "error"
       or group.any_has_failed()
     return answer
@@ -161,7 +161,7 @@ end
 
 ---A rank of `distrun repl`.
 function rank.main()
-  rawset(_G, "dist", require "distrun")
+  rawset(_G, "dist", dist)
   rawset(_G, "arg", { [0] = "repl" })
   signal.set_default("ignore", "INT")
   serve(Scope.new(_G), nil, exchange_with_owner)
@@ -178,7 +178,7 @@ function rank.breakpoint()
   end
   local caller = debug.getinfo(level, "f")
   local scope = Scope.new(caller and getfenv(caller.func) or _G)
-  scope:declare("dist", require "distrun")
+  scope:declare("dist", dist)
   last_location = native.locate()
   if caller then
     scope:borrow(level, function() end)

@@ -19,7 +19,7 @@ local INTERRUPT_EVERY, UNRESPONSIVE_AFTER = 0.1, 1
 ---@field link? distrun.Link on which events may come while the user types
 ---@field has_failed? boolean one has died
 ---@field ask fun(self: any, request: distrun.ConsoleRequest, members: integer[]): table<integer, distrun.ConsoleAnswer>
----@field attend fun(self: any) takes in what has happened
+---@field poll_events fun(self: any) takes in what has happened
 
 ---@class distrun.RankClient: distrun.ConsoleRanks
 ---@field job distrun.Job
@@ -60,7 +60,7 @@ function RankClient:note_end(rank)
     self.has_failed = true
     local text = ended.failure and report_text.headline(ended.failure)
       or ("rank %d has ended"):format(rank)
-    self.screen:complain(
+    self.screen:write_error(
       ("distrun: %s%s\n"):format(
         text,
         next(self.locations) and "" or "; :restart starts all ranks afresh"
@@ -81,7 +81,7 @@ function RankClient:take(event)
     table.sort(self.present)
     self.locations[event.rank] = event.value
     if self.is_open then
-      self.screen:say(
+      self.screen:write(
         ("rank %d has reached a breakpoint  %s\n"):format(event.rank, event.value or "")
       )
     end
@@ -118,7 +118,7 @@ function RankClient:wait(is_over, deadline)
   return true
 end
 
-function RankClient:attend()
+function RankClient:poll_events()
   local enough = native.now() + 0.05 -- a flood of output must leave the keyboard its turn
   self:wait(function()
     return native.now() > enough
@@ -162,7 +162,7 @@ function RankClient:ask(request, members)
   local interrupted_at, is_warned, kills = nil, false, false
   local restore = signal.intercept {
     INT = function()
-      self.screen:say(self.screen.is_terminal and "\n" or "") -- after the terminal's ^C
+      self.screen:write(self.screen.is_terminal and "\n" or "") -- after the terminal's ^C
       interrupted_at = interrupted_at or native.now()
       kills = is_warned
       self.is_interrupted = true
@@ -189,7 +189,7 @@ function RankClient:ask(request, members)
     if interrupted_at and not is_warned and native.now() - interrupted_at > UNRESPONSIVE_AFTER then
       is_warned = true
       local waiting = "distrun: still waiting for %s; another Ctrl-C kills all ranks\n"
-      self.screen:complain(waiting:format(ranks.label(self:find_silent(members))))
+      self.screen:write_error(waiting:format(ranks.label(self:find_silent(members))))
     end
   end
   self.job:send("console", { takes_output = true, pauses_clocks = true })

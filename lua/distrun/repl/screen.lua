@@ -49,7 +49,7 @@ local function load_history()
   end
   local first = math.max(#lines - HISTORY_LINES + 1, 1)
   for i = first, #lines do
-    native.remember_line(lines[i])
+    native.add_history(lines[i])
   end
   if #lines >= 2 * HISTORY_LINES then
     file.write(path, table.concat(lines, "\n", first) .. "\n")
@@ -59,7 +59,7 @@ end
 ---Appends one line to the history at once, so that consoles that run side by side lose no lines.
 ---@param line string
 local function add_to_history(line)
-  native.remember_line(line)
+  native.add_history(line)
   local path = history_path()
   if not path then
     return
@@ -111,7 +111,7 @@ end
 
 ---Shows the console's own text.
 ---@param text string
-function Screen:say(text)
+function Screen:write(text)
   self:end_line()
   self.out:write(text)
   self.out:flush()
@@ -119,7 +119,7 @@ end
 
 ---Shows an error or a warning.
 ---@param text string
-function Screen:complain(text)
+function Screen:write_error(text)
   self:end_line()
   io.stderr:write(text)
 end
@@ -141,7 +141,7 @@ function Screen:read(prompt, ranks, complete)
   end
   -- Handles the ranks' events, and returns whether to go on reading.
   local function poll()
-    ranks:attend()
+    ranks:poll_events()
     self:end_line()
     return not received
   end
@@ -149,7 +149,7 @@ function Screen:read(prompt, ranks, complete)
   local settings = {
     prompt = self.is_terminal and prompt or nil,
     link = ranks.link,
-    attend = poll,
+    poll_events = poll,
     complete = complete,
   }
   local ok, line = pcall(function()

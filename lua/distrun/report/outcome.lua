@@ -115,77 +115,94 @@ local function failure_of_exit(exited)
   return { kind = kind, ranks = { exited.rank }, message = message, traceback = traceback }
 end
 
----@type table<string, fun(self: distrun.Outcome, event: distrun.Event)>
+-- What each kind of event changes in an outcome.
 local RECORD = {}
 
-function RECORD.result(self, event)
-  self.ranks[event.rank + 1].has_returned = true
-  self.results[event.rank + 1] = codec.decode(event.packed_value) or false
+---@param outcome distrun.Outcome
+---@param event distrun.Event
+function RECORD.result(outcome, event)
+  outcome.ranks[event.rank + 1].has_returned = true
+  outcome.results[event.rank + 1] = codec.decode(event.packed_value) or false
 end
 
-function RECORD.error(self, event)
-  local rank = self.ranks[event.rank + 1]
+---@param outcome distrun.Outcome
+---@param event distrun.Event
+function RECORD.error(outcome, event)
+  local rank = outcome.ranks[event.rank + 1]
   rank.failure, rank.raised = event.failure, true
-  self:add_failure(event.failure, event.failure.exit_code or 1)
+  outcome:add_failure(event.failure, event.failure.exit_code or 1)
 end
 
-function RECORD.exited(self, event)
-  local rank = self.ranks[event.rank + 1]
+---@param outcome distrun.Outcome
+---@param event distrun.Event
+function RECORD.exited(outcome, event)
+  local rank = outcome.ranks[event.rank + 1]
   rank.pid, rank.exit_code, rank.signal = event.pid, event.exit_code, event.signal
   rank.stopped = event.was_stopped
   rank.last = event --[[@as distrun.Location]]
   if rank.exit_code ~= 0 and not rank.failure and not rank.stopped then
     rank.failure = failure_of_exit(event)
-    self:add_failure(rank.failure, rank.exit_code)
+    outcome:add_failure(rank.failure, rank.exit_code)
   end
 end
 
-function RECORD.rank_status(self, event)
-  table.insert(self.statuses, event)
+---@param outcome distrun.Outcome
+---@param event distrun.Event
+function RECORD.rank_status(outcome, event)
+  table.insert(outcome.statuses, event)
 end
 
-function RECORD.status_done(self)
-  for _, status in ipairs(self:take_statuses()) do
-    local rank = self.ranks[status.rank + 1]
+---@param outcome distrun.Outcome
+function RECORD.status_done(outcome)
+  for _, status in ipairs(outcome:take_statuses()) do
+    local rank = outcome.ranks[status.rank + 1]
     if status.pid and not rank.raised then
       rank.status = status
     end
   end
 end
 
-function RECORD.rank_event(self, event)
+---@param outcome distrun.Outcome
+---@param event distrun.Event
+function RECORD.rank_event(outcome, event)
   if event.topic == "spawn_started" then
-    self.is_spawning, self.spawned = true, nil
+    outcome.is_spawning, outcome.spawned = true, nil
   elseif event.topic == "spawn_ended" then
-    self.is_spawning, self.spawned = false, event.value
+    outcome.is_spawning, outcome.spawned = false, event.value
   end
 end
 
-function RECORD.stopping(self, event)
+---@param outcome distrun.Outcome
+---@param event distrun.Event
+function RECORD.stopping(outcome, event)
   if event.reason == "time_limit" then
-    self:add_time_limit()
+    outcome:add_time_limit()
   elseif event.reason ~= "unneeded" then
     local message = "distrun received SIG" .. signal.name(event.signal)
     if event.reason == "quit" then
       message = "it was ended at a breakpoint"
     end
-    self.stopped_by = self.stopped_by or event.signal
-    self:add_failure(
+    outcome.stopped_by = outcome.stopped_by or event.signal
+    outcome:add_failure(
       { kind = "signal", ranks = {}, message = message },
       exit_status.of_signal(event.signal)
     )
   end
 end
 
-function RECORD.job_error(self, event)
-  local where = event.node and ("on %s: "):format(self.plan.layout.hosts[event.node + 1]) or ""
-  self:add_job_error(event.status, where .. event.text)
+---@param outcome distrun.Outcome
+---@param event distrun.Event
+function RECORD.job_error(outcome, event)
+  local where = event.node and ("on %s: "):format(outcome.plan.layout.hosts[event.node + 1]) or ""
+  outcome:add_job_error(event.status, where .. event.text)
 end
 
-function RECORD.node_lost(self, event)
+---@param outcome distrun.Outcome
+---@param event distrun.Event
+function RECORD.node_lost(outcome, event)
   local failure = { kind = "peer_failed", ranks = {} }
-  for i, rank in ipairs(self.ranks) do
-    if self.plan.ranks[i].node_rank == event.node and not rank.pid then
+  for i, rank in ipairs(outcome.ranks) do
+    if outcome.plan.ranks[i].node_rank == event.node and not rank.pid then
       table.insert(failure.ranks, rank.rank)
       rank.is_lost = true
       rank.failure = rank.failure or failure
@@ -194,11 +211,11 @@ function RECORD.node_lost(self, event)
   if #failure.ranks > 0 then
     failure.message = ("node %d (%s), with %s, %s"):format(
       event.node,
-      self.plan.layout.hosts[event.node + 1],
+      outcome.plan.layout.hosts[event.node + 1],
       ranks.label(failure.ranks),
-      report_text.describe_loss(self.plan, event)
+      report_text.describe_loss(outcome.plan, event)
     )
-    self:add_failure(failure, 1)
+    outcome:add_failure(failure, 1)
   end
 end
 

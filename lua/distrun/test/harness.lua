@@ -32,7 +32,7 @@ end
 ---Ends the running test with a result. Without busted, any result but success raises an error.
 ---@param status distrun.TestStatus
 ---@param message? string
-function harness.conclude(status, message)
+function harness.end_test(status, message)
   local busted = harness.busted
   if busted and status == "pending" then
     busted.pending(message)

@@ -21,7 +21,7 @@ local function choose_options(each)
   chosen.nproc, chosen.timeout = each.world_size or DEFAULT_WORLD_SIZE, nil
   chosen.time_limit = chosen.time_limit or scenario.timeout(each.timeout)
   chosen.notice, chosen.standalone = chosen.notice or 0, not chosen.hosts
-  local reason, kind = scenario.find_obstacle(chosen, chosen.nproc --[[@as integer]])
+  local reason, kind = scenario.find_skip_reason(chosen, chosen.nproc --[[@as integer]])
   if not backend.is_automatic(chosen) and reason then
     skip.raise((each.label .. " " .. reason):match "^ ?(.*)", exit_status.SKIPPED_NO_BACKEND)
   elseif reason and backend.choose_device(chosen) then -- too few accelerators
@@ -48,5 +48,5 @@ return function(each)
   if status == "pending" and not harness.busted then
     skip.raise(outcome.cause.message, outcome.exit_code)
   end
-  harness.conclude(status, message)
+  harness.end_test(status, message)
 end

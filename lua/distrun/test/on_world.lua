@@ -47,7 +47,7 @@ return function(each)
     end
     skip.raise(reason, exit_status.SKIPPED_TOO_FEW)
   elseif harness.busted then -- the job's owner enforces the timeout, and judges the expectation
-    world_rank.tell {
+    world_rank.notify {
       event = "settings",
       timeout = each.timeout,
       expect = each.expect,

@@ -177,7 +177,7 @@ end
 ---@param size integer the world size
 ---@return string? reason why the job cannot run here
 ---@return string? kind the device type, unless there is none or it has too few devices
-function scenario.find_obstacle(chosen, size)
+function scenario.find_skip_reason(chosen, size)
   local kind, err = backend.choose_device(chosen)
   if kind and kind ~= "cpu" and not chosen.share_devices then
     local count = #device.discover(kind, chosen.env)
@@ -186,7 +186,7 @@ function scenario.find_obstacle(chosen, size)
     end
   end
   if not err and not identity.launcher then
-    err = backend.refuse_for_world(chosen.backend, size, 1, false)
+    err = backend.check_world(chosen.backend, size, 1, false)
   end
   return err, kind
 end

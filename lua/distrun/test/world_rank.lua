@@ -39,7 +39,7 @@ local final_status ---@type integer? once this rank is on its way out
 local pending ---@type string?
 
 ---@param note distrun.UnitNote
-function world_rank.tell(note)
+function world_rank.notify(note)
   supervisor_link.notify("unit", note)
 end
 
@@ -58,7 +58,7 @@ end
 ---@param note distrun.UnitNote
 ---@return boolean goes_on
 local function wait_for_step(note)
-  world_rank.tell(note)
+  world_rank.notify(note)
   io.stdout:flush()
   local reply = supervisor_link.expect "reply"
   local answer = reply and reply.text
@@ -125,7 +125,7 @@ end
 local function finish_test(unit)
   local finished, raised = script.protect(script.finish_work)
   if finished then
-    group.meet(ranks.all(identity.world_size), "test " .. unit.key)
+    group.survivor_barrier(ranks.all(identity.world_size), "test " .. unit.key)
   else
     leave_world(skip.follow(raised))
   end

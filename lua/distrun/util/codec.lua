@@ -154,7 +154,7 @@ function codec.encode(call, value, root, extension)
 end
 
 ---@class distrun.Decoder
----@field input string.buffer|distrun.WaryReader
+---@field input string.buffer|distrun.SafeDecoder
 ---@field values any[] by id
 ---@field extension? fun(decoder: distrun.Decoder, header: any[]): any
 local Decoder = {}

@@ -80,7 +80,7 @@ end
 ---Checks that `file.write` is likely to succeed, without touching an existing file.
 ---@param path string
 ---@return string? err
-function file.check(path)
+function file.check_writable(path)
   local target, temporary = choose_paths(path)
   local stat = uv.fs_stat(target)
   if stat and stat.type == "directory" then

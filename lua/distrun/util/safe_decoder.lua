@@ -2,7 +2,7 @@
 -- format. LuaJIT's own decoder is not made for bytes that an attacker may have chosen.
 local ffi = require "ffi"
 
----@class distrun.WaryReader
+---@class distrun.SafeDecoder
 ---@field bytes string
 ---@field position integer the index of the next byte
 local Reader = {}
@@ -92,7 +92,7 @@ function Reader:decode(depth)
 end
 
 ---@param bytes string
----@return distrun.WaryReader
+---@return distrun.SafeDecoder
 return function(bytes)
   return setmetatable({ bytes = bytes, position = 1 }, Reader)
 end

@@ -16,8 +16,8 @@ static const struct library_symbol symbols[] = {CCL_FUNCTIONS(LIBRARY_SYMBOL){0}
 static struct library library = {
     .soname = "libccl.so.2",
     .variable = "DISTRUN_CCL_LIBRARY",
-    .places = (const char *const[]){"CCL_ROOT", LIBRARY_ENVIRONMENTS, LIBRARY_USERS_PLACES,
-                                    "/opt/intel/oneapi/ccl/latest", NULL},
+    .directories = (const char *const[]){"CCL_ROOT", LIBRARY_ENVIRONMENTS, LIBRARY_USER_DIRECTORIES,
+                                         "/opt/intel/oneapi/ccl/latest", NULL},
     .folders = (const char *const[]){"lib", NULL},
     .symbols = symbols};
 

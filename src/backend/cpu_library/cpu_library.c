@@ -27,7 +27,7 @@ struct transfer_state {
 _Static_assert(sizeof(struct transfer_state) <= sizeof((struct transfer *)0)->state,
                "the state must fit");
 
-static struct gate_state *gate_state_of(const struct gate *gate) { return gate->host.state; }
+static struct gate_state *gate_state_of(const struct gate *gate) { return gate->cpu_library.state; }
 
 static struct transfer_state *transfer_state_of(struct transfer *transfer) {
   return (struct transfer_state *)transfer->state;
@@ -183,8 +183,8 @@ void cpu_library_start(const struct cpu_library_adapter *adapter, const struct e
     gate_fail_here(gate, FAILURE_BACKEND, error->text);
     return;
   }
-  if (!gate->host.state) {
-    gate->host = (struct gate_extra){new_gate_state(adapter, gate), free_gate_state};
+  if (!gate->cpu_library.state) {
+    gate->cpu_library = (struct gate_library_state){new_gate_state(adapter, gate), free_gate_state};
   }
   publish_input(gate, transfer, transfer->call);
 }

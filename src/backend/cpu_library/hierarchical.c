@@ -14,7 +14,7 @@ void hierarchical_make_plan(struct hierarchical_plan *plan, const struct gate *g
     if (member == gate->member) {
       plan->local_index = plan->local_count;
     }
-    if (control_is_local(gate->local_ranks[member])) {
+    if (control_is_local(gate->member_slots[member])) {
       plan->local_members[plan->local_count++] = member;
     }
   }

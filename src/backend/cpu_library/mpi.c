@@ -60,7 +60,7 @@ static const struct library_symbol symbols[] = {
     {0}};
 
 static struct library library = {.variable = "DISTRUN_MPI_LIBRARY",
-                                 .is_launchers = true,
+                                 .prefers_launcher_copy = true,
                                  .is_global = true, // Open MPI's plugins need its symbols
                                  .symbols = symbols};
 

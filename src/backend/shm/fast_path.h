@@ -14,7 +14,7 @@
 
 // One call on the fast path. Its input and output are equal or do not overlap. `part` is the bytes
 // for or from each member.
-struct express {
+struct fast_path_call {
   enum pattern pattern;
   struct call call;
   const char *input; // NULL if this member sends nothing
@@ -37,7 +37,7 @@ SPECIALISED bool fast_path_wait(const struct gate *gate, uint32_t sync_seq, cons
                                 struct backoff *backoff) {
   static uint64_t no_yields_until;
   for (int member = 0; member < gate->size; member++) {
-    const struct gate_line *line = &gate->slots[member].lines[sync_seq & 1];
+    const struct gate_line *line = &gate->line_pairs[member].lines[sync_seq & 1];
     if (member == gate->member) {
       continue;
     }
@@ -53,7 +53,7 @@ SPECIALISED bool fast_path_wait(const struct gate *gate, uint32_t sync_seq, cons
   return atomic_load_explicit(&gate->area->failed_at, memory_order_acquire) == 0;
 }
 
-SPECIALISED const char *fast_path_source(const struct gate *gate, const struct express *job,
+SPECIALISED const char *fast_path_source(const struct gate *gate, const struct fast_path_call *job,
                                          int member) {
   const struct gate_line *line = gate_line(gate, member);
   return member == gate->member ? job->input
@@ -61,7 +61,7 @@ SPECIALISED const char *fast_path_source(const struct gate *gate, const struct e
                                 : line->payload;
 }
 
-SPECIALISED void fast_path_consume(const struct gate *gate, const struct express *job) {
+SPECIALISED void fast_path_consume(const struct gate *gate, const struct fast_path_call *job) {
   bool cuts_input = job->pattern == PATTERN_REDUCE_SCATTER || job->pattern == PATTERN_ALL_TO_ALL;
   size_t offset = cuts_input ? (size_t)gate->member * job->part : 0;
   if (job->pattern == PATTERN_BROADCAST) {
@@ -86,14 +86,14 @@ SPECIALISED void fast_path_consume(const struct gate *gate, const struct express
 }
 
 // The gate must be attached and idle. Returns false if the call has not been made.
-SPECIALISED bool fast_path_run(struct gate *gate, const struct express *job) {
+SPECIALISED bool fast_path_run(struct gate *gate, const struct fast_path_call *job) {
   size_t bytes = job->input ? job->input_bytes : 0;
   bool is_buffered = bytes > GATE_LINE_PAYLOAD;
   if (job->input_bytes > size_max(GATE_LINE_PAYLOAD, gate->buffer_bytes)) {
     return false;
   }
   uint32_t sync_seq = gate->sync_seq + 1;
-  struct gate_line *line = &gate->slots[gate->member].lines[sync_seq & 1];
+  struct gate_line *line = &gate->line_pairs[gate->member].lines[sync_seq & 1];
   fast_path_copy(is_buffered ? gate_next_buffer(gate) : line->payload, job->input, bytes);
   line->flags = is_buffered ? SEND_BUFFERED : 0;
   line->call = job->call;
@@ -106,12 +106,12 @@ SPECIALISED bool fast_path_run(struct gate *gate, const struct express *job) {
   }
   gate->sync_seq = sync_seq;
   gate->sequence++;
-  gate_claim(&gate->slots[gate->member].lines[~sync_seq & 1]);
+  gate_prefetch_for_write(&gate->line_pairs[gate->member].lines[~sync_seq & 1]);
   if (job->output) {
     fast_path_consume(gate, job);
   }
   for (size_t at = 0; is_buffered && at < bytes; at += CACHE_LINE) {
-    gate_claim(gate_next_buffer(gate) + at);
+    gate_prefetch_for_write(gate_next_buffer(gate) + at);
   }
   atomic_thread_fence(memory_order_seq_cst);
   gate_wake_members(gate);

@@ -87,7 +87,7 @@ const char *send_buffer_locate(const struct send_buffer *buffer, struct gate *ga
 const char *send_buffer_locate_in_heap(struct gate *gate, int member, uint64_t offset,
                                        size_t bytes) {
   struct error error;
-  const char *heap = window_open(gate->local_ranks[member], offset + bytes, &error);
+  const char *heap = window_open(gate->member_slots[member], offset + bytes, &error);
   if (!heap) {
     gate_fail_unless_died(gate, error.text);
     return NULL;

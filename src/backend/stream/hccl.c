@@ -12,7 +12,7 @@ static const struct library_symbol symbols[] = {HCCL_FUNCTIONS(LIBRARY_SYMBOL){0
 
 static struct library library = {.soname = "libhccl.so",
                                  .variable = "DISTRUN_HCCL_LIBRARY",
-                                 .places = (const char *const[]){ACL_PLACES, NULL},
+                                 .directories = (const char *const[]){ACL_PLACES, NULL},
                                  .folders = (const char *const[]){"lib64", NULL},
                                  .symbols = symbols};
 

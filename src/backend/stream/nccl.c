@@ -17,15 +17,15 @@ static const struct library_symbol symbols[] = {NCCL_FUNCTIONS(LIBRARY_SYMBOL){0
 static struct library nccl_library = {
     .soname = "libnccl.so.2",
     .variable = "DISTRUN_NCCL_LIBRARY",
-    .places = (const char *const[]){LIBRARY_ENVIRONMENTS, "CUDA_HOME", "CUDA_PATH",
-                                    LIBRARY_USERS_PLACES, "/usr/local/cuda", NULL},
+    .directories = (const char *const[]){LIBRARY_ENVIRONMENTS, "CUDA_HOME", "CUDA_PATH",
+                                         LIBRARY_USER_DIRECTORIES, "/usr/local/cuda", NULL},
     .folders =
         (const char *const[]){"lib", "lib64", "lib/python3*/*-packages/nvidia/nccl/lib", NULL},
     .symbols = symbols};
 
 static struct library rccl_library = {.soname = "librccl.so.1",
                                       .variable = "DISTRUN_RCCL_LIBRARY",
-                                      .places =
+                                      .directories =
                                           (const char *const[]){"ROCM_PATH", "/opt/rocm", NULL},
                                       .folders = (const char *const[]){"lib", NULL},
                                       .symbols = symbols};

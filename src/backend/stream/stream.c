@@ -122,8 +122,8 @@ static const struct phase send_to_self_phases[] = {
 void stream_start(const struct stream_adapter *adapter, struct gate *gate,
                   struct transfer *transfer) {
   if (!gate->device.state) {
-    gate->device = (struct gate_extra){communicator_new(adapter, gate->size, gate->member),
-                                       communicator_close};
+    gate->device = (struct gate_library_state){communicator_new(adapter, gate->size, gate->member),
+                                               communicator_close};
   }
   if (gate_is_to_self(gate)) {
     phases_start(transfer, send_to_self_phases, LENGTH(send_to_self_phases));

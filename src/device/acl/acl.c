@@ -13,7 +13,7 @@ static const struct library_symbol symbols[] = {ACL_FUNCTIONS(LIBRARY_SYMBOL){0}
 
 static struct library library = {.soname = "libascendcl.so",
                                  .variable = "DISTRUN_ACL_LIBRARY",
-                                 .places = (const char *const[]){ACL_PLACES, NULL},
+                                 .directories = (const char *const[]){ACL_PLACES, NULL},
                                  .folders = (const char *const[]){"lib64", NULL},
                                  .symbols = symbols};
 

@@ -15,7 +15,7 @@ static struct library library = {
     .other_sonames =
         (const char *const[]){"libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so.5", NULL},
     .variable = "DISTRUN_HIP_LIBRARY",
-    .places = (const char *const[]){"ROCM_PATH", "/opt/rocm", NULL},
+    .directories = (const char *const[]){"ROCM_PATH", "/opt/rocm", NULL},
     .folders = (const char *const[]){"lib", NULL},
     .symbols = symbols};
 

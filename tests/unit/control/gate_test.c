@@ -132,7 +132,7 @@ static void the_first_failure_is_the_one_that_all_see(void **state) {
 static void only_a_shrink_passes_without_a_member_that_has_ended(void **state) {
   struct gate gates[3];
   world_attach_all(gates, ranks, 3);
-  gates[0].skips_gone = true;
+  gates[0].skips_ended = true;
   world_begin_call(&gates[0], 8);
   world_begin_call(&gates[1], 8);
   assert_false(passes(&gates[0])); // member 2 is only late so far
@@ -206,7 +206,7 @@ static void an_area_that_all_have_left_is_cleared_and_used_again(void **state) {
 }
 
 static void attaching_does_not_wait_for_the_lock_of_the_table(void **state) {
-  struct gate gate = {.key = world_new_key(), .size = 1, .local_ranks = ranks};
+  struct gate gate = {.key = world_new_key(), .size = 1, .member_slots = ranks};
   assert_true(gate_area_try_lock());
   bool attached = gate_attach(world_as_owner(&gate));
   gate_area_unlock();
@@ -219,7 +219,7 @@ static void attaching_does_not_wait_for_the_lock_of_the_table(void **state) {
 static void a_gate_that_does_not_fit_in_the_control_memory_fails(void **state) {
   struct gate gate = {.key = world_new_key(),
                       .size = 1,
-                      .local_ranks = ranks,
+                      .member_slots = ranks,
                       .buffer_bytes = control.shared->bytes / 2};
   assert_false(gate_attach(world_as_owner(&gate)));
   assert_failure(&gate, FAILURE_BACKEND, RANK(4));
