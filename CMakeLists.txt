@@ -89,7 +89,7 @@ install(FILES scripts/completion.bash DESTINATION ${CMAKE_INSTALL_DATADIR}/bash-
 # For editors. The binary has its own copy of the modules.
 install(DIRECTORY lua/ DESTINATION ${CMAKE_INSTALL_DATADIR}/distrun/types)
 install(DIRECTORY docs examples DESTINATION ${CMAKE_INSTALL_DOCDIR})
-install(FILES README.md DESTINATION ${CMAKE_INSTALL_DOCDIR})
+install(FILES README.md CONTRIBUTING.md DESTINATION ${CMAKE_INSTALL_DOCDIR})
 
 if(DISTRUN_TESTS)
   add_subdirectory(tests/unit)

@@ -72,7 +72,7 @@ static int init_without_signals(struct pmix_process *self) {
 // Publishes `text` unless it is NULL, waits for all ranks, and fetches what rank 0 has published.
 // Returns PMIx's status, which is 0 on success.
 static int exchange(const char *text, struct pmix_value **found) {
-  static const char key[512] = "distrun.invitation";
+  static const char key[512] = "distrun.endpoint";
   struct pmix_process process = {0};
   struct pmix_value own = {PMIX_STRING, .string = text};
   struct pmix_info collect = {"pmix.collect", 0, {PMIX_BOOL, .flag = true}};

@@ -114,7 +114,7 @@ struct delta {
   struct buffer runs, leave_reasons;
   struct line_run open; // not yet among the runs
   bool has_failure, exists;
-  const struct peer *source; // if it has all come by one tie
+  const struct peer *source; // if it has all come from one peer
 };
 
 static void note_source(struct delta *delta, const struct peer *source) {

@@ -17,7 +17,7 @@ describe("identity", function()
     return table.concat(numbers, " ") .. " " .. tostring(dist.launcher())
   end
 
-  it("is rank 0 of 1 in a lone process, and the launcher's in a rank", function()
+  it("is rank 0 of 1 in a singleton, and the launcher's in a rank", function()
     assert.equal("0 1 0 1 0 1 nil", identity())
     assert.equal("2 3 2 3 0 1 distrun", helper.on_ranks(3, identity, { env = { RANK = 9 } })[3])
     assert.equal(uv.os_gethostname(), dist.hostname())
@@ -49,7 +49,7 @@ describe("identity", function()
 end)
 
 describe("joining", function()
-  it("is by hand in a lone process, and works again after destroy", function()
+  it("is by hand in a singleton, and works again after destroy", function()
     local run = helper.run_code(
       nil,
       [[
@@ -99,7 +99,7 @@ describe("the store", function()
     return store:get "count"
   end
 
-  it("is shared by the job, and works in a lone process", function()
+  it("is shared by the job, and works in a singleton", function()
     assert.same({ 300, 300, 300 }, helper.on_ranks(3, use_store))
     assert.equal(100, use_store())
     raises.failure("deadlock", {}, dist.store.get, dist.store, "unset")

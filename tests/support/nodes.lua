@@ -20,8 +20,8 @@ function nodes.meeting(count, host)
   local port = tostring(dist.free_port())
   return function(node, arguments, options)
     local place = { "--nnodes", tostring(count), "--node-rank", tostring(node) }
-    local venue = { "--master-addr", host or "127.0.0.1", "--master-port", port }
-    return helper.start(helper.join(place, venue, arguments), options)
+    local master = { "--master-addr", host or "127.0.0.1", "--master-port", port }
+    return helper.start(helper.join(place, master, arguments), options)
   end,
     tonumber(port)
 end

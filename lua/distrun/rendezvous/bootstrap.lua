@@ -25,7 +25,7 @@ local bootstrap = {}
 ---One key of a key-value store. It publishes the text, if it gets one, and gives what is published.
 ---@alias distrun.Kvs fun(text: string?): string?, string?
 
-local STORE_KEY = "/distrun/invitation"
+local STORE_KEY = "/distrun/endpoint"
 -- For this many seconds, an earlier attempt that is still ending may hold our local socket's name.
 local BIND_TIMEOUT = 2
 

@@ -13,7 +13,7 @@ local validate = lazy "distrun.util.validate"
 local Pmi = {}
 Pmi.__index = Pmi
 
-local LINE_LIMIT, KEY = 65536, "distrun-invitation"
+local LINE_LIMIT, KEY = 65536, "distrun-endpoint"
 
 ---@param line string
 ---@return table<string, string>

@@ -36,11 +36,11 @@ describe("--max-restarts", function()
     assert.equal(1, helper.count(job.stderr, "job failed"))
   end)
 
-  it("restarts a lone script", function()
+  it("restarts a singleton", function()
     assert.equal("2\tnil\tnil\n", helper.expect(run(FAILS_TWICE, "--max-restarts=2"), 0).stdout)
   end)
 
-  it("restarts a lone script's spawn, and not the script as well", function()
+  it("restarts a singleton's spawn, and not the script as well", function()
     local job = run(
       "print 'script' dist.spawn(function() print(dist.restart_count()) dist.barrier() error 'no' end, { nprocs = 2 })",
       "--max-restarts=1"
@@ -102,11 +102,11 @@ describe("--time-limit", function()
     assert.equal("time_limit", job.report.cause.kind)
   end)
 
-  it("holds for a lone script", function()
+  it("holds for a singleton", function()
     assert.matches(ROWS, helper.expect(run(BODY, "--time-limit=1"), 124).stderr)
   end)
 
-  it("shows the ranks of a lone script's spawn, and no pcall escapes it", function()
+  it("shows the ranks of a singleton's spawn, and no pcall escapes it", function()
     local text = "pcall(dist.spawn, function() " .. BODY .. " end, { nprocs = 2 }) dist.sleep(100)"
     local job = helper.expect(run(text, "--time-limit=1"), 124, "rank 1  barrier()  job.lua:3")
     assert.matches(ROWS, job.stderr)
@@ -148,7 +148,7 @@ describe("--time-limit", function()
   end)
 end)
 
-describe("a lone script with a supervisor", function()
+describe("a singleton with a supervisor", function()
   local SPAWNS =
     "print 'script' for _ = 1, 2 do dist.spawn(function() print(dist.rank()) end, { nprocs = 2, show = 1 }) end"
 

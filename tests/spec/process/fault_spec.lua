@@ -71,7 +71,7 @@ describe("--inject", function()
     assert.equal(2, helper.expect(job, 0).report.restarts)
   end)
 
-  it("reaches the ranks of a lone script's spawn", function()
+  it("reaches the ranks of a singleton's spawn", function()
     local job = helper.run_code(
       nil,
       "dist.spawn(dist.barrier, { nprocs = 3 })",

@@ -402,7 +402,7 @@ describe("a breakpoint", function()
     )
   end)
 
-  it("works in a lone script, and in its spawn", function()
+  it("works in a singleton, and in its spawn", function()
     on_terminal({ "job.lua" }, function(terminal)
       terminal
         :shows("break[0]>")

@@ -202,13 +202,13 @@ describe("--report", function()
     assert.matches("job.lua:1: in main chunk", report.cause.traceback)
   end)
 
-  it("describes a lone script, which stays lone", function()
+  it("describes a singleton, which still runs by itself", function()
     local job = run "assert(not dist.launcher() and not os.getenv 'RANK') error 'boom'"
     assert.matches("^distrun: job.lua:1: boom\n", helper.expect(job, 1).stderr)
     assert.same({ false, 1 }, { job.report.ok, #job.report.ranks })
   end)
 
-  it("has the ranks of a lone script's spawn", function()
+  it("has the ranks of a singleton's spawn", function()
     local job = run "dist.spawn(function() assert(dist.rank() ~= 2) end, { nprocs = 3 })"
     assert.equal(1, helper.count(helper.expect(job, 1, "job failed: rank 2").stderr, "distrun: "))
     assert.same({ { 2 }, 3 }, { job.report.cause.ranks, #job.report.ranks })

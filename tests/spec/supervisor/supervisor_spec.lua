@@ -139,7 +139,7 @@ describe("signals:", function()
   local SLEEPERS = "print 'ready' dist.sleep(100)"
 
   for signal, status in pairs { sigint = 130, sigterm = 143, sighup = 129 } do
-    it(signal .. " ends a job, and a lone script, with " .. status, function()
+    it(signal .. " ends a job, and a singleton, with " .. status, function()
       helper.expect(
         helper.start_code(3, SLEEPERS):expect("ready", 3):signal(signal):finish(),
         status,

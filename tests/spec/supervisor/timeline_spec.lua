@@ -66,7 +66,7 @@ describe("--trace", function()
     assert.same({ [0] = "peer_failed", "unfinished" }, failures)
   end)
 
-  it("takes in restarts, and a lone script's spawns", function()
+  it("takes in restarts, and a singleton's spawns", function()
     assert.equal(4, #trace(1, 2, "dist.barrier() error 'no'", "--max-restarts=1").X)
     local code = "dist.barrier() for _ = 1, 2 do dist.spawn(dist.barrier, { nprocs = 3 }) end"
     assert.equal(7, #trace(0, nil, code).X)
