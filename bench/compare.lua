@@ -63,13 +63,18 @@ function parts.start()
   )
 end
 
-local function compare_pair(mode)
+local function list_cases()
   local cases = { "barrier:8" }
   for _, op in ipairs(OPS) do
     for _, bytes in ipairs(SIZES) do
       cases[#cases + 1] = ("%s:%d"):format(op, bytes)
     end
   end
+  return cases
+end
+
+local function compare_pair(mode)
+  local cases = list_cases()
   local best = turns.best_of(rounds, { sides.ours, unpack(sides.peers) }, function(side)
     return time_side(side, 2, "core", mode, cases)
   end)
@@ -109,6 +114,37 @@ end
 
 function parts.rewritten()
   compare_pair "rewritten"
+end
+
+-- An earlier commit of our own, in the same run.
+function parts.baseline()
+  local baseline = require "sides"(os.getenv "DISTRUN_BASELINE_BUILD", arg[2]).ours
+  local both = { sides.ours, baseline }
+  print "| Case | Baseline's time over ours: geometric mean | Least | Most |\n|---|--:|--:|--:|"
+  local function row(name, best)
+    local ratios = {}
+    for i, seconds in ipairs(best[sides.ours]) do
+      ratios[i] = best[baseline][i] / seconds
+    end
+    local least, most = math.min(unpack(ratios)), math.max(unpack(ratios))
+    print(("| %s | %.2f | %.2f | %.2f |"):format(name, geometric_mean(ratios), least, most))
+  end
+  for _, ranks in ipairs { 1, 8 } do
+    row(
+      "Start-up, -n " .. ranks,
+      turns.best_of(20 * rounds, both, function(side)
+        return time_side(side, ranks, "none")
+      end)
+    )
+  end
+  for _, mode in ipairs { "reused", "rewritten" } do
+    row(
+      "Collectives, inputs " .. mode,
+      turns.best_of(rounds, both, function(side)
+        return time_side(side, 2, "core", mode, list_cases())
+      end)
+    )
+  end
 end
 
 function parts.crowded()

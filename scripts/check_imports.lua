@@ -100,11 +100,23 @@ local function check_exists(module, where)
   return exists
 end
 
+---The type checker does not see that a plain module table lacks a function, so this asks the module.
+---@param line string
+---@param module_of table<string, string> the file's imports, by their local names
+---@param where string
+local function check_calls(line, module_of, where)
+  for name, field in line:gmatch '%f[%w_.:]([%w_]+)%.([%w_]+) ?[({"]' do
+    if module_of[name] and require(module_of[name])[field] == nil then
+      complain(where, "%s has no function %s", module_of[name], field)
+    end
+  end
+end
+
 ---A module's name in any string counts as an import, since it may be sent to a rank that loads it.
 ---@param module string
 ---@return string[] imports those that the file loads itself
 local function check_lua_file(module)
-  local imports, is_in_header = {}, true
+  local imports, module_of, is_in_header = {}, {}, true
   for_each_line(path_of[module], function(line, where)
     if line:find "^%s*%-%-" then
       return
@@ -124,6 +136,10 @@ local function check_lua_file(module)
     if named and check_exists(named, where) and UPWARD_EXCEPTIONS[module] ~= layer_of(named) then
       check_direction(LUA_LAYERS, layer_of(module), layer_of(named), where)
       imports[#imports + 1] = imported
+      module_of[line:match "^local ([%w_]+) = " or ""] = imported
+    end
+    if not line:find "^function" then
+      check_calls(line, module_of, where)
     end
   end)
   return imports

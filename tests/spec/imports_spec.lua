@@ -39,6 +39,7 @@ describe("the import rule", function()
       'local a = lazy "distrun.util.gone"',
     },
     ["in the file's header"] = { "lua/distrun/main.lua", 'function f() require "distrun.cli" end' },
+    ["has no function gone"] = { "lua/distrun/main.lua", 'local a = lazy "distrun.cli" a.gone()' },
     ["import cycle"] = { "lua/distrun/plan/program.lua", 'local a = lazy "distrun.plan"' },
     ["control must not import core"] = { "src/control/gate.c", '#include "core/group.h"' },
     ["only bind and host"] = { "src/core/group.c", "#include <lua.h>" },

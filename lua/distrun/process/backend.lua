@@ -190,7 +190,7 @@ end
 ---@return string
 local function own_interface()
   local address = identity.node_count > 1 and native.node_address() or "127.0.0.1"
-  return net_address.interface_of(address) or "lo"
+  return net_address.interfaces()[address] or "lo"
 end
 
 ---Calls a backend's `init`, which all ranks must do together. It does nothing for nil, for "auto",

@@ -109,17 +109,14 @@ describe("the planner", function()
       X = "1",
       LOCAL_RANK = "9",
     }, plan.variables)
-    assert.same(
-      {
-        RANK = 2,
-        LOCAL_RANK = "9",
-        GROUP_RANK = 1,
-        ROLE_NAME = "main",
-        ROLE_RANK = 2,
-        ROLE_WORLD_SIZE = 3,
-      },
-      plan.ranks[3].variables
-    )
+    assert.same({
+      RANK = 2,
+      LOCAL_RANK = "9",
+      GROUP_RANK = 1,
+      ROLE_NAME = "main",
+      ROLE_RANK = 2,
+      ROLE_WORLD_SIZE = 3,
+    }, plan.ranks[3].variables)
     assert.same({}, plan.ranks[1].variables)
     assert.equal("logs/main/attempt-2/rank-2.log", plan.ranks[3].log)
   end)
