@@ -174,7 +174,7 @@ int bind_open(lua_State *L) {
       bind_open_group,   bind_open_collectives, bind_open_objects,        bind_open_async_work,
       bind_open_link,    bind_open_process,     bind_open_system,         bind_open_json,
       bind_open_device,  bind_open_instrument,  bind_open_fast_path,      bind_open_timing,
-      bind_open_editor,  bind_open_network,     bind_open_launcher,
+      bind_open_editor,  bind_open_network,     bind_open_external_rank,
   };
   lua_createtable(L, 0, 64);
   int module = lua_gettop(L);

@@ -22,7 +22,7 @@ void bind_open_objects(lua_State *L);
 void bind_open_async_work(lua_State *L);
 void bind_open_link(lua_State *L);
 void bind_open_network(lua_State *L);
-void bind_open_launcher(lua_State *L);
+void bind_open_external_rank(lua_State *L);
 void bind_open_process(lua_State *L);
 void bind_open_system(lua_State *L);
 void bind_open_device(lua_State *L);

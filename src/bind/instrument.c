@@ -1,5 +1,5 @@
-// Injects faults into calls, and writes their trace events. distrun.process.fault decides which
-// faults are due.
+// Injects faults into calls, and writes their trace events. distrun.process.fault_injection decides
+// which faults are due.
 #include "bind/instrument.h"
 
 #include "base/clock.h"
@@ -26,7 +26,7 @@ RARE void instrument_before(lua_State *L, struct work *work) {
   memcpy(last_call->location, work->location, sizeof last_call->location);
   work->corrupts = false;
   if (has_faults) {
-    bind_push_function(L, "distrun.process.fault", "before_collective");
+    bind_push_function(L, "distrun.process.fault_injection", "before_collective");
     lua_pushnumber(L, (double)work->ordinal);
     lua_call(L, 1, 1);
     work->corrupts = lua_toboolean(L, -1);

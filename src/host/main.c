@@ -9,7 +9,7 @@
 #include "bind/interrupt.h"
 #include "compute/kernels/kernels.h"
 #include "control/control.h"
-#include "host/state.h"
+#include "host/lua_state.h"
 #include "supervisor/rank.h"
 #include "supervisor/supervisor.h"
 

@@ -4,8 +4,8 @@
 #include <sys/queue.h>
 #include <uv.h>
 
+#include "supervisor/async_writer.h"
 #include "supervisor/link.h"
-#include "supervisor/writer.h"
 
 struct console;
 

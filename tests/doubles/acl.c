@@ -1,7 +1,7 @@
 // A double of AscendCL.
 #include <stdlib.h>
 
-#include "device/acl/api.h"
+#include "device/ascend/api.h"
 #include "runtime.h"
 
 #define X(result, name, parameters, optional) result name parameters;

@@ -2,7 +2,7 @@
 // second driver has the GPUs.
 #include <stdlib.h>
 
-#include "device/ze/api.h"
+#include "device/level_zero/api.h"
 #include "runtime.h"
 
 #define X(result, name, parameters, optional) result name parameters;

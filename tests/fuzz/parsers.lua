@@ -28,7 +28,7 @@ targets.quantities = {
     assert(not bytes or bytes >= 0 and bytes % 1 == 0)
     assert(not seconds or seconds >= 0 and require("distrun.util.duration").format(seconds))
     require("distrun.util.ranks").parse(text)
-    assert(select(2, require("distrun.process.fault").parse(text)) or text:find "rank")
+    assert(select(2, require("distrun.process.fault_injection").parse(text)) or text:find "rank")
   end,
 }
 

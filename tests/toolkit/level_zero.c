@@ -2,7 +2,7 @@
 #include <level_zero/ze_api.h>
 #include <stddef.h>
 
-#include "device/ze/api.h"
+#include "device/level_zero/api.h"
 
 #define X(name, value) _Static_assert(name == (value), #name);
 ZE_CONSTANTS(X)

@@ -12,7 +12,7 @@ local validate = require "distrun.util.validate"
 local codec = lazy "distrun.util.codec"
 local collective_ban = lazy "distrun.process.collective_ban"
 local guard = lazy "distrun.api.guard"
-local objects = lazy "distrun.api.objects"
+local objects = lazy "distrun.api.object_collectives"
 
 local group = {}
 

@@ -13,7 +13,7 @@ local agent_rpc = lazy "distrun.cluster.agent_rpc"
 local breakpoint = lazy "distrun.api.breakpoint"
 local report_files = lazy "distrun.report.files"
 local report_text = lazy "distrun.report.text"
-local slurm = lazy "distrun.rendezvous.slurm"
+local slurm = lazy "distrun.rendezvous.slurm_variables"
 
 ---What a job takes over from a script or a suite that runs several jobs in turn.
 ---@class distrun.EnclosingJob

@@ -1,6 +1,6 @@
 -- Measures one case of a collective, and checks the collective's result outside the timed part.
 local cases = require "distrun.bench.cases"
-local constructors = require "distrun.util.tensor"
+local constructors = require "distrun.util.tensor_metatable"
 local fast_path = require "distrun.api.fast_path"
 local measure = require "distrun.bench.measure"
 local native = require "distrun.native"

@@ -2,7 +2,7 @@
 -- position, and is small enough that every dtype reduces the values exactly in any order. The values
 -- repeat, so a few copies fill a large tensor. Their period is a prime, so data that comes from a wrong
 -- offset still differs.
-local constructors = require "distrun.util.tensor"
+local constructors = require "distrun.util.tensor_metatable"
 
 local pattern = {}
 

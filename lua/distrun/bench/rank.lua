@@ -8,7 +8,7 @@ local supervisor_link = require "distrun.process.supervisor_link"
 local bench = lazy "distrun.bench"
 local bench_report = lazy "distrun.bench.report"
 local dist = lazy "distrun"
-local fault = lazy "distrun.process.fault"
+local fault = lazy "distrun.process.fault_injection"
 
 local rank = {}
 

@@ -5,7 +5,7 @@ local format = require "distrun.bench.table"
 local lazy = require "distrun.util.lazy"
 local native = require "distrun.native"
 local run = require "distrun.cli.run"
-local subcommand = require "distrun.cli.subcommand"
+local subcommand = require "distrun.cli.command_options"
 
 local bench_options = lazy "distrun.cli.bench_options"
 local bench_report = lazy "distrun.bench.report"

@@ -5,7 +5,7 @@ local cases = require "distrun.bench.cases"
 local duration = require "distrun.util.duration"
 local lazy = require "distrun.util.lazy"
 local size = require "distrun.util.size"
-local subcommand = require "distrun.cli.subcommand"
+local subcommand = require "distrun.cli.command_options"
 
 local bench_report = lazy "distrun.bench.report"
 

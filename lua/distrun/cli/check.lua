@@ -7,7 +7,7 @@ local native = require "distrun.native"
 local ranks = require "distrun.util.ranks"
 local run = require "distrun.cli.run"
 local size = require "distrun.util.size"
-local subcommand = require "distrun.cli.subcommand"
+local subcommand = require "distrun.cli.command_options"
 
 local cluster_check = lazy "distrun.check"
 local lost_ranks = lazy "distrun.check.lost_ranks"

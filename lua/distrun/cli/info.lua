@@ -4,7 +4,7 @@ local device = require "distrun.process.device"
 local lazy = require "distrun.util.lazy"
 local native = require "distrun.native"
 
-local detect = lazy "distrun.rendezvous.detect"
+local detect = lazy "distrun.rendezvous.detect_launcher"
 local json = lazy "distrun.util.json"
 
 ---@param options distrun.JobOptions

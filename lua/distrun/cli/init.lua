@@ -1,6 +1,6 @@
 -- The distrun command: it parses its line, finds this process's part in the job, and runs a command.
 local commands = require "distrun.cli.commands"
-local detect = require "distrun.rendezvous.detect"
+local detect = require "distrun.rendezvous.detect_launcher"
 local exit_status = require "distrun.util.exit_status"
 local launch_mode = require "distrun.plan.launch_mode"
 local lazy = require "distrun.util.lazy"

@@ -1,5 +1,5 @@
 -- distrun ps: this user's running jobs on the node.
-local jobs = require "distrun.cli.jobs"
+local jobs = require "distrun.cli.job_table"
 local lazy = require "distrun.util.lazy"
 
 local json = lazy "distrun.util.json"

@@ -1,5 +1,5 @@
 -- distrun status: where each rank of a running job is now.
-local jobs = require "distrun.cli.jobs"
+local jobs = require "distrun.cli.job_table"
 local lazy = require "distrun.util.lazy"
 local lists = require "distrun.util.lists"
 local rank_status = require "distrun.report.rank_status"

@@ -2,7 +2,7 @@
 -- keeps the time limit, and prints the notices.
 local Job = require "distrun.job.handle"
 local Outcome = require "distrun.report.outcome"
-local job_signals = require "distrun.job.signals"
+local job_signals = require "distrun.job.forward_signals"
 local lazy = require "distrun.util.lazy"
 local logs = require "distrun.job.logs"
 local native = require "distrun.native"

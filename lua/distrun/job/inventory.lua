@@ -5,7 +5,7 @@ local device = require "distrun.process.device"
 local lazy = require "distrun.util.lazy"
 local native = require "distrun.native"
 local programs = require "distrun.plan.program"
-local rank_environment = require "distrun.plan.environment"
+local rank_environment = require "distrun.plan.rank_variables"
 
 local net_address = lazy "distrun.net.address"
 local topology = lazy "distrun.process.topology"

@@ -5,7 +5,7 @@ local backend = require "distrun.process.backend"
 local placement = require "distrun.plan.placement"
 local programs = require "distrun.plan.program"
 local rank_devices = require "distrun.plan.devices"
-local rank_environment = require "distrun.plan.environment"
+local rank_environment = require "distrun.plan.rank_variables"
 
 local planner = {}
 
@@ -22,7 +22,7 @@ local planner = {}
 ---@field cpu_sets? integer[][] its cores or NUMA nodes, if --bind asks for those
 ---@field devices table<string, distrun.RoleDevices> by the name of the role that would use them
 ---@field interfaces table<string, string> by address
----@field variables table<string, string> those that plan/environment.lua looks at
+---@field variables table<string, string> those that plan/rank_variables.lua looks at
 ---@field options? distrun.JobOptions those that travel to the owner, if it has its own command line
 
 ---The processes that another launcher has started.

@@ -10,7 +10,7 @@ local native = require "distrun.native"
 local ranks = require "distrun.util.ranks"
 local validate = require "distrun.util.validate"
 
-local fault = lazy "distrun.process.fault"
+local fault = lazy "distrun.process.fault_injection"
 local host_list = lazy "distrun.util.host_list"
 local net_address = lazy "distrun.net.address"
 

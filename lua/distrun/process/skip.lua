@@ -2,7 +2,7 @@
 local failure = require "distrun.util.failure"
 local identity = require "distrun.process.identity"
 local native = require "distrun.native"
-local store = require "distrun.process.store"
+local store = require "distrun.process.store_client"
 local supervisor_link = require "distrun.process.supervisor_link"
 
 local skip = {}

@@ -8,9 +8,9 @@ local native = require "distrun.native"
 local net_address = require "distrun.net.address"
 
 local Pmi = lazy "distrun.rendezvous.pmi"
-local detect = lazy "distrun.rendezvous.detect"
+local detect = lazy "distrun.rendezvous.detect_launcher"
 local file = lazy "distrun.util.file"
-local slurm = lazy "distrun.rendezvous.slurm"
+local slurm = lazy "distrun.rendezvous.slurm_variables"
 local tcpstore = lazy "distrun.rendezvous.tcpstore"
 
 local bootstrap = {}

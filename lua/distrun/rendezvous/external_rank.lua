@@ -2,7 +2,7 @@
 -- wrapped.
 local Member = require "distrun.rendezvous.member"
 local bootstrap = require "distrun.rendezvous.bootstrap"
-local detect = require "distrun.rendezvous.detect"
+local detect = require "distrun.rendezvous.detect_launcher"
 local environment = require "distrun.util.environment"
 local identity = require "distrun.process.identity"
 local lazy = require "distrun.util.lazy"
@@ -11,7 +11,7 @@ local script = require "distrun.rank.script"
 local serve = require "distrun.rank.serve"
 local supervisor_link = require "distrun.process.supervisor_link"
 
-local rank_environment = lazy "distrun.plan.environment"
+local rank_environment = lazy "distrun.plan.rank_variables"
 
 local external_rank = {}
 

@@ -1,10 +1,10 @@
 -- The options that the environment gives a distrun which is one node of a job: torchrun's PET_
 -- variables, those of Kubeflow's pods, and those of a Slurm step.
-local detect = require "distrun.rendezvous.detect"
+local detect = require "distrun.rendezvous.detect_launcher"
 local job_options = require "distrun.plan.options"
 local lazy = require "distrun.util.lazy"
 
-local slurm = lazy "distrun.rendezvous.slurm"
+local slurm = lazy "distrun.rendezvous.slurm_variables"
 
 local node_options = {}
 

@@ -3,7 +3,7 @@
 local backend = require "distrun.process.backend"
 local device = require "distrun.process.device"
 local exit_status = require "distrun.util.exit_status"
-local fault = require "distrun.process.fault"
+local fault = require "distrun.process.fault_injection"
 local harness = require "distrun.test.harness"
 local identity = require "distrun.process.identity"
 local lazy = require "distrun.util.lazy"

@@ -6,7 +6,7 @@ local ranks = require "distrun.util.ranks"
 local report_text = require "distrun.report.text"
 
 local duration = lazy "distrun.util.duration"
-local fault = lazy "distrun.process.fault"
+local fault = lazy "distrun.process.fault_injection"
 local native = lazy "distrun.native"
 
 local result = {}

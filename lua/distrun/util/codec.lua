@@ -7,7 +7,7 @@ local validate = require "distrun.util.validate"
 
 local cdata = lazy "distrun.util.cdata"
 local safe_decoder = lazy "distrun.util.safe_decoder"
-local tensors = lazy "distrun.util.tensor"
+local tensors = lazy "distrun.util.tensor_metatable"
 
 local codec = {}
 

@@ -2,7 +2,7 @@
 // tests/toolkit/ascend.cc checks these declarations against the real headers.
 #pragma once
 
-#include "device/acl/api.h"
+#include "device/ascend/api.h"
 
 // clang-format off
 #define HCCL_CONSTANTS(X) \

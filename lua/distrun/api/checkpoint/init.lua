@@ -1,6 +1,6 @@
 -- Saves and loads tensors as safetensors files. The data passes in small pieces, so a file of any size
 -- takes no more memory than its tensors do.
-local constructors = require "distrun.util.tensor"
+local constructors = require "distrun.util.tensor_metatable"
 local file = require "distrun.util.file"
 local header = require "distrun.api.checkpoint.header"
 local native = require "distrun.native"

@@ -1,5 +1,5 @@
 -- Checks that all members of a group have given the same arguments to a call, before they act on them.
-local constructors = require "distrun.util.tensor"
+local constructors = require "distrun.util.tensor_metatable"
 local failure = require "distrun.util.failure"
 local native = require "distrun.native"
 local ranks = require "distrun.util.ranks"

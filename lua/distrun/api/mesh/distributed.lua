@@ -4,10 +4,10 @@ local LocalShard = require "distrun.api.mesh.local_shard"
 local Mesh = require "distrun.api.mesh"
 local box = require "distrun.api.mesh.box"
 local check_consistent = require "distrun.api.mesh.check_consistent"
-local constructors = require "distrun.util.tensor"
+local constructors = require "distrun.util.tensor_metatable"
 local native = require "distrun.native"
 local placement = require "distrun.api.mesh.placement"
-local route = require "distrun.api.mesh.route"
+local route = require "distrun.api.mesh.reshard_plan"
 local validate = require "distrun.util.validate"
 
 local distributed = {}

@@ -2,7 +2,7 @@
 -- in the smallest group that the step concerns, and frees the tensor that the step before has made.
 -- box.lua defines boxes, cuts and axes.
 local box = require "distrun.api.mesh.box"
-local constructors = require "distrun.util.tensor"
+local constructors = require "distrun.util.tensor_metatable"
 
 ---@class distrun.LocalShard: distrun.Block
 ---@field mesh distrun.Mesh

@@ -1,6 +1,6 @@
 // Writing off the loop. The descriptors are shared with the user's shell, so they cannot be made
 // non-blocking; one batch at a time goes to a thread of libuv's pool.
-#include "supervisor/writer.h"
+#include "supervisor/async_writer.h"
 
 #include <errno.h>
 #include <string.h>

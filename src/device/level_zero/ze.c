@@ -1,7 +1,7 @@
 // Intel GPUs, which are listed through Level Zero and hold no tensors.
 #include "base/library.h"
 #include "device/device.h"
-#include "device/ze/api.h"
+#include "device/level_zero/api.h"
 
 #define LIST_LIMIT 64
 

@@ -4,7 +4,7 @@
 
 #include "base/library.h"
 #include "device/accelerator.h"
-#include "device/acl/api.h"
+#include "device/ascend/api.h"
 
 static struct { ACL_FUNCTIONS(LIBRARY_POINTER) } acl;
 

@@ -1,5 +1,5 @@
 -- What Slurm's variables say about an allocation, and about a step.
-local detect = require "distrun.rendezvous.detect"
+local detect = require "distrun.rendezvous.detect_launcher"
 local environment = require "distrun.util.environment"
 local host_list = require "distrun.util.host_list"
 local lazy = require "distrun.util.lazy"

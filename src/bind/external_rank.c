@@ -51,7 +51,7 @@ static int dismiss_rank(lua_State *L) {
   return 0;
 }
 
-void bind_open_launcher(lua_State *L) {
+void bind_open_external_rank(lua_State *L) {
   static const luaL_Reg functions[] = {
       {"join_node", join_node},
       {"node_address", node_address},

@@ -1,6 +1,6 @@
 // Makes the Lua state, and runs distrun.main in it. Each embedded module is loaded when it is first
 // required.
-#include "host/state.h"
+#include "host/lua_state.h"
 
 #include <lauxlib.h>
 #include <lualib.h>
