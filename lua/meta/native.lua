@@ -72,6 +72,7 @@
 ---@field probe_port fun(port: integer): port: integer?, reason: string?
 ---@field allowed_cpus fun(): integer[]
 ---@field usable_cores fun(): integer
+---@field module_names fun(): string[] the Lua modules that are compiled in
 ---@field kernel_sets fun(): current: string, supported: string[]
 ---@field json_encode fun(value: any, indent: integer): string
 ---@field json_decode fun(text: string): any

@@ -2,6 +2,8 @@
 // Usage: embed OUTPUT.c NAME FILE [NAME FILE]...
 #include <lauxlib.h>
 #include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
 
 #include "bind/modules.h"
 
@@ -37,6 +39,10 @@ static int embed(lua_State *L, FILE *output, int index, const char *name, const 
   return failed;
 }
 
+static int compare_names(const void *a, const void *b) {
+  return strcmp(*(char *const *)a, *(char *const *)b);
+}
+
 int main(int argc, char **argv) {
   lua_State *L = luaL_newstate();
   FILE *output = L && argc % 2 == 0 ? fopen(argv[1], "w") : NULL;
@@ -44,6 +50,8 @@ int main(int argc, char **argv) {
     (void)fputs("usage: embed OUTPUT.c NAME FILE [NAME FILE]...\n", stderr);
     return 2;
   }
+  size_t count = (size_t)(argc - 2) / 2;
+  qsort(argv + 2, count, 2 * sizeof *argv, compare_names);
   int failed = 0;
   (void)fputs("#include \"bind/modules.h\"\n", output);
   for (int i = 2; i < argc; i += 2) {
@@ -53,7 +61,7 @@ int main(int argc, char **argv) {
   for (int i = 2; i < argc; i += 2) {
     (void)fprintf(output, "{\"%s\", module%d, sizeof module%d},\n", argv[i], i, i);
   }
-  (void)fputs("{0}};\n", output);
+  (void)fprintf(output, "};\nconst size_t module_count = %zu;\n", count);
   if (fclose(output) != 0 || failed) {
     (void)remove(argv[1]);
     return 1;

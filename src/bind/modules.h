@@ -13,5 +13,6 @@ struct module {
   size_t bytes;
 };
 
-// Ends with a NULL name.
+// Sorted by name.
 extern const struct module modules[];
+extern const size_t module_count;

@@ -16,6 +16,7 @@
 #include "base/resources.h"
 #include "bind/bind.h"
 #include "bind/interrupt.h"
+#include "bind/modules.h"
 #include "compute/kernels/kernels.h"
 #include "control/control.h"
 
@@ -171,6 +172,15 @@ static int name_file(lua_State *L) {
   return 1;
 }
 
+static int module_names(lua_State *L) {
+  lua_createtable(L, (int)module_count, 0);
+  for (size_t i = 0; i < module_count; i++) {
+    lua_pushstring(L, modules[i].name);
+    lua_rawseti(L, -2, (int)i + 1);
+  }
+  return 1;
+}
+
 void bind_open_system(lua_State *L) {
   static const luaL_Reg functions[] = {
       {"now", now},
@@ -188,6 +198,7 @@ void bind_open_system(lua_State *L) {
       {"allowed_cpus", allowed_cpus},
       {"usable_cores", usable_cores},
       {"kernel_sets", kernel_sets},
+      {"module_names", module_names},
       {0},
   };
   luaL_register(L, NULL, functions);

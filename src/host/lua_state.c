@@ -6,6 +6,7 @@
 #include <lualib.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "bind/bind.h"
 #include "bind/interrupt.h"
@@ -33,14 +34,30 @@ static int load_module(lua_State *L) {
   return 1;
 }
 
+static int compare_name(const void *name, const void *module) {
+  return strcmp(name, ((const struct module *)module)->name);
+}
+
+// The __index of package.preload. A process loads few of our modules, so each gets its loader only
+// when it is required.
+static int find_loader(lua_State *L) {
+  const char *name = lua_type(L, 2) == LUA_TSTRING ? lua_tostring(L, 2) : "";
+  void *module = bsearch(name, modules, module_count, sizeof *modules, compare_name);
+  if (!module) {
+    return 0;
+  }
+  lua_pushlightuserdata(L, module);
+  lua_pushcclosure(L, load_module, 1);
+  return 1;
+}
+
 static void preload_modules(lua_State *L) {
   lua_getglobal(L, "package");
   lua_getfield(L, -1, "preload");
-  for (const struct module *module = modules; module->name; module++) {
-    lua_pushlightuserdata(L, (void *)module);
-    lua_pushcclosure(L, load_module, 1);
-    lua_setfield(L, -2, module->name);
-  }
+  lua_newtable(L);
+  lua_pushcfunction(L, find_loader);
+  lua_setfield(L, -2, "__index");
+  lua_setmetatable(L, -2);
   lua_pushcfunction(L, bind_open);
   lua_setfield(L, -2, "distrun.native");
   lua_pushcfunction(L, luaopen_luv);
@@ -104,6 +121,22 @@ static void *allocate(void *unused, void *memory, size_t old_bytes, size_t bytes
 const char *__lsan_default_suppressions(void) { return "leak:lj_mem_realloc\nleak:libpmix"; }
 const char *__lsan_default_options(void) { return "print_suppressions=0"; }
 #define luaL_newstate() lua_newstate(allocate, NULL)
+#define close_state lua_close
+#else
+static lua_Alloc luajit_allocate;
+
+static void *allocate_without_freeing(void *state, void *memory, size_t old_bytes, size_t bytes) {
+  return bytes == 0 ? NULL : luajit_allocate(state, memory, old_bytes, bytes);
+}
+
+// The state is closed so that its finalizers run. The process is about to exit, and freeing each
+// object first would be an eighth of all the instructions of a short rank.
+static void close_state(lua_State *L) {
+  void *state;
+  luajit_allocate = lua_getallocf(L, &state);
+  lua_setallocf(L, allocate_without_freeing, state);
+  lua_close(L);
+}
 #endif
 
 int state_run(int argc, char **argv, int link) {
@@ -118,7 +151,7 @@ int state_run(int argc, char **argv, int link) {
     (void)fprintf(stderr, "distrun: internal error: %s\n", lua_tostring(L, -1));
   }
   interrupt_attach(NULL);
-  lua_close(L);
+  close_state(L);
   // Lua's print does not report a failed write, so the check is made here.
   if (run.status == 0 && (fflush(stdout) != 0 || ferror(stdout))) {
     (void)fputs("distrun: cannot write standard output\n", stderr);

@@ -1,9 +1,9 @@
 -- This host's network addresses, and listening at them.
 local lazy = require "distrun.util.lazy"
 local native = require "distrun.native"
-local validate = require "distrun.util.validate"
 
 local uv = lazy "luv"
+local validate = lazy "distrun.util.validate"
 
 local net_address = {}
 

@@ -1,7 +1,5 @@
 -- The job's key-value store, which the supervisor holds. A script that runs by itself holds its own.
-local codec = require "distrun.util.codec"
 local defaults = require "distrun.util.defaults"
-local failure = require "distrun.util.failure"
 local identity = require "distrun.process.identity"
 local lazy = require "distrun.util.lazy"
 local native = require "distrun.native"
@@ -9,8 +7,10 @@ local settings = require "distrun.process.settings"
 local supervisor_link = require "distrun.process.supervisor_link"
 local validate = require "distrun.util.validate"
 
+local codec = lazy "distrun.util.codec"
 local deadlines = lazy "distrun.net.deadline"
 local duration = lazy "distrun.util.duration"
+local failure = lazy "distrun.util.failure"
 local protocol = lazy "distrun.net.protocol"
 
 ---@class distrun.Store

@@ -1,5 +1,4 @@
 -- Reading a script, and running the user's code in this process.
-local failure = require "distrun.util.failure"
 local identity = require "distrun.process.identity"
 local lazy = require "distrun.util.lazy"
 local native = require "distrun.native"
@@ -10,6 +9,7 @@ local settings = require "distrun.process.settings"
 local backend = lazy "distrun.process.backend"
 local codec = lazy "distrun.util.codec"
 local device = lazy "distrun.process.device"
+local failure = lazy "distrun.util.failure"
 local signal = lazy "distrun.process.signal"
 
 local script = {}

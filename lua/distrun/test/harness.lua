@@ -126,8 +126,9 @@ end
 ---After each spec file, busted unloads the modules that the file has loaded. distrun's modules hold the
 ---state of the process, and must never be loaded twice. So all of them are loaded before busted starts.
 local function load_all_modules()
-  for name in pairs(package.preload) do
-    if (name:find "^distrun" and not name:find "^distrun%.cli") or name == "luv" then
+  require "luv"
+  for _, name in ipairs(native.module_names()) do
+    if name:find "^distrun" and not name:find "^distrun%.cli" then
       require(name)
     end
   end

@@ -1,9 +1,9 @@
 -- Failures, which are the errors that collectives raise, and helpers for errors of any kind.
 -- A failure is a table that also behaves as its message: it can be printed, joined and searched.
-local duration = require "distrun.util.duration"
 local lazy = require "distrun.util.lazy"
 local ranks = require "distrun.util.ranks"
 
+local duration = lazy "distrun.util.duration"
 local json = lazy "distrun.util.json"
 
 local failure = {}
