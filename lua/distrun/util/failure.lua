@@ -8,6 +8,9 @@ local json = lazy "distrun.util.json"
 
 local failure = {}
 
+-- A traceback of a deeper stack leaves out the middle, as after a stack overflow.
+local DEEPEST_WHOLE_STACK = 60
+
 ---@class distrun.Failure
 ---@field kind string
 ---@field ranks integer[] the culprits, which are the world ranks that caused the failure
@@ -18,6 +21,11 @@ local failure = {}
 ---@field role? string the role of the first culprit, in a job of `dist.launch`
 ---@field call? string the call that failed
 ---@field traceback? string
+---@field hosts? string[] those of the culprits, for the cause of a job
+---@field exception? {type: string, message: string} what has ended a Python rank
+---@field raised_at? string file:line of that exception, or of a crash
+---@field is_secondary? boolean that exception says only that another rank has gone or is late
+---@field follows_exception? boolean for a mismatch: a rank made its call while it handled an exception
 ---@field follows? boolean for a skip: this rank skips only because another rank has skipped
 ---@field is_assertion? boolean luassert raised the error
 ---@field exit_code? integer the exit status of the job that `spawn` ran
@@ -72,7 +80,7 @@ end
 ---@field group string
 ---@field call string
 ---@field location string
----@field seconds number
+---@field seconds? number absent if the timeout was that of a library
 ---@field sequence? integer the number of the call in its group; a send has none
 ---@field relayed_by? integer the rank that gave this send up, because the other half of its sendrecv
 ---failed. The other fields then describe the failure of that half.
@@ -95,7 +103,10 @@ end
 local function describe_timeout(facts, call)
   local culprits = ranks.label(facts.ranks)
   local origins = ranks.label(facts.origins)
-  local text = ("%s timed out after %s"):format(call, duration.format(facts.seconds))
+  local text = call .. " timed out"
+  if facts.seconds then
+    text = text .. " after " .. duration.format(facts.seconds)
+  end
   if #facts.ranks > 0 then
     text = text .. " waiting for " .. culprits
   end
@@ -173,6 +184,38 @@ end
 ---@type {value: any, traceback: string}?
 local last_caught
 
+---@param frame debuginfo
+---@return string line as in LuaJIT's own tracebacks
+local function describe_frame(frame)
+  local place = frame.short_src .. (frame.currentline > 0 and ":" .. frame.currentline or "")
+  if frame.name then
+    return ("%s: in function '%s'"):format(place, frame.name)
+  elseif frame.what == "main" then
+    return place .. ": in main chunk"
+  elseif frame.what == "C" then
+    return place .. ": in a function"
+  end
+  return ("%s: in function <%s:%d>"):format(place, frame.short_src, frame.linedefined)
+end
+
+---LuaJIT leaves out the middle of a stack of more than 22 frames. With distrun's frames above and
+---below, that is where all of the user's may be.
+---@param level integer
+---@return string[] lines of a traceback
+local function list_frames(level)
+  local lines = {}
+  if debug.getinfo(DEEPEST_WHOLE_STACK, "l") then
+    for line in debug.traceback("", level):gmatch "\n\t([^\n]*)" do
+      lines[#lines + 1] = line
+    end
+    return lines
+  end
+  while debug.getinfo(level + #lines, "l") do
+    lines[#lines + 1] = describe_frame(debug.getinfo(level + #lines, "Snl"))
+  end
+  return lines
+end
+
 ---The traceback of the error that is being raised, without distrun's own frames. Call this function
 ---directly from the message handler of an xpcall.
 ---@param value any the error
@@ -182,7 +225,7 @@ function failure.traceback(value)
     return last_caught.traceback
   end
   local lines = {}
-  for line in debug.traceback("", 3):gmatch "\n\t([^\n]*)" do
+  for _, line in ipairs(list_frames(4)) do
     if not line:find "^%[distrun%] " then
       lines[#lines + 1] = "  " .. line
     elseif lines[1] and lines[#lines]:find "^  %[C%]" then
