@@ -59,8 +59,9 @@ add_library(distrun_core OBJECT ${core} ${ptx_source})
 target_link_libraries(distrun_core PUBLIC sodium Threads::Threads m ${CMAKE_DL_LIBS})
 
 include(scripts/cmake/embed.cmake)
+include(scripts/cmake/python.cmake)
 file(GLOB host CONFIGURE_DEPENDS src/host/*.c src/bind/*.c src/supervisor/*.c)
-add_executable(distrun ${host} ${CMAKE_BINARY_DIR}/modules.c)
+add_executable(distrun ${host} ${CMAKE_BINARY_DIR}/modules.c ${python_source})
 target_link_libraries(distrun PRIVATE distrun_core distrun_kernels luv luajit uv jansson edit)
 # C modules that scripts load take the Lua API from us.
 target_link_options(distrun PRIVATE "LINKER:--dynamic-list=${PROJECT_SOURCE_DIR}/scripts/cmake/exports.list")

@@ -26,6 +26,15 @@ need_torch() {
   torch=$root/build/tools/torch
 }
 
+# The oldest PyTorch that we support, on the oldest Python that it has a build for.
+need_old_torch() {
+  (need_conda torch_old "pytorch-cpu=2.4.*" "libblas=*=*openblas" python=3.9 numpy)
+}
+
+need_trainers() {
+  (need_conda trainers "pytorch-cpu=2.*" "libblas=*=*openblas" python=3.12 transformers accelerate lightning)
+}
+
 need_openmpi5() {
   (need_conda openmpi "openmpi=5.*" ucc ucx)
   openmpi5=$root/build/tools/openmpi

@@ -25,7 +25,7 @@
 #include "base/message_types.h"
 
 #define MESSAGE_NONE (-1)
-#define MESSAGE_FIELD_LIMIT 20
+#define MESSAGE_FIELD_LIMIT 26
 
 // clang-format off
 #define FIELD_TYPES(X)                                                                             \
@@ -63,9 +63,11 @@ enum { MESSAGE_TYPES(M, F) };
 #undef M
 #undef F
 
-#define MESSAGE_COUNT_(a, b, c, d, e, f, g, h, i, j, k, l, m, n, o, p, q, r, s, t, u, count, ...) count
+#define MESSAGE_COUNT_(a, b, c, d, e, f, g, h, i, j, k, l, m, n, o, p, q, r, s, t, u, v, w, x, y,  \
+                       z, A, count, ...) count
 #define MESSAGE_COUNT(...)                                                                         \
-  MESSAGE_COUNT_(__VA_ARGS__, 20, 19, 18, 17, 16, 15, 14, 13, 12, 11, 10, 9, 8, 7, 6, 5, 4, 3, 2, 1, 0, _)
+  MESSAGE_COUNT_(__VA_ARGS__, 26, 25, 24, 23, 22, 21, 20, 19, 18, 17, 16, 15, 14, 13, 12, 11, 10,  \
+                 9, 8, 7, 6, 5, 4, 3, 2, 1, 0, _)
 
 // A pointer to a message, which lives until the end of the block. It counts its arguments, so that
 // a message with a missing field does not compile.

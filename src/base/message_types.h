@@ -97,6 +97,10 @@
     F(INTEGER, usable_cores)                                                                       \
     F(INTEGER, grace_ms)                                                                           \
     F(INTEGER, notice_ms)                                                                          \
+    F(INTEGER, timeout_ms) /* for programs; 0 for none */                                          \
+    F(INTEGER, stall_timeout_ms)                                                                   \
+    F(BOOLEAN, observes_stacks)                                                                    \
+    F(BOOLEAN, observes_calls)                                                                     \
     F(BOOLEAN, keep_going)                                                                         \
     F(BOOLEAN, is_singleton)                                                                       \
     F(BOOLEAN, has_external_ranks)                                                                 \
@@ -150,7 +154,20 @@
     F(OPTIONAL_STRING, call_location)                                                              \
     F(OPTIONAL_STRING, blocked_in) /* a function of distrun or of C that the script has called */  \
     F(OPTIONAL_STRING, script_location)                                                            \
-    F(OPTIONAL_STRING, traceback)
+    F(OPTIONAL_STRING, traceback)                                                                  \
+    F(BOOLEAN, has_python) /* a Python process of the rank has loaded our module */                \
+    F(OPTIONAL_STRING, python_stack) /* report/python_stack.lua describes the format */            \
+    F(OPTIONAL_STRING, limitation) /* why the rank's calls are not logged */
+
+// An exception is ending a Python rank. One without a type withdraws the one before it.
+#define EXCEPTION_MESSAGE(M, F)                                                                    \
+  M(EXCEPTION, exception,                                                                          \
+    F(INTEGER, rank)                                                                               \
+    F(OPTIONAL_STRING, exception_type)                                                             \
+    F(STRING, text)                                                                                \
+    F(OPTIONAL_STRING, python_stack)                                                               \
+    F(BOOLEAN, has_lost_peer) /* it says only that another rank has gone */                        \
+    F(BOOLEAN, is_timeout)) /* or only that a collective has timed out */
 
 // What the owner hears of a running job.
 #define EVENT_MESSAGES(M, F)                                                                       \
@@ -166,6 +183,14 @@
     F(STRING, state)                                                                               \
     F(INTEGER, waited_ms)                                                                          \
     F(INTEGERS, awaited)                                                                           \
+    F(OPTIONAL_STRING, group) /* these two name a logged call that awaits ranks */                 \
+    F(OPTIONAL_INTEGER, call_number)                                                               \
+    F(OPTIONAL_INTEGER, straggler_percent)                                                         \
+    F(INTEGER, calls)                                                                              \
+    F(OPTIONAL_INTEGER, cpu_percent)                                                               \
+    F(OPTIONAL_INTEGER, rss)                                                                       \
+    F(OPTIONAL_STRING, last_output)                                                                \
+    F(OPTIONAL_INTEGER, silent_ms)                                                                 \
     RANK_LOCATION_FIELDS(F))                                                                       \
   /* A query that is not for a notice is the final one, or was asked for. */                       \
   M(STATUS_DONE, status_done, F(BOOLEAN, is_for_notice))                                           \
@@ -176,7 +201,21 @@
     F(OPTIONAL_INTEGER, signal)                                                                    \
     F(BOOLEAN, was_stopped) /* by the supervisor */                                                \
     F(OPTIONAL_STRING, stderr_tail)                                                                \
+    F(OPTIONAL_STRING, error_file) /* what the rank has written to TORCHELASTIC_ERROR_FILE */      \
     RANK_LOCATION_FIELDS(F))                                                                       \
+  EXCEPTION_MESSAGE(M, F)                                                                          \
+  /* The checker ends the job. Before a mismatch it sends the call of each member. */              \
+  M(DIAGNOSED_CALL, diagnosed_call, F(INTEGER, rank) F(STRING, call) F(OPTIONAL_STRING, location)) \
+  M(DIAGNOSIS, diagnosis,                                                                          \
+    F(STRING, failure_kind)                                                                        \
+    F(INTEGERS, ranks)                                                                             \
+    F(INTEGERS, origins) /* of a timeout: the ranks at the end of the chain of waits */            \
+    F(STRING, group)                                                                               \
+    F(OPTIONAL_INTEGER, call_number) /* absent for a send */                                       \
+    F(STRING, call)                                                                                \
+    F(OPTIONAL_STRING, location)                                                                   \
+    F(BOOLEAN, follows_exception)) /* a rank made the call while it was already ending */          \
+  M(STRAGGLER, straggler, F(INTEGER, rank) F(INTEGER, percent))                                    \
   /* The job is ending: for the reason of a `stop`, or because a supervisor got the signal. */     \
   M(STOPPING, stopping, F(INTEGER, signal) F(OPTIONAL_STRING, reason))                             \
   /* The job cannot go on, through no fault of a rank. `node` names another node than the hub. */  \
@@ -217,8 +256,44 @@
   M(WAITS_DONE, waits_done, )                                                                      \
   M(DEADLOCK, deadlock, F(INTEGERS, ranks))
 
+// Between a Python process of a rank and the supervisor. The process also sends `exception`.
+#define PYTHON_MESSAGES(M, F)                                                                      \
+  M(PYTHON_STARTED, python_started, F(INTEGER, slot) F(STRING, folder))                            \
+  M(QUERY_STACK, query_stack, F(INTEGER, request_id))                                              \
+  M(STACK, stack, F(INTEGER, request_id) F(STRING, text))                                          \
+  /* Could another thread make a call while one is blocked in the wait with this record? */        \
+  M(QUERY_THREADS, query_threads, F(INTEGER, wait_index))                                          \
+  M(THREADS, threads, F(INTEGER, wait_index) F(BOOLEAN, others_may_call))                          \
+  /* From log_opened to log_closed, every call of the rank is in its call log. */                  \
+  M(LOG_OPENED, log_opened, )                                                                      \
+  M(LOG_CLOSED, log_closed, F(STRING, reason))                                                     \
+  /* These define the ids that records use. Each is sent before the first such record. */          \
+  M(LOG_LOCATION, log_location, F(INTEGER, id) F(STRING, text))                                    \
+  M(LOG_STREAM, log_stream,                                                                        \
+    F(INTEGER, id)                                                                                 \
+    F(STRING, identity) /* the same on all members, and on no other stream with those members */   \
+    F(INTEGER, member) /* the sender's index among the members */                                  \
+    F(STRING, group)                                                                               \
+    F(INTEGERS, member_runs) /* the members, as triples of a first rank, a step and a count */     \
+    F(INTEGER, flags)) /* enum stream_flag */
+
+// Between the checker in the hub and the log reader of each node. A key names a stream.
+#define CHECKER_MESSAGES(M, F)                                                                     \
+  /* A reader answers with what has changed, in the next three messages, and then logs_polled. */  \
+  M(POLL_LOGS, poll_logs, )                                                                        \
+  M(STREAM, stream, F(INTEGER, key) F(STRING, group) F(INTEGERS, member_runs) F(INTEGER, flags))   \
+  M(STREAM_PROGRESS, stream_progress, F(INTEGER, key) F(STRING, members))                          \
+  M(CURRENT_CALL, current_call, F(INTEGER, rank) F(STRING, state))                                 \
+  M(LOGS_POLLED, logs_polled, F(INTEGER, idle_ms))                                                 \
+  /* Asks for a digest of the first `number` calls of each member that has made so many. */        \
+  M(QUERY_DIGEST, query_digest, F(INTEGER, key) F(INTEGER, number) F(INTEGER, verified))           \
+  M(DIGEST, digest, F(INTEGER, key) F(OPTIONAL_INTEGER, digest) F(BOOLEAN, members_differ))        \
+  M(QUERY_CALLS, query_calls, F(INTEGER, key) F(INTEGER, number))                                  \
+  M(CALLS, calls, F(INTEGER, key) F(STRING, members))
+
 #define MESSAGE_TYPES(M, F)                                                                        \
   HANDSHAKE_MESSAGES(M, F) AGENT_MESSAGES(M, F) EXTERNAL_RANK_MESSAGES(M, F) SETUP_MESSAGES(M, F)  \
-  COMMAND_MESSAGES(M, F) EVENT_MESSAGES(M, F) STORE_MESSAGES(M, F) PEER_MESSAGES(M, F)
+  COMMAND_MESSAGES(M, F) EVENT_MESSAGES(M, F) STORE_MESSAGES(M, F) PEER_MESSAGES(M, F)           \
+  PYTHON_MESSAGES(M, F) CHECKER_MESSAGES(M, F)
 
 // clang-format on

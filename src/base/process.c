@@ -10,6 +10,7 @@
 #include <string.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -173,4 +174,21 @@ pid_t process_start(const struct process_options *options) {
   free(variables);
   errno = error_number;
   return child;
+}
+
+long process_system_call(pid_t pid) {
+  char text[32];
+  text_format(text, sizeof text, "/proc/%d/syscall", pid);
+  int descriptor = open(text, O_RDONLY | O_CLOEXEC);
+  if (descriptor < 0) {
+    return -1;
+  }
+  ssize_t length = read(descriptor, text, sizeof text - 1);
+  close(descriptor);
+  text[length > 0 ? length : 0] = '\0';
+  return *text >= '0' && *text <= '9' ? strtol(text, NULL, 10) : -1;
+}
+
+bool process_call_is_sleep(long system_call) {
+  return system_call == SYS_nanosleep || system_call == SYS_clock_nanosleep;
 }

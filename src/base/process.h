@@ -38,3 +38,8 @@ int process_open_descriptor(pid_t pid, int descriptor, int mode);
 
 // Turns a status from waitpid into the exit status that a shell would show.
 int process_exit_code(int status);
+
+// The system call in which a process is blocked. Returns -1 if it runs, or if we may not know.
+long process_system_call(pid_t pid);
+// Any signal cuts such a sleep short, and a look at a healthy job must not change it.
+bool process_call_is_sleep(long system_call);

@@ -25,7 +25,11 @@ enum dtype {
   DTYPE_COUNT
 };
 
-enum op { OP_SUM, OP_PROD, OP_MIN, OP_MAX, OP_AVG, OP_COUNT };
+#define OPS(X) X(SUM) X(PROD) X(MIN) X(MAX) X(AVG)
+
+#define X(NAME) OP_##NAME,
+enum op { OPS(X) OP_COUNT };
+#undef X
 
 // Both lists end with NULL.
 extern const char *const dtype_names[DTYPE_COUNT + 1];

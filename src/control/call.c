@@ -3,13 +3,31 @@
 
 #include <inttypes.h>
 
-#include "compute/dtype.h"
-
 const char *const call_names[CALL_NAME_COUNT + 1] = {
 #define X(NAME, name) #name,
     CALL_NAMES(X)
 #undef X
 };
+
+#define X(name) #name,
+
+const char *call_dtype_name(unsigned dtype) {
+  static const char *const more[] = {MORE_DTYPES(X)};
+  if (dtype < DTYPE_COUNT) {
+    return dtype_names[dtype];
+  }
+  return dtype - DTYPE_COUNT < LENGTH(more) ? more[dtype - DTYPE_COUNT] : NULL;
+}
+
+const char *call_op_name(unsigned op) {
+  static const char *const more[] = {MORE_OPS(X)};
+  if (op < OP_COUNT) {
+    return op_names[op];
+  }
+  return op - OP_COUNT < LENGTH(more) ? more[op - OP_COUNT] : NULL;
+}
+
+#undef X
 
 enum { HAS_DATA = 1, HAS_OP = 2, HAS_ROOT = 4 };
 
@@ -32,7 +50,7 @@ static const int arguments[CALL_NAME_COUNT] = {
 struct call_text call_describe(const struct call *call, bool receiving) {
   struct call_text description = {"an unknown call"};
   // The record may come from memory that a crashing rank has written over.
-  if (call->name >= CALL_NAME_COUNT || call->dtype >= DTYPE_COUNT || call->op >= OP_COUNT) {
+  if (call->name >= CALL_NAME_COUNT || !call_dtype_name(call->dtype) || !call_op_name(call->op)) {
     return description;
   }
   const char *name = call_names[call->name];
@@ -43,9 +61,11 @@ struct call_text call_describe(const struct call *call, bool receiving) {
   char list[96] = "  ";
   size_t at = 0;
 #define ADD(...) (at += text_format(list + at, sizeof list - at, ", " __VA_ARGS__))
-  if (arguments[call->name] & HAS_DATA) {
+  if (arguments[call->name] & HAS_DATA && call->uneven && call->count == 0) {
+    ADD("uneven parts of %s", call_dtype_name(call->dtype));
+  } else if (arguments[call->name] & HAS_DATA || call->count > 0) {
     ADD("%s%" PRIu64 " x %s", call->uneven ? "rows of " : "", call->count,
-        dtype_names[call->dtype]);
+        call_dtype_name(call->dtype));
   }
   if (call->on_accelerator) {
     at += text_format(list + at, sizeof list - at, " on the device");
@@ -54,12 +74,14 @@ struct call_text call_describe(const struct call *call, bool receiving) {
     ADD("counts #%06" PRIx64, call->counts_digest & 0xffffff);
   }
   if (arguments[call->name] & HAS_OP) {
-    ADD("%s", op_names[call->op]);
+    ADD("%s", call_op_name(call->op));
   }
   if (arguments[call->name] & HAS_ROOT) {
     ADD("root %d", call->root);
   }
-  if (call_is_send(call)) {
+  if (call_is_send(call) && receiving && call->sender == CALL_ANY_SENDER) {
+    ADD("from any rank");
+  } else if (call_is_send(call)) {
     ADD("%s %d", receiving ? "from" : "to", receiving ? (int)call->sender : call->root);
   }
 #undef ADD

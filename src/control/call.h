@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/common.h"
+#include "compute/dtype.h"
 
 #define CALL_NAMES(X)                                                                              \
   X(BARRIER, barrier)                                                                              \
@@ -24,7 +25,10 @@
   X(GUARD, guard)                                                                                  \
   X(SPLIT, split)                                                                                  \
   X(RESET, reset)                                                                                  \
-  X(SHRINK, shrink)
+  X(SHRINK, shrink)                                                                                \
+  X(MONITORED_BARRIER, monitored_barrier)                                                          \
+  X(INIT_PROCESS_GROUP, init_process_group)                                                        \
+  X(NEW_GROUP, new_group)
 
 enum call_name {
 #define X(NAME, name) CALL_##NAME,
@@ -35,6 +39,16 @@ enum call_name {
 
 // Ends with NULL.
 extern const char *const call_names[CALL_NAME_COUNT + 1];
+
+// The calls of PyTorch programs may have element types and operations that distrun's tensors lack.
+// These are numbered on from DTYPE_COUNT and OP_COUNT. Both functions return NULL after the last.
+#define MORE_DTYPES(X) X(bool) X(i16) X(u16) X(c64) X(c128) X(f8_e4m3) X(f8_e5m2) X(other)
+#define MORE_OPS(X) X(band) X(bor) X(bxor)
+const char *call_dtype_name(unsigned dtype);
+const char *call_op_name(unsigned op);
+
+// The sender of a receive that takes a message from any rank.
+#define CALL_ANY_SENDER UINT32_MAX
 
 // Records are compared as bytes, so each field that a call does not use must be zero. A receive has
 // the same record as the send that it matches.

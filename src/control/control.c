@@ -101,6 +101,17 @@ int control_create(const struct control_layout *layout, struct error *error) {
   return -1;
 }
 
+uint64_t control_reserve(size_t bytes) {
+  struct control_block *shared = control.shared;
+  uint64_t offset = size_round_up(shared->gates.untouched, CONTROL_LARGEST_PAGE);
+  bytes = size_round_up(bytes, CONTROL_LARGEST_PAGE);
+  if (offset > shared->bytes || bytes > (shared->bytes - offset) / 2) {
+    return 0;
+  }
+  shared->gates.untouched = offset + bytes;
+  return offset;
+}
+
 static bool take_slot(int slot, struct error *error) {
   control.slot = slot;
   control.self = &control.shared->ranks[slot];

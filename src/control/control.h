@@ -21,6 +21,9 @@
 // this far apart.
 #define CONTROL_SPACING 128
 
+// A part of the control memory that is mapped by itself must start at a multiple of this.
+#define CONTROL_LARGEST_PAGE (64 * KIB)
+
 enum rank_state { RANK_RUNNING, RANK_EXITED, RANK_FAILED };
 
 // A rank's latest call. The supervisor can still read it after the rank has ended, however it
@@ -108,6 +111,7 @@ struct control_block {
   uint64_t grace;  // how long a failed collective may take to abort
   _Atomic uint64_t paused_until; // CLOCK_NEVER while the job is suspended
   uint64_t trace_rings;          // an offset, or 0; see control/trace.h
+  uint64_t call_logs;            // an offset, or 0; see control/call_log.h
   struct futex_word futexes[CONTROL_FUTEX_WORDS];
   struct gate_table gates;
   // One entry for each slot. After them come a stack snapshot for each of the node's own ranks,
@@ -147,6 +151,10 @@ int control_create(const struct control_layout *layout, struct error *error);
 bool control_join(int descriptor, int slot, struct error *error);
 // If this process has no control memory yet, makes one in which it is the only rank.
 bool control_ensure(struct error *error);
+
+// Takes memory off the front of the arena, and returns its offset. It must be called before any
+// rank has started. Returns 0 if that would leave too little for gates.
+uint64_t control_reserve(size_t bytes);
 
 // Makes a new control memory in which this process is the only rank. The old memory stays mapped,
 // because a thread may be asleep on it.

@@ -4,14 +4,9 @@
 #include "base/clock.h"
 
 bool trace_turn_on(void) {
-  struct control_block *shared = control.shared;
-  size_t bytes = size_round_up((size_t)shared->size * sizeof(struct trace_ring), 4 * KIB);
-  if (bytes > (shared->bytes - shared->gates.untouched) / 2) {
-    return false;
-  }
-  shared->trace_rings = shared->gates.untouched;
-  shared->gates.untouched += bytes;
-  return true;
+  control.shared->trace_rings =
+      control_reserve((size_t)control.shared->size * sizeof(struct trace_ring));
+  return trace_is_on();
 }
 
 void trace_add(const struct trace_event *event) {

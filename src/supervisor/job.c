@@ -6,14 +6,19 @@
 #include <sys/wait.h>
 
 #include "base/clock.h"
+#include "supervisor/checker.h"
 #include "supervisor/external_rank.h"
 #include "supervisor/kill_descendants.h"
+#include "supervisor/log_reader.h"
+#include "supervisor/python_process.h"
 #include "supervisor/rank_state_sync.h"
 #include "supervisor/status_cluster.h"
 #include "supervisor/timeline.h"
 
 // After a failure, the other ranks get this long to run into it and report where they are.
 #define PEER_FAILURES_MS 200
+// How long a node that does not answer may hold up the last comparison of the calls.
+#define CHECK_MS 1000
 // How long we wait for killed processes. An interrupted job also waits no longer than this for the
 // other nodes, and for the reader of its output.
 #define LINGER_MS 2000
@@ -24,6 +29,7 @@ static uv_timer_t phase_timer;
 static int stop_signal;
 // A signal or the owner has ended the job, so a quick end matters more than the last of the output.
 static bool is_interrupted;
+static bool has_failed_rank;
 
 void job_prepare(void) { uv_timer_init(uv_default_loop(), &phase_timer); }
 
@@ -36,6 +42,9 @@ static void enter(enum phase phase, uv_timer_cb on_time_up, uint64_t millisecond
 }
 
 void job_report(const union message *message) {
+  if (message->type == MESSAGE_EXCEPTION) {
+    checker_note_exception(&message->exception);
+  }
   link_send(peers.is_spoke ? &peers.all->link : &job.owner, message);
 }
 
@@ -130,12 +139,21 @@ void job_kill(void) {
 
 static void on_grace_over(uv_timer_t *timer) { job_kill(); }
 
-// A spoke whose ranks have all ended still keeps their gates, until the hub ends the job.
+static void stop_with(int number);
+
+// A spoke whose ranks have all ended still keeps their gates and logs, until the hub ends the job.
 void job_finish_if_empty(void) {
-  bool is_ending = job.phase > AWAITING_PEER_FAILURES;
   bool is_whole_job = !peers.is_spoke && job.announced == job.size;
-  if (job.running == 0 && (is_ending || is_whole_job)) {
+  if (job.running > 0 || job.phase == CHECKING_CALLS) {
+    return;
+  }
+  if (job.phase == QUERYING_STATUS && checker_is_on()) {
+    return; // The answers say whom the ranks awaited.
+  }
+  if (job.phase > CHECKING_CALLS) {
     job_kill();
+  } else if (is_whole_job) {
+    stop_with(SIGTERM);
   }
 }
 
@@ -178,26 +196,60 @@ static void on_final_status(struct link *owner) {
   }
 }
 
+static void query_final_status(void) {
+  if (job.phase != CHECKING_CALLS) {
+    return;
+  }
+  enter(QUERYING_STATUS, NULL, 0);
+  if (control.shared && (job.running > 0 || (has_failed_rank && checker_is_on()))) {
+    status_cluster_query(&job.owner, true, on_final_status);
+  } else {
+    job_kill();
+  }
+}
+
+static void on_check_overdue(uv_timer_t *timer) { query_final_status(); }
+
 // A spoke leaves the decision to the hub, unless it has lost the hub.
 static void stop_with(int number) {
   if (peers.is_spoke && !peer_any_is_open()) {
     job_stop_ranks(number);
-  } else if (!peers.is_spoke && job.phase < QUERYING_STATUS) {
-    enter(QUERYING_STATUS, NULL, 0);
+  } else if (!peers.is_spoke && job.phase < CHECKING_CALLS) {
+    enter(CHECKING_CALLS, on_check_overdue, CHECK_MS);
     stop_signal = number;
-    if (job.running > 0 && control.shared) {
-      status_cluster_query(&job.owner, true, on_final_status);
-    } else {
-      job_kill();
-    }
+    checker_flush(query_final_status);
   }
 }
 
 static void terminate(uv_timer_t *timer) { stop_with(SIGTERM); }
 
+static void end_within(uint64_t milliseconds) {
+  bool is_sooner =
+      job.phase == AWAITING_PEER_FAILURES && milliseconds < uv_timer_get_due_in(&phase_timer);
+  if (!peers.is_spoke && (job.phase == RUNNING || is_sooner)) {
+    enter(AWAITING_PEER_FAILURES, terminate, milliseconds);
+  }
+}
+
+void job_fail(void) { end_within(0); }
+
 void job_note_failure(void) {
-  if (!job.keep_going && !peers.is_spoke && job.phase == RUNNING) {
-    enter(AWAITING_PEER_FAILURES, terminate, PEER_FAILURES_MS);
+  if (!job.keep_going) {
+    end_within(PEER_FAILURES_MS);
+  }
+}
+
+// A rank that has only lost a peer is a victim. The peer may still be in its exit handlers, or may
+// not even have finished raising its exception, so it gets the grace period.
+void job_note_exit(int rank, bool has_failed) {
+  static bool has_other_exit;
+  bool is_victim = has_failed && checker_has_lost_peer(rank);
+  has_failed_rank |= has_failed;
+  has_other_exit |= !is_victim;
+  if (has_failed_rank && has_other_exit) {
+    job_note_failure();
+  } else if (is_victim && !job.keep_going) {
+    end_within(size_max(job.grace_ms, PEER_FAILURES_MS));
   }
 }
 
@@ -231,15 +283,17 @@ void job_abandon(void) {
 // The owner is told of the end before the other ranks can see it. So the owner hears of a cause
 // before it hears of the failures that follow from it.
 void job_end_rank(struct rank *rank, int wait_status) {
+  struct buffer crash = {0};
   output_read_now(&rank->outputs[1]);
-  status_local_report_exit(rank, wait_status);
+  python_finish(rank, &crash);
+  log_reader_finish(rank);
+  status_local_report_exit(rank, wait_status, field_of_buffer(&crash));
+  buffer_free(&crash);
   timeline_finish_rank(rank->slot);
   rank->pid = 0;
   job.running--;
   atomic_store(&rank_shared(rank)->state, wait_status ? RANK_FAILED : RANK_EXITED);
   control_wake_all();
   rank_state_sync_note_change();
-  if (wait_status != 0) {
-    job_note_failure();
-  }
+  job_note_exit(rank->rank, wait_status != 0);
 }

@@ -8,6 +8,7 @@
 enum phase {
   RUNNING,
   AWAITING_PEER_FAILURES, // a rank has failed, and the others get a moment to notice that
+  CHECKING_CALLS,         // the last logged calls are being compared
   QUERYING_STATUS,        // the ranks are asked where they are, for the report
   STOPPING,               // the ranks have been signalled, and have the grace period to end
   KILLING,                // all descendants are being killed
@@ -38,8 +39,12 @@ void job_prepare(void);
 void job_report(const union message *message);
 
 void job_end_rank(struct rank *rank, int wait_status);
-// Starts to end the job, unless it has --keep-going.
+// Takes the end of a rank on any node. A failure starts to end the job, unless it has --keep-going.
+void job_note_exit(int rank, bool has_failed);
+// The same for a failure that is not the end of one rank.
 void job_note_failure(void);
+// Starts to end the job, even if it has --keep-going.
+void job_fail(void);
 void job_finish_if_empty(void);
 // Moves to the next phase if this one is over. Call it when a child has been reaped, and when the
 // link to a peer has closed.

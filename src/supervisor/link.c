@@ -1,6 +1,7 @@
 // A stream of messages on the supervisor's loop.
 #include "supervisor/link.h"
 
+#include <errno.h>
 #include <stdlib.h>
 #include <sys/socket.h>
 
@@ -98,11 +99,18 @@ int link_descriptor(const struct link *link) {
   return descriptor;
 }
 
-void link_finish(struct link *link) {
+void link_receive_now(struct link *link) {
   ssize_t bytes;
   while ((bytes = recv(link_descriptor(link), scratch, sizeof scratch, MSG_DONTWAIT)) > 0) {
     receive(link, (size_t)bytes);
   }
+  if (bytes == 0 || errno == ECONNRESET) {
+    link_close(link);
+  }
+}
+
+void link_finish(struct link *link) {
+  link_receive_now(link);
   link_close(link);
 }
 

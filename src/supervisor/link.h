@@ -24,6 +24,8 @@ struct link {
 
 // Takes over the descriptor. The callbacks must be set.
 void link_open(struct link *link, int descriptor);
+// Handles all that has arrived. It closes the link only if the other side has.
+void link_receive_now(struct link *link);
 // Handles all that has arrived, and closes the link.
 void link_finish(struct link *link);
 void link_close(struct link *link);

@@ -8,8 +8,13 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "base/clock.h"
+
 #define LINE_LIMIT MIB
-#define TAIL_BYTES (32 * KIB)
+// Standard error may end with the message of a crash. Of standard output only the last line is
+// shown.
+#define STDERR_TAIL_BYTES (32 * KIB)
+#define STDOUT_TAIL_BYTES KIB
 #define PROMPT_DELAY_MS 40
 #define DIVERTED_FRAMES_LIMIT 4
 
@@ -197,14 +202,22 @@ static void close_output(struct output *output) {
   close(output->descriptor);
 }
 
+static void keep_tail(struct output *output, const char *data, size_t bytes) {
+  size_t kept = size_min(bytes, output->tail_limit);
+  output->written_at = clock_now();
+  if (output->tail.length > 2 * output->tail_limit) {
+    buffer_drop_front(&output->tail, output->tail.length - output->tail_limit);
+  }
+  output->tail.length = kept < bytes ? 0 : output->tail.length;
+  buffer_append(&output->tail, data + bytes - kept, kept);
+}
+
 // Returns whether there may be more to read right now.
 static bool read_some(struct output *output) {
   static char data[64 * KIB];
   ssize_t bytes = read(output->descriptor, data, sizeof data);
-  if (bytes > 0 && output->keeps_tail) {
-    buffer_append(&output->tail, data, (size_t)bytes);
-    buffer_drop_front(&output->tail,
-                      output->tail.length - size_min(output->tail.length, TAIL_BYTES));
+  if (bytes > 0) {
+    keep_tail(output, data, (size_t)bytes);
   }
   if (bytes > 0 && output->log) {
     writer_add(output->log, data, (size_t)bytes);
@@ -231,6 +244,8 @@ void output_open(struct output *output, int descriptor, int standard, int rank, 
                  struct destination *log) {
   *output = (struct output){.descriptor = descriptor,
                             .open = true,
+                            .written_at = clock_now(),
+                            .tail_limit = standard == 1 ? STDOUT_TAIL_BYTES : STDERR_TAIL_BYTES,
                             .console = shown ? &consoles[standard - 1] : NULL,
                             .log = log};
   text_format(output->tag, sizeof output->tag, "[%s%d] ", tag_prefix, rank);

@@ -17,7 +17,8 @@ struct output {
   struct console *console; // NULL if it is not shown
   struct destination *log; // or NULL
   char tag[48];
-  bool keeps_tail;
+  uint64_t written_at; // when the latest bytes came, or when it was opened
+  size_t tail_limit;
   struct buffer tail;       // the latest bytes, for a report
   struct buffer unfinished; // the start of a line
   LIST_ENTRY(output) all;

@@ -8,9 +8,11 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include "base/clock.h"
 #include "base/process.h"
 #include "base/resources.h"
 #include "control/control.h"
+#include "supervisor/python_setup.h"
 
 // Copies a STRINGS field into an array that ends with NULL.
 static char **copy_list(struct field strings) {
@@ -35,6 +37,17 @@ void rank_read_program(struct program *program, const struct message_program *me
   program->is_lua = message->is_lua;
   program->arguments = copy_list(message->arguments);
   program->variables = copy_list(message->variables);
+}
+
+// The value that a variable has after a list of changes, or NULL if it is removed.
+static const char *changed_value(char *const *changes, const char *name, const char *value) {
+  size_t length = strlen(name);
+  for (; *changes; changes++) {
+    if (strncmp(*changes, name, length) == 0 && strcspn(*changes, "=") == length) {
+      value = (*changes)[length] ? *changes + length + 1 : NULL;
+    }
+  }
+  return value;
 }
 
 // Returns false for an empty list.
@@ -83,6 +96,11 @@ int rank_start(struct rank *rank, const struct program *program,
   cpu_set_t cpus[RESOURCES_CPU_LIMIT / CPU_SETSIZE];
   bool bound = read_cpus(settings->cpus, cpus, sizeof cpus);
   char **variables = copy_list(settings->variables);
+  char *own_variables[PYTHON_VARIABLE_LIMIT + 1] = {0};
+  if (!program->is_lua) {
+    const char *path = changed_value(program->variables, "PYTHONPATH", getenv("PYTHONPATH"));
+    python_setup_rank(rank, changed_value(variables, "PYTHONPATH", path), own_variables);
+  }
   // The link, standard output and standard error. Our end of each comes first.
   int pairs[3][2] = {{-1, -1}, {-1, -1}, {-1, -1}};
   pid_t pid = -1;
@@ -95,7 +113,7 @@ int rank_start(struct rank *rank, const struct program *program,
         .program = program->is_lua ? PROCESS_SELF : program->arguments[0],
         .arguments = program->arguments,
         .changes = {program->variables, variables,
-                    (char *[]){program->is_lua ? marker : NULL, NULL}},
+                    program->is_lua ? (char *[]){marker, NULL} : own_variables},
         .standard = {rank->rank == 0 ? STDIN_FILENO : PROCESS_NO_INPUT,
                      piped ? pairs[1][1] : STDOUT_FILENO, piped ? pairs[2][1] : STDERR_FILENO},
         .kept = program->is_lua ? (int[]){pairs[0][1], control_descriptor, 0} : NULL,
@@ -107,6 +125,7 @@ int rank_start(struct rank *rank, const struct program *program,
   int status = pid < 0 ? explain_start_failure(rank, program->arguments[0], error) : 0;
   rank->pid = pid < 0 ? 0 : pid;
   rank->has_started = pid >= 0;
+  rank->started_at = clock_now();
   for (int i = 0; i < 3; i++) {
     if (pairs[i][0] < 0) {
       continue;
@@ -121,7 +140,9 @@ int rank_start(struct rank *rank, const struct program *program,
                   *log ? &rank->log : NULL);
     }
   }
-  rank->outputs[1].keeps_tail = !program->is_lua;
+  for (char **text = own_variables; *text; text++) {
+    free(*text);
+  }
   free_list(variables);
   return status;
 }

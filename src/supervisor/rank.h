@@ -16,6 +16,11 @@ struct program {
   char **variables;
 };
 
+struct cpu_sample {
+  pid_t pid;
+  uint64_t time, used; // in nanoseconds
+};
+
 struct rank {
   int rank; // in the world
   int slot;
@@ -23,7 +28,9 @@ struct rank {
   bool has_started;
   bool stopped_by_us;               // we have told it to end
   bool found_stopped, found_asleep; // by the latest status query
-  uint64_t noticed_at;              // see supervisor/wait_notice.h
+  uint64_t started_at;
+  struct cpu_sample cpu_samples[2]; // the older one first; see supervisor/rank_activity.h
+  int error_file;                   // see supervisor/python_setup.h
   struct link link;
   struct output outputs[2];
   struct destination log;

@@ -5,8 +5,10 @@
 #include <sys/wait.h>
 
 #include "base/clock.h"
+#include "supervisor/checker.h"
 #include "supervisor/external_rank.h"
 #include "supervisor/job.h"
+#include "supervisor/log_reader.h"
 #include "supervisor/rank_state_sync.h"
 #include "supervisor/status_cluster.h"
 #include "supervisor/store.h"
@@ -130,6 +132,8 @@ static long long sender_of(const union message *message) {
     return message->result.rank;
   case MESSAGE_ERROR:
     return message->error.rank;
+  case MESSAGE_EXCEPTION:
+    return message->exception.rank;
   case MESSAGE_RANK_EVENT:
     return message->rank_event.rank;
   case MESSAGE_STORE_REQUEST:
@@ -167,6 +171,11 @@ static void take_from_hub(const union message *message) {
   case MESSAGE_STORE_REPLY:
     send_to_ranks(message->store_reply.rank, message);
     break;
+  case MESSAGE_POLL_LOGS:
+  case MESSAGE_QUERY_DIGEST:
+  case MESSAGE_QUERY_CALLS:
+    log_reader_answer(message);
+    break;
   case MESSAGE_OUTPUT_CREDIT:
     output_take_credit();
     break;
@@ -198,9 +207,7 @@ static void take_exit(struct peer *peer, const union message *message) {
   job_report(message);
   peer->running--;
   job.running--;
-  if (message->exited.exit_code != 0) {
-    job_note_failure();
-  }
+  job_note_exit((int)message->exited.rank, message->exited.exit_code != 0);
   job_finish_if_empty();
 }
 
@@ -222,6 +229,14 @@ static void take_from_spoke(struct peer *peer, const union message *message) {
   case MESSAGE_OUTPUT:
   case MESSAGE_TRACE_EVENTS:
     take_output(peer, message);
+    break;
+  case MESSAGE_STREAM:
+  case MESSAGE_STREAM_PROGRESS:
+  case MESSAGE_CURRENT_CALL:
+  case MESSAGE_LOGS_POLLED:
+  case MESSAGE_DIGEST:
+  case MESSAGE_CALLS:
+    checker_receive(peer, message);
     break;
   case MESSAGE_STOPPING:
     job_interrupt((int)message->stopping.signal, "");

@@ -4,6 +4,8 @@
 
 #include <stdlib.h>
 
+#include "supervisor/checker.h"
+
 #define TIMEOUT_MS 800
 #define TIMEOUT_PER_RANK_MS 4
 
@@ -83,7 +85,7 @@ void status_cluster_receive(struct peer *peer, const union message *message) {
   } else if (message->type == MESSAGE_RANK_STATUS && peer->open_queries == 1) {
     // With more queries open, this would be a late answer to one that has timed out.
     if (query && query->link) {
-      link_send(query->link, message);
+      checker_send_status(query->link, message);
     }
   }
 }

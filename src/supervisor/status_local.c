@@ -2,22 +2,26 @@
 // a signal, which bind/stack_dump.c answers. Queries that overlap in time are served together.
 #include "supervisor/status_local.h"
 
-#include <fcntl.h>
 #include <limits.h>
 #include <stdlib.h>
-#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include "base/clock.h"
 #include "base/process.h"
 #include "control/deadlock.h"
+#include "supervisor/checker.h"
 #include "supervisor/job.h"
+#include "supervisor/python_process.h"
+#include "supervisor/python_setup.h"
+#include "supervisor/rank_activity.h"
 
 // A rank that has not reached a statement after this long is taken to be inside C code.
 #define ASK_AGAIN (30 * CLOCK_MILLISECOND)
 // Where ranks outnumber the cores, each rank needs a time slice of its own to answer.
 #define TIMEOUT (150 * CLOCK_MILLISECOND)
+// A Python process is first asked without a signal, which takes longer.
+#define PYTHON_TIMEOUT (450 * CLOCK_MILLISECOND)
 #define TIMEOUT_PER_RANK (4 * CLOCK_MILLISECOND)
 
 struct client {
@@ -65,7 +69,10 @@ static struct location locate(int slot, bool has_snapshot) {
   return location;
 }
 
-void status_local_report_exit(const struct rank *rank, int wait_status) {
+void status_local_report_exit(struct rank *rank, int wait_status, struct field crash) {
+  struct buffer error_file = {0};
+  python_take_error_file(rank, &error_file);
+  bool shows_stderr = wait_status != 0 && !job.program.is_lua;
   struct location at =
       locate(rank->slot, atomic_load(&control_stack_snapshot(rank->slot)->is_final));
   const struct buffer *stderr_tail = &rank->outputs[1].tail;
@@ -73,10 +80,13 @@ void status_local_report_exit(const struct rank *rank, int wait_status) {
       exited, .rank = rank->rank, .pid = rank->pid, .exit_code = process_exit_code(wait_status),
       .signal = WIFSIGNALED(wait_status) ? WTERMSIG(wait_status) : MESSAGE_NONE,
       .was_stopped = rank->stopped_by_us,
-      .stderr_tail = field_of(stderr_tail->data, wait_status ? stderr_tail->length : 0),
+      .stderr_tail = field_of(stderr_tail->data, shows_stderr ? stderr_tail->length : 0),
+      .error_file = field_of_buffer(&error_file), .has_python = python_has_started(rank),
+      .python_stack = crash, .limitation = field_of_text(python_limitation(rank)),
       .is_in_call = rank_shared(rank)->last_call.inside, .call = field_of_text(at.call.text),
       .call_location = at.call_location, .blocked_in = at.blocked_in,
       .script_location = at.script_location, .traceback = at.traceback));
+  buffer_free(&error_file);
 }
 
 static uint64_t waiting_since(const struct rank *rank) {
@@ -107,30 +117,27 @@ static void send_status(struct link *link, const struct rank *rank) {
   struct buffer awaited = {0};
   deadlock_list_awaited(rank->slot, &awaited);
   struct location at = locate(rank->slot, has_answered(rank));
-  link_send(link,
-            MESSAGE(rank_status, .rank = rank->rank, .pid = rank->pid ? rank->pid : MESSAGE_NONE,
-                    .host = field_of_text(query.host),
-                    .state = field_of_text(state_of(rank, waits)),
-                    .waited_ms = (long long)(waited / CLOCK_MILLISECOND),
-                    .awaited = field_of_buffer(&awaited), .is_in_call = waits,
-                    .call = field_of_text(at.call.text), .call_location = at.call_location,
-                    .blocked_in = at.blocked_in, .script_location = at.script_location,
-                    .traceback = at.traceback));
+  struct buffer stacks = {0};
+  python_append_stacks(rank, query.request_id, &stacks);
+  const struct last_call *last_call = &rank_shared(rank)->last_call;
+  checker_send_status(
+      link,
+      MESSAGE(rank_status, .rank = rank->rank, .pid = rank->pid ? rank->pid : MESSAGE_NONE,
+              .host = field_of_text(query.host), .state = field_of_text(state_of(rank, waits)),
+              .waited_ms = (long long)(waited / CLOCK_MILLISECOND),
+              .awaited = field_of_buffer(&awaited), .group = field_of_text(NULL),
+              .call_number = MESSAGE_NONE, .straggler_percent = MESSAGE_NONE,
+              .calls = (long long)last_call->calls, .cpu_percent = activity_cpu_percent(rank),
+              .rss = activity_resident_bytes(rank), .last_output = activity_last_line(rank),
+              .silent_ms = activity_silent_ms(rank),
+              .is_in_call = job.program.is_lua ? waits : last_call->inside,
+              .call = field_of_text(at.call.text), .call_location = at.call_location,
+              .blocked_in = at.blocked_in, .script_location = at.script_location,
+              .traceback = at.traceback, .has_python = python_has_started(rank),
+              .python_stack = field_of_buffer(&stacks),
+              .limitation = field_of_text(python_limitation(rank))));
   buffer_free(&awaited);
-}
-
-// The system call in which a process is blocked. Returns -1 if it runs, or if we may not know.
-static long system_call_of(pid_t pid) {
-  char text[32];
-  text_format(text, sizeof text, "/proc/%d/syscall", pid);
-  int descriptor = open(text, O_RDONLY | O_CLOEXEC);
-  if (descriptor < 0) {
-    return -1;
-  }
-  ssize_t length = read(descriptor, text, sizeof text - 1);
-  close(descriptor);
-  text[length > 0 ? length : 0] = '\0';
-  return *text >= '0' && *text <= '9' ? strtol(text, NULL, 10) : -1;
+  buffer_free(&stacks);
 }
 
 static bool needs_stack_dump(const struct rank *rank) {
@@ -141,9 +148,8 @@ static bool needs_stack_dump(const struct rank *rank) {
 // Returns false if the rank was left alone.
 static bool request_stack_dump(struct rank *rank, bool is_repeated) {
   struct stack_snapshot *snapshot = control_stack_snapshot(rank->slot);
-  long call = system_call_of(rank->pid);
-  // Any signal cuts these sleeps short, and a look at a healthy job must not change it.
-  rank->found_asleep = !query.is_final && (call == SYS_nanosleep || call == SYS_clock_nanosleep);
+  long call = process_system_call(rank->pid);
+  rank->found_asleep = !query.is_final && process_call_is_sleep(call);
   if (rank->found_asleep) {
     return false;
   }
@@ -179,12 +185,15 @@ static void collect_answers(uv_timer_t *timer) {
     if (needs_stack_dump(rank) && !has_answered(rank)) {
       bool was_asked = atomic_load(&control_stack_snapshot(i)->request_id) == query.request_id;
       awaits_answer |= is_time_to_ask ? request_stack_dump(rank, was_asked) : was_asked;
+    } else if (rank->pid && !rank->found_stopped) {
+      awaits_answer |= !python_collect_stacks(rank, query.request_id, query.is_final);
     }
   }
   if (is_time_to_ask) {
     query.last_asked = now;
   }
-  uint64_t timeout = TIMEOUT + (uint64_t)control.shared->size * TIMEOUT_PER_RANK;
+  uint64_t timeout = (job.program.is_lua ? TIMEOUT : PYTHON_TIMEOUT) +
+                     (uint64_t)control.shared->size * TIMEOUT_PER_RANK;
   if (!awaits_answer || now - query.began >= timeout) {
     answer_clients();
   }

@@ -15,5 +15,6 @@ void status_local_release(void);
 // Forgets the queries of a link.
 void status_local_cancel(const struct link *link);
 
-// Tells the owner of the job that a rank has ended, and where it was.
-void status_local_report_exit(const struct rank *rank, int wait_status);
+// Tells the owner of the job that a rank has ended, and where it was. `crash` is the stack at
+// which its Python process has crashed.
+void status_local_report_exit(struct rank *rank, int wait_status, struct field crash);

@@ -11,9 +11,11 @@
 
 #include "base/clock.h"
 #include "base/process.h"
+#include "supervisor/checker.h"
 #include "supervisor/external_rank.h"
 #include "supervisor/job.h"
 #include "supervisor/job_socket.h"
+#include "supervisor/python_setup.h"
 #include "supervisor/rank_state_sync.h"
 #include "supervisor/route.h"
 #include "supervisor/status_local.h"
@@ -80,7 +82,8 @@ static void begin_job(const struct message_job *settings) {
   }
   PEERS_EACH(peer) { job.running += peer->running; }
   bool has_several_ranks = peers.layout.world_size > 1;
-  pipes_output = settings->pipes_output || has_several_ranks || peers.is_spoke;
+  pipes_output =
+      settings->pipes_output || settings->stall_timeout_ms || has_several_ranks || peers.is_spoke;
   output_start(has_several_ranks || settings->tags_stderr, settings->tags_stdout,
                settings->tags_stderr, settings->tag_prefix.data);
   if (peers.is_spoke) {
@@ -90,6 +93,13 @@ static void begin_job(const struct message_job *settings) {
   struct error error;
   if (!make_control_memory((int)settings->usable_cores, settings->trace_path.data, &error)) {
     job_abort(1, error.text, MESSAGE_NONE);
+    return;
+  }
+  python_setup_start(settings->observes_stacks, settings->observes_calls);
+  if (!peers.is_spoke && (settings->observes_calls || settings->stall_timeout_ms)) {
+    checker_start(
+        (struct checker_limits){(uint64_t)settings->timeout_ms * CLOCK_MILLISECOND,
+                                (uint64_t)settings->stall_timeout_ms * CLOCK_MILLISECOND});
   }
 }
 

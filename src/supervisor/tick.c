@@ -4,6 +4,7 @@
 #include "base/clock.h"
 #include "supervisor/external_rank.h"
 #include "supervisor/job.h"
+#include "supervisor/rank_activity.h"
 #include "supervisor/rank_state_sync.h"
 #include "supervisor/wait_graph.h"
 #include "supervisor/wait_notice.h"
@@ -24,6 +25,7 @@ static void tick(uv_timer_t *handle) {
   rank_state_sync_flush();
   wait_graph_tick();
   external_rank_tick();
+  activity_tick();
   allow_lookups();
   if (job.notice_after && wait_notice_is_due(job.ranks, job.notice_after)) {
     job_request_notice();

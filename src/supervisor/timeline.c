@@ -9,7 +9,6 @@
 #include <uv.h>
 
 #include "base/clock.h"
-#include "control/trace.h"
 #include "supervisor/peer.h"
 
 #define DRAIN_MS 5
@@ -79,6 +78,12 @@ static void write_event(struct trace_event event, int rank) {
   }
 }
 
+bool timeline_is_behind(void) {
+  return writer_is_behind() || (peers.is_spoke && output_is_behind());
+}
+
+void timeline_add(const struct trace_event *event, int rank) { write_event(*event, rank); }
+
 static void drain(int slot) {
   struct trace_ring *ring = trace_ring(slot);
   uint64_t read = atomic_load(&ring->read);
@@ -93,9 +98,7 @@ static void drain(int slot) {
 // A round ends early when the writer is behind, so the next round goes on with the next rank.
 static void drain_all(uv_timer_t *handle) {
   static int next;
-  for (int i = 0;
-       i < control.shared->size && !writer_is_behind() && !(peers.is_spoke && output_is_behind());
-       i++) {
+  for (int i = 0; i < control.shared->size && !timeline_is_behind(); i++) {
     drain(next);
     next = (next + 1) % control.shared->size;
   }

@@ -3,35 +3,36 @@
 
 #include "base/clock.h"
 #include "control/control.h"
+#include "supervisor/checker.h"
 
-// Time in which the whole job was suspended does not count.
-static uint64_t stalled_for(const struct rank *rank, uint64_t now) {
-  uint64_t since = atomic_load(&rank_shared(rank)->stopped_since);
-  if (!since) {
-    since = atomic_load(&rank_shared(rank)->last_call.waiting_since);
-  }
-  if (!since || !rank->pid) {
-    return 0;
-  }
-  since = size_max(since, atomic_load(&control.shared->paused_until));
-  return since < now ? now - since : 0;
-}
-
-bool wait_notice_is_due(struct rank *ranks, uint64_t interval) {
+// Time in which the whole job was suspended does not count. A `since` of 0 means no wait.
+static bool is_due(uint64_t since, uint64_t noticed_at, uint64_t interval) {
   uint64_t now = clock_now();
-  bool is_due = false;
-  for (int i = 0; i < control.shared->size; i++) {
-    uint64_t stalled = stalled_for(&ranks[i], now);
-    bool is_same_stall = ranks[i].noticed_at > now - stalled;
-    uint64_t when_noticed = is_same_stall ? stalled - (now - ranks[i].noticed_at) : 0;
-    is_due |=
-        stalled >= interval && stalled >= 2 * when_noticed && stalled - when_noticed >= interval;
-  }
-  if (!is_due) {
+  uint64_t began = size_max(since, atomic_load(&control.shared->paused_until));
+  if (!since || began >= now) {
     return false;
   }
-  for (int i = 0; i < control.shared->size; i++) {
-    ranks[i].noticed_at = now;
+  uint64_t waited = now - began;
+  uint64_t when_noticed = noticed_at > began ? noticed_at - began : 0;
+  return waited >= interval && waited >= 2 * when_noticed && waited - when_noticed >= interval;
+}
+
+static uint64_t stalled_since(const struct rank *rank) {
+  uint64_t since = atomic_load(&rank_shared(rank)->stopped_since);
+  if (!rank->pid) {
+    return 0;
   }
-  return true;
+  return since ? since : atomic_load(&rank_shared(rank)->last_call.waiting_since);
+}
+
+bool wait_notice_is_due(const struct rank *ranks, uint64_t interval) {
+  static uint64_t noticed_at;
+  bool any_is_due = is_due(checker_waiting_since(), noticed_at, interval);
+  for (int i = 0; i < control.shared->size; i++) {
+    any_is_due |= is_due(stalled_since(&ranks[i]), noticed_at, interval);
+  }
+  if (any_is_due) {
+    noticed_at = clock_now();
+  }
+  return any_is_due;
 }

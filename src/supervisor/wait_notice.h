@@ -5,4 +5,4 @@
 
 // Whether a notice is due now. A wait gets its first notice after `interval`, and another each
 // time that its length has doubled.
-bool wait_notice_is_due(struct rank *ranks, uint64_t interval);
+bool wait_notice_is_due(const struct rank *ranks, uint64_t interval);

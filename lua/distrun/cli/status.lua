@@ -44,6 +44,12 @@ local function describe(job, statuses)
       traceback = field(rank.traceback),
       waited = rank.waited_ms / 1000,
       waiting_for = rank.awaited,
+      calls = rank.calls,
+      cpu_percent = field(rank.cpu_percent),
+      rss = field(rank.rss),
+      last_output = field(rank.last_output),
+      silent_for = field(rank.silent_ms and rank.silent_ms / 1000),
+      straggler = rank.straggler_percent ~= nil,
     }
   end
   return described
@@ -85,6 +91,11 @@ return function(line)
         summary and summary .. "\n" or ""
       )
       io.stdout:write(rank_status.format(statuses))
+      for _, rank in ipairs(statuses) do
+        if rank.straggler_percent then
+          print(rank_status.describe_straggler(rank.rank, rank.straggler_percent))
+        end
+      end
     end
   end
   return status

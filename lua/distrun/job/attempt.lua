@@ -7,6 +7,7 @@ local lazy = require "distrun.util.lazy"
 local logs = require "distrun.job.logs"
 local native = require "distrun.native"
 
+local rank_status = lazy "distrun.report.rank_status"
 local report_text = lazy "distrun.report.text"
 
 ---Sees each event of a job of one world before the attempt does, and may act on the job.
@@ -161,8 +162,13 @@ function Attempt:handle(index, event)
     self:write_output(index, event)
   elseif event.kind == "status_done" and event.is_for_notice then
     io.stderr:write(report_text.format_notice(outcome:take_statuses(), job.plan))
+  elseif event.kind == "straggler" then
+    io.stderr:write("distrun: ", rank_status.describe_straggler(event.rank, event.percent), "\n")
   else
     outcome:record(event)
+  end
+  if event.kind == "exited" and job.plan.options.inject and job.plan.program.is_command then
+    io.stderr:write(report_text.format_missed_faults(job.plan, event))
   end
   self:stop_if_unneeded(index, event)
 end

@@ -98,7 +98,7 @@ function status_client.query(job)
   job.link:send("query_status", { is_final = false })
   local _, reason = protocol.wait_for(job.link, native.now() + QUERY_TIMEOUT, function(message)
     if message and message.kind == "rank_status" then
-      statuses[#statuses + 1] = message
+      statuses[#statuses + 1] = rank_status.read(message)
     end
     return message and message.kind == "status_done"
   end)

@@ -59,11 +59,16 @@ local function send_job(job)
   if mode.is_singleton then
     grace = grace + SINGLETON_EXTRA_GRACE
   end
+  local observe = plan.program.is_command and (options.observe or "calls") or "off"
   job:send("job", {
     rank_count = #plan.own_ranks,
     usable_cores = plan.cores,
     grace_ms = milliseconds(grace),
     notice_ms = milliseconds(options.notice or defaults.NOTICE),
+    timeout_ms = milliseconds(options.timeout or 0),
+    stall_timeout_ms = milliseconds(options.stall_timeout or 0),
+    observes_stacks = observe ~= "off",
+    observes_calls = observe == "calls",
     keep_going = options.keep_going == true,
     is_singleton = mode.is_singleton == true,
     has_external_ranks = mode.has_external_ranks == true,

@@ -25,6 +25,8 @@ local options = {}
 ---@field timeout? number
 ---@field grace? number
 ---@field time_limit? number
+---@field stall_timeout? number
+---@field observe? "calls"|"stacks"|"off"
 ---@field notice? number
 ---@field max_restarts? integer
 ---@field report? string
@@ -189,9 +191,13 @@ options.SCHEMA = {
   { name = "share_devices", parse = switch, in_process = true, to_owner = true,
     help = "Allow more ranks than accelerators." },
   { name = "timeout", value = "T", parse = duration.parse, in_process = true, to_ranks = true, from_owner = true,
-    help = "The longest wait in one collective (600s); 0 is none." },
+    help = "The longest wait in one collective (600s, and none for programs); 0 is none." },
   { name = "time_limit", value = "T", parse = duration.parse, needs_supervisor = true,
     help = "For the whole job. It then says where every rank is, and exits with 124." },
+  { name = "stall_timeout", value = "T", parse = duration.parse, needs_supervisor = true, from_owner = true,
+    help = "End the job once no rank has made a call or written output for this long." },
+  { name = "observe", value = "WHAT", parse = one_of("calls", "stacks", "off"), in_process = true, from_owner = true,
+    help = "How much to see of Python ranks: calls (the default), stacks or off." },
   { name = "notice", value = "T", parse = duration.parse, in_process = true, to_ranks = true, from_owner = true,
     help = "Say who is awaited once a wait has lasted this long (30s); 0 is never." },
   { name = "max_restarts", value = "N", parse = count, needs_supervisor = true, has_pet_variable = true,

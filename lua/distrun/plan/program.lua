@@ -90,9 +90,18 @@ end
 ---@param program distrun.Program
 ---@return string? err
 function programs.check_options(options, program)
-  if program.is_command and (options.inject or options.trace and not program.roles) then
-    local option = options.inject and "inject" or "trace"
-    return ("--%s needs a Lua script, whose collectives we see"):format(option)
+  if not program.is_command then
+    return nil
+  elseif
+    (options.observe or "calls") ~= "calls"
+    and (options.inject or options.trace and not program.roles)
+  then
+    return ("--%s needs --observe calls"):format(options.inject and "inject" or "trace")
+  end
+  for _, fault in ipairs(options.inject or {}) do
+    if fault.action == "corrupt" then
+      return "--inject with action=corrupt needs a Lua script, whose tensors we can change"
+    end
   end
   return nil
 end

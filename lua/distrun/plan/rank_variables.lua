@@ -1,4 +1,8 @@
 -- The environment variables that ranks get. Most have the names and meanings that torchrun gives them.
+local lazy = require "distrun.util.lazy"
+
+local fault = lazy "distrun.process.fault_injection"
+
 local rank_environment = {}
 
 ---Planning looks at these variables of each node, since the user's value wins over our default.
@@ -97,6 +101,10 @@ function rank_environment.of_rank(plan, rank, span, options)
   }
   if options.share_devices and rank.device:find ":" then
     variables.NCCL_HOSTID = plan.id .. "-" .. rank.rank
+  end
+  if plan.program.is_command and plan.options.inject then
+    local faults = fault.select(plan.options.inject, rank.rank, plan.attempt)
+    variables.DISTRUN_FAULTS = fault.format_for_python(faults)
   end
   -- The job's --env is among the node's variables, and is repeated only where it overrides ours.
   local of_role = rank.role.options.env or {}

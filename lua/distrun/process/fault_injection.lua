@@ -117,6 +117,17 @@ function fault.select(faults, rank, attempt)
   end)
 end
 
+---The value of DISTRUN_FAULTS, which python/distrun_observer/faults.py reads.
+---@param faults distrun.Fault[] one rank's faults
+---@return string
+function fault.format_for_python(faults)
+  local words = {}
+  for i, each in ipairs(faults) do
+    words[i] = ("%d,%s,%.17g"):format(each.call or 0, each.action, each.seconds)
+  end
+  return table.concat(words, " ")
+end
+
 ---Makes these faults the active ones. This rank's next collective counts as call 1.
 ---@param faults distrun.Fault[] this rank's faults
 ---@return fun() disarm brings back the faults that were armed before

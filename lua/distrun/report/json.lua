@@ -27,7 +27,11 @@ end
 local function describe_rank(rank)
   local location = rank.stopped and rank.status or rank.last or rank.status or {}
   local failure = rank.failure or {}
-  local raised_at = failure.location or (failure.traceback or ""):match "\n  ([^\n]-:%d+): "
+  local diagnosed = rank.diagnosed_call or {}
+  local raised_at = diagnosed.location
+    or failure.raised_at
+    or failure.location
+    or (failure.traceback or ""):match "\n  ([^\n]-:%d+): "
   return {
     rank = rank.rank,
     role = rank.role,
@@ -35,7 +39,7 @@ local function describe_rank(rank)
     pid = rank.pid,
     exit_code = rank.exit_code,
     signal = rank.signal,
-    last_call = location.call,
+    last_call = diagnosed.call or location.call,
     location = raised_at or rank_status.location(location),
     traceback = failure.traceback or location.traceback,
   }
@@ -63,6 +67,8 @@ function report_json.describe(outcome)
       role = cause.role,
       message = cause.message,
       traceback = cause.traceback,
+      hosts = cause.hosts or {},
+      exception = cause.exception,
     },
     ranks = spawned.ranks or ranks,
   }
@@ -73,7 +79,7 @@ end
 ---@param message string
 ---@return table description
 function report_json.describe_startup_failure(status, message)
-  local cause = { kind = "error", ranks = {}, message = message }
+  local cause = { kind = "error", ranks = {}, hosts = {}, message = message }
   return {
     version = VERSION,
     ok = false,
@@ -96,7 +102,11 @@ end
 ---@return string
 function report_json.encode(description)
   if description.cause then
-    prepare_for_json(description.cause, NULLABLE_OF_CAUSE)
+    local cause = description.cause --[[@as table]]
+    local exception = cause.exception
+    prepare_for_json(cause, NULLABLE_OF_CAUSE)
+    prepare_for_json(exception or {}, { "type", "message" })
+    cause.exception = exception or json.null
   else
     description.cause = json.null
   end

@@ -2,11 +2,11 @@
 local codec = require "distrun.util.codec"
 local exit_status = require "distrun.util.exit_status"
 local lazy = require "distrun.util.lazy"
-local native = require "distrun.native"
 
+local diagnosis = lazy "distrun.report.diagnosis"
 local duration = lazy "distrun.util.duration"
+local exit = lazy "distrun.report.exit"
 local lists = lazy "distrun.util.lists"
-local python = lazy "distrun.report.python"
 local rank_status = lazy "distrun.report.rank_status"
 local ranks = lazy "distrun.util.ranks"
 local report_text = lazy "distrun.report.text"
@@ -25,10 +25,15 @@ local signal = lazy "distrun.process.signal"
 ---@field stopped? boolean distrun has ended it
 ---@field is_lost? boolean with its node
 ---@field failure? distrun.Failure
+---@field exception? distrun.Exception
+---@field raised_as? integer the order of that exception among the failures
+---@field diagnosed_call? {call: string, location: string?} its side of a mismatch
+---@field final_wait? distrun.RankStatus its last status, even if it had ended by then
 ---@field raised? boolean the failure is an error that its script raised
 
 ---@class distrun.RecordedFailure
 ---@field failure distrun.Failure
+---@field order number failures that began earlier have a lower one
 ---@field exit_code integer the job's, if this failure turns out to be the cause
 
 ---@class distrun.Outcome
@@ -47,6 +52,7 @@ local signal = lazy "distrun.process.signal"
 ---@field statuses distrun.RankStatus[] the answers so far to the status query that is under way
 ---@field ranks distrun.RankOutcome[]
 ---@field results any[]
+---@field last_order integer
 ---@field failures distrun.RecordedFailure[] in the order of their arrival
 local Outcome = {}
 Outcome.__index = Outcome
@@ -57,7 +63,7 @@ local MAY_BE_DERIVED = { guard = true, peer_failed = true, peer_exited = true, i
 ---@param plan distrun.Plan
 ---@return distrun.Outcome
 function Outcome.new(plan)
-  local self = setmetatable({ plan = plan, time_limit = plan.time_limit }, Outcome)
+  local self = setmetatable({ plan = plan, time_limit = plan.time_limit, last_order = 0 }, Outcome)
   self.ranks, self.results, self.failures, self.statuses, self.others = {}, {}, {}, {}, {}
   for i, rank in ipairs(plan.ranks) do
     self.ranks[i] = { rank = rank.rank, host = rank.host, role = rank.role.name }
@@ -66,10 +72,18 @@ function Outcome.new(plan)
   return self
 end
 
+---@return integer
+function Outcome:next_order()
+  self.last_order = self.last_order + 1
+  return self.last_order
+end
+
 ---@param failure distrun.Failure
 ---@param exit_code integer
-function Outcome:add_failure(failure, exit_code)
-  table.insert(self.failures, { failure = failure, exit_code = exit_code })
+---@param order? number if it began before now
+function Outcome:add_failure(failure, exit_code, order)
+  order = order or self:next_order()
+  table.insert(self.failures, { failure = failure, exit_code = exit_code, order = order })
 end
 
 ---Records a failure of the job itself, which is no rank's fault.
@@ -90,29 +104,6 @@ function Outcome:take_statuses()
   local statuses = self.statuses
   self.statuses = {}
   return rank_status.sort(statuses)
-end
-
----@param exited distrun.Event
----@return distrun.Failure
-local function failure_of_exit(exited)
-  local message = ("rank %d exited with status %d"):format(exited.rank, exited.exit_code)
-  local traceback = exited.traceback
-  if exited.signal then
-    message = ("rank %d was killed by SIG%s"):format(exited.rank, signal.name(exited.signal))
-  end
-  if exited.signal == native.signals.KILL and traceback then -- Only --inject leaves one before that.
-    message = message .. ", as injected"
-  elseif exited.signal == native.signals.KILL then
-    message = message
-      .. ", which distrun did not send; check whether it ran out of memory (see dmesg)"
-  end
-  if exited.stderr_tail then
-    local exception
-    traceback, exception = python.find_traceback(exited.stderr_tail)
-    message = exception and message .. ": " .. exception or message
-  end
-  local kind = exited.signal and "signal" or "exit"
-  return { kind = kind, ranks = { exited.rank }, message = message, traceback = traceback }
 end
 
 -- What each kind of event changes in an outcome.
@@ -141,21 +132,51 @@ function RECORD.exited(outcome, event)
   rank.stopped = event.was_stopped
   rank.last = event --[[@as distrun.Location]]
   if rank.exit_code ~= 0 and not rank.failure and not rank.stopped then
-    rank.failure = failure_of_exit(event)
-    outcome:add_failure(rank.failure, rank.exit_code)
+    rank.failure = exit.failure_of(event, rank.exception)
+    outcome:add_failure(rank.failure, rank.exit_code, rank.raised_as)
+  elseif rank.stopped and rank.exception and not rank.exception.is_secondary then
+    rank.failure = exit.unfinished(rank.rank, rank.exception)
+    outcome:add_failure(rank.failure, 1, rank.raised_as)
+  end
+end
+
+---An exception that comes after the final status is the rank's answer to being stopped.
+---@param outcome distrun.Outcome
+---@param event distrun.Event
+function RECORD.exception(outcome, event)
+  local rank = outcome.ranks[event.rank + 1]
+  if not rank.final_wait then
+    rank.exception = exit.read_exception(event)
+    rank.raised_as = rank.exception and outcome:next_order()
+  end
+end
+
+---@param outcome distrun.Outcome
+---@param event distrun.Event
+function RECORD.diagnosed_call(outcome, event)
+  outcome.ranks[event.rank + 1].diagnosed_call = { call = event.call, location = event.location }
+end
+
+---@param outcome distrun.Outcome
+---@param event distrun.Event
+function RECORD.diagnosis(outcome, event)
+  local failure = diagnosis.of_event(outcome, event)
+  if failure then
+    outcome:add_failure(failure, 1)
   end
 end
 
 ---@param outcome distrun.Outcome
 ---@param event distrun.Event
 function RECORD.rank_status(outcome, event)
-  table.insert(outcome.statuses, event)
+  table.insert(outcome.statuses, rank_status.read(event))
 end
 
 ---@param outcome distrun.Outcome
 function RECORD.status_done(outcome)
   for _, status in ipairs(outcome:take_statuses()) do
     local rank = outcome.ranks[status.rank + 1]
+    rank.final_wait = status
     if status.pid and not rank.raised then
       rank.status = status
     end
@@ -269,8 +290,8 @@ end
 function Outcome:is_derived(failure)
   if failure.kind == "skip" then
     return failure.follows == true
-  elseif failure.kind == "exit" then
-    return python.has_lost_a_peer(failure.message)
+  elseif failure.is_secondary then
+    return true
   elseif failure.origins then
     return #self:find_origins(failure) == 0
   elseif not MAY_BE_DERIVED[failure.kind] then
@@ -288,10 +309,14 @@ end
 
 ---The cause of a job is its failure of the lowest precedence, and among equals the earliest.
 ---@param failure distrun.Failure
----@return integer
+---@return number
 function Outcome:precedence(failure)
   if failure.kind == "time_limit" and self.plan.options.keep_going then
     return 0 -- With --keep-going no failure has ended the job, but the limit has.
+  elseif failure.kind == "mismatch" and self.plan.program.is_command then
+    -- A library often fails on a mismatch before the logs show it. But a rank that makes a call on
+    -- its way out of an exception has failed before that call.
+    return failure.follows_exception and 1.5 or 0.5
   end
   local precedence = failure.kind == "skip" and 3 or 1
   return self:is_derived(failure) and precedence + 1 or precedence
@@ -300,11 +325,11 @@ end
 ---Sets `ok`, `exit_code` and `cause` from the events so far.
 ---@return distrun.Outcome
 function Outcome:conclude()
-  local first, lowest = nil, math.huge
+  local first, lowest, earliest = nil, math.huge, math.huge
   for _, each in ipairs(self.failures) do
     local precedence = self:precedence(each.failure)
-    if precedence < lowest then
-      first, lowest = each, precedence
+    if precedence < lowest or precedence == lowest and each.order < earliest then
+      first, lowest, earliest = each, precedence, each.order
     end
   end
   self.ok = not first
@@ -312,6 +337,10 @@ function Outcome:conclude()
   self.cause = first and first.failure --[[@as distrun.Failure]]
   if first and self.cause.origins and not self:is_derived(self.cause) then
     self.cause.ranks = self:find_origins(self.cause)
+  elseif first and self.cause.is_secondary then
+    self.cause = diagnosis.of_victim(self, self.ranks[self.cause.ranks[1] + 1]) or self.cause
+  elseif first and self.cause.kind == "stall" then
+    self.cause.ranks = diagnosis.find_stalled(self)
   end
   return self
 end
@@ -342,6 +371,17 @@ function Outcome:has_failed()
   return false
 end
 
+---@param culprits integer[]
+---@return string[] hosts without repeats
+function Outcome:hosts_of(culprits)
+  local hosts = {}
+  for _, rank in ipairs(culprits) do
+    local host = self.ranks[rank + 1] and self.ranks[rank + 1].host
+    hosts[#hosts + 1] = not lists.index_of(hosts, host) and host or nil
+  end
+  return hosts
+end
+
 ---Makes this the outcome of the whole job.
 ---@param others distrun.Outcome[] of its further worlds
 ---@param blamed? distrun.Outcome the first of all worlds to fail
@@ -359,6 +399,9 @@ function Outcome:include(others, blamed)
   if blamed and blamed ~= self then
     self.blamed = blamed
     self.ok, self.exit_code, self.cause = false, blamed.exit_code, blamed.cause
+  end
+  if self.cause then
+    self.cause.hosts = (self.blamed or self):hosts_of(self.cause.ranks)
   end
   if self.plan.program.roles and self.cause and self.cause.ranks[1] then
     local culprit = (self.blamed or self).ranks[self.cause.ranks[1] + 1]

@@ -1,6 +1,7 @@
 -- Where a rank is, as its supervisor has found it, and the rows in which reports, notices and
 -- `distrun status` show that.
 local duration = require "distrun.util.duration"
+local python_stack = require "distrun.report.python_stack"
 local ranks = require "distrun.util.ranks"
 
 local rank_status = {}
@@ -13,6 +14,8 @@ local rank_status = {}
 ---@field blocked_in? string a function of distrun or of C that the script has called
 ---@field script_location? string
 ---@field traceback? string
+---@field has_python? boolean
+---@field limitation? string why its calls are not logged
 
 ---A rank_status message.
 ---@class distrun.RankStatus: distrun.Location
@@ -22,11 +25,30 @@ local rank_status = {}
 ---@field state "running"|"asleep"|"waiting"|"stopped"|"finished"|"failed"
 ---@field waited_ms integer in its call
 ---@field awaited integer[]
+---@field group? string of the logged call that awaits those ranks
+---@field call_number? integer
+---@field straggler_percent? integer the share of the job's time that it costs, if it is a straggler
+---@field calls integer
+---@field cpu_percent? integer
+---@field rss? integer in bytes
+---@field last_output? string
+---@field silent_ms? integer
 
 ---@class distrun.Row
 ---@field text string
 ---@field traceback? string
 ---@field process? string the rank's host and pid, if it deserves a look
+
+---Gives a Python rank's stack the form that a Lua rank's has.
+---@param message distrun.Event a rank_status
+---@return distrun.RankStatus
+function rank_status.read(message)
+  if message.python_stack then
+    local stack = python_stack.describe(message.python_stack)
+    message.script_location, message.traceback = stack.location, stack.traceback
+  end
+  return message --[[@as distrun.RankStatus]]
+end
 
 ---Sorts by rank, since the nodes answer in any order.
 ---@param statuses distrun.RankStatus[]
@@ -54,6 +76,8 @@ function rank_status.describe(state, location)
   local at = line and "  " .. line or ""
   if location.script_location and location.blocked_in then
     return ("%s in %s()%s"):format(state, location.blocked_in, at)
+  elseif location.script_location and location.has_python and location.call then
+    return ("%s%s, after %s"):format(state, at, location.call)
   elseif location.script_location then
     return state .. at
   elseif location.call then
@@ -62,11 +86,30 @@ function rank_status.describe(state, location)
   return state
 end
 
+---A Python rank that waits also shows its stack, less what the call and its line have said already.
+---@param status distrun.RankStatus
+---@return distrun.Row
+local function describe_wait(status)
+  local text = status.call or ""
+  if status.group and status.group ~= "world" then
+    text = text .. " in group " .. status.group
+  end
+  if status.call_location then
+    text = text .. "  " .. status.call_location
+  end
+  if not status.has_python or not status.traceback then
+    return { text = text }
+  end
+  local traceback = status.traceback:gsub("^torch/distributed/distributed_c10d.py[^\n]*\n", "")
+  local is_repetition = traceback == tostring(status.call_location) .. ": in <module>"
+  return { text = text, traceback = not is_repetition and traceback or nil }
+end
+
 ---@param status distrun.RankStatus
 ---@return distrun.Row
 function rank_status.row(status)
   if status.state == "waiting" then
-    return { text = status.call .. (status.call_location and "  " .. status.call_location or "") }
+    return describe_wait(status)
   elseif not status.pid then
     return { text = status.state }
   end
@@ -76,7 +119,11 @@ function rank_status.row(status)
   elseif status.blocked_in then
     state = "blocked"
   end
-  return { text = rank_status.describe(state, status), traceback = status.traceback }
+  local row = { text = rank_status.describe(state, status) }
+  if status.traceback ~= tostring(status.script_location) .. ": in <module>" then
+    row.traceback = status.traceback
+  end
+  return row
 end
 
 ---@param host string
@@ -154,6 +201,15 @@ function rank_status.format(statuses)
     end
   end
   return rank_status.format_rows(rows)
+end
+
+---Like "rank 2 is a straggler: ...".
+---@param rank integer
+---@param percent integer
+---@return string
+function rank_status.describe_straggler(rank, percent)
+  local text = "rank %d is a straggler: the other ranks wait for it %d%% of the time"
+  return text:format(rank, percent)
 end
 
 ---Like "ranks 0-2 have waited 30 s for rank 3". It gives nil if no rank waits or is stopped.

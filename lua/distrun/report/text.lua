@@ -1,6 +1,7 @@
 -- The words of a failed job's report: the first cause, and then every rank, with equal ones folded.
 local defaults = require "distrun.util.defaults"
 local duration = require "distrun.util.duration"
+local fault = require "distrun.process.fault_injection"
 local lists = require "distrun.util.lists"
 local rank_status = require "distrun.report.rank_status"
 local ranks = require "distrun.util.ranks"
@@ -85,13 +86,47 @@ local function describe_exit(rank)
   return "exited with status " .. rank.exit_code
 end
 
+---The row of a Python rank that an exception has ended, or was ending.
+---@param rank distrun.RankOutcome
+---@param exception distrun.Exception
+---@return distrun.Row
+local function describe_exception(rank, exception)
+  local last, line = rank.last or rank.status or {}, exception.stack.location
+  local state, traceback = "raised " .. exception.type, nil
+  if exception.is_secondary then
+    state = exception.is_timeout and "timed out" or "lost a peer"
+  elseif rank.pid and not rank.stopped then
+    state = describe_exit(rank)
+  elseif rank.status then
+    traceback = rank.status.traceback -- It shows what keeps the rank from exiting.
+  end
+  if exception.is_secondary and last.call and last.call_location == line then
+    return { text = ("%s in %s  %s"):format(state, last.call, line) }
+  end
+  local location = { script_location = line, has_python = true, call = last.call }
+  return { text = rank_status.describe(state, location), traceback = traceback }
+end
+
 ---@param rank distrun.RankOutcome
 ---@param cause distrun.Failure
 ---@return distrun.Row
 local function describe_rank(rank, cause)
   local last, status = rank.last or {}, rank.status
   local is_informative = status and (status.call or status.traceback or status.state == "stopped")
-  if status and is_informative and (rank.stopped or not rank.pid) then
+  if cause.kind == "mismatch" and rank.diagnosed_call then
+    local location = rank.diagnosed_call.location
+    local row = { text = rank.diagnosed_call.call .. (location and "  " .. location or "") }
+    if cause.follows_exception and status then
+      row.traceback = (status.traceback or ""):match "while handling [^\n]*"
+    end
+    return row
+  elseif rank.exception and (rank.exit_code ~= 0 or rank.stopped) then
+    return describe_exception(rank, rank.exception)
+  elseif rank.failure and rank.failure.raised_at then -- A Python rank has crashed.
+    local location =
+      { script_location = rank.failure.raised_at, has_python = true, call = last.call }
+    return { text = rank_status.describe(describe_exit(rank), location) }
+  elseif status and is_informative and (rank.stopped or not rank.pid) then
     return rank_status.row(status)
   elseif rank.raised then
     return { text = describe_raised(rank.failure, last, cause) }
@@ -115,7 +150,8 @@ function report_text.format_rows(outcome, is_bystander)
   local cause = is_bystander and { kind = "", ranks = {}, message = "" } or outcome.cause
   local rows, raisers = {}, {}
   for _, rank in ipairs(outcome.ranks) do
-    if cause.kind == "error" and rank.failure and rank.failure.message == cause.message then
+    local has_same_error = rank.failure and rank.failure.message == cause.message
+    if cause.kind == "error" and has_same_error and not cause.exception then
       raisers[#raisers + 1] = rank.rank
     else
       local row = describe_rank(rank, cause)
@@ -146,6 +182,31 @@ local function format_bystanders(outcome)
     end
   end
   return table.concat(parts)
+end
+
+---Says why the report knows less about some Python ranks than it could.
+---@param outcome distrun.Outcome
+---@return string
+local function format_limitations(outcome)
+  local reasons, lines = {}, {}
+  for i, rank in ipairs(outcome.ranks) do
+    local last, arguments = rank.last or {}, outcome.plan.program.arguments or {}
+    local is_python = outcome.plan.program.is_command and (arguments[1] or ""):find "python[%d.]*$"
+    if last.limitation then
+      reasons[i - 1] = "the calls of %s are not known, since " .. last.limitation:gsub("%%", "%%%%")
+    elseif
+      is_python
+      and rank.pid
+      and not last.has_python
+      and outcome.plan.options.observe ~= "off"
+    then
+      reasons[i - 1] = "%s did not load distrun's Python module, which -I, -S and -E keep out"
+    end
+  end
+  for i, fold in ipairs(ranks.fold(reasons)) do
+    lines[i] = "  note: " .. fold.text:format(ranks.label(fold.ranks)) .. "\n"
+  end
+  return table.concat(lines)
 end
 
 ---A singleton's failure reads as it would without a supervisor.
@@ -184,13 +245,14 @@ function report_text.format(outcome)
     detail = cause.traceback
   end
   local restarts = outcome.plan.attempt
-  return ("distrun: job %s%s: %s\n%s%s%s"):format(
+  return ("distrun: job %s%s: %s\n%s%s%s%s"):format(
     #cause.ranks == 0 and not cause.location and "stopped" or "failed",
     restarts > 0 and (" after %d restart%s"):format(restarts, restarts == 1 and "" or "s") or "",
     report_text.headline(cause, raisers),
     rank_status.indent(detail, "  "),
     rows,
-    format_bystanders(outcome)
+    format_bystanders(outcome),
+    format_limitations(outcome.blamed or outcome)
   )
 end
 
@@ -207,6 +269,19 @@ function report_text.format_notice(statuses, plan)
     return ""
   end
   return ("distrun: still waiting: %s\n%s"):format(summary, rank_status.format(statuses))
+end
+
+---A warning for a program that --inject could not reach, or else nothing.
+---@param plan distrun.Plan
+---@param exited distrun.Event
+---@return string
+function report_text.format_missed_faults(plan, exited)
+  local is_unobserved = not exited.has_python or exited.limitation
+  if is_unobserved and fault.select(plan.options.inject, exited.rank, plan.attempt)[1] then
+    local text = "distrun: warning: --inject had no effect on rank %d, whose calls we cannot see\n"
+    return text:format(exited.rank)
+  end
+  return ""
 end
 
 ---@param outcome distrun.Outcome of an attempt that has failed

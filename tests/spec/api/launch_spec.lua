@@ -208,32 +208,3 @@ describe("launch", function()
     end)
   end
 end)
-
-describe("the report of a Python program", function()
-  local function fail(exception)
-    local lines = {
-      "Traceback (most recent call last):",
-      '  File \\"train.py\\", line 9, in main',
-      "    step()",
-      exception,
-      "cleaning up",
-    }
-    return ('printf "[rank$RANK]: %%s\\n" "%s" >&2'):format(table.concat(lines, '" "'))
-  end
-
-  it("has the traceback of the rank that failed first, even if it exits last", function()
-    helper.in_folder(function(folder)
-      local program = ("if [ $RANK = 1 ]; then %s; read x <fifo; else %s; exec 3>fifo; fi; exit 1"):format(
-        fail "ValueError: bad shard",
-        fail "RuntimeError: Connection closed by peer"
-      )
-      dist.run { "mkfifo", folder .. "/fifo" }
-      local job = helper.run({ "-n", "2", "exec", "sh", "-c", program }, { cwd = folder })
-      helper.expect(
-        job,
-        1,
-        'job failed: rank 1 exited with status 1: ValueError: bad shard\n  Traceback (most recent call last):\n    File "train.py", line 9'
-      )
-    end)
-  end)
-end)

@@ -53,6 +53,8 @@ describe("an option", function()
       max_restarts = "2",
       grace = "250ms",
       timeout = "1h",
+      stall_timeout = "5m",
+      observe = "stacks",
       inject = { "rank=1,call=2,action=delay,seconds=1s" },
     }
     for _, option in ipairs(job_options.SCHEMA) do

@@ -95,11 +95,15 @@ describe("--inject", function()
     end)
   end
 
-  it("refuses a program, whose calls it cannot see", function()
-    helper.expect(
-      helper.run { "--inject=rank=0,action=kill", "exec", "true" },
-      2,
-      "needs a Lua script"
-    )
+  it("warns that it cannot reach a program whose calls are not seen", function()
+    local result = helper.run { "-n", "2", "--inject=rank=1,action=kill", "exec", "true" }
+    assert.equal(1, helper.count(helper.expect(result, 0, "no effect on rank 1").stderr, "\n"))
+  end)
+
+  it("refuses what it cannot do to a program", function()
+    local corrupt = helper.run { "--inject=rank=0,action=corrupt", "exec", "true" }
+    helper.expect(corrupt, 2, "needs a Lua script")
+    local blind = helper.run { "--inject=rank=0,action=kill", "--observe=stacks", "exec", "true" }
+    helper.expect(blind, 2, "needs --observe calls")
   end)
 end)

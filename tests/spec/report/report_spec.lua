@@ -202,6 +202,14 @@ describe("--report", function()
     assert.matches("job.lua:1: in main chunk", report.cause.traceback)
   end)
 
+  it("keeps the script's frames when many of distrun's lie above and below them", function()
+    local job = helper.run_script(
+      'local function start() dist.spawn(print, { hosts = "unreachable,a" }) end start()',
+      { "--ssh=" .. helper.root .. "/tests/doubles/ssh", "--iface=lo" }
+    )
+    assert.matches("job.lua:1: in function 'start'\n +job.lua:1: in main chunk", job.stderr)
+  end)
+
   it("describes a singleton, which still runs by itself", function()
     local job = run "assert(not dist.launcher() and not os.getenv 'RANK') error 'boom'"
     assert.matches("^distrun: job.lua:1: boom\n", helper.expect(job, 1).stderr)
