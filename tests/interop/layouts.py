@@ -28,7 +28,9 @@ for _ in range(int(sys.argv[2])):
     _, offset = compute_local_shape_and_global_offset(shape, mesh, placements)
     first = part.flatten()[0].item() if part.numel() else "-"
     parts = [None] * 4
-    dist.all_gather_object(parts, [joined(part.shape), str(first), str(part.sum().item()), joined(offset)])
+    dist.all_gather_object(
+        parts, [joined(part.shape), str(first), str(part.sum().item()), joined(offset)]
+    )
     if dist.get_rank() == 0:
         names = ",".join(f"S{dim}" if dim else "R" for dim in dims)
         print(joined(mesh.shape), joined(shape), names, *map(" ".join, zip(*parts)), sep="\t")

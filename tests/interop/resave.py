@@ -1,4 +1,4 @@
-"""Reads one safetensors file, checks it against its names, and writes its own. Usage: OURS THEIRS"""
+"""Reads a safetensors file, checks it against its names, and writes its own. Usage: OURS THEIRS"""
 
 import sys
 
@@ -13,5 +13,9 @@ with safe_open(sys.argv[1], "pt") as ours:
     assert sorted(ours.keys()) == sorted(made) and ours.metadata() == {"by": "distrun ü"}
     for name, tensor in made.items():
         read = ours.get_tensor(name)
-        assert (read.dtype, read.shape, read.tolist()) == (tensor.dtype, tensor.shape, tensor.tolist())
+        assert (read.dtype, read.shape, read.tolist()) == (
+            tensor.dtype,
+            tensor.shape,
+            tensor.tolist(),
+        )
 save_file(made, sys.argv[2], {"by": "Python ü"})

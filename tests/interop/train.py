@@ -24,5 +24,6 @@ for step in range(40):
     optimizer.zero_grad()
     torch.nn.functional.mse_loss(model(inputs), targets).backward()
     optimizer.step()
-print(f"{dist.get_world_size()} ranks: {model.module.weight.item():.3f} {model.module.bias.item():.3f}")
+weight, bias = model.module.weight.item(), model.module.bias.item()
+print(f"{dist.get_world_size()} ranks: {weight:.3f} {bias:.3f}")
 dist.destroy_process_group()
