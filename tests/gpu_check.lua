@@ -123,10 +123,28 @@ local function beside_c()
   return ("Lua %.1f us, C %.1f us: %s %d us apart"):format(ours, theirs, verdict, OVERHEAD_LIMIT_US)
 end
 
+local python = os.getenv "PYTHON_EXEC" or "python3"
+
+local function has_torch()
+  local probe = { python, "-c", "import torch; assert torch.cuda.is_available()" }
+  return dist.run(probe, { timeout = 30 }).code == 0
+end
+
+-- Rank 1 of a PyTorch program on NCCL has a fault, for which the report must blame it.
+local function torch_fault(fault, kind)
+  if not has_torch() then
+    return nil, "there is no PyTorch with CUDA"
+  end
+  local path, script = os.tmpname(), top .. "/share/distrun/tests/gpu_faults.py"
+  run(job(3, "--timeout=15", "--report", path, script, fault), nil, 1)
+  local cause = dist.json.decode(assert(io.open(path)):read "*a").cause
+  os.remove(path)
+  assert(cause.kind == kind and table.concat(cause.ranks, ",") == "1", cause.message)
+  return cause.message
+end
+
 local function beside_torch()
-  local python = os.getenv "PYTHON_EXEC" or "python3"
-  local has_torch = { python, "-c", "import torch; assert torch.cuda.is_available()" }
-  if dist.run(has_torch, { timeout = 30 }).code ~= 0 then
+  if not has_torch() then
     return nil, "there is no PyTorch with CUDA"
   end
   local script = top .. "/share/distrun/bench/torch_all_reduce.py"
@@ -143,6 +161,8 @@ check("conformance, 1 rank", 60, conforms, 1, nil, "matrix")
 check("conformance, 2 ranks", 100, conforms, 2, nil, "matrix")
 check("a rank killed mid-collective", 30, death)
 check(("all_reduce of 8 B on %d, beside C"):format(timed_ranks), 40, beside_c)
+check("a PyTorch mismatch on NCCL", 60, torch_fault, "mismatch", "mismatch")
+check("a PyTorch hang on NCCL", 70, torch_fault, "hang", "timeout")
 check("groups and async work, 2 ranks", 60, conforms, 2, nil, "random", 1, 100)
 check("non-blocking NCCL, 2 ranks", 60, conforms, 2, { NCCL_COMM_BLOCKING = 0 }, "random", 2, 50)
 check("the same, with a rank killed", 30, death, { NCCL_COMM_BLOCKING = 0 })

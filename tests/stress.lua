@@ -1,4 +1,5 @@
--- The stress test: distrun -n WORKERS tests/stress.lua COUNT SEED. scripts/stress runs it.
+-- The stress test: distrun -n WORKERS tests/stress.lua COUNT SEED [PYTHON]. scripts/stress runs it.
+-- With PYTHON, the jobs are PyTorch programs.
 -- Each job must end in time, with the right cause and culprits, with no wrong data, and leave nothing.
 local assert = require "luassert"
 local dist = require "distrun"
@@ -7,7 +8,10 @@ local helper = require "support.helper"
 local uv = require "luv"
 
 local count, first_seed = tonumber(arg[1]), tonumber(arg[2])
-local TIMEOUT = 2
+local python = arg[3]
+-- PyTorch ranks may also be seconds apart when they have loaded it.
+local TIMEOUT = python and 8 or 2
+local MOST_RANKS = python and 4 or 16
 
 -- The kind of cause and the status that each fault must give.
 local FAULTS = {
@@ -15,7 +19,7 @@ local FAULTS = {
   { "kill", "signal", 137 },
   { "kill", "signal", 137 },
   { "crash", "signal", 139 },
-  { "error", "error", 1 },
+  python and { "raise", "exit", 1 } or { "error", "error", 1 },
   { "exit", "exit", 7 },
   { "leave", "peer_exited", 1 },
   { "leave", "peer_exited", 1 },
@@ -25,7 +29,7 @@ local FAULTS = {
   { "deadlock", "deadlock", 1 },
   { "deadlock", "deadlock", 1 },
 }
-for _, what in ipairs { "call", "count", "dtype", "op", "root", "splits" } do
+for _, what in ipairs { "call", "count", "dtype", "op", "root", not python and "splits" or nil } do
   FAULTS[#FAULTS + 1] = { what, "mismatch", 1 }
 end
 local HEALTHY = { { "none" }, { "none" }, { "delay" }, { "pause" } }
@@ -33,7 +37,7 @@ local HEALTHY = { { "none" }, { "none" }, { "delay" }, { "pause" } }
 local function draw(seed, faults)
   math.randomseed(seed * 2 + (faults == HEALTHY and 1 or 0))
   local fault, kind, status = unpack(faults[math.random(#faults)])
-  local ranks, steps = math.random(2, 16), math.random(5, 60)
+  local ranks, steps = math.random(2, MOST_RANKS), math.random(5, 60)
   local scenario = {
     seed = seed,
     fault = fault,
@@ -46,7 +50,7 @@ local function draw(seed, faults)
     seconds = math.random() ^ 3 * 0.005,
     pause = 0.01 + math.random() ^ 2 * 0.5, -- often long enough for a false proof of deadlock
     timeout = kind == "timeout" and TIMEOUT or 0,
-    on_doubles = ranks <= 6 and math.random(3) == 1,
+    on_doubles = not python and ranks <= 6 and math.random(3) == 1,
     is_loaded = not kind and math.random(8) == 1,
     is_watched = math.random(3) == 1,
   }
@@ -54,7 +58,9 @@ local function draw(seed, faults)
   if kind == "deadlock" then
     scenario.culprits = {}
     for rank = 0, ranks - 1 do
-      if rank == scenario.victim or math.random(2) == 1 then
+      -- Gloo does not let a rank wait for itself.
+      local is_partner = python and rank == (scenario.victim + 1) % ranks
+      if rank == scenario.victim or is_partner or math.random(2) == 1 then
         table.insert(scenario.culprits, rank)
       end
     end
@@ -71,16 +77,31 @@ local function list(folder)
   return names
 end
 
+-- The OpenMP library that PyTorch loads keeps a file there for each process, even a killed one.
+local function list_shared_memory()
+  local names = {}
+  for _, name in ipairs(list "/dev/shm") do
+    if not name:find "^__KMP_REGISTERED_LIB_" then
+      names[#names + 1] = name
+    end
+  end
+  return names
+end
+
 local function run(scenario, folder)
   local env = scenario.on_doubles and doubles.env(scenario.ranks) or { CUDA_VISIBLE_DEVICES = "" }
-  env.TMPDIR, env.HOME = folder, folder
+  env.TMPDIR, env.HOME, env.PYTHON_EXEC = folder, folder, python
+  env.TORCHINDUCTOR_CACHE_DIR = folder -- DDP would make that folder.
   local arguments = {
     "--notice=" .. (scenario.is_watched and "1ms" or "0"), -- so that ranks are asked where they are
     "--report=report.json",
     "--nproc=" .. scenario.ranks,
-    helper.root .. "/tests/stress_job.lua",
+    helper.root .. (python and "/tests/stress_job.py" or "/tests/stress_job.lua"),
     dist.json.encode(scenario),
   }
+  if python then
+    table.insert(arguments, 1, "--timeout=" .. scenario.timeout)
+  end
   local load = scenario.is_loaded and helper.start_code(4, "repeat until false", "--device=cpu")
   local ok, job = pcall(helper.run, arguments, { env = env, cwd = folder })
   if load then
@@ -91,7 +112,7 @@ end
 
 local function check(scenario)
   helper.in_folder(function(folder)
-    local shared_before = list "/dev/shm"
+    local shared_before = list_shared_memory()
     local job = run(scenario, folder)
     assert.equal(scenario.status, job.code, job.stderr)
     -- A rank that got wrong data, or whose faulty call succeeded, raises an error of its own.
@@ -106,7 +127,7 @@ local function check(scenario)
       assert.same({ scenario.kind, scenario.culprits }, { cause.kind, cause.ranks }, job.stderr)
     end
     assert.same({ "report.json" }, list(folder))
-    assert.same(shared_before, list "/dev/shm")
+    assert.same(shared_before, list_shared_memory())
   end)
 end
 

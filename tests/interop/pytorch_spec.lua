@@ -24,7 +24,7 @@ describe("DistributedDataParallel", function()
 
   it("has its traceback in the report", function()
     local run = helper.expect(train("--hosts=node1,node2", "tests/interop/train.py", "crash"), 1)
-    assert.matches("job failed: rank 1 .*in load_batch.*ValueError: a bad batch", run.stderr)
+    assert.matches("job failed: rank 1 .*ValueError: a bad batch.*in load_batch", run.stderr)
   end)
 end)
 

@@ -99,7 +99,9 @@ end
 local function select_frames(frames)
   local shown, innermost = {}, nil
   for i, frame in ipairs(frames) do
-    if frame.is_users and #shown < SHOWN_FRAME_LIMIT then
+    -- Outside `python -c`, the file "<string>" is code that a library has generated.
+    local is_generated = frame.place:find "^<string>" and not frames[#frames].place:find "^<string>"
+    if frame.is_users and not is_generated and #shown < SHOWN_FRAME_LIMIT then
       shown[1] = shown[1] or find_called_frame(frames, i)
       shown[#shown + 1] = frame
       innermost = innermost or frame
