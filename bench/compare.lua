@@ -1,6 +1,7 @@
 -- Measures distrun beside its peers on one node; scripts/compare runs it.
 -- Usage: compare.lua BUILD TOOLS [ROUNDS [PART...]]
 local dist = require "distrun"
+local pytorch = require "pytorch"
 local turns = require "turns"
 
 local build, rounds = arg[1], tonumber(arg[3] or 7)
@@ -214,6 +215,14 @@ function parts.nodes()
   io.write((run(nil, { here .. "/../scripts/simulate-hosts", 32 }, command)))
 end
 
+function parts.observe()
+  pytorch.compare_cost(build .. "/distrun", arg[2] .. "/torch/bin/python", rounds)
+end
+
+function parts.faults()
+  pytorch.compare_faults(build .. "/distrun", arg[2] .. "/torch/bin/python")
+end
+
 local versions = {}
 for _, peer in ipairs(sides.peers) do
   local product = peer.name == "Gloo" and "PyTorch" or peer.name:match "^(.-) ?%d?$"
@@ -227,12 +236,8 @@ print(
     rounds
   )
 )
-for _, name in
-  ipairs(
-    arg[4] and { unpack(arg, 4) }
-      or { "start", "reused", "rewritten", "crowded", "halves", "reshard", "nodes" }
-  )
-do
+local USUAL_PARTS = "start reused rewritten crowded halves reshard nodes observe faults"
+for name in (arg[4] and table.concat(arg, " ", 4) or USUAL_PARTS):gmatch "%S+" do
   print()
   assert(parts[name], "there is no part " .. name)()
 end
