@@ -56,7 +56,8 @@ def healthy_step():
     dtype = shared.choice([torch.float32, torch.float64, torch.int64, torch.uint8])
     data, root = torch.ones(shared.choice([1, 7, 5000]), dtype=dtype), shared.choice(members)
     if name == "ddp":
-        model(torch.ones(4)).sum().backward()
+        if model:
+            model(torch.ones(4)).sum().backward()
     elif name == "ring":
         received = data * 0
         pending.append((dist.isend(data, (RANK + 1) % SIZE), data, 1))
@@ -117,7 +118,9 @@ groups = [(list(range(SIZE)), None)]
 for _ in range(3):
     members = sorted(shared.sample(range(SIZE), shared.randint(2, SIZE)))
     groups.append((members, dist.new_group(members)))
-model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
+model = None
+if SCENARIO["seed"] % 4 == 0:  # DDP doubles the time that a rank takes to start.
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
 for step in range(1, SCENARIO["steps"] + 1):
     if step == SCENARIO["step"]:
         faulty_step()

@@ -116,7 +116,10 @@ class CallLog:
 
     def find_fallback_frame(self) -> FrameType | None:
         """For autograd's threads, which run no code of the user, and for an installed program."""
-        main = sys._current_frames().get(observer.main_thread)
+        main: FrameType | None = sys._getframe(1)
+        # A frame that held itself would keep its callers' variables until the next collection.
+        if get_ident() != observer.main_thread:
+            main = sys._current_frames().get(observer.main_thread)
         outside_torch = (
             frame
             for frame in stacks.walk(main)

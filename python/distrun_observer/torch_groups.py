@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -13,12 +14,18 @@ from . import definitions
 from .call_log import CallLog, Stream
 
 RANK = int(observer.RANK)
+# A program that gives a group so short a timeout may mean to handle it. If not, PyTorch soon ends
+# the wait by itself.
+SHORT_TIMEOUT = timedelta(seconds=60)
 
 
 class Group:
     """One backend of a process group."""
 
-    def __init__(self, log: CallLog, world: int, group: Any, backend: str) -> None:
+    def __init__(self, log: CallLog, world: int, group: Any, library: Any) -> None:
+        backend = type(library).__name__
+        timeout = getattr(getattr(library, "options", None), "_timeout", timedelta.max)
+        self.call_flags = definitions.MAY_GIVE_UP if timeout <= SHORT_TIMEOUT else 0
         ranks = c10d._world.pg_group_ranks[group]
         self.log = log
         self.members: list[int] = sorted(ranks, key=ranks.get)
@@ -54,7 +61,7 @@ def find_group(log: CallLog, world: int, group: Any, device_type: str) -> Group 
     if device_type == "meta" or group not in c10d._world.pg_group_ranks:
         return None
     try:
-        backend = type(group._get_backend(torch.device(device_type))).__name__
+        library = group._get_backend(torch.device(device_type))
     except RuntimeError:  # The call itself is about to fail for the same reason.
         return None
-    return None if "Fake" in backend else Group(log, world, group, backend)
+    return None if "Fake" in type(library).__name__ else Group(log, world, group, library)

@@ -80,7 +80,7 @@ class Recorder:
             return None
         name, stream = self.name, group.collectives
         wrapper = caller if caller and caller.f_globals is WRAPPERS else None
-        flags = 0 if wrapper else definitions.COMMITS
+        flags = group.call_flags | (0 if wrapper else definitions.COMMITS)
         dtype = DTYPES.get(tensor.dtype, OTHER_DTYPE)
         blocks = group.is_gloo or tensor.is_cpu
         op: int | None = 0

@@ -31,6 +31,7 @@ Started = Tuple[Call, int, bool]
 
 started: dict[int, Started] = {}  # by thread, until the group's method has returned
 works: dict[weakref.ref[Any], Started] = {}
+last_polled: Started | None = None
 has_callbacks = False  # Callbacks of a future run in the backend's threads, and may make calls.
 
 
@@ -90,6 +91,21 @@ def wrap_get_future(log: CallLog, original: Callable[..., Any]) -> Callable[...,
     return get_future
 
 
+def wrap_is_completed(log: CallLog, original: Callable[..., Any]) -> Callable[..., Any]:
+    """A program that polls depends on the call, but may decide to do without it."""
+
+    def is_completed(self: Any) -> Any:
+        global last_polled
+        result = original(self)
+        known = works.get(weakref.ref(self))
+        if known and known is not last_polled and not result:
+            last_polled = known
+            log.write(COMMIT, known[1] | MAY_GIVE_UP, known[0])
+        return result
+
+    return is_completed
+
+
 def install(log: CallLog) -> list[Callable[..., Any]]:
     """Returns the wrappers."""
     plan = [(ProcessGroup, name, wrap_method) for name in METHODS if name in vars(ProcessGroup)]
@@ -97,6 +113,7 @@ def install(log: CallLog) -> list[Callable[..., Any]]:
     for owner, name, wrap in [
         *plan,
         (Work, "wait", wrap_wait),
+        (Work, "is_completed", wrap_is_completed),
         (Work, "get_future", wrap_get_future),
     ]:
         original = getattr(owner, name)

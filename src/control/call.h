@@ -74,6 +74,11 @@ static inline bool call_is_send(const struct call *call) {
   return call->name == CALL_SEND || call->name == CALL_SEND_OBJECT;
 }
 
+// Whether the call makes a group of a PyTorch program.
+static inline bool call_is_setup(const struct call *call) {
+  return call->name == CALL_INIT_PROCESS_GROUP || call->name == CALL_NEW_GROUP;
+}
+
 struct call_text {
   char text[112];
 };

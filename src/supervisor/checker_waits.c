@@ -82,10 +82,13 @@ static bool is_awaited(int rank, int member) {
   return lacks_call(waiter, member) || atomic_load(&checker_slot_of(other)->stopped_since);
 }
 
+static bool receives_from_any(int rank) {
+  return checker.ranks[rank].call.made.call.sender == CALL_ANY_SENDER;
+}
+
 void waits_list_awaited(int rank, struct buffer *awaited) {
   const struct checked_rank *waiter = &checker.ranks[rank];
-  if (!waiter->stream || waiter->call.wait == WAIT_NONE ||
-      waiter->call.made.call.sender == CALL_ANY_SENDER) {
+  if (!waiter->stream || waiter->call.wait == WAIT_NONE || receives_from_any(rank)) {
     return;
   }
   for (int member = 0; member < waiter->stream->size; member++) {
@@ -228,6 +231,15 @@ static bool has_outlived_grace(int rank) {
          clock_now() - each->raised_at >= job.grace_ms * CLOCK_MILLISECOND;
 }
 
+// Any rank that is not waiting itself could have ended a receive from any rank.
+static void list_possible_senders(struct buffer *senders) {
+  for (int rank = 0; rank < control.shared->world_size; rank++) {
+    if (!waits_is_waiting(rank)) {
+      buffer_append(senders, &rank, sizeof rank);
+    }
+  }
+}
+
 static void check_late_ranks(int rank, bool is_overdue) {
   struct buffer awaited = {0};
   struct buffer origins = {0};
@@ -241,6 +253,9 @@ static void check_late_ranks(int rank, bool is_overdue) {
   if (is_overdue && awaited.length > 0) {
     list_origins(rank, &origins);
     conclude("timeout", rank, field_of_buffer(&awaited), field_of_buffer(&origins));
+  } else if (is_overdue && receives_from_any(rank) && waits_is_waiting(rank)) {
+    list_possible_senders(&awaited);
+    conclude("timeout", rank, field_of_buffer(&awaited), field_of_text(NULL));
   }
   buffer_free(&awaited);
   buffer_free(&origins);

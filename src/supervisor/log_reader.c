@@ -123,9 +123,7 @@ static void set_current(const struct rank *rank, const struct call_record *recor
 static void take_call(const struct rank *rank, const struct call_record *record) {
   struct reader *reader = &readers[rank->slot];
   history_add_call(history_of(reader, record), record, location_of(reader, record));
-  bool is_setup =
-      record->call.name == CALL_INIT_PROCESS_GROUP || record->call.name == CALL_NEW_GROUP;
-  rank_shared(rank)->last_call.calls += !is_setup; // --inject does not count these either.
+  rank_shared(rank)->last_call.calls += !call_is_setup(&record->call); // as --inject counts
   reader->receives_from_any |= record->call.sender == CALL_ANY_SENDER;
   if (reader->wait >= WAIT_BLOCKED && record->thread != reader->current.thread) {
     reader->wait = WAIT_BLOCKED; // Another thread is making calls while that one waits.

@@ -63,7 +63,7 @@ static struct location locate(int slot, bool has_snapshot) {
                               .script_location = TEXT_OF(snapshot->location),
                               .traceback = TEXT_OF(snapshot->traceback)};
   struct call call = last_call->call; // a copy, since the rank may be writing it
-  if (last_call->calls) {
+  if (last_call->calls || call_is_setup(&call)) {
     location.call = call_describe(&call, last_call->receiving);
   }
   return location;

@@ -112,7 +112,11 @@ function diagnosis.of_victim(outcome, victim)
     return nil
   end
   table.sort(origins)
-  local is_timeout = victim.exception.is_timeout
+  -- A rank that times out closes its connections, so another may have noticed that first.
+  local is_timeout = false
+  for _, rank in ipairs(outcome.ranks) do
+    is_timeout = is_timeout or rank.exception ~= nil and rank.exception.is_timeout
+  end
   return from_facts {
     kind = is_timeout and "timeout" or "peer_exited",
     ranks = origins,

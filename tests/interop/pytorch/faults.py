@@ -176,6 +176,26 @@ def held_up_in_turn():
     dist.barrier()
 
 
+def polled():
+    if IS_ODD:
+        time.sleep(1000)  # polled
+    work = dist.all_reduce(torch.ones(1), async_op=True)
+    while not work.is_completed():
+        time.sleep(0.01)
+
+
+def any_sender():
+    if IS_ODD:
+        time.sleep(1000)  # any_sender
+    dist.recv(torch.ones(1))
+
+
+def monitored():
+    if IS_ODD:
+        time.sleep(1000)  # monitored
+    dist.monitored_barrier(timeout=datetime.timedelta(seconds=2))
+
+
 def slow_exit():
     try:
         if IS_ODD:

@@ -2,9 +2,11 @@
 
 import contextlib
 import datetime
+import gc
 import os
 import threading
 import time
+import weakref
 
 import torch
 import torch.distributed as dist
@@ -98,6 +100,26 @@ def monitored_barrier():
     dist.monitored_barrier(timeout=datetime.timedelta(seconds=60))
 
 
+def handled_timeout_in_a_cycle():
+    group = dist.new_group(timeout=datetime.timedelta(seconds=4))
+    if IS_ODD:
+        try:
+            dist.all_reduce(torch.ones(1), group=group)
+        except RuntimeError:
+            pass
+    dist.barrier()
+
+
+def destroyed_group_needs_no_collection():
+    gc.disable()
+    group = dist.new_group()
+    dist.barrier(group)
+    dist.destroy_process_group(group)
+    group = weakref.ref(group)
+    assert group() is None
+    gc.enable()
+
+
 def second_world():
     dist.destroy_process_group()
     store = dist.FileStore(os.environ["STORE_FILE"], SIZE)
@@ -123,6 +145,8 @@ monitored_barrier()
 more_calls_than_the_log_holds()
 call_from_a_second_thread()
 refused_call()
+handled_timeout_in_a_cycle()
+destroyed_group_needs_no_collection()
 second_world()
 rank_that_is_not_needed_leaves()
 dist.destroy_process_group()
