@@ -31,6 +31,18 @@ bool cipher_agree(struct cipher *cipher, struct cipher_proofs *proofs,
   return true;
 }
 
+struct cipher cipher_between(const unsigned char key[CIPHER_KEY_BYTES], int own_rank,
+                             int other_rank) {
+  struct cipher cipher = {0};
+  const int directions[2][2] = {{own_rank, other_rank}, {other_rank, own_rank}};
+  unsigned char *keys[] = {cipher.send_key, cipher.receive_key};
+  for (int i = 0; i < 2; i++) {
+    crypto_generichash(keys[i], CIPHER_KEY_BYTES, (const unsigned char *)directions[i],
+                       sizeof directions[i], key, CIPHER_KEY_BYTES);
+  }
+  return cipher;
+}
+
 void cipher_encrypt(struct cipher *cipher, char *header, size_t header_bytes, size_t bytes) {
   uint64_t nonce = htole64(cipher->sent++);
   unsigned char *body = (unsigned char *)header + header_bytes;

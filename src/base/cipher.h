@@ -28,6 +28,10 @@ bool cipher_agree(struct cipher *cipher, struct cipher_proofs *proofs,
                   const struct cipher_keys *keys, const unsigned char peer[CIPHER_KEY_BYTES],
                   const char *secret, size_t secret_bytes, bool is_server);
 
+// The cipher of the link from one rank to another, whose keys follow from the job's key.
+struct cipher cipher_between(const unsigned char key[CIPHER_KEY_BYTES], int own_rank,
+                             int other_rank);
+
 // Both work in place on the `bytes` bytes after the header. The tag follows those bytes, and also
 // authenticates the header. cipher_decrypt returns false if the tag is wrong.
 void cipher_encrypt(struct cipher *cipher, char *header, size_t header_bytes, size_t bytes);

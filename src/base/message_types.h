@@ -45,6 +45,8 @@
     F(INTEGER, node)                                                                               \
     F(STRING, address) /* at which the other nodes reach this one */                               \
     F(VALUE, options)                                                                              \
+    F(INTEGER, hub_node)                                                                           \
+    F(STRING, key)                                                                                 \
     F(VALUE, layout)                                                                               \
     F(OPTIONAL_VALUE, program)                                                                     \
     F(OPTIONAL_VALUE, request)                                                                     \
@@ -81,6 +83,8 @@
   /* Only in a job of several nodes. The last three lists have an entry for each peer. */          \
   M(NODES, nodes,                                                                                  \
     F(INTEGER, own_node)                                                                           \
+    F(INTEGER, hub_node)                                                                           \
+    F(STRING, key) /* for the links between ranks */                                               \
     F(BOOLEAN, is_hub)                                                                             \
     F(BOOLEAN, started_by_owner)                                                                   \
     F(BOOLEAN, is_unauthenticated)                                                                 \
@@ -244,17 +248,62 @@
   /* The hub has written one `output` or `trace_events`, and has room for another. */              \
   M(OUTPUT_CREDIT, output_credit, )                                                                \
   M(NOTICE_DUE, notice_due, )                                                                      \
-  /* supervisor/mirror.c describes these fields. */                                                \
-  M(GATE, gate,                                                                                    \
-    F(STRING, key) F(INTEGERS, members) F(STRING, runs) F(STRING, leave_reasons)                   \
-    F(OPTIONAL_STRING, failure))                                                                   \
-  M(RANK_STATES, rank_states, F(INTEGERS, ranks) F(INTEGERS, states))                              \
+  M(RANK_STATES, rank_states, F(INTEGERS, runs)) /* triples of a first rank, a count and a state */\
+  M(RANK_ADDRESS, rank_address,                                                                    \
+    F(INTEGER, rank) F(STRING, host) F(STRING, address) F(INTEGER, port))                          \
+  M(QUERY_ADDRESS, query_address, F(INTEGER, rank))                                                \
+  M(HAS_WAITS, has_waits, )                                                                        \
   /* A spoke answers with a rank_wait for each blocked rank, and then a waits_done. */             \
   M(QUERY_WAITS, query_waits, )                                                                    \
   M(RANK_WAIT, rank_wait,                                                                          \
-    F(INTEGER, rank) F(INTEGER, version) F(INTEGER, passes) F(INTEGERS, awaited))                  \
-  M(WAITS_DONE, waits_done, )                                                                      \
+    F(INTEGER, rank)                                                                               \
+    F(INTEGER, version) /* 0 for a rank that has just timed out on the awaited rank */             \
+    F(INTEGER, passes)                                                                             \
+    F(INTEGERS, awaited)                                                                           \
+    F(BOOLEAN, is_multi_node)                                                                      \
+    F(INTEGER, key)                                                                                \
+    F(OPTIONAL_INTEGER, sync_seq)) /* only for a group's gate on several nodes */                  \
+  M(WAITS_DONE, waits_done, F(BOOLEAN, has_waits))                                                 \
+  M(RANK_ORIGINS, rank_origins, F(INTEGER, rank) F(INTEGER, version) F(INTEGERS, origins))         \
   M(DEADLOCK, deadlock, F(INTEGERS, ranks))
+
+// Between the judge in the hub and each node. A key names a gate, and supervisor/rank_runs.h
+// describes member_runs. Both come first, so that they can be read without knowing the message.
+#define JUDGE_MESSAGES(M, F)                                                                       \
+  M(GATE_WAITS, gate_waits, F(INTEGER, key) F(INTEGERS, member_runs) F(STRING, wait))              \
+  M(GATE_FAILED, gate_failed, F(INTEGER, key) F(INTEGERS, member_runs) F(STRING, failure))         \
+  M(GATE_LEFT, gate_left, F(INTEGER, key) F(INTEGERS, member_runs) F(BOOLEAN, has_node_left))      \
+  M(QUERY_GATE, query_gate,                                                                        \
+    F(INTEGER, key)                                                                                \
+    F(INTEGER, query_id)                                                                           \
+    F(INTEGERS, members) /* pairs of a member on that node and its world rank */                   \
+    F(OPTIONAL_INTEGER, overdue_seq) /* the synchronisation of a wait that has timed out */        \
+    F(INTEGER, timeout_ns))                                                                        \
+  M(GATE_STATE, gate_state,                                                                        \
+    F(INTEGER, key)                                                                                \
+    F(INTEGER, query_id)                                                                           \
+    F(INTEGER, exchanged_seq)                                                                      \
+    F(STRING, members) /* a struct member_state for each */                                        \
+    F(INTEGERS, origins) /* of the members that are late for the overdue wait */                   \
+    F(INTEGERS, cut_link)) /* the ranks at its ends, or none */                                    \
+  M(GATE_PASSED, gate_passed, F(INTEGER, key) F(INTEGER, sync_seq) F(INTEGERS, absent))            \
+  M(TIMEOUT_DECLINED, timeout_declined, F(INTEGER, key) F(INTEGER, delay_ns))                      \
+  M(GATE_CLOSED, gate_closed, F(INTEGER, key))
+
+// Between ranks on different nodes. They also send `heartbeat`, to test their link.
+#define RANK_LINK_MESSAGES(M, F)                                                                   \
+  M(GATE_LINES, gate_lines,                                                                        \
+    F(INTEGER, key)                                                                                \
+    F(INTEGER, sync_seq)                                                                           \
+    F(INTEGER, step) /* of the exchange; for a channel, its generation */                          \
+    F(STRING, lines)) /* see control/gate_lines.h */                                               \
+  M(CHANNEL_FAILED, channel_failed,                                                                \
+    F(INTEGER, key)                                                                                \
+    F(INTEGER, generation)                                                                         \
+    F(OPTIONAL_INTEGER, withdrawn_sync_seq) /* a sender asks to take that line back */             \
+    F(STRING, failure))                                                                            \
+  M(SEND_WITHDRAWN, send_withdrawn, F(INTEGER, key) F(INTEGER, generation))                        \
+  M(CHANNEL_LEFT, channel_left, F(INTEGER, key) F(INTEGER, reason))
 
 // Between a Python process of a rank and the supervisor. The process also sends `exception`.
 #define PYTHON_MESSAGES(M, F)                                                                      \
@@ -294,6 +343,6 @@
 #define MESSAGE_TYPES(M, F)                                                                        \
   HANDSHAKE_MESSAGES(M, F) AGENT_MESSAGES(M, F) EXTERNAL_RANK_MESSAGES(M, F) SETUP_MESSAGES(M, F)  \
   COMMAND_MESSAGES(M, F) EVENT_MESSAGES(M, F) STORE_MESSAGES(M, F) PEER_MESSAGES(M, F)           \
-  PYTHON_MESSAGES(M, F) CHECKER_MESSAGES(M, F)
+  PYTHON_MESSAGES(M, F) CHECKER_MESSAGES(M, F) JUDGE_MESSAGES(M, F) RANK_LINK_MESSAGES(M, F)
 
 // clang-format on

@@ -9,7 +9,7 @@
 #include "bind/bind.h"
 #include "bind/exit_status.h"
 #include "bind/pmix.h"
-#include "control/control.h"
+#include "control/mailbox.h"
 
 // Pushes nil on success, and otherwise the error's text.
 static int push_error_text(lua_State *L, bool succeeded, const struct error *error) {
@@ -26,7 +26,8 @@ static int join_node(lua_State *L) {
     error_set(&error, "cannot reach the supervisor through /proc: %s", strerror(errno));
     return push_error_text(L, false, &error);
   }
-  bool joined = control_join(descriptor, (int)luaL_checkinteger(L, 3), &error);
+  bool joined =
+      control_join(descriptor, (int)luaL_checkinteger(L, 3), &error) && mailbox_start(&error);
   if (joined) {
     exit_status_record();
   }
@@ -41,6 +42,7 @@ static int node_address(lua_State *L) {
 static int leave_node(lua_State *L) {
   struct error error;
   backend_leave_world();
+  mailbox_stop();
   return push_error_text(L, control_become_singleton(&error), &error);
 }
 

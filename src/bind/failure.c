@@ -20,7 +20,7 @@ static void set_ranks(lua_State *L, const char *key, const struct failure *failu
 static void set_calls(lua_State *L, const struct failure *failure, const struct group *group) {
   lua_newtable(L);
   for (int member = 0; failure->has_calls && member < failure->members; member++) {
-    const struct call *call = &failure->calls[member];
+    const struct call *call = &failure_calls(failure)[member];
     int rank_in_group = member;
     bool receiving = false;
     if (call_is_send(call)) { // the gate is a channel, whose member 1 is the receiver

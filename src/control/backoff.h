@@ -52,7 +52,8 @@ static inline bool backoff_pause(struct backoff *backoff, const struct gate *gat
   bool spins = !control.shared->crowded;
   while (spins && ++backoff->polls % 64 != 0) {
     backoff_relax();
-    if (!gate || !gate->waiting || gate_area_reached(gate->area, gate->arrived, gate->sync_seq)) {
+    if (!gate || !gate->waiting || gate->is_multi_node || gate->arrived == gate->size ||
+        gate_area_reached(gate->area, gate->arrived, gate->sync_seq)) {
       return true;
     }
   }

@@ -2,7 +2,6 @@
 #include "control/control.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <limits.h>
 #include <linux/futex.h>
 #include <string.h>
@@ -13,13 +12,9 @@
 #include <unistd.h>
 
 #include "base/clock.h"
-#include "base/process.h"
 #include "base/resources.h"
 
 struct control_view control;
-
-// This rank's descriptor of the pipe to its supervisor. Only a job on several nodes has one.
-static int doorbell = -1;
 
 static bool map_memory(int descriptor, size_t bytes, struct error *error) {
   void *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
@@ -112,23 +107,10 @@ uint64_t control_reserve(size_t bytes) {
   return offset;
 }
 
-static bool take_slot(int slot, struct error *error) {
+static void take_slot(int slot) {
   control.slot = slot;
   control.self = &control.shared->ranks[slot];
   control.self->pid = getpid();
-  if (doorbell >= 0) {
-    close(doorbell);
-    doorbell = -1;
-  }
-  if (control.shared->node_count == 1) {
-    return true;
-  }
-  doorbell =
-      process_open_descriptor(control.shared->supervisor_pid, control.shared->doorbell, O_WRONLY);
-  if (doorbell < 0) {
-    return error_set(error, "cannot reach the supervisor through /proc: %s", strerror(errno));
-  }
-  return true;
 }
 
 bool control_join(int descriptor, int slot, struct error *error) {
@@ -138,7 +120,10 @@ bool control_join(int descriptor, int slot, struct error *error) {
   }
   bool mapped = map_memory(descriptor, (size_t)status.st_size, error);
   close(descriptor);
-  return mapped && take_slot(slot, error);
+  if (mapped) {
+    take_slot(slot);
+  }
+  return mapped;
 }
 
 bool control_become_singleton(struct error *error) {
@@ -148,16 +133,13 @@ bool control_become_singleton(struct error *error) {
     return false;
   }
   close(descriptor);
-  return take_slot(0, error);
+  take_slot(0);
+  return true;
 }
 
 bool control_ensure(struct error *error) {
   return control.shared || control_become_singleton(error);
 }
-
-// The write fails only if the supervisor has ended. The job has then ended too, so the result is
-// ignored.
-void control_tell_supervisor(uint64_t key) { descriptor_write_all(doorbell, &key, sizeof key); }
 
 static struct futex_word *own_futex(void) { return &control.shared->futexes[control.slot / 32]; }
 static uint32_t own_bit(void) { return UINT32_C(1) << control.slot % 32; }

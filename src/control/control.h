@@ -50,6 +50,13 @@ static inline void last_call_begin(struct last_call *last_call, const struct cal
   last_call->location[0] = '\0';
 }
 
+// Where the chains of waits end that start at a rank's wait on another node. The hub finds them.
+struct wait_origins {
+  uint64_t version; // of the wait that they belong to
+  int count;
+  int ranks[16]; // any further ones are left out
+};
+
 // Where a rank's script is blocked, for the wait graph.
 struct wait_state {
   _Atomic uint64_t version; // odd while blocked; changes whenever any of the rank's work moves
@@ -58,12 +65,19 @@ struct wait_state {
   uint64_t sequence;
   struct call call;
   uint32_t sync_seq;
+  struct wait_origins origins;
 };
 
 // A rank's latest wait that timed out.
 struct last_timeout {
   _Atomic uint64_t since, until;
   _Atomic int origin; // the world rank that caused it; the lowest, if there were several
+};
+
+// The link of a waiting rank that has been silent for longest, when it last looked.
+struct silent_link {
+  int rank; // at the other end
+  uint64_t silent_for, seen_at;
 };
 
 struct rank_slot {
@@ -77,6 +91,10 @@ struct rank_slot {
   // When the rank's latest guard ended. CLOCK_NEVER while the rank runs a guard or waits for one.
   _Atomic uint64_t guard_until;
   struct last_timeout last_timeout;
+  // Where the rank listens for links from other nodes. The port is 0 until that is known here.
+  char host[64], address[64];
+  _Atomic int port;
+  struct silent_link silent_link;
 
   alignas(CONTROL_SPACING) _Atomic uint64_t launch_lock; // see backend/launch_order.h
 
@@ -105,10 +123,14 @@ struct control_block {
   int node_count;
   char address[64]; // the address at which the other nodes reach this node
   int supervisor_pid;
-  int doorbell;    // the supervisor's descriptor of the pipe that control_tell_supervisor writes to
-  bool crowded;    // ranks outnumber usable cores, so spinning only steals time
-  bool supervised; // a supervisor searches for deadlocks, so the ranks do not
-  uint64_t grace;  // how long a failed collective may take to abort
+  unsigned char key[32]; // the same on all nodes, and fresh for each attempt
+  int hub_node;
+  _Atomic bool has_lost_hub;
+  uint64_t heartbeat;            // how long a node may be silent before it is lost
+  int doorbell;                  // the supervisor's descriptor of the pipe of control/doorbell.h
+  bool crowded;                  // ranks outnumber usable cores, so spinning only steals time
+  bool supervised;               // a supervisor searches for deadlocks, so the ranks do not
+  uint64_t grace;                // how long a failed collective may take to abort
   _Atomic uint64_t paused_until; // CLOCK_NEVER while the job is suspended
   uint64_t trace_rings;          // an offset, or 0; see control/trace.h
   uint64_t call_logs;            // an offset, or 0; see control/call_log.h
@@ -159,10 +181,6 @@ uint64_t control_reserve(size_t bytes);
 // Makes a new control memory in which this process is the only rank. The old memory stays mapped,
 // because a thread may be asleep on it.
 bool control_become_singleton(struct error *error);
-
-// Tells the supervisor that the gate with this key has changed, and that other nodes must hear of
-// it.
-void control_tell_supervisor(uint64_t key);
 
 // To sleep without missing a wake-up, call this, then check the awaited condition, and then pass
 // the result to control_sleep.

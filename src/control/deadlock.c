@@ -12,6 +12,7 @@
 
 #include "base/clock.h"
 #include "base/graph.h"
+#include "control/rank_link.h"
 
 // The state of a rank when a search first saw it in its current cycle.
 struct baseline {
@@ -26,12 +27,28 @@ static struct deadlock_wait *waits; // by slot
 static struct baseline *baselines;  // by world rank
 static int world_size;
 
+static bool has_messages_in_flight(void) {
+  rank_link_lock();
+  bool has_delivered = rank_link_has_delivered_all();
+  rank_link_unlock();
+  return !has_delivered;
+}
+
+// A message that is still on its way to another node may end a wait there. So passes count only
+// once all have arrived, and from then on the wait is a new one.
 void deadlock_note_blocked(const struct gate *gate) {
+  static bool had_messages_in_flight;
   struct wait_state *wait_state = &control.self->wait_state;
+  bool was_in_flight = had_messages_in_flight;
+  had_messages_in_flight = has_messages_in_flight();
   if (atomic_load(&wait_state->version) & 1) {
-    atomic_fetch_add(&wait_state->passes, 1);
+    if (!had_messages_in_flight && was_in_flight) {
+      atomic_fetch_add(&wait_state->version, 2);
+    } else if (!had_messages_in_flight) {
+      atomic_fetch_add(&wait_state->passes, 1);
+    }
   } else if (gate->waiting) {
-    wait_state->gate = (uint64_t)((char *)gate->area - (char *)control.shared);
+    wait_state->gate = gate_area_offset(gate->area);
     wait_state->sequence = gate->sequence;
     wait_state->call = gate->call;
     wait_state->sync_seq = gate->sync_seq;
@@ -70,6 +87,8 @@ static bool is_stopped(int slot) { return atomic_load(&rank_at(slot)->stopped_si
 // or 0 if the rank is not blocked. A wait at a gate that has failed counts only with
 // `even_if_failed`.
 //
+// A node does not know which members of a group have arrived on other nodes, so it leaves them out.
+//
 // Unless the caller holds the lock of the gate table, the gate's area may be reused meanwhile. That
 // gives wrong edges for a rank that has just moved, which is good enough for a message but not for
 // a proof.
@@ -87,6 +106,7 @@ static uint64_t list_absent(int slot, bool even_if_failed, struct buffer *absent
        member++) {
     int member_slot = gate_area_members(area)[member].slot;
     if (member_slot >= 0 && member_slot < control.shared->world_size &&
+        (area->is_channel || control_is_local(member_slot)) &&
         !gate_area_reached(area, member, sync_seq)) {
       buffer_append(absent, &rank_at(member_slot)->rank, sizeof(int));
     }
@@ -98,15 +118,9 @@ uint64_t deadlock_list_awaited(int slot, struct buffer *awaited) {
   return list_absent(slot, false, awaited);
 }
 
-// Appends the world ranks that have blocked the rank in `slot` since the time `since`. Returns
-// false if nobody has, so that the rank is late by its own fault.
-//
 // The waits in a chain tend to time out all at once. So a rank whose own wait has just timed out
-// still counts as blocked, until it has been free for as long as it was blocked.
-static bool list_blockers(int slot, uint64_t since, struct buffer *blockers) {
-  if (list_absent(slot, true, blockers)) {
-    return true;
-  }
+// still counts as blocked, until it has been free for as long as it was blocked since `since`.
+static bool list_timed_out_on(int slot, uint64_t since, struct buffer *blockers) {
   const struct last_timeout *last_timeout = &rank_at(slot)->last_timeout;
   uint64_t until = atomic_load(&last_timeout->until);
   since = size_max(since, atomic_load(&last_timeout->since));
@@ -115,6 +129,32 @@ static bool list_blockers(int slot, uint64_t since, struct buffer *blockers) {
   }
   buffer_append(blockers, &(int){atomic_load(&last_timeout->origin)}, sizeof(int));
   return true;
+}
+
+// Appends the origins that the hub has found for the rank's current wait, if it has.
+static bool list_known_origins(int slot, struct buffer *blockers) {
+  struct wait_origins origins = wait_state_of(slot)->origins;
+  size_t before = blockers->length;
+  for (size_t i = 0; i < size_min((size_t)origins.count, LENGTH(origins.ranks)); i++) {
+    if (origins.version == atomic_load(&wait_state_of(slot)->version) &&
+        control_find_slot(origins.ranks[i]) >= 0) {
+      buffer_append(blockers, &origins.ranks[i], sizeof(int));
+    }
+  }
+  return blockers->length > before;
+}
+
+// Appends the world ranks that have blocked the rank in `slot` since the time `since`. Returns
+// false if nobody is known to have, so that the rank is late by its own fault.
+static bool list_blockers(int slot, uint64_t since, struct buffer *blockers) {
+  size_t before = blockers->length;
+  if (list_known_origins(slot, blockers)) {
+    return true;
+  }
+  if (list_absent(slot, true, blockers)) {
+    return blockers->length > before || !gate_area_at(wait_state_of(slot)->gate)->is_multi_node;
+  }
+  return list_timed_out_on(slot, since, blockers);
 }
 
 // Adds every stopped rank as an origin, and returns whether there was one.
@@ -129,14 +169,18 @@ static bool add_stopped_origins(struct failure *timeout) {
   return found;
 }
 
-// This node does not know what a rank on another node waits for, so the graph ends at such a rank.
+// This node does not know what a rank on another node waits for. The hub tells it where such a
+// chain ends, once the waits in it have lasted a few tenths of a second.
 //
 // The graph also lacks the waits inside a library, for a launch lock, and for the lock of the gate
 // table. Any stopped rank may be the cause of such a wait. So if the graph ends at a rank that is
 // in a slow call, the stopped ranks take the blame in its place.
-void deadlock_add_origins(struct failure *timeout, uint64_t since) {
+void deadlock_add_origins(struct failure *timeout, uint64_t since, const struct gate *gate) {
   struct buffer queue = {0};
-  for (int rank = 0; rank < timeout->world_size; rank++) {
+  bool is_known = gate && gate->area &&
+                  control.self->wait_state.gate == gate_area_offset(gate->area) &&
+                  list_known_origins(control.slot, &queue);
+  for (int rank = 0; !is_known && rank < timeout->world_size; rank++) {
     if (failure_has(timeout, FAILURE_CULPRITS, rank)) {
       buffer_append(&queue, &rank, sizeof rank);
     }
@@ -153,7 +197,7 @@ void deadlock_add_origins(struct failure *timeout, uint64_t since) {
     // last_timeout first, and clears waiting_since afterwards.
     bool is_waiting = !is_stopped(slot) && atomic_load(&rank_at(slot)->last_call.waiting_since);
     bool ends_chain = is_stopped(slot) || !list_blockers(slot, since, &queue);
-    if (ends_chain && slot != control.slot) {
+    if (ends_chain && rank_at(slot) != control.self) {
       found = true;
       if (!is_waiting || !add_stopped_origins(timeout)) {
         failure_add(timeout, FAILURE_ORIGINS, rank_at(slot)->rank);
@@ -185,6 +229,14 @@ void deadlock_read(void) {
     struct deadlock_wait *wait = deadlock_wait_of(slot);
     wait->awaited.length = 0;
     wait->version = is_locked ? deadlock_list_awaited(slot, &wait->awaited) : 0;
+    const struct gate_area *area = gate_area_at(wait_state_of(slot)->gate);
+    wait->is_multi_node = wait->version && area->is_multi_node;
+    wait->is_at_group_gate = wait->is_multi_node && !area->is_channel;
+    wait->key = wait->is_at_group_gate ? area->key : 0;
+    wait->sync_seq = wait_state_of(slot)->sync_seq;
+    if (!wait->version) {
+      (void)list_timed_out_on(slot, 0, &wait->awaited);
+    }
   }
   if (is_locked) {
     gate_area_unlock();
@@ -261,8 +313,9 @@ static bool is_proven(const int *ranks, size_t count) {
 
 static const int *edges_of(int world_rank, size_t *count) {
   const struct deadlock_wait *wait = deadlock_wait_of(control_find_slot(world_rank));
-  *count = wait->version ? wait->awaited.length / sizeof(int) : 0;
-  return (const int *)wait->awaited.data;
+  const struct buffer *edges = wait->edges ? wait->edges : &wait->awaited;
+  *count = wait->version ? edges->length / sizeof(int) : 0;
+  return (const int *)edges->data;
 }
 
 static void (*report_proof)(const int *ranks, size_t count);
@@ -273,8 +326,12 @@ static void report_if_proven(const int *ranks, size_t count) {
   }
 }
 
-void deadlock_search(void (*on_proof)(const int *ranks, size_t count)) {
+void deadlock_search_graph(void (*on_proof)(const int *ranks, size_t count)) {
   report_proof = on_proof;
-  deadlock_read();
   graph_find_cycles(control.shared->world_size, edges_of, report_if_proven);
+}
+
+void deadlock_search(void (*on_proof)(const int *ranks, size_t count)) {
+  deadlock_read();
+  deadlock_search_graph(on_proof);
 }

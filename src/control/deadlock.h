@@ -18,15 +18,24 @@ void deadlock_note_timeout(const struct failure *timeout, uint64_t since);
 uint64_t deadlock_list_awaited(int slot, struct buffer *awaited);
 // For a wait that began at `since` and has timed out, follows the graph from the culprits of
 // `timeout`, and adds the ranks at which the graph ends as its origins.
-void deadlock_add_origins(struct failure *timeout, uint64_t since);
+// `gate` is where the caller itself has waited, or NULL.
+void deadlock_add_origins(struct failure *timeout, uint64_t since, const struct gate *gate);
 
 // Only one thread on each node may call the functions below.
 
 // What a rank waited for when the graph was last read. The hub fills in the mirrors' entries
 // itself.
 struct deadlock_wait {
-  uint64_t version;      // of the rank's wait state; 0 unless the rank is blocked
-  struct buffer awaited; // world ranks, as ints
+  uint64_t version; // of the rank's wait state; 0 unless the rank is blocked
+  // World ranks, as ints. A rank that has just timed out still awaits the cause of that.
+  struct buffer awaited;
+  bool is_multi_node;
+  // At a group's gate on several nodes, `awaited` has only the ranks of the waiter's own node. The
+  // hub looks the others up, and puts those that count for a proof into `edges`.
+  bool is_at_group_gate;
+  uint64_t key;
+  uint32_t sync_seq;
+  const struct buffer *edges;
 };
 struct deadlock_wait *deadlock_wait_of(int slot);
 
@@ -35,5 +44,7 @@ void deadlock_read(void);
 // Takes the world ranks of a proven cycle. For each one that is on this node, fails the gate at
 // which it waits.
 void deadlock_fail(const int *ranks, size_t count);
-// Reads the graph, and calls `on_proof` with the world ranks of each cycle that is now proven.
+// Calls `on_proof` with the world ranks of each cycle of the graph that is now proven.
+void deadlock_search_graph(void (*on_proof)(const int *ranks, size_t count));
+// Reads the graph, and searches it.
 void deadlock_search(void (*on_proof)(const int *ranks, size_t count));

@@ -1,6 +1,7 @@
 // Makes, copies and checks the record of a failed collective.
 #include "control/failure.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 const char *failure_kind_name(enum failure_kind kind) {
@@ -12,9 +13,20 @@ const char *failure_kind_name(enum failure_kind kind) {
   return names[kind];
 }
 
+static size_t bytes_before_calls(int world_size) {
+  return sizeof(struct failure) + ((size_t)world_size * FAILURE_SETS + 63) / 64 * sizeof(uint64_t);
+}
+
 size_t failure_bytes(int members, int world_size) {
-  return sizeof(struct failure) + (size_t)members * sizeof(struct call) +
-         ((size_t)world_size * FAILURE_SETS + 7) / 8;
+  return bytes_before_calls(world_size) + (size_t)members * sizeof(struct call);
+}
+
+static size_t used_bytes(const struct failure *failure) {
+  return failure_bytes(failure->has_calls ? failure->members : 0, failure->world_size);
+}
+
+struct call *failure_calls(const struct failure *failure) {
+  return (struct call *)((char *)failure + bytes_before_calls(failure->world_size));
 }
 
 struct failure *failure_new(enum failure_kind kind, int members, int world_size) {
@@ -31,23 +43,43 @@ struct failure *failure_copy(const struct failure *failure) {
   return memcpy(memory_zeroed(1, bytes), failure, bytes);
 }
 
-bool failure_is_valid(const struct failure *failure, size_t bytes, int members, int world_size) {
-  return bytes == failure_bytes(members, world_size) && failure->members == members &&
-         failure->world_size == world_size && (unsigned)failure->kind <= FAILURE_INTERRUPTED &&
-         *(const unsigned char *)&failure->has_calls <= 1 &&
-         memchr(failure->detail.text, '\0', sizeof failure->detail.text);
+struct field failure_field(const struct failure *failure) {
+  return field_of(failure, used_bytes(failure));
+}
+
+struct failure *failure_read(struct field field, int members, int world_size) {
+  size_t bytes = failure_bytes(members, world_size);
+  if (field.length > bytes) {
+    return NULL;
+  }
+  struct failure *failure = memcpy(memory_zeroed(1, bytes), field.data, field.length);
+  if (failure->members != members || failure->world_size != world_size || failure->sequence == 0 ||
+      (unsigned)failure->kind > FAILURE_INTERRUPTED ||
+      *(const unsigned char *)&failure->has_calls > 1 || used_bytes(failure) != field.length ||
+      !memchr(failure->detail.text, '\0', sizeof failure->detail.text)) {
+    free(failure);
+    return NULL;
+  }
+  return failure;
+}
+
+bool failure_repeats(const struct failure *first, const struct failure *second) {
+  size_t rest = used_bytes(first) - sizeof *first;
+  return first->kind == second->kind && first->relayed_by == second->relayed_by &&
+         first->has_calls == second->has_calls && first->sequence == second->sequence &&
+         call_equals(&first->call, &second->call) &&
+         strcmp(first->detail.text, second->detail.text) == 0 &&
+         memcmp(first->sets, second->sets, rest) == 0;
 }
 
 void failure_add(struct failure *failure, enum failure_set set, int world_rank) {
-  uint8_t *bits = (uint8_t *)&failure->calls[failure->members];
   int bit = (int)set * failure->world_size + world_rank;
-  bits[bit / 8] |= (uint8_t)(1 << bit % 8);
+  failure->sets[bit / 64] |= UINT64_C(1) << bit % 64;
 }
 
 bool failure_has(const struct failure *failure, enum failure_set set, int world_rank) {
-  const uint8_t *bits = (const uint8_t *)&failure->calls[failure->members];
   int bit = (int)set * failure->world_size + world_rank;
-  return bits[bit / 8] >> bit % 8 & 1;
+  return failure->sets[bit / 64] >> bit % 64 & 1;
 }
 
 void failure_relay(struct failure *failure, const struct failure *cause, int relayed_by) {
@@ -56,7 +88,8 @@ void failure_relay(struct failure *failure, const struct failure *cause, int rel
   failure->detail = cause->detail;
   failure->has_calls = cause->has_calls && cause->members == failure->members;
   if (failure->has_calls) {
-    memcpy(failure->calls, cause->calls, (size_t)cause->members * sizeof *cause->calls);
+    memcpy(failure_calls(failure), failure_calls(cause),
+           (size_t)cause->members * sizeof(struct call));
   }
   for (enum failure_set set = 0; set < FAILURE_SETS; set++) {
     for (int rank = 0; rank < cause->world_size; rank++) {

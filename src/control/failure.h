@@ -2,6 +2,7 @@
 // by copying.
 #pragma once
 
+#include "base/frame.h"
 #include "control/call.h"
 
 #define FAILURE_KINDS(X)                                                                           \
@@ -30,10 +31,12 @@ struct failure {
   struct call call;    // the call of the member that posted the failure
   double seconds;      // the timeout that ran out
   struct error detail; // empty if the kind says everything
-  // What each member called, valid if `has_calls`. After this array comes one bit set of world
-  // ranks for each enum failure_set.
-  struct call calls[];
+  // One bit set of world ranks for each enum failure_set. After them comes failure_calls.
+  uint64_t sets[];
 };
+
+// What each member called, valid if `has_calls`. Other failures travel without this array.
+struct call *failure_calls(const struct failure *failure);
 
 const char *failure_kind_name(enum failure_kind kind);
 
@@ -42,9 +45,13 @@ size_t failure_bytes(int members, int world_size);
 struct failure *failure_new(enum failure_kind kind, int members, int world_size);
 struct failure *failure_copy(const struct failure *failure);
 
-// Returns whether `bytes` bytes from another node are a well-formed failure of a gate with this
-// many members. `failure` must be aligned.
-bool failure_is_valid(const struct failure *failure, size_t bytes, int members, int world_size);
+// A failure as the field of a message, and back. The caller frees the result of failure_read, which
+// is NULL unless the field is a well-formed failure of a gate with this many members.
+struct field failure_field(const struct failure *failure);
+struct failure *failure_read(struct field field, int members, int world_size);
+
+// Whether two failures differ in no more than the length of their timeouts.
+bool failure_repeats(const struct failure *first, const struct failure *second);
 
 // The culprits of a failure are the ranks that it blames. A timeout also has origins. Those are the
 // ranks at the end of the chains of waits that start at its culprits. A culprit that waits for

@@ -5,13 +5,17 @@
 #include <string.h>
 
 #include "base/clock.h"
+#include "control/gate_channel.h"
+#include "control/gate_exchange.h"
 
 RARE bool gate_attach(struct gate *gate) {
-  if (!gate_area_try_lock()) {
+  if (gate_channel_take_repeat(gate) || !gate_area_try_lock()) {
     return false;
   }
-  gate->area = gate_area_open(gate->key, gate->member_slots, gate->size, gate->buffer_bytes);
+  gate->area = gate_area_open(gate->key, gate->member_slots, gate->size, gate->buffer_bytes,
+                              gate->is_channel);
   gate_area_unlock();
+  gate->control = control.shared;
   if (!gate->area) {
     gate_fail_here(gate, FAILURE_BACKEND,
                    "the node's control memory is full; free the groups that are no longer used");
@@ -26,40 +30,18 @@ RARE bool gate_attach(struct gate *gate) {
       gate->futex_masks[slot / 32] |= UINT32_C(1) << slot % 32;
     }
   }
+  if (gate->is_channel) {
+    gate_channel_open(gate);
+  } else if (gate->is_multi_node) {
+    gate_exchange_open(gate);
+  }
   return true;
 }
 
-RARE static void tell_other_nodes(struct gate *gate) {
-  gate->notified_seq = gate->sync_seq;
-  if (gate->is_multi_node) {
-    control_tell_supervisor(gate->key);
-  }
-}
-
-void gate_note_slow(struct gate *gate) {
-  if (gate->notified_seq != gate->sync_seq) {
-    tell_other_nodes(gate);
-  }
-}
-
-// The last member of this node to arrive tells the other nodes, on behalf of all the node's
-// members.
-RARE static void tell_if_last(struct gate *gate) {
-  for (int member = 0; member < gate->size; member++) {
-    if (control_is_local(gate->member_slots[member]) &&
-        !gate_area_reached(gate->area, member, gate->sync_seq)) {
-      return;
-    }
-  }
-  tell_other_nodes(gate);
-}
-
-void gate_detach(struct gate *gate, enum gate_leave_reason leave_reason) {
-  if (gate->area) {
-    gate_area_release(gate->area, gate->member, leave_reason);
-    gate_wake_members(gate);
-    tell_other_nodes(gate);
-  }
+// Closes what belongs to the area that we have left, and clears all fields but those that
+// gate_attach needs.
+static void clear(struct gate *gate, struct gate_channel channel) {
+  gate_wake_members(gate);
   if (gate->cpu_library.state) {
     gate->cpu_library.close(gate->cpu_library.state);
   }
@@ -72,7 +54,28 @@ void gate_detach(struct gate *gate, enum gate_leave_reason leave_reason) {
                         .member = gate->member,
                         .member_slots = gate->member_slots,
                         .buffer_bytes = gate->buffer_bytes,
-                        .is_multi_node = gate->is_multi_node};
+                        .is_multi_node = gate->is_multi_node,
+                        .is_channel = gate->is_channel,
+                        .control = gate->control,
+                        .channel = channel};
+}
+
+void gate_detach(struct gate *gate, enum gate_leave_reason leave_reason) {
+  if (gate->area) {
+    gate_area_release(gate->area, gate->member, leave_reason);
+  }
+  if (gate->is_channel) {
+    gate_channel_close(gate, leave_reason);
+  } else if (gate->is_multi_node) {
+    gate_exchange_close(gate);
+  }
+  clear(gate, (struct gate_channel){0});
+}
+
+void gate_renew_channel(struct gate *gate) {
+  gate_channel_renew(gate);
+  clear(gate, gate->channel);
+  gate->key = digest_add(gate->channel.key, gate->channel.generation);
 }
 
 // Returns whether a member has ended without arriving. Such a member will never arrive, so all
@@ -114,18 +117,17 @@ void gate_publish(struct gate *gate, uint32_t flags, const struct call *call) {
   // The prefetch lets the cache miss on a peer's line overlap with the fence.
   __builtin_prefetch(gate_line(gate, gate->member == 0 ? gate->size - 1 : 0));
   atomic_thread_fence(memory_order_seq_cst);
-  if (all_arrived(gate)) {
+  if (gate->exchange) {
+    gate_exchange_begin(gate);
+  } else if (!gate->is_multi_node && all_arrived(gate)) {
     gate_wake_members(gate);
-  }
-  if (gate->is_multi_node) {
-    tell_if_last(gate);
   }
 }
 
 // Blames the members whose call differs from the commonest call. If several calls are equally
 // common, blames all members.
 static void blame_minority(const struct gate *gate, struct failure *failure) {
-  const struct call *calls = failure->calls;
+  const struct call *calls = failure_calls(failure);
   int commonest = 0;
   int most_votes = 0;
   bool tie = false;
@@ -151,7 +153,7 @@ RARE static void fail_with_mismatch(struct gate *gate) {
   struct failure *failure = gate_new_failure(gate, FAILURE_MISMATCH);
   failure->has_calls = true;
   for (int member = 0; member < gate->size; member++) {
-    failure->calls[member] = gate_line(gate, member)->call;
+    failure_calls(failure)[member] = gate_line(gate, member)->call;
   }
   blame_minority(gate, failure);
   gate_fail(gate, failure);
@@ -163,8 +165,14 @@ static inline bool failure_applies(const struct gate *gate) {
   return failed_at != 0 && failed_at <= gate->sequence;
 }
 
+// Where ended members are skipped, the judge has already said who has arrived.
+RARE static bool poll_exchange(struct gate *gate) {
+  return gate_exchange_poll(gate) && (gate->skips_ended || all_arrived(gate));
+}
+
 bool gate_poll(struct gate *gate) {
-  if (!all_arrived(gate)) {
+  if (gate->exchange ? !poll_exchange(gate)
+                     : (gate->is_channel && !gate_channel_poll(gate)) || !all_arrived(gate)) {
     return false;
   }
   gate->waiting = false;
@@ -173,7 +181,7 @@ bool gate_poll(struct gate *gate) {
   gate_prefetch_for_write(&gate->line_pairs[gate->member].lines[~gate->sync_seq & 1]);
   // A member that has given up may have changed its tensor while we were reading it. Such a member
   // posts its failure first, so this check catches the case.
-  if (failure_applies(gate) && gate_has_failed(gate)) {
+  if (failure_applies(gate) && !gate->is_channel && gate_has_failed(gate)) {
     return false;
   }
   if (gate->differs) {
@@ -189,7 +197,7 @@ struct failure *gate_new_failure(const struct gate *gate, enum failure_kind kind
   return failure;
 }
 
-static struct failure *read_posted_failure(const struct gate *gate) {
+struct failure *gate_read_posted_failure(const struct gate *gate) {
   uint64_t deadline = clock_now() + CLOCK_SECOND;
   while (!atomic_load(&gate->area->failure_written)) {
     if (clock_now() > deadline) {
@@ -202,19 +210,52 @@ static struct failure *read_posted_failure(const struct gate *gate) {
   return failure_copy(gate_area_failure(gate->area));
 }
 
+// Only the supervisor posts in the area of a channel between nodes, when it has proven a deadlock.
+// The other end must agree to that failure like to any other, so it is taken out again.
+static void take_failures_of_channel(struct gate *gate) {
+  gate->failure = gate_channel_receive_failure(gate);
+  if (!gate->failure && atomic_load(&gate->area->failure_written)) {
+    struct failure *deadlock = gate_read_posted_failure(gate);
+    atomic_store(&gate->area->failure_written, false);
+    atomic_store(&gate->area->failed_at, 0);
+    if (gate->waiting && deadlock->sequence == gate->sequence &&
+        gate_channel_may_fail(gate, deadlock)) {
+      gate->failure = deadlock;
+    } else {
+      free(deadlock);
+    }
+  }
+}
+
 RARE bool gate_has_failed(struct gate *gate) {
-  if (!gate->failure && gate->area && failure_applies(gate)) {
-    gate->failure = read_posted_failure(gate);
+  if (gate->failure || !gate->area) {
+    return gate->failure != NULL;
+  }
+  if (gate->is_channel && gate->is_multi_node) {
+    take_failures_of_channel(gate);
+  } else if (failure_applies(gate)) {
+    gate->failure = gate_read_posted_failure(gate);
+    if (gate->exchange) { // The supervisor may have posted it, and not passed it on.
+      gate_exchange_report_failure(gate);
+    }
   }
   return gate->failure != NULL;
 }
 
 RARE void gate_fail(struct gate *gate, struct failure *failure) {
-  if (!gate->failure && gate->area && gate_area_fail(gate->area, failure)) {
+  if (gate->failure || (gate->is_channel && !gate_channel_may_fail(gate, failure))) {
+    free(failure);
+    return;
+  }
+  bool is_shared = gate->area && !(gate->is_channel && gate->is_multi_node);
+  if (is_shared && gate_area_fail(gate->area, failure)) {
     gate->failure = failure;
+    gate->channel.has_posted_failure = true;
     gate_wake_members(gate);
-    tell_other_nodes(gate);
-  } else if (gate_has_failed(gate)) {
+    if (gate->exchange) {
+      gate_exchange_report_failure(gate);
+    }
+  } else if (is_shared && gate_has_failed(gate)) {
     free(failure);
   } else {
     gate->failure = failure;

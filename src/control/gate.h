@@ -10,6 +10,21 @@
 
 enum progress { PROGRESS_NONE, PROGRESS_SOME, PROGRESS_DONE };
 
+// What a channel keeps from one generation to the next. See gate_channel.c.
+struct gate_channel {
+  uint64_t key; // that of its first generation
+  uint64_t generation;
+  // On one node.
+  bool has_posted_failure;
+  struct gate_area *unread; // a generation that we have failed, and the other end may not have left
+  uint64_t repeats;         // how many of the next generations the other end has failed already
+  struct failure *repeated;
+  // Between nodes.
+  struct mailbox *mailbox;
+  char *buffers;
+  uint32_t sent_seq; // the latest synchronisation for which we have sent our line
+};
+
 // NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): only tests make arrays of gates
 struct gate {
   // The code that holds the gate sets these fields.
@@ -19,23 +34,27 @@ struct gate {
   const int *member_slots; // each member's slot in the control memory
   size_t buffer_bytes;
   bool is_multi_node; // some members are on other nodes
-  uint64_t sequence;  // the number of the call in progress, from 1
-  struct call call;   // the record of the call in progress
-  bool skips_ended;   // the call in progress does not wait for members that have ended
+  bool is_channel;
+  uint64_t sequence; // the number of the call in progress, from 1
+  struct call call;  // the record of the call in progress
+  bool skips_ended;  // the call in progress does not wait for members that have ended
 
-  struct gate_area *area; // NULL until attached
+  struct gate_area *area;              // NULL until attached
+  const struct control_block *control; // the control memory in which it was last attached
   struct gate_line_pair *line_pairs;
   char *buffers;
   uint32_t futex_words_used;                 // a bit for each entry of futexes that is not 0
   uint32_t futex_masks[CONTROL_FUTEX_WORDS]; // for each futex word, the members that sleep on it
 
-  uint32_t sync_seq;     // the number of the latest synchronisation that we have reached
-  bool waiting;          // we have not passed that synchronisation yet
-  bool comparing;        // that synchronisation compares the members' calls
-  bool differs;          // a member's call differs from ours
-  int arrived;           // all members below this index have reached that synchronisation
-  uint32_t flags;        // the union of the flags that those members published
-  uint32_t notified_seq; // the latest synchronisation of which we have told the supervisor
+  uint32_t sync_seq; // the number of the latest synchronisation that we have reached
+  bool waiting;      // we have not passed that synchronisation yet
+  bool comparing;    // that synchronisation compares the members' calls
+  bool differs;      // a member's call differs from ours
+  int arrived;       // all members below this index have reached that synchronisation
+  uint32_t flags;    // the union of the flags that those members published
+
+  struct gate_exchange *exchange; // only for a group on several nodes
+  struct gate_channel channel;
 
   // A backend is working between two synchronisations, and nobody will wake us when it finishes.
   bool busy;
@@ -68,6 +87,9 @@ static inline size_t gate_multi_node_buffer_bytes(int size) {
 bool gate_attach(struct gate *gate);
 // Leaves the shared area for good. Clears all fields but those that gate_attach needs.
 void gate_detach(struct gate *gate, enum gate_leave_reason leave_reason);
+
+// Leaves the failed generation of a channel for the next one.
+void gate_renew_channel(struct gate *gate);
 
 // gate_next_payload and gate_next_buffer return where we write data for the next synchronisation.
 // gate_line and gate_buffer return what a member wrote for the latest one.
@@ -113,8 +135,6 @@ static inline void gate_prefetch_for_write(const void *line) {
 // Arrives at the next synchronisation. `call` is the record for the first synchronisation of a
 // call, and NULL for its later ones.
 void gate_publish(struct gate *gate, uint32_t flags, const struct call *call);
-// Tells the other nodes that we have arrived, even if other members on this node have not.
-void gate_note_slow(struct gate *gate);
 // Returns true once every member has arrived with the same call, and the gate has not failed. What
 // the members published can then be read, until we publish again.
 bool gate_poll(struct gate *gate);
@@ -123,12 +143,17 @@ bool gate_poll(struct gate *gate);
 struct failure *gate_new_failure(const struct gate *gate, enum failure_kind kind);
 // Fails the gate for every member, and takes ownership of `failure`. If another member has failed
 // the gate first, gate->failure becomes a copy of that earlier failure.
+//
+// An end of a channel that is waiting may be too late: the synchronisation has then passed for both
+// ends, and the gate does not fail.
 void gate_fail(struct gate *gate, struct failure *failure);
 // Fails the gate, with this rank as the culprit.
 void gate_fail_here(struct gate *gate, enum failure_kind kind, const char *detail);
 // Fails the gate for a backend's error. The culprit is this rank, unless a member turns out to have
 // died.
 void gate_fail_unless_died(struct gate *gate, const char *detail);
+// Waits briefly until the failure in the area is complete, and returns a copy.
+struct failure *gate_read_posted_failure(const struct gate *gate);
 // Returns whether the gate has failed. If somebody else has posted a failure that applies to our
 // call, first copies that failure to gate->failure.
 bool gate_has_failed(struct gate *gate);

@@ -52,7 +52,7 @@ struct gate_area *gate_area_find(uint64_t key) {
   for (uint64_t *link = bucket_of(key); *link;) {
     uint64_t offset = *link;
     struct gate_area *area = gate_area_at(offset);
-    if (atomic_load(&area->released) == area->size + area->is_multi_node) {
+    if (atomic_load(&area->released) == area->holders) {
       uint64_t *freed = &control.shared->gates.freed[area->size_class];
       set_link(link, area->next);
       set_link(&area->next, *freed);
@@ -67,15 +67,6 @@ struct gate_area *gate_area_find(uint64_t key) {
   return found;
 }
 
-void gate_area_each(void (*visit)(struct gate_area *area)) {
-  const struct gate_table *table = &control.shared->gates;
-  for (size_t i = 0; i < LENGTH(table->buckets); i++) {
-    for (uint64_t offset = table->buckets[i]; offset; offset = gate_area_at(offset)->next) {
-      visit(gate_area_at(offset));
-    }
-  }
-}
-
 static uint64_t allocate(int size_class) {
   struct gate_table *table = &control.shared->gates;
   uint64_t offset = table->freed[size_class];
@@ -88,10 +79,19 @@ static uint64_t allocate(int size_class) {
   return offset;
 }
 
-struct gate_area *gate_area_open(uint64_t key, const int *slots, int size, size_t buffer_bytes) {
+struct gate_area *gate_area_open(uint64_t key, const int *slots, int size, size_t buffer_bytes,
+                                 bool is_channel) {
   struct gate_area *area = gate_area_find(key);
   if (area) {
     return area;
+  }
+  int local_members = 0;
+  for (int i = 0; i < size; i++) {
+    local_members += control_is_local(slots[i]);
+  }
+  bool is_multi_node = local_members < size;
+  if (is_multi_node && is_channel) { // Its one member here keeps the buffers to itself.
+    buffer_bytes = 0;
   }
   size_t bytes = bytes_before_buffers(size) + 2 * (size_t)size * buffer_bytes;
   int size_class = 64 - __builtin_clzl(bytes - 1);
@@ -104,11 +104,13 @@ struct gate_area *gate_area_open(uint64_t key, const int *slots, int size, size_
   area->size = size;
   area->size_class = size_class;
   area->buffer_bytes = (uint32_t)buffer_bytes;
+  area->holders = local_members + (is_multi_node && !is_channel);
+  area->is_multi_node = is_multi_node;
+  area->is_channel = is_channel;
   area->key = key;
   area->next = *bucket_of(key);
   for (int i = 0; i < size; i++) {
     gate_area_members(area)[i] = (struct gate_member){slots[i], GATE_PRESENT};
-    area->is_multi_node |= !control_is_local(slots[i]);
   }
   set_link(bucket_of(key), offset);
   return area;
@@ -116,7 +118,7 @@ struct gate_area *gate_area_open(uint64_t key, const int *slots, int size, size_
 
 void gate_area_release_hold(struct gate_area *area) {
   uint64_t key = area->key;
-  int holders = area->size + area->is_multi_node;
+  int holders = area->holders;
   // If the lock is busy, the next gate_area_find in this bucket frees the area.
   if (atomic_fetch_add(&area->released, 1) + 1 == holders && gate_area_try_lock()) {
     gate_area_find(key);
@@ -130,8 +132,11 @@ void gate_area_release(struct gate_area *area, int member, enum gate_leave_reaso
 }
 
 bool gate_area_fail(struct gate_area *area, const struct failure *failure) {
-  uint64_t healthy = 0;
-  if (!atomic_compare_exchange_strong(&area->failed_at, &healthy, failure->sequence)) {
+  uint64_t posted = 0;
+  if (!atomic_compare_exchange_strong(&area->failed_at, &posted, failure->sequence)) {
+    while (area->is_multi_node && failure->sequence < posted &&
+           !atomic_compare_exchange_weak(&area->failed_at, &posted, failure->sequence)) {
+    }
     return false;
   }
   memcpy(gate_area_failure(area), failure, failure_bytes(failure->members, failure->world_size));

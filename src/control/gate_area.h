@@ -50,17 +50,33 @@ struct gate_area {
   _Atomic int released;                                // how many holders have released the area
   int size;                                            // the number of members
   int size_class;                                      // the area takes 2^size_class bytes
-  // Some members are on other nodes. The supervisor then holds the area too, like one more member.
-  bool is_multi_node;
-  struct mirror *mirror;       // valid only in the supervisor; see supervisor/mirror.c
-  bool is_supervisor_released; // the supervisor has released the area
+  // The members on this node hold the area. So does the supervisor, for a group on several nodes.
+  int holders;
+  bool is_multi_node; // some members are on other nodes
+  bool is_channel;
   uint32_t buffer_bytes;
   uint64_t key;
   uint64_t next; // the offset of the next area in the same bucket or free list
+
+  // Only for a channel on one node. See gate_channel.c.
+  alignas(CONTROL_SPACING) _Atomic uint64_t decided;
+  _Atomic uint64_t repeats;
+
+  // Only for a group on several nodes. See gate_exchange.h.
+  _Atomic uint32_t exchanged_seq; // the latest synchronisation for which the area has all lines
+  _Atomic uint64_t declined_at, ask_again_at; // the judge's latest refusal of a timeout
+  // What the supervisor has told the judge. Only the supervisor uses these.
+  uint64_t reported_failure; // the value of `failed_at`
+  uint32_t reported_wait;    // the synchronisation of the latest slow wait
+  int reported_leaves;       // how many members have left
 };
 
 static inline struct gate_area *gate_area_at(uint64_t offset) {
   return (struct gate_area *)((char *)control.shared + offset);
+}
+
+static inline uint64_t gate_area_offset(const struct gate_area *area) {
+  return (uint64_t)((const char *)area - (const char *)control.shared);
 }
 
 static inline struct gate_line_pair *gate_area_line_pairs(struct gate_area *area) {
@@ -82,6 +98,19 @@ static inline bool gate_area_reached(struct gate_area *area, int member, uint32_
   return atomic_load_explicit(&line->sync_seq, memory_order_acquire) == sync_seq;
 }
 
+// Whether one synchronisation is the other or a later one. Their numbers wrap around.
+static inline bool gate_seq_reaches(uint32_t sync_seq, uint32_t other) {
+  return (int32_t)(sync_seq - other) >= 0;
+}
+
+// The latest synchronisation that a member has reached.
+static inline uint32_t gate_area_latest(struct gate_area *area, int member) {
+  const struct gate_line *lines = gate_area_line_pairs(area)[member].lines;
+  uint32_t even = atomic_load(&lines[0].sync_seq);
+  uint32_t odd = atomic_load(&lines[1].sync_seq);
+  return gate_seq_reaches(even, odd) ? even : odd;
+}
+
 // Returns the area's buffers. Each member has two, for data that is too long for a line.
 char *gate_area_buffers(struct gate_area *area);
 
@@ -93,16 +122,16 @@ void gate_area_unlock(void);
 
 // Returns the area with this key, or NULL. The caller must hold the lock.
 struct gate_area *gate_area_find(uint64_t key);
-// Calls `visit` for every area. The caller must hold the lock.
-void gate_area_each(void (*visit)(struct gate_area *area));
 // Finds or makes the area with this key, or returns NULL if the arena is full. `slots` has the slot
 // of each member. The caller must hold the lock.
-struct gate_area *gate_area_open(uint64_t key, const int *slots, int size, size_t buffer_bytes);
+struct gate_area *gate_area_open(uint64_t key, const int *slots, int size, size_t buffer_bytes,
+                                 bool is_channel);
 // Releases one member's hold on the area, without waiting. The last release frees the area.
 void gate_area_release(struct gate_area *area, int member, enum gate_leave_reason leave_reason);
 // Releases the supervisor's hold on the area of a gate on several nodes.
 void gate_area_release_hold(struct gate_area *area);
 
 // Fails the gate from the call failure->sequence on. Returns false if the gate had failed already.
-// The caller must wake the members.
+// Between nodes, that earlier failure then applies from this call on too, since a member that is
+// still in this call may need us to pass its lines on. The caller must wake the members.
 bool gate_area_fail(struct gate_area *area, const struct failure *failure);

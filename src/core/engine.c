@@ -7,6 +7,7 @@
 #include "base/thread.h"
 #include "control/backoff.h"
 #include "control/deadlock.h"
+#include "control/rank_link.h"
 #include "control/trace.h"
 #include "core/watchdog.h"
 
@@ -132,6 +133,7 @@ RARE static bool sleep_unless_moved(struct request *awaited, struct request *dir
       deadlock_search(deadlock_fail);
     }
   }
+  rank_link_before_sleep();
   control_sleep(generation, wake_at);
   return false;
 }

@@ -7,12 +7,15 @@
 enum { KEY_RENEWAL = 1, KEY_FIRST_CHANNEL };
 
 static void open_queue(struct call_queue *queue, uint64_t key, const int *slots, int size,
-                       int member, size_t buffer_bytes) {
+                       int member, bool is_channel) {
   queue->gate = (struct gate){.key = key,
                               .size = size,
                               .member = member,
                               .member_slots = slots,
-                              .buffer_bytes = buffer_bytes};
+                              .buffer_bytes =
+                                  is_channel ? GATE_CHANNEL_BUFFER_BYTES : gate_buffer_bytes(size),
+                              .is_channel = is_channel,
+                              .channel.key = key};
   for (int i = 0; i < size && !queue->gate.is_multi_node; i++) {
     queue->gate.is_multi_node = !control_is_local(slots[i]);
   }
@@ -51,8 +54,7 @@ struct group *group_create(const char *identity, size_t identity_length, const i
     goto fail;
   }
   group->first_key = group->key;
-  open_queue(&group->collectives, group->key, group->member_slots, size, group->rank,
-             gate_buffer_bytes(size));
+  open_queue(&group->collectives, group->key, group->member_slots, size, group->rank, false);
   return group;
 
 fail:
@@ -91,12 +93,11 @@ struct call_queue *group_channel(struct group *group, int peer, bool receiving) 
     int receiver = receiving ? group->rank : peer;
     struct call_queue *queue = memory_zeroed(1, sizeof *queue);
     *channel = queue;
-    queue->is_channel = true;
     queue->channel_slots[0] = group->member_slots[sender];
     queue->channel_slots[1] = group->member_slots[receiver];
     uint64_t pair = (uint64_t)sender << 32 | (uint64_t)receiver;
     open_queue(queue, digest_add(group->key, KEY_FIRST_CHANNEL + pair), queue->channel_slots, 2,
-               receiving, GATE_CHANNEL_BUFFER_BYTES);
+               receiving, true);
   }
   return *channel;
 }
@@ -115,9 +116,4 @@ void group_renew(struct group *group, uint64_t epoch) {
   leave_gates(group, GATE_RESET);
   group->key = epoch ? digest_add(group->first_key, ~epoch) : digest_add(group->key, KEY_RENEWAL);
   group->collectives.gate.key = group->key;
-}
-
-void group_renew_channel(struct call_queue *channel) {
-  gate_detach(&channel->gate, GATE_RESET);
-  channel->gate.key = digest_add(channel->gate.key, KEY_RENEWAL);
 }

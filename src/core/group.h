@@ -12,7 +12,6 @@ struct request;
 // and its member 1 receives.
 struct call_queue {
   struct gate gate;
-  bool is_channel;
   int channel_slots[2];
   STAILQ_HEAD(, request) queue; // only the engine uses this field and the next
   LIST_ENTRY(call_queue) active;
@@ -48,5 +47,3 @@ void group_each_queue(struct group *group, void (*visit)(struct call_queue *, vo
 // With an `epoch` of 0, the new key follows from the current key. Any other `epoch` names the new
 // gates by itself, so members meet there however often each has renewed the group before.
 void group_renew(struct group *group, uint64_t epoch);
-// Leaves the gate of one channel for a new one, after a failure.
-void group_renew_channel(struct call_queue *channel);

@@ -105,13 +105,13 @@ RARE static enum progress fail(struct request *request) {
   free_sizes(request);
   // The failure may be that of an earlier send, which the peer gave up just as it succeeded here.
   // Then this request starts again on the new channel.
-  if (queue->is_channel && queue->gate.failure->sequence < queue->gate.sequence) {
+  if (queue->gate.is_channel && queue->gate.failure->sequence < queue->gate.sequence) {
     request->stage = STAGE_QUEUED;
   } else {
     request->failure = failure_copy(queue->gate.failure);
   }
-  if (queue->is_channel) {
-    group_renew_channel(queue);
+  if (queue->gate.is_channel) {
+    gate_renew_channel(&queue->gate);
   }
   return request->failure ? PROGRESS_DONE : PROGRESS_SOME;
 }

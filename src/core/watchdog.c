@@ -1,55 +1,61 @@
-// Fails a waiting call if a member will never arrive, or if its timeout has run out.
+// Fails a waiting call if a member will never arrive, or if its timeout has run out. For a group on
+// several nodes only the hub can tell that, so the wait is reported to it instead.
 #include "core/watchdog.h"
 
 #include <stdlib.h>
 
 #include "base/clock.h"
 #include "control/deadlock.h"
+#include "control/gate_exchange.h"
+#include "control/member_status.h"
+#include "control/rank_link.h"
 
 #define LONGEST_POLL_INTERVAL (5 * CLOCK_MILLISECOND)
-
-// Whether a member has arrived, or why it has not. A later value is more serious. A failure reports
-// only the members with the most serious value.
-enum member_status { ARRIVED, LATE, FREED, RESET, EXITED, FAILED };
+// From this long into a wait on another node, the rank tests its links.
+#define PROBE_AFTER (100 * CLOCK_MILLISECOND)
 
 static enum member_status status_of(const struct gate *gate, int member) {
   if (!gate->waiting && !gate->busy) {
-    return ARRIVED;
+    return MEMBER_ARRIVED;
   }
   int state = atomic_load(&gate_rank(gate, member)->state);
   int leave_reason = atomic_load(&gate_area_members(gate->area)[member].leave_reason);
   // This must be read after the state and the reason, because a member may arrive and then leave.
   if (gate_area_reached(gate->area, member, gate->sync_seq + gate->busy)) {
-    return ARRIVED;
+    return MEMBER_ARRIVED;
   }
-  if (state != RANK_RUNNING) {
-    if (gate->skips_ended) {
-      return ARRIVED;
+  return member_status_of_absent(state, leave_reason, gate->skips_ended);
+}
+
+// The rank at the other end of a link that has been silent for at least this long, or NULL. Only a
+// link to a node of the gate counts.
+static const struct rank_slot *find_cut_link(const struct gate *gate, uint64_t since,
+                                             uint64_t silent_for) {
+  struct silent_link link = control.self->silent_link;
+  if (!gate->is_multi_node || link.seen_at < since || link.silent_for < silent_for) {
+    return NULL;
+  }
+  const struct rank_slot *other = &control.shared->ranks[control_find_slot(link.rank)];
+  for (int member = 0; member < gate->size; member++) {
+    if (gate_rank(gate, member)->node == other->node) {
+      return other;
     }
-    return state == RANK_FAILED ? FAILED : EXITED;
   }
-  if (leave_reason == GATE_FREED) {
-    return FREED;
-  }
-  return leave_reason == GATE_RESET ? RESET : LATE;
+  return NULL;
 }
 
 // Fails the request's gate, and blames the members that have this status.
 static void fail_for(struct request *request, enum member_status status) {
-  static const struct {
-    enum failure_kind kind;
-    const char *detail;
-  } failures[] = {
-      [LATE] = {FAILURE_TIMEOUT, ""},
-      [FREED] = {FAILURE_PEER_EXITED, "freed the group"},
-      [RESET] = {FAILURE_MISMATCH, "a member reset the group in place of making this call"},
-      [EXITED] = {FAILURE_PEER_EXITED, ""},
-      [FAILED] = {FAILURE_PEER_FAILED, ""},
-  };
   struct gate *gate = &request->queue->gate;
-  struct failure *failure = gate_new_failure(gate, failures[status].kind);
-  error_set(&failure->detail, "%s", failures[status].detail);
+  struct failure *failure = gate_new_failure(gate, FAILURE_TIMEOUT);
+  member_status_explain(status, failure);
   failure->seconds = (double)request->timeout / 1e9;
+  const struct rank_slot *cut_off = find_cut_link(gate, request->waiting_since, LINK_LEAST_SILENCE);
+  if (status == MEMBER_LATE && cut_off) {
+    member_status_blame_link(failure, control.self, cut_off);
+    gate_fail(gate, failure);
+    return;
+  }
   bool blamed = false;
   for (int member = gate->busy ? 0 : gate->arrived; member < gate->size; member++) {
     if (status_of(gate, member) == status) {
@@ -57,8 +63,8 @@ static void fail_for(struct request *request, enum member_status status) {
       blamed = true;
     }
   }
-  if (status == LATE) {
-    deadlock_add_origins(failure, request->waiting_since);
+  if (status == MEMBER_LATE) {
+    deadlock_add_origins(failure, request->waiting_since, gate);
   }
   if (blamed || !gate->area) {
     gate_fail(gate, failure);
@@ -67,36 +73,76 @@ static void fail_for(struct request *request, enum member_status status) {
   }
 }
 
-uint64_t watchdog_check_request(struct request *request, uint64_t now) {
+// A link that stays silent fails the call even if that has no timeout. If a whole node is silent,
+// the hub has given it up by then.
+static void check_links(const struct request *request, uint64_t now) {
   struct gate *gate = &request->queue->gate;
-  if (gate_has_failed(gate)) {
-    return now;
+  rank_link_lock();
+  rank_link_probe(now, now - request->waiting_since);
+  rank_link_unlock();
+  const struct rank_slot *cut_off =
+      find_cut_link(gate, request->waiting_since, 2 * control.shared->heartbeat);
+  if (cut_off) {
+    struct failure *failure = gate_new_failure(gate, FAILURE_BACKEND);
+    member_status_blame_link(failure, control.self, cut_off);
+    gate_fail(gate, failure);
   }
-  gate_note_slow(gate);
-  enum member_status worst = LATE;
+}
+
+static uint64_t deadline_of(const struct request *request, uint64_t paused_until) {
+  uint64_t since = size_max(request->waiting_since, request->timeout_pauses ? paused_until : 0);
+  return clock_add(since, request->timeout);
+}
+
+static uint64_t report_to_judge(const struct request *request, uint64_t now) {
+  uint64_t deadline = deadline_of(request, atomic_load(&control.shared->paused_until));
+  struct gate_wait wait = {.timeout = request->timeout,
+                           .pauses = request->timeout_pauses,
+                           .is_overdue = now >= deadline};
+  uint64_t due =
+      gate_exchange_report_wait(&request->queue->gate, wait, now - request->waiting_since);
+  return wait.is_overdue ? due : size_min(due, deadline);
+}
+
+static uint64_t check_members(struct request *request, uint64_t now) {
+  const struct gate *gate = &request->queue->gate;
+  enum member_status worst = MEMBER_LATE;
   uint64_t paused_until = atomic_load(&control.shared->paused_until);
   for (int member = gate->busy ? 0 : gate->arrived; member < gate->size; member++) {
     enum member_status status = status_of(gate, member);
     if (status > worst) {
       worst = status;
     }
-    if (status == LATE) {
-      paused_until = size_max(paused_until, atomic_load(&gate_rank(gate, member)->guard_until));
+    if (status == MEMBER_LATE) {
+      paused_until = size_max(paused_until, member_status_paused_until(gate_rank(gate, member)));
     }
   }
+  uint64_t deadline = deadline_of(request, paused_until);
+  if (worst > MEMBER_LATE || now >= deadline) {
+    fail_for(request, worst);
+    return now;
+  }
+  return deadline;
+}
+
+uint64_t watchdog_check_request(struct request *request, uint64_t now) {
+  struct gate *gate = &request->queue->gate;
   if (!request->waiting_since) {
     request->waiting_since = now;
   }
-  uint64_t since = size_max(request->waiting_since, request->timeout_pauses ? paused_until : 0);
-  uint64_t deadline = clock_add(since, request->timeout);
-  if (worst > LATE || now >= deadline) {
-    fail_for(request, worst);
+  if (gate->is_multi_node && now >= request->waiting_since + PROBE_AFTER) {
+    check_links(request, now);
   }
+  if (gate_has_failed(gate)) {
+    return now;
+  }
+  bool has_judge = gate->exchange && (gate->waiting || gate->busy) &&
+                   !atomic_load(&control.shared->has_lost_hub);
+  uint64_t due = has_judge ? report_to_judge(request, now) : check_members(request, now);
   if (gate->area && !gate->busy) {
-    return deadline;
+    return due;
   }
   // Nobody wakes us when a device finishes, or when the lock of the gate table is free, so those
   // waits poll. Each interval is a small share of the time that the call has waited so far.
-  return size_min(deadline,
-                  now + size_min((now - request->waiting_since) / 16, LONGEST_POLL_INTERVAL));
+  return size_min(due, now + size_min((now - request->waiting_since) / 16, LONGEST_POLL_INTERVAL));
 }

@@ -8,7 +8,7 @@
 #include "backend/backend.h"
 #include "bind/interrupt.h"
 #include "compute/kernels/kernels.h"
-#include "control/control.h"
+#include "control/mailbox.h"
 #include "host/lua_state.h"
 #include "supervisor/rank.h"
 #include "supervisor/supervisor.h"
@@ -51,7 +51,8 @@ int main(int argc, char **argv) {
   }
   interrupt_survive_broken_pipes(true);
   struct error error;
-  if (take_variable(RANK_VARIABLE, numbers, 3) && !control_join(numbers[1], numbers[2], &error)) {
+  if (take_variable(RANK_VARIABLE, numbers, 3) &&
+      (!control_join(numbers[1], numbers[2], &error) || !mailbox_start(&error))) {
     (void)fprintf(stderr, "distrun: %s\n", error.text);
     return 1;
   }

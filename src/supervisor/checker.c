@@ -7,6 +7,8 @@
 #include "base/clock.h"
 #include "supervisor/checker_state.h"
 #include "supervisor/job.h"
+#include "supervisor/rank_runs.h"
+#include "supervisor/wait_graph.h"
 
 // Polls come at uneven times, so that their samples do not follow the rhythm of a training loop.
 #define LEAST_POLL_INTERVAL_MS 75
@@ -182,22 +184,6 @@ static struct checked_stream *find_stream(int64_t key) {
   return found ? *found : NULL;
 }
 
-// Returns false if the runs name no rank, too many, or one that the world lacks.
-static bool expand_runs(struct field runs, struct buffer *ranks) {
-  size_t limit = (size_t)control.shared->world_size * sizeof(int);
-  for (size_t at = 0; at + 3 <= message_integer_count(runs); at += 3) {
-    long long rank = message_integer_at(runs, at);
-    for (int left = message_integer_at(runs, at + 2); left > 0; left--) {
-      if (control_find_slot(rank) < 0 || ranks->length == limit) {
-        return false;
-      }
-      buffer_append(ranks, &(int){(int)rank}, sizeof(int));
-      rank += message_integer_at(runs, at + 1);
-    }
-  }
-  return ranks->length > 0;
-}
-
 static void list_nodes(struct checked_stream *stream) {
   bool *is_listed = memory_zeroed((size_t)control.shared->node_count, sizeof *is_listed);
   for (int member = 0; member < stream->size; member++) {
@@ -212,7 +198,8 @@ static void list_nodes(struct checked_stream *stream) {
 
 static void add_stream(const struct message_stream *definition) {
   struct buffer ranks = {0};
-  if (find_stream(definition->key) || !expand_runs(definition->member_runs, &ranks)) {
+  if (find_stream(definition->key) || !rank_runs_expand(definition->member_runs, &ranks) ||
+      ranks.length == 0) {
     buffer_free(&ranks);
     return;
   }
@@ -309,6 +296,10 @@ void checker_send_status(struct link *link, const union message *status) {
   union message known = *status;
   struct buffer awaited = {0};
   int rank = (int)status->rank_status.rank;
+  const struct buffer *absent = wait_graph_awaited(rank, status->rank_status.waited_ms);
+  if (absent && absent->length > 0) {
+    known.rank_status.awaited = field_of_buffer(absent);
+  }
   if (checker_is_on() && control_find_slot(rank) >= 0 && checker.ranks[rank].stream) {
     waits_list_awaited(rank, &awaited);
     known.rank_status.awaited = field_of_buffer(&awaited);

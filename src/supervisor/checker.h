@@ -23,7 +23,7 @@ void checker_flush(void (*done)(void));
 void checker_note_exception(const struct message_exception *exception);
 // Whether an exception is ending the rank that says only that it has lost a peer.
 bool checker_has_lost_peer(int rank);
-// Sends a rank_status, with what the checker knows of that rank's wait.
+// Sends a rank_status, with what the hub knows of that rank's wait.
 void checker_send_status(struct link *link, const union message *status);
 // When the longest wait for a late rank began; 0 if there is none.
 uint64_t checker_waiting_since(void);

@@ -4,6 +4,8 @@
 
 #include <fcntl.h>
 
+#include "base/clock.h"
+
 // The number of beats in the time after which a silent node is lost.
 #define BEATS 20
 
@@ -66,6 +68,8 @@ void peer_open_all(const struct message_nodes *nodes, link_handler *on_message,
   peers.started_by_owner = nodes->started_by_owner;
   peers.hub_has_terminal = nodes->hub_has_terminal;
   peers.address = memory_copy_text(nodes->address.data);
+  memcpy(peers.key, nodes->key.data, size_min(nodes->key.length, sizeof peers.key));
+  peers.heartbeat = (uint64_t)nodes->heartbeat_ms * CLOCK_MILLISECOND;
   peers.clock_offset = nodes->clock_offset_us;
   read_layout(nodes);
   peers.count = 1;

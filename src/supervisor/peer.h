@@ -13,6 +13,7 @@ struct peer {
   int silent_beats; // our heartbeats since we last heard from the peer
   int running;      // the spoke's ranks that still run, as far as the hub knows
   int open_queries; // status queries that the peer has not answered yet
+  bool has_waits;   // some of the spoke's ranks are blocked
   bool owes_waits;  // the spoke has not answered the hub's query_waits yet
   int owed_credit;  // messages of output for which the hub has not sent credit yet
   struct output outputs[2];
@@ -29,6 +30,8 @@ extern struct peers {
   bool hub_has_terminal;
   long long clock_offset; // the hub's clock less ours, in microseconds
   const char *address;
+  unsigned char key[CIPHER_KEY_BYTES]; // for the links between ranks
+  uint64_t heartbeat;                  // how long a node may be silent, in nanoseconds
   struct control_layout layout;
 } peers;
 

@@ -1,32 +1,26 @@
 // Sending and applying the changes of ranks' states.
 #include "supervisor/rank_state_sync.h"
 
-#include <stdlib.h>
-
 #include "base/clock.h"
-#include "supervisor/mirror.h"
-#include "supervisor/wait_graph.h"
+#include "supervisor/judge.h"
+#include "supervisor/node_gates.h"
 
-#define BATCH_MS 1
+// The hub sends each batch to every node, so its batches grow by a millisecond for this many nodes.
+#define NODES_PER_BATCH_MS 8
 
 enum { STATE_MASK = 3, STATE_STOPPED = 4, STATE_IN_GUARD = 8 };
 
-// A message that must wait for the lock on the table of gates, or for an earlier message that does.
-struct deferred {
-  struct peer *peer;
-  struct shared_frame *shared;
-  STAILQ_ENTRY(deferred) next;
+// The entries of a rank_states message.
+struct state_run {
+  int first_rank, count, state;
 };
 
-static STAILQ_HEAD(, deferred) backlog = STAILQ_HEAD_INITIALIZER(backlog);
-static uv_timer_t batch_timer, backlog_timer;
+static uv_timer_t batch_timer;
 static uint8_t *sent_states; // by slot; NULL in a job of one node
 
-bool rank_state_sync_start(struct error *error) {
+void rank_state_sync_start(void) {
   sent_states = memory_zeroed((size_t)control.shared->world_size, sizeof *sent_states);
   uv_timer_init(uv_default_loop(), &batch_timer);
-  uv_timer_init(uv_default_loop(), &backlog_timer);
-  return mirror_start(error);
 }
 
 static int state_of(const struct rank_slot *rank) {
@@ -34,35 +28,46 @@ static int state_of(const struct rank_slot *rank) {
          (atomic_load(&rank->guard_until) == CLOCK_NEVER ? STATE_IN_GUARD : 0);
 }
 
+static void append_change(struct buffer *runs, int rank, int state) {
+  struct state_run *last =
+      runs->length > 0 ? (struct state_run *)(runs->data + runs->length) - 1 : NULL;
+  if (last && last->first_rank + last->count == rank && last->state == state) {
+    last->count++;
+  } else {
+    buffer_append(runs, &(struct state_run){rank, 1, state}, sizeof *last);
+  }
+}
+
 void rank_state_sync_flush(void) {
   if (!sent_states) {
     return;
   }
-  struct buffer ranks = {0};
-  struct buffer states = {0};
+  struct buffer runs = {0};
+  bool any_has_ended = false;
   int slots = peers.is_spoke ? control.shared->size : control.shared->world_size;
   for (int slot = 0; slot < slots; slot++) {
     int state = state_of(&control.shared->ranks[slot]);
     if (state != sent_states[slot]) {
-      buffer_append(&ranks, &control.shared->ranks[slot].rank, sizeof(int));
-      buffer_append(&states, &state, sizeof state);
+      append_change(&runs, control.shared->ranks[slot].rank, state);
+      any_has_ended |= (state ^ sent_states[slot]) & STATE_MASK;
       sent_states[slot] = (uint8_t)state;
     }
   }
-  if (ranks.length > 0) {
-    mirror_flush_all(); // A rank's last calls must arrive before the news of its end.
-    peer_broadcast(
-        MESSAGE(rank_states, .ranks = field_of_buffer(&ranks), .states = field_of_buffer(&states)));
+  if (runs.length > 0) {
+    node_gates_read_doorbell(); // A rank's last failure must arrive before the news of its end.
+    peer_broadcast(MESSAGE(rank_states, .runs = field_of_buffer(&runs)));
   }
-  buffer_free(&ranks);
-  buffer_free(&states);
+  if (any_has_ended) {
+    judge_note_end();
+  }
+  buffer_free(&runs);
 }
 
 static void on_batch_timer(uv_timer_t *timer) { rank_state_sync_flush(); }
 
 void rank_state_sync_note_change(void) {
   if (sent_states && !uv_is_active((uv_handle_t *)&batch_timer)) {
-    uv_timer_start(&batch_timer, on_batch_timer, BATCH_MS, 0);
+    uv_timer_start(&batch_timer, on_batch_timer, 1 + (uint64_t)peers.count / NODES_PER_BATCH_MS, 0);
   }
 }
 
@@ -74,54 +79,20 @@ static void apply_state(struct rank_slot *rank, int state) {
   atomic_compare_exchange_strong(&rank->state, &(int){RANK_RUNNING}, state & STATE_MASK);
 }
 
-static void apply_states(const struct peer *peer, const struct message_rank_states *changes) {
-  size_t count =
-      size_min(message_integer_count(changes->ranks), message_integer_count(changes->states));
-  for (size_t i = 0; i < count; i++) {
-    int slot = control_find_slot(message_integer_at(changes->ranks, i));
-    int state = message_integer_at(changes->states, i);
-    if (peer_of_slot(slot) == peer && (state & STATE_MASK) <= RANK_FAILED) {
-      apply_state(&control.shared->ranks[slot], state);
+void rank_state_sync_receive(const struct peer *peer, const struct message_rank_states *changes) {
+  struct state_run run;
+  for (size_t at = 0; at + sizeof run <= changes->runs.length; at += sizeof run) {
+    memcpy(&run, changes->runs.data + at, sizeof run);
+    for (int i = 0; i < run.count && (run.state & STATE_MASK) <= RANK_FAILED; i++) {
+      int slot = control_find_slot((long long)run.first_rank + i);
+      if (slot < 0) {
+        break;
+      }
+      if (peer_of_slot(slot) == peer) {
+        apply_state(&control.shared->ranks[slot], run.state);
+      }
     }
   }
   control_wake_all();
   rank_state_sync_note_change();
-}
-
-// Returns false if the message must be offered again.
-static bool apply(struct peer *peer, const union message *message) {
-  if (message->type == MESSAGE_GATE) {
-    return mirror_receive(peer, &message->gate);
-  }
-  if (message->type == MESSAGE_RANK_STATES) {
-    apply_states(peer, &message->rank_states);
-  } else {
-    wait_graph_receive(peer, message);
-  }
-  return true;
-}
-
-static void apply_backlog(uv_timer_t *timer) {
-  for (struct deferred *first; (first = STAILQ_FIRST(&backlog));) {
-    union message message = shared_frame_message(first->shared);
-    if (!apply(first->peer, &message)) {
-      return;
-    }
-    STAILQ_REMOVE_HEAD(&backlog, next);
-    shared_frame_release(first->shared);
-    free(first);
-  }
-  uv_timer_stop(&backlog_timer);
-}
-
-void rank_state_sync_receive(struct peer *peer, const union message *message) {
-  if (!sent_states || (STAILQ_EMPTY(&backlog) && apply(peer, message))) {
-    return;
-  }
-  struct deferred *deferred = memory_zeroed(1, sizeof *deferred);
-  *deferred = (struct deferred){.peer = peer, .shared = shared_frame_new(message)};
-  if (STAILQ_EMPTY(&backlog)) {
-    uv_timer_start(&backlog_timer, apply_backlog, 1, 1);
-  }
-  STAILQ_INSERT_TAIL(&backlog, deferred, next);
 }

@@ -8,12 +8,16 @@
 #include "supervisor/checker.h"
 #include "supervisor/external_rank.h"
 #include "supervisor/job.h"
+#include "supervisor/judge.h"
 #include "supervisor/log_reader.h"
+#include "supervisor/node_gates.h"
+#include "supervisor/rank_address.h"
 #include "supervisor/rank_state_sync.h"
 #include "supervisor/status_cluster.h"
 #include "supervisor/store.h"
 #include "supervisor/tick.h"
 #include "supervisor/timeline.h"
+#include "supervisor/wait_graph.h"
 
 static void send_to_spokes(const union message *message) {
   if (!peers.is_spoke) {
@@ -176,6 +180,13 @@ static void take_from_hub(const union message *message) {
   case MESSAGE_QUERY_CALLS:
     log_reader_answer(message);
     break;
+  case MESSAGE_QUERY_GATE:
+  case MESSAGE_GATE_FAILED:
+  case MESSAGE_GATE_PASSED:
+  case MESSAGE_TIMEOUT_DECLINED:
+  case MESSAGE_GATE_CLOSED:
+    node_gates_receive(message);
+    break;
   case MESSAGE_OUTPUT_CREDIT:
     output_take_credit();
     break;
@@ -238,6 +249,12 @@ static void take_from_spoke(struct peer *peer, const union message *message) {
   case MESSAGE_CALLS:
     checker_receive(peer, message);
     break;
+  case MESSAGE_GATE_WAITS:
+  case MESSAGE_GATE_FAILED:
+  case MESSAGE_GATE_LEFT:
+  case MESSAGE_GATE_STATE:
+    judge_receive(peer->node, message);
+    break;
   case MESSAGE_STOPPING:
     job_interrupt((int)message->stopping.signal, "");
     break;
@@ -266,13 +283,20 @@ void route_from_peer(struct link *link, const union message *message) {
   switch (message->type) {
   case MESSAGE_HEARTBEAT:
     break;
-  case MESSAGE_GATE:
   case MESSAGE_RANK_STATES:
+    rank_state_sync_receive(peer, &message->rank_states);
+    break;
+  case MESSAGE_RANK_ADDRESS:
+  case MESSAGE_QUERY_ADDRESS:
+    rank_address_receive(peer, message);
+    break;
+  case MESSAGE_HAS_WAITS:
   case MESSAGE_QUERY_WAITS:
   case MESSAGE_RANK_WAIT:
   case MESSAGE_WAITS_DONE:
+  case MESSAGE_RANK_ORIGINS:
   case MESSAGE_DEADLOCK:
-    rank_state_sync_receive(peer, message);
+    wait_graph_receive(peer, message);
     break;
   case MESSAGE_QUERY_STATUS:
   case MESSAGE_RANK_STATUS:
@@ -289,6 +313,7 @@ void route_from_peer(struct link *link, const union message *message) {
 }
 
 static void fail_ranks_of(const struct peer *peer) {
+  atomic_store(&control.shared->has_lost_hub, peers.is_spoke);
   for (int slot = 0; slot < control.shared->world_size; slot++) {
     if (peer_of_slot(slot) == peer) {
       atomic_compare_exchange_strong(&control.shared->ranks[slot].state, &(int){RANK_RUNNING},

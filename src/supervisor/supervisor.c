@@ -15,6 +15,7 @@
 #include "supervisor/external_rank.h"
 #include "supervisor/job.h"
 #include "supervisor/job_socket.h"
+#include "supervisor/node_gates.h"
 #include "supervisor/python_setup.h"
 #include "supervisor/rank_state_sync.h"
 #include "supervisor/route.h"
@@ -51,6 +52,14 @@ static void reap(uv_signal_t *handle, int number) {
   job_advance();
 }
 
+static bool join_other_nodes(struct error *error) {
+  memcpy(control.shared->key, peers.key, sizeof peers.key);
+  control.shared->heartbeat = peers.heartbeat;
+  control.shared->hub_node = (int)shared_frame_message(nodes).nodes.hub_node;
+  rank_state_sync_start();
+  return node_gates_start(error);
+}
+
 static bool make_control_memory(int usable_cores, const char *trace, struct error *error) {
   peers.layout.usable_cores = usable_cores;
   job.control_descriptor = control_create(&peers.layout, error);
@@ -63,8 +72,7 @@ static bool make_control_memory(int usable_cores, const char *trace, struct erro
   text_format(control.shared->address, sizeof control.shared->address, "%s",
               peers.address ? peers.address : "");
   tick_start();
-  return (!peers.count || rank_state_sync_start(error)) &&
-         (!*trace || timeline_start(trace, error));
+  return (!peers.count || join_other_nodes(error)) && (!*trace || timeline_start(trace, error));
 }
 
 static void begin_job(const struct message_job *settings) {

@@ -138,6 +138,8 @@ function Agent:start_node(start)
   local peers = {
     links = { [0] = link },
     is_spoke = true,
+    hub_node = start.hub_node,
+    key = start.key,
     is_unauthenticated = self.endpoint.is_unauthenticated,
     hub_has_terminal = start.has_terminal and not self.workload,
     clock_offset_us = agent_rpc.clock_base() - start.clock_base_us,

@@ -10,6 +10,8 @@ local uv = lazy "luv"
 
 local agent_rpc = {}
 
+local KEY_BYTES = 32
+
 ---Takes a message from a node's agent if one has come. It raises a failure if the agent has gone.
 ---@param cluster distrun.Cluster
 ---@param name string
@@ -135,6 +137,7 @@ end
 function agent_rpc.start_nodes(cluster, plan, request)
   local names = plan.layout.names
   local others, fields, tokens = cluster:wait_for_agents(names), describe_world(plan, request), {}
+  fields.hub_node, fields.key = plan.node or #names, assert(uv.random(KEY_BYTES))
   for index, name in ipairs(names) do
     if name ~= cluster.own_name then
       tokens[name] = native.random_id()
@@ -165,6 +168,8 @@ function agent_rpc.start_nodes(cluster, plan, request)
   end
   return {
     links = links,
+    hub_node = fields.hub_node,
+    key = fields.key,
     is_unauthenticated = cluster.listener and cluster.listener.endpoint.is_unauthenticated,
     on_node_lost = function(node)
       cluster:drop(names[node + 1])

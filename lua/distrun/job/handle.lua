@@ -12,6 +12,8 @@ local uv = lazy "luv"
 ---@class distrun.PeerLinks
 ---@field links table<integer, distrun.Link> by the other side's node
 ---@field is_spoke? boolean
+---@field hub_node? integer
+---@field key? string from which the ranks derive the keys of their own links
 ---@field is_unauthenticated? boolean
 ---@field hub_has_terminal? boolean
 ---@field clock_offset_us? number the hub's monotonic clock less this node's

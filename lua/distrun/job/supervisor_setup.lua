@@ -36,6 +36,8 @@ local function send_nodes(job)
   end
   job:send("nodes", {
     own_node = plan.node or #plan.layout.names,
+    hub_node = peers.hub_node,
+    key = peers.key,
     is_hub = not peers.is_spoke,
     started_by_owner = plan.mode.owner_starts_nodes == true,
     is_unauthenticated = peers.is_unauthenticated == true,

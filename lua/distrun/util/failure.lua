@@ -113,6 +113,9 @@ local function describe_timeout(facts, call)
   if #facts.origins > 0 and origins ~= culprits then
     text = text .. ", held up by " .. origins
   end
+  if facts.detail ~= "" then
+    text = text .. ": " .. facts.detail
+  end
   return text
 end
 

@@ -203,7 +203,7 @@ static void a_rank_that_has_moved_since_the_proof_is_not_failed(void **state) {
 static unsigned origins_of_timeout(void) {
   struct failure *timeout = gate_new_failure(world_as_owner(&gates[0]), FAILURE_TIMEOUT);
   failure_blame(timeout, 1);
-  deadlock_add_origins(timeout, 1);
+  deadlock_add_origins(timeout, 1, NULL);
   unsigned origins = world_ranks_in(timeout, FAILURE_ORIGINS);
   free(timeout);
   return origins;

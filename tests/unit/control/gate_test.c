@@ -89,7 +89,7 @@ static void a_mismatch_blames_the_minority_or_all_on_a_tie(void **state) {
     for (int member = 0; member < size; member++) {
       assert_false(passes(&gates[member]));
       assert_failure(&gates[member], FAILURE_MISMATCH, cases[i].culprits);
-      assert_int_equal(gates[member].failure->calls[member].count, cases[i].counts[member]);
+      assert_int_equal(failure_calls(gates[member].failure)[member].count, cases[i].counts[member]);
     }
     world_detach_all(gates, size);
   }

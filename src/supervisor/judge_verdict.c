@@ -1,0 +1,194 @@
+// From where the members of a gate are, to whether a wait fails and who is blamed.
+#include <stdlib.h>
+
+#include "base/clock.h"
+#include "control/member_status.h"
+#include "supervisor/judge_state.h"
+
+// An exchange that all members have begun gets this long to finish, before it counts as stuck.
+#define EXCHANGE_TIMEOUT CLOCK_SECOND
+#define LEAST_DECLINE (100 * CLOCK_MILLISECOND)
+
+static const struct judged_node *node_of(const struct judged_gate *gate, int member) {
+  return &gate->nodes[gate->node_of_member[member]];
+}
+
+static bool is_leader(const struct judged_gate *gate, int member) {
+  return *(const int *)node_of(gate, member)->members.data == member;
+}
+
+static bool has_exchanged(const struct judged_node *node, uint32_t sync_seq) {
+  return node->is_known && gate_seq_reaches(node->exchanged_seq, sync_seq);
+}
+
+bool verdict_has_reached(const struct judged_gate *gate, int member, uint32_t sync_seq) {
+  return gate_seq_reaches(gate->states[member].sync_seq, sync_seq);
+}
+
+// A leader has done its part only once it has finished the exchange. Even then, its death may have
+// lost what it had sent.
+static enum member_status status_of(const struct judged_gate *gate, const struct judged_wait *wait,
+                                    int member, uint64_t now) {
+  const struct member_state *state = &gate->states[member];
+  uint32_t sync_seq = wait->wait.sync_seq;
+  if (!node_of(gate, member)->is_known) {
+    return MEMBER_LATE;
+  }
+  enum member_status if_absent =
+      member_status_of_absent(state->state, state->leave_reason, wait->wait.skips_ended);
+  if (!verdict_has_reached(gate, member, sync_seq)) {
+    return if_absent;
+  }
+  if (!is_leader(gate, member) || wait->wait.skips_ended || if_absent == MEMBER_LATE) {
+    return MEMBER_ARRIVED;
+  }
+  bool has_lost_lines = if_absent == MEMBER_FAILED && wait->leader_lost_at &&
+                        now - wait->leader_lost_at >= EXCHANGE_TIMEOUT;
+  return has_exchanged(node_of(gate, member), sync_seq) && !has_lost_lines ? MEMBER_ARRIVED
+                                                                           : if_absent;
+}
+
+static struct failure *new_failure(const struct judged_gate *gate, const struct judged_wait *wait,
+                                   enum member_status status) {
+  struct failure *failure = failure_new(FAILURE_TIMEOUT, gate->size, control.shared->world_size);
+  member_status_explain(status, failure);
+  failure->sequence = wait->wait.sequence;
+  failure->call = wait->wait.call;
+  failure->seconds = (double)wait->wait.timeout / 1e9;
+  return failure;
+}
+
+static bool is_silent(const struct judged_gate *gate, int member, uint32_t sync_seq) {
+  return !node_of(gate, member)->is_known;
+}
+
+static bool is_stopped(const struct judged_gate *gate, int member, uint32_t sync_seq) {
+  return gate->states[member].is_stopped && gate->states[member].state == RANK_RUNNING;
+}
+
+static bool is_stuck_leader(const struct judged_gate *gate, int member, uint32_t sync_seq) {
+  return is_leader(gate, member) && !has_exchanged(node_of(gate, member), sync_seq);
+}
+
+// Blames the members that pass the test, as culprits and origins. Returns whether there are any.
+static bool blame_all(const struct judged_gate *gate, struct failure *timeout, uint32_t sync_seq,
+                      bool (*is_guilty)(const struct judged_gate *, int, uint32_t)) {
+  bool found = false;
+  for (int member = 0; member < gate->size; member++) {
+    if (is_guilty(gate, member, sync_seq)) {
+      failure_blame(timeout, gate->ranks[member]);
+      failure_add(timeout, FAILURE_ORIGINS, gate->ranks[member]);
+      found = true;
+    }
+  }
+  return found;
+}
+
+static void blame_late(const struct judged_gate *gate, struct failure *timeout, uint32_t sync_seq) {
+  for (int member = 0; member < gate->size; member++) {
+    if (!verdict_has_reached(gate, member, sync_seq)) {
+      failure_blame(timeout, gate->ranks[member]);
+    }
+  }
+  for (size_t i = 0; i < gate->origins.length / sizeof(int); i++) {
+    failure_add(timeout, FAILURE_ORIGINS, ((const int *)gate->origins.data)[i]);
+  }
+  (void)blame_all(gate, timeout, sync_seq, is_silent);
+}
+
+// Members that are inside a call together all wait for whatever has held one of them up.
+static bool blame_obstacle(const struct judged_gate *gate, struct failure *timeout,
+                           uint32_t sync_seq) {
+  if (blame_all(gate, timeout, sync_seq, is_silent)) {
+    error_set(&timeout->detail, "their node does not answer");
+    return true;
+  }
+  if (blame_all(gate, timeout, sync_seq, is_stopped)) {
+    return true;
+  }
+  if (gate->cut_link.length > 0) {
+    const int *ends = (const int *)gate->cut_link.data;
+    member_status_blame_link(timeout, &control.shared->ranks[control_find_slot(ends[0])],
+                             &control.shared->ranks[control_find_slot(ends[1])]);
+  }
+  return gate->cut_link.length > 0;
+}
+
+static struct verdict judge_timeout(const struct judged_gate *gate, const struct judged_wait *wait,
+                                    uint64_t now) {
+  uint32_t sync_seq = wait->wait.sync_seq;
+  uint64_t paused_for = CLOCK_NEVER;
+  bool any_is_late = false;
+  bool any_has_not_begun = false;
+  for (int member = 0; member < gate->size; member++) {
+    const struct judged_node *node = node_of(gate, member);
+    if (node->is_known && status_of(gate, wait, member, now) == MEMBER_LATE) {
+      any_is_late = true;
+      any_has_not_begun |= !wait->wait.is_inside && has_exchanged(node, sync_seq - 1);
+      paused_for = size_min(paused_for, gate->states[member].paused_for);
+    }
+  }
+  if (wait->wait.pauses && paused_for < wait->wait.timeout) {
+    return (struct verdict){.decline_for =
+                                size_max(wait->wait.timeout - paused_for, LEAST_DECLINE)};
+  }
+  struct failure *timeout = new_failure(gate, wait, MEMBER_LATE);
+  if (!any_has_not_begun && blame_obstacle(gate, timeout, sync_seq)) {
+    return (struct verdict){VERDICT_FAIL, timeout};
+  }
+  if (any_is_late) {
+    blame_late(gate, timeout, sync_seq);
+    error_set(&timeout->detail, "%s", wait->wait.is_inside ? "all members had begun the call" : "");
+  } else if (now - wait->overdue_since >= EXCHANGE_TIMEOUT) {
+    (void)blame_all(gate, timeout, sync_seq, is_stuck_leader);
+  } else {
+    free(timeout);
+    return (struct verdict){.decline_for = LEAST_DECLINE};
+  }
+  return (struct verdict){VERDICT_FAIL, timeout};
+}
+
+// With `only_overdue`, only the nodes count that have asked for a verdict.
+static bool have_nodes_exchanged(const struct judged_gate *gate, uint32_t sync_seq,
+                                 bool only_overdue) {
+  for (int i = 0; i < gate->node_count; i++) {
+    if ((!only_overdue || gate->nodes[i].is_overdue) && !has_exchanged(&gate->nodes[i], sync_seq)) {
+      return false;
+    }
+  }
+  return true;
+}
+
+struct verdict verdict_on(const struct judged_gate *gate, struct judged_wait *wait, uint64_t now) {
+  uint32_t sync_seq = wait->wait.sync_seq;
+  if (have_nodes_exchanged(gate, sync_seq, false)) {
+    return (struct verdict){VERDICT_COMPLETE};
+  }
+  enum member_status worst = MEMBER_ARRIVED;
+  bool has_failed_leader = false;
+  for (int member = 0; member < gate->size; member++) {
+    worst = (enum member_status)size_max(worst, status_of(gate, wait, member, now));
+    has_failed_leader |= is_leader(gate, member) && gate->states[member].state == RANK_FAILED;
+  }
+  if (worst > MEMBER_LATE) {
+    struct failure *failure = new_failure(gate, wait, worst);
+    for (int member = 0; member < gate->size; member++) {
+      if (status_of(gate, wait, member, now) == worst) {
+        failure_blame(failure, gate->ranks[member]);
+      }
+    }
+    return (struct verdict){VERDICT_FAIL, failure};
+  }
+  if (worst == MEMBER_ARRIVED && wait->wait.skips_ended) {
+    return (struct verdict){VERDICT_PASS};
+  }
+  struct verdict verdict = {.decline_for = LEAST_DECLINE};
+  if (wait->wait.is_overdue && wait->is_asked && !have_nodes_exchanged(gate, sync_seq, true)) {
+    verdict = judge_timeout(gate, wait, now);
+  }
+  verdict.looks_again = has_failed_leader && !wait->wait.skips_ended;
+  if (verdict.looks_again && !wait->leader_lost_at) {
+    wait->leader_lost_at = now;
+  }
+  return verdict;
+}
