@@ -1,14 +1,17 @@
--- The stress test: distrun -n WORKERS tests/stress.lua COUNT SEED [PYTHON]. scripts/stress runs it.
--- With PYTHON, the jobs are PyTorch programs.
+-- The stress test: distrun -n WORKERS tests/stress.lua COUNT SEED [nodes | PYTHON]. scripts/stress runs
+-- it. With "nodes" each job has 2 to 8 nodes, and with PYTHON the jobs are PyTorch programs.
 -- Each job must end in time, with the right cause and culprits, with no wrong data, and leave nothing.
 local assert = require "luassert"
 local dist = require "distrun"
 local doubles = require "support.doubles"
 local helper = require "support.helper"
+local lists = require "distrun.util.lists"
+local nodes = require "support.nodes"
 local uv = require "luv"
 
 local count, first_seed = tonumber(arg[1]), tonumber(arg[2])
-local python = arg[3]
+local has_nodes = arg[3] == "nodes"
+local python = not has_nodes and arg[3] or nil
 -- PyTorch ranks may also be seconds apart when they have loaded it.
 local TIMEOUT = python and 8 or 2
 local MOST_RANKS = python and 4 or 16
@@ -33,6 +36,28 @@ for _, what in ipairs { "call", "count", "dtype", "op", "root", not python and "
   FAULTS[#FAULTS + 1] = { what, "mismatch", 1 }
 end
 local HEALTHY = { { "none" }, { "none" }, { "delay" }, { "pause" } }
+if not python then -- These are programs of their own, in stress_races.lua.
+  FAULTS[#FAULTS + 1] = { "deaths", "signal", 137 }
+  FAULTS[#FAULTS + 1] = { "deaths", "signal", 137 }
+  HEALTHY[#HEALTHY + 1] = { "sends" }
+  HEALTHY[#HEALTHY + 1] = { "resets" }
+end
+
+-- A host list that spreads the ranks unevenly.
+local function draw_hosts(ranks)
+  local slots = {}
+  for node = 1, math.random(2, math.min(ranks, 8)) do
+    slots[node] = 1
+  end
+  for _ = #slots + 1, ranks do
+    local node = math.random(#slots)
+    slots[node] = slots[node] + 1
+  end
+  for node, count in ipairs(slots) do
+    slots[node] = ("n%d:%d"):format(node, count)
+  end
+  return table.concat(slots, ",")
+end
 
 local function draw(seed, faults)
   math.randomseed(seed * 2 + (faults == HEALTHY and 1 or 0))
@@ -55,7 +80,13 @@ local function draw(seed, faults)
     is_watched = math.random(3) == 1,
   }
   scenario.culprits = kind == "mismatch" and ranks == 2 and { 0, 1 } or { scenario.victim }
-  if kind == "deadlock" then
+  if fault == "deaths" then
+    scenario.on_doubles = false
+    for _ = 1, math.random(0, math.min(ranks - 2, 3)) do
+      local last = scenario.culprits[#scenario.culprits]
+      table.insert(scenario.culprits, (last + 1) % ranks)
+    end
+  elseif kind == "deadlock" then
     scenario.culprits = {}
     for rank = 0, ranks - 1 do
       -- Gloo does not let a rank wait for itself.
@@ -64,6 +95,9 @@ local function draw(seed, faults)
         table.insert(scenario.culprits, rank)
       end
     end
+  end
+  if has_nodes then
+    scenario.hosts, scenario.on_doubles = draw_hosts(ranks), false
   end
   return scenario
 end
@@ -102,6 +136,12 @@ local function run(scenario, folder)
   if python then
     table.insert(arguments, 1, "--timeout=" .. scenario.timeout)
   end
+  if scenario.fault == "deaths" then
+    table.insert(arguments, 1, "--keep-going")
+  end
+  if scenario.hosts then
+    arguments = helper.join(nodes.on(scenario.hosts), arguments)
+  end
   local load = scenario.is_loaded and helper.start_code(4, "repeat until false", "--device=cpu")
   local ok, job = pcall(helper.run, arguments, { env = env, cwd = folder })
   if load then
@@ -124,6 +164,14 @@ local function check(scenario)
     )
     if scenario.kind then
       local cause = dist.json.decode(helper.read(folder .. "/report.json")).cause
+      if scenario.fault == "deaths" then -- Any of them may have been the first.
+        assert.equal(
+          scenario.ranks - #scenario.culprits,
+          helper.count(job.stdout, "survived"),
+          job.stderr
+        )
+        scenario.culprits = { lists.index_of(scenario.culprits, cause.ranks[1]) and cause.ranks[1] }
+      end
       assert.same({ scenario.kind, scenario.culprits }, { cause.kind, cause.ranks }, job.stderr)
     end
     assert.same({ "report.json" }, list(folder))

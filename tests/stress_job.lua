@@ -2,33 +2,13 @@
 -- a fault. Its argument is the scenario that tests/stress.lua has drawn, as JSON.
 local dist = require "distrun"
 local ffi = require "ffi"
-local signals = require("distrun.native").signals
-
-ffi.cdef [[
-  struct alarm { void *value; int signal, notify, rest[12]; };
-  int timer_create(int clock, struct alarm *alarm, void **timer);
-  int timer_settime(void *timer, int flags, const long times[4], void *before);
-]]
+local races = require "stress_races"
 
 local scenario = dist.json.decode(arg[1])
 local rank, size = dist.rank(), dist.world_size()
 local is_victim = rank == scenario.victim
 
--- The kernel sends it, so it lands anywhere, also in the middle of a collective. CONT comes again each
--- second, since a late STOP may follow its CONT.
-local function signal_after(seconds, name)
-  local CLOCK_MONOTONIC, timer = 1, ffi.new "void *[1]"
-  local alarm = ffi.new("struct alarm", { signal = signals[name] })
-  assert(ffi.C.timer_create(CLOCK_MONOTONIC, alarm, timer) == 0)
-  assert(
-    ffi.C.timer_settime(
-      timer[0],
-      0,
-      ffi.new("long[4]", name == "CONT" and 1 or 0, 0, 0, seconds * 1e9 + 1),
-      nil
-    ) == 0
-  )
-end
+local signal_after = races.signal_after
 
 local function differ(usual, odd)
   return is_victim and odd or usual
@@ -105,6 +85,15 @@ local ALONE = {
 
 dist.barrier()
 dist.init { timeout = scenario.timeout }
+if scenario.fault == "sends" then
+  local count = scenario.seed % 2 == 0 and 1 or 20000
+  local outcomes = dist.all_gather_object(
+    races.sends { seed = scenario.seed, rounds = scenario.steps, count = count }
+  )
+  return assert(outcomes[1] == outcomes[2], "the ends of a send disagree")
+elseif scenario.fault == "resets" or scenario.fault == "deaths" then
+  return races[scenario.fault](scenario)
+end
 require "conformance.random" {
   seed = scenario.seed,
   steps = scenario.steps,

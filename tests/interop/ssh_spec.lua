@@ -92,6 +92,45 @@ describe("over ssh", function()
     hosts.expect_nothing_left()
   end)
 
+  local BUSY = [[local t, uv = dist.ones(tonumber(arg[1])), require "luv"
+    dist.all_reduce(t) io.stderr:write "up\n"
+    while true do dist.all_reduce(t, { op = "max" }) end]]
+
+  local function isolate(state)
+    for _, host in ipairs { "node2", "node3" } do
+      hosts.must { "bridge", "link", "set", "dev", host, "isolated", state }
+    end
+  end
+
+  for name, count in pairs { ["a small call"] = "1", ["a transfer"] = "1e6" } do
+    it("a node that is cut off in " .. name .. " takes the blame for a timeout alone", function()
+      local job = helper
+        .start({ THREE, "--timeout=3", "--heartbeat=8", "-e", BUSY, count })
+        :expect("up", 6, "stderr")
+      hosts.must { "ip", "link", "set", "node2", "nomaster" }
+      finally(function()
+        hosts.must { "ip", "link", "set", "node2", "master", "switch" }
+      end)
+      helper.expect(
+        job:finish(15),
+        1,
+        "timed out after 3 s waiting for ranks 2-3: their node does not answer\n"
+      )
+      hosts.expect_nothing_left(15)
+    end)
+
+    for _, limit in ipairs { "--timeout=3", "--heartbeat=1s" } do
+      it("a link that is cut in " .. name .. " is named by its hosts under " .. limit, function()
+        local job = helper.start({ THREE, limit, "-e", BUSY, count }):expect("up", 6, "stderr")
+        isolate "on"
+        finally(function()
+          isolate "off"
+        end)
+        helper.expect(job:finish(5), 1, "the link between node2 and node3 is cut\n")
+      end)
+    end
+  end
+
   it("a host that is down is named", function()
     local run = hosts.run { helper.binary, "--hosts=node1,10.77.0.200", "--timeout=2", "-e", "" }
     helper.expect(run, 1, "10.77.0.200")

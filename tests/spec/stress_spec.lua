@@ -3,22 +3,21 @@ local dist = require "distrun"
 local helper = require "support.helper"
 
 describe("the stress test", function()
-  it("finds nothing in a short run", function()
-    local count = os.getenv "ASAN_OPTIONS" and 6 or 45
-    local run = helper.run {
-      "--timeout=0",
-      "--notice=0",
-      "-n",
-      "3",
-      "tests/stress.lua",
-      tostring(count),
-      "1",
-    }
-    assert.equal(
-      ("%d faulty and %d healthy jobs, of which 0 ended wrongly\n"):format(count, count),
-      run.stdout
-    )
-  end)
+  for name, case in pairs { ["one node"] = { 45 }, ["several nodes"] = { 24, "nodes" } } do
+    it("finds nothing in a short run on " .. name, function()
+      local count = os.getenv "ASAN_OPTIONS" and 6 or case[1]
+      local run = helper.run(
+        helper.join(
+          helper.words "--timeout=0 --notice=0 -n 3 tests/stress.lua",
+          { count, 1, case[2] }
+        )
+      )
+      assert.equal(
+        ("%d faulty and %d healthy jobs, of which 0 ended wrongly\n"):format(count, count),
+        run.stdout
+      )
+    end)
+  end
 end)
 
 describe("a long job #unsanitized", function()

@@ -26,4 +26,36 @@ function nodes.meeting(count, host)
     tonumber(port)
 end
 
+local function one_host_each(count)
+  return ("n[1-%d]"):format(count)
+end
+
+local function on_own_nodes(count, body, options)
+  options = options or {}
+  options.hosts, options.ssh, options.iface = one_host_each(count), nodes.ssh, "lo"
+  return helper.on_ranks(count, body, options)
+end
+
+-- The helper's ways to run ranks, on one node and with a node for each rank.
+nodes.LAYOUTS = {
+  {
+    name = "on one node",
+    on_ranks = helper.on_ranks,
+    it_on = helper.it_on,
+    run_code = helper.run_code,
+  },
+  {
+    name = "on several nodes",
+    on_ranks = on_own_nodes,
+    it_on = function(count, name, body)
+      require("busted").it(name, function()
+        on_own_nodes(count, body)
+      end)
+    end,
+    run_code = function(count, code, ...)
+      return nodes.run_code(one_host_each(count), code, ...)
+    end,
+  },
+}
+
 return nodes

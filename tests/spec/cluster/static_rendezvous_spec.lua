@@ -136,6 +136,41 @@ describe("nodes that meet", function()
     end
   end)
 
+  it("have ranks that are not harmed by junk on their own ports", function()
+    local start = nodes.meeting(2)
+    local code = [[local listeners = {}
+      for line in io.lines "/proc/self/net/tcp" do
+        local port, inode = line:match ":(%x+) 00000000:0000 0A.- +%d+ +%d+ (%d+) "
+        listeners["socket:[" .. tostring(inode) .. "]"] = port and tonumber(port, 16)
+      end
+      for descriptor = 3, 99 do
+        local port = listeners[require("luv").fs_readlink("/proc/self/fd/" .. descriptor)]
+        if port then print("port " .. port) end
+      end
+      local is_done = false
+      dist.on_signal("USR1", function() is_done = true end)
+      print "ready"
+      while not is_done do dist.sleep(0.01) end
+      print("sum " .. dist.all_reduce(1))]]
+    local jobs, sockets = { start(0, { "-e", code }), start(1, { "-e", code }) }, {}
+    for node, job in ipairs(jobs) do
+      local port = tonumber(job:expect("ready").stdout:match "port (%d+)")
+      -- The last has the length of the other rank's greeting, and its number.
+      for _, junk in ipairs { "", ("\255"):rep(99999), string.char(2 - node) .. ("\0"):rep(19) } do
+        sockets[#sockets + 1] = pester(port, junk)
+      end
+    end
+    for _, job in ipairs(jobs) do
+      job:signal "sigusr1"
+    end
+    for _, job in ipairs(jobs) do
+      assert.matches("sum 2\n$", helper.expect(job:finish(), 0).stdout)
+    end
+    for _, socket in ipairs(sockets) do
+      socket:close()
+    end
+  end)
+
   it("send each other code only with a secret", function()
     local start = nodes.meeting(2)
     helper.expect(start(0, { "repl" }):finish(), 2, "set DISTRUN_SECRET")
