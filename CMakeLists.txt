@@ -97,6 +97,11 @@ if(DISTRUN_TESTS)
   add_subdirectory(tests/doubles)
 endif()
 
+if(DISTRUN_TESTS OR DISTRUN_PEERS)
+  add_executable(simulated_nodes bench/simulated_nodes.c)
+  target_link_libraries(simulated_nodes PRIVATE distrun_core distrun_kernels)
+endif()
+
 if(DISTRUN_PEERS)
   find_package(MPI REQUIRED COMPONENTS C)
   add_executable(mpi_collectives bench/mpi_collectives.c)

@@ -215,6 +215,21 @@ function parts.nodes()
   io.write((run(nil, { here .. "/../scripts/simulate-hosts", 32 }, command)))
 end
 
+function parts.hub()
+  print "| 1,024 simulated nodes of 8 ranks | The hub's share of a core | From the fault to the culprit |\n|---|--:|--:|"
+  for _, case in ipairs {
+    { "gates", "Lua ranks, and one is late" },
+    { "logs", "PyTorch ranks, and one call differs" },
+  } do
+    local best = turns.best_of(rounds, { "hub" }, function()
+      local command =
+        { build .. "/simulated_nodes", build .. "/distrun", 1024, 3, case[1], "faulty" }
+      return turns.read_times(run(nil, command), 2)
+    end).hub
+    print(("| %s | %.0f%% | %.2f s |"):format(case[2], best[1] * 100, best[2]))
+  end
+end
+
 function parts.observe()
   pytorch.compare_cost(build .. "/distrun", arg[2] .. "/torch/bin/python", rounds)
 end
@@ -236,7 +251,7 @@ print(
     rounds
   )
 )
-local USUAL_PARTS = "start reused rewritten crowded halves reshard nodes observe faults"
+local USUAL_PARTS = "start reused rewritten crowded halves reshard nodes hub observe faults"
 for name in (arg[4] and table.concat(arg, " ", 4) or USUAL_PARTS):gmatch "%S+" do
   print()
   assert(parts[name], "there is no part " .. name)()

@@ -35,6 +35,84 @@ for i, name in ipairs(NAMES) do
 end
 
 turns.run(nil, { "start-sshd" })
+
+local SINGLE_RANKS = { "distrun", "Open MPI", "Gloo" }
+local cases =
+  { "reused", "all_reduce:8", "all_reduce:1024", "all_reduce:" .. 2 ^ 20, "all_reduce:" .. 2 ^ 24 }
+best = turns.best_of(rounds, SINGLE_RANKS, function(side)
+  if side == "Open MPI" then
+    local mpirun =
+      { "mpirun.openmpi", "--allow-run-as-root", "-H", "node1,node2", "--bind-to", "none" }
+    local over_tcp = { "--mca", "pml", "ob1", "--mca", "btl", "tcp,self" }
+    return turns.read_times(
+      turns.run(nil, mpirun, over_tcp, { arg[1] .. "/mpi_collectives" }, cases),
+      #cases - 1
+    )
+  end
+  local program = here .. (side == "Gloo" and "/torch_collectives.py" or "/collectives.lua")
+  return turns.read_times(on_nodes(2, program, unpack(cases)), #cases - 1)
+end)
+print "\n| all_reduce, 2 nodes of 1 rank | distrun | Open MPI 4 over TCP | PyTorch's Gloo |\n|---|--:|--:|--:|"
+for i, name in ipairs { "8 B", "1 KiB", "1 MiB", "16 MiB" } do
+  local cells = { name }
+  for _, side in ipairs(SINGLE_RANKS) do
+    cells[#cells + 1] = turns.show(best[side][i])
+  end
+  print("| " .. table.concat(cells, " | ") .. " |")
+end
+
+-- Gives the bytes that the busiest node has sent during a job of so many calls, and those that the
+-- launching host has sent and received.
+local function count_bytes(count, calls)
+  local function read_counters()
+    local sent = {}
+    for line in io.lines "/proc/net/dev" do
+      local name, received, transmitted =
+        line:match("(%w+): *(%d+)" .. (" +%d+"):rep(7) .. " +(%d+)")
+      if name then -- What a node's port of the switch receives, the node has sent.
+        sent[name] = name == "switch" and received + transmitted or tonumber(received)
+      end
+    end
+    return sent
+  end
+  local code = ("local t = dist.ones(2) for _ = 1, %d do dist.all_reduce(t:fill(dist.rank()), { op = 'max' }) end"):format(
+    calls
+  )
+  local before = read_counters()
+  turns.run(nil, { binary, "--device=cpu", ("--hosts=node[1-%d]"):format(count), "-e", code })
+  local busiest, after = 0, read_counters()
+  for node = 1, count do
+    busiest = math.max(busiest, after["node" .. node] - before["node" .. node])
+  end
+  return busiest, after.switch - before.switch
+end
+
+print "\n| Nodes | Bytes that the busiest node sends for an all_reduce of 8 B | Bytes through the launching host: 10 calls | 2,010 calls |\n|--:|--:|--:|--:|"
+for _, count in ipairs { 4, 32 } do
+  local node_few, head_few = count_bytes(count, 10)
+  local node_many, head_many = count_bytes(count, 2010)
+  print(
+    ("| %d | %.0f | %d | %d |"):format(count, (node_many - node_few) / 2000, head_few, head_many)
+  )
+end
+
+local BROADCASTS =
+  [[local t, text, best = dist.ones(2 ^ 22), ("x"):rep(2 ^ 24), { math.huge, math.huge }
+  for round = 0, 9 do
+    dist.barrier()
+    local start, kind = dist.now(), round % 2 + 1
+    if kind == 1 then dist.broadcast(t) else dist.broadcast_object(text) end
+    best[kind] = math.min(best[kind], dist.all_reduce(dist.now() - start, { op = "max" }))
+  end
+  if dist.rank() == 0 then print(best[1]) print(best[2]) end]]
+local tensor, object = unpack(turns.read_times(on_nodes(8, "-e", BROADCASTS), 2))
+print(
+  ("\nOn 8 nodes, a broadcast of 16 MiB takes %.0f ms as a tensor, and %.0f ms as an object."):format(
+    tensor * 1e3,
+    object * 1e3
+  )
+)
+
 best = turns.best_of(rounds, { 4, 32 }, function(count)
   local hosts = ("--hosts=node[1-%d]"):format(count)
   return {

@@ -132,6 +132,49 @@ describe("a job on several hosts", function()
     helper.expect(job:finish(5), 1, "node 1 (b), with ranks 2-3")
   end)
 
+  it("makes its calls while every supervisor is stopped", function()
+    local code = [[local uv, t = require "luv", dist.ones(1)
+      local function talk()
+        dist.sendrecv(t, (dist.rank() + 1) % 3, dist.ones(1), (dist.rank() - 1) % 3)
+        dist.run_on_rank0(os.time)
+        return dist.all_reduce(1) + #dist.all_gather_object(1) + dist.all_reduce(dist.ones(1e5)):max()
+      end
+      talk()
+      uv.kill(uv.os_getppid(), "sigstop")
+      local sum = talk() + talk()
+      dist.barrier()
+      uv.kill(uv.os_getppid(), "sigcont")
+      print(sum)]]
+    assert.equal("18\n18\n18\n", helper.expect(nodes.run_code("a,b,c", code), 0).stdout)
+  end)
+
+  it("blames only a rank that is stopped inside a transfer", function()
+    local code = [[local t = dist.ones(2 ^ 22) dist.all_reduce(t) package.path = "tests/?.lua"
+      if dist.rank() == 3 then require("stress_races").signal_after(0.1, "STOP") end
+      while true do dist.all_reduce(t, { op = "max", timeout = 3 }) end]]
+    local run = nodes.run_code("a:2,b:2,c:2", code)
+    assert.matches(
+      "^distrun: job failed: [^\n]* waiting for rank 3\n",
+      helper.expect(run, 1).stderr
+    )
+  end)
+
+  it("sends between all pairs of ranks in little control memory", function()
+    local code = [[local rank, size = dist.rank(), dist.world_size()
+      for step = 1, size - 1 do dist.sendrecv(dist.ones(1), (rank + step) % size, dist.ones(1), (rank - step) % size) end]]
+    local command =
+      [[ulimit -f 16384; exec "$0" --ssh "$SSH" --iface lo --hosts a:12,b:12 -e "$CODE"]]
+    helper.expect(helper.shell(command, { env = { SSH = nodes.ssh, CODE = code } }), 0)
+  end)
+
+  for _, kind in ipairs { "gates", "logs" } do
+    it("has a hub that blames the right one of 512 simulated ranks with " .. kind, function()
+      local arguments = { helper.binary, "64", "0.1", kind, "faulty" }
+      local run = helper.run(arguments, { program = helper.build .. "/simulated_nodes" })
+      assert.equal(2, helper.count(helper.expect(run, 0).stdout, "\n"))
+    end)
+  end
+
   it("names a node whose supervisor is killed", function()
     local job, _, supervisor = start_idle()
     uv.kill(supervisor, "sigkill")
