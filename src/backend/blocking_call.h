@@ -1,5 +1,5 @@
-// Runs a library call that may never return on a thread of its own, so that the rank can go on
-// watching its deadlines and its peers.
+// Runs a library call that may never return on a worker thread, so that the rank can go on watching
+// its deadlines and its peers.
 #pragma once
 
 #include "control/gate.h"
@@ -15,6 +15,8 @@ struct blocking_call {
 // If no thread can be started, the call has failed. `call` must stay in memory while it is running.
 void blocking_call_start(struct blocking_call *call, bool (*body)(void *, struct error *),
                          void *argument);
+// Waits for a call that is sure to end. Any thread may do so.
+void blocking_call_join(struct blocking_call *call);
 // Waits until `deadline` at most, and returns whether the call has ended.
 bool blocking_call_wait(struct blocking_call *call, uint64_t deadline);
 // Never waits, and returns false while the call runs. If the call has failed, this fails the gate.
