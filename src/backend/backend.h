@@ -25,6 +25,7 @@ struct transfer {
   const struct piece *pieces; // one for each member if they are uneven, and otherwise NULL
   const struct call *call;    // to compare at the gate before any data moves; or NULL
   size_t repeats;             // how often a benchmark runs it under the device's timer; or 0
+  bool is_encrypted;          // it moves large objects between nodes; see backend/select.h
   alignas(8) char state[128]; // private to the backend
 };
 

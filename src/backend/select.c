@@ -16,7 +16,10 @@ static bool is_carried(const struct gate *gate, const struct transfer *transfer)
 }
 
 // The list always has a CPU library, even if that library cannot be loaded.
-static const struct backend *default_cpu_library(void) {
+static const struct backend *cpu_library_for(const struct backend *group_backend) {
+  if (group_backend->is_cpu_library) {
+    return group_backend;
+  }
   const struct backend *const *backend = backend_all;
   while (!(*backend)->is_cpu_library || (*backend)->is_single_node) {
     backend++;
@@ -31,6 +34,9 @@ RARE const struct backend *backend_select_slow(const struct backend *group_backe
   if (device && device->accelerator) {
     return group_backend;
   }
+  if (transfer->is_encrypted) {
+    return cpu_library_for(group_backend);
+  }
   bool has_tensors = call > CALL_BARRIER && call <= CALL_SEND;
   if (!has_tensors) {
     return &backend_shm;
@@ -39,7 +45,7 @@ RARE const struct backend *backend_select_slow(const struct backend *group_backe
     if (is_carried(gate, transfer)) {
       return &backend_shm;
     }
-    return group_backend->is_cpu_library ? group_backend : default_cpu_library();
+    return cpu_library_for(group_backend);
   }
   // In a world of one node, a group has a CPU library only because the user has named it.
   bool has_other_ranks = gate->size > 1 && !gate_is_to_self(gate);

@@ -1,6 +1,7 @@
 // Chooses the backend that runs one transfer, which is not always the backend of its group.
 //
-//   Barriers, objects and size exchanges    shm
+//   Large objects between nodes             the group's CPU library, or the default one
+//   Other objects, barriers and sizes       shm
 //   Tensors on an accelerator               the group's backend
 //   CPU tensors, in a world of one node     the group's CPU library if it has one, and else shm
 //   CPU tensors, in a world of several      shm if they stay on a node or are small; else the
@@ -12,6 +13,13 @@
 // Between nodes, inputs that add up to no more than this are "carried": they travel in the gate's
 // own exchange, and no library is entered.
 #define BACKEND_CARRIED_BYTES (64 * KIB)
+
+// Whether objects that add up to `total` bytes are large, and so move encrypted on a CPU library.
+// `largest` is the most that one member sends. If that fits in the gate's buffer, the gate moves
+// all the objects in one round, and nobody needs to connect.
+static inline bool backend_are_objects_large(const struct gate *gate, size_t total, size_t largest) {
+  return gate->is_multi_node && total > BACKEND_CARRIED_BYTES && largest > gate->buffer_bytes;
+}
 
 // For the runtime's own small messages, such as a size exchange.
 static inline const struct backend *backend_select_for_metadata(void) { return &backend_shm; }

@@ -57,6 +57,8 @@ static int exchange(lua_State *L) {
     has_output = receiving;
   } else if (name == CALL_GATHER_OBJECT) {
     has_output = target == handle->group->rank;
+  } else if (name == CALL_BROADCAST_OBJECT) {
+    has_output = target != handle->group->rank;
   }
   if (has_output) {
     request->output = bind_push_unallocated(L);

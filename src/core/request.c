@@ -19,7 +19,7 @@ static const enum pattern patterns[CALL_NAME_COUNT] = {
     [CALL_REDUCE_SCATTER] = PATTERN_REDUCE_SCATTER,
     [CALL_ALL_TO_ALL] = PATTERN_ALL_TO_ALL,
     [CALL_SEND] = PATTERN_BROADCAST,
-    [CALL_BROADCAST_OBJECT] = PATTERN_ALL_GATHER, // only the root contributes bytes
+    [CALL_BROADCAST_OBJECT] = PATTERN_BROADCAST,
     [CALL_ALL_GATHER_OBJECT] = PATTERN_ALL_GATHER,
     [CALL_GATHER_OBJECT] = PATTERN_GATHER,
     [CALL_SCATTER_OBJECT] = PATTERN_ALL_TO_ALL,
@@ -63,7 +63,8 @@ static void start_data(struct request *request, const struct call *to_compare) {
   if (request->receive_rows && !request->pieces) {
     size_exchange_lay_out_pieces(request);
   }
-  transfer->pieces = request->pieces;
+  transfer->pieces = transfer->pattern == PATTERN_BROADCAST ? NULL : request->pieces;
+  transfer->is_encrypted = gate->is_multi_node && size_exchange_has_large_objects(request);
   transfer->call = to_compare;
   transfer->repeats = request->repeats;
   request->stage = STAGE_DATA;

@@ -2,9 +2,12 @@
 // on. The other members then see that failure at the first synchronisation of the data.
 #include "core/size_exchange.h"
 
-// The part of its input that one member will send to another. Both fields count rows.
+#include "backend/select.h"
+
+// The part of its input that one member will send to another. All fields count rows.
 struct share {
   size_t offset, rows;
+  size_t input_rows; // of the whole input
 };
 
 static struct span private_span(void *data, size_t bytes) {
@@ -41,7 +44,7 @@ static void describe_shares(struct request *request) {
   request->sizes = shares;
   for (size_t i = 0, offset = 0; i < sent; i++) {
     size_t rows = is_pairwise(request) ? request->send_rows[i] : request->input->count;
-    shares[size + i] = (struct share){offset, rows};
+    shares[size + i] = (struct share){offset, rows, layout_rows(&request->input->layout)};
     offset += rows;
   }
   struct transfer *transfer = &request->transfer;
@@ -138,6 +141,21 @@ bool size_exchange_finish(struct request *request) {
     return finish_scatter_header(request);
   }
   return finish_shares(request);
+}
+
+bool size_exchange_has_large_objects(const struct request *request) {
+  if (request->call.name < CALL_BROADCAST_OBJECT || request->call.name > CALL_SEND_OBJECT) {
+    return false;
+  }
+  const struct gate *gate = &request->queue->gate;
+  const struct share *shares = request->sizes;
+  size_t total = 0;
+  size_t largest = 0;
+  for (int member = 0; member < gate->size; member++) { // a row of an object is one byte
+    total += shares[member].input_rows;
+    largest = size_max(largest, shares[member].input_rows);
+  }
+  return backend_are_objects_large(gate, total, largest);
 }
 
 void size_exchange_lay_out_pieces(struct request *request) {

@@ -16,5 +16,9 @@ void size_exchange_describe(struct request *request);
 // move. If the sizes do not fit, fails the gate and returns false.
 bool size_exchange_finish(struct request *request);
 
+// After the size exchange, whether the call moves objects that backend/select.h counts as large.
+// Every member gets the same answer.
+bool size_exchange_has_large_objects(const struct request *request);
+
 // Makes request->pieces from the rows to send and receive.
 void size_exchange_lay_out_pieces(struct request *request);

@@ -50,11 +50,12 @@ end
 function objects.broadcast_object(group, value, options)
   local call = "broadcast_object"
   local root, timeout = read_root_and_timeout(group, call, options)
-  local bytes = ""
-  if group:rank() == root then
-    bytes = codec.encode(call, value)
+  if group:rank() ~= root then
+    return codec.decode(native.exchange(group, call, "", root, timeout)[root + 1])
   end
-  return codec.decode(native.exchange(group, call, bytes, root, timeout)[root + 1])
+  local bytes = codec.encode(call, value)
+  native.exchange(group, call, bytes, root, timeout)
+  return codec.decode(bytes)
 end
 
 ---Gives every member the per-rank list of values.

@@ -105,24 +105,23 @@ static bool ccl_init(const struct backend_world *world, struct error *error) {
   return world->local_rank != 0 || start_silently(error);
 }
 
-// Member 0 makes the communicator's id, and sends that as its address.
-static bool ccl_open(void **communicator, const struct cpu_library_members *members,
-                     char *addresses, struct error *error) {
-  struct communicator *self = *communicator = memory_zeroed(1, sizeof *self);
+static void *ccl_create(const struct cpu_library_members *members) {
+  struct communicator *self = memory_zeroed(1, sizeof *self);
   self->size = members->size;
   self->member = members->member;
-  if (self->member == 0 && !after_setup(CCL(onecclGetUniqueId, &self->id))) {
-    return false;
-  }
-  for (size_t peer = 0; peer < (size_t)self->size; peer++) {
-    memcpy(addresses + peer * sizeof self->id, &self->id, sizeof self->id);
-  }
-  return true;
+  return self;
 }
 
-static bool ccl_connect(void *communicator, const char *addresses, struct error *error) {
+static bool ccl_make_id(char *id, struct error *error) {
+  onecclUniqueId made = {0};
+  bool succeeded = after_setup(CCL(onecclGetUniqueId, &made));
+  memcpy(id, &made, sizeof made);
+  return succeeded;
+}
+
+static bool ccl_connect(void *communicator, const char *id, struct error *error) {
   struct communicator *self = communicator;
-  memcpy(&self->id, addresses, sizeof self->id);
+  memcpy(&self->id, id, sizeof self->id);
   return after_setup(
       CCL(onecclCommInitRank, &self->handle, (size_t)self->size, self->id, self->member));
 }
@@ -195,7 +194,8 @@ static void ccl_close(void *communicator) { free(communicator); }
 
 static void ccl_start(struct gate *gate, struct transfer *transfer) {
   static const struct cpu_library_adapter adapter = {.address_bytes = sizeof(onecclUniqueId),
-                                                     .open = ccl_open,
+                                                     .create = ccl_create,
+.make_id = ccl_make_id,
                                                      .connect = ccl_connect,
                                                      .run = ccl_run,
                                                      .exchange = ccl_exchange,

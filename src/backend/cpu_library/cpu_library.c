@@ -1,28 +1,35 @@
 // The phases of a transfer through a blocking library for CPU memory. The library's calls run on a
-// thread of their own. backend/phases.h has the driver.
+// worker thread. backend/phases.h has the driver.
 #include "backend/cpu_library/cpu_library.h"
 
 #include <stdlib.h>
 
+#include "backend/cpu_library/address_exchange.h"
 #include "backend/cpu_library/hierarchical.h"
 #include "backend/select.h"
 #include "backend/shm/window.h"
 
-// A flag of the gate's lines: the other ranks of the node cannot map this member's tensors.
-enum { FLAG_NOT_IN_HEAP = 1 };
+// The flags of the gate's lines at a transfer's first synchronisation.
+enum {
+  FLAG_NOT_IN_HEAP = 1,        // the other ranks of the node cannot map this member's tensors
+  FLAG_WHOLE_MUST_CONNECT = 2, // this member cannot run the transfer on the whole team yet
+  FLAG_RAIL_MUST_CONNECT = 4,  // the same for its rail
+  FLAG_NO_LIBRARY = 8,         // this member cannot use the library
+};
 
 // What lasts as long as the gate.
 struct gate_state {
   struct hierarchical_plan plan;
-  struct team *whole; // all members of the gate
+  struct team *whole; // all members of the gate; NULL until a transfer has a library
   struct team *rail;  // our team in a hierarchical all_reduce
-  struct transfer address_exchange;
-  struct piece *address_pieces;
+  struct address_exchange address_exchange;
+  struct transfer through_gate; // moves objects if a member has no library
 };
 
 struct transfer_state {
   struct phases_state phases; // must be the first member: the driver looks for it there
   struct team *team;          // NULL until the members have compared their calls
+  bool must_connect;
 };
 _Static_assert(sizeof(struct transfer_state) <= sizeof((struct transfer *)0)->state,
                "the state must fit");
@@ -35,9 +42,8 @@ static struct transfer_state *transfer_state_of(struct transfer *transfer) {
 
 static struct team *team_of(struct transfer *transfer) { return transfer_state_of(transfer)->team; }
 
-static struct gate_state *new_gate_state(const struct cpu_library_adapter *adapter,
-                                         const struct gate *gate) {
-  struct gate_state *state = memory_zeroed(1, sizeof *state);
+static void make_teams(struct gate_state *state, const struct cpu_library_adapter *adapter,
+                       const struct gate *gate) {
   int *rail_members;
   int rail_size;
   hierarchical_make_plan(&state->plan, gate, &rail_members, &rail_size);
@@ -47,33 +53,81 @@ static struct gate_state *new_gate_state(const struct cpu_library_adapter *adapt
     all_members[member] = member;
   }
   state->whole = team_new(adapter, gate, all_members, gate->size);
-  state->address_pieces = memory_zeroed((size_t)gate->size, sizeof *state->address_pieces);
-  return state;
 }
 
-static void free_gate_state(void *argument) {
-  struct gate_state *state = argument;
+static void free_teams(struct gate_state *state) {
   team_free(state->whole);
   team_free(state->rail);
   free(state->plan.local_members);
-  free(state->address_pieces);
+  state->whole = state->rail = NULL;
+  state->plan.local_members = NULL;
+}
+
+static void free_gate_state(void *state) {
+  free_teams(state);
   free(state);
 }
 
-static void publish_input(struct gate *gate, const struct transfer *transfer,
+static void publish_input(struct gate *gate, const struct transfer *transfer, uint32_t flags,
                           const struct call *call) {
-  bool in_heap = transfer->input.heap_offset != DEVICE_NOT_SHARED &&
-                 transfer->output.heap_offset != DEVICE_NOT_SHARED;
   hierarchical_share(gate, transfer->input);
-  gate_publish(gate, in_heap ? 0 : FLAG_NOT_IN_HEAP, call);
+  gate_publish(gate, flags, call);
+}
+
+static bool may_use_rails(const struct gate_state *state, const struct transfer *transfer) {
+  return transfer->pattern == PATTERN_ALL_REDUCE && state->plan.rails > 0;
+}
+
+// Prepares each team that the members may choose. Returns the flags for our first line.
+static uint32_t prepare_teams(const struct gate *gate, const struct transfer *transfer) {
+  const struct gate_state *state = gate_state_of(gate);
+  uint32_t flags = 0;
+  if (transfer->input.heap_offset == DEVICE_NOT_SHARED ||
+      transfer->output.heap_offset == DEVICE_NOT_SHARED) {
+    flags |= FLAG_NOT_IN_HEAP;
+  }
+  if (team_prepare(state->whole, gate, transfer)) {
+    flags |= FLAG_WHOLE_MUST_CONNECT;
+  }
+  if (may_use_rails(state, transfer)) {
+    struct transfer slice = hierarchical_describe_slice(&state->plan, transfer);
+    if (team_prepare(state->rail, gate, &slice)) {
+      flags |= FLAG_RAIL_MUST_CONNECT;
+    }
+  }
+  return flags;
+}
+
+static bool has_passed_through_gate(struct gate *gate, struct transfer *transfer) {
+  return backend_shm.poll(gate, &gate_state_of(gate)->through_gate) == PROGRESS_DONE;
+}
+
+static void cancel_through_gate(struct gate *gate, struct transfer *transfer) {
+  backend_shm.cancel(gate, &gate_state_of(gate)->through_gate);
+}
+
+// Replaces the transfer's phases. What passes through the gate is encrypted on its way.
+static void move_through_gate(struct gate *gate, struct transfer *transfer) {
+  static const struct phase only = {.is_done = has_passed_through_gate,
+                                    .cancel = cancel_through_gate};
+  struct transfer *through_gate = &gate_state_of(gate)->through_gate;
+  *through_gate = *transfer;
+  through_gate->call = NULL;
+  phases_start(transfer, &only, 1);
+  backend_shm.start(gate, through_gate);
 }
 
 // Every member chooses alike, since gate->flags is the union of all members' flags.
 static void choose_team(struct gate *gate, struct transfer *transfer) {
+  if (gate->flags & FLAG_NO_LIBRARY) {
+    move_through_gate(gate, transfer);
+    return;
+  }
   const struct gate_state *state = gate_state_of(gate);
-  bool uses_rails = transfer->pattern == PATTERN_ALL_REDUCE && state->plan.rails > 0 &&
-                    !(gate->flags & FLAG_NOT_IN_HEAP);
+  bool uses_rails = may_use_rails(state, transfer) && !(gate->flags & FLAG_NOT_IN_HEAP);
   transfer_state_of(transfer)->team = uses_rails ? state->rail : state->whole;
+  transfer_state_of(transfer)->must_connect =
+      gate->flags & (uses_rails ? FLAG_RAIL_MUST_CONNECT : FLAG_WHOLE_MUST_CONNECT);
 }
 
 static bool is_hierarchical(struct gate *gate, struct transfer *transfer) {
@@ -81,7 +135,7 @@ static bool is_hierarchical(struct gate *gate, struct transfer *transfer) {
 }
 
 static bool must_connect(struct gate *gate, struct transfer *transfer) {
-  return !team_of(transfer)->is_connected;
+  return transfer_state_of(transfer)->must_connect;
 }
 
 static bool must_lock(struct gate *gate, struct transfer *transfer) {
@@ -97,19 +151,16 @@ static void begin_open(struct gate *gate, struct transfer *transfer) {
 }
 
 static void begin_address_exchange(struct gate *gate, struct transfer *transfer) {
-  struct gate_state *state = gate_state_of(gate);
-  memset(state->address_pieces, 0, (size_t)gate->size * sizeof *state->address_pieces);
-  state->address_exchange =
-      team_describe_address_exchange(team_of(transfer), state->address_pieces);
-  backend_shm.start(gate, &state->address_exchange);
+  team_of(transfer)->awaits_peers = true;
+  address_exchange_start(&gate_state_of(gate)->address_exchange, gate, team_of(transfer));
 }
 
 static bool has_addresses(struct gate *gate, struct transfer *transfer) {
-  return backend_shm.poll(gate, &gate_state_of(gate)->address_exchange) == PROGRESS_DONE;
+  return address_exchange_poll(&gate_state_of(gate)->address_exchange, gate);
 }
 
 static void cancel_address_exchange(struct gate *gate, struct transfer *transfer) {
-  backend_shm.cancel(gate, &gate_state_of(gate)->address_exchange);
+  address_exchange_cancel(&gate_state_of(gate)->address_exchange, gate);
 }
 
 static void begin_connect(struct gate *gate, struct transfer *transfer) {
@@ -117,27 +168,28 @@ static void begin_connect(struct gate *gate, struct transfer *transfer) {
 }
 
 static void finish_connect(struct gate *gate, struct transfer *transfer) {
-  team_of(transfer)->is_connected = true;
+  team_note_connected(team_of(transfer));
   launch_lock_release(gate, gate->member);
   // The address exchange has overwritten the line that said where our input is.
-  publish_input(gate, transfer, NULL);
+  publish_input(gate, transfer, 0, NULL);
 }
 
 static void begin_run(struct gate *gate, struct transfer *transfer) {
   struct team *team = team_of(transfer);
   team->blocking_call.succeeded = true; // for a member that is on no rail, and so makes no call
-  if (!is_hierarchical(gate, transfer)) {
-    team_run(team, transfer, gate->size);
-  } else if (team->members.size > 0) {
-    struct transfer slice = hierarchical_reduce(&gate_state_of(gate)->plan, gate, transfer);
-    if (!gate->failure) {
-      team_run(team, &slice, gate->size);
-    }
+  if (team->members.size == 0) {
+    return;
+  }
+  if (is_hierarchical(gate, transfer)) {
+    hierarchical_reduce(&gate_state_of(gate)->plan, gate, transfer);
+  }
+  if (!gate->failure) {
+    team_run(team);
   }
 }
 
 static void cancel_run(struct gate *gate, struct transfer *transfer) {
-  team_wait_after_abort(team_of(transfer));
+  team_cancel_run(team_of(transfer));
 }
 
 static void publish_slice(struct gate *gate, struct transfer *transfer) {
@@ -157,7 +209,7 @@ static const struct phase phases[] = {
     // The members compare their calls.
     {.is_done = phases_has_passed_gate},
     {.begin = choose_team},
-    // A team's first transfer makes its communicator.
+    // A team's first transfer makes its communicator. Later ones may add pairs to it.
     {.is_needed = must_lock, .is_done = phases_has_launch_locks},
     {.is_needed = must_connect, .begin = begin_open, .is_done = has_call_succeeded},
     {.is_needed = must_connect,
@@ -179,27 +231,35 @@ void cpu_library_start(const struct cpu_library_adapter *adapter, const struct e
                        struct gate *gate, struct transfer *transfer) {
   phases_start(transfer, phases, LENGTH(phases));
   transfer_state_of(transfer)->team = NULL;
-  if (!adapter) {
+  if (!adapter && !transfer->is_encrypted) {
     gate_fail_here(gate, FAILURE_BACKEND, error->text);
     return;
   }
   if (!gate->cpu_library.state) {
-    gate->cpu_library = (struct gate_library_state){new_gate_state(adapter, gate), free_gate_state};
+    gate->cpu_library =
+        (struct gate_library_state){memory_zeroed(1, sizeof(struct gate_state)), free_gate_state};
   }
-  publish_input(gate, transfer, transfer->call);
+  if (adapter && !gate_state_of(gate)->whole) {
+    make_teams(gate_state_of(gate), adapter, gate);
+  }
+  uint32_t flags = adapter ? prepare_teams(gate, transfer) : FLAG_NO_LIBRARY;
+  publish_input(gate, transfer, flags, transfer->call);
 }
 
 void cpu_library_cancel(struct gate *gate, struct transfer *transfer) {
-  // Abort in every phase, since a peer may be inside a call that we have finished or not begun.
-  if (team_of(transfer)) {
-    team_abort(team_of(transfer));
-  }
   phases_cancel(gate, transfer);
+  // No transfer follows on a failed gate, and pairs with aborted messages must not stay open.
+  const struct team *team = team_of(transfer);
+  if (team && team->adapter->pairs) {
+    free_teams(gate_state_of(gate));
+  }
   window_close_ended();
 }
 
 int cpu_library_thresholds(int size, size_t bytes[BACKEND_THRESHOLD_LIMIT]) {
   bytes[0] = GATE_LINE_PAYLOAD;
   bytes[1] = BACKEND_CARRIED_BYTES / (size_t)size;
-  return 2;
+  bytes[2] = POINT_TO_POINT_RING_BLOCK_BYTES * (size_t)size;
+  bytes[3] = POINT_TO_POINT_SEGMENT_BYTES * (size_t)size;
+  return 4;
 }

@@ -1,19 +1,23 @@
 // The adapter for Gloo's TCP transport, as a module that is loaded at first use.
-#include <gloo/allgather.h>
-#include <gloo/allreduce.h>
-#include <gloo/broadcast.h>
+//
+// It uses only Gloo's sends and receives, and none of its collectives. When a pair fails, Gloo does
+// not wake a thread that waits for a message which is partly read or written. Only the owner of the
+// message's buffer can end such a wait, and Gloo's collectives keep their buffers to themselves.
 #include <gloo/config.h>
-#include <gloo/context.h>
-#include <gloo/reduce.h>
 #include <gloo/transport/context.h>
 #include <gloo/transport/tcp/device.h>
 
+#include <ifaddrs.h>
+#include <netdb.h>
 #include <sched.h>
 
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <map>
 #include <mutex>
+#include <stdexcept>
+#include <unordered_map>
 
 extern "C" {
 #include "backend/cpu_library/adapter.h"
@@ -23,19 +27,53 @@ namespace {
 
 // An address is preceded by its length.
 constexpr size_t ADDRESS_BYTES = 1 + gloo::transport::Address::kMaxByteSize;
-// Gloo's collectives put a small number of their own in the top byte of a slot.
-constexpr uint64_t EXCHANGE_SLOT = UINT64_C(0x7f) << 56;
 // Gloo needs no timeout of its own, since ours cover every call.
 constexpr std::chrono::hours NO_TIMEOUT{24 * 365};
 
-std::shared_ptr<gloo::transport::Device> make_device(const char *address) {
-  try {
-    return gloo::transport::tcp::CreateDevice(*address ? address : "127.0.0.1");
-  } catch (const std::exception &) {
-    if (*address) {
-      throw;
+bool interface_has_address(const std::string &interface, const std::string &address) {
+  ifaddrs *list = nullptr;
+  if (getifaddrs(&list) != 0) {
+    return false;
+  }
+  bool found = false;
+  for (const ifaddrs *entry = list; entry && !found; entry = entry->ifa_next) {
+    char text[NI_MAXHOST];
+    found = entry->ifa_addr && interface == entry->ifa_name &&
+            getnameinfo(entry->ifa_addr, sizeof(sockaddr_in6), text, sizeof text, nullptr, 0,
+                        NI_NUMERICHOST) == 0 &&
+            address == text;
+  }
+  freeifaddrs(list);
+  return found;
+}
+
+// GLOO_SOCKET_IFNAME may list several interfaces, of which we use the first.
+std::string named_interface() {
+  const char *names = std::getenv("GLOO_SOCKET_IFNAME");
+  return names ? std::string(names, std::strcspn(names, ",")) : std::string();
+}
+
+// A world of one node has no address, and stays on loopback. Gloo takes the first address of an
+// interface, so it is given the node's own address if the interface has that.
+std::shared_ptr<gloo::transport::Device> make_device(const std::string &address,
+                                                     const std::string &interface) {
+  if (address.empty()) {
+    try {
+      return gloo::transport::tcp::CreateDevice("127.0.0.1");
+    } catch (const std::exception &) {
+      return gloo::transport::tcp::CreateDevice("::1");
     }
-    return gloo::transport::tcp::CreateDevice("::1");
+  }
+  if (interface.empty() || interface_has_address(interface, address)) {
+    return gloo::transport::tcp::CreateDevice(address.c_str());
+  }
+  gloo::transport::tcp::attr attributes;
+  attributes.iface = interface;
+  try {
+    return gloo::transport::tcp::CreateDevice(attributes);
+  } catch (const std::exception &) {
+    throw std::runtime_error("GLOO_SOCKET_IFNAME names " + interface +
+                             ", but this host has no such interface with an address");
   }
 }
 
@@ -57,50 +95,20 @@ private:
   bool applies;
 };
 
-// Each Gloo device has a thread, so there is only one for each address. Devices are never
-// destroyed, since contexts may outlive static objects.
-std::shared_ptr<gloo::transport::Device> device_at(const char *address) {
+// Each Gloo device has a thread, so there is only one for each address and interface. Devices are
+// never destroyed, since contexts may outlive static objects.
+std::shared_ptr<gloo::transport::Device> device_at(const std::string &address,
+                                                   const std::string &interface) {
+  using Place = std::pair<std::string, std::string>;
   static std::mutex lock;
-  static auto *devices = new std::map<std::string, std::shared_ptr<gloo::transport::Device>>;
+  static auto *devices = new std::map<Place, std::shared_ptr<gloo::transport::Device>>;
   std::lock_guard<std::mutex> guard(lock);
-  auto &device = (*devices)[address];
+  auto &device = (*devices)[{address, interface}];
   if (!device) {
     WithoutPreemption policy;
-    device = make_device(address);
+    device = make_device(address, interface);
   }
   return device;
-}
-
-// Gloo's own rendezvous wants a store that can block. Ours passes the addresses through the gate.
-class Mesh : public gloo::Context {
-public:
-  Mesh(const cpu_library_members &members, char *addresses)
-      : Context(members.member, members.size) {
-    setTimeout(NO_TIMEOUT);
-    device_ = device_at(members.address);
-    transportContext_ = device_->createContext(rank, size);
-    transportContext_->setTimeout(NO_TIMEOUT);
-    for (int peer = 0; peer < size; peer++, addresses += ADDRESS_BYTES) {
-      if (peer != rank) {
-        std::vector<char> bytes = transportContext_->createPair(peer)->address().bytes();
-        addresses[0] = static_cast<char>(bytes.size());
-        std::memcpy(addresses + 1, bytes.data(), bytes.size());
-      }
-    }
-  }
-
-  void connect(const char *addresses) {
-    for (int peer = 0; peer < size; peer++, addresses += ADDRESS_BYTES) {
-      size_t length = size_min(static_cast<unsigned char>(addresses[0]), ADDRESS_BYTES - 1);
-      if (peer != rank) {
-        getPair(peer)->connect({addresses + 1, addresses + 1 + length});
-      }
-    }
-  }
-};
-
-std::shared_ptr<Mesh> &mesh_of(void *communicator) {
-  return *static_cast<std::shared_ptr<Mesh> *>(communicator);
 }
 
 template <typename Body> bool attempt(struct error *error, Body body) {
@@ -116,114 +124,152 @@ template <typename Body> bool attempt(struct error *error, Body body) {
   }
 }
 
-template <typename Element, typename Options>
-void set_reduction(Options &options, const operation &job, cpu_library_combine *combine) {
-  if (job.input != job.output) {
-    options.setInput(static_cast<Element *>(const_cast<void *>(job.input)), job.count);
-  }
-  options.setOutput(static_cast<Element *>(job.output), job.count);
-  options.setReduceFunction([&job, combine](void *out, const void *a, const void *b, size_t count) {
-    combine(job.dtype, job.op, out, a, b, count);
-  });
-}
+// One thread at a time calls listen, connect, post and wait. Another may call abort and disconnect.
+class Communicator {
+public:
+  explicit Communicator(const cpu_library_members &members)
+      : size(members.size), member(members.member), slot(members.key), address(members.address),
+        interface(named_interface()) {}
 
-// Gloo needs only the width of an element, since the arithmetic is ours.
-template <typename Options>
-void describe_reduction(Options &options, const operation &job, cpu_library_combine *combine) {
-  switch (dtype_size(job.dtype)) {
-  case 1:
-    return set_reduction<uint8_t>(options, job, combine);
-  case 2:
-    return set_reduction<uint16_t>(options, job, combine);
-  case 4:
-    return set_reduction<uint32_t>(options, job, combine);
-  default:
-    return set_reduction<uint64_t>(options, job, combine);
-  }
-}
-
-void run_collective(const std::shared_ptr<Mesh> &mesh, const operation &job,
-                    cpu_library_combine *combine) {
-  char *output = static_cast<char *>(job.output);
-  if (job.pattern == PATTERN_ALL_REDUCE) {
-    gloo::AllreduceOptions options(mesh);
-    describe_reduction(options, job, combine);
-    gloo::allreduce(options);
-  } else if (job.pattern == PATTERN_REDUCE) {
-    gloo::ReduceOptions options(mesh);
-    describe_reduction(options, job, combine);
-    options.setRoot(job.root);
-    gloo::reduce(options);
-  } else if (job.pattern == PATTERN_BROADCAST) {
-    gloo::BroadcastOptions options(mesh);
-    options.setOutput(output, job.count);
-    options.setRoot(job.root);
-    gloo::broadcast(options);
-  } else {
-    std::memmove(output + static_cast<size_t>(mesh->rank) * job.count, job.input, job.count);
-    gloo::AllgatherOptions options(mesh);
-    options.setOutput(output, static_cast<size_t>(mesh->size) * job.count);
-    gloo::allgather(options);
-  }
-}
-
-void exchange_pieces(Mesh &mesh, const char *input, char *output, const piece *pieces) {
-  std::vector<std::unique_ptr<gloo::transport::UnboundBuffer>> sends;
-  std::vector<std::unique_ptr<gloo::transport::UnboundBuffer>> receives;
-  // Each member starts with a different peer, so that they do not all send to the same one first.
-  for (int step = 1; step < mesh.size; step++) {
-    int peer = (mesh.rank + step) % mesh.size;
-    const piece &each = pieces[peer];
-    if (each.receive_bytes > 0) {
-      receives.push_back(
-          mesh.createUnboundBuffer(output + each.receive_offset, each.receive_bytes));
-      receives.back()->recv(peer, EXCHANGE_SLOT);
+  std::vector<char> listen(int peer) {
+    auto device = device_at(address, interface);
+    std::lock_guard<std::mutex> guard(lock);
+    throw_if_aborted();
+    if (!context) {
+      context = device->createContext(member, size);
+      context->setTimeout(NO_TIMEOUT);
     }
-    if (each.send_bytes > 0) {
-      sends.push_back(
-          mesh.createUnboundBuffer(const_cast<char *>(input) + each.send_offset, each.send_bytes));
-      sends.back()->send(peer, EXCHANGE_SLOT);
+    return context->createPair(peer)->address().bytes();
+  }
+
+  void connect(int peer, const std::vector<char> &peer_address) {
+    context->getPair(peer)->connect(peer_address);
+  }
+
+  void *post(cpu_library_direction direction, int peer, void *data, size_t bytes) {
+    auto owned = context->createUnboundBuffer(data, bytes);
+    gloo::transport::UnboundBuffer *buffer = owned.get();
+    {
+      std::lock_guard<std::mutex> guard(lock);
+      throw_if_aborted();
+      messages[buffer] = {std::move(owned), direction};
+    }
+    if (direction == CPU_LIBRARY_SEND) {
+      buffer->send(peer, slot);
+    } else {
+      buffer->recv(peer, slot);
+    }
+    return buffer;
+  }
+
+  void wait(void *handle) {
+    const Message &message = messages.at(handle);
+    bool is_complete = message.direction == CPU_LIBRARY_SEND ? message.buffer->waitSend()
+                                                             : message.buffer->waitRecv();
+    if (!is_complete) {
+      throw std::runtime_error(ABORTED);
+    }
+    std::lock_guard<std::mutex> guard(lock);
+    messages.erase(handle);
+  }
+
+  // A buffer's destructor waits until Gloo's I/O thread has let go of the buffer. That thread then
+  // spins on a pair whose message has lost its buffer, so the pairs must be closed soon afterwards.
+  void drop_messages() {
+    std::lock_guard<std::mutex> guard(lock);
+    messages.clear();
+  }
+
+  // A buffer remembers an abort that comes before its wait.
+  void abort() {
+    std::lock_guard<std::mutex> guard(lock);
+    is_aborted = true;
+    for (auto &entry : messages) {
+      entry.second.buffer->abortWaitSend();
+      entry.second.buffer->abortWaitRecv();
     }
   }
-  for (auto &receive : receives) {
-    receive->waitRecv();
-  }
-  for (auto &send : sends) {
-    send->waitSend();
-  }
-}
 
-bool open_mesh(void **communicator, const cpu_library_members *members, char *addresses,
-               struct error *error) {
+  // A wait that times out closes every pair in good order. Pair::close would reset the connections,
+  // and Gloo ends a process whose connection is reset just as it is being set up.
+  void disconnect() {
+    abort();
+    struct error expected;
+    if (context) {
+      attempt(&expected, [&] {
+        context->createUnboundBuffer(nullptr, 0)->waitRecv(std::chrono::milliseconds(1));
+      });
+    }
+  }
+
+private:
+  static constexpr const char *ABORTED = "the transfer was cancelled";
+
+  struct Message {
+    std::unique_ptr<gloo::transport::UnboundBuffer> buffer;
+    cpu_library_direction direction;
+  };
+
+  void throw_if_aborted() const {
+    if (is_aborted) {
+      throw std::runtime_error(ABORTED);
+    }
+  }
+
+  const int size, member;
+  const uint64_t slot;
+  const std::string address, interface;
+  std::mutex lock; // held to change the members below, and the context's list of pairs
+  bool is_aborted = false;
+  std::shared_ptr<gloo::transport::Context> context;
+  std::unordered_map<void *, Message> messages;
+};
+
+Communicator &as_communicator(void *handle) { return *static_cast<Communicator *>(handle); }
+
+void *create_communicator(const cpu_library_members *members) { return new Communicator(*members); }
+
+void close_communicator(void *handle) { delete &as_communicator(handle); }
+
+bool listen_for_peer(void *handle, int peer, char *address, struct error *error) {
   return attempt(error, [&] {
-    *communicator = new std::shared_ptr<Mesh>(std::make_shared<Mesh>(*members, addresses));
+    std::vector<char> bytes = as_communicator(handle).listen(peer);
+    address[0] = static_cast<char>(bytes.size());
+    std::memcpy(address + 1, bytes.data(), bytes.size());
   });
 }
 
-bool connect_mesh(void *communicator, const char *addresses, struct error *error) {
-  return attempt(error, [&] { mesh_of(communicator)->connect(addresses); });
-}
-
-bool run(void *communicator, const operation *job, cpu_library_combine *combine,
-         struct error *error) {
-  return attempt(error, [&] { run_collective(mesh_of(communicator), *job, combine); });
-}
-
-bool exchange(void *communicator, const char *input, char *output, const piece *pieces,
-              struct error *error) {
-  return attempt(error, [&] { exchange_pieces(*mesh_of(communicator), input, output, pieces); });
-}
-
-// Gloo has no abort. But a wait that times out closes every pair, which fails every call that waits
-// on one.
-void abort_calls(void *communicator) {
-  struct error expected;
-  attempt(&expected, [&] {
-    mesh_of(communicator)->createUnboundBuffer(nullptr, 0)->waitRecv(std::chrono::milliseconds(1));
+bool connect_to_peer(void *handle, int peer, const char *address, struct error *error) {
+  size_t length = size_min(static_cast<unsigned char>(address[0]), ADDRESS_BYTES - 1);
+  return attempt(error, [&] {
+    as_communicator(handle).connect(peer, {address + 1, address + 1 + length});
   });
 }
 
-void close_mesh(void *communicator) { delete &mesh_of(communicator); }
+template <typename Body> bool attempt_or_drop_messages(void *handle, struct error *error, Body body) {
+  bool succeeded = attempt(error, body);
+  if (!succeeded) {
+    as_communicator(handle).drop_messages();
+  }
+  return succeeded;
+}
+
+bool post_message(void *handle, cpu_library_direction direction, int peer, void *data, size_t bytes,
+                  void **message, struct error *error) {
+  return attempt_or_drop_messages(
+      handle, error, [&] { *message = as_communicator(handle).post(direction, peer, data, bytes); });
+}
+
+bool wait_for_message(void *handle, void *message, struct error *error) {
+  return attempt_or_drop_messages(handle, error, [&] { as_communicator(handle).wait(message); });
+}
+
+void abort_messages(void *handle) { as_communicator(handle).abort(); }
+
+void disconnect_pairs(void *handle) { as_communicator(handle).disconnect(); }
+
+const cpu_library_pairs pairs = {listen_for_peer,  connect_to_peer, post_message,
+                                 wait_for_message, abort_messages,  disconnect_pairs};
 
 } // namespace
 
@@ -233,8 +279,7 @@ void close_mesh(void *communicator) { delete &mesh_of(communicator); }
 extern "C" {
 extern const cpu_library_adapter distrun_gloo_adapter;
 extern const char *const distrun_gloo_version;
-const cpu_library_adapter distrun_gloo_adapter = {
-    ADDRESS_BYTES, open_mesh, connect_mesh, run, exchange, abort_calls, close_mesh, nullptr, false};
+const cpu_library_adapter distrun_gloo_adapter = {ADDRESS_BYTES, create_communicator, close_communicator, &pairs};
 const char *const distrun_gloo_version =
     VERSION_TEXT(GLOO_VERSION_MAJOR, GLOO_VERSION_MINOR, GLOO_VERSION_PATCH);
 }

@@ -60,7 +60,15 @@ static const char *locate(struct gate *gate, int member, struct range range) {
   return send_buffer_locate_in_heap(gate, member, offset + range.begin, range.end - range.begin);
 }
 
-struct transfer hierarchical_reduce(const struct hierarchical_plan *plan, struct gate *gate,
+struct transfer hierarchical_describe_slice(const struct hierarchical_plan *plan,
+                                            const struct transfer *transfer) {
+  struct range slice = slice_of(plan, transfer->input.bytes, plan->local_index);
+  struct span own = {transfer->output.data + slice.begin, slice.end - slice.begin};
+  return (struct transfer){PATTERN_ALL_REDUCE, transfer->dtype, transfer->op,
+                           .input = own,       .output = own,   .part = own.bytes};
+}
+
+void hierarchical_reduce(const struct hierarchical_plan *plan, struct gate *gate,
                                     const struct transfer *transfer) {
   struct range slice = slice_of(plan, transfer->input.bytes, plan->local_index);
   struct span own = {transfer->output.data + slice.begin, slice.end - slice.begin};
@@ -74,8 +82,6 @@ struct transfer hierarchical_reduce(const struct hierarchical_plan *plan, struct
                                        transfer->op == OP_AVG ? OP_SUM : transfer->op, own.data,
                                        inputs, plan->local_count, own.bytes});
   }
-  return (struct transfer){PATTERN_ALL_REDUCE, transfer->dtype, transfer->op,
-                           .input = own,       .output = own,   .part = own.bytes};
 }
 
 void hierarchical_collect(const struct hierarchical_plan *plan, struct gate *gate,

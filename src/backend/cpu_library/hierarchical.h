@@ -20,11 +20,15 @@ struct hierarchical_plan {
 void hierarchical_make_plan(struct hierarchical_plan *plan, const struct gate *gate, int **rail,
                             int *rail_size);
 
+// The transfer that our rail runs in step 2.
+struct transfer hierarchical_describe_slice(const struct hierarchical_plan *plan,
+                                            const struct transfer *transfer);
+
 // Puts the tensor's location in our next gate line. The two functions below must follow a
 // synchronisation for which every member has done so. Both may fail the gate.
 void hierarchical_share(struct gate *gate, struct span tensor);
-// Step 1. Returns the transfer that our rail must run in step 2.
-struct transfer hierarchical_reduce(const struct hierarchical_plan *plan, struct gate *gate,
+// Step 1.
+void hierarchical_reduce(const struct hierarchical_plan *plan, struct gate *gate,
                                     const struct transfer *transfer);
 // Step 3.
 void hierarchical_collect(const struct hierarchical_plan *plan, struct gate *gate,

@@ -184,14 +184,13 @@ struct communicator {
   handle comm;
 };
 
-static bool mpi_open(void **communicator, const struct cpu_library_members *members,
-                     char *addresses, struct error *error) {
-  struct communicator *self = *communicator = memory_zeroed(1, sizeof *self);
+static void *mpi_create(const struct cpu_library_members *members) {
+  struct communicator *self = memory_zeroed(1, sizeof *self);
   self->members = *members;
-  return true;
+  return self;
 }
 
-static bool mpi_connect(void *communicator, const char *addresses, struct error *error) {
+static bool mpi_connect(void *communicator, const char *id, struct error *error) {
   struct communicator *self = communicator;
   handle all = 0;
   handle chosen = 0;
@@ -272,7 +271,7 @@ static void mpi_close(void *communicator) {
 }
 
 static void mpi_start(struct gate *gate, struct transfer *transfer) {
-  static const struct cpu_library_adapter adapter = {.open = mpi_open,
+  static const struct cpu_library_adapter adapter = {.create = mpi_create,
                                                      .connect = mpi_connect,
                                                      .run = mpi_run,
                                                      .exchange = mpi_exchange,

@@ -3,45 +3,70 @@
 
 #include "backend/backend.h"
 #include "backend/blocking_call.h"
-#include "backend/cpu_library/adapter.h"
+#include "backend/cpu_library/encryption.h"
+#include "backend/cpu_library/point_to_point.h"
 #include "device/device.h"
+
+enum team_method {
+  TEAM_COLLECTIVE,        // `operation` says it all
+  TEAM_EXCHANGE,          // sends and receives of `pieces`
+  TEAM_UNEVEN_ALL_GATHER, // an all_gather of `pieces`, over pairs
+};
 
 struct team {
   const struct cpu_library_adapter *adapter;
   struct cpu_library_members members;
   int *gate_members; // each member's number in the gate
   void *handle;
-  bool is_connected;
+  struct blocking_call blocking_call;
+  bool is_abandoned; // the team was freed while its blocking call was running
+
+  bool has_connected; // at least once
   // Our address for each member, followed by each member's address for us.
   char *addresses;
-  struct blocking_call blocking_call;
-  // The transfer that is running, as translate_transfer describes it.
+  // Only for a library of pairs. The two arrays have an entry for each member.
+  struct point_to_point point_to_point;
+  bool *has_pair;
+  bool *lacks_pair; // the prepared transfer needs a pair that we do not have
+  int pair_count;
+  bool awaits_peers; // peers may have our addresses, and may not have connected yet
+
+  // The prepared transfer.
+  enum team_method method;
   struct operation operation;
   struct piece *pieces;
-  bool exchanges;
-  int divisor; // an average is the sum over this
+  int divisor;                   // an average is the sum over this
+  struct encryption *encryption; // NULL unless the transfer is encrypted
 };
 
 // Takes ownership of `gate_members`. A rank that is on no rail gets a team of size 0.
 struct team *team_new(const struct cpu_library_adapter *adapter, const struct gate *gate,
                       int *gate_members, int size);
-// Accepts NULL. A team whose blocking call is still running is not freed, since that call uses it.
+// Accepts NULL. Pairs are closed in the background. Any other library's team is not freed if its
+// blocking call is still running, since that call uses it.
 void team_free(struct team *team);
+// How many pairs the teams of this process have, not counting those of freed teams.
+int team_count_all_pairs(void);
+
+// Makes `transfer` the one that team_run runs. Returns whether the team must connect before that.
+bool team_prepare(struct team *team, const struct gate *gate, const struct transfer *transfer);
 
 // These three start the team's blocking call, or mark it as successful if there is nothing to do.
+// The members exchange addresses between team_open and team_connect.
 void team_open(struct team *team);
 void team_connect(struct team *team);
-// An average is the sum over `divisor`.
-void team_run(struct team *team, const struct transfer *transfer, int divisor);
+void team_run(struct team *team);
+// Follows a team_connect that has succeeded.
+void team_note_connected(struct team *team);
 
-// The transfer that exchanges addresses between opening and connecting. `pieces` must have a zeroed
-// entry for each member of the gate.
-struct transfer team_describe_address_exchange(struct team *team, struct piece *pieces);
+// Whether team_open has made an address for `peer`. A communicator's id counts as the address that
+// member 0 has for itself, and is for the whole team.
+bool team_offers_address(const struct team *team, int peer);
+char *team_own_address(const struct team *team, int peer);
+char *team_peer_address(const struct team *team, int peer);
 
-// Makes the library's calls on a connected team fail, if the library can do that.
-void team_abort(struct team *team);
-// Waits for the team's blocking call to end. If that outlasts the grace period, the process ends,
-// since the library might still write to tensors.
-void team_wait_after_abort(struct team *team);
+// Ends team_run's use of the transfer's buffers. If the library cannot abort and may still write to
+// them, this waits for the grace period, and then ends the process.
+void team_cancel_run(struct team *team);
 // Returns false if a freed team has left a thread inside a library.
 bool team_finish_all(void);
