@@ -1,10 +1,13 @@
 // Groups as Lua values, and the state of this rank that their calls consult.
 #include "bind/group.h"
 
+#include "backend/cpu_library/team.h"
 #include "base/clock.h"
 #include "bind/async_work.h"
 #include "bind/options.h"
 #include "core/engine.h"
+
+#define COLLECT_EVERY_PAIRS 64
 
 static int metatable;
 static struct group_handle *world; // distrun.api.world keeps it alive
@@ -70,7 +73,21 @@ void bind_check_allowed(lua_State *L, const struct group *group, int peer, const
   lua_call(L, 2, 0);
 }
 
+// A group is small to Lua's collector, but each of its pairs holds a descriptor. So this collects
+// whenever the number of pairs has grown enough.
+static void collect_if_pairs_grew(lua_State *L) {
+  static size_t least_pairs; // since the last collection
+  size_t pairs = (size_t)team_count_all_pairs();
+  least_pairs = size_min(least_pairs, pairs);
+  if (pairs - least_pairs >= size_max(COLLECT_EVERY_PAIRS, least_pairs / 4)) {
+    async_work_complete_finished(L, NULL);
+    lua_gc(L, LUA_GCCOLLECT, 0);
+    least_pairs = (size_t)team_count_all_pairs();
+  }
+}
+
 static int new_group(lua_State *L) {
+  collect_if_pairs_grew(L);
   size_t identity_length;
   const char *identity = luaL_checklstring(L, 1, &identity_length);
   const char *name = luaL_checkstring(L, 2);
