@@ -30,3 +30,4 @@
 ---@field init_backend fun(library_name: string, identity: distrun.Identity, interface: string): err: string?
 ---@field finalize_backends fun(): boolean whether that has closed the link to an MPI launcher
 ---@field backend_thresholds fun(library_name: string, size: integer): integer[]
+---@field count_library_transfers fun(): integer how many transfers this process has given to libraries

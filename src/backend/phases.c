@@ -4,11 +4,16 @@
 _Static_assert(sizeof(struct phases_state) <= sizeof((struct transfer *)0)->state,
                "the state must fit");
 
+static _Atomic uint64_t transfers;
+
+uint64_t phases_count_transfers(void) { return atomic_load(&transfers); }
+
 static struct phases_state *state_of(struct transfer *transfer) {
   return (struct phases_state *)transfer->state;
 }
 
 void phases_start(struct transfer *transfer, const struct phase *phases, size_t count) {
+  atomic_fetch_add(&transfers, 1);
   *state_of(transfer) = (struct phases_state){.current = phases, .last = &phases[count - 1]};
 }
 

@@ -30,6 +30,8 @@ struct phases_state {
 
 // Puts the transfer in the first of `count` phases.
 void phases_start(struct transfer *transfer, const struct phase *phases, size_t count);
+// How many transfers this process has started on library backends.
+uint64_t phases_count_transfers(void);
 // A backend's `poll`.
 enum progress phases_poll(struct gate *gate, struct transfer *transfer);
 // Cancels the current phase, and releases the launch locks that the gate holds.

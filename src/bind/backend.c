@@ -3,6 +3,7 @@
 #include "bind/backend.h"
 
 #include "backend/backend.h"
+#include "backend/phases.h"
 
 static void set_boolean(lua_State *L, const char *key, bool value) {
   lua_pushboolean(L, value);
@@ -84,6 +85,11 @@ static int backend_thresholds(lua_State *L) {
   return 1;
 }
 
+static int count_library_transfers(lua_State *L) {
+  lua_pushnumber(L, (double)phases_count_transfers());
+  return 1;
+}
+
 void bind_open_backend(lua_State *L) {
   static const luaL_Reg functions[] = {
       {"list_backends", list_backends},
@@ -91,6 +97,7 @@ void bind_open_backend(lua_State *L) {
       {"init_backend", init_backend},
       {"finalize_backends", finalize_backends},
       {"backend_thresholds", backend_thresholds},
+      {"count_library_transfers", count_library_transfers},
       {0},
   };
   luaL_register(L, NULL, functions);

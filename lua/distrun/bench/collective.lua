@@ -2,9 +2,12 @@
 local cases = require "distrun.bench.cases"
 local constructors = require "distrun.util.tensor_metatable"
 local fast_path = require "distrun.api.fast_path"
+local lazy = require "distrun.util.lazy"
 local measure = require "distrun.bench.measure"
 local native = require "distrun.native"
 local pattern = require "distrun.bench.pattern"
+
+local dist = lazy "distrun"
 
 ---A case with its figures. distrun.BenchStats describes the times.
 ---@class distrun.BenchRow: distrun.BenchCase
@@ -18,6 +21,7 @@ local pattern = require "distrun.bench.pattern"
 ---@field wrong integer how many elements were wrong, over all ranks
 ---@field slowest_rank integer
 ---@field gate_us? number
+---@field used_library? boolean whether any rank entered the backend's library; nil on shm, which has none
 
 -- The relative error that an average may have. Its division rounds, and NCCL rounds at each step.
 local AVG_TOLERANCE = { bf16 = 2 ^ -4, f16 = 2 ^ -7, f32 = 2 ^ -20, f64 = 2 ^ -49 }
@@ -157,6 +161,7 @@ end
 ---@param length distrun.RunLength
 ---@return distrun.BenchStats stats
 ---@return integer wrong how many elements were wrong on this rank
+---@return boolean used_library whether the collective entered a library on this rank
 local function run_on_tensors(case, group, length)
   local input, output = allocate(case, group)
   local expected = make_expected(case, group, output)
@@ -176,7 +181,9 @@ local function run_on_tensors(case, group, length)
     return native.count_differences(output, expected, tolerance)
   end
 
+  local transfers_before = native.count_library_transfers()
   call_once()
+  local used_library = native.count_library_transfers() > transfers_before
   local wrong = count_wrong()
   reset_tensors()
   local settings = {
@@ -196,7 +203,7 @@ local function run_on_tensors(case, group, length)
   for _, tensor in pairs { input, output, expected, settings.pristine } do -- some may be nil
     tensor:free()
   end
-  return stats, wrong
+  return stats, wrong, used_library
 end
 
 ---All members of the group must call this function, and all get the same row.
@@ -206,11 +213,11 @@ end
 ---@return distrun.BenchRow
 return function(case, group, length)
   local stats
-  local wrong = 0
+  local wrong, used_library = 0, false
   if case.op == "barrier" then
     stats = time(case, {}, group, length, fast_path.full_path.barrier, group)
   else
-    stats, wrong = run_on_tensors(case, group, length)
+    stats, wrong, used_library = run_on_tensors(case, group, length)
   end
   local row = stats --[[@as any]]
   for key, value in next, case do
@@ -218,8 +225,12 @@ return function(case, group, length)
   end
   row.per_rank = nil
   row.wrong = 0
-  for _, each in ipairs(group:all_gather_object(wrong)) do
-    row.wrong = row.wrong + each
+  for _, each in ipairs(group:all_gather_object { wrong = wrong, used_library = used_library }) do
+    row.wrong = row.wrong + each.wrong
+    used_library = used_library or each.used_library
+  end
+  if dist.backend() ~= "shm" then
+    row.used_library = used_library
   end
   row.algbw = case.bytes / math.max(row.time_us, 1e-6) / 1e3
   row.busbw = row.algbw * cases.bus_factor(case.op, group:size())

@@ -28,7 +28,11 @@ local CSV_FIELDS = {
   "iters",
   "samples",
   "gate_us",
+  "used_library",
 }
+local NO_LIBRARY_NOTE =
+  "# * This row did not use the backend's library. distrun itself runs barriers, and moves data\n"
+  .. "#   that is small or stays on one node.\n"
 local LEAST_FOR_P99 = 100 -- with fewer samples, the table shows no 99th percentile
 
 ---@param system distrun.BenchSystem
@@ -106,6 +110,9 @@ function bench_table.row(row, previous)
   if row.gate_us then
     line = line .. (" %8.1f"):format(row.gate_us)
   end
+  if row.used_library == false then
+    line = line .. " *"
+  end
   if not previous or previous.op ~= row.op then
     line = collective_heading(row) .. line
   end
@@ -116,15 +123,19 @@ end
 ---@return string
 function bench_table.footer(rows)
   local wrong, busbw, counted = 0, 0, 0
+  local note = ""
   for _, row in ipairs(rows) do
     wrong = wrong + row.wrong
     busbw = busbw + row.busbw
+    if row.used_library == false then
+      note = NO_LIBRARY_NOTE
+    end
     if row.bytes > 0 then -- a barrier has no bandwidth
       counted = counted + 1
     end
   end
-  local footer = "#\n# Out of bounds values : %d %s\n# Avg bus bandwidth    : %.3f\n"
-  return footer:format(wrong, wrong == 0 and "OK" or "FAILED", busbw / math.max(counted, 1))
+  local footer = "#\n%s# Out of bounds values : %d %s\n# Avg bus bandwidth    : %.3f\n"
+  return footer:format(note, wrong, wrong == 0 and "OK" or "FAILED", busbw / math.max(counted, 1))
 end
 
 ---No value can contain a comma or a quote, so nothing needs escaping.
