@@ -204,7 +204,7 @@ end
 ---@return any
 function codec.decode(bytes, extension)
   require "ffi" -- string.buffer needs it for 64-bit integers
-  local input = is_safe and safe_decoder(bytes) or buffer.new():put(bytes)
+  local input = is_safe and safe_decoder(bytes) or buffer.new():set(bytes)
   return setmetatable({ input = input, values = {}, extension = extension }, Decoder):value()
 end
 

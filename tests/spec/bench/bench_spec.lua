@@ -5,6 +5,7 @@ local doubles = require "support.doubles"
 local helper = require "support.helper"
 local lists = require "distrun.util.lists"
 local native = require "distrun.native"
+local nodes = require "support.nodes"
 local raises = require "support.raises"
 
 local column = lists.pluck
@@ -116,6 +117,21 @@ describe("distrun bench", function()
       local drawing = require("pl.xml").parse(helper.read(folder .. "/a.svg"), false, true)
       assert.equal(6, #drawing:get_elements_with_name "circle")
     end)
+  end)
+
+  it("marks the rows that did not use the library", function()
+    helper.in_folder(function(folder)
+      local sweep = words "all_reduce barrier -b 8 -e 1M -f 131072 --iters 2 --json a.json"
+      local job = helper.run(helper.join({ "bench" }, nodes.on "a,b", sweep), { cwd = folder })
+      assert.matches(
+        "\n +8 [^\n]* %*\n +1048576 [^\n]*%d\n.*\n# %* This row did not use the backend's library",
+        helper.expect(job, 0).stdout
+      )
+      local report = dist.json.decode(helper.read(folder .. "/a.json"))
+      assert.equal(1, report.version)
+      assert.same({ false, true, false }, column(report.rows, "used_library"))
+    end)
+    assert.is_nil(run("-n 2 -e 8 --iters 2").report.rows[1].used_library)
   end)
 
   it("shows rows as they come, and keeps them on Ctrl-C", function()
