@@ -164,45 +164,60 @@ static struct segment take_segment(const struct collective *job, struct cursor *
   return (struct segment){NULL, offset, bytes};
 }
 
-// Sends from `source`. If the step `reduces`, it combines what it receives with the input.
-static bool run_step(const struct collective *job, struct step step, const char *source,
-                     bool reduces, struct error *error) {
-  const struct point_to_point *self = job->self;
-  size_t limit = reduces ? POINT_TO_POINT_SEGMENT_BYTES : CPU_LIBRARY_CALL_BYTES;
-  struct cursor to_send = cursor_at(job, step.sent);
-  struct cursor to_receive = cursor_at(job, step.received);
-  struct segment sends[SEGMENTS_IN_FLIGHT] = {0};
-  struct segment receives[SEGMENTS_IN_FLIGHT] = {0};
-  // Each turn finishes the oldest segment in each direction, and posts a new one in its place.
+static bool post_sends(const struct collective *job, struct step step, const char *source,
+                       size_t limit, struct buffer *messages, struct error *error) {
+  bool ok = true;
+  for (struct cursor cursor = cursor_at(job, step.sent); ok && cursor.left > 0;) {
+    struct segment segment = take_segment(job, &cursor, limit);
+    ok = post(job->self, CPU_LIBRARY_SEND, step.to, source + segment.offset, segment.bytes,
+              &segment.message, error);
+    buffer_append(messages, &segment.message, sizeof segment.message);
+  }
+  return ok;
+}
+
+// Each turn finishes the oldest segment, and posts a new one in its place.
+static bool receive(const struct collective *job, struct step step, size_t limit, bool reduces,
+                    struct error *error) {
+  struct cursor cursor = cursor_at(job, step.received);
+  struct segment segments[SEGMENTS_IN_FLIGHT] = {0};
   for (size_t turn = 0, empty_turns = 0; empty_turns < SEGMENTS_IN_FLIGHT; turn++) {
     size_t place = turn % SEGMENTS_IN_FLIGHT;
-    struct segment *send = &sends[place];
-    struct segment *receive = &receives[place];
+    struct segment *segment = &segments[place];
     char *scratch = reduces ? job->scratch + place * POINT_TO_POINT_SEGMENT_BYTES : NULL;
-    if (!finish(self, &receive->message, error)) {
+    if (!finish(job->self, &segment->message, error)) {
       return false;
     }
-    if (reduces && receive->bytes > 0) {
+    if (reduces && segment->bytes > 0) {
       const struct operation *reduction = job->reduction;
-      job->combine(reduction->dtype, reduction->op, job->output + receive->offset,
-                   job->input + receive->offset, scratch,
-                   receive->bytes / dtype_size(reduction->dtype));
+      job->combine(reduction->dtype, reduction->op, job->output + segment->offset,
+                   job->input + segment->offset, scratch,
+                   segment->bytes / dtype_size(reduction->dtype));
     }
-    *receive = take_segment(job, &to_receive, limit);
-    if (!post(self, CPU_LIBRARY_RECEIVE, step.from,
-              reduces ? scratch : job->output + receive->offset, receive->bytes, &receive->message,
-              error) ||
-        !finish(self, &send->message, error)) {
-      return false;
-    }
-    *send = take_segment(job, &to_send, limit);
-    if (!post(self, CPU_LIBRARY_SEND, step.to, source + send->offset, send->bytes, &send->message,
+    *segment = take_segment(job, &cursor, limit);
+    char *target = reduces ? scratch : job->output + segment->offset;
+    if (!post(job->self, CPU_LIBRARY_RECEIVE, step.from, target, segment->bytes, &segment->message,
               error)) {
       return false;
     }
-    empty_turns += send->bytes == 0 && receive->bytes == 0;
+    empty_turns += segment->bytes == 0;
   }
   return true;
+}
+
+// Sends from `source`. If the step `reduces`, it combines what it receives with the input. All sends
+// are posted first, so that the library can start each one as soon as its receiver is ready.
+static bool run_step(const struct collective *job, struct step step, const char *source,
+                     bool reduces, struct error *error) {
+  size_t limit = reduces ? POINT_TO_POINT_SEGMENT_BYTES : CPU_LIBRARY_CALL_BYTES;
+  struct buffer sends = {0};
+  bool ok = post_sends(job, step, source, limit, &sends, error) &&
+            receive(job, step, limit, reduces, error);
+  for (size_t at = 0; ok && at < sends.length; at += sizeof(void *)) {
+    ok = finish(job->self, (void **)(sends.data + at), error);
+  }
+  buffer_free(&sends);
+  return ok;
 }
 
 static bool reduce_scatter(struct collective *job, struct error *error) {

@@ -74,14 +74,15 @@ describe("a cancelled transfer on Gloo", function()
     )
   end)
 
-  it("gives a timeout while its peer is stopped in the middle of it", function()
+  it("ends no rank while its peer is stopped in the middle of it", function()
     succeeds(options, [[
       local pids = dist.all_gather_object(uv.os_getpid())
       local tensor, copy = dist.ones(2 ^ 24), dist.zeros(2 ^ 24)
       dist.all_reduce(dist.ones(100))
       if dist.rank() == 1 then
         local work = dist.all_reduce(tensor, { out = copy, async = true })
-        while copy:get(2 ^ 23 + 1) == 0 do end -- the first element that this rank reduces
+        -- This is the first element that rank 1 reduces.
+        repeat until copy:get(2 ^ 23 + 1) ~= 0 or work:done()
         uv.kill(pids[2], "sigstop")
         pcall(work.wait, work)
       else
