@@ -17,7 +17,8 @@
 // Whether objects that add up to `total` bytes are large, and so move encrypted on a CPU library.
 // `largest` is the most that one member sends. If that fits in the gate's buffer, the gate moves
 // all the objects in one round, and nobody needs to connect.
-static inline bool backend_are_objects_large(const struct gate *gate, size_t total, size_t largest) {
+static inline bool backend_are_objects_large(const struct gate *gate, size_t total,
+                                             size_t largest) {
   return gate->is_multi_node && total > BACKEND_CARRIED_BYTES && largest > gate->buffer_bytes;
 }
 

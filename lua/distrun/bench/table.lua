@@ -30,8 +30,7 @@ local CSV_FIELDS = {
   "gate_us",
   "used_library",
 }
-local NO_LIBRARY_NOTE =
-  "# * This row did not use the backend's library. distrun itself runs barriers, and moves data\n"
+local NO_LIBRARY_NOTE = "# * This row did not use the backend's library. distrun itself runs barriers, and moves data\n"
   .. "#   that is small or stays on one node.\n"
 local LEAST_FOR_P99 = 100 -- with fewer samples, the table shows no 99th percentile
 

@@ -195,7 +195,7 @@ static void ccl_close(void *communicator) { free(communicator); }
 static void ccl_start(struct gate *gate, struct transfer *transfer) {
   static const struct cpu_library_adapter adapter = {.address_bytes = sizeof(onecclUniqueId),
                                                      .create = ccl_create,
-.make_id = ccl_make_id,
+                                                     .make_id = ccl_make_id,
                                                      .connect = ccl_connect,
                                                      .run = ccl_run,
                                                      .exchange = ccl_exchange,

@@ -19,5 +19,6 @@ void encryption_free(struct encryption *encryption);
 
 bool encryption_run(struct encryption *encryption, encryption_move *move, void *context,
                     struct error *error);
-// Once this has returned, encryption_run on another thread no longer touches the transfer's buffers.
+// Once this has returned, encryption_run on another thread no longer touches the transfer's
+// buffers.
 void encryption_cancel(struct encryption *encryption);

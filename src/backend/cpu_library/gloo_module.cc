@@ -246,7 +246,8 @@ bool connect_to_peer(void *handle, int peer, const char *address, struct error *
   });
 }
 
-template <typename Body> bool attempt_or_drop_messages(void *handle, struct error *error, Body body) {
+template <typename Body>
+bool attempt_or_drop_messages(void *handle, struct error *error, Body body) {
   bool succeeded = attempt(error, body);
   if (!succeeded) {
     as_communicator(handle).drop_messages();
@@ -256,8 +257,9 @@ template <typename Body> bool attempt_or_drop_messages(void *handle, struct erro
 
 bool post_message(void *handle, cpu_library_direction direction, int peer, void *data, size_t bytes,
                   void **message, struct error *error) {
-  return attempt_or_drop_messages(
-      handle, error, [&] { *message = as_communicator(handle).post(direction, peer, data, bytes); });
+  return attempt_or_drop_messages(handle, error, [&] {
+    *message = as_communicator(handle).post(direction, peer, data, bytes);
+  });
 }
 
 bool wait_for_message(void *handle, void *message, struct error *error) {
@@ -279,7 +281,8 @@ const cpu_library_pairs pairs = {listen_for_peer,  connect_to_peer, post_message
 extern "C" {
 extern const cpu_library_adapter distrun_gloo_adapter;
 extern const char *const distrun_gloo_version;
-const cpu_library_adapter distrun_gloo_adapter = {ADDRESS_BYTES, create_communicator, close_communicator, &pairs};
+const cpu_library_adapter distrun_gloo_adapter = {ADDRESS_BYTES, create_communicator,
+                                                  close_communicator, &pairs};
 const char *const distrun_gloo_version =
     VERSION_TEXT(GLOO_VERSION_MAJOR, GLOO_VERSION_MINOR, GLOO_VERSION_PATCH);
 }

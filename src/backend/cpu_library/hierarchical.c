@@ -69,7 +69,7 @@ struct transfer hierarchical_describe_slice(const struct hierarchical_plan *plan
 }
 
 void hierarchical_reduce(const struct hierarchical_plan *plan, struct gate *gate,
-                                    const struct transfer *transfer) {
+                         const struct transfer *transfer) {
   struct range slice = slice_of(plan, transfer->input.bytes, plan->local_index);
   struct span own = {transfer->output.data + slice.begin, slice.end - slice.begin};
   const void *inputs[NODE_RANK_LIMIT];

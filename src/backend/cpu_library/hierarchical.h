@@ -29,7 +29,7 @@ struct transfer hierarchical_describe_slice(const struct hierarchical_plan *plan
 void hierarchical_share(struct gate *gate, struct span tensor);
 // Step 1.
 void hierarchical_reduce(const struct hierarchical_plan *plan, struct gate *gate,
-                                    const struct transfer *transfer);
+                         const struct transfer *transfer);
 // Step 3.
 void hierarchical_collect(const struct hierarchical_plan *plan, struct gate *gate,
                           const struct transfer *transfer);

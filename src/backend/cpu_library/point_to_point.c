@@ -71,7 +71,9 @@ static int count_steps(const struct point_to_point *self) {
 // step halves that run: the member sends the far half to the member whose run starts there.
 static struct step reduce_scatter_step(const struct point_to_point *self, int index) {
   if (self->uses_ring) {
-    return (struct step){member_at(self, 1), member_at(self, -1), {member_at(self, -1 - index), 1},
+    return (struct step){member_at(self, 1),
+                         member_at(self, -1),
+                         {member_at(self, -1 - index), 1},
                          {member_at(self, -2 - index), 1}};
   }
   int held = self->size;
@@ -79,8 +81,10 @@ static struct step reduce_scatter_step(const struct point_to_point *self, int in
     held = (held + 1) / 2;
   }
   int kept = (held + 1) / 2;
-  return (struct step){member_at(self, kept), member_at(self, -kept),
-                       {member_at(self, kept), held - kept}, {self->member, held - kept}};
+  return (struct step){member_at(self, kept),
+                       member_at(self, -kept),
+                       {member_at(self, kept), held - kept},
+                       {self->member, held - kept}};
 }
 
 static struct step all_gather_step(const struct point_to_point *self, int index) {
@@ -112,7 +116,8 @@ static struct tree make_tree(const struct point_to_point *self, int root) {
 // A chain is fast only if there are enough segments to keep all its links busy.
 bool point_to_point_prefers_ring(enum pattern pattern, int size, size_t bytes) {
   size_t share = bytes / (size_t)size;
-  return size == 2 || share >= (pattern == PATTERN_BROADCAST ? POINT_TO_POINT_SEGMENT_BYTES : POINT_TO_POINT_RING_BLOCK_BYTES);
+  return size == 2 || share >= (pattern == PATTERN_BROADCAST ? POINT_TO_POINT_SEGMENT_BYTES
+                                                             : POINT_TO_POINT_RING_BLOCK_BYTES);
 }
 
 void point_to_point_mark_peers(const struct point_to_point *self, enum pattern pattern, int root,
@@ -137,8 +142,8 @@ void point_to_point_mark_peers(const struct point_to_point *self, enum pattern p
 static bool post(const struct point_to_point *self, enum cpu_library_direction direction, int peer,
                  const char *data, size_t bytes, void **message, struct error *error) {
   *message = NULL;
-  return bytes == 0 ||
-         self->pairs->post(self->communicator, direction, peer, (void *)data, bytes, message, error);
+  return bytes == 0 || self->pairs->post(self->communicator, direction, peer, (void *)data, bytes,
+                                         message, error);
 }
 
 static bool finish(const struct point_to_point *self, void **message, struct error *error) {
@@ -150,7 +155,8 @@ static bool finish(const struct point_to_point *self, void **message, struct err
 static struct cursor cursor_at(const struct collective *job, struct blocks blocks) {
   int size = job->self->size;
   int end = blocks.first + blocks.count;
-  size_t end_offset = end <= size ? job->offsets[end] : job->offsets[size] + job->offsets[end - size];
+  size_t end_offset =
+      end <= size ? job->offsets[end] : job->offsets[size] + job->offsets[end - size];
   return (struct cursor){job->offsets[blocks.first], end_offset - job->offsets[blocks.first]};
 }
 
@@ -205,8 +211,8 @@ static bool receive(const struct collective *job, struct step step, size_t limit
   return true;
 }
 
-// Sends from `source`. If the step `reduces`, it combines what it receives with the input. All sends
-// are posted first, so that the library can start each one as soon as its receiver is ready.
+// Sends from `source`. If the step `reduces`, it combines what it receives with the input. All
+// sends are posted first, so that the library can start each one as soon as its receiver is ready.
 static bool run_step(const struct collective *job, struct step step, const char *source,
                      bool reduces, struct error *error) {
   size_t limit = reduces ? POINT_TO_POINT_SEGMENT_BYTES : CPU_LIBRARY_CALL_BYTES;
@@ -290,8 +296,12 @@ bool point_to_point_run(const struct point_to_point *self, const struct operatio
     return broadcast(self, operation->output, operation->count, operation->root, error);
   }
   size_t size = (size_t)self->size;
-  struct collective job = {self,      memory_zeroed(size + 1, sizeof(size_t)),
-                           operation->output, operation, combine, operation->input};
+  struct collective job = {self,
+                           memory_zeroed(size + 1, sizeof(size_t)),
+                           operation->output,
+                           operation,
+                           combine,
+                           operation->input};
   bool gathers = operation->pattern == PATTERN_ALL_GATHER;
   size_t count = gathers ? operation->count * size : operation->count;
   for (size_t i = 0; i <= size; i++) {

@@ -13,8 +13,8 @@
 // the connections that it has not accepted yet, and Gloo ends a process whose connection is reset
 // just as it is being set up. A peer that comes later than this is simply refused.
 #define LINGER (250 * CLOCK_MILLISECOND)
-// With this many teams closing in the background, the caller closes the next one itself. That bounds
-// the threads and the descriptors that they hold.
+// With this many teams closing in the background, the caller closes the next one itself. That
+// bounds the threads and the descriptors that they hold.
 #define CLOSING_LIMIT 32
 
 static atomic_int abandoned_calls; // the blocking calls of freed teams that may still be running

@@ -75,7 +75,9 @@ describe("a cancelled transfer on Gloo", function()
   end)
 
   it("ends no rank while its peer is stopped in the middle of it", function()
-    succeeds(options, [[
+    succeeds(
+      options,
+      [[
       local pids = dist.all_gather_object(uv.os_getpid())
       local tensor, copy = dist.ones(2 ^ 24), dist.zeros(2 ^ 24)
       dist.all_reduce(dist.ones(100))
@@ -98,13 +100,16 @@ describe("a cancelled transfer on Gloo", function()
       end
       dist.world():reset()
       assert(dist.all_reduce(tensor:fill(1)):min() == 2)
-    ]])
+    ]]
+    )
   end)
 end)
 
 describe("Gloo's connections", function()
   it("are only those that the calls so far have needed", function()
-    succeeds({ "-n", "6", "--backend", "gloo" }, [[
+    succeeds(
+      { "-n", "6", "--backend", "gloo" },
+      [[
       local before = count_sockets()
       assert(dist.all_reduce(dist.ones(2 ^ 20)):min() == 6)
       assert(count_sockets() - before == 2, "a ring has two neighbours")
@@ -113,17 +118,23 @@ describe("Gloo's connections", function()
       assert(count_sockets() - before == (dist.rank() == 0 and 5 or is_beside_root and 2 or 3))
       assert(dist.all_to_all(dist.full(6, dist.rank())):sum() == 15)
       assert(count_sockets() - before == 5)
-    ]])
+    ]]
+    )
   end)
 
   it("are made in several rounds if a rank has many peers", function()
-    succeeds({ "-n", "11", "--backend", "gloo" }, [[
+    succeeds(
+      { "-n", "11", "--backend", "gloo" },
+      [[
       assert(dist.all_to_all(dist.full(11, dist.rank())):sum() == 55)
-    ]])
+    ]]
+    )
   end)
 
   it("are closed once their group is freed", function()
-    succeeds(helper.join(ON_GLOO, { "--time-limit", "20" }), [[
+    succeeds(
+      helper.join(ON_GLOO, { "--time-limit", "20" }),
+      [[
       local before, group = count_sockets(), dist.new_group { 0, 1 }
       group:all_reduce(dist.ones(100))
       assert(count_sockets() == before + 1)
@@ -132,18 +143,22 @@ describe("Gloo's connections", function()
       while count_sockets() > before do
         dist.sleep(0.001)
       end
-    ]])
+    ]]
+    )
   end)
 
   it("do not pile up when groups are dropped", function()
-    succeeds(ON_GLOO, [[
+    succeeds(
+      ON_GLOO,
+      [[
       local before, tensor = count_sockets(), dist.ones(100)
       collectgarbage "stop"
       for _ = 1, 130 do
         dist.new_group({ 0, 1 }):all_reduce(tensor)
         assert(count_sockets() - before <= 100)
       end
-    ]])
+    ]]
+    )
   end)
 
   it("use the interface that GLOO_SOCKET_IFNAME names", function()
