@@ -11,12 +11,15 @@ local validate = require "distrun.util.validate"
 
 local codec = lazy "distrun.util.codec"
 local collective_ban = lazy "distrun.process.collective_ban"
+local failure = lazy "distrun.util.failure"
 local guard = lazy "distrun.api.guard"
 local objects = lazy "distrun.api.object_collectives"
 
 local group = {}
 
 local NAME_BYTES = 40
+-- A shrink outlasts this many deadlocks. More of them mean that the ranks shrink different groups.
+local SHRINK_DEADLOCK_LIMIT = 8
 local COLOR_TYPES = { ["nil"] = true, number = true, string = true, boolean = true }
 
 ---How often this rank has created each group, by the group's purpose and members.
@@ -27,9 +30,13 @@ local epoch = 0
 ---The key of each group that has not been garbage-collected. Some of these groups may be freed.
 ---@type table<distrun.Group, string>
 local keys = setmetatable({}, { __mode = "k" })
----How often `shrink` has been called on each group.
+---How many of each group's meetings for `shrink` this rank has attended. A meeting has the same
+---result on all members, and a late member attends the meetings that failed without it. So these
+---counts agree, however often each member has called `shrink`.
 ---@type table<distrun.Group, integer>
-local shrinks = setmetatable({}, { __mode = "k" })
+local shrink_meetings = setmetatable({}, { __mode = "k" })
+---How often this rank has called `split`, on any group.
+local splits = 0
 
 ---@param candidate distrun.Group
 ---@return boolean alive false once the group has been freed
@@ -52,6 +59,16 @@ function group.open(key, name, members)
   return opened
 end
 
+---@param members integer[]
+---@return string name like "{0,2-5}"
+local function name_of(members)
+  local listed = ranks.format(members)
+  if #listed > NAME_BYTES then
+    listed = listed:sub(1, NAME_BYTES) .. "..."
+  end
+  return ("{%s}"):format(listed)
+end
+
 ---Creates a group without waiting for the other members. The key counts how often this rank has
 ---created a group of these members for this purpose. So rank 0's second group of {0, 1} is rank 1's
 ---second group of {0, 1}, whatever other groups each rank has created in between.
@@ -59,15 +76,31 @@ end
 ---@param purpose? string also serves as the group's name
 ---@return distrun.Group
 function group.create(members, purpose)
-  local listed = ranks.format(members)
-  local kind = (purpose or "") .. " " .. listed
+  local kind = (purpose or "") .. " " .. ranks.format(members)
   creations[kind] = (creations[kind] or 0) + 1
-  if #listed > NAME_BYTES then
-    listed = listed:sub(1, NAME_BYTES) .. "..."
-  end
   local key = kind .. " " .. creations[kind] .. " " .. epoch
-  local name = purpose or ("{%s}"):format(listed)
-  return group.open(key, name, members)
+  return group.open(key, purpose or name_of(members), members)
+end
+
+---Waits in a new group for all its members that are alive, and frees that group. The exchange of a
+---shrink is the one call that goes on without dead members.
+---
+---A member may time out just as the last member arrives, and news of a failure takes time to reach
+---another node. So a second exchange follows, which succeeds only if the first did on all members.
+---@param meeting distrun.Group
+---@param timeout? distrun.Duration of the first exchange; 0 means that neither exchange has one
+---@return integer[]? survivors nil after an error
+---@return any err
+---@return boolean has_attended false if the error came before the other members could see this rank
+local function meet_survivors(meeting, timeout)
+  local ok, err = pcall(native.exchange, meeting, "shrink", nil, 0, timeout)
+  local has_attended = ok or native.has_failed(meeting)
+  if ok then
+    ok, err = pcall(native.exchange, meeting, "shrink", nil, 0, timeout == 0 and 0 or nil)
+  end
+  local survivors = ok and native.arrived_ranks(meeting) or nil
+  native.free_group(meeting)
+  return survivors, err, has_attended
 end
 
 ---A barrier among the members that are alive. It uses a group of its own, so it works whatever state
@@ -84,15 +117,9 @@ function group.survivor_barrier(members, name)
   local try = 0
   repeat
     try = try + 1
-    local barrier = native.new_group(name .. " " .. try, name, members, "shm")
-    -- The exchange of a shrink is the one call that goes on without dead members.
-    local ok, err = pcall(native.exchange, barrier, "shrink", nil, 0, 0)
-    if ok and identity.node_count > 1 then -- news of a failure may still be on its way to this node
-      ok, err = pcall(native.exchange, barrier, "shrink", nil, 0, 0)
-    end
-    native.free_group(barrier)
-  ---@cast err any
-  until ok or err.kind ~= "deadlock"
+    local survivors, err =
+      meet_survivors(native.new_group(name .. " " .. try, name, members, "shm"), 0)
+  until survivors or err.kind ~= "deadlock"
 end
 
 ---Whether any group of this rank has failed, and so needs a reset.
@@ -112,6 +139,7 @@ end
 ---@param new_epoch integer different at each call
 function group.recover_all(new_epoch)
   creations = {}
+  shrink_meetings = setmetatable({}, { __mode = "k" })
   epoch = new_epoch
   for each in next, keys do
     if is_alive(each) then
@@ -174,15 +202,17 @@ function group.methods.split(self, color, key, options)
     validate.fail("split: the key must be a number, not %s", validate.describe(key))
   end
   local timeout = validate.options("split", options, { "timeout" }).timeout
-  local choices = native.exchange(self, "split", codec.encode("split", { color, key }), 0, timeout)
+  splits = splits + 1
+  local choice = codec.encode("split", { color, key, splits })
+  local choices = native.exchange(self, "split", choice, 0, timeout)
   if color == nil then
     return nil
   end
   local same_color = {}
   for index, bytes in ipairs(choices) do
-    local their_color, their_key = unpack(codec.decode(bytes), 1, 2)
+    local their_color, their_key, their_splits = unpack(codec.decode(bytes), 1, 3)
     if their_color == color then
-      same_color[#same_color + 1] = { key = their_key or 0, index = index }
+      same_color[#same_color + 1] = { key = their_key or 0, index = index, splits = their_splits }
     end
   end
   table.sort(same_color, function(a, b)
@@ -195,7 +225,9 @@ function group.methods.split(self, color, key, options)
   for i, member in ipairs(same_color) do
     members[i] = world_ranks[member.index]
   end
-  return group.create(members)
+  -- The first member's rank and its count of splits tell this split from every other one.
+  local new_key = ("split %d %d"):format(members[1], same_color[1].splits)
+  return group.open(new_key, name_of(members), members)
 end
 
 ---Cancels pending work and clears a failure. It returns once every member has called it.
@@ -209,6 +241,49 @@ function group.methods.reset(self, options)
   native.exchange(self, "reset", nil, 0, timeout)
 end
 
+---Whether a rank should go on to the next meeting of a shrink after this error. It should if the
+---others gave up before it came, or if a member was blocked in another call or was interrupted.
+---@param err any
+---@return boolean
+local function can_meet_again(err)
+  if not failure.is(err) or err.kind == "backend" then
+    return false
+  end
+  local is_culprit = lists.index_of(err.ranks, identity.rank) ~= nil
+  if err.kind == "timeout" then
+    return is_culprit
+  end
+  return err.kind == "deadlock" or not is_culprit
+end
+
+---Attends the meetings of a group's shrink until one succeeds. Each reset moves a group to a new
+---gate, and the survivors may have reset different numbers of times. So they cannot rely on the
+---group's gate, and each meeting has a group of its own.
+---@param self distrun.Group
+---@param timeout? distrun.Duration
+---@return integer[] survivors
+---@return string key of the meeting
+local function agree_on_survivors(self, timeout)
+  local deadlocks = 0
+  while true do
+    local number = (shrink_meetings[self] or 0) + 1
+    -- The digest keeps the keys short in a long chain of shrinks.
+    local key = ("shrink %s %d %d"):format(native.digest(keys[self]), number, epoch)
+    local meeting = group.open(key, native.group_name(self), self:ranks())
+    local survivors, err, has_attended = meet_survivors(meeting, timeout)
+    if has_attended then
+      shrink_meetings[self] = number
+    end
+    if survivors then
+      return survivors, key
+    elseif not has_attended or not can_meet_again(err) or deadlocks == SHRINK_DEADLOCK_LIMIT then
+      error(err, 0)
+    elseif err.kind == "deadlock" then
+      deadlocks = deadlocks + 1
+    end
+  end
+end
+
 ---Gives the members that are alive a new group. It returns once each of them has called it.
 ---@param self distrun.Group
 ---@param options? {timeout: distrun.Duration?}
@@ -216,17 +291,11 @@ end
 ---@return integer[] lost as world ranks
 function group.methods.shrink(self, options)
   local timeout = validate.options("shrink", options, { "timeout" }).timeout
+  timeout = timeout and validate.duration("shrink", "timeout", timeout)
   local members = self:ranks()
   collective_ban.check("shrink", members)
   native.cancel_work(self, "the group was shrunk")
-  -- Each reset moves a group to a new gate, and the survivors may have reset different numbers of
-  -- times. So they cannot rely on the group's gate, and wait for each other in a separate group.
-  shrinks[self] = (shrinks[self] or 0) + 1
-  local key = keys[self] .. " shrink " .. shrinks[self]
-  local barrier = group.open(key, native.group_name(self), members)
-  native.exchange(barrier, "shrink", nil, 0, timeout)
-  local survivors = native.arrived_ranks(barrier)
-  native.free_group(barrier)
+  local survivors, meeting_key = agree_on_survivors(self, timeout)
   local has_survived = {}
   for _, rank in ipairs(survivors) do
     has_survived[rank] = true
@@ -234,7 +303,7 @@ function group.methods.shrink(self, options)
   local lost = lists.filter(members, function(rank)
     return not has_survived[rank]
   end)
-  return group.create(survivors), lost
+  return group.open("survivors of " .. meeting_key, name_of(survivors), survivors), lost
 end
 
 ---Frees the group without waiting for anybody. Its pending work goes on.
