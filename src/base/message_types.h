@@ -230,16 +230,28 @@
   /* The supervisor's last message. */                                                             \
   M(DONE, done, )
 
-// Between a rank and the job's store, which the hub keeps.
+// Between a rank and the job's store, which the hub keeps. These are the operations of a request:
+//   set, add   Change the value of a key.
+//   get        Reads a value, as soon as the key is set.
+//   wait       The same, but it fails once a rank has ended and all others are in a wait.
+//   next       Asks for the next piece of the value that the get or wait with this id is reading.
+//   expire     Has that get answered without a value, if its key is still not set.
+//   cancel     Ends that get without an answer.
 #define STORE_MESSAGES(M, F)                                                                       \
   M(STORE_REQUEST, store_request,                                                                  \
     F(INTEGER, rank)                                                                               \
     F(INTEGER, request_id)                                                                         \
-    F(STRING, operation) /* "set", "get" or "add" */                                               \
+    F(STRING, operation)                                                                           \
     F(STRING, key)                                                                                 \
     F(OPTIONAL_STRING, value))                                                                     \
   /* A set gets no value, and neither does an add to something that is not a number. */            \
-  M(STORE_REPLY, store_reply, F(INTEGER, rank) F(INTEGER, request_id) F(OPTIONAL_STRING, value))
+  M(STORE_REPLY, store_reply,                                                                      \
+    F(INTEGER, rank)                                                                               \
+    F(INTEGER, request_id)                                                                         \
+    F(OPTIONAL_STRING, value)                                                                      \
+    F(BOOLEAN, has_more) /* the value is a piece, and not the last one */                          \
+    F(OPTIONAL_STRING, failure_kind) /* of a wait that has failed */                               \
+    F(INTEGERS, culprits))
 
 // Only between the hub and the other supervisors.
 #define PEER_MESSAGES(M, F)                                                                        \

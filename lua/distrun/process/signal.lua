@@ -67,6 +67,12 @@ function signal.on(name, handler)
   apply(native.signals[name])
 end
 
+---Whether the script's code may run during a wait, because it has a handler for some signal.
+---@return boolean
+function signal.has_handlers()
+  return next(handlers) ~= nil
+end
+
 ---Replaces the script's handler by one of distrun's, until `restore` is called.
 ---@param name string
 ---@param handler fun(name: string)

@@ -12,15 +12,21 @@ local deadlines = lazy "distrun.net.deadline"
 local duration = lazy "distrun.util.duration"
 local failure = lazy "distrun.util.failure"
 local protocol = lazy "distrun.net.protocol"
+local ranks = lazy "distrun.util.ranks"
+local signal = lazy "distrun.process.signal"
 
 ---@class distrun.Store
 local store = {}
 
+-- After its timeout, a get waits this many seconds for the store to say whether the key is set. So a
+-- timeout that is shorter than a round trip still finds a key that is there.
+local EXPIRY_TIMEOUT = 1
+
 local own = {} ---@type table<string, string>
 -- A signal handler may use the store while the script waits on it. Either may then receive the other's
--- reply, so replies are kept by the id of their request.
+-- reply, so replies are kept by the id of their request. A request that has none yet has false.
 local last_request_id = 0
-local replies = {} ---@type table<integer, distrun.Message>
+local replies = {} ---@type table<integer, distrun.Message|false>
 
 ---A number is stored as decimal text, so that the supervisor can add to it. Any other value starts
 ---with a letter.
@@ -47,45 +53,132 @@ local function check_key(self, call, key)
   validate.type(call, "the key", key, "string")
 end
 
----@param operation "set"|"get"|"add"
----@param key string
----@param value? string
----@param timeout? number only for a get, which is the only request that waits
----@return string? value nil if the reply has none, or at the timeout
-local function request(operation, key, value, timeout)
+---@return integer id which must be removed from `replies` in the end
+local function new_request()
   supervisor_link.finish_join()
   last_request_id = last_request_id + 1
-  local id = last_request_id
+  replies[last_request_id] = false
+  return last_request_id
+end
+
+---@param id integer
+---@param operation "set"|"add"|"get"|"wait"|"next"|"expire"|"cancel"
+---@param key? string
+---@param value? string
+local function send(id, operation, key, value)
+  supervisor_link.send(
+    "store_request",
+    { request_id = id, operation = operation, key = key or "", value = value }
+  )
+end
+
+---@param id integer
+---@param deadline? number
+---@return distrun.Message? reply nil at the deadline
+local function receive(id, deadline)
+  local reply, reason = protocol.wait_for(assert(supervisor_link.get()), deadline, function(message)
+    if message and message.kind == "store_reply" and replies[message.request_id] == false then
+      replies[message.request_id] = message
+    end
+    return replies[id] or nil
+  end)
+  if reason == "closed" then
+    validate.fail "the job's supervisor has gone"
+  end
+  replies[id] = false
+  return reply
+end
+
+---@param operation "set"|"add"
+---@param key string
+---@param value string
+---@return string? total of an add
+local function update(operation, key, value)
+  local id = new_request()
+  send(id, operation, key, value)
+  local reply = assert(receive(id))
+  replies[id] = nil
+  return reply.value
+end
+
+---Waits for the first reply to a get, and prints the notices meanwhile.
+---@param id integer
+---@param key string
+---@param timeout number
+---@return distrun.Message? reply nil if the store does not even answer at the timeout
+local function await_key(id, key, timeout)
   local deadline = deadlines.new(
     timeout,
-    timeout and (settings.options.notice or defaults.NOTICE),
+    settings.options.notice or defaults.NOTICE,
     function(waited)
       local notice = "distrun: still waiting: store:get has waited %s for the key %s  %s\n"
       io.stderr:write(notice:format(waited, validate.describe(key), native.locate()))
     end
   )
-  local function find_reply(message)
-    if message and message.kind == "store_reply" then
-      replies[message.request_id] = message
-    end
-    return replies[id]
-  end
-  supervisor_link.send(
-    "store_request",
-    { request_id = id, operation = operation, key = key, value = value }
-  )
-  local next_poll = deadline:poll() or 0 ---@type number?
-  repeat
-    local reply, reason = protocol.wait_for(assert(supervisor_link.get()), next_poll, find_reply)
+  for next_poll in deadline.poll, deadline do
+    local reply = receive(id, next_poll)
     if reply then
-      replies[id] = nil
-      return reply.value
-    elseif reason == "closed" then
-      validate.fail "the job's supervisor has gone"
+      return reply
     end
-    next_poll = deadline:poll()
-  until not next_poll
-  return nil
+  end
+  send(id, "expire")
+  return receive(id, native.now() + EXPIRY_TIMEOUT)
+end
+
+---@param id integer
+---@param key string
+---@param timeout number
+---@return distrun.Message? reply the last one, with the whole value if there is one
+local function read_value(id, key, timeout)
+  local reply = await_key(id, key, timeout)
+  if not reply or not reply.has_more then
+    return reply
+  end
+  local pieces = { reply.value }
+  repeat
+    send(id, "next")
+    reply = assert(receive(id))
+    pieces[#pieces + 1] = reply.value
+  until not reply.has_more
+  reply.value = table.concat(pieces)
+  return reply
+end
+
+---@param kind string
+---@param culprits integer[]
+---@param key string
+---@param reason string
+local function fail_get(kind, culprits, key, reason)
+  local message = ("store:get waited for the key %s, %s"):format(validate.describe(key), reason)
+  error(failure.new { kind = kind, ranks = culprits, message = message, location = native.locate() })
+end
+
+---@param key string
+---@param timeout? number the caller's own
+---@return string bytes
+local function get_from_supervisor(key, timeout)
+  local id, seconds = new_request(), timeout or settings.timeout
+  -- This rank may still set the key itself: in a signal handler, or after a timeout that it expects.
+  local may_set_key = (timeout or 0) > 0 or signal.has_handlers()
+  send(id, may_set_key and "get" or "wait", key)
+  local ok, reply = failure.pass(read_value, id, key, seconds)
+  replies[id] = nil
+  if not ok or not reply then
+    send(id, "cancel")
+  end
+  if not ok then -- A signal handler has raised an error.
+    error(reply, 0)
+  elseif reply and reply.failure_kind then
+    local reason = ("which no rank is left to set: %s %s %s"):format(
+      ranks.label(reply.culprits),
+      #reply.culprits == 1 and "has" or "have",
+      reply.failure_kind == "peer_failed" and "failed" or "already finished"
+    )
+    fail_get(reply.failure_kind, reply.culprits, key, reason)
+  elseif not reply or not reply.value then
+    fail_get("timeout", {}, key, "and timed out after " .. duration.format(seconds))
+  end
+  return reply.value
 end
 
 ---@param key string
@@ -93,7 +186,7 @@ end
 function store:set(key, value)
   check_key(self, "store:set", key)
   if identity.launcher then
-    request("set", key, encode("store:set", value))
+    update("set", key, encode("store:set", value))
   else
     own[key] = encode("store:set", value)
   end
@@ -107,19 +200,13 @@ function store:get(key, options)
   check_key(self, "store:get", key)
   local timeout = validate.options("store:get", options, { "timeout" }).timeout
   timeout = timeout and validate.duration("store:get", "timeout", timeout)
-  local kind, reason = "deadlock", "which is not set, and there is no other rank to set it"
-  local bytes = own[key] ---@type string?
   if identity.launcher then
-    local seconds = timeout or settings.timeout
-    bytes = request("get", key, nil, seconds)
-    reason = "and timed out after " .. duration.format(seconds)
+    return decode(get_from_supervisor(key, timeout))
+  elseif not own[key] then
+    local reason = "which is not set, and there is no other rank to set it"
+    fail_get(timeout and "timeout" or "deadlock", {}, key, reason)
   end
-  if not bytes then
-    local message = ("store:get waited for the key %s, %s"):format(validate.describe(key), reason)
-    kind = (identity.launcher or timeout) and "timeout" or kind
-    error(failure.new { kind = kind, ranks = {}, message = message, location = native.locate() })
-  end
-  return decode(bytes)
+  return decode(own[key])
 end
 
 ---Adds to a number, which starts at 0, in one step.
@@ -131,7 +218,7 @@ function store:add(key, amount)
   validate.type("store:add", "the amount", amount, "number")
   local total
   if identity.launcher then
-    total = tonumber(request("add", key, encode("store:add", amount)))
+    total = tonumber(update("add", key, encode("store:add", amount)))
   elseif tonumber(own[key] or 0) then
     total = tonumber(own[key] or 0) + amount
     own[key] = encode("store:add", total)

@@ -27,7 +27,7 @@ describe("a message", function()
     program = { is_lua = false, arguments = { "sh", "", "a\0b" }, variables = {} },
     rank_states = { ranks = { 0, 131071 }, states = { -1, 2 } },
     rank_event = { rank = 1, topic = "row", value = { nested = { 1.5, true } } },
-    store_reply = { rank = 0, request_id = 2 ^ 53 },
+    store_reply = { rank = 0, request_id = 2 ^ 53, has_more = false, culprits = {} },
   } do
     it("keeps the fields of " .. kind, function()
       assert.is_true(sender:send(kind, fields))
