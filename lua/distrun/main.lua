@@ -3,6 +3,7 @@ local builtins = require "distrun.rank.builtins"
 local lazy = require "distrun.util.lazy"
 local native = require "distrun.native"
 local sorted_pairs = require "distrun.util.sorted_pairs"
+local yield_hook = require "distrun.util.yield_hook"
 
 local cli = lazy "distrun.cli"
 local identity = lazy "distrun.process.identity"
@@ -15,6 +16,7 @@ local main = {}
 ---@return integer status
 function main.run(arguments, link)
   rawset(_G, "pairs", sorted_pairs)
+  rawset(coroutine, "yield", yield_hook.yield)
   builtins.record()
   if link < 0 then
     return cli.run(arguments)

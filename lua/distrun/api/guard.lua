@@ -6,6 +6,7 @@ local failure = require "distrun.util.failure"
 local native = require "distrun.native"
 local ranks = require "distrun.util.ranks"
 local validate = require "distrun.util.validate"
+local yield_hook = require "distrun.util.yield_hook"
 
 local guard = {}
 
@@ -63,20 +64,47 @@ local function waiting_ranks(group, spec)
   return waiting
 end
 
+---A body that has yielded may never be resumed, so its rank is outside the guard meanwhile.
 ---@param group distrun.Group
 ---@param spec distrun.Guard
 ---@param ... any the body's arguments
 ---@return table outcome the packed results of a pcall
 local function run_body(group, spec, ...)
-  local others_wait = spec.sync_after and not spec.all
-  if others_wait then
-    collective_ban.push { label = label_of(spec), waiting = waiting_ranks(group, spec) }
+  local ban ---@type distrun.CollectiveBan?
+  if spec.sync_after and not spec.all then
+    ban = { label = label_of(spec), waiting = waiting_ranks(group, spec) }
   end
-  local outcome = pack(failure.pass(spec.body, ...))
-  if others_wait then
-    collective_ban.pop()
+  local function enter()
+    nest(1)
+    if ban then
+      collective_ban.push(ban)
+    end
   end
+  local function leave()
+    if ban then
+      collective_ban.pop()
+    end
+    nest(-1)
+  end
+  enter()
+  local outcome = yield_hook.call({ on_suspend = leave, on_resume = enter }, function(...)
+    return pack(failure.pass(spec.body, ...))
+  end, ...)
+  leave()
   return outcome
+end
+
+---@param group distrun.Group
+---@param spec distrun.Guard
+---@param report string
+---@return boolean exchanged
+---@return any reports or else the error
+local function exchange(group, spec, report)
+  nest(1)
+  local exchanged, reports =
+    pcall(native.exchange, group, "guard", report, spec.leader, spec.timeout)
+  nest(-1)
+  return exchanged, reports
 end
 
 ---The failure that the waiting ranks raise, if any member has reported an error.
@@ -118,11 +146,10 @@ local function run(group, spec, ...)
     collective_ban.check(spec.call, group:ranks())
   end
 
-  nest(1)
   -- If an exchange fails, `reports` holds its error.
   local exchanged, reports = true, {} ---@type boolean, any
   if spec.sync_before then
-    exchanged, reports = pcall(native.exchange, group, "guard", "", spec.leader, spec.timeout)
+    exchanged, reports = exchange(group, spec, "")
   end
   local outcome = pack(true, nil) -- a rank that does not run the body returns one nil
   if exchanged and (is_leader or spec.all) then
@@ -134,9 +161,8 @@ local function run(group, spec, ...)
     if body_failed and (is_leader or not spec.shares_only_leader_error) then
       report = "!" .. failure.text(outcome[2]):sub(1, ERROR_TEXT_LIMIT)
     end
-    exchanged, reports = pcall(native.exchange, group, "guard", report, spec.leader, spec.timeout)
+    exchanged, reports = exchange(group, spec, report)
   end
-  nest(-1)
 
   if body_failed then
     error(outcome[2], 0)

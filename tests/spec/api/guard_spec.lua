@@ -157,3 +157,32 @@ describe("an error in a guard", function()
     helper.expect(helper.run_code(2, code), 1, "in function 'inner'")
   end)
 end)
+
+describe("a guard whose body yields", function()
+  for _, sync_after in ipairs { false, true } do
+    it("and is never resumed lets others time out, with sync_after " .. tostring(sync_after), function()
+      local code = [[
+        local yield = coroutine.yield
+        coroutine.wrap(dist.run_on_rank)(0, function()
+          dist.new_group({ 0 }):run_on_rank0(yield)
+        end, { sync_after = %s })
+        if dist.rank() == 0 then dist.sleep(1000) end
+        dist.barrier()]]
+      local run = helper.run_code(2, code:format(sync_after), "--timeout=300ms")
+      helper.expect(run, 1, "timed out after 300 ms waiting for rank 0")
+    end)
+  end
+
+  helper.it_on(2, "passes values both ways, and is a guard again when it is resumed", function()
+    local step = coroutine.wrap(dist.run_on_rank0)
+    local yielded = step(function()
+      local given = coroutine.yield "out"
+      raises.misuse("needs rank 1", dist.barrier)
+      return given
+    end)
+    if dist.rank() == 0 then
+      assert.same({ "out", "in" }, { yielded, step "in" })
+    end
+    assert.equal(2, dist.all_reduce(1))
+  end)
+end)
