@@ -87,3 +87,14 @@ describe("split", function()
     )
   end)
 end)
+
+it("groups that are dropped give their descriptors back in time", function()
+  if not require("distrun").backends().gloo.available then
+    pending "this build lacks Gloo"
+  end
+  local code = [[
+    local t = dist.ones(1e5)
+    for _ = 1, 200 do dist.new_group({ 0, 1, 2 }):all_reduce(t, { op = "max" }) end]]
+  local command = 'ulimit -n 256 && exec "$0" -n 3 --backend gloo -e "$CODE"'
+  helper.expect(helper.shell(command, { env = { CODE = code } }), 0)
+end)
