@@ -74,16 +74,16 @@ function report_json.describe(outcome)
   }
 end
 
----The description of a job whose nodes never came together.
----@param status integer
+---The description of a job whose nodes never came together, or that has not ended.
+---@param status? integer
 ---@param message string
 ---@return table description
-function report_json.describe_startup_failure(status, message)
+function report_json.describe_without_outcome(status, message)
   local cause = { kind = "error", ranks = {}, hosts = {}, message = message }
   return {
     version = VERSION,
     ok = false,
-    exit_code = status,
+    exit_code = status or json.null,
     restarts = 0,
     cause = cause,
     ranks = {},
