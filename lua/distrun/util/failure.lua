@@ -51,9 +51,14 @@ local metatable = {
   end,
 }
 
+---The failure that this process has made last.
+---@type distrun.Failure?
+failure.latest = nil
+
 ---@param fields distrun.Failure
 ---@return distrun.Failure
 function failure.new(fields)
+  failure.latest = fields
   return setmetatable(fields, metatable)
 end
 
