@@ -11,6 +11,7 @@ local supervisor_link = require "distrun.process.supervisor_link"
 local backend = lazy "distrun.process.backend"
 local closures = lazy "distrun.rank.closure"
 local device = lazy "distrun.process.device"
+local failure = lazy "distrun.util.failure"
 local fault = lazy "distrun.process.fault_injection"
 local report_text = lazy "distrun.report.text"
 local singleton = lazy "distrun.process.singleton"
@@ -136,9 +137,24 @@ local function perform(request)
   return codec.encode("spawn", result, "the result")
 end
 
+---A script may catch a failed call and raise its text again, as in `error("step 3: " .. err)`. That
+---error has the kind and the culprits of the failure, and keeps the script's message.
+---@param raised distrun.Failure
+local function restore_quoted_failure(raised)
+  local latest = failure.latest
+  local is_of_call = latest and latest.location and not latest.report
+  if latest and is_of_call and raised.message:find(latest.message, 1, true) then
+    raised.kind, raised.ranks, raised.origins = latest.kind, latest.ranks, latest.origins
+    raised.location, raised.call = latest.location, latest.call
+  end
+end
+
 ---@param raised distrun.Failure
 ---@return integer status
 local function report_failure(raised)
+  if raised.kind == "error" and identity.launcher then
+    restore_quoted_failure(raised)
+  end
   raised = skip.follow(raised)
   io.stdout:flush()
   if not supervisor_link.get() then
