@@ -74,37 +74,28 @@ local function run_body(group, spec, ...)
   if spec.sync_after and not spec.all then
     ban = { label = label_of(spec), waiting = waiting_ranks(group, spec) }
   end
-  local function enter()
-    nest(1)
-    if ban then
-      collective_ban.push(ban)
-    end
-  end
-  local function leave()
+  local function suspend()
     if ban then
       collective_ban.pop()
     end
     nest(-1)
   end
-  enter()
-  local outcome = yield_hook.call({ on_suspend = leave, on_resume = enter }, function(...)
+  local function resume()
+    nest(1)
+    if ban then
+      collective_ban.push(ban)
+    end
+  end
+  if ban then
+    collective_ban.push(ban)
+  end
+  local outcome = yield_hook.call({ on_suspend = suspend, on_resume = resume }, function(...)
     return pack(failure.pass(spec.body, ...))
   end, ...)
-  leave()
+  if ban then
+    collective_ban.pop()
+  end
   return outcome
-end
-
----@param group distrun.Group
----@param spec distrun.Guard
----@param report string
----@return boolean exchanged
----@return any reports or else the error
-local function exchange(group, spec, report)
-  nest(1)
-  local exchanged, reports =
-    pcall(native.exchange, group, "guard", report, spec.leader, spec.timeout)
-  nest(-1)
-  return exchanged, reports
 end
 
 ---The failure that the waiting ranks raise, if any member has reported an error.
@@ -146,10 +137,11 @@ local function run(group, spec, ...)
     collective_ban.check(spec.call, group:ranks())
   end
 
+  nest(1)
   -- If an exchange fails, `reports` holds its error.
   local exchanged, reports = true, {} ---@type boolean, any
   if spec.sync_before then
-    exchanged, reports = exchange(group, spec, "")
+    exchanged, reports = pcall(native.exchange, group, "guard", "", spec.leader, spec.timeout)
   end
   local outcome = pack(true, nil) -- a rank that does not run the body returns one nil
   if exchanged and (is_leader or spec.all) then
@@ -161,8 +153,9 @@ local function run(group, spec, ...)
     if body_failed and (is_leader or not spec.shares_only_leader_error) then
       report = "!" .. failure.text(outcome[2]):sub(1, ERROR_TEXT_LIMIT)
     end
-    exchanged, reports = exchange(group, spec, report)
+    exchanged, reports = pcall(native.exchange, group, "guard", report, spec.leader, spec.timeout)
   end
+  nest(-1)
 
   if body_failed then
     error(outcome[2], 0)
