@@ -61,6 +61,7 @@
 ---
 ---@field now fun(): number
 ---@field sleep fun(seconds: number)
+---@field timed_write fun(descriptor: integer, bytes: string, deadline: number): err: string?, is_timeout: boolean?
 ---@field hostname fun(): string
 ---@field is_terminal fun(descriptor: integer): boolean
 ---@field real_path fun(path: string): string?

@@ -25,6 +25,7 @@ void bind_open_network(lua_State *L);
 void bind_open_external_rank(lua_State *L);
 void bind_open_process(lua_State *L);
 void bind_open_system(lua_State *L);
+void bind_open_timed_write(lua_State *L);
 void bind_open_device(lua_State *L);
 void bind_open_fast_path(lua_State *L);
 void bind_open_timing(lua_State *L);

@@ -20,6 +20,7 @@ local world = require "distrun.api.world"
 local Owner = lazy "distrun.api.owner"
 local closures = lazy "distrun.rank.closure"
 local group = lazy "distrun.api.group"
+local owner_output = lazy "distrun.job.owner_output"
 local report_json = lazy "distrun.report.json"
 local signal = lazy "distrun.process.signal"
 
@@ -165,7 +166,7 @@ function spawn.run(owner, plan, run_settings)
   ---@cast outcome distrun.Outcome
   if outcome.stopped_by and not signal.deliver(outcome.stopped_by) then
     if not is_supervised and not outcome.ok then
-      io.stderr:write(report_text.format(outcome))
+      owner_output.print_report(outcome)
     end
     if owner.cluster then
       owner.cluster:shutdown { status = outcome.exit_code }

@@ -10,7 +10,7 @@ local subcommand = require "distrun.cli.command_options"
 local bench_options = lazy "distrun.cli.bench_options"
 local bench_report = lazy "distrun.bench.report"
 local file = lazy "distrun.util.file"
-local report_text = lazy "distrun.report.text"
+local owner_output = lazy "distrun.job.owner_output"
 
 local WRONG_DATA, GATE_FAILED = 1, 3
 local FAILURE_MESSAGES = {
@@ -215,7 +215,7 @@ return function(line)
     and not outcome.is_overruled
     and outcome.stopped_by ~= native.signals.INT
   then
-    io.stderr:write(report_text.format(outcome))
+    owner_output.print_report(outcome)
   end
   return outcome.exit_code
 end

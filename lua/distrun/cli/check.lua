@@ -11,7 +11,7 @@ local subcommand = require "distrun.cli.command_options"
 
 local cluster_check = lazy "distrun.check"
 local lost_ranks = lazy "distrun.check.lost_ranks"
-local report_text = lazy "distrun.report.text"
+local owner_output = lazy "distrun.job.owner_output"
 
 local VERSION, HAS_FINDINGS = 1, 3
 local JOIN_TIMEOUT, GRACE = 30, 1
@@ -230,7 +230,7 @@ local function run_check(owner, plan, values, timeout, absent)
       or outcome.has_job_error
       or (outcome.cause or {}).kind == "time_limit"
     if not watcher.report and not outcome.ok and is_cut_short then
-      io.stderr:write(report_text.format(outcome))
+      owner_output.print_report(outcome)
       return
     end
     local report = lost_ranks(watcher.report, watcher.step, outcome)
@@ -239,7 +239,7 @@ local function run_check(owner, plan, values, timeout, absent)
     if status ~= 0 then
       outcome:overrule(status, format_findings(report):sub(1, -2))
     elseif not outcome.ok then
-      io.stderr:write(report_text.format(outcome))
+      owner_output.print_report(outcome)
     end
   end
   local outcome, err = owner:run(plan, { request = request, watcher = watcher, judge = conclude })

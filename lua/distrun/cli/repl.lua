@@ -6,7 +6,7 @@ local native = require "distrun.native"
 local backend = lazy "distrun.process.backend"
 local device = lazy "distrun.process.device"
 local launch_mode = lazy "distrun.plan.launch_mode"
-local report_text = lazy "distrun.report.text"
+local owner_output = lazy "distrun.job.owner_output"
 local run = lazy "distrun.cli.run"
 
 -- How long ranks get to end by themselves, as when they close their files and communicators.
@@ -80,7 +80,7 @@ return function(line)
       return nil, run_err
     elseif not console or outcome.stopped_by or outcome.has_job_error then
       if not outcome.ok then
-        io.stderr:write(report_text.format(outcome))
+        owner_output.print_report(outcome)
       end
       return outcome.exit_code
     end

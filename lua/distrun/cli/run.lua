@@ -6,6 +6,7 @@ local script = require "distrun.rank.script"
 local Owner = lazy "distrun.api.owner"
 local backend = lazy "distrun.process.backend"
 local native = lazy "distrun.native"
+local owner_output = lazy "distrun.job.owner_output"
 local ranks = lazy "distrun.util.ranks"
 local report_text = lazy "distrun.report.text"
 
@@ -141,7 +142,7 @@ function run.run_job(line, workload, mode)
   if not outcome then
     return nil, err
   elseif not outcome.ok and not plan.mode.is_unmanaged then
-    io.stderr:write(report_text.format(outcome))
+    owner_output.print_report(outcome)
   end
   return outcome.exit_code
 end

@@ -5,6 +5,7 @@
 -- line of its own and runs what that names. It takes no code, path or variable from the network.
 local Job = require "distrun.job.handle"
 local agent_rpc = require "distrun.cluster.agent_rpc"
+local exit_status = require "distrun.util.exit_status"
 local failure = require "distrun.util.failure"
 local inventories = require "distrun.job.inventory"
 local job_options = require "distrun.plan.options"
@@ -12,6 +13,7 @@ local job_signals = require "distrun.job.forward_signals"
 local logs = require "distrun.job.logs"
 local native = require "distrun.native"
 local net_address = require "distrun.net.address"
+local owner_output = require "distrun.job.owner_output"
 local planner = require "distrun.plan"
 local programs = require "distrun.plan.program"
 local protocol = require "distrun.net.protocol"
@@ -254,7 +256,8 @@ function agent.run(settings)
   local result, err = self:serve()
   local status = result and validate.to_whole(result.status, 0, 255) or 1
   if result and result.text and self.prints_report then
-    io.stderr:write(result.text)
+    local deadline = status == exit_status.TIME_LIMIT and native.now() or nil
+    owner_output.write(io.stderr, result.text, deadline)
   elseif not result and self.workload then
     io.stderr:write("distrun: ", err, "\n")
   end

@@ -7,6 +7,7 @@ local lazy = require "distrun.util.lazy"
 local logs = require "distrun.job.logs"
 local native = require "distrun.native"
 
+local owner_output = lazy "distrun.job.owner_output"
 local rank_status = lazy "distrun.report.rank_status"
 local report_text = lazy "distrun.report.text"
 
@@ -26,7 +27,8 @@ local report_text = lazy "distrun.report.text"
 ---@field hooks distrun.AttemptHooks
 ---@field jobs distrun.Job[] one for each world
 ---@field outcomes distrun.Outcome[]
----@field deadline? number of the time limit; nil once it has passed
+---@field deadline? number of the time limit
+---@field has_reached_limit? boolean
 ---@field first_failed? distrun.Outcome
 ---@field is_ending? boolean
 ---@field open_line? {index: integer, stream: file*} a line that a world has left unfinished
@@ -82,7 +84,7 @@ function Attempt:next_event()
   local deadline = watcher and watcher.deadline or math.huge
   -- A singleton's spawn has the same time limit, and can say where its ranks were. So we leave the
   -- limit to that spawn while it runs.
-  if self.deadline and not self.outcomes[1].is_spawning then
+  if self.deadline and not self.has_reached_limit and not self.outcomes[1].is_spawning then
     deadline = math.min(deadline, self.deadline)
   end
   if #self.jobs > 1 then
@@ -91,23 +93,25 @@ function Attempt:next_event()
   return 1, self.jobs[1]:next_event(deadline)
 end
 
+---@param text string
+function Attempt:print(text)
+  owner_output.write(io.stderr, text, self.deadline)
+end
+
 ---In a job of several worlds the owner writes the output, so that their lines do not mix.
 ---@param index integer
 ---@param output distrun.Event
 function Attempt:write_output(index, output)
   local stream = output.is_stderr and io.stderr or io.stdout
   if self.open_line and self.open_line.index ~= index then
-    self.open_line.stream:write "\n"
+    owner_output.write(self.open_line.stream, "\n", self.deadline)
   end
-  local written, err = stream:write(output.bytes)
-  if written then
-    written, err = stream:flush()
-  end
+  local err = owner_output.write(stream, output.bytes, self.deadline)
   self.open_line = nil
   if not output.bytes:find "\n$" then
     self.open_line = { index = index, stream = stream }
   end
-  if not written and not self.is_ending then
+  if err and not self.is_ending then
     self.outcomes[1]:add_job_error(1, "cannot write the output: " .. err)
     self:stop "unneeded"
   end
@@ -151,8 +155,9 @@ function Attempt:handle(index, event)
   if event.kind == "rank_event" and event.topic == "console" then
     event = self:run_console(index, event)
   end
-  if event.kind == "deadline" and self.deadline and native.now() >= self.deadline then
-    self.deadline = nil
+  local is_over = self.deadline and not self.has_reached_limit and native.now() >= self.deadline
+  if event.kind == "deadline" and is_over then
+    self.has_reached_limit = true
     return self:stop "time_limit"
   end
   if watcher then
@@ -161,14 +166,14 @@ function Attempt:handle(index, event)
   if event.kind == "output" then
     self:write_output(index, event)
   elseif event.kind == "status_done" and event.is_for_notice then
-    io.stderr:write(report_text.format_notice(outcome:take_statuses(), job.plan))
+    self:print(report_text.format_notice(outcome:take_statuses(), job.plan))
   elseif event.kind == "straggler" then
-    io.stderr:write("distrun: ", rank_status.describe_straggler(event.rank, event.percent), "\n")
+    self:print(("distrun: %s\n"):format(rank_status.describe_straggler(event.rank, event.percent)))
   else
     outcome:record(event)
   end
   if event.kind == "exited" and job.plan.options.inject and job.plan.program.is_command then
-    io.stderr:write(report_text.format_missed_faults(job.plan, event))
+    self:print(report_text.format_missed_faults(job.plan, event))
   end
   self:stop_if_unneeded(index, event)
 end

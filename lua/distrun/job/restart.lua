@@ -4,6 +4,7 @@ local exit_status = require "distrun.util.exit_status"
 local lazy = require "distrun.util.lazy"
 local native = require "distrun.native"
 
+local owner_output = lazy "distrun.job.owner_output"
 local report_text = lazy "distrun.report.text"
 
 local restart = {}
@@ -34,10 +35,11 @@ function restart.run(plan, hooks, plan_again)
       outcome:blame_time_limit()
       break
     end
-    io.stderr:write(report_text.format_restart(outcome))
+    owner_output.write(io.stderr, report_text.format_restart(outcome), plan.deadline)
     local ok, next_plan, err = pcall(plan_again)
     if not ok or not next_plan then
-      io.stderr:write("distrun: cannot restart: ", tostring(err or next_plan), "\n")
+      local text = ("distrun: cannot restart: %s\n"):format(tostring(err or next_plan))
+      owner_output.write(io.stderr, text, plan.deadline)
       break
     end
     outcome = attempt.run(next_plan, hooks)

@@ -9,8 +9,8 @@ local scenario = require "distrun.test.scenario"
 local test_result = require "distrun.test.result"
 
 local Outcome = lazy "distrun.report.outcome"
+local owner_output = lazy "distrun.job.owner_output"
 local report_files = lazy "distrun.report.files"
-local report_text = lazy "distrun.report.text"
 local spawn = lazy "distrun.api.spawn"
 local uv = lazy "luv"
 
@@ -265,7 +265,7 @@ function Suite:run_once(busted, arguments)
     local request = { call = { "distrun.test.world_rank", "run", arguments, done, file_count } }
     self.last = spawn.run(self.owner, plan, { request = request, watcher = run })
     if native.now() >= (plan.deadline or math.huge) and not self.last.ok then
-      io.stderr:write(report_text.format(self.last))
+      owner_output.print_report(self.last)
       os.exit(self:finish(self.last.exit_code))
     end
   until not run:conclude(self.last)
