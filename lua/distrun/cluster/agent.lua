@@ -13,6 +13,7 @@ local job_signals = require "distrun.job.forward_signals"
 local logs = require "distrun.job.logs"
 local native = require "distrun.native"
 local net_address = require "distrun.net.address"
+local node_plan = require "distrun.plan.node_plan"
 local owner_output = require "distrun.job.owner_output"
 local planner = require "distrun.plan"
 local programs = require "distrun.plan.program"
@@ -47,6 +48,8 @@ local validate = require "distrun.util.validate"
 ---@field inventory? distrun.Inventory the latest
 local Agent = {}
 Agent.__index = Agent
+
+local MALFORMED = "the owner has sent a malformed plan"
 
 ---@param owners distrun.JobOptions
 ---@return distrun.JobOptions
@@ -86,9 +89,9 @@ end
 ---@param start distrun.Message
 ---@return distrun.Layout
 function Agent:read_layout(start)
-  local layout = start.layout
+  local layout = assert(node_plan.unpack_layout(start.layout), MALFORMED)
   for _, text in ipairs { layout.id, layout.master_addr, start.address } do
-    assert(text:find "^[%w_.:%%-]+$", "the owner has sent a malformed plan")
+    assert(text:find "^[%w_.:%%-]+$", MALFORMED)
   end
   layout.attempt, layout.master_port = math.floor(layout.attempt), math.floor(layout.master_port)
   layout.is_multi_world = layout.is_multi_world == true and not self.workload

@@ -3,6 +3,7 @@ local bundle = require "distrun.rank.bundle"
 local failure = require "distrun.util.failure"
 local lazy = require "distrun.util.lazy"
 local native = require "distrun.native"
+local node_plan = require "distrun.plan.node_plan"
 local protocol = require "distrun.net.protocol"
 local script = require "distrun.rank.script"
 
@@ -60,7 +61,7 @@ end
 ---@return string? err
 function agent_rpc.query_inventories(cluster, options, targets)
   local answers, err = call(cluster, targets.names, "query_inventory", function(name)
-    return { options = options, roles = targets.roles[name] }
+    return { options = node_plan.pack_options(options), roles = node_plan.pack_roles(targets.roles[name]) }
   end)
   local inventories = {}
   for name, answer in next, answers do
@@ -112,13 +113,9 @@ end
 ---@param request? distrun.Request
 ---@return table
 local function describe_world(plan, request)
-  local fields = { options = plan.options, layout = plan.layout, has_terminal = false }
+  local fields = { options = node_plan.pack_options(plan.options), has_terminal = false }
   if plan.mode.owner_starts_nodes then
-    fields.program = {}
-    for key, value in next, plan.program do
-      fields.program[key] = value
-    end
-    fields.program.others = nil
+    fields.program = node_plan.pack_program(plan.program)
     fields.request = request
     fields.search_paths = bundle_search_paths(plan, request)
     fields.has_terminal = native.is_terminal(1)
@@ -135,7 +132,7 @@ end
 ---@param request? distrun.Request
 ---@return distrun.PeerLinks
 function agent_rpc.start_nodes(cluster, plan, request)
-  local names = plan.layout.names
+  local names, layouts = plan.layout.names, node_plan.pack_layouts(plan.layout)
   local others, fields, tokens = cluster:wait_for_agents(names), describe_world(plan, request), {}
   fields.hub_node, fields.key = plan.node or #names, assert(uv.random(KEY_BYTES))
   for index, name in ipairs(names) do
@@ -143,7 +140,7 @@ function agent_rpc.start_nodes(cluster, plan, request)
       tokens[name] = native.random_id()
       cluster.supervisor_links[tokens[name]] = false
       fields.token, fields.node, fields.address = tokens[name], index - 1, cluster:address_of(name)
-      fields.clock_base_us = agent_rpc.clock_base()
+      fields.layout, fields.clock_base_us = layouts[index], agent_rpc.clock_base()
       cluster.nodes[name].link:send("start_node", fields)
     end
   end

@@ -35,7 +35,7 @@ local function send_nodes(job)
     descriptors[i], ciphers[i] = link:export()
   end
   job:send("nodes", {
-    own_node = plan.node or #plan.layout.names,
+    own_node = plan.node or plan.layout.node_count,
     hub_node = peers.hub_node,
     key = peers.key,
     is_hub = not peers.is_spoke,

@@ -53,11 +53,12 @@ local planner = {}
 ---@field id string
 ---@field attempt integer
 ---@field is_multi_world boolean the job has further worlds
----@field names string[] the names of the nodes, in the order of their first ranks
----@field hosts string[] what reports call those nodes
+---@field node_count integer
+---@field names string[] the names of the nodes, in the order of their first ranks; empty in an agent
+---@field hosts string[] what reports call those nodes; empty in an agent
 ---@field node_of_rank integer[] by rank + 1
 ---@field role_sizes integer[]
----@field pids? integer[] of external ranks
+---@field pids? table<integer, integer> of external ranks, by rank + 1; an agent has only its node's
 ---@field master_addr? string
 ---@field master_port? integer
 
@@ -65,7 +66,7 @@ local planner = {}
 ---@field rank integer
 ---@field local_rank integer
 ---@field node_rank integer
----@field host string
+---@field host string unknown to an agent
 ---@field role distrun.Role
 ---@field device string like "cuda:1" or "cpu"
 ---@field cpus? integer[] nil if it is not bound
@@ -100,7 +101,7 @@ local planner = {}
 ---@return distrun.RankPlan[][] ranks_of_node by node + 1
 local function list_ranks(plan)
   local layout, options, ranks_of_node = plan.layout, plan.options, {}
-  for node = 1, #layout.names do
+  for node = 1, layout.node_count do
     ranks_of_node[node] = {}
   end
   for index, role in ipairs(programs.roles_of(plan.program)) do
@@ -213,7 +214,7 @@ local function choose_backend(plan)
       plan.device = rank.device:match "^%a+"
     end
   end
-  plan.backend = backend.name_for(plan.device, plan.options.backend, #plan.layout.names)
+  plan.backend = backend.name_for(plan.device, plan.options.backend, plan.layout.node_count)
 end
 
 ---@param world distrun.World
@@ -245,10 +246,11 @@ local function make_layout(world, index, placed, discovery, attempt)
     end
     layout.node_of_rank[i] = node_of_name[name]
   end
+  layout.node_count = #layout.names
   -- Where the user starts the nodes, --master-addr is where they meet, and not the ranks' variable.
   if discovery.mode.owner_starts_nodes and world.options.master_addr then
     layout.master_addr = world.options.master_addr
-  elseif #layout.names > 1 then
+  elseif layout.node_count > 1 then
     layout.master_addr = discovery.inventories[layout.names[1]].address
   end
   return layout, node_of_name[discovery.own_name]
@@ -268,7 +270,7 @@ local function plan_world(world, index, discovery, attempt)
   end
   local layout, own_node = make_layout(world, index, placed, discovery, attempt)
   local world_size, is_external = #layout.node_of_rank, layout.pids ~= nil
-  err = backend.check_world(world.options.backend, world_size, #layout.names, is_external)
+  err = backend.check_world(world.options.backend, world_size, layout.node_count, is_external)
     or check_named_ranks(world.options, world_size)
   if err then
     return nil, err
@@ -345,6 +347,7 @@ function planner.for_singleton(world, mode, host, attempt)
     id = attempt.ids[1],
     attempt = attempt.number,
     is_multi_world = false,
+    node_count = 1,
     names = { "" },
     hosts = { host },
     node_of_rank = { 0 },

@@ -33,7 +33,7 @@ end
 ---@return table<string, string>
 local function interface_variables(plan, inventory)
   local iface = plan.options.iface
-  if not iface and #plan.layout.names > 1 then
+  if not iface and plan.layout.node_count > 1 then
     iface = inventory.interfaces[inventory.address]
   end
   if not iface then
@@ -63,7 +63,7 @@ function rank_environment.of_node(plan, inventory, shares_devices)
   local variables = {
     WORLD_SIZE = #plan.ranks,
     LOCAL_WORLD_SIZE = #plan.own_ranks,
-    GROUP_WORLD_SIZE = #layout.names,
+    GROUP_WORLD_SIZE = layout.node_count,
     MASTER_ADDR = layout.master_addr,
     MASTER_PORT = layout.master_port,
     TORCHELASTIC_RUN_ID = run_id,

@@ -1,5 +1,6 @@
 -- Planning, as a pure function of options and inventories.
 local launch_mode = require "distrun.plan.launch_mode"
+local node_plan = require "distrun.plan.node_plan"
 local placement = require "distrun.plan.placement"
 local planner = require "distrun.plan"
 local plans = require "support.plans"
@@ -160,11 +161,15 @@ describe("the planner", function()
   it("gives an agent the plan that the owner would make on that node", function()
     local options, program, discovery, attempt = plans.arguments(CASE)
     local layout = assert(planner.make(options, program, discovery, attempt)).layout
+    layout = assert(node_plan.unpack_layout(node_plan.pack_layouts(layout)[2]))
     local world = { options = options, program = program }
     local agents =
       assert(planner.for_node(world, discovery.mode, layout, 1, discovery.inventories.b, 0))
     discovery.own_name = "b"
     local owners = assert(planner.make(options, program, discovery, attempt))
+    for _, rank in ipairs(owners.own_ranks) do
+      rank.host = nil
+    end
     assert.same({ owners.own_ranks, owners.variables }, { agents.own_ranks, agents.variables })
     assert.equal("id-2", agents.own_ranks[2].variables.NCCL_HOSTID)
   end)
