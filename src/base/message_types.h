@@ -225,7 +225,10 @@
   /* The job cannot go on, through no fault of a rank. `node` names another node than the hub. */  \
   M(JOB_ERROR, job_error, F(INTEGER, status) F(STRING, text) F(OPTIONAL_INTEGER, node))            \
   /* The link to a node has closed, or has been silent for the heartbeat's time. */                \
-  M(NODE_LOST, node_lost, F(INTEGER, node) F(BOOLEAN, was_silent))                                 \
+  M(NODE_LOST, node_lost,                                                                          \
+    F(INTEGER, node)                                                                               \
+    F(BOOLEAN, was_silent)                                                                         \
+    F(BOOLEAN, we_were_silent)) /* the sender was frozen, so that node has closed the link */      \
   M(OUTPUT, output, F(BOOLEAN, is_stderr) F(STRING, bytes))                                        \
   /* The supervisor's last message. */                                                             \
   M(DONE, done, )

@@ -38,7 +38,8 @@ extern struct peers {
 #define PEERS_EACH(peer)                                                                           \
   for (struct peer * (peer) = peers.all; (peer) != peers.all + peers.count; (peer)++)
 
-enum peer_close_reason { PEER_DONE, PEER_CLOSED, PEER_SILENT };
+// PEER_GAVE_US_UP means that the peer has closed the link after we were silent ourselves.
+enum peer_close_reason { PEER_DONE, PEER_CLOSED, PEER_SILENT, PEER_GAVE_US_UP };
 
 // Opens the links and starts the heartbeat. `on_close` is called once for each peer.
 void peer_open_all(const struct message_nodes *nodes, link_handler *on_message,

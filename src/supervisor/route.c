@@ -324,8 +324,9 @@ static void fail_ranks_of(const struct peer *peer) {
   rank_state_sync_note_change();
 }
 
-static void lose_node(struct peer *peer, bool was_silent) {
-  link_send(&job.owner, MESSAGE(node_lost, .node = peer->node, .was_silent = was_silent));
+static void lose_node(struct peer *peer, enum peer_close_reason reason) {
+  link_send(&job.owner, MESSAGE(node_lost, .node = peer->node, .was_silent = reason == PEER_SILENT,
+                                .we_were_silent = reason == PEER_GAVE_US_UP));
   if (control.shared) {
     fail_ranks_of(peer);
   }
@@ -340,7 +341,7 @@ static void lose_node(struct peer *peer, bool was_silent) {
 
 void route_on_peer_close(struct peer *peer, enum peer_close_reason reason) {
   if (reason != PEER_DONE) {
-    lose_node(peer, reason == PEER_SILENT);
+    lose_node(peer, reason);
   }
   job.running -= peer->running;
   peer->running = 0;
