@@ -13,19 +13,35 @@ struct peers peers;
 
 static void (*report_close)(struct peer *peer, enum peer_close_reason reason);
 static uv_timer_t beat_timer;
+static uint64_t beat_period, last_beat;
+// Until this time, a link that closes is explained by a gap in our own beats.
+static uint64_t own_silence_until;
+
+// A peer's beats are out of step with ours, so it may give us up two periods early.
+static void note_own_silence(void) {
+  uint64_t now = clock_now();
+  if (now - last_beat >= (BEATS - 2) * beat_period) {
+    own_silence_until = now + BEATS / 4 * beat_period;
+  }
+}
 
 static bool is_silent(const struct peer *peer) { return peer->silent_beats >= BEATS - 1; }
 
 static void on_link_close(struct link *link) {
   struct peer *peer = (struct peer *)link;
+  note_own_silence();
   if (peer->is_done) {
     report_close(peer, PEER_DONE);
+  } else if (is_silent(peer)) {
+    report_close(peer, PEER_SILENT);
   } else {
-    report_close(peer, is_silent(peer) ? PEER_SILENT : PEER_CLOSED);
+    report_close(peer, clock_now() < own_silence_until ? PEER_GAVE_US_UP : PEER_CLOSED);
   }
 }
 
 static void beat(uv_timer_t *timer) {
+  note_own_silence();
+  last_beat = clock_now();
   peer_broadcast(MESSAGE(heartbeat));
   PEERS_EACH(peer) {
     peer->silent_beats = peer->link.has_received ? 0 : peer->silent_beats + 1;
@@ -62,6 +78,9 @@ static void make_hub_entries(void) {
 
 void peer_open_all(const struct message_nodes *nodes, link_handler *on_message,
                    void (*on_close)(struct peer *peer, enum peer_close_reason reason)) {
+  uint64_t period = size_max((size_t)nodes->heartbeat_ms / BEATS, 1);
+  beat_period = period * CLOCK_MILLISECOND;
+  last_beat = clock_now();
   report_close = on_close;
   peers.is_spoke = !nodes->is_hub;
   peers.is_unauthenticated = nodes->is_unauthenticated;
@@ -91,7 +110,6 @@ void peer_open_all(const struct message_nodes *nodes, link_handler *on_message,
     (void)fcntl(descriptor, F_SETFD, FD_CLOEXEC);
     link_open(&peer->link, descriptor);
   }
-  uint64_t period = size_max((size_t)nodes->heartbeat_ms / BEATS, 1);
   uv_timer_init(uv_default_loop(), &beat_timer);
   uv_timer_start(&beat_timer, beat, period, period);
 }

@@ -51,6 +51,13 @@ Agent.__index = Agent
 
 local MALFORMED = "the owner has sent a malformed plan"
 
+---@param options distrun.JobOptions
+---@param was_silent boolean
+---@return string
+local function describe_lost_owner(options, was_silent)
+  return "the job's first node " .. report_text.describe_loss(options, was_silent)
+end
+
 ---@param owners distrun.JobOptions
 ---@return distrun.JobOptions
 function Agent:choose_options(owners)
@@ -169,8 +176,10 @@ function Agent:poll_jobs()
     while event and event.kind ~= "deadline" do
       if event.kind == "job_error" then
         err = event.text
+      elseif event.kind == "node_lost" and event.we_were_silent then
+        err = report_text.describe_own_silence(job.plan.options)
       elseif event.kind == "node_lost" then
-        err = "the job's first node " .. report_text.describe_loss(job.plan, event)
+        err = describe_lost_owner(job.plan.options, event.was_silent)
       end
       event = job:next_event(0)
     end
@@ -190,7 +199,7 @@ function Agent:serve()
   local result, err, restore_signals
   while true do
     local links, job_err = self:poll_jobs()
-    err = err or job_err
+    err = job_err or err -- A supervisor knows more about a lost owner than our own link shows.
     local is_running = #links > 0
     if is_running and not restore_signals then
       restore_signals = job_signals.intercept(self.jobs)

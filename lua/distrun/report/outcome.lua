@@ -44,6 +44,7 @@ local signal = lazy "distrun.process.signal"
 ---@field cause distrun.Failure nil if ok
 ---@field stopped_by? integer the signal that ended the job from outside
 ---@field has_job_error? boolean such as output that cannot be written, which no restart cures
+---@field own_silence? distrun.Failure the freeze of the owner's node, which follows from no other failure
 ---@field is_overruled? boolean
 ---@field is_spawning? boolean the job is a singleton that is running a job of its own
 ---@field spawned? {description: table?, report: string?} how the latest such job has ended
@@ -97,6 +98,16 @@ end
 function Outcome:add_time_limit()
   local message = "it reached its time limit of " .. duration.format(self.time_limit)
   self:add_failure({ kind = "time_limit", ranks = {}, message = message }, exit_status.TIME_LIMIT)
+end
+
+---Records that the owner's node was frozen for so long that other nodes have left the job.
+function Outcome:add_own_silence()
+  self.own_silence = {
+    kind = "peer_failed",
+    ranks = lists.pluck(self.plan.own_ranks, "rank"),
+    message = report_text.describe_own_silence(self.plan.options),
+  }
+  self:add_failure(self.own_silence, 1)
 end
 
 ---@return distrun.RankStatus[]
@@ -221,6 +232,9 @@ end
 ---@param outcome distrun.Outcome
 ---@param event distrun.Event
 function RECORD.node_lost(outcome, event)
+  if event.we_were_silent and not outcome.own_silence then
+    outcome:add_own_silence()
+  end
   local failure = { kind = "peer_failed", ranks = {} }
   for i, rank in ipairs(outcome.ranks) do
     if outcome.plan.ranks[i].node_rank == event.node and not rank.pid then
@@ -234,7 +248,7 @@ function RECORD.node_lost(outcome, event)
       event.node,
       outcome.plan.layout.hosts[event.node + 1],
       ranks.label(failure.ranks),
-      report_text.describe_loss(outcome.plan, event)
+      report_text.describe_loss(outcome.plan.options, event.was_silent)
     )
     outcome:add_failure(failure, 1)
   end
@@ -294,7 +308,7 @@ function Outcome:is_derived(failure)
     return true
   elseif failure.origins then
     return #self:find_origins(failure) == 0
-  elseif not MAY_BE_DERIVED[failure.kind] then
+  elseif not MAY_BE_DERIVED[failure.kind] or failure == self.own_silence then
     return false
   end
   for _, culprit in ipairs(failure.ranks) do

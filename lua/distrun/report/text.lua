@@ -3,6 +3,7 @@ local defaults = require "distrun.util.defaults"
 local duration = require "distrun.util.duration"
 local fault = require "distrun.process.fault_injection"
 local lists = require "distrun.util.lists"
+local native = require "distrun.native"
 local rank_status = require "distrun.report.rank_status"
 local ranks = require "distrun.util.ranks"
 local signal = require "distrun.process.signal"
@@ -38,16 +39,30 @@ function report_text.format_singleton(failure)
   return ("distrun: %s\n%s"):format(failure.message, rank_status.indent(failure.traceback, "  "))
 end
 
----What has become of a node, as the end of a sentence about it.
----@param plan distrun.Plan
----@param event distrun.Event a node_lost
+---@param options distrun.JobOptions
 ---@return string
-function report_text.describe_loss(plan, event)
-  if event.was_silent then
-    local seconds = duration.format(plan.options.heartbeat or defaults.HEARTBEAT)
-    return ("has been silent for %s; it is frozen, down or cut off"):format(seconds)
+local function format_heartbeat(options)
+  return duration.format(options.heartbeat or defaults.HEARTBEAT)
+end
+
+---What has become of a node, as the end of a sentence about it.
+---@param options distrun.JobOptions
+---@param was_silent boolean
+---@return string
+function report_text.describe_loss(options, was_silent)
+  if was_silent then
+    return ("has been silent for %s; it is frozen, down or cut off"):format(format_heartbeat(options))
   end
   return "has gone; its distrun was killed, or its connection broke"
+end
+
+---What this node says when it wakes from a freeze, and finds that it has been given up.
+---@param options distrun.JobOptions
+---@return string
+function report_text.describe_own_silence(options)
+  local text = "this node (%s) was itself silent for %s or more, as when it is frozen, "
+    .. "so the rest of the job has given it up"
+  return text:format(native.hostname(), format_heartbeat(options))
 end
 
 ---@param message string
