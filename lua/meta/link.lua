@@ -10,9 +10,12 @@
 ---@field send fun(self: distrun.Link, kind: string, fields: table?): boolean
 ---@field receive fun(self: distrun.Link, deadline: number?): message: distrun.Message?, reason: string?
 ---@field close fun(self: distrun.Link)
+---@field is_broken fun(self: distrun.Link): boolean
 ---@field write fun(self: distrun.Link, bytes: string): boolean
 ---@field read fun(self: distrun.Link, deadline: number?): bytes: string?, reason: string?
 ---@field accept fun(self: distrun.Link): distrun.Link?
+---@field set_heartbeat fun(self: distrun.Link, seconds: number)
+---@field was_silent fun(self: distrun.Link): boolean
 ---@field ends fun(self: distrun.Link): host: string?, port: string?, peer: string?, peers_port: string?
 ---@field offer_key fun(self: distrun.Link): string
 ---@field agree fun(self: distrun.Link, key: string?, secret: string, is_server: boolean): own: string?, expected: string?

@@ -33,6 +33,8 @@
     F(OPTIONAL_STRING, folder)                                                                     \
     F(VALUE, variables))                                                                           \
   M(JOIN_NODE, join_node, F(OPTIONAL_STRING, name) F(OPTIONAL_INTEGER, node_count))                \
+  /* The answer to join_node, with the owner's options that hold for all nodes. */                 \
+  M(NODE_ADMITTED, node_admitted, F(VALUE, options))                                               \
   M(QUERY_INVENTORY, query_inventory, F(VALUE, options) F(VALUE, roles))                           \
   M(INVENTORY, inventory, F(VALUE, inventory))                                                     \
   M(FIND_PORT, find_port, F(OPTIONAL_INTEGER, port))                                               \

@@ -56,10 +56,16 @@ static int connect_link(lua_State *L) {
   return 1;
 }
 
-static bool send_all(const struct link_handle *link, const char *data, size_t length) {
+static void note_error(struct link_handle *link, int error_number) {
+  link->was_silent |=
+      error_number == ETIMEDOUT || error_number == EHOSTUNREACH || error_number == ENETUNREACH;
+}
+
+static bool send_all(struct link_handle *link, const char *data, size_t length) {
   size_t sent = 0;
   for (ssize_t bytes = 0; sent < length && (bytes >= 0 || errno == EINTR);) {
     bytes = send(link->descriptor, data + sent, length - sent, MSG_NOSIGNAL);
+    note_error(link, bytes < 0 ? errno : 0);
     sent += bytes > 0 ? (size_t)bytes : 0;
   }
   return sent == length;
@@ -87,6 +93,7 @@ static const char *read_more(lua_State *L, struct link_handle *link, size_t most
     return ready ? "signal" : "timeout";
   }
   ssize_t bytes = read(link->descriptor, buffer_reserve(&link->reader.bytes, most), most);
+  note_error(link, bytes < 0 ? errno : 0);
   link->reader.bytes.length += bytes > 0 ? (size_t)bytes : 0;
   return bytes > 0 ? NULL : "closed";
 }
@@ -143,6 +150,18 @@ static int receive_message(lua_State *L) {
   return link->is_connection ? bind_push_nil_error(L, "closed") : lua_error(L);
 }
 
+// link:is_broken() gives whether the other side has gone and has left nothing to read. It takes no
+// message off the link.
+static int is_broken(lua_State *L) {
+  struct link_handle *link = bind_check_link(L);
+  char byte;
+  ssize_t bytes = recv(link->descriptor, &byte, 1, MSG_PEEK | MSG_DONTWAIT);
+  int error_number = bytes < 0 ? errno : 0;
+  note_error(link, error_number);
+  lua_pushboolean(L, bytes <= 0 && error_number != EAGAIN);
+  return 1;
+}
+
 // wait_for_links(links, deadline) returns once one can be read, at the deadline, or after a signal.
 static int wait_for_links(lua_State *L) {
   luaL_checktype(L, 1, LUA_TTABLE);
@@ -181,7 +200,8 @@ void bind_open_link(lua_State *L) {
                              {"receive", receive_message},
                              {"write", write_bytes},
                              {"read", read_bytes},
-                             {"close", close_link},
+                             {"is_broken", is_broken},
+{"close", close_link},
                              {0}});
   luaL_register(L, NULL, bind_network_methods);
   lua_pop(L, 1);

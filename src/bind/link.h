@@ -10,6 +10,7 @@ struct link_handle {
   // The link was made by `connect` or `accept`. A supervisor may take such a link over, so we never
   // read beyond the end of a frame.
   bool is_connection;
+  bool was_silent; // the kernel has ended the connection, because the peer did not answer
   struct frame_reader reader;
   struct cipher_keys keys;
 };

@@ -20,10 +20,12 @@
 #define HANDSHAKE_FRAME_LIMIT KIB
 #define ADDRESS_LIMIT 64
 // TCP keep-alive finds a dead peer while a link is idle between two jobs. During a job, the
-// supervisors have a heartbeat of their own.
+// supervisors have a heartbeat of their own. These times hold until link:set_heartbeat is called.
 #define IDLE_SECONDS 30
 #define PROBE_SECONDS 10
 #define PROBES 3
+#define PROBES_PER_HEARTBEAT 20
+#define LONGEST_HEARTBEAT_SECONDS 86400
 
 static void set_option(int descriptor, int level, int name, int value) {
   (void)setsockopt(descriptor, level, name, &value, sizeof value);
@@ -192,6 +194,28 @@ static int connect_to(lua_State *L) {
   return interrupt_handle(L) ? results : lua_error(L);
 }
 
+// link:set_heartbeat(seconds) has the kernel close the connection once the peer's host has been cut
+// off for that long. The kernel counts whole seconds from the last answer, which may be one interval
+// older than the cut. It answers for a process that is stopped, so Ctrl-Z does no harm.
+static int set_heartbeat(lua_State *L) {
+  int descriptor = bind_check_link(L)->descriptor;
+  uint64_t heartbeat = size_min(clock_from_seconds(luaL_checknumber(L, 2)),
+                                LONGEST_HEARTBEAT_SECONDS * CLOCK_SECOND);
+  int seconds = (int)(size_round_up(heartbeat, CLOCK_SECOND) / CLOCK_SECOND);
+  int interval = seconds > PROBES_PER_HEARTBEAT ? seconds / PROBES_PER_HEARTBEAT : 1;
+  set_option(descriptor, IPPROTO_TCP, TCP_KEEPIDLE, interval);
+  set_option(descriptor, IPPROTO_TCP, TCP_KEEPINTVL, interval);
+  // This takes the place of the count of probes, and also covers data that is not acknowledged.
+  set_option(descriptor, IPPROTO_TCP, TCP_USER_TIMEOUT, (seconds + interval) * 1000);
+  return 0;
+}
+
+// Gives whether the link has closed because its peer did not answer.
+static int was_silent(lua_State *L) {
+  lua_pushboolean(L, bind_check_link(L)->was_silent);
+  return 1;
+}
+
 // Gives our host and port, and the peer's.
 static int ends(lua_State *L) {
   int descriptor = bind_check_link(L)->descriptor;
@@ -244,6 +268,8 @@ static int export_link(lua_State *L) {
 
 const luaL_Reg bind_network_methods[] = {
     {"accept", accept_link},
+    {"set_heartbeat", set_heartbeat},
+    {"was_silent", was_silent},
     {"ends", ends},
     {"offer_key", offer_key},
     {"agree", agree},

@@ -5,6 +5,8 @@
 -- line of its own and runs what that names. It takes no code, path or variable from the network.
 local Job = require "distrun.job.handle"
 local agent_rpc = require "distrun.cluster.agent_rpc"
+local deadlines = require "distrun.net.deadline"
+local defaults = require "distrun.util.defaults"
 local exit_status = require "distrun.util.exit_status"
 local failure = require "distrun.util.failure"
 local inventories = require "distrun.job.inventory"
@@ -46,10 +48,14 @@ local validate = require "distrun.util.validate"
 ---@field link distrun.Link to the owner
 ---@field jobs distrun.Job[] those that are running
 ---@field inventory? distrun.Inventory the latest
+---@field agreed_options distrun.JobOptions its own, with the owner's once those are known
+---@field check_deadline? distrun.SetupDeadline while it waits for its first job
 local Agent = {}
 Agent.__index = Agent
 
 local MALFORMED = "the owner has sent a malformed plan"
+-- An agent waits this many seconds longer than the owner, whose message says which nodes are missing.
+local RESULT_MARGIN = 5
 
 ---@param options distrun.JobOptions
 ---@param was_silent boolean
@@ -69,9 +75,29 @@ function Agent:choose_options(owners)
   return job_options.merge(self.options, taken or {})
 end
 
+---Limits the wait for the owner's next step towards the first job, since the owner may be frozen. An
+---agent that the owner has started needs no limit, because nobody waits for it.
+function Agent:renew_deadline()
+  if self.workload then
+    self.check_deadline = deadlines.for_setup(self.agreed_options, function()
+      return "the job's first node to start the job"
+    end, RESULT_MARGIN)
+  end
+end
+
+---@param admitted distrun.Message
+function Agent:take_admission(admitted)
+  self.agreed_options = self:choose_options(admitted.options)
+  self.link:set_heartbeat(self.agreed_options.heartbeat or defaults.HEARTBEAT)
+  self:renew_deadline()
+end
+
 ---@param query distrun.Message
 ---@return string? err
 function Agent:send_inventory(query)
+  if self.check_deadline then
+    self:renew_deadline()
+  end
   local roles = self.workload and programs.roles_of(self.workload.program) or query.roles
   local inventory, err = inventories.take(self:choose_options(query.options), roles, self.mode)
   if inventory then
@@ -120,6 +146,7 @@ end
 
 ---@param start distrun.Message
 function Agent:start_node(start)
+  self.check_deadline = nil
   local world = {
     options = self:choose_options(start.options),
     program = self.workload and self.workload.program or start.program,
@@ -160,6 +187,7 @@ function Agent:start_node(start)
 end
 
 local HANDLERS = {
+  node_admitted = Agent.take_admission,
   query_inventory = Agent.send_inventory,
   find_port = Agent.send_port,
   start_node = Agent.start_node,
@@ -216,7 +244,7 @@ function Agent:serve()
       local message, reason = protocol.receive(self.link, 0)
       if reason == "timeout" then
         links[#links + 1] = self.link
-        native.wait_for_links(links, math.huge)
+        native.wait_for_links(links, self.check_deadline and self.check_deadline() or math.huge)
       elseif message and message.kind == "job_result" then
         result = message
       elseif message and HANDLERS[message.kind] then
@@ -225,7 +253,7 @@ function Agent:serve()
           self.link:send("request_failed", { reason = request_err })
         end
       else
-        err = "the job's first node has gone"
+        err = describe_lost_owner(self.agreed_options, self.link:was_silent())
       end
     end
   end
@@ -263,8 +291,9 @@ function agent.run(settings)
   signal.set_default("exit", "INT", "TERM", "HUP")
   signal.set_default("ignore", "USR1", "USR2")
   local self = setmetatable(settings, Agent) --[[@as distrun.Agent]]
-  self.jobs = {}
+  self.jobs, self.agreed_options = {}, self.options
   self:join()
+  self:renew_deadline()
   local result, err = self:serve()
   local status = result and validate.to_whole(result.status, 0, 255) or 1
   if result and result.text and self.prints_report then

@@ -2,9 +2,11 @@
 -- link to the owner. This file starts and admits the agents; agent_rpc.lua sends them requests.
 local Listener = require "distrun.net.listener"
 local deadlines = require "distrun.net.deadline"
+local defaults = require "distrun.util.defaults"
 local endpoints = require "distrun.net.endpoint"
 local exit_status = require "distrun.util.exit_status"
 local failure = require "distrun.util.failure"
+local job_options = require "distrun.plan.options"
 local lazy = require "distrun.util.lazy"
 local lists = require "distrun.util.lists"
 local native = require "distrun.native"
@@ -99,11 +101,17 @@ function Cluster:address_of(name)
   return address
 end
 
----@return string? name of the first node whose agent has not joined
+---@param node distrun.Node
+---@return boolean is_vacant its agent has not joined, or has gone since
+local function is_vacant(node)
+  return not node.link or node.link:is_broken()
+end
+
+---@return string? name of the first node that is vacant
 function Cluster:find_vacancy()
   for _, host in ipairs(self.hosts or {}) do
     local node = self.nodes[host.name]
-    if node and not node.link then
+    if node and is_vacant(node) then
       return host.name
     end
   end
@@ -122,7 +130,7 @@ function Cluster:assign_name(join)
     return nil, "the job has all its nodes already"
   end
   local node = self.nodes[name]
-  if not node or node.link and not protocol.has_closed(node.link) then
+  if not node or not is_vacant(node) then
     return nil, ("the job has its node %s already"):format(name)
   end
   return name
@@ -145,7 +153,12 @@ function Cluster:on_join(link, hello, join)
     return protocol.send_result(link, { status = exit_status.USAGE, text = text })
   end
   local node = self.nodes[name]
+  if node.link then
+    node.link:close()
+  end
   node.link, node.host, node.address = link, hello.host, hello.address
+  link:set_heartbeat(self.options.heartbeat or defaults.HEARTBEAT)
+  link:send("node_admitted", { options = job_options.select(self.options, "from_owner") })
   if not self.options.iface and (not self.address or net_address.is_loopback(self.address)) then
     self.address = link:ends()
   end
@@ -237,6 +250,23 @@ function Cluster:check_starter(name)
   failure.raise("error", "%s", err)
 end
 
+---Where the user starts the nodes, a node that was cut off during the wait for others may be replaced.
+---@param names string[] nodes that have joined
+---@return string[] dropped
+function Cluster:drop_cut_off(names)
+  if self.mode.name ~= "static" then
+    return {}
+  end
+  local dropped = lists.filter(names, function(name)
+    local link = assert(self.nodes[name].link)
+    return link:is_broken() and link:was_silent()
+  end)
+  for _, name in ipairs(dropped) do
+    self:drop(name)
+  end
+  return dropped
+end
+
 ---Makes sure that each of these nodes, but for the owner's, has an agent that has joined.
 ---@param names string[]
 ---@return string[] others the names without the owner's
@@ -255,14 +285,17 @@ function Cluster:wait_for_agents(names)
   if self.mode.owner_starts_nodes then
     self:start_agents(absent)
   end
-  self:await(absent, function(nodes)
-    return nodes .. " to join " .. endpoints.describe(self.listener.endpoint)
-  end, function(name)
-    if not self.nodes[name].link then
-      self:check_starter(name)
-    end
-    return self.nodes[name].link
-  end)
+  while #absent > 0 do
+    self:await(absent, function(nodes)
+      return nodes .. " to join " .. endpoints.describe(self.listener.endpoint)
+    end, function(name)
+      if not self.nodes[name].link then
+        self:check_starter(name)
+      end
+      return self.nodes[name].link
+    end)
+    absent = self:drop_cut_off(others)
+  end
   return others
 end
 

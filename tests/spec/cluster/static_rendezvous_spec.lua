@@ -1,6 +1,7 @@
 -- One distrun on each node, with torchrun's flags and variables.
 local dist = require "distrun"
 local helper = require "support.helper"
+local hosts = require "support.hosts"
 local nodes = require "support.nodes"
 local uv = require "luv"
 
@@ -178,6 +179,52 @@ describe("nodes that meet", function()
     local second = start(1, { "repl" }, options)
     assert.same({ "[0-1] 2" }, lines_of(start(0, { "repl" }, options)))
     helper.expect(second:finish(), 0)
+  end)
+end)
+
+describe("a node that has joined, while another is still awaited,", function()
+  local ONLY_NODE_2 = "for node 2 to join"
+
+  it("keeps the first node's timeout when that node is frozen", function()
+    local start = nodes.meeting(3)
+    local second = start(1, { "-e", "" })
+    local first = start(0, { "--timeout=4", "--notice=10ms", "-e", "" })
+    first:expect(ONLY_NODE_2, 1, "stderr"):signal "sigstop"
+    second:finish()
+    first:signal("sigcont"):finish()
+    helper.expect(second, 1, "gave up after 4 s of waiting for the job's first node")
+  end)
+
+  it("ends when it is cut off, and can be replaced", function()
+    local unshare = { "unshare", "--map-root-user", "--net" }
+    if dist.run(helper.join(unshare, { "ip", "link", "set", "lo", "up" })).code ~= 0 then
+      pending "this machine cannot make a network namespace"
+    end
+    local hold = "ip link set lo up && echo ready && exec sleep 120"
+    local network = hosts.start(helper.join(unshare, { "sh", "-c", hold })):expect "ready"
+    finally(function()
+      network:signal("sigkill"):finish()
+    end)
+    local inside = { "nsenter", "--target", network.pid, "--user", "--net", "--preserve-credentials" }
+    local function must(command)
+      return hosts.must(helper.join(inside, helper.words(command)))
+    end
+    local function start(node, ...)
+      local flags = { helper.binary, "--nnodes=3", "--node-rank=" .. node, ... }
+      return hosts.start(helper.join(inside, flags, { "-e", "print(dist.all_reduce(1))" }))
+    end
+
+    local second, first = start(1), start(0, "--heartbeat=1", "--notice=10ms")
+    first:expect(ONLY_NODE_2, 1, "stderr")
+    must "ip link set lo down"
+    helper.expect(second:finish(), 1, "the job's first node has been silent for 1 s")
+    repeat
+      local connections = must "ss --no-header --tcp state established"
+    until connections == ""
+    must "ip link set lo up"
+    for _, job in ipairs { start(2), start(1), first } do
+      assert.same({ "3" }, lines_of(job))
+    end
   end)
 end)
 
