@@ -201,7 +201,7 @@ void bind_open_link(lua_State *L) {
                              {"write", write_bytes},
                              {"read", read_bytes},
                              {"is_broken", is_broken},
-{"close", close_link},
+                             {"close", close_link},
                              {0}});
   luaL_register(L, NULL, bind_network_methods);
   lua_pop(L, 1);

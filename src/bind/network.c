@@ -195,8 +195,8 @@ static int connect_to(lua_State *L) {
 }
 
 // link:set_heartbeat(seconds) has the kernel close the connection once the peer's host has been cut
-// off for that long. The kernel counts whole seconds from the last answer, which may be one interval
-// older than the cut. It answers for a process that is stopped, so Ctrl-Z does no harm.
+// off for that long. The kernel counts whole seconds from the last answer, which may be one
+// interval older than the cut. It answers for a process that is stopped, so Ctrl-Z does no harm.
 static int set_heartbeat(lua_State *L) {
   int descriptor = bind_check_link(L)->descriptor;
   uint64_t heartbeat = size_min(clock_from_seconds(luaL_checknumber(L, 2)),

@@ -178,6 +178,7 @@ static void fail_waiters(int culprit_state) {
   for (int rank = 0; rank < control.shared->world_size; rank++) {
     struct reader *reader = LIST_FIRST(&readers[rank]);
     if (reader) {
+      // NOLINTNEXTLINE(clang-analyzer-unix.Malloc): it does not see LIST_REMOVE change the head.
       link_send(reader->link, MESSAGE(store_reply, .rank = rank, .request_id = reader->request_id,
                                       .value = field_of_text(NULL), .has_more = false,
                                       .failure_kind = field_of_text(kind),

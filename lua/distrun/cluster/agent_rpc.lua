@@ -61,7 +61,10 @@ end
 ---@return string? err
 function agent_rpc.query_inventories(cluster, options, targets)
   local answers, err = call(cluster, targets.names, "query_inventory", function(name)
-    return { options = node_plan.pack_options(options), roles = node_plan.pack_roles(targets.roles[name]) }
+    return {
+      options = node_plan.pack_options(options),
+      roles = node_plan.pack_roles(targets.roles[name]),
+    }
   end)
   local inventories = {}
   for name, answer in next, answers do

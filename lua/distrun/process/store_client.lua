@@ -150,7 +150,9 @@ end
 ---@param reason string
 local function fail_get(kind, culprits, key, reason)
   local message = ("store:get waited for the key %s, %s"):format(validate.describe(key), reason)
-  error(failure.new { kind = kind, ranks = culprits, message = message, location = native.locate() })
+  error(
+    failure.new { kind = kind, ranks = culprits, message = message, location = native.locate() }
+  )
 end
 
 ---@param key string

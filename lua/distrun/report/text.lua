@@ -51,7 +51,9 @@ end
 ---@return string
 function report_text.describe_loss(options, was_silent)
   if was_silent then
-    return ("has been silent for %s; it is frozen, down or cut off"):format(format_heartbeat(options))
+    return ("has been silent for %s; it is frozen, down or cut off"):format(
+      format_heartbeat(options)
+    )
   end
   return "has gone; its distrun was killed, or its connection broke"
 end

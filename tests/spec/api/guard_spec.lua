@@ -160,17 +160,20 @@ end)
 
 describe("a guard whose body yields", function()
   for _, sync_after in ipairs { false, true } do
-    it("and is never resumed lets others time out, with sync_after " .. tostring(sync_after), function()
-      local code = [[
+    it(
+      "and is never resumed lets others time out, with sync_after " .. tostring(sync_after),
+      function()
+        local code = [[
         local yield = coroutine.yield
         coroutine.wrap(dist.run_on_rank)(0, function()
           dist.new_group({ 0 }):run_on_rank0(yield)
         end, { sync_after = %s })
         if dist.rank() == 0 then dist.sleep(1000) end
         dist.barrier()]]
-      local run = helper.run_code(2, code:format(sync_after), "--timeout=300ms")
-      helper.expect(run, 1, "timed out after 300 ms waiting for rank 0")
-    end)
+        local run = helper.run_code(2, code:format(sync_after), "--timeout=300ms")
+        helper.expect(run, 1, "timed out after 300 ms waiting for rank 0")
+      end
+    )
   end
 
   helper.it_on(2, "passes values both ways, and is a guard again when it is resumed", function()

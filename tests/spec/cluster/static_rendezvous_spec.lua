@@ -205,7 +205,8 @@ describe("a node that has joined, while another is still awaited,", function()
     finally(function()
       network:signal("sigkill"):finish()
     end)
-    local inside = { "nsenter", "--target", network.pid, "--user", "--net", "--preserve-credentials" }
+    local inside =
+      { "nsenter", "--target", network.pid, "--user", "--net", "--preserve-credentials" }
     local function must(command)
       return hosts.must(helper.join(inside, helper.words(command)))
     end

@@ -21,7 +21,10 @@ describe("--time-limit ends a job whose reader has stalled", function()
           .. ' -e "$CODE" 1<>pipe 2>&1'
         local options = { cwd = folder, env = { CODE = case[2] } }
         helper.expect(helper.shell(command:format(case[1]), options), 124)
-        assert.equal("time_limit", dist.json.decode(helper.read(folder .. "/report.json")).cause.kind)
+        assert.equal(
+          "time_limit",
+          dist.json.decode(helper.read(folder .. "/report.json")).cause.kind
+        )
       end)
     end)
   end

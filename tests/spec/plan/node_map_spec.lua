@@ -1,10 +1,11 @@
 -- Tests the ranges that say which node each rank is on.
 local node_map = require "distrun.plan.node_map"
 
-local function map_of(size, node_of)
+-- Each node in turn gets `per_node` ranks, until there are `size`.
+local function deal(size, node_count, per_node)
   local node_of_rank = {}
   for rank = 0, size - 1 do
-    node_of_rank[rank + 1] = math.floor(node_of(rank))
+    node_of_rank[rank + 1] = math.floor(rank / per_node) % node_count
   end
   return node_of_rank
 end
@@ -12,10 +13,10 @@ end
 describe("a map of ranks to nodes", function()
   for name, case in pairs {
     ["one rank"] = { 1, { 0 } },
-    ["blocks"] = { 1, map_of(8000, function(rank) return rank / 8 end) },
-    ["blocks and a smaller last one"] = { 2, map_of(8003, function(rank) return rank / 8 end) },
-    ["turns"] = { 1, map_of(8000, function(rank) return rank % 1000 end) },
-    ["turns of pairs"] = { 1, map_of(8000, function(rank) return rank / 2 % 100 end) },
+    ["blocks"] = { 1, deal(8000, 1000, 8) },
+    ["blocks and a smaller last one"] = { 2, deal(8003, 1001, 8) },
+    ["turns"] = { 1, deal(8000, 1000, 1) },
+    ["turns of pairs"] = { 1, deal(8000, 100, 2) },
     ["two roles on the same nodes"] = { 2, { 0, 1, 2, 0, 0, 1, 1, 2, 2 } },
     ["no rule"] = { 4, { 0, 1, 1, 0, 2 } },
   } do
