@@ -116,14 +116,15 @@ end
 ---A member may time out just as the last member arrives, and news of a failure takes time to reach
 ---another node. So a second exchange follows, which succeeds only if the first did on all members.
 ---@param meeting distrun.Group
+---@param confirms boolean whether to make the second exchange; the same on all members
 ---@param timeout? distrun.Duration of the first exchange; 0 means that neither exchange has one
 ---@return integer[]? survivors nil after an error
 ---@return any err
 ---@return boolean has_attended false if the error came before the other members could see this rank
-local function meet_survivors(meeting, timeout)
+local function meet_survivors(meeting, confirms, timeout)
   local ok, err = pcall(native.exchange, meeting, "shrink", nil, 0, timeout)
   local has_attended = ok or native.has_failed(meeting)
-  if ok then
+  if ok and confirms then
     ok, err = pcall(native.exchange, meeting, "shrink", nil, 0, timeout == 0 and 0 or nil)
   end
   local survivors = ok and native.arrived_ranks(meeting) or nil
@@ -145,8 +146,8 @@ function group.survivor_barrier(members, name)
   local try = 0
   repeat
     try = try + 1
-    local survivors, err =
-      meet_survivors(native.new_group(name .. " " .. try, name, members, "shm"), 0)
+    local barrier = native.new_group(name .. " " .. try, name, members, "shm")
+    local survivors, err = meet_survivors(barrier, identity.node_count > 1, 0)
   until survivors or err.kind ~= "deadlock"
 end
 
@@ -298,7 +299,7 @@ local function agree_on_survivors(self, timeout)
     -- The digest keeps the keys short in a long chain of shrinks.
     local key = ("shrink %s %d %d"):format(native.digest(keys[self]), number, epoch)
     local meeting = group.open(key, native.group_name(self), self:ranks())
-    local survivors, err, has_attended = meet_survivors(meeting, timeout)
+    local survivors, err, has_attended = meet_survivors(meeting, true, timeout)
     if has_attended then
       shrink_meetings[self] = number
     end
