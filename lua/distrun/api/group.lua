@@ -12,6 +12,7 @@ local validate = require "distrun.util.validate"
 local codec = lazy "distrun.util.codec"
 local collective_ban = lazy "distrun.process.collective_ban"
 local failure = lazy "distrun.util.failure"
+local fault = lazy "distrun.process.fault_injection"
 local guard = lazy "distrun.api.guard"
 local objects = lazy "distrun.api.object_collectives"
 
@@ -125,7 +126,7 @@ local function meet_survivors(meeting, confirms, timeout)
   local ok, err = pcall(native.exchange, meeting, "shrink", nil, 0, timeout)
   local has_attended = ok or native.has_failed(meeting)
   if ok and confirms then
-    ok, err = pcall(native.exchange, meeting, "shrink", nil, 0, timeout == 0 and 0 or nil)
+    ok, err = fault.pcall_uncounted(native.exchange, meeting, "shrink", nil, 0, timeout == 0 and 0 or nil)
   end
   local survivors = ok and native.arrived_ranks(meeting) or nil
   free(meeting)

@@ -141,6 +141,19 @@ function fault.arm(faults)
   end
 end
 
+---Makes a collective that is only the second half of a script's call, and so has no number.
+---@param collective function
+---@param ... any
+---@return boolean ok
+---@return any err
+function fault.pcall_uncounted(collective, ...)
+  local faults = armed
+  armed = {}
+  local ok, err = pcall(collective, ...)
+  armed, calls_before_arming = faults, calls_before_arming + 1
+  return ok, err
+end
+
 ---Carries out the faults that are due. bind/instrument.c calls this function before each collective
 ---of a rank that has faults.
 ---@param number integer the number of the collective, counted from the start of the process

@@ -95,6 +95,12 @@ describe("--inject", function()
     end)
   end
 
+  it("counts a shrink as one call", function()
+    local code = "dist.world():shrink()\ndist.barrier()"
+    local job = helper.run_code(2, code, "--inject=rank=1,call=2,action=error")
+    helper.expect(job, 1, "(command line):2: injected error at call 2")
+  end)
+
   it("warns that it cannot reach a program whose calls are not seen", function()
     local result = helper.run { "-n", "2", "--inject=rank=1,action=kill", "exec", "true" }
     assert.equal(1, helper.count(helper.expect(result, 0, "no effect on rank 1").stderr, "\n"))
