@@ -16,10 +16,7 @@ static bool is_carried(const struct gate *gate, const struct transfer *transfer)
 }
 
 // The list always has a CPU library, even if that library cannot be loaded.
-static const struct backend *cpu_library_for(const struct backend *group_backend) {
-  if (group_backend->is_cpu_library) {
-    return group_backend;
-  }
+static const struct backend *default_cpu_library(void) {
   const struct backend *const *backend = backend_all;
   while (!(*backend)->is_cpu_library || (*backend)->is_single_node) {
     backend++;
@@ -34,8 +31,9 @@ RARE const struct backend *backend_select_slow(const struct backend *group_backe
   if (device && device->accelerator) {
     return group_backend;
   }
+  // The default library can abort, so that no failed call on objects ever ends a rank.
   if (transfer->is_encrypted) {
-    return cpu_library_for(group_backend);
+    return default_cpu_library();
   }
   bool has_tensors = call > CALL_BARRIER && call <= CALL_SEND;
   if (!has_tensors) {
@@ -45,7 +43,7 @@ RARE const struct backend *backend_select_slow(const struct backend *group_backe
     if (is_carried(gate, transfer)) {
       return &backend_shm;
     }
-    return cpu_library_for(group_backend);
+    return group_backend->is_cpu_library ? group_backend : default_cpu_library();
   }
   // In a world of one node, a group has a CPU library only because the user has named it.
   bool has_other_ranks = gate->size > 1 && !gate_is_to_self(gate);

@@ -1,6 +1,6 @@
 // Chooses the backend that runs one transfer, which is not always the backend of its group.
 //
-//   Large objects between nodes             the group's CPU library, or the default one
+//   Large objects between nodes             the default CPU library, or shm if a member lacks it
 //   Other objects, barriers and sizes       shm
 //   Tensors on an accelerator               the group's backend
 //   CPU tensors, in a world of one node     the group's CPU library if it has one, and else shm

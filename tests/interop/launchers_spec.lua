@@ -81,6 +81,21 @@ it("torchrun on two nodes gives the same answer", function()
   expect_answer(output, "torchrun", 2)
 end)
 
+it("large objects and tensors share a group on mpi", function()
+  local code = [[local rank, size = dist.rank(), dist.world_size()
+    local function text_of(member) return tostring(member):rep(300000 * member + 1) end
+    assert(dist.broadcast_object(text_of(rank), { root = 5 }) == text_of(5))
+    assert(dist.all_reduce(dist.ones(100000)):min() == size)
+    local texts = dist.all_gather_object(text_of(rank))
+    local gathered = dist.gather_object(text_of(rank)) or texts
+    for member = 0, size - 1 do
+      assert(texts[member + 1] == text_of(member) and gathered[member + 1] == text_of(member))
+    end
+    assert(dist.scatter_object(texts) == text_of(rank))]]
+  local start = words(OPEN_MPI .. " --host node1:3,node2:3 --mca mpi_yield_when_idle 1")
+  hosts.must(helper.join(start, { helper.binary, "--backend=mpi", "-e", code }))
+end)
+
 it("mpirun runs a suite and a benchmark", function()
   local start = helper.join(words(OPEN_MPI), { helper.binary })
   assert.matches(

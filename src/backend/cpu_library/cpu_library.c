@@ -17,11 +17,13 @@ enum {
   FLAG_NO_LIBRARY = 8,         // this member cannot use the library
 };
 
-// What lasts as long as the gate.
+// What lasts as long as the gate. Each team is NULL until a transfer needs it.
 struct gate_state {
   struct hierarchical_plan plan;
-  struct team *whole; // all members of the gate; NULL until a transfer has a library
+  struct team *whole; // all members of the gate
   struct team *rail;  // our team in a hierarchical all_reduce
+  // All members again, for objects. Their library may not be the one that moves tensors.
+  struct team *objects;
   struct address_exchange address_exchange;
   struct transfer through_gate; // moves objects if a member has no library
 };
@@ -42,25 +44,39 @@ static struct transfer_state *transfer_state_of(struct transfer *transfer) {
 
 static struct team *team_of(struct transfer *transfer) { return transfer_state_of(transfer)->team; }
 
-static void make_teams(struct gate_state *state, const struct cpu_library_adapter *adapter,
-                       const struct gate *gate) {
-  int *rail_members;
-  int rail_size;
-  hierarchical_make_plan(&state->plan, gate, &rail_members, &rail_size);
-  state->rail = team_new(adapter, gate, rail_members, rail_size);
+static struct team *new_team_of_all(const struct cpu_library_adapter *adapter,
+                                    const struct gate *gate) {
   int *all_members = memory_zeroed((size_t)gate->size, sizeof *all_members);
   for (int member = 0; member < gate->size; member++) {
     all_members[member] = member;
   }
-  state->whole = team_new(adapter, gate, all_members, gate->size);
+  return team_new(adapter, gate, all_members, gate->size);
+}
+
+static void make_missing_teams(const struct cpu_library_adapter *adapter, const struct gate *gate,
+                               const struct transfer *transfer) {
+  struct gate_state *state = gate_state_of(gate);
+  if (transfer->is_encrypted && !state->objects) {
+    state->objects = new_team_of_all(adapter, gate);
+  } else if (!transfer->is_encrypted && !state->whole) {
+    int *rail_members;
+    int rail_size;
+    hierarchical_make_plan(&state->plan, gate, &rail_members, &rail_size);
+    state->rail = team_new(adapter, gate, rail_members, rail_size);
+    state->whole = new_team_of_all(adapter, gate);
+  }
+}
+
+static struct team *team_of_all(const struct gate_state *state, const struct transfer *transfer) {
+  return transfer->is_encrypted ? state->objects : state->whole;
 }
 
 static void free_teams(struct gate_state *state) {
   team_free(state->whole);
   team_free(state->rail);
+  team_free(state->objects);
   free(state->plan.local_members);
-  state->whole = state->rail = NULL;
-  state->plan.local_members = NULL;
+  *state = (struct gate_state){0};
 }
 
 static void free_gate_state(void *state) {
@@ -86,7 +102,7 @@ static uint32_t prepare_teams(const struct gate *gate, const struct transfer *tr
       transfer->output.heap_offset == DEVICE_NOT_SHARED) {
     flags |= FLAG_NOT_IN_HEAP;
   }
-  if (team_prepare(state->whole, gate, transfer)) {
+  if (team_prepare(team_of_all(state, transfer), gate, transfer)) {
     flags |= FLAG_WHOLE_MUST_CONNECT;
   }
   if (may_use_rails(state, transfer)) {
@@ -125,7 +141,7 @@ static void choose_team(struct gate *gate, struct transfer *transfer) {
   }
   const struct gate_state *state = gate_state_of(gate);
   bool uses_rails = may_use_rails(state, transfer) && !(gate->flags & FLAG_NOT_IN_HEAP);
-  transfer_state_of(transfer)->team = uses_rails ? state->rail : state->whole;
+  transfer_state_of(transfer)->team = uses_rails ? state->rail : team_of_all(state, transfer);
   transfer_state_of(transfer)->must_connect =
       gate->flags & (uses_rails ? FLAG_RAIL_MUST_CONNECT : FLAG_WHOLE_MUST_CONNECT);
 }
@@ -239,10 +255,11 @@ void cpu_library_start(const struct cpu_library_adapter *adapter, const struct e
     gate->cpu_library =
         (struct gate_library_state){memory_zeroed(1, sizeof(struct gate_state)), free_gate_state};
   }
-  if (adapter && !gate_state_of(gate)->whole) {
-    make_teams(gate_state_of(gate), adapter, gate);
+  uint32_t flags = FLAG_NO_LIBRARY;
+  if (adapter) {
+    make_missing_teams(adapter, gate, transfer);
+    flags = prepare_teams(gate, transfer);
   }
-  uint32_t flags = adapter ? prepare_teams(gate, transfer) : FLAG_NO_LIBRARY;
   publish_input(gate, transfer, flags, transfer->call);
 }
 

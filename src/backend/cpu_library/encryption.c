@@ -23,8 +23,6 @@ struct encryption {
   char *output;
   struct piece *pieces;      // of the plaintext
   struct piece *wire_pieces; // of the current round's ciphertext
-  pthread_mutex_t lock;      // held while the input or the output is in use
-  bool is_cancelled;
 };
 
 // A segment's tag also covers this, so that the segment is accepted in no other place.
@@ -50,8 +48,7 @@ struct encryption *encryption_new(const struct gate *gate, const struct transfer
                               .input = transfer->input.data,
                               .output = transfer->output.data,
                               .pieces = memory_zeroed(size, sizeof(struct piece)),
-                              .wire_pieces = memory_zeroed(size, sizeof(struct piece)),
-                              .lock = PTHREAD_MUTEX_INITIALIZER};
+                              .wire_pieces = memory_zeroed(size, sizeof(struct piece))};
   crypto_kdf_derive_from_key(self->key, sizeof self->key, 0, "objects.", control.shared->key);
   for (int member = 0; member < gate->size; member++) {
     self->world_ranks[member] = gate_rank(gate, member)->rank;
@@ -153,26 +150,11 @@ static bool decrypt_round(const struct encryption *self, size_t offset, const ch
   return true;
 }
 
-// Takes the lock, unless the transfer has been cancelled.
-static bool lock_buffers(struct encryption *self, struct error *error) {
-  pthread_mutex_lock(&self->lock);
-  if (self->is_cancelled) {
-    pthread_mutex_unlock(&self->lock);
-    return error_set(error, "the transfer was cancelled");
-  }
-  return true;
-}
-
-static bool copy_own_piece(struct encryption *self, struct error *error) {
+static void copy_own_piece(const struct encryption *self) {
   const struct piece *own = &self->pieces[self->member];
-  if (!lock_buffers(self, error)) {
-    return false;
-  }
   if (own->receive_bytes > 0 && own->send_bytes > 0) {
     memcpy(self->output + own->receive_offset, self->input + own->send_offset, own->send_bytes);
   }
-  pthread_mutex_unlock(&self->lock);
-  return true;
 }
 
 static bool run_rounds(struct encryption *self, const struct wire *wire, encryption_move *move,
@@ -184,17 +166,8 @@ static bool run_rounds(struct encryption *self, const struct wire *wire, encrypt
     }
     round.input.data = wire->sent.data;
     round.output.data = wire->received.data;
-    if (!lock_buffers(self, error)) {
-      return false;
-    }
     encrypt_round(self, offset, wire->sent.data);
-    pthread_mutex_unlock(&self->lock);
-    if (!move(context, &round, error) || !lock_buffers(self, error)) {
-      return false;
-    }
-    bool is_authentic = decrypt_round(self, offset, wire->received.data, error);
-    pthread_mutex_unlock(&self->lock);
-    if (!is_authentic) {
+    if (!move(context, &round, error) || !decrypt_round(self, offset, wire->received.data, error)) {
       return false;
     }
   }
@@ -213,15 +186,10 @@ bool encryption_run(struct encryption *encryption, encryption_move *move, void *
   }
   bool ok = device_cpu.allocate(&wire.received, largest.output.bytes + 1, error);
   if (ok) {
-    ok = run_rounds(encryption, &wire, move, context, error) && copy_own_piece(encryption, error);
+    ok = run_rounds(encryption, &wire, move, context, error);
+    copy_own_piece(encryption);
     device_cpu.release(&wire.received);
   }
   device_cpu.release(&wire.sent);
   return ok;
-}
-
-void encryption_cancel(struct encryption *encryption) {
-  pthread_mutex_lock(&encryption->lock);
-  encryption->is_cancelled = true;
-  pthread_mutex_unlock(&encryption->lock);
 }

@@ -1,7 +1,7 @@
 // Encrypts and authenticates a transfer of objects, since a library sends its data as it is.
 //
 // The data moves in rounds, each of which takes one segment of every piece. So a sender encrypts a
-// segment while its receiver decrypts the one before, and the library sees only our own buffers.
+// segment while its receiver decrypts the one before.
 #pragma once
 
 #include "backend/backend.h"
@@ -19,6 +19,3 @@ void encryption_free(struct encryption *encryption);
 
 bool encryption_run(struct encryption *encryption, encryption_move *move, void *context,
                     struct error *error);
-// Once this has returned, encryption_run on another thread no longer touches the transfer's
-// buffers.
-void encryption_cancel(struct encryption *encryption);

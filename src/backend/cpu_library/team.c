@@ -236,7 +236,7 @@ static void describe(struct team *team, const struct transfer *transfer) {
   if (!translate_transfer(&asked, (int)size, team->members.member, &team->operation,
                           team->pieces)) {
     team->method = TEAM_COLLECTIVE;
-  } else if (gathers && team->adapter->pairs) {
+  } else if (gathers && asked.pieces && team->adapter->pairs) {
     team->method = TEAM_UNEVEN_ALL_GATHER;
     memcpy(team->pieces, asked.pieces, size * sizeof *team->pieces);
   } else {
@@ -340,14 +340,10 @@ void team_run(struct team *team) {
 }
 
 void team_cancel_run(struct team *team) {
-  if (team->encryption) { // the library has only the ciphertext, and may keep that
-    encryption_cancel(team->encryption);
-  }
   if (team->adapter->pairs && team->handle) {
     team->adapter->pairs->abort(team->handle);
     blocking_call_join(&team->blocking_call);
-  } else if (!team->encryption &&
-             !blocking_call_wait(&team->blocking_call,
+  } else if (!blocking_call_wait(&team->blocking_call,
                                  clock_add(clock_now(), control.shared->grace))) {
     blocking_call_abort_process();
   }

@@ -118,6 +118,7 @@ describe("Gloo's connections", function()
       assert(count_sockets() - before == (dist.rank() == 0 and 5 or is_beside_root and 2 or 3))
       assert(dist.all_to_all(dist.full(6, dist.rank())):sum() == 15)
       assert(count_sockets() - before == 5)
+      dist.barrier() -- A rank that exits would close its peers' sockets.
     ]]
     )
   end)
@@ -143,6 +144,7 @@ describe("Gloo's connections", function()
       while count_sockets() > before do
         dist.sleep(0.001)
       end
+      dist.barrier()
     ]]
     )
   end)
@@ -208,9 +210,8 @@ describe("objects between nodes", function()
       if dist.rank() == 2 then
         uv.os_setenv("DISTRUN_GLOO_LIBRARY", "/nowhere/gloo.so")
       end
-      local before = count_sockets()
     ]] .. ALL_CALLS .. [[
-      assert(count_sockets() == before and has_loaded_gloo() == (rank ~= 2))
+      assert(has_loaded_gloo() == (rank ~= 2))
     ]])
   end)
 end)

@@ -16,7 +16,6 @@ struct recording {
   struct buffer bytes;
   size_t first_round_bytes;
   size_t played;
-  struct encryption *to_cancel; // is cancelled while a round is played
 };
 
 static bool record(void *context, const struct transfer *round, struct error *error) {
@@ -33,9 +32,6 @@ static bool play(void *context, const struct transfer *round, struct error *erro
   assert_true(recording->played + round->output.bytes <= recording->bytes.length);
   memcpy(round->output.data, recording->bytes.data + recording->played, round->output.bytes);
   recording->played += round->output.bytes;
-  if (recording->to_cancel) {
-    encryption_cancel(recording->to_cancel);
-  }
   return true;
 }
 
@@ -115,15 +111,6 @@ static void an_object_is_refused_in_another_job(void **state) {
   assert_false(is_accepted(&recording, 1));
 }
 
-static void a_cancelled_transfer_leaves_its_output_alone(void **state) {
-  struct recording recording = send_object();
-  recording.to_cancel = new_broadcast(1, 1);
-  assert_false(encryption_run(recording.to_cancel, play, &recording, &(struct error){0}));
-  assert_int_equal(received[0], 0);
-  encryption_free(recording.to_cancel);
-  buffer_free(&recording.bytes);
-}
-
 int main(void) {
   const struct CMUnitTest tests[] = {
       WORLD_TEST(the_object_arrives_and_cannot_be_read_on_the_way),
@@ -132,7 +119,6 @@ int main(void) {
       WORLD_TEST(a_segment_is_refused_at_another_offset),
       WORLD_TEST(an_object_is_refused_in_another_call),
       WORLD_TEST(an_object_is_refused_in_another_job),
-      WORLD_TEST(a_cancelled_transfer_leaves_its_output_alone),
   };
   return cmocka_run_group_tests(tests, world_create, NULL);
 }
