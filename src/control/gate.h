@@ -76,8 +76,8 @@ static inline size_t gate_buffer_bytes(int size) {
   return 8 * KIB / (size_t)size / CACHE_LINE * CACHE_LINE;
 }
 
-// The buffers of a gate on several nodes are larger, because objects pass through them in rounds,
-// and each round costs a round trip on the network.
+// The buffers of a gate on several nodes are larger, because small inputs and objects pass
+// through them in rounds, and each round costs a round trip on the network.
 static inline size_t gate_multi_node_buffer_bytes(int size) {
   return size_max(240 * KIB / size_max((size_t)size, 16) / CACHE_LINE, 4) * CACHE_LINE;
 }

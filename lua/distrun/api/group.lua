@@ -21,8 +21,6 @@ local group = {}
 local NAME_BYTES = 40
 -- A shrink outlasts this many deadlocks. More of them mean that the ranks shrink different groups.
 local SHRINK_DEADLOCK_LIMIT = 8
--- The collector runs once the groups made since its last run here, and not freed, have this many peers.
-local PEERS_BETWEEN_COLLECTIONS = 64
 local COLOR_TYPES = { ["nil"] = true, number = true, string = true, boolean = true }
 
 ---How often this rank has created each group, by the group's purpose and members.
@@ -40,35 +38,12 @@ local keys = setmetatable({}, { __mode = "k" })
 local shrink_meetings = setmetatable({}, { __mode = "k" })
 ---How often this rank has called `split`, on any group.
 local splits = 0
----The groups that count towards the next collection, each with its number of peers, and their sum.
----@type table<distrun.Group, integer>
-local new_peers = setmetatable({}, { __mode = "k" })
-local new_peer_count = 0
 
 ---@param candidate distrun.Group
 ---@return boolean alive false once the group has been freed
 local function is_alive(candidate)
   local _, alive = native.group_name(candidate)
   return alive
-end
-
----In a library, a group may hold a connection to each peer. The collector sees only the small handle,
----and by itself would let dropped groups use up the descriptors.
----@param opened distrun.Group
-local function add_collector_pressure(opened)
-  if new_peer_count >= PEERS_BETWEEN_COLLECTIONS then
-    new_peers, new_peer_count = setmetatable({}, { __mode = "k" }), 0
-    collectgarbage()
-  end
-  new_peers[opened] = opened:size() - 1
-  new_peer_count = new_peer_count + new_peers[opened]
-end
-
----@param unneeded distrun.Group
-local function free(unneeded)
-  new_peer_count = new_peer_count - (new_peers[unneeded] or 0)
-  new_peers[unneeded] = nil
-  native.free_group(unneeded)
 end
 
 ---Opens this rank's handle on a group. The members find each other by the key alone.
@@ -82,9 +57,6 @@ function group.open(key, name, members)
   local library = backend.library_name(backend.name(), device.type())
   local opened = native.new_group(key, name, members, library)
   keys[opened] = key
-  if library ~= "shm" then
-    add_collector_pressure(opened)
-  end
   return opened
 end
 
@@ -129,7 +101,7 @@ local function meet_survivors(meeting, confirms, timeout)
     ok, err = fault.pcall_uncounted(native.exchange, meeting, "shrink", nil, 0, timeout == 0 and 0 or nil)
   end
   local survivors = ok and native.arrived_ranks(meeting) or nil
-  free(meeting)
+  native.free_group(meeting)
   return survivors, err, has_attended
 end
 
@@ -207,7 +179,7 @@ function group.free_all()
   for each in next, keys do
     if is_alive(each) then
       native.cancel_work(each, "the world was destroyed")
-      free(each)
+      native.free_group(each)
     end
   end
 end
@@ -342,7 +314,7 @@ function group.methods.free(self)
   if native.group_name(self) == "world" then
     validate.fail "free: the world is freed with dist.destroy()"
   end
-  free(self)
+  native.free_group(self)
 end
 
 ---Adds a module's functions as methods. The module is loaded only when one of them is called, because
