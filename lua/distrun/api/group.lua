@@ -98,7 +98,8 @@ local function meet_survivors(meeting, confirms, timeout)
   local ok, err = pcall(native.exchange, meeting, "shrink", nil, 0, timeout)
   local has_attended = ok or native.has_failed(meeting)
   if ok and confirms then
-    ok, err = fault.pcall_uncounted(native.exchange, meeting, "shrink", nil, 0, timeout == 0 and 0 or nil)
+    ok, err =
+      fault.pcall_uncounted(native.exchange, meeting, "shrink", nil, 0, timeout == 0 and 0 or nil)
   end
   local survivors = ok and native.arrived_ranks(meeting) or nil
   native.free_group(meeting)

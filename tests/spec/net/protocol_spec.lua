@@ -25,7 +25,7 @@ describe("a message", function()
     stop = { signal = 15 },
     job_error = { status = -3, text = "a\0b", node = 0 },
     program = { is_lua = false, arguments = { "sh", "", "a\0b" }, variables = {} },
-    rank_states = { ranks = { 0, 131071 }, states = { -1, 2 } },
+    rank_states = { runs = { 0, 131071, -1, 2 } },
     rank_event = { rank = 1, topic = "row", value = { nested = { 1.5, true } } },
     store_reply = { rank = 0, request_id = 2 ^ 53, has_more = false, culprits = {} },
   } do
