@@ -216,7 +216,8 @@ function parts.nodes()
 end
 
 function parts.hub()
-  print "| 1,024 simulated nodes of 8 ranks | The hub's share of a core | From the fault to the culprit |\n|---|--:|--:|"
+  print "| 1,024 simulated nodes of 8 ranks | The hub's share of a core | From the fault to the culprit |"
+  print "|---|--:|--:|"
   for _, case in ipairs {
     { "gates", "Lua ranks, and one is late" },
     { "logs", "PyTorch ranks, and one call differs" },

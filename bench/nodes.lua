@@ -75,9 +75,7 @@ local function count_bytes(count, calls)
     end
     return sent
   end
-  local code = ("local t = dist.ones(2) for _ = 1, %d do dist.all_reduce(t:fill(dist.rank()), { op = 'max' }) end"):format(
-    calls
-  )
+  local code = ("for _ = 1, %d do dist.all_reduce(dist.full(2, dist.rank())) end"):format(calls)
   local before = read_counters()
   turns.run(nil, { binary, "--device=cpu", ("--hosts=node[1-%d]"):format(count), "-e", code })
   local busiest, after = 0, read_counters()
@@ -87,7 +85,8 @@ local function count_bytes(count, calls)
   return busiest, after.switch - before.switch
 end
 
-print "\n| Nodes | Bytes that the busiest node sends for an all_reduce of 8 B | Bytes through the launching host: 10 calls | 2,010 calls |\n|--:|--:|--:|--:|"
+print "\n| Nodes | Bytes of the busiest node, for a call | Of the launching host, for 10 calls | For 2,010 calls |"
+print "|--:|--:|--:|--:|"
 for _, count in ipairs { 4, 32 } do
   local node_few, head_few = count_bytes(count, 10)
   local node_many, head_many = count_bytes(count, 2010)

@@ -53,8 +53,8 @@ local function draw_hosts(ranks)
     local node = math.random(#slots)
     slots[node] = slots[node] + 1
   end
-  for node, count in ipairs(slots) do
-    slots[node] = ("n%d:%d"):format(node, count)
+  for node, slot_count in ipairs(slots) do
+    slots[node] = ("n%d:%d"):format(node, slot_count)
   end
   return table.concat(slots, ",")
 end
