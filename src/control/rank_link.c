@@ -40,6 +40,7 @@ struct link {
   enum link_state state;
   int descriptor;
   bool watches_writes;
+  bool has_only_probes;       // all else that we have sent is known to have been delivered
   struct frame_reader reader; // Its cipher serves both directions.
   struct buffer output;       // frames that the kernel has not taken yet
   uint64_t retry_at;          // for a caller, when it is dropped
@@ -385,6 +386,7 @@ void rank_link_send(int slot, const union message *message) {
   if (link->state == LINK_CLOSED) {
     return;
   }
+  link->has_only_probes = false;
   frame.length = 0;
   message_write(message, &frame);
   frame_encrypt(&frame, &link->reader.cipher);
@@ -404,7 +406,7 @@ bool rank_link_has_delivered(int slot) { return has_delivered(wanted_link(slot))
 bool rank_link_has_delivered_all(void) {
   struct link *link;
   LIST_FOREACH (link, &links.all, list) {
-    if (!has_ended(link) && !has_delivered(link)) {
+    if (!has_ended(link) && !link->has_only_probes && !has_delivered(link)) {
       return false;
     }
   }
@@ -422,6 +424,7 @@ static void probe(struct link *link, uint64_t now, bool *is_node_probed) {
   } else {
     is_node_probed[rank_of(link)->node] = true;
     rank_link_send(link->slot, MESSAGE(heartbeat));
+    link->has_only_probes = true;
     link->silent_since = now;
   }
 }

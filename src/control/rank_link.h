@@ -33,7 +33,7 @@ bool rank_link_is_closed(int slot);
 void rank_link_send(int slot, const union message *message);
 // Whether that rank's host has acknowledged all that we have sent to it.
 bool rank_link_has_delivered(int slot);
-// The same for all ranks that have not ended.
+// The same for all ranks that have not ended. The probes of rank_link_probe do not count.
 bool rank_link_has_delivered_all(void);
 // A slow wait calls this now and then. It tests the links to each node, and names the one that has
 // been silent for longest in this rank's slot.

@@ -244,6 +244,11 @@ for _, layout in ipairs(nodes.LAYOUTS) do
       end, { timeout = 0 })
     end)
 
+    it("is proven while its ranks test their links, and so before a short timeout", function()
+      local code = "dist.barrier() dist.recv(dist.ones(1), 1 - dist.rank(), { timeout = 2.5 })"
+      helper.expect(run_code(2, code), 1, "deadlock: ranks 0-1 wait for each other")
+    end)
+
     it("is found in a singleton", function()
       helper.expect(
         helper.run_code(nil, "dist.recv(dist.ones(1), 0)"),
