@@ -49,6 +49,9 @@ static inline void backoff_relax(void) {
 // `gate`: the spin then watches only the awaited line, and so sees it change sooner.
 static inline bool backoff_pause(struct backoff *backoff, const struct gate *gate,
                                  uint64_t *no_yields_until) {
+  if (gate && gate_awaits_cpu_library(gate)) { // The library's threads need the cores more.
+    return false;
+  }
   bool spins = !control.shared->crowded;
   while (spins && ++backoff->polls % 64 != 0) {
     backoff_relax();

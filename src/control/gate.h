@@ -56,7 +56,7 @@ struct gate {
   struct gate_exchange *exchange; // only for a group on several nodes
   struct gate_channel channel;
 
-  // A backend is working between two synchronisations, and nobody will wake us when it finishes.
+  // A backend is working between two synchronisations.
   bool busy;
   // The state that the CPU's library and the device's library keep for this gate. gate_detach
   // closes it.
@@ -108,6 +108,11 @@ static inline const char *gate_buffer(const struct gate *gate, int member) {
 
 static inline struct rank_slot *gate_rank(const struct gate *gate, int member) {
   return &control.shared->ranks[gate->member_slots[member]];
+}
+
+// Whether a CPU library is at work for the gate. Its thread wakes us when it has finished.
+static inline bool gate_awaits_cpu_library(const struct gate *gate) {
+  return gate->busy && !gate->device.state;
 }
 
 static inline bool gate_is_to_self(const struct gate *gate) {

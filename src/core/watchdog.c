@@ -142,6 +142,9 @@ uint64_t watchdog_check_request(struct request *request, uint64_t now) {
   if (gate->area && !gate->busy) {
     return due;
   }
+  if (gate_awaits_cpu_library(gate)) { // It may be waiting for a launch lock, which wakes nobody.
+    return size_min(due, now + LONGEST_POLL_INTERVAL);
+  }
   // Nobody wakes us when a device finishes, or when the lock of the gate table is free, so those
   // waits poll. Each interval is a small share of the time that the call has waited so far.
   return size_min(due, now + size_min((now - request->waiting_since) / 16, LONGEST_POLL_INTERVAL));

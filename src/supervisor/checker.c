@@ -13,6 +13,8 @@
 // Polls come at uneven times, so that their samples do not follow the rhythm of a training loop.
 #define LEAST_POLL_INTERVAL_MS 75
 #define POLL_INTERVAL_SPREAD_MS 50
+// A poll costs the hub time for each node, so a job of many nodes is polled less often.
+#define NODES_PER_EXTRA_MS 10
 
 struct checker checker;
 
@@ -127,7 +129,8 @@ static void end_poll_if_complete(void) {
 
 static void on_poll_timer(uv_timer_t *timer) {
   uint64_t spread = digest_add(0, clock_now()) % POLL_INTERVAL_SPREAD_MS;
-  uv_timer_start(&poll_timer, on_poll_timer, LEAST_POLL_INTERVAL_MS + spread, 0);
+  uint64_t interval = LEAST_POLL_INTERVAL_MS + spread + (uint64_t)peers.count / NODES_PER_EXTRA_MS;
+  uv_timer_start(&poll_timer, on_poll_timer, interval, 0);
   end_poll_if_complete();
   finish_flush();
   if (!is_polling && job.phase <= CHECKING_CALLS) {
