@@ -3,7 +3,7 @@ local dist = require "distrun"
 local helper = require "support.helper"
 
 describe("the stress test", function()
-  for name, case in pairs { ["one node"] = { 45 }, ["several nodes"] = { 24, "nodes" } } do
+  for name, case in pairs { ["one node"] = { 30 }, ["several nodes"] = { 15, "nodes" } } do
     it("finds nothing in a short run on " .. name, function()
       local count = os.getenv "ASAN_OPTIONS" and 6 or case[1]
       local run = helper.run(

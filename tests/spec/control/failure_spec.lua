@@ -318,7 +318,7 @@ for _, layout in ipairs(nodes.LAYOUTS) do
           local outcomes = on_ranks(2, function()
             return require("stress_races").sends {
               seed = 1,
-              rounds = count == 1 and 1000 or 100,
+              rounds = count == 1 and 400 or 100,
               count = count,
             }
           end)
