@@ -15,6 +15,9 @@
 #define PEER_EXITED_AFTER CLOCK_SECOND
 // Listing whom a rank awaits takes a pass over its group. Shorter waits prove nothing yet.
 #define SLOW_WAIT (200 * CLOCK_MILLISECOND)
+// The waits of one cycle are proven in different polls, so a part of it may be found first. The
+// other blocked ranks get this long to join it.
+#define WHOLE_CYCLE_TIMEOUT (600 * CLOCK_MILLISECOND)
 
 static struct buffer *needs; // by world rank, for the search for cycles
 
@@ -152,7 +155,21 @@ static const int *needs_of(int rank, size_t *count) {
   return (const int *)needs[rank].data;
 }
 
+static bool has_unproven_wait(void) {
+  for (int rank = 0; rank < control.shared->world_size; rank++) {
+    if (checker.ranks[rank].call.wait == WAIT_BLOCKED && may_be_waiting(rank)) {
+      return true;
+    }
+  }
+  return false;
+}
+
 static void report_cycle(const int *ranks, size_t count) {
+  static uint64_t found_at;
+  found_at = found_at ? found_at : clock_now();
+  if (has_unproven_wait() && clock_now() - found_at < WHOLE_CYCLE_TIMEOUT) {
+    return;
+  }
   conclude("deadlock", ranks[0], field_of(ranks, count * sizeof *ranks), field_of_text(NULL));
 }
 
