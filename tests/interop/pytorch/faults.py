@@ -235,8 +235,9 @@ class Samples(torch.utils.data.Dataset):
                 hang()
             elif FAULT == "worker_raises":
                 raise OSError("a corrupt shard")
-            elif FAULT == "worker_killed":
-                os.kill(os.getpid(), signal.SIGKILL)
+        # In a later batch, the rank might be fetching the one before, and get another error.
+        if IS_ODD and index == 0 and FAULT == "worker_killed":
+            os.kill(os.getpid(), signal.SIGKILL)
         return torch.ones(8)
 
 
