@@ -176,16 +176,21 @@ pid_t process_start(const struct process_options *options) {
   return child;
 }
 
+void process_read_file(pid_t pid, const char *name, char *text, size_t capacity) {
+  char path[64];
+  text_format(path, sizeof path, "/proc/%d/%s", pid, name);
+  int descriptor = open(path, O_RDONLY | O_CLOEXEC);
+  ssize_t length = 0;
+  if (descriptor >= 0) {
+    length = read(descriptor, text, capacity - 1);
+    close(descriptor);
+  }
+  text[length > 0 ? length : 0] = '\0';
+}
+
 long process_system_call(pid_t pid) {
   char text[32];
-  text_format(text, sizeof text, "/proc/%d/syscall", pid);
-  int descriptor = open(text, O_RDONLY | O_CLOEXEC);
-  if (descriptor < 0) {
-    return -1;
-  }
-  ssize_t length = read(descriptor, text, sizeof text - 1);
-  close(descriptor);
-  text[length > 0 ? length : 0] = '\0';
+  process_read_file(pid, "syscall", text, sizeof text);
   return *text >= '0' && *text <= '9' ? strtol(text, NULL, 10) : -1;
 }
 

@@ -39,6 +39,8 @@ int process_open_descriptor(pid_t pid, int descriptor, int mode);
 // Turns a status from waitpid into the exit status that a shell would show.
 int process_exit_code(int status);
 
+// Reads the start of a file in /proc/PID. The text is empty if that file cannot be read.
+void process_read_file(pid_t pid, const char *name, char *text, size_t capacity);
 // The system call in which a process is blocked. Returns -1 if it runs, or if we may not know.
 long process_system_call(pid_t pid);
 // Any signal cuts such a sleep short, and a look at a healthy job must not change it.

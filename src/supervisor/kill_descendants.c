@@ -2,24 +2,16 @@
 #include "supervisor/kill_descendants.h"
 
 #include <dirent.h>
-#include <fcntl.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
-#include "base/common.h"
+#include "base/process.h"
 
 static pid_t parent_of(pid_t pid) {
   char text[256];
-  text_format(text, sizeof text, "/proc/%d/stat", pid);
-  int descriptor = open(text, O_RDONLY | O_CLOEXEC);
-  if (descriptor < 0) {
-    return -1;
-  }
-  ssize_t length = read(descriptor, text, sizeof text - 1);
-  close(descriptor);
-  text[length > 0 ? length : 0] = '\0';
+  process_read_file(pid, "stat", text, sizeof text);
   const char *name_end = strrchr(text, ')'); // followed by " STATE PARENT"
   return name_end && strlen(name_end) > 4 ? (pid_t)strtol(name_end + 4, NULL, 10) : -1;
 }
