@@ -22,10 +22,12 @@ for _, layout in ipairs(nodes.LAYOUTS) do
     counts = function(odd) dist.all_gather(dist.ones(odd and 2 or 1), { counts = { 1, 1, odd and 2 or 1 } }) end,
   } do
     it("of the " .. name .. " blames the odd rank on every member, until they reset", function()
+      local node_size = layout == nodes.LAYOUTS[1] and 3 or 1
       local messages = on_ranks(3, function()
         local failure = raises.failure("mismatch", { 2 }, call, dist.rank() == 2)
         assert.equal(failure.message, raises.failure("mismatch", { 2 }, dist.barrier).message)
         raises.failure("mismatch", { 2 }, dist.send, dist.ones(1), 0)
+        assert.equal(node_size, dist.node():all_reduce(1))
         assert.equal(3, dist.new_group({ 0, 1, 2 }):all_reduce(1))
         dist.world():reset()
         assert.equal(3, dist.all_reduce(1))
