@@ -14,6 +14,10 @@ static struct phases_state *state_of(struct transfer *transfer) {
 
 void phases_start(struct transfer *transfer, const struct phase *phases, size_t count) {
   atomic_fetch_add(&transfers, 1);
+  phases_switch(transfer, phases, count);
+}
+
+void phases_switch(struct transfer *transfer, const struct phase *phases, size_t count) {
   *state_of(transfer) = (struct phases_state){.current = phases, .last = &phases[count - 1]};
 }
 
@@ -51,7 +55,7 @@ void phases_cancel(struct gate *gate, struct transfer *transfer) {
   if (phase->cancel) {
     phase->cancel(gate, transfer);
   }
-  gate->busy = false;
+  gate->busy = gate->is_unchecked = false;
   launch_lock_release_all(gate);
 }
 

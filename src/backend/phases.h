@@ -4,7 +4,8 @@
 // Every list starts with a synchronisation at the gate, so a library is entered only once all
 // members are known to be there with the same call. A mismatch, a deadlock or a late rank therefore
 // never happens inside a library. Every list also ends with a synchronisation, so a member that
-// ends before that point is known to have failed.
+// ends before that point is known to have failed. The exception is the list for an unchecked call,
+// which skips both synchronisations (see control/gate.h).
 #pragma once
 
 #include "backend/backend.h"
@@ -30,6 +31,8 @@ struct phases_state {
 
 // Puts the transfer in the first of `count` phases.
 void phases_start(struct transfer *transfer, const struct phase *phases, size_t count);
+// The same for a transfer that has been started with another list.
+void phases_switch(struct transfer *transfer, const struct phase *phases, size_t count);
 // How many transfers this process has started on library backends.
 uint64_t phases_count_transfers(void);
 // A backend's `poll`.

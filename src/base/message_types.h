@@ -107,6 +107,7 @@
     F(INTEGER, stall_timeout_ms)                                                                   \
     F(BOOLEAN, observes_stacks)                                                                    \
     F(BOOLEAN, observes_calls)                                                                     \
+    F(BOOLEAN, has_checks_behind)                                                                  \
     F(BOOLEAN, keep_going)                                                                         \
     F(BOOLEAN, is_singleton)                                                                       \
     F(BOOLEAN, has_external_ranks)                                                                 \
@@ -284,7 +285,7 @@
   M(RANK_ORIGINS, rank_origins, F(INTEGER, rank) F(INTEGER, version) F(INTEGERS, origins))         \
   M(DEADLOCK, deadlock, F(INTEGERS, ranks))
 
-// Between the judge in the hub and each node. A key names a gate, and supervisor/rank_runs.h
+// Between the judge in the hub and each node. A key names a gate, and control/rank_runs.h
 // describes member_runs. Both come first, so that they can be read without knowing the message.
 #define JUDGE_MESSAGES(M, F)                                                                       \
   M(GATE_WAITS, gate_waits, F(INTEGER, key) F(INTEGERS, member_runs) F(STRING, wait))              \
@@ -322,7 +323,8 @@
   M(SEND_WITHDRAWN, send_withdrawn, F(INTEGER, key) F(INTEGER, generation))                        \
   M(CHANNEL_LEFT, channel_left, F(INTEGER, key) F(INTEGER, reason))
 
-// Between a Python process of a rank and the supervisor. The process also sends `exception`.
+// Between a Python process of a rank and the supervisor. The process also sends `exception`. With
+// checks behind, a Lua rank sends log_opened, log_location and log_stream too.
 #define PYTHON_MESSAGES(M, F)                                                                      \
   M(PYTHON_STARTED, python_started, F(INTEGER, slot) F(STRING, folder))                            \
   M(QUERY_STACK, query_stack, F(INTEGER, request_id))                                              \
@@ -355,7 +357,11 @@
   M(QUERY_DIGEST, query_digest, F(INTEGER, key) F(INTEGER, number) F(INTEGER, verified))           \
   M(DIGEST, digest, F(INTEGER, key) F(OPTIONAL_INTEGER, digest) F(BOOLEAN, members_differ))        \
   M(QUERY_CALLS, query_calls, F(INTEGER, key) F(INTEGER, number))                                  \
-  M(CALLS, calls, F(INTEGER, key) F(STRING, members))
+  M(CALLS, calls, F(INTEGER, key) F(STRING, members))                                              \
+  /* A Lua rank waits until all calls so far have been compared. With `awaits_members`, each */    \
+  /* member that runs must also have made the calls that this rank has finished. */                \
+  M(AWAIT_CHECKS, await_checks, F(INTEGER, rank) F(INTEGER, request_id) F(BOOLEAN, awaits_members))\
+  M(CHECKS_DONE, checks_done, F(INTEGER, rank) F(INTEGER, request_id) F(BOOLEAN, calls_differ))
 
 #define MESSAGE_TYPES(M, F)                                                                        \
   HANDSHAKE_MESSAGES(M, F) AGENT_MESSAGES(M, F) EXTERNAL_RANK_MESSAGES(M, F) SETUP_MESSAGES(M, F)  \

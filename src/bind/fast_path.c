@@ -23,8 +23,8 @@ SPECIALISED struct gate *usable_gate(const struct group_handle *handle) {
     return NULL;
   }
   struct gate *gate = &group->collectives.gate;
-  bool is_usable =
-      gate->area && !gate->failure && !gate->is_multi_node && gate->size <= FAST_PATH_MEMBERS;
+  bool is_usable = gate->area && !gate->failure && !gate->is_multi_node && !gate->log_stream &&
+                   gate->size <= FAST_PATH_MEMBERS;
   return is_usable ? gate : NULL;
 }
 

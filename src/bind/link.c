@@ -109,18 +109,23 @@ static int read_bytes(lua_State *L) {
   return 1;
 }
 
+bool bind_link_send(struct link_handle *link, const union message *message) {
+  struct buffer frame = {0};
+  message_write(message, &frame);
+  if (link->reader.is_encrypted) {
+    frame_encrypt(&frame, &link->reader.cipher);
+  }
+  bool is_sent = send_all(link, frame.data, frame.length);
+  buffer_free(&frame);
+  return is_sent;
+}
+
 // link:send(kind, [fields]) gives false if the other side has gone.
 static int send_message(lua_State *L) {
   struct link_handle *link = bind_check_link(L);
   union message message;
   bind_check_message(L, 2, &message);
-  struct buffer frame = {0};
-  message_write(&message, &frame);
-  if (link->reader.is_encrypted) {
-    frame_encrypt(&frame, &link->reader.cipher);
-  }
-  lua_pushboolean(L, send_all(link, frame.data, frame.length));
-  buffer_free(&frame);
+  lua_pushboolean(L, bind_link_send(link, &message));
   return 1;
 }
 

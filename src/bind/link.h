@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/frame.h"
+#include "base/message.h"
 #include "bind/bind.h"
 
 struct link_handle {
@@ -21,6 +22,9 @@ struct link_handle *bind_push_link(lua_State *L, int descriptor);
 struct link_handle *bind_check_link(lua_State *L);
 // Returns -1 for a closed link, and for a value that is not a link.
 int bind_link_descriptor(lua_State *L, int index);
+
+// Returns false if the other side has gone.
+bool bind_link_send(struct link_handle *link, const union message *message);
 
 // The further methods of links, from network.c.
 extern const luaL_Reg bind_network_methods[];

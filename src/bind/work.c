@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "base/clock.h"
+#include "bind/checks.h"
 #include "bind/failure.h"
 #include "bind/instrument.h"
 #include "bind/interrupt.h"
@@ -179,6 +180,7 @@ bool work_wait(lua_State *L, struct work *work) {
 
 RARE void work_push_failure(lua_State *L, const struct work *work, const struct request *request) {
   publish_last_call(L, work, request);
+  checks_await_after_failure(L);
   bind_push_failure(L, request, work->async ? work->group_name : work->handle->name,
                     control.self->last_call.location);
 }
@@ -218,6 +220,9 @@ void work_record_call(lua_State *L, struct work *work) {
   } else if (lookups_left > 0 && !work->async) {
     atomic_store_explicit(&last_call->lookups_left, lookups_left - 1, memory_order_relaxed);
     bind_locate(L, last_call->location, sizeof last_call->location);
+  }
+  if (checks_are_behind()) {
+    checks_describe_call(L, work);
   }
 }
 

@@ -32,7 +32,8 @@
   X(IS_CHANNEL, 1)  /* It has sends. Member 0 is the sender, and member 1 the receiver. */         \
   X(IS_COMPARED, 2) /* Calls that differ between its members are a failure. */                     \
   X(IS_GLOO, 4)     /* We know which members each of its calls needs before it can finish. */  \
-  X(IS_SETUP, 8)    /* Its call makes a group. A member may not even have opened its log yet. */
+  X(IS_SETUP, 8)    /* Its call makes a group. A member may not even have opened its log yet. */ \
+  X(IS_LUA, 16)     /* Lua ranks log no waits, since their gate knows those. See core/request.c. */
 
 #define X(NAME) LOG_##NAME,
 enum call_log_event { CALL_LOG_EVENTS(X) };
@@ -65,6 +66,7 @@ _Static_assert(sizeof(struct call_record) == 64, "CALL_RECORD_FORMAT must follow
 // The words before the ring. The writer's words last from one process of a rank to the next.
 #define CALL_LOG_WORDS(X)                                                                          \
   X(read)    /* the index of the last record that the supervisor has taken */                      \
+  X(written) /* the index of the last record that a Lua rank has written */                        \
   X(last_id) /* the highest id that has been defined */                                            \
   X(worlds)  /* how often the rank has formed a world, as by init_process_group */
 
@@ -77,6 +79,12 @@ struct call_log {
 #undef X
   alignas(sizeof(struct call_record)) struct call_record records[CALL_LOG_RECORDS];
 };
+
+// The ids of a rank's streams and locations are below this.
+#define CALL_LOG_ID_LIMIT (1 << 22)
+
+// Appends a record to this Lua rank's log. One thread at a time may call it.
+void call_log_write(const struct call_record *record);
 
 static inline uint64_t call_log_offset(int slot) {
   return control.shared->call_logs + (uint64_t)slot * sizeof(struct call_log);

@@ -80,6 +80,8 @@ struct silent_link {
   uint64_t silent_for, seen_at;
 };
 
+#define CONTROL_CALLS_DIFFER UINT64_MAX
+
 struct rank_slot {
   // Other ranks read these fields often, and they are seldom written.
   alignas(CONTROL_SPACING) _Atomic int state;
@@ -95,6 +97,8 @@ struct rank_slot {
   char host[64], address[64];
   _Atomic int port;
   struct silent_link silent_link;
+  // The latest await_checks message that the checker has answered, or CONTROL_CALLS_DIFFER.
+  _Atomic uint64_t checked_request;
 
   alignas(CONTROL_SPACING) _Atomic uint64_t launch_lock; // see backend/launch_order.h
 

@@ -47,7 +47,7 @@ void deadlock_note_blocked(const struct gate *gate) {
     } else if (!had_messages_in_flight) {
       atomic_fetch_add(&wait_state->passes, 1);
     }
-  } else if (gate->waiting) {
+  } else if (gate->waiting || gate->is_unchecked) {
     wait_state->gate = gate_area_offset(gate->area);
     wait_state->sequence = gate->sequence;
     wait_state->call = gate->call;
@@ -107,7 +107,7 @@ static uint64_t list_absent(int slot, bool even_if_failed, struct buffer *absent
     int member_slot = gate_area_members(area)[member].slot;
     if (member_slot >= 0 && member_slot < control.shared->world_size &&
         (area->is_channel || control_is_local(member_slot)) &&
-        !gate_area_reached(area, member, sync_seq)) {
+        !gate_area_has_come_to(area, member, sync_seq)) {
       buffer_append(absent, &rank_at(member_slot)->rank, sizeof(int));
     }
   }

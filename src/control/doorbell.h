@@ -8,9 +8,10 @@
 struct gate_wait {
   uint64_t sequence;
   struct call call;
-  uint64_t timeout;  // in nanoseconds
-  uint32_t sync_seq; // the synchronisation that it waits for
-  uint8_t is_inside; // all members have begun the call
+  uint64_t timeout;     // in nanoseconds
+  uint32_t sync_seq;    // the synchronisation that it waits for
+  uint8_t is_inside;    // all members have begun the call
+  uint8_t is_unchecked; // the wait is inside a library, in the call that skipped `sync_seq`
   uint8_t skips_ended;
   uint8_t is_urgent;  // a member has ended or left
   uint8_t is_overdue; // its timeout has run out

@@ -109,6 +109,10 @@ void gate_publish(struct gate *gate, uint32_t flags, const struct call *call) {
     line->call = *call;
   }
   atomic_store_explicit(&line->sync_seq, gate->sync_seq, memory_order_release);
+  if (gate->has_skipped) {
+    gate->has_skipped = false;
+    atomic_store(&gate_area_members(gate->area)[gate->member].skipped, 0);
+  }
   gate->waiting = true;
   gate->comparing = call != NULL;
   gate->arrived = 0;
@@ -122,6 +126,13 @@ void gate_publish(struct gate *gate, uint32_t flags, const struct call *call) {
   } else if (!gate->is_multi_node && all_arrived(gate)) {
     gate_wake_members(gate);
   }
+}
+
+void gate_skip(struct gate *gate) {
+  gate->has_skipped = true;
+  gate->is_unchecked = !gate->is_unchecked;
+  atomic_store_explicit(&gate_area_members(gate->area)[gate->member].skipped,
+                        GATE_HAS_SKIPPED | ++gate->sync_seq, memory_order_release);
 }
 
 // Blames the members whose call differs from the commonest call. If several calls are equally

@@ -4,6 +4,11 @@
 // members. The first synchronisation of a call also compares the call records in those lines. A
 // group has one gate for its collectives, and one for each channel, which is a pair of a sender and
 // a receiver.
+//
+// With `--checks behind`, a call that uses a library may be unchecked: it skips the
+// synchronisations before and after the library's work, and the checker compares it later, from the
+// call log. The gate still counts those synchronisations, so that it is known how far each member
+// has come.
 #pragma once
 
 #include "control/gate_area.h"
@@ -35,9 +40,10 @@ struct gate {
   size_t buffer_bytes;
   bool is_multi_node; // some members are on other nodes
   bool is_channel;
-  uint64_t sequence; // the number of the call in progress, from 1
-  struct call call;  // the record of the call in progress
-  bool skips_ended;  // the call in progress does not wait for members that have ended
+  uint64_t sequence;   // the number of the call in progress, from 1
+  struct call call;    // the record of the call in progress
+  bool skips_ended;    // the call in progress does not wait for members that have ended
+  uint32_t log_stream; // the id of the gate's calls in the call log; 0 unless checks are behind
 
   struct gate_area *area;              // NULL until attached
   const struct control_block *control; // the control memory in which it was last attached
@@ -58,6 +64,8 @@ struct gate {
 
   // A backend is working between two synchronisations.
   bool busy;
+  bool is_unchecked; // it has skipped the first of them, so other members may not have come yet
+  bool has_skipped;  // we have skipped a synchronisation since our latest line
   // The state that the CPU's library and the device's library keep for this gate. gate_detach
   // closes it.
   struct gate_library_state {
@@ -115,6 +123,11 @@ static inline bool gate_awaits_cpu_library(const struct gate *gate) {
   return gate->busy && !gate->device.state;
 }
 
+// The synchronisation that the other members must come to before our wait can end.
+static inline uint32_t gate_awaited_seq(const struct gate *gate) {
+  return gate->sync_seq + (gate->busy && !gate->is_unchecked);
+}
+
 static inline bool gate_is_to_self(const struct gate *gate) {
   return gate->size == 2 && gate->member_slots[0] == gate->member_slots[1];
 }
@@ -143,6 +156,16 @@ void gate_publish(struct gate *gate, uint32_t flags, const struct call *call);
 // Returns true once every member has arrived with the same call, and the gate has not failed. What
 // the members published can then be read, until we publish again.
 bool gate_poll(struct gate *gate);
+
+// Whether the call in progress may be unchecked. One call in every GATE_CHECK_INTERVAL may not.
+// That limits how far a member can run ahead, and how old a line can be.
+#define GATE_CHECK_INTERVAL 65536
+static inline bool gate_may_skip(const struct gate *gate) {
+  return gate->log_stream && gate->sequence % GATE_CHECK_INTERVAL != 0;
+}
+// Passes the next synchronisation without a line and without waiting. An unchecked call does so as
+// it begins, and again as it ends.
+void gate_skip(struct gate *gate);
 
 // Makes a failure of the call in progress, for the caller to fill in and pass to gate_fail.
 struct failure *gate_new_failure(const struct gate *gate, enum failure_kind kind);

@@ -21,7 +21,8 @@ struct gate_line {
 _Static_assert(offsetof(struct gate_line, payload) + GATE_LINE_PAYLOAD == CACHE_LINE,
                "a gate line is one cache line");
 
-// Members are at most one synchronisation apart, so two lines used in turn are enough.
+// Members publish lines that are at most one synchronisation apart, so two lines used in turn are
+// enough.
 struct gate_line_pair {
   struct gate_line lines[2];
 };
@@ -37,9 +38,14 @@ enum gate_leave_reason {
   GATE_LEAVE_REASON_COUNT
 };
 
+#define GATE_HAS_SKIPPED (UINT64_C(1) << 32)
+
 struct gate_member {
   int slot;
   _Atomic int leave_reason;
+  // The synchronisation that the member has skipped last, with GATE_HAS_SKIPPED. It is 0 if the
+  // member has published a line since. See gate_skip.
+  _Atomic uint64_t skipped;
 };
 
 // The header of an area. After it come a gate_line_pair for each member, a gate_member for each
@@ -103,12 +109,19 @@ static inline bool gate_seq_reaches(uint32_t sync_seq, uint32_t other) {
   return (int32_t)(sync_seq - other) >= 0;
 }
 
-// The latest synchronisation that a member has reached.
+// The latest synchronisation that a member has reached or skipped.
 static inline uint32_t gate_area_latest(struct gate_area *area, int member) {
+  uint64_t skipped = atomic_load(&gate_area_members(area)[member].skipped);
   const struct gate_line *lines = gate_area_line_pairs(area)[member].lines;
   uint32_t even = atomic_load(&lines[0].sync_seq);
   uint32_t odd = atomic_load(&lines[1].sync_seq);
-  return gate_seq_reaches(even, odd) ? even : odd;
+  uint32_t latest = gate_seq_reaches(even, odd) ? even : odd;
+  return skipped && gate_seq_reaches((uint32_t)skipped, latest) ? (uint32_t)skipped : latest;
+}
+
+// Whether a member has come as far as a synchronisation, which it or the caller may have skipped.
+static inline bool gate_area_has_come_to(struct gate_area *area, int member, uint32_t sync_seq) {
+  return gate_seq_reaches(gate_area_latest(area, member), sync_seq);
 }
 
 // Returns the area's buffers. Each member has two, for data that is too long for a line.

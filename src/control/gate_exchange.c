@@ -117,8 +117,9 @@ static bool has_node_arrived(struct gate *gate) {
 static void report(struct gate *gate, struct gate_wait wait, uint64_t now) {
   wait.sequence = gate->sequence;
   wait.call = gate->call;
-  wait.sync_seq = gate->sync_seq + gate->busy;
-  wait.is_inside = gate->busy || !gate->comparing;
+  wait.sync_seq = gate_awaited_seq(gate);
+  wait.is_unchecked = gate->is_unchecked;
+  wait.is_inside = !gate->is_unchecked && (gate->busy || !gate->comparing);
   wait.skips_ended = gate->skips_ended;
   gate->exchange->reported_seq = wait.sync_seq;
   gate->exchange->reported_at = now;
@@ -286,7 +287,7 @@ uint64_t gate_exchange_report_wait(struct gate *gate, struct gate_wait wait, uin
   if (wait.is_overdue) {
     return report_overdue(gate, wait, now);
   }
-  if (exchange->reported_at && exchange->reported_seq == gate->sync_seq + gate->busy) {
+  if (exchange->reported_at && exchange->reported_seq == gate_awaited_seq(gate)) {
     return CLOCK_NEVER; // The hub watches that wait from now on.
   }
   uint64_t due = size_max(now - waited, exchange->reported_at) + SLOW_WAIT;

@@ -105,12 +105,19 @@ static uint64_t run_watchdog(struct request *awaited) {
   return wake_at;
 }
 
-static bool any_queue_is_busy(void) {
+// Whether a library's work may let this rank move by itself. The end of an unchecked call is
+// nothing that other members wait for, unless another request can then begin.
+static bool may_move(const struct call_queue *queue) {
+  const struct request *first = STAILQ_FIRST(&queue->queue);
+  return queue->gate.busy && (!queue->gate.is_unchecked || (first && STAILQ_NEXT(first, next)));
+}
+
+static bool any_queue_may_move(const struct call_queue *awaited) {
   struct call_queue *queue = LIST_FIRST(&active_queues);
-  while (queue && !queue->gate.busy) {
+  while (queue && (queue == awaited || !may_move(queue))) {
     queue = LIST_NEXT(queue, active);
   }
-  return queue != NULL;
+  return queue || (awaited->gate.busy && !awaited->gate.is_unchecked);
 }
 
 // Tries all work once more. If nothing moves, sleeps until something may have changed. Returns
@@ -123,7 +130,7 @@ RARE static bool sleep_unless_moved(struct request *awaited, struct request *dir
   }
   if (awaited) {
     pthread_mutex_lock(&driver_lock);
-    if (any_queue_is_busy() || awaited->queue->gate.busy) {
+    if (any_queue_may_move(awaited->queue)) {
       deadlock_note_moving();
     } else {
       deadlock_note_blocked(&awaited->queue->gate);

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "backend/select.h"
+#include "control/call_log.h"
 #include "control/deadlock.h"
 #include "core/size_exchange.h"
 
@@ -40,6 +41,21 @@ static struct span span_of(const struct tensor *tensor) {
     offset += (uint64_t)(tensor->data - allocation->data);
   }
   return (struct span){tensor->data, tensor_bytes(tensor), offset};
+}
+
+// With checks behind, a call is logged once it has its number, so a call that a failed group
+// refuses is not. Its end is logged only if it has failed, or has succeeded without all the other
+// members.
+static void log_event(const struct request *request, enum call_log_event event, uint8_t flags) {
+  const struct gate *gate = &request->queue->gate;
+  if (gate->log_stream) {
+    call_log_write(&(struct call_record){.event = (uint8_t)event,
+                                         .flags = flags,
+                                         .stream = gate->log_stream,
+                                         .location = request->log_location,
+                                         .number = gate->sequence,
+                                         .call = request->call});
+  }
 }
 
 static void start_data(struct request *request, const struct call *to_compare) {
@@ -104,6 +120,7 @@ RARE static enum progress fail(struct request *request) {
     request->backend->cancel(&queue->gate, &request->transfer);
   }
   free_sizes(request);
+  log_event(request, LOG_END, LOG_FAILED);
   // The failure may be that of an earlier send, which the peer gave up just as it succeeded here.
   // Then this request starts again on the new channel.
   if (queue->gate.is_channel && queue->gate.failure->sequence < queue->gate.sequence) {
@@ -130,6 +147,7 @@ static enum progress step(struct request *request) {
     gate->call = request->call;
     gate->skips_ended = request->call.name == CALL_SHRINK;
     request->stage = STAGE_ATTACHING;
+    log_event(request, LOG_CALL, 0);
   }
   if (gate->failure) {
     return fail(request);
@@ -156,6 +174,9 @@ static enum progress step(struct request *request) {
     return PROGRESS_SOME;
   }
   free_sizes(request);
+  if (gate->has_skipped) {
+    log_event(request, LOG_END, 0);
+  }
   return PROGRESS_DONE;
 }
 

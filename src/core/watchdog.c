@@ -14,6 +14,15 @@
 // From this long into a wait on another node, the rank tests its links.
 #define PROBE_AFTER (100 * CLOCK_MILLISECOND)
 
+// In an unchecked call, those who have begun it may only be waiting for those who have not.
+static bool has_absent_member(const struct gate *gate) {
+  int member = 0;
+  while (member < gate->size && gate_area_has_come_to(gate->area, member, gate->sync_seq)) {
+    member++;
+  }
+  return member < gate->size;
+}
+
 static enum member_status status_of(const struct gate *gate, int member) {
   if (!gate->waiting && !gate->busy) {
     return MEMBER_ARRIVED;
@@ -21,10 +30,14 @@ static enum member_status status_of(const struct gate *gate, int member) {
   int state = atomic_load(&gate_rank(gate, member)->state);
   int leave_reason = atomic_load(&gate_area_members(gate->area)[member].leave_reason);
   // This must be read after the state and the reason, because a member may arrive and then leave.
-  if (gate_area_reached(gate->area, member, gate->sync_seq + gate->busy)) {
+  if (gate_area_has_come_to(gate->area, member, gate->sync_seq + gate->busy)) {
     return MEMBER_ARRIVED;
   }
-  return member_status_of_absent(state, leave_reason, gate->skips_ended);
+  enum member_status status = member_status_of_absent(state, leave_reason, gate->skips_ended);
+  bool awaits_others = gate->is_unchecked && status == MEMBER_LATE &&
+                       gate_area_has_come_to(gate->area, member, gate->sync_seq) &&
+                       has_absent_member(gate);
+  return awaits_others ? MEMBER_ARRIVED : status;
 }
 
 // The rank at the other end of a link that has been silent for at least this long, or NULL. Only a

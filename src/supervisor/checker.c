@@ -5,9 +5,9 @@
 #include <stdlib.h>
 
 #include "base/clock.h"
+#include "control/rank_runs.h"
 #include "supervisor/checker_state.h"
 #include "supervisor/job.h"
-#include "supervisor/rank_runs.h"
 #include "supervisor/wait_graph.h"
 
 // Polls come at uneven times, so that their samples do not follow the rhythm of a training loop.
@@ -21,10 +21,8 @@ struct checker checker;
 static void *streams;
 static uv_timer_t poll_timer, inbox_timer;
 static bool *owes_poll; // by node; the last entry is the hub's own
-static bool is_polling, has_concluded;
+static bool has_concluded;
 static uint64_t last_activity;
-static void (*on_flushed)(void);
-static bool needs_last_poll;
 
 // The hub's own reader gets its queries from the loop, as the others do.
 struct queued_query {
@@ -66,20 +64,27 @@ static void ask_own_reader(const union message *message) {
   uv_timer_start(&inbox_timer, answer_own_queries, 0, 0);
 }
 
-void checker_ask_members(const struct checked_stream *stream, const union message *query) {
-  for (size_t i = 0; i < stream->nodes.length / sizeof(int); i++) {
-    int node = ((const int *)stream->nodes.data)[i];
-    if (node == peers.layout.own) {
-      ask_own_reader(query);
-    } else {
-      link_send(&peers.all[node].link, query);
-    }
+void checker_send_to_reader(int node, const union message *message) {
+  if (node == peers.layout.own) {
+    ask_own_reader(message);
+  } else {
+    link_send(&peers.all[node].link, message);
   }
 }
 
-static void begin_poll(void) {
-  is_polling = true;
-  needs_last_poll = false;
+void checker_ask_members(const struct checked_stream *stream, const union message *query) {
+  for (size_t i = 0; i < stream->nodes.length / sizeof(int); i++) {
+    checker_send_to_reader(((const int *)stream->nodes.data)[i], query);
+  }
+}
+
+static bool is_polling(void) { return checker.polls_begun > checker.polls_ended; }
+
+void checker_poll(void) {
+  if (is_polling()) {
+    return;
+  }
+  checker.polls_begun++;
   for (int i = 0; i <= peers.count; i++) {
     owes_poll[i] = true;
   }
@@ -98,32 +103,23 @@ static void check_for_stall(void) {
   }
 }
 
-static void finish_flush(void) {
-  if (on_flushed && !is_polling && !needs_last_poll && compare_is_idle()) {
-    void (*done)(void) = on_flushed;
-    on_flushed = NULL;
-    done();
-  }
-}
-
 // A poll is over once every node has answered or is lost.
 static void end_poll_if_complete(void) {
-  bool is_complete = is_polling && !owes_poll[peers.count];
+  bool is_complete = is_polling() && !owes_poll[peers.count];
   for (int node = 0; node < peers.count; node++) {
     is_complete &= !owes_poll[node] || !peers.all[node].link.open;
   }
   if (!is_complete) {
     return;
   }
-  is_polling = false;
-  if (needs_last_poll) { // This poll began before the flush, and may have missed the last calls.
-    begin_poll();
-    return;
-  }
-  compare_advance(on_flushed != NULL);
+  checker.polls_ended++;
+  compare_advance(flush_is_awaited());
   if (job.phase == RUNNING) {
     waits_check();
     check_for_stall();
+  }
+  if (flush_needs_poll()) { // This poll began before a flush, and may have missed the last calls.
+    checker_poll();
   }
 }
 
@@ -132,9 +128,9 @@ static void on_poll_timer(uv_timer_t *timer) {
   uint64_t interval = LEAST_POLL_INTERVAL_MS + spread + (uint64_t)peers.count / NODES_PER_EXTRA_MS;
   uv_timer_start(&poll_timer, on_poll_timer, interval, 0);
   end_poll_if_complete();
-  finish_flush();
-  if (!is_polling && job.phase <= CHECKING_CALLS) {
-    begin_poll();
+  flush_advance();
+  if (job.phase <= CHECKING_CALLS || flush_is_awaited()) {
+    checker_poll();
   }
 }
 
@@ -146,18 +142,6 @@ void checker_start(struct checker_limits limits) {
   uv_timer_init(uv_default_loop(), &inbox_timer);
   uv_timer_init(uv_default_loop(), &poll_timer);
   uv_timer_start(&poll_timer, on_poll_timer, LEAST_POLL_INTERVAL_MS, 0);
-}
-
-void checker_flush(void (*done)(void)) {
-  if (!checker_is_on()) {
-    done();
-    return;
-  }
-  on_flushed = done;
-  needs_last_poll = true;
-  if (!is_polling) {
-    begin_poll();
-  }
 }
 
 void checker_conclude(const union message *diagnosis) {
@@ -226,6 +210,7 @@ static void take_progress(struct checked_stream *stream, struct field members) {
     }
   }
   compare_note_progress(stream);
+  flush_note_progress(stream);
 }
 
 static void take_current_call(const struct peer *peer, const struct message_current_call *message) {
@@ -257,6 +242,8 @@ void checker_receive(const struct peer *peer, const union message *message) {
   struct checked_stream *stream;
   if (message->type == MESSAGE_STREAM) {
     add_stream(&message->stream);
+  } else if (message->type == MESSAGE_AWAIT_CHECKS) {
+    flush_take_request(&message->await_checks);
   } else if (message->type == MESSAGE_CURRENT_CALL) {
     take_current_call(peer, &message->current_call);
   } else if (message->type == MESSAGE_LOGS_POLLED) {
@@ -269,7 +256,7 @@ void checker_receive(const struct peer *peer, const union message *message) {
   } else if (message->type == MESSAGE_CALLS && (stream = find_stream(message->calls.key))) {
     compare_take_calls(stream, &message->calls);
   }
-  finish_flush();
+  flush_advance();
 }
 
 void checker_note_exception(const struct message_exception *exception) {

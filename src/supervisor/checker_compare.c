@@ -14,7 +14,7 @@
 #define MAJORITY_TIMEOUT (600 * CLOCK_MILLISECOND)
 
 static LIST_HEAD(, checked_stream) pending;
-static bool is_flushing;
+static bool is_flushing, has_found_mismatch;
 
 void compare_note_progress(struct checked_stream *stream) {
   if (stream->comparison.step == COMPARE_IDLE) {
@@ -32,7 +32,9 @@ static void leave_pending(struct checked_stream *stream) {
   LIST_REMOVE(stream, pending);
 }
 
-bool compare_is_idle(void) { return LIST_EMPTY(&pending) || checker_has_concluded(); }
+bool compare_is_idle(void) { return LIST_EMPTY(&pending); }
+
+bool compare_has_found_mismatch(void) { return has_found_mismatch; }
 
 static int count_members_at(const struct checked_stream *stream, uint64_t number) {
   int count = 0;
@@ -45,6 +47,7 @@ static int count_members_at(const struct checked_stream *stream, uint64_t number
 static void ask(struct checked_stream *stream, enum comparison_step step,
                 const union message *query) {
   stream->comparison.step = step;
+  stream->comparison.asked_after = checker.polls_begun;
   stream->comparison.awaited_answers = (int)(stream->nodes.length / sizeof(int));
   checker_ask_members(stream, query);
 }
@@ -90,15 +93,35 @@ static bool has_all_calls(const struct checked_stream *stream) {
   return true;
 }
 
+void compare_report_missing_call(struct checked_stream *stream) {
+  uint64_t least_count = UINT64_MAX;
+  for (int member = 0; member < stream->size; member++) {
+    least_count = size_min(least_count, stream->progress[member].count);
+  }
+  compare_note_progress(stream);
+  stream->comparison.differs_at = least_count + 1;
+  stream->comparison.is_missing = true;
+  ask_for_calls(stream);
+}
+
+static void take_all_digests(struct checked_stream *stream);
+static void take_all_calls(struct checked_stream *stream);
+
 // A difference is reported only after another poll, which would show if a library has refused the
-// call.
+// call. A node answers in order, so one that has not answered a query by the end of a later poll is
+// lost.
 void compare_advance(bool is_last) {
   is_flushing = is_last;
   for (struct checked_stream *stream = LIST_FIRST(&pending), *next; stream; stream = next) {
     next = LIST_NEXT(stream, pending);
     const struct comparison *comparison = &stream->comparison;
+    bool lacks_answers = comparison->asked_after < checker.polls_ended;
     if (comparison->step == COMPARE_IDLE) {
       compare_next(stream);
+    } else if (comparison->step == COMPARE_DIGESTS && lacks_answers) {
+      take_all_digests(stream);
+    } else if (comparison->step == COMPARE_CALLS && lacks_answers) {
+      take_all_calls(stream);
     } else if (comparison->step == COMPARE_FOUND &&
                (has_all_calls(stream) || clock_now() - comparison->found_at >= MAJORITY_TIMEOUT)) {
       ask_for_calls(stream);
@@ -153,6 +176,9 @@ static bool fit_together(const struct checked_stream *stream, const struct membe
                          const struct member_call *second) {
   struct call a = first->call;
   struct call b = second->call;
+  if (stream->flags & STREAM_IS_LUA) {
+    return call_equals(&a, &b);
+  }
   if ((first->flags | second->flags) & LOG_GUESSED_OP) {
     a.op = b.op;
   }
@@ -173,7 +199,6 @@ static void report_mismatch(const struct checked_stream *stream, struct member_c
   bool follows_exception = false;
   for (size_t i = 0; i < count; i++) {
     struct call_text text = call_describe(&calls[i].call, calls[i].flags & LOG_RECEIVES);
-    calls[i].location[sizeof calls[i].location - 1] = '\0';
     follows_exception |= calls[i].flags & LOG_AFTER_EXCEPTION;
     job_report(MESSAGE(diagnosed_call, .rank = calls[i].rank, .call = field_of_text(text.text),
                        .location = field_of_text(calls[i].location)));
@@ -186,12 +211,31 @@ static void report_mismatch(const struct checked_stream *stream, struct member_c
               .follows_exception = follows_exception));
 }
 
+static void report_missing_call(const struct checked_stream *stream,
+                                const struct member_call *made) {
+  uint64_t number = stream->comparison.differs_at;
+  struct buffer absent = {0};
+  for (int member = 0; member < stream->size; member++) {
+    if (stream->progress[member].count < number) {
+      buffer_append(&absent, &stream->ranks[member], sizeof(int));
+    }
+  }
+  struct call_text call = call_describe(&made->call, false);
+  checker_conclude(MESSAGE(diagnosis, .failure_kind = field_of_text("peer_exited"),
+                           .ranks = field_of_buffer(&absent), .origins = field_of_text(NULL),
+                           .group = field_of_text(stream->group), .call_number = (long long)number,
+                           .call = field_of_text(call.text),
+                           .location = field_of_text(made->location), .follows_exception = false));
+  buffer_free(&absent);
+}
+
 // The digests of this stream will differ from now on, so it is not compared again.
 static void take_all_calls(struct checked_stream *stream) {
   struct member_call *calls = (struct member_call *)stream->comparison.calls.data;
   size_t count = stream->comparison.calls.length / sizeof *calls;
   bool is_mismatch = false;
   for (size_t i = 0; i < count; i++) {
+    calls[i].location[sizeof calls[i].location - 1] = '\0';
     if (control_find_slot(calls[i].rank) < 0) {
       count = 0;
     } else {
@@ -200,9 +244,13 @@ static void take_all_calls(struct checked_stream *stream) {
   }
   stream->flags &= ~(unsigned)STREAM_IS_COMPARED;
   leave_pending(stream);
-  if (is_mismatch && count > 0 && checker_counts_are_comparable(stream) &&
-      !checker_has_concluded()) {
-    report_mismatch(stream, calls, count);
+  if (is_mismatch && count > 0 && checker_counts_are_comparable(stream)) {
+    has_found_mismatch = true;
+    if (!checker_has_concluded()) {
+      report_mismatch(stream, calls, count);
+    }
+  } else if (stream->comparison.is_missing) {
+    report_missing_call(stream, count > 0 ? &calls[0] : &(struct member_call){0});
   }
   buffer_free(&stream->comparison.calls);
 }

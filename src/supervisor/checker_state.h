@@ -9,13 +9,15 @@ enum comparison_step { COMPARE_IDLE, COMPARE_DIGESTS, COMPARE_FOUND, COMPARE_CAL
 // The search for the first call on which the members of a stream differ.
 struct comparison {
   enum comparison_step step;
-  uint64_t verified;   // every member has made the same first `verified` calls
-  uint64_t agreed;     // so have all members that have made `agreed` calls
-  uint64_t differs_at; // a number at which the digests differ, or 0
-  uint64_t asked;      // the number in the open query
-  int awaited_answers; // of the nodes
-  long long digest;    // the first answer
+  uint64_t verified;    // every member has made the same first `verified` calls
+  uint64_t agreed;      // so have all members that have made `agreed` calls
+  uint64_t differs_at;  // a number at which the digests differ, or 0
+  uint64_t asked;       // the number in the open query
+  int awaited_answers;  // of the nodes
+  uint64_t asked_after; // how many polls had begun by then
+  long long digest;     // the first answer
   bool answers_differ;
+  bool is_missing; // some members have ended without making the call at `differs_at`
   uint64_t found_at;
   struct buffer calls; // of struct member_call
 };
@@ -31,6 +33,8 @@ struct checked_stream {
   struct comparison comparison;
   bool is_pending; // it is in the list of streams that may need comparing
   LIST_ENTRY(checked_stream) pending;
+  bool is_incomplete; // an unchecked call has succeeded that some member has not made yet
+  LIST_ENTRY(checked_stream) incomplete;
 };
 
 struct checked_rank {
@@ -45,6 +49,7 @@ struct checked_rank {
 extern struct checker {
   struct checker_limits limits;
   struct checked_rank *ranks; // by world rank
+  uint64_t polls_begun, polls_ended;
 } checker;
 
 static inline const struct rank_slot *checker_slot_of(int rank) {
@@ -55,6 +60,9 @@ static inline bool checker_has_ended(int rank) {
   return atomic_load(&checker_slot_of(rank)->state) != RANK_RUNNING;
 }
 
+// Begins a poll, unless one is under way.
+void checker_poll(void);
+void checker_send_to_reader(int node, const union message *message);
 // Sends a query to the readers of all nodes that have members of the stream.
 void checker_ask_members(const struct checked_stream *stream, const union message *query);
 // Tells the owner of the failure, and ends the job. Only the first diagnosis counts.
@@ -71,6 +79,17 @@ void compare_advance(bool is_last);
 void compare_take_digest(struct checked_stream *stream, const struct message_digest *digest);
 void compare_take_calls(struct checked_stream *stream, const struct message_calls *calls);
 bool compare_is_idle(void);
+bool compare_has_found_mismatch(void);
+// Ends the job for the first call of the stream that some of its members have not made.
+void compare_report_missing_call(struct checked_stream *stream);
+
+void flush_take_request(const struct message_await_checks *request);
+void flush_note_progress(struct checked_stream *stream);
+// Whether anybody waits for the comparison, and whether for a poll that has not begun yet.
+bool flush_is_awaited(void);
+bool flush_needs_poll(void);
+// Answers those whose wait is over.
+void flush_advance(void);
 
 // Looks at the waits, after a poll.
 void waits_check(void);

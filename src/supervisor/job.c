@@ -215,9 +215,11 @@ static void stop_with(int number) {
   if (peers.is_spoke && !peer_any_is_open()) {
     job_stop_ranks(number);
   } else if (!peers.is_spoke && job.phase < CHECKING_CALLS) {
-    enter(CHECKING_CALLS, on_check_overdue, CHECK_MS);
+    // A job that has run calls before comparing them may not succeed until they are compared.
+    bool may_succeed = job.has_checks_behind && job.running == 0 && !has_failed_rank;
+    enter(CHECKING_CALLS, may_succeed && !is_interrupted ? NULL : on_check_overdue, CHECK_MS);
     stop_signal = number;
-    checker_flush(query_final_status);
+    checker_flush(query_final_status, may_succeed);
   }
 }
 
@@ -254,6 +256,9 @@ void job_note_exit(int rank, bool has_failed) {
 }
 
 static void note_interruption(void) {
+  if (!is_interrupted && job.phase == CHECKING_CALLS) {
+    enter(CHECKING_CALLS, on_check_overdue, CHECK_MS);
+  }
   if (!is_interrupted && job.phase >= AWAITING_SPOKES && job.phase < DONE) {
     enter(job.phase, job.phase == AWAITING_SPOKES ? flush_output : finish, LINGER_MS);
   }

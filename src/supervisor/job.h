@@ -30,6 +30,7 @@ extern struct job {
   uint64_t grace_ms;
   uint64_t notice_after; // 0 for never
   bool keep_going;
+  bool has_checks_behind;
   bool is_singleton;       // the one rank is a script that may run a job of its own
   bool has_external_ranks; // another launcher has started them, and our owner ends them
 } job;

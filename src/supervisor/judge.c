@@ -6,9 +6,9 @@
 
 #include "base/clock.h"
 #include "control/gate_area.h"
+#include "control/rank_runs.h"
 #include "supervisor/checker.h"
 #include "supervisor/judge_state.h"
-#include "supervisor/rank_runs.h"
 
 // A node that has not answered after this long is silent.
 #define ANSWER_TIMEOUT_MS 1000
@@ -67,6 +67,7 @@ static void free_gate(uv_handle_t *timer) {
     buffer_free(&gate->nodes[i].members);
   }
   buffer_free(&gate->member_runs);
+  buffer_free(&gate->waits);
   buffer_free(&gate->origins);
   buffer_free(&gate->cut_link);
   free(gate->nodes);
@@ -125,6 +126,32 @@ static bool is_open(const struct judged_gate *gate, const struct judged_wait *wa
   return wait->is_open && (!gate->failed_at || wait->wait.sequence < gate->failed_at);
 }
 
+static struct judged_wait *wait_at(const struct judged_gate *gate, size_t position) {
+  return (struct judged_wait *)gate->waits.data + position;
+}
+
+static size_t count_waits(const struct judged_gate *gate) {
+  return gate->waits.length / sizeof(struct judged_wait);
+}
+
+static void drop_closed_waits(struct judged_gate *gate) {
+  size_t kept = 0;
+  for (size_t position = 0; position < count_waits(gate); position++) {
+    if (is_open(gate, wait_at(gate, position))) {
+      *wait_at(gate, kept++) = *wait_at(gate, position);
+    }
+  }
+  gate->waits.length = kept * sizeof(struct judged_wait);
+}
+
+static bool has_open_wait(const struct judged_gate *gate) {
+  size_t position = 0;
+  while (position < count_waits(gate) && !is_open(gate, wait_at(gate, position))) {
+    position++;
+  }
+  return position < count_waits(gate);
+}
+
 static void end_query(struct judged_gate *gate);
 static void begin_query(struct judged_gate *gate);
 
@@ -138,8 +165,7 @@ static void start_timer(struct judged_gate *gate) {
 
 static void schedule_query(struct judged_gate *gate, bool is_urgent) {
   uint64_t due = is_urgent ? 1 : gate->asked_at + QUERY_INTERVAL;
-  if ((!is_open(gate, &gate->waits[0]) && !is_open(gate, &gate->waits[1])) ||
-      (gate->next_query_at && gate->next_query_at <= due)) {
+  if (!has_open_wait(gate) || (gate->next_query_at && gate->next_query_at <= due)) {
     return;
   }
   gate->next_query_at = due;
@@ -158,15 +184,9 @@ static void ask(struct judged_gate *gate, struct judged_node *node,
                         .timeout_ns = overdue ? (long long)overdue->timeout : 0));
 }
 
-// The earlier of two waits is judged first, since the later one may only follow from it.
-static struct judged_wait *wait_at(struct judged_gate *gate, int position) {
-  bool is_swapped = !gate_seq_reaches(gate->waits[1].wait.sync_seq, gate->waits[0].wait.sync_seq);
-  return &gate->waits[position ^ is_swapped];
-}
-
 static void begin_query(struct judged_gate *gate) {
   const struct gate_wait *overdue = NULL;
-  for (int position = 0; position < 2; position++) {
+  for (size_t position = 0; position < count_waits(gate); position++) {
     struct judged_wait *wait = wait_at(gate, position);
     wait->is_asked = true;
     if (!overdue && is_open(gate, wait) && wait->wait.is_overdue) {
@@ -269,7 +289,7 @@ static void end_query(struct judged_gate *gate) {
   } else {
     gate->answered_query_at = gate->asked_at;
     fill_in_lost_nodes(gate);
-    for (int position = 0; position < 2 && !gate->verdict; position++) {
+    for (size_t position = 0; position < count_waits(gate) && !gate->verdict; position++) {
       if (is_open(gate, wait_at(gate, position)) && wait_at(gate, position)->is_asked) {
         judge_wait(gate, wait_at(gate, position));
       }
@@ -326,20 +346,34 @@ static void take_state(struct judged_gate *gate, struct judged_node *node,
   count_answer(gate, node);
 }
 
+// Returns the open wait for the same synchronisation, which it adds if there is none.
+static struct judged_wait *open_wait(struct judged_gate *gate, struct gate_wait reported) {
+  drop_closed_waits(gate);
+  size_t count = count_waits(gate);
+  size_t position = 0;
+  while (position < count &&
+         !gate_seq_reaches(wait_at(gate, position)->wait.sync_seq, reported.sync_seq)) {
+    position++;
+  }
+  if (position == count || wait_at(gate, position)->wait.sync_seq != reported.sync_seq) {
+    struct judged_wait added = {reported, .is_open = true};
+    buffer_append(&gate->waits, &added, sizeof added);
+    memmove(wait_at(gate, position + 1), wait_at(gate, position),
+            (count - position) * sizeof added);
+    *wait_at(gate, position) = added;
+  }
+  return wait_at(gate, position);
+}
+
 // Of several timeouts that have run out, one that no guard can pause counts.
 static void take_wait(struct judged_gate *gate, struct judged_node *node, struct field bytes) {
   struct gate_wait reported = {0};
   memcpy(&reported, bytes.data, size_min(bytes.length, sizeof reported));
-  struct judged_wait *wait = &gate->waits[reported.sync_seq & 1];
-  if (!gate_seq_reaches(reported.sync_seq, wait->wait.sync_seq) && wait->is_open) {
-    return;
-  }
   if (reported.skips_ended && gate_seq_reaches(gate->passed_seq, reported.sync_seq)) {
     return;
   }
-  if (reported.sync_seq != wait->wait.sync_seq || !wait->is_open) {
-    *wait = (struct judged_wait){reported, .is_open = true};
-  } else if (reported.is_overdue && (!wait->wait.is_overdue || wait->wait.pauses)) {
+  struct judged_wait *wait = open_wait(gate, reported);
+  if (reported.is_overdue && (!wait->wait.is_overdue || wait->wait.pauses)) {
     wait->wait = reported;
     wait->is_asked = false;
   }
@@ -410,9 +444,14 @@ uint64_t judge_list_absent(uint64_t key, uint32_t sync_seq, struct buffer *absen
     return 0;
   }
   for (int member = 0; member < gate->size; member++) {
-    if (gate->nodes[gate->node_of_member[member]].answered_query_at >= gate->answered_query_at &&
+    const struct judged_node *node = &gate->nodes[gate->node_of_member[member]];
+    const struct member_state *state = &gate->states[member];
+    if (node->answered_query_at >= gate->answered_query_at &&
         !verdict_has_reached(gate, member, sync_seq)) {
-      buffer_append(absent, &gate->ranks[member], sizeof(int));
+      struct absent_member entry = {gate->ranks[member],
+                                    !state->has_skipped &&
+                                        !gate_seq_reaches(node->exchanged_seq, state->sync_seq)};
+      buffer_append(absent, &entry, sizeof entry);
     }
   }
   return gate->answered_query_at;

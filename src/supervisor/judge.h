@@ -10,8 +10,14 @@ void judge_receive(int node, const union message *message);
 // Looks at the open waits again, since a rank has ended or a node is lost.
 void judge_note_end(void);
 
-// Appends, as ints, the world ranks that had not reached that synchronisation when the nodes were
-// last asked. Returns when that was, or 0 if they have not answered yet.
+struct absent_member {
+  int rank;
+  // It was in an exchange that had not finished. That exchange may bring it here without its
+  // script.
+  bool is_on_its_way;
+};
+// Appends the members that had not reached that synchronisation when the nodes were last asked.
+// Returns when that was, or 0 if they have not answered yet.
 uint64_t judge_list_absent(uint64_t key, uint32_t sync_seq, struct buffer *absent);
 // Has the nodes asked again soon.
 void judge_refresh(uint64_t key);

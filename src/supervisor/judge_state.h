@@ -37,8 +37,8 @@ struct judged_gate {
   struct judged_node *nodes;
   int node_count, left_count;
 
-  // Members are at most one synchronisation apart, so waits are kept by the parity of theirs.
-  struct judged_wait waits[2];
+  // Of struct judged_wait, the earliest first: a later wait may only follow from an earlier one.
+  struct buffer waits;
   uint32_t passed_seq;     // the latest synchronisation that the judge has let pass
   uint64_t failed_at;      // the earliest call that is known to have failed, or 0
   struct failure *verdict; // a timeout that the late members' nodes have been told of first

@@ -8,6 +8,7 @@
 // An exchange that all members have begun gets this long to finish, before it counts as stuck.
 #define EXCHANGE_TIMEOUT CLOCK_SECOND
 #define LEAST_DECLINE (100 * CLOCK_MILLISECOND)
+#define ALL_HAVE_BEGUN "all members had begun the call"
 
 static const struct judged_node *node_of(const struct judged_gate *gate, int member) {
   return &gate->nodes[gate->node_of_member[member]];
@@ -25,6 +26,11 @@ bool verdict_has_reached(const struct judged_gate *gate, int member, uint32_t sy
   return gate_seq_reaches(gate->states[member].sync_seq, sync_seq);
 }
 
+// An unchecked call skips one synchronisation as it begins, and the next as it ends.
+static bool is_unfinished(const struct judged_gate *gate, int member, uint32_t sync_seq) {
+  return !verdict_has_reached(gate, member, sync_seq + 1);
+}
+
 // A leader has done its part only once it has finished the exchange. Even then, its death may have
 // lost what it had sent.
 static enum member_status status_of(const struct judged_gate *gate, const struct judged_wait *wait,
@@ -38,6 +44,10 @@ static enum member_status status_of(const struct judged_gate *gate, const struct
       member_status_of_absent(state->state, state->leave_reason, wait->wait.skips_ended);
   if (!verdict_has_reached(gate, member, sync_seq)) {
     return if_absent;
+  }
+  if (wait->wait.is_unchecked) {
+    bool has_gone = if_absent != MEMBER_LATE && is_unfinished(gate, member, sync_seq);
+    return has_gone ? if_absent : MEMBER_ARRIVED;
   }
   if (!is_leader(gate, member) || wait->wait.skips_ended || if_absent == MEMBER_LATE) {
     return MEMBER_ARRIVED;
@@ -114,6 +124,13 @@ static bool blame_obstacle(const struct judged_gate *gate, struct failure *timeo
   return gate->cut_link.length > 0;
 }
 
+// Whether a member is through with everything before a synchronisation.
+static bool is_before(const struct judged_gate *gate, int member, uint32_t sync_seq) {
+  const struct member_state *state = &gate->states[member];
+  return has_exchanged(node_of(gate, member), sync_seq - 1) ||
+         (state->has_skipped && state->sync_seq == sync_seq - 1);
+}
+
 static struct verdict judge_timeout(const struct judged_gate *gate, const struct judged_wait *wait,
                                     uint64_t now) {
   uint32_t sync_seq = wait->wait.sync_seq;
@@ -124,7 +141,7 @@ static struct verdict judge_timeout(const struct judged_gate *gate, const struct
     const struct judged_node *node = node_of(gate, member);
     if (node->is_known && status_of(gate, wait, member, now) == MEMBER_LATE) {
       any_is_late = true;
-      any_has_not_begun |= !wait->wait.is_inside && has_exchanged(node, sync_seq - 1);
+      any_has_not_begun |= !wait->wait.is_inside && is_before(gate, member, sync_seq);
       paused_for = size_min(paused_for, gate->states[member].paused_for);
     }
   }
@@ -138,7 +155,10 @@ static struct verdict judge_timeout(const struct judged_gate *gate, const struct
   }
   if (any_is_late) {
     blame_late(gate, timeout, sync_seq);
-    error_set(&timeout->detail, "%s", wait->wait.is_inside ? "all members had begun the call" : "");
+    error_set(&timeout->detail, "%s", wait->wait.is_inside ? ALL_HAVE_BEGUN : "");
+  } else if (wait->wait.is_unchecked) {
+    (void)blame_all(gate, timeout, sync_seq, is_unfinished);
+    error_set(&timeout->detail, ALL_HAVE_BEGUN);
   } else if (now - wait->overdue_since >= EXCHANGE_TIMEOUT) {
     (void)blame_all(gate, timeout, sync_seq, is_stuck_leader);
   } else {
@@ -148,11 +168,16 @@ static struct verdict judge_timeout(const struct judged_gate *gate, const struct
   return (struct verdict){VERDICT_FAIL, timeout};
 }
 
-// With `only_overdue`, only the nodes count that have asked for a verdict.
-static bool have_nodes_exchanged(const struct judged_gate *gate, uint32_t sync_seq,
-                                 bool only_overdue) {
-  for (int i = 0; i < gate->node_count; i++) {
-    if ((!only_overdue || gate->nodes[i].is_overdue) && !has_exchanged(&gate->nodes[i], sync_seq)) {
+// Whether the wait is over for all members. With `only_overdue`, it need only be over for those
+// that may have asked for a verdict.
+static bool is_over(const struct judged_gate *gate, const struct gate_wait *wait,
+                    bool only_overdue) {
+  for (int member = 0; member < gate->size; member++) {
+    const struct judged_node *node = node_of(gate, member);
+    bool has_passed = wait->is_unchecked ? !is_unfinished(gate, member, wait->sync_seq)
+                                         : has_exchanged(node, wait->sync_seq);
+    bool has_not_begun = wait->is_unchecked && !verdict_has_reached(gate, member, wait->sync_seq);
+    if (!has_passed && (!only_overdue || (node->is_overdue && !has_not_begun))) {
       return false;
     }
   }
@@ -160,8 +185,7 @@ static bool have_nodes_exchanged(const struct judged_gate *gate, uint32_t sync_s
 }
 
 struct verdict verdict_on(const struct judged_gate *gate, struct judged_wait *wait, uint64_t now) {
-  uint32_t sync_seq = wait->wait.sync_seq;
-  if (have_nodes_exchanged(gate, sync_seq, false)) {
+  if (is_over(gate, &wait->wait, false)) {
     return (struct verdict){VERDICT_COMPLETE};
   }
   enum member_status worst = MEMBER_ARRIVED;
@@ -183,10 +207,10 @@ struct verdict verdict_on(const struct judged_gate *gate, struct judged_wait *wa
     return (struct verdict){VERDICT_PASS};
   }
   struct verdict verdict = {.decline_for = LEAST_DECLINE};
-  if (wait->wait.is_overdue && wait->is_asked && !have_nodes_exchanged(gate, sync_seq, true)) {
+  if (wait->wait.is_overdue && wait->is_asked && !is_over(gate, &wait->wait, true)) {
     verdict = judge_timeout(gate, wait, now);
   }
-  verdict.looks_again = has_failed_leader && !wait->wait.skips_ended;
+  verdict.looks_again = has_failed_leader && !wait->wait.skips_ended && !wait->wait.is_unchecked;
   if (verdict.looks_again && !wait->leader_lost_at) {
     wait->leader_lost_at = now;
   }

@@ -8,7 +8,8 @@
 #include "supervisor/checker.h"
 
 // If a member never catches up, the others' calls are never verified. Beyond twice this many, the
-// older half is dropped and is never compared.
+// older half is dropped and is never compared. Lua ranks lose none, since their gate keeps them
+// from running far ahead.
 #define KEPT_CALLS ((size_t)1 << 15)
 
 struct past_call {
@@ -22,7 +23,8 @@ struct stream {
   int64_t key;                     // Must be the first member: checker_compare_keys reads it.
   struct shared_frame *definition; // the stream message, until it has been sent
   char *group;
-  bool is_compared, has_changed;
+  unsigned flags;
+  bool has_changed;
   SLIST_HEAD(, history) members;
   SLIST_ENTRY(stream) next_changed;
 };
@@ -63,7 +65,7 @@ static struct stream *open_stream(const struct message_log_stream *definition) {
   stream = memory_zeroed(1, sizeof *stream);
   stream->key = key;
   stream->group = memory_copy_text(definition->group.data);
-  stream->is_compared = definition->flags & STREAM_IS_COMPARED;
+  stream->flags = (unsigned)definition->flags;
   stream->definition =
       shared_frame_new(MESSAGE(stream, .key = key, .group = definition->group,
                                .member_runs = definition->member_runs, .flags = definition->flags));
@@ -105,10 +107,10 @@ void history_add_call(struct history *history, const struct call_record *record,
                       const char *location) {
   history->progress.count++;
   note_change(history->stream);
-  if (!history->stream->is_compared) {
+  if (!(history->stream->flags & STREAM_IS_COMPARED)) {
     return;
   }
-  if (count_kept(history) == 2 * KEPT_CALLS) {
+  if (count_kept(history) == 2 * KEPT_CALLS && !(history->stream->flags & STREAM_IS_LUA)) {
     keep_only(history, KEPT_CALLS);
   }
   history->digest = digest_bytes(history->digest, field_of(&record->call, sizeof record->call));
@@ -118,6 +120,15 @@ void history_add_call(struct history *history, const struct call_record *record,
 
 void history_add_refusal(struct history *history) {
   history->progress.refusals++;
+  note_change(history->stream);
+}
+
+void history_add_end(struct history *history, const struct call_record *record) {
+  if (record->flags & LOG_FAILED) {
+    history->progress.failed = record->number;
+  } else {
+    history->progress.finished = record->number;
+  }
   note_change(history->stream);
 }
 

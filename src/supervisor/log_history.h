@@ -13,6 +13,8 @@ const char *history_group(const struct history *history);
 void history_add_call(struct history *history, const struct call_record *record,
                       const char *location);
 void history_add_refusal(struct history *history);
+// Takes the END record of a Lua rank.
+void history_add_end(struct history *history, const struct call_record *record);
 
 // Sends the checker the streams that are new, and the progress of those that have changed.
 void history_report_changes(void);

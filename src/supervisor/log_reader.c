@@ -15,7 +15,6 @@
 #define ASK_THREADS_AFTER (300 * CLOCK_MILLISECOND)
 // A writer that an exception has interrupted leaves a gap. After this long it will not be filled.
 #define GAP_TIMEOUT (5 * CLOCK_SECOND)
-#define ID_LIMIT (1 << 22)
 // --trace remembers this many calls of a rank that have not been waited for.
 #define OPEN_CALL_LIMIT 1024
 
@@ -59,6 +58,10 @@ static struct history *history_of(const struct reader *reader, const struct call
 static const char *location_of(const struct reader *reader, const struct call_record *record) {
   const struct definition *definition = find_definition(reader, record->location);
   return definition ? definition->location : NULL;
+}
+
+static bool is_defined(const struct reader *reader, const struct call_record *record) {
+  return history_of(reader, record) && location_of(reader, record);
 }
 
 static bool is_same_call(const struct call_record *a, const struct call_record *b) {
@@ -160,6 +163,15 @@ static void take_record(const struct rank *rank, const struct call_record *recor
   }
 }
 
+// A Lua rank tells of its last call, its waits and its trace by other means.
+static void take_lua_record(const struct reader *reader, const struct call_record *record) {
+  if (record->event == LOG_CALL) {
+    history_add_call(history_of(reader, record), record, location_of(reader, record));
+  } else {
+    history_add_end(history_of(reader, record), record);
+  }
+}
+
 static void stop_following(struct reader *reader) {
   reader->is_logged = false;
   reader->is_closed = true;
@@ -200,10 +212,17 @@ void log_reader_read(const struct rank *rank) {
   uint64_t read = atomic_load(&log->read);
   for (const struct call_record *shared; (shared = record_at(log, read + 1)); read++) {
     struct call_record record = *shared;
-    if (!history_of(reader, &record) || !location_of(reader, &record)) {
+    if (job.program.is_lua) {
+      if (!is_defined(reader, &record)) {
+        break; // Its definitions are waiting on the rank's link.
+      }
+      take_lua_record(reader, &record);
+      continue;
+    }
+    if (!is_defined(reader, &record)) {
       python_receive_now(rank); // The definitions were sent before the record was written.
     }
-    if (!history_of(reader, &record) || !location_of(reader, &record)) {
+    if (!is_defined(reader, &record)) {
       abandon_log(rank);
       return;
     }
@@ -211,7 +230,7 @@ void log_reader_read(const struct rank *rank) {
     reader->gap_since = 0;
   }
   atomic_store(&log->read, read);
-  check_for_gap(rank, record_at(log, read + 2) != NULL);
+  check_for_gap(rank, !job.program.is_lua && record_at(log, read + 2));
 }
 
 void log_reader_finish(const struct rank *rank) {
@@ -245,7 +264,7 @@ bool log_reader_start(void) {
   return true;
 }
 
-static bool is_id(long long id) { return id >= 0 && id < ID_LIMIT; }
+static bool is_id(long long id) { return id >= 0 && id < CALL_LOG_ID_LIMIT; }
 
 void log_reader_take(struct rank *rank, const union message *message) {
   if (!readers) {
@@ -304,6 +323,9 @@ static void report_current_call(const struct rank *rank, uint64_t now) {
 
 static void answer_poll(void) {
   for (int slot = 0; readers && slot < job.announced; slot++) {
+    if (job.program.is_lua && job.ranks[slot].link.open) {
+      link_receive_now(&job.ranks[slot].link);
+    }
     log_reader_read(&job.ranks[slot]);
   }
   history_report_changes();
@@ -319,6 +341,16 @@ static void answer_poll(void) {
       MESSAGE(logs_polled, .idle_ms = (long long)(activity_idle_for() / CLOCK_MILLISECOND)));
 }
 
+static void pass_on_answer(const struct message_checks_done *answer) {
+  int slot = control_find_slot(answer->rank);
+  if (slot >= 0 && control_is_local(slot)) {
+    _Atomic uint64_t *checked = &control.shared->ranks[slot].checked_request;
+    uint64_t request = answer->calls_differ ? CONTROL_CALLS_DIFFER : (uint64_t)answer->request_id;
+    atomic_store(checked, size_max(atomic_load(checked), request));
+    control_wake(slot / 32, UINT32_C(1) << slot % 32);
+  }
+}
+
 void log_reader_answer(const union message *message) {
   if (message->type == MESSAGE_POLL_LOGS) {
     answer_poll();
@@ -326,5 +358,7 @@ void log_reader_answer(const union message *message) {
     history_answer_digest(&message->query_digest);
   } else if (message->type == MESSAGE_QUERY_CALLS) {
     history_answer_calls(&message->query_calls);
+  } else if (message->type == MESSAGE_CHECKS_DONE) {
+    pass_on_answer(&message->checks_done);
   }
 }

@@ -9,6 +9,9 @@ struct member_progress {
   uint32_t member;
   uint32_t refusals;
   uint64_t count; // of the calls that the member has made in the stream
+  // Only for a Lua rank: its latest unchecked call that has succeeded, and its call that has
+  // failed.
+  uint64_t finished, failed;
 };
 
 // The entries of a calls message.
@@ -47,5 +50,5 @@ void log_reader_take(struct rank *rank, const union message *message);
 void log_reader_read(const struct rank *rank);
 // Reads the rest of the log of a rank that has ended.
 void log_reader_finish(const struct rank *rank);
-// Takes a poll_logs, query_digest or query_calls message.
+// Takes a poll_logs, query_digest, query_calls or checks_done message.
 void log_reader_answer(const union message *message);

@@ -11,9 +11,9 @@
 #include "control/deadlock.h"
 #include "control/doorbell.h"
 #include "control/member_status.h"
+#include "control/rank_runs.h"
 #include "supervisor/judge.h"
 #include "supervisor/rank_address.h"
-#include "supervisor/rank_runs.h"
 
 // A message waits here if a rank holds the lock on the table of gates.
 struct queued_message {
@@ -123,6 +123,7 @@ static struct member_state describe_member(struct gate_area *area, int member, i
   if (area && member < area->size) {
     state.leave_reason = (uint8_t)atomic_load(&gate_area_members(area)[member].leave_reason);
     state.sync_seq = gate_area_latest(area, member);
+    state.has_skipped = atomic_load(&gate_area_members(area)[member].skipped) != 0;
   }
   return state;
 }

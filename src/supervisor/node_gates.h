@@ -12,6 +12,7 @@ struct member_state {
   uint8_t state;     // enum rank_state
   uint8_t leave_reason;
   uint8_t is_stopped;
+  uint8_t has_skipped; // that synchronisation
 };
 
 // Makes the doorbell. It must be called before any rank starts.

@@ -142,6 +142,8 @@ static long long sender_of(const union message *message) {
     return message->rank_event.rank;
   case MESSAGE_STORE_REQUEST:
     return message->store_request.rank;
+  case MESSAGE_AWAIT_CHECKS:
+    return message->await_checks.rank;
   default:
     return MESSAGE_NONE;
   }
@@ -151,6 +153,8 @@ static long long sender_of(const union message *message) {
 static void deliver_from_rank(struct link *link, const union message *message) {
   if (message->type == MESSAGE_STORE_REQUEST && !peers.is_spoke) {
     store_serve(link, &message->store_request);
+  } else if (message->type == MESSAGE_AWAIT_CHECKS && !peers.is_spoke) {
+    checker_receive(NULL, message);
   } else {
     job_report(message);
   }
@@ -167,6 +171,8 @@ void route_from_rank(struct link *link, const union message *message) {
   } else if (message->type == MESSAGE_LEAVE && job.has_external_ranks) {
     external_rank_end(rank, W_EXITCODE((int)(message->leave.status & 0xff), 0));
     job_finish_if_empty();
+  } else {
+    log_reader_take(rank, message);
   }
 }
 
@@ -178,6 +184,7 @@ static void take_from_hub(const union message *message) {
   case MESSAGE_POLL_LOGS:
   case MESSAGE_QUERY_DIGEST:
   case MESSAGE_QUERY_CALLS:
+  case MESSAGE_CHECKS_DONE:
     log_reader_answer(message);
     break;
   case MESSAGE_QUERY_GATE:

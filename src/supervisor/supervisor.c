@@ -15,6 +15,7 @@
 #include "supervisor/external_rank.h"
 #include "supervisor/job.h"
 #include "supervisor/job_socket.h"
+#include "supervisor/log_reader.h"
 #include "supervisor/node_gates.h"
 #include "supervisor/python_setup.h"
 #include "supervisor/rank_state_sync.h"
@@ -80,6 +81,7 @@ static void begin_job(const struct message_job *settings) {
   job.grace_ms = (uint64_t)settings->grace_ms;
   job.notice_after = (uint64_t)settings->notice_ms * CLOCK_MILLISECOND;
   job.keep_going = settings->keep_going;
+  job.has_checks_behind = settings->has_checks_behind;
   job.is_singleton = settings->is_singleton;
   job.has_external_ranks = settings->has_external_ranks;
   job.ranks = memory_zeroed((size_t)job.size, sizeof *job.ranks);
@@ -104,7 +106,12 @@ static void begin_job(const struct message_job *settings) {
     return;
   }
   python_setup_start(settings->observes_stacks, settings->observes_calls);
-  if (!peers.is_spoke && (settings->observes_calls || settings->stall_timeout_ms)) {
+  if (job.has_checks_behind && !log_reader_start()) {
+    job_abort(1, "the control memory has no room for the call logs of --checks behind",
+              MESSAGE_NONE);
+  }
+  if (!peers.is_spoke &&
+      (settings->observes_calls || job.has_checks_behind || settings->stall_timeout_ms)) {
     checker_start(
         (struct checker_limits){(uint64_t)settings->timeout_ms * CLOCK_MILLISECOND,
                                 (uint64_t)settings->stall_timeout_ms * CLOCK_MILLISECOND});

@@ -129,15 +129,15 @@ static void list_edges(int index) {
   struct awaited_gate *gate = gate_at(index);
   struct buffer absent = {0};
   uint64_t asked_at = judge_list_absent(gate->key, gate->sync_seq, &absent);
-  for (size_t i = 0; i < absent.length / sizeof(int); i++) {
-    const int *member = (const int *)absent.data + i;
-    const struct graph_rank *rank = &ranks[control_find_slot(*member)];
+  for (size_t i = 0; i < absent.length / sizeof(struct absent_member); i++) {
+    const struct absent_member *member = (const struct absent_member *)absent.data + i;
+    const struct graph_rank *rank = &ranks[control_find_slot(member->rank)];
     if (rank->gate == index) {
       continue;
     }
-    buffer_append(&gate->absent, member, sizeof *member);
-    if (rank->version && rank->first_seen <= asked_at) {
-      buffer_append(&gate->edges, member, sizeof *member);
+    buffer_append(&gate->absent, &member->rank, sizeof(int));
+    if (rank->version && rank->first_seen <= asked_at && !member->is_on_its_way) {
+      buffer_append(&gate->edges, &member->rank, sizeof(int));
     } else if (rank->version) {
       judge_refresh(gate->key);
     }

@@ -61,6 +61,8 @@ for _, launch in ipairs(LAUNCHES) do
         rest[require("distrun.util.lists").index_of(rest, "6")] = "3" -- MPI's ranks spin
         conformance.expect(2500, rest, "mpi", { "matrix" }, options)
         conformance.expect(100, rest, "mpi", { "random", 1, 200 }, options)
+        rest[#rest + 1] = "--checks=behind"
+        conformance.expect(100, rest, "mpi", { "random", 2, 200 }, options)
       end)
     end
   end)
@@ -94,6 +96,27 @@ it("large objects and tensors share a group on mpi", function()
     assert(dist.scatter_object(texts) == text_of(rank))]]
   local start = words(OPEN_MPI .. " --host node1:3,node2:3 --mca mpi_yield_when_idle 1")
   hosts.must(helper.join(start, { helper.binary, "--backend=mpi", "-e", code }))
+end)
+
+describe("checks behind on mpi", function()
+  local function run(code)
+    local start = helper.join(words(OPEN_MPI:gsub("6", "2")), { helper.binary })
+    code = "local t = dist.broadcast(dist.ones(4)) " .. code
+    return hosts
+      .start(helper.join(start, { "--backend=mpi", "--checks=behind", "-e", code }))
+      :finish(5)
+  end
+
+  it("report the mismatch, and not the error that MPI makes of it", function()
+    local job = run "print(pcall(dist.broadcast, dist.ones(8 - 4 * dist.rank()))) dist.barrier()"
+    helper.expect(job, 1, "job failed: ranks disagree on call 2 of group world")
+    assert.not_matches("false", job.stdout)
+  end)
+
+  it("fail a job whose root has finished a call that another rank never made", function()
+    local job = run "if dist.rank() == 0 then dist.broadcast(t) end dist.store:add('end', 1)"
+    helper.expect(job, 1, "call 2 of group world, needs rank 1, which has already finished")
+  end)
 end)
 
 it("mpirun runs a suite and a benchmark", function()

@@ -27,6 +27,7 @@ local options = {}
 ---@field time_limit? number
 ---@field stall_timeout? number
 ---@field observe? "calls"|"stacks"|"off"
+---@field checks? "before"|"behind"
 ---@field notice? number
 ---@field max_restarts? integer
 ---@field report? string
@@ -198,6 +199,8 @@ options.SCHEMA = {
     help = "End the job once no rank has made a call or written output for this long." },
   { name = "observe", value = "WHAT", parse = one_of("calls", "stacks", "off"), in_process = true, from_owner = true,
     help = "How much to see of Python ranks: calls (the default), stacks or off." },
+  { name = "checks", value = "WHEN", parse = one_of("before", "behind"), in_process = true, from_owner = true,
+    help = "Compare the calls of Lua ranks before a library runs them (the default), or behind it." },
   { name = "notice", value = "T", parse = duration.parse, in_process = true, to_ranks = true, from_owner = true,
     help = "Say who is awaited once a wait has lasted this long (30s); 0 is never." },
   { name = "max_restarts", value = "N", parse = count, needs_supervisor = true, has_pet_variable = true,

@@ -27,10 +27,11 @@ struct cpu_library_pairs {
   bool (*listen)(void *communicator, int peer, char *address, struct error *error);
   // Is given the address of the peer's end. It may wait until the peer has made the same call.
   bool (*connect)(void *communicator, int peer, const char *address, struct error *error);
-  // Starts a message that is not empty. The messages from one member to another match in order.
+  // Starts a message that is not empty. The messages from one member to another that have the same
+  // tag match in order.
   // If `post` or `wait` fails, the library has let go of the data of all messages.
-  bool (*post)(void *communicator, enum cpu_library_direction direction, int peer, void *data,
-               size_t bytes, void **message, struct error *error);
+  bool (*post)(void *communicator, enum cpu_library_direction direction, int peer, uint64_t tag,
+               void *data, size_t bytes, void **message, struct error *error);
   // Waits until the message is complete, and frees it.
   bool (*wait)(void *communicator, void *message, struct error *error);
   // Makes `post` and `wait` fail from now on, also if another thread is inside them. Never waits.

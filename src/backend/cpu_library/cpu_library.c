@@ -129,7 +129,7 @@ static void move_through_gate(struct gate *gate, struct transfer *transfer) {
   struct transfer *through_gate = &gate_state_of(gate)->through_gate;
   *through_gate = *transfer;
   through_gate->call = NULL;
-  phases_start(transfer, &only, 1);
+  phases_switch(transfer, &only, 1);
   backend_shm.start(gate, through_gate);
 }
 
@@ -217,7 +217,18 @@ static void collect_slices(struct gate *gate, struct transfer *transfer) {
   hierarchical_collect(&gate_state_of(gate)->plan, gate, transfer);
 }
 
+// A hierarchical all_reduce reads the tensors of other ranks, so it is always checked first. So is
+// a transfer whose parts are uneven or empty, since the peers that it needs depend on its sizes.
+static bool may_be_unchecked(const struct gate *gate, const struct transfer *transfer) {
+  return gate->log_stream && !transfer->is_encrypted && !transfer->pieces &&
+         (transfer->input.bytes > 0 || transfer->output.bytes > 0 || transfer->part > 0) &&
+         !may_use_rails(gate_state_of(gate), transfer);
+}
+
 static void publish_end(struct gate *gate, struct transfer *transfer) {
+  if (may_be_unchecked(gate, transfer)) {
+    team_note_route(team_of(transfer), transfer);
+  }
   gate_publish(gate, 0, NULL);
 }
 
@@ -243,6 +254,22 @@ static const struct phase phases[] = {
     {.begin = publish_end, .is_done = phases_has_passed_gate},
 };
 
+static void skip_end(struct gate *gate, struct transfer *transfer) { gate_skip(gate); }
+
+static const struct phase unchecked_phases[] = {
+    {.is_done = has_call_succeeded, .cancel = cancel_run},
+    {.begin = skip_end},
+};
+
+static void start_unchecked(struct gate *gate, struct transfer *transfer) {
+  transfer_state_of(transfer)->team = gate_state_of(gate)->whole;
+  phases_switch(transfer, unchecked_phases, LENGTH(unchecked_phases));
+  if (!gate_has_failed(gate)) {
+    gate_skip(gate);
+    team_run(team_of(transfer));
+  }
+}
+
 void cpu_library_start(const struct cpu_library_adapter *adapter, const struct error *error,
                        struct gate *gate, struct transfer *transfer) {
   phases_start(transfer, phases, LENGTH(phases));
@@ -260,7 +287,12 @@ void cpu_library_start(const struct cpu_library_adapter *adapter, const struct e
     make_missing_teams(adapter, gate, transfer);
     flags = prepare_teams(gate, transfer);
   }
-  publish_input(gate, transfer, flags, transfer->call);
+  if (transfer->call && gate_may_skip(gate) && may_be_unchecked(gate, transfer) &&
+      team_knows_route(gate_state_of(gate)->whole, transfer)) {
+    start_unchecked(gate, transfer);
+  } else {
+    publish_input(gate, transfer, flags, transfer->call);
+  }
 }
 
 void cpu_library_cancel(struct gate *gate, struct transfer *transfer) {

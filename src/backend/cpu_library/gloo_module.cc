@@ -146,7 +146,7 @@ public:
     context->getPair(peer)->connect(peer_address);
   }
 
-  void *post(cpu_library_direction direction, int peer, void *data, size_t bytes) {
+  void *post(cpu_library_direction direction, int peer, uint64_t tag, void *data, size_t bytes) {
     auto owned = context->createUnboundBuffer(data, bytes);
     gloo::transport::UnboundBuffer *buffer = owned.get();
     {
@@ -155,9 +155,9 @@ public:
       messages[buffer] = {std::move(owned), direction};
     }
     if (direction == CPU_LIBRARY_SEND) {
-      buffer->send(peer, slot);
+      buffer->send(peer, slot ^ tag);
     } else {
-      buffer->recv(peer, slot);
+      buffer->recv(peer, slot ^ tag);
     }
     return buffer;
   }
@@ -255,10 +255,10 @@ bool attempt_or_drop_messages(void *handle, struct error *error, Body body) {
   return succeeded;
 }
 
-bool post_message(void *handle, cpu_library_direction direction, int peer, void *data, size_t bytes,
-                  void **message, struct error *error) {
+bool post_message(void *handle, cpu_library_direction direction, int peer, uint64_t tag, void *data,
+                  size_t bytes, void **message, struct error *error) {
   return attempt_or_drop_messages(handle, error, [&] {
-    *message = as_communicator(handle).post(direction, peer, data, bytes);
+    *message = as_communicator(handle).post(direction, peer, tag, data, bytes);
   });
 }
 

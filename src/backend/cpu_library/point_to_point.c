@@ -142,8 +142,8 @@ void point_to_point_mark_peers(const struct point_to_point *self, enum pattern p
 static bool post(const struct point_to_point *self, enum cpu_library_direction direction, int peer,
                  const char *data, size_t bytes, void **message, struct error *error) {
   *message = NULL;
-  return bytes == 0 || self->pairs->post(self->communicator, direction, peer, (void *)data, bytes,
-                                         message, error);
+  return bytes == 0 || self->pairs->post(self->communicator, direction, peer, self->tag,
+                                         (void *)data, bytes, message, error);
 }
 
 static bool finish(const struct point_to_point *self, void **message, struct error *error) {

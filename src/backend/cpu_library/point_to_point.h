@@ -16,6 +16,9 @@ struct point_to_point {
   // Large data passes round a ring, where each member has two peers and sends each byte once. Other
   // data takes a logarithmic number of steps. All members must choose alike.
   bool uses_ring;
+  // Of all the messages. Members whose unchecked calls differ have different tags, and so wait for
+  // the checker. Gloo would otherwise mix their data, or end the process over a message's size.
+  uint64_t tag;
 };
 
 // Whether a ring is the better way to move `bytes`, which is the size of the whole result.

@@ -54,6 +54,7 @@ static void destroy(struct team *team) {
   free(team->pieces);
   free(team->has_pair);
   free(team->lacks_pair);
+  buffer_free(&team->known_routes);
   free(team);
 }
 
@@ -281,18 +282,52 @@ static bool plan_pairs(struct team *team) {
   return lacks_any;
 }
 
+static uint64_t digest_of_call(const struct call *call) {
+  uint64_t words[sizeof *call / sizeof(uint64_t)];
+  memcpy(words, call, sizeof words);
+  uint64_t digest = 0;
+  for (size_t i = 0; i < LENGTH(words); i++) {
+    digest = digest_add(digest, words[i]);
+  }
+  return digest;
+}
+
 bool team_prepare(struct team *team, const struct gate *gate, const struct transfer *transfer) {
   if (team->members.size == 0) {
     return false;
   }
   describe(team, transfer);
   team->divisor = gate->size;
+  team->point_to_point.tag = gate->log_stream ? digest_of_call(&gate->call) : 0;
   encryption_free(team->encryption);
   team->encryption = NULL;
   if (transfer->is_encrypted) {
     team->encryption = encryption_new(gate, transfer);
   }
   return team->adapter->pairs ? plan_pairs(team) : !team->has_connected;
+}
+
+// A library that makes its own connections has only one route.
+static size_t route_of(const struct team *team, const struct transfer *transfer) {
+  if (!team->adapter->pairs) {
+    return 0;
+  }
+  bool uses_ring = team->method != TEAM_EXCHANGE && team->point_to_point.uses_ring;
+  return ((size_t)transfer->root * (PATTERN_ALL_TO_ALL + 1) + transfer->pattern) * 2 + uses_ring;
+}
+
+bool team_knows_route(const struct team *team, const struct transfer *transfer) {
+  size_t route = route_of(team, transfer);
+  return route / 8 < team->known_routes.length &&
+         team->known_routes.data[route / 8] >> route % 8 & 1;
+}
+
+void team_note_route(struct team *team, const struct transfer *transfer) {
+  size_t route = route_of(team, transfer);
+  while (route / 8 >= team->known_routes.length) {
+    buffer_append(&team->known_routes, "", 1);
+  }
+  ((unsigned char *)team->known_routes.data)[route / 8] |= 1U << route % 8;
 }
 
 static bool run_described(void *argument, struct error *error) {

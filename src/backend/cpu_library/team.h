@@ -29,7 +29,8 @@ struct team {
   bool *has_pair;
   bool *lacks_pair; // the prepared transfer needs a pair that we do not have
   int pair_count;
-  bool awaits_peers; // peers may have our addresses, and may not have connected yet
+  bool awaits_peers;          // peers may have our addresses, and may not have connected yet
+  struct buffer known_routes; // a bit for each route that all members have connected
 
   // The prepared transfer.
   enum team_method method;
@@ -50,6 +51,12 @@ int team_count_all_pairs(void);
 
 // Makes `transfer` the one that team_run runs. Returns whether the team must connect before that.
 bool team_prepare(struct team *team, const struct gate *gate, const struct transfer *transfer);
+
+// A route is a way to use the members' connections, like a broadcast down a tree from one root. A
+// member cannot see whether the others lack a pair, but it knows that they have those of each route
+// that has been taken before. Both functions are about the prepared transfer, which must be even.
+bool team_knows_route(const struct team *team, const struct transfer *transfer);
+void team_note_route(struct team *team, const struct transfer *transfer);
 
 // These three start the team's blocking call, or mark it as successful if there is nothing to do.
 // The members exchange addresses between team_open and team_connect.

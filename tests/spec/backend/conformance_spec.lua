@@ -105,6 +105,10 @@ describe("gloo", function()
       conformance.expect(100, nodes.on(hosts), "gloo", { "random", #hosts, 400 })
     end)
   end
+
+  it("matches it with checks behind", function()
+    conformance.expect(100, nodes.on("a,b,c", "--checks=behind"), "gloo", { "random", 1, 400 })
+  end)
 end)
 
 describe("shm", function()

@@ -280,6 +280,28 @@ for _, layout in ipairs(nodes.LAYOUTS) do
     end)
   end)
 
+  it_on(4, layout.name .. ", a rank that stops in two exchanges causes no deadlock", function()
+    local uv, rank, async = require "luv", dist.rank(), { async = true }
+    local pid = dist.broadcast_object(uv.os_getpid())
+    local first, second = dist.world(), dist.split(0, ({ 0, 1, 3, 2 })[rank + 1])
+    second:barrier()
+    if rank == 1 then
+      dist.sleep(0.1) -- By then rank 0 has taken the first step of both exchanges.
+      uv.kill(pid, "sigstop")
+      dist.store:set("stopped", true)
+    elseif rank > 1 then
+      dist.store:get "stopped"
+    end
+    -- Rank 2 is stuck in the first group and rank 3 in the second, and each awaits the other group.
+    local works = { first:barrier(async), second:barrier(async) }
+    works[3], works[4] = first:barrier(async), second:barrier(async)
+    if rank == 1 then
+      dist.sleep(1)
+      uv.kill(pid, "sigcont")
+    end
+    works[rank == 2 and 4 or 3]:wait()
+  end)
+
   describe(layout.name .. ", reset", function()
     it_on(2, "cancels pending work", function()
       local t = dist.ones(1)

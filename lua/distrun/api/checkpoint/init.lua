@@ -121,6 +121,9 @@ function checkpoint.save(path, tensors, metadata)
   if #encoded_header > header.LIMIT then
     validate.fail "save: the names and the metadata are over the format's limit of 100 MB"
   end
+  if not native.await_checks() then
+    validate.fail "save: nothing was written, since the earlier calls could not be compared in time"
+  end
   local err = file.write(
     path,
     coroutine.wrap(function()

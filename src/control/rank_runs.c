@@ -1,5 +1,5 @@
 // Encodes and decodes runs of ranks.
-#include "supervisor/rank_runs.h"
+#include "control/rank_runs.h"
 
 #include "control/control.h"
 
