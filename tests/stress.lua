@@ -99,6 +99,7 @@ local function draw(seed, faults)
   if has_nodes then
     scenario.hosts, scenario.on_doubles = draw_hosts(ranks), false
   end
+  scenario.is_behind = not python and math.random(3) == 1
   return scenario
 end
 
@@ -139,6 +140,12 @@ local function run(scenario, folder)
   if scenario.fault == "deaths" then
     table.insert(arguments, 1, "--keep-going")
   end
+  if scenario.is_behind then
+    table.insert(arguments, 1, "--checks=behind")
+  end
+  if scenario.is_behind and not scenario.hosts and not scenario.on_doubles then
+    table.insert(arguments, 1, "--backend=gloo") -- The shm backend is always checked before.
+  end
   if scenario.hosts then
     arguments = helper.join(nodes.on(scenario.hosts), arguments)
   end
@@ -177,6 +184,18 @@ local function check(scenario)
     assert.same({ "report.json" }, list(folder))
     assert.same(shared_before, list_shared_memory())
   end)
+end
+
+-- Gloo takes the first caller at a port for its peer, and a rank of another worker's job may still be
+-- calling a dead rank that had that port. So each worker has a network of its own, where that is allowed.
+if has_nodes and dist.world_size() > 1 then
+  local ffi, CLONE_NEWNET = require "ffi", 0x40000000
+  ffi.cdef "int unshare(int flags);"
+  if ffi.C.unshare(CLONE_NEWNET) == 0 then
+    helper.expect(helper.shell "ip link set lo up", 0)
+  elseif dist.rank() == 0 then
+    io.stderr:write "The jobs share one network, so Gloo may now and then refuse a connection.\n"
+  end
 end
 
 local ran, wrong = { 0, 0 }, 0

@@ -14,22 +14,25 @@ local function differ(usual, odd)
   return is_victim and odd or usual
 end
 
+-- With checks behind, a faulty call is too large to ride in the exchange between nodes.
+local count = scenario.is_behind and 20000 or 8
+
 -- What every rank does at the scenario's step.
 local TOGETHER = {
   call = function()
-    dist[differ("all_reduce", "broadcast")](dist.ones(8))
+    dist[differ("all_reduce", "broadcast")](dist.ones(count))
   end,
   count = function()
     dist.all_gather(dist.ones(differ(5000, 5001)))
   end,
   dtype = function()
-    dist.all_reduce(dist.ones(8, { dtype = differ("f32", "i32") }))
+    dist.all_reduce(dist.ones(count, { dtype = differ("f32", "i32") }))
   end,
   op = function()
-    dist.reduce_scatter(dist.ones(size), { op = differ("sum", "max") })
+    dist.reduce_scatter(dist.ones(size * count), { op = differ("sum", "max") })
   end,
   root = function()
-    dist.broadcast(dist.ones(8), { root = differ(0, 1) })
+    dist.broadcast(dist.ones(count), { root = differ(0, 1) })
   end,
   splits = function()
     local counts = {}
@@ -86,13 +89,20 @@ local ALONE = {
 dist.barrier()
 dist.init { timeout = scenario.timeout }
 if scenario.fault == "sends" then
-  local count = scenario.seed % 2 == 0 and 1 or 20000
+  count = scenario.seed % 2 == 0 and 1 or 20000
   local outcomes = dist.all_gather_object(
     races.sends { seed = scenario.seed, rounds = scenario.steps, count = count }
   )
   return assert(outcomes[1] == outcomes[2], "the ends of a send disagree")
 elseif scenario.fault == "resets" or scenario.fault == "deaths" then
   return races[scenario.fault](scenario)
+end
+if scenario.is_behind then -- The first call of each kind connects, and so is checked before it runs.
+  dist.all_reduce(dist.ones(count))
+  dist.all_gather(dist.ones(5000))
+  dist.reduce_scatter(dist.ones(size * count))
+  dist.broadcast(dist.ones(count), { root = 0 })
+  dist.broadcast(dist.ones(count), { root = 1 })
 end
 require "conformance.random" {
   seed = scenario.seed,
@@ -102,7 +112,7 @@ require "conformance.random" {
     local fault = TOGETHER[scenario.fault] or is_victim and ALONE[scenario.fault]
     if fault and step == scenario.step then
       fault()
-      assert(not TOGETHER[scenario.fault], "the faulty call has succeeded")
+      assert(not TOGETHER[scenario.fault] or scenario.is_behind, "the faulty call has succeeded")
     end
   end,
 }
