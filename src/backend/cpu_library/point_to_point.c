@@ -290,12 +290,41 @@ static bool broadcast(const struct point_to_point *self, char *data, size_t byte
   return ok;
 }
 
+// Two members send each other all their data. That moves no more bytes than the two halves of an
+// all_reduce would, and takes one step. Both reduce in the same order, and so get the same bits.
+static bool swap_and_reduce(const struct point_to_point *self, const struct operation *operation,
+                            cpu_library_combine *combine, struct error *error) {
+  size_t bytes = operation->count * dtype_size(operation->dtype);
+  struct allocation scratch = {0};
+  bool is_in_place = operation->input == operation->output;
+  if (is_in_place && !device_cpu.allocate(&scratch, bytes, error)) {
+    return false;
+  }
+  char *received = is_in_place ? scratch.data : operation->output;
+  struct piece pieces[2] = {0};
+  pieces[!self->member] = (struct piece){.send_bytes = bytes, .receive_bytes = bytes};
+  bool ok = point_to_point_exchange(self, operation->input, received, pieces, error);
+  if (ok) {
+    const void *inputs[] = {operation->input, received};
+    combine(operation->dtype, operation->op, operation->output, inputs[self->member],
+            inputs[!self->member], operation->count);
+  }
+  if (is_in_place) {
+    device_cpu.release(&scratch);
+  }
+  return ok;
+}
+
 bool point_to_point_run(const struct point_to_point *self, const struct operation *operation,
                         cpu_library_combine *combine, struct error *error) {
   if (operation->pattern == PATTERN_BROADCAST) {
     return broadcast(self, operation->output, operation->count, operation->root, error);
   }
   size_t size = (size_t)self->size;
+  if (size == 2 && operation->pattern == PATTERN_ALL_REDUCE &&
+      operation->count * dtype_size(operation->dtype) <= POINT_TO_POINT_SWAP_BYTES) {
+    return swap_and_reduce(self, operation, combine, error);
+  }
   struct collective job = {self,
                            memory_zeroed(size + 1, sizeof(size_t)),
                            operation->output,

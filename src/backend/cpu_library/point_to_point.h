@@ -9,6 +9,9 @@
 // With this much data for each member, the latency of a ring's many steps no longer matters.
 #define POINT_TO_POINT_RING_BLOCK_BYTES (128 * KIB)
 
+// Up to this size, the two members of an all_reduce swap their whole inputs.
+#define POINT_TO_POINT_SWAP_BYTES (2 * POINT_TO_POINT_SEGMENT_BYTES)
+
 struct point_to_point {
   const struct cpu_library_pairs *pairs;
   void *communicator;
