@@ -58,6 +58,25 @@ static void *work(void *first_call) {
 void blocking_call_start(struct blocking_call *call, bool (*body)(void *, struct error *),
                          void *argument) {
   *call = (struct blocking_call){.body = body, .argument = argument, .running = true};
+  blocking_call_run_on_worker(call);
+}
+
+void blocking_call_offer(struct blocking_call *call, bool (*body)(void *, struct error *),
+                         void *argument, struct gate *gate) {
+  *call = (struct blocking_call){.body = body, .argument = argument, .running = true};
+  gate->offered_call = call;
+}
+
+void blocking_call_run_here(struct blocking_call *call) {
+  call->succeeded = call->body(call->argument, &call->error);
+  pthread_mutex_lock(&lock);
+  atomic_store(&call->running, false);
+  pthread_cond_broadcast(&call_ended);
+  pthread_mutex_unlock(&lock);
+  control_wake_self();
+}
+
+void blocking_call_run_on_worker(struct blocking_call *call) {
   pthread_mutex_lock(&lock);
   struct worker *worker = SLIST_FIRST(&idle_workers);
   if (worker) {

@@ -15,6 +15,12 @@ struct blocking_call {
 // If no thread can be started, the call has failed. `call` must stay in memory while it is running.
 void blocking_call_start(struct blocking_call *call, bool (*body)(void *, struct error *),
                          void *argument);
+// Like blocking_call_start, but leaves it to the engine to choose the thread. The engine finds the
+// call in gate->offered_call, and passes it to one of the next two functions.
+void blocking_call_offer(struct blocking_call *call, bool (*body)(void *, struct error *),
+                         void *argument, struct gate *gate);
+void blocking_call_run_on_worker(struct blocking_call *call);
+void blocking_call_run_here(struct blocking_call *call);
 // Waits for a call that is sure to end. Any thread may do so.
 void blocking_call_join(struct blocking_call *call);
 // Waits until `deadline` at most, and returns whether the call has ended.

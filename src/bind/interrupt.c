@@ -25,6 +25,7 @@ static struct {
 } scripts_hook;
 static _Atomic uint64_t pending; // bit n - 1 for signal n
 static volatile sig_atomic_t actions[NSIG];
+static int handler_count;
 static enum { UNSEEN, WAS_DEFAULT, WAS_IGNORED } inherited[NSIG];
 
 void interrupt_attach(lua_State *L) {
@@ -39,6 +40,8 @@ bool interrupt_is_on_script_thread(void) { return pthread_equal(pthread_self(), 
 bool interrupt_pass_to_script_thread(int number) {
   return !interrupt_is_on_script_thread() && pthread_kill(script_thread, number) == 0;
 }
+
+bool interrupt_has_handlers(void) { return handler_count > 0; }
 
 bool interrupt_is_pending(void) { return atomic_load(&pending) != 0; }
 
@@ -128,6 +131,7 @@ void interrupt_set(int number, enum interrupt_action action) {
   if (action == INTERRUPT_ALWAYS) {
     interrupt_reach_compiled_code();
   }
+  handler_count += (action >= INTERRUPT_WAITS) - (actions[number] >= INTERRUPT_WAITS);
   actions[number] = (sig_atomic_t)action;
   // A shell starts background jobs with INT and QUIT ignored, but `kill -INT` must still work.
   bool stays_ignored = inherited[number] == WAS_IGNORED && action != INTERRUPT_ALWAYS &&

@@ -40,6 +40,8 @@ enum interrupt_action {
 // ignored, unless it is SIGINT or SIGQUIT or the action is INTERRUPT_ALWAYS.
 void interrupt_set(int number, enum interrupt_action action);
 
+// Whether any signal has a Lua handler.
+bool interrupt_has_handlers(void);
 bool interrupt_is_pending(void);
 // Returns the next pending signal and clears it, or returns 0.
 int interrupt_take(void);

@@ -159,7 +159,18 @@ RARE static const char *before_sleep(void *argument) {
   return context->raised ? HANDLER_RAISED : follow_other_half(context->work, context->request);
 }
 
+// A signal's handler can run only while the script's thread is outside the library.
+static bool prepare_to_block(void *argument) {
+  const struct wait_context *context = argument;
+  struct last_call *last_call = &control.self->last_call;
+  if (!*last_call->location) {
+    bind_locate(context->L, last_call->location, sizeof last_call->location);
+  }
+  return !interrupt_has_handlers();
+}
+
 bool work_wait(lua_State *L, struct work *work) {
+  static const struct engine_waiter waiter = {before_sleep, prepare_to_block};
   bool raised = false;
   for (int i = 0; i < work->request_count; i++) {
     struct wait_context context = {L, work, &work->requests[i], false, false};
@@ -168,7 +179,7 @@ bool work_wait(lua_State *L, struct work *work) {
     } else if (i > 0 && work->requests[0].failure) {
       engine_cancel(&work->requests[i], follow_other_half(work, &work->requests[i]));
     } else {
-      engine_wait(&work->requests[i], before_sleep, &context);
+      engine_wait(&work->requests[i], &waiter, &context);
     }
     if (context.published) {
       atomic_store(&control.self->last_call.waiting_since, 0);

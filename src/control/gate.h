@@ -66,6 +66,7 @@ struct gate {
   bool busy;
   bool is_unchecked; // it has skipped the first of them, so other members may not have come yet
   bool has_skipped;  // we have skipped a synchronisation since our latest line
+  struct blocking_call *offered_call; // see backend/blocking_call.h
   // The state that the CPU's library and the device's library keep for this gate. gate_detach
   // closes it.
   struct gate_library_state {

@@ -9,6 +9,7 @@
 #include "control/deadlock.h"
 #include "control/rank_link.h"
 #include "control/trace.h"
+#include "core/inline_call.h"
 #include "core/watchdog.h"
 
 // A sleeping thread wakes by itself this often and tries its work again. The proof of deadlock
@@ -43,11 +44,20 @@ static void drain_inbox(void) {
   pthread_mutex_unlock(&inbox_lock);
 }
 
+static struct blocking_call *take_offered_call(struct gate *gate) {
+  struct blocking_call *call = gate->offered_call;
+  gate->offered_call = NULL;
+  return call;
+}
+
 static bool advance_queue(struct call_queue *queue) {
   bool moved = false;
   for (bool more = true; more;) {
     struct request *request = STAILQ_FIRST(&queue->queue);
     enum progress progress = request_advance(request);
+    if (queue->gate.offered_call) {
+      blocking_call_run_on_worker(take_offered_call(&queue->gate));
+    }
     moved |= progress != PROGRESS_NONE;
     if (progress != PROGRESS_DONE) {
       break;
@@ -120,13 +130,12 @@ static bool any_queue_may_move(const struct call_queue *awaited) {
   return queue || (awaited->gate.busy && !awaited->gate.is_unchecked);
 }
 
-// Tries all work once more. If nothing moves, sleeps until something may have changed. Returns
-// whether anything moved. `awaited` is NULL on the background thread.
-RARE static bool sleep_unless_moved(struct request *awaited, struct request *direct) {
-  uint32_t generation = control_prepare_sleep();
+// Runs the watchdog, and tries all work once more. Returns 0 if anything has moved, and otherwise
+// the time at which to do this again. `awaited` is NULL on the background thread.
+static uint64_t check_wait(struct request *awaited, struct request *direct) {
   uint64_t wake_at = run_watchdog(awaited);
   if (advance(direct) || (awaited && atomic_load(&awaited->done))) {
-    return true;
+    return 0;
   }
   if (awaited) {
     pthread_mutex_lock(&driver_lock);
@@ -140,9 +149,30 @@ RARE static bool sleep_unless_moved(struct request *awaited, struct request *dir
       deadlock_search(deadlock_fail);
     }
   }
-  rank_link_before_sleep();
-  control_sleep(generation, wake_at);
-  return false;
+  return wake_at;
+}
+
+// Unless some work moves, sleeps until something may have changed. Returns whether any has moved.
+RARE static bool sleep_unless_moved(struct request *awaited, struct request *direct) {
+  uint32_t generation = control_prepare_sleep();
+  uint64_t wake_at = check_wait(awaited, direct);
+  if (wake_at) {
+    rank_link_before_sleep();
+    control_sleep(generation, wake_at);
+  }
+  return !wake_at;
+}
+
+static uint64_t watch_inline_call(struct request *request) { return check_wait(request, request); }
+
+RARE static void make_offered_call(struct request *request, const struct engine_waiter *waiter,
+                                   void *context) {
+  struct blocking_call *call = take_offered_call(&request->queue->gate);
+  if (request->timeout >= INLINE_CALL_LEAST_TIMEOUT && waiter->prepare_to_block(context)) {
+    inline_call_run(request, call, watch_inline_call);
+  } else {
+    blocking_call_run_on_worker(call);
+  }
 }
 
 static bool background_should_drive(void) {
@@ -205,7 +235,7 @@ void engine_submit(struct request *request, bool background) {
   }
 }
 
-void engine_wait(struct request *request, engine_before_sleep *before_sleep, void *context) {
+void engine_wait(struct request *request, const struct engine_waiter *waiter, void *context) {
   static uint64_t no_yields_until;
   if (!request->queued && !engine_is_idle()) {
     engine_submit(request, false);
@@ -216,7 +246,7 @@ void engine_wait(struct request *request, engine_before_sleep *before_sleep, voi
     bool moved = advance(direct);
     if (!moved &&
         !backoff_pause(&backoff, direct ? &direct->queue->gate : NULL, &no_yields_until)) {
-      const char *reason = before_sleep(context);
+      const char *reason = waiter->before_sleep(context);
       if (reason) {
         engine_cancel(request, reason);
       } else {
@@ -226,6 +256,10 @@ void engine_wait(struct request *request, engine_before_sleep *before_sleep, voi
     if (moved) {
       deadlock_note_moving();
       backoff_end(&backoff);
+    }
+    if (direct && direct->queue->gate.offered_call) {
+      make_offered_call(direct, waiter, context);
+      deadlock_note_moving();
     }
   }
   if (!direct) {

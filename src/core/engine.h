@@ -15,13 +15,18 @@ bool engine_is_idle(void);
 // it. Otherwise the caller must wait for the request next.
 void engine_submit(struct request *request, bool background);
 
-// engine_wait calls this before each sleep. It returns NULL to go on waiting, or a reason to cancel
-// the request as interrupted.
-typedef const char *engine_before_sleep(void *context);
+struct engine_waiter {
+  // Is called before each sleep. It returns NULL to go on waiting, or a reason to cancel the
+  // request as interrupted.
+  const char *(*before_sleep)(void *context);
+  // Whether the script's thread may be inside a library until its call ends. If so, this has also
+  // recorded where the script is. See core/inline_call.h.
+  bool (*prepare_to_block)(void *context);
+};
 
 // Waits until the request is done, and advances all other work meanwhile. The request need not have
 // been submitted.
-void engine_wait(struct request *request, engine_before_sleep *before_sleep, void *context);
+void engine_wait(struct request *request, const struct engine_waiter *waiter, void *context);
 
 // These fail one request, or all requests of a group, as interrupted. A request that has a `cause`
 // fails with that cause instead. The requests are done when the function returns.

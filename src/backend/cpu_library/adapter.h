@@ -40,7 +40,7 @@ struct cpu_library_pairs {
   void (*disconnect)(void *communicator);
 };
 
-// All functions but `create` and `close` run on a worker thread, and may block.
+// All functions but `create` and `close` may block, and may run on any thread.
 struct cpu_library_adapter {
   size_t address_bytes; // the size of a pair's address, or of a communicator's id; may be 0
   void *(*create)(const struct cpu_library_members *members);

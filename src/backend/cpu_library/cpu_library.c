@@ -1,5 +1,5 @@
-// The phases of a transfer through a blocking library for CPU memory. The library's calls run on a
-// worker thread. backend/phases.h has the driver.
+// The phases of a transfer through a blocking library for CPU memory. The library's calls are
+// blocking calls (backend/blocking_call.h). backend/phases.h has the driver.
 #include "backend/cpu_library/cpu_library.h"
 
 #include <stdlib.h>
@@ -200,7 +200,7 @@ static void begin_run(struct gate *gate, struct transfer *transfer) {
     hierarchical_reduce(&gate_state_of(gate)->plan, gate, transfer);
   }
   if (!gate->failure) {
-    team_run(team);
+    team_run(team, gate);
   }
 }
 
@@ -266,7 +266,7 @@ static void start_unchecked(struct gate *gate, struct transfer *transfer) {
   phases_switch(transfer, unchecked_phases, LENGTH(unchecked_phases));
   if (!gate_has_failed(gate)) {
     gate_skip(gate);
-    team_run(team_of(transfer));
+    team_run(team_of(transfer), gate);
   }
 }
 

@@ -367,10 +367,11 @@ static bool run_encrypted(void *argument, struct error *error) {
   return encryption_run(team->encryption, move_ciphertext, team, error);
 }
 
-void team_run(struct team *team) {
+void team_run(struct team *team, struct gate *gate) {
   team->blocking_call.succeeded = true;
-  if (team->method != TEAM_COLLECTIVE || team->operation.count > 0) {
-    start(team, team->encryption ? run_encrypted : run_described);
+  if (team->members.size > 1 && (team->method != TEAM_COLLECTIVE || team->operation.count > 0)) {
+    blocking_call_offer(&team->blocking_call, team->encryption ? run_encrypted : run_described,
+                        team, gate);
   }
 }
 

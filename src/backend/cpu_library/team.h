@@ -62,7 +62,7 @@ void team_note_route(struct team *team, const struct transfer *transfer);
 // The members exchange addresses between team_open and team_connect.
 void team_open(struct team *team);
 void team_connect(struct team *team);
-void team_run(struct team *team);
+void team_run(struct team *team, struct gate *gate);
 // Follows a team_connect that has succeeded.
 void team_note_connected(struct team *team);
 

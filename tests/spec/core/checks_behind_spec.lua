@@ -75,6 +75,28 @@ for _, layout in ipairs(nodes.LAYOUTS) do
       helper.expect(run(layout, 3, code), 0)
     end)
 
+    it("says who is awaited by a script that is inside the library, and times out", function()
+      local code =
+        "if rank == 1 then dist.store:get('never', { timeout = 0 }) end dist.all_reduce(t)"
+      local job = run(layout, 2, code, "--timeout=1", "--notice=200ms")
+      helper.expect(job, 1, "call 3 of group world, timed out after 1 s waiting for rank 1")
+      assert.matches("has waited %d+ ms for rank 1\n +rank 0 +all_reduce[^\n]*:4\n", job.stderr)
+    end)
+
+    it("runs a signal's handler while a call waits in the library", function()
+      local code = [[
+        dist.on_signal("USR1", function() dist.store:set("handled", true) end)
+        local pid = dist.broadcast_object(require("luv").os_getpid())
+        if rank == 1 then
+          dist.sleep(0.05)
+          require("luv").kill(pid, "sigusr1")
+          dist.store:get "handled"
+        end
+        dist.all_reduce(t)
+      ]]
+      helper.expect(run(layout, 2, code, "--timeout=10"), 0)
+    end)
+
     it("names a rank that has left, and lets the survivors shrink", function()
       local code = [[
         if rank == 2 then os.exit(0) end
