@@ -3,7 +3,7 @@
 #include "bind/tensor.h"
 #include "bind/work.h"
 
-enum { GROUP = 1, NAME, BYTES, TARGET, TIMEOUT, LENGTHS };
+enum { GROUP = 1, NAME, BYTES, TARGET, TIMEOUT, LENGTHS, DECODE };
 
 // Returns an array with the number for each member from the list at the stack index `list`. If
 // `list` is 0, each number is REQUEST_UNKNOWN_ROWS. The array's userdata stays on the stack.
@@ -20,11 +20,13 @@ static size_t *push_rows(lua_State *L, int members, int list) {
   return rows;
 }
 
-// exchange(group, name, bytes, target, timeout, lengths) returns the list of the strings that the
-// members sent to this rank, or nothing if this rank does not receive. `target` is the root or the
-// peer. `lengths`, if given, cuts `bytes` into one part for each member.
+// exchange(group, name, bytes, target, timeout, lengths, decode) returns the list of the strings
+// that the members sent to this rank, or nothing if this rank does not receive. `target` is the
+// root or the peer. `lengths`, if given, cuts `bytes` into one part for each member. With `decode`,
+// the list has decode(address, length) in place of each string that is not empty, which saves a
+// copy.
 static int exchange(lua_State *L) {
-  lua_settop(L, LENGTHS);
+  lua_settop(L, DECODE);
   const char *call = luaL_checkstring(L, NAME);
   bool receiving = strcmp(call, "recv_object") == 0;
   enum call_name name =
@@ -71,7 +73,14 @@ static int exchange(lua_State *L) {
   size_t offset = 0;
   for (int i = 0; i < members; i++) {
     size_t length = request->receive_rows[i];
-    lua_pushlstring(L, length ? request->output->data + offset : "", length);
+    if (length > 0 && !lua_isnil(L, DECODE)) {
+      lua_pushvalue(L, DECODE);
+      lua_pushlightuserdata(L, request->output->data + offset);
+      lua_pushnumber(L, (double)length);
+      lua_call(L, 2, 1);
+    } else {
+      lua_pushlstring(L, length ? request->output->data + offset : "", length);
+    }
     lua_rawseti(L, -2, i + 1);
     offset += length;
   }

@@ -32,12 +32,24 @@ local function read_root_and_timeout(group, call, options)
   return check_member(group, call, "root", options.root or 0), options.timeout
 end
 
----@param parts string[]
+---Sends the bytes, and gives what each member has sent to this rank.
+---@param group distrun.Group
+---@param call string
+---@param bytes string
+---@param target integer
+---@param timeout? distrun.Duration
+---@param lengths? integer[]
+---@return any[] values nil if this rank receives nothing
+local function exchange(group, call, bytes, target, timeout, lengths)
+  return native.exchange(group, call, bytes, target, timeout, lengths, codec.decode_memory)
+end
+
+---@param group distrun.Group
+---@param values any[]
 ---@return any[] values with false in place of nil, so that the list has no holes
-local function decode_all(parts)
-  local values = {}
-  for i, bytes in ipairs(parts) do
-    values[i] = codec.decode(bytes) or false
+local function fill_holes(group, values)
+  for i = 1, group:size() do
+    values[i] = values[i] or false
   end
   return values
 end
@@ -51,7 +63,7 @@ function objects.broadcast_object(group, value, options)
   local call = "broadcast_object"
   local root, timeout = read_root_and_timeout(group, call, options)
   if group:rank() ~= root then
-    return codec.decode(native.exchange(group, call, "", root, timeout)[root + 1])
+    return exchange(group, call, "", root, timeout)[root + 1]
   end
   local bytes = codec.encode(call, value)
   native.exchange(group, call, bytes, root, timeout)
@@ -66,7 +78,7 @@ end
 function objects.all_gather_object(group, value, options)
   local call = "all_gather_object"
   local timeout = validate.options(call, options, UNROOTED_OPTIONS).timeout
-  return decode_all(native.exchange(group, call, codec.encode(call, value), 0, timeout))
+  return fill_holes(group, exchange(group, call, codec.encode(call, value), 0, timeout))
 end
 
 ---Gives the root the per-rank list of values, and the others nil.
@@ -77,8 +89,8 @@ end
 function objects.gather_object(group, value, options)
   local call = "gather_object"
   local root, timeout = read_root_and_timeout(group, call, options)
-  local parts = native.exchange(group, call, codec.encode(call, value), root, timeout)
-  return parts and decode_all(parts)
+  local values = exchange(group, call, codec.encode(call, value), root, timeout)
+  return values and fill_holes(group, values)
 end
 
 ---Gives each member its entry of the root's per-rank list.
@@ -106,8 +118,7 @@ function objects.scatter_object(group, list, options)
     end
     lengths[i] = #parts[i]
   end
-  local received = native.exchange(group, call, table.concat(parts), root, timeout, lengths)
-  return codec.decode(received[root + 1])
+  return exchange(group, call, table.concat(parts), root, timeout, lengths)[root + 1]
 end
 
 ---@param group distrun.Group
@@ -129,7 +140,7 @@ function objects.recv_object(group, from, options)
   local call = "recv_object"
   check_member(group, call, "the sender", from)
   local timeout = validate.options(call, options, UNROOTED_OPTIONS).timeout
-  return codec.decode(native.exchange(group, call, "", from, timeout)[1])
+  return exchange(group, call, "", from, timeout)[1]
 end
 
 return objects

@@ -208,4 +208,16 @@ function codec.decode(bytes, extension)
   return setmetatable({ input = input, values = {}, extension = extension }, Decoder):value()
 end
 
+---Like decode, for bytes that are not a Lua string.
+---@param address lightuserdata
+---@param length integer
+---@return any
+function codec.decode_memory(address, length)
+  local ffi = require "ffi"
+  local bytes = ffi.cast("const char *", address)
+  local input = is_safe and safe_decoder(ffi.string(bytes, length))
+    or buffer.new():set(bytes, length)
+  return setmetatable({ input = input, values = {} }, Decoder):value()
+end
+
 return codec
