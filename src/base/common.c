@@ -140,3 +140,8 @@ bool descriptor_write_all(int descriptor, const void *data, size_t bytes) {
   }
   return true;
 }
+
+int key_compare(const void *a, const void *b) {
+  return (*(const uint64_t *)a > *(const uint64_t *)b) -
+         (*(const uint64_t *)a < *(const uint64_t *)b);
+}

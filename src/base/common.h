@@ -71,3 +71,6 @@ void buffer_free(struct buffer *buffer);
 // Writes all the bytes, even if somebody has made the descriptor non-blocking. On failure, sets
 // errno and returns false.
 bool descriptor_write_all(int descriptor, const void *data, size_t bytes);
+
+// For tsearch, on structs that start with a key of 64 bits.
+int key_compare(const void *a, const void *b);

@@ -11,6 +11,8 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/process.h"
+
 static void *open_file(const struct library *library, const char *path) {
   return dlopen(path, RTLD_NOW | (library->is_global ? RTLD_GLOBAL : RTLD_LOCAL));
 }
@@ -119,15 +121,9 @@ static void load_bundled_libraries(void) {
 // Returns the id of a process's parent, or 0 if that is not known.
 static pid_t parent_of(pid_t pid) {
   char text[256];
-  text_format(text, sizeof text, "/proc/%d/stat", pid);
-  FILE *file = fopen(text, "re");
-  if (!file) {
-    return 0;
-  }
-  bool has_line = fgets(text, sizeof text, file) != NULL;
-  (void)fclose(file);
+  process_read_file(pid, "stat", text, sizeof text);
   // The line starts with "PID (NAME) STATE PARENT", and STATE is one letter.
-  const char *name_end = has_line ? strrchr(text, ')') : NULL;
+  const char *name_end = strrchr(text, ')');
   if (!name_end || strlen(name_end) <= 4) {
     return 0;
   }

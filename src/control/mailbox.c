@@ -13,13 +13,8 @@ static void *mailboxes;
 static uint64_t closed_keys[CLOSED_KEYS];
 static size_t closed_count;
 
-static int compare_keys(const void *a, const void *b) {
-  return (*(const uint64_t *)a > *(const uint64_t *)b) -
-         (*(const uint64_t *)a < *(const uint64_t *)b);
-}
-
 static struct mailbox *find(uint64_t key) {
-  struct mailbox **found = tfind(&key, &mailboxes, compare_keys);
+  struct mailbox **found = tfind(&key, &mailboxes, key_compare);
   return found ? *found : NULL;
 }
 
@@ -30,7 +25,7 @@ struct mailbox *mailbox_open(uint64_t key) {
     mailbox->key = key;
     STAILQ_INIT(&mailbox->mail);
     STAILQ_INIT(&mailbox->failures);
-    (void)tsearch(mailbox, &mailboxes, compare_keys);
+    (void)tsearch(mailbox, &mailboxes, key_compare);
   }
   return mailbox;
 }
@@ -71,7 +66,7 @@ static void free_mailbox(void *mailbox) {
 void mailbox_close(uint64_t key) {
   struct mailbox *mailbox = find(key);
   if (mailbox) {
-    (void)tdelete(&key, &mailboxes, compare_keys);
+    (void)tdelete(&key, &mailboxes, key_compare);
     free_mailbox(mailbox);
   }
   closed_keys[closed_count++ % CLOSED_KEYS] = key;

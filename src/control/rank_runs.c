@@ -19,6 +19,16 @@ void rank_runs_append(struct buffer *runs, int rank) {
   }
 }
 
+bool rank_list_read(struct field list, struct buffer *ranks) {
+  for (size_t i = 0; i < message_integer_count(list); i++) {
+    if (control_find_slot(message_integer_at(list, i)) < 0) {
+      return false;
+    }
+  }
+  buffer_append(ranks, list.data, list.length);
+  return true;
+}
+
 bool rank_runs_expand(struct field runs, struct buffer *ranks) {
   size_t limit = ranks->length + (size_t)control.shared->world_size * sizeof(int);
   for (size_t at = 0; at + 3 <= message_integer_count(runs); at += 3) {

@@ -8,7 +8,6 @@
 #include "control/rank_runs.h"
 #include "supervisor/checker_state.h"
 #include "supervisor/job.h"
-#include "supervisor/wait_graph.h"
 
 // Polls come at uneven times, so that their samples do not follow the rhythm of a training loop.
 #define LEAST_POLL_INTERVAL_MS 75
@@ -30,10 +29,6 @@ struct queued_query {
   STAILQ_ENTRY(queued_query) next;
 };
 static STAILQ_HEAD(, queued_query) inbox = STAILQ_HEAD_INITIALIZER(inbox);
-
-int checker_compare_keys(const void *a, const void *b) {
-  return (*(const int64_t *)a > *(const int64_t *)b) - (*(const int64_t *)a < *(const int64_t *)b);
-}
 
 bool checker_is_on(void) { return checker.ranks != NULL; }
 
@@ -167,7 +162,7 @@ bool checker_counts_are_comparable(const struct checked_stream *stream) {
 }
 
 static struct checked_stream *find_stream(int64_t key) {
-  struct checked_stream **found = tfind(&key, &streams, checker_compare_keys);
+  struct checked_stream **found = tfind(&key, &streams, key_compare);
   return found ? *found : NULL;
 }
 
@@ -198,7 +193,7 @@ static void add_stream(const struct message_stream *definition) {
   stream->ranks = (int *)ranks.data;
   stream->progress = memory_zeroed((size_t)stream->size, sizeof *stream->progress);
   list_nodes(stream);
-  (void)tsearch(stream, &streams, checker_compare_keys);
+  (void)tsearch(stream, &streams, key_compare);
 }
 
 static void take_progress(struct checked_stream *stream, struct field members) {
@@ -282,22 +277,14 @@ static void describe_wait(struct message_rank_status *status, const struct check
   }
 }
 
-void checker_send_status(struct link *link, const union message *status) {
-  union message known = *status;
-  struct buffer awaited = {0};
-  int rank = (int)status->rank_status.rank;
-  const struct buffer *absent = wait_graph_awaited(rank, status->rank_status.waited_ms);
-  if (absent && absent->length > 0) {
-    known.rank_status.awaited = field_of_buffer(absent);
-  }
+void checker_complete_status(struct message_rank_status *status, struct buffer *awaited) {
+  int rank = (int)status->rank;
   if (checker_is_on() && control_find_slot(rank) >= 0 && checker.ranks[rank].stream) {
-    waits_list_awaited(rank, &awaited);
-    known.rank_status.awaited = field_of_buffer(&awaited);
-    known.rank_status.straggler_percent = straggler_percent(rank);
-    if (awaited.length > 0 || checker.ranks[rank].call.wait >= WAIT_BLOCKED) {
-      describe_wait(&known.rank_status, &checker.ranks[rank]);
+    waits_list_awaited(rank, awaited);
+    status->awaited = field_of_buffer(awaited);
+    status->straggler_percent = straggler_percent(rank);
+    if (awaited->length > 0 || checker.ranks[rank].call.wait >= WAIT_BLOCKED) {
+      describe_wait(status, &checker.ranks[rank]);
     }
   }
-  link_send(link, &known);
-  buffer_free(&awaited);
 }

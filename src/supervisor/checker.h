@@ -25,10 +25,7 @@ void checker_flush(void (*done)(void), bool is_complete);
 void checker_note_exception(const struct message_exception *exception);
 // Whether an exception is ending the rank that says only that it has lost a peer.
 bool checker_has_lost_peer(int rank);
-// Sends a rank_status, with what the hub knows of that rank's wait.
-void checker_send_status(struct link *link, const union message *status);
+// Adds what the logs say of the rank's wait. The status may then point into `awaited`.
+void checker_complete_status(struct message_rank_status *status, struct buffer *awaited);
 // When the longest wait for a late rank began; 0 if there is none.
 uint64_t checker_waiting_since(void);
-
-// For tsearch, on structs that start with an int64_t key.
-int checker_compare_keys(const void *a, const void *b);

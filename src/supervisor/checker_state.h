@@ -23,7 +23,7 @@ struct comparison {
 };
 
 struct checked_stream {
-  int64_t key; // Must be the first member: checker_compare_keys reads it.
+  int64_t key; // Must be the first member: key_compare reads it.
   char *group;
   unsigned flags;
   int size;

@@ -19,7 +19,7 @@ static void *gates_by_key;
 static LIST_HEAD(, judged_gate) gates;
 
 static struct judged_gate *find_gate(int64_t key) {
-  struct judged_gate **found = tfind(&key, &gates_by_key, checker_compare_keys);
+  struct judged_gate **found = tfind(&key, &gates_by_key, key_compare);
   return found ? *found : NULL;
 }
 
@@ -56,7 +56,7 @@ static struct judged_gate *open_gate(int64_t key, struct field member_runs) {
   list_nodes(gate);
   uv_timer_init(uv_default_loop(), &gate->timer);
   gate->timer.data = gate;
-  (void)tsearch(gate, &gates_by_key, checker_compare_keys);
+  (void)tsearch(gate, &gates_by_key, key_compare);
   LIST_INSERT_HEAD(&gates, gate, all);
   return gate;
 }
@@ -98,7 +98,7 @@ static void send_to_all(const struct judged_gate *gate, const union message *mes
 
 static void close_gate(struct judged_gate *gate) {
   send_to_all(gate, MESSAGE(gate_closed, .key = gate->key));
-  (void)tdelete(gate, &gates_by_key, checker_compare_keys);
+  (void)tdelete(gate, &gates_by_key, key_compare);
   LIST_REMOVE(gate, all);
   uv_close((uv_handle_t *)&gate->timer, free_gate);
 }
@@ -309,14 +309,6 @@ static struct judged_node *find_node(const struct judged_gate *gate, int node) {
   return NULL;
 }
 
-static void append_ranks(struct buffer *ranks, struct field list) {
-  for (size_t i = 0; i < message_integer_count(list); i++) {
-    if (control_find_slot(message_integer_at(list, i)) >= 0) {
-      buffer_append(ranks, &(int){message_integer_at(list, i)}, sizeof(int));
-    }
-  }
-}
-
 static void count_answer(struct judged_gate *gate, struct judged_node *node) {
   node->owes_answer = false;
   if (--gate->owed_answers == 0) {
@@ -338,9 +330,9 @@ static void take_state(struct judged_gate *gate, struct judged_node *node,
   node->is_known = true;
   node->answered_query_at = gate->asked_at;
   node->exchanged_seq = (uint32_t)answer->exchanged_seq;
-  append_ranks(&gate->origins, answer->origins);
+  (void)rank_list_read(answer->origins, &gate->origins);
   if (gate->cut_link.length == 0) {
-    append_ranks(&gate->cut_link, answer->cut_link);
+    (void)rank_list_read(answer->cut_link, &gate->cut_link);
     gate->cut_link.length = gate->cut_link.length == 2 * sizeof(int) ? gate->cut_link.length : 0;
   }
   count_answer(gate, node);

@@ -29,7 +29,7 @@ struct judged_wait {
 };
 
 struct judged_gate {
-  int64_t key; // Must be the first member: checker_compare_keys reads it.
+  int64_t key; // Must be the first member: key_compare reads it.
   struct buffer member_runs;
   int size;
   int *ranks;

@@ -20,7 +20,7 @@ struct past_call {
 };
 
 struct stream {
-  int64_t key;                     // Must be the first member: checker_compare_keys reads it.
+  int64_t key;                     // Must be the first member: key_compare reads it.
   struct shared_frame *definition; // the stream message, until it has been sent
   char *group;
   unsigned flags;
@@ -42,7 +42,7 @@ static void *streams;
 static SLIST_HEAD(, stream) changed;
 
 static struct stream *find_stream(int64_t key) {
-  struct stream **found = tfind(&key, &streams, checker_compare_keys);
+  struct stream **found = tfind(&key, &streams, key_compare);
   return found ? *found : NULL;
 }
 
@@ -69,7 +69,7 @@ static struct stream *open_stream(const struct message_log_stream *definition) {
   stream->definition =
       shared_frame_new(MESSAGE(stream, .key = key, .group = definition->group,
                                .member_runs = definition->member_runs, .flags = definition->flags));
-  (void)tsearch(stream, &streams, checker_compare_keys);
+  (void)tsearch(stream, &streams, key_compare);
   return stream;
 }
 

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "supervisor/checker.h"
+#include "supervisor/wait_graph.h"
 
 #define TIMEOUT_MS 800
 #define TIMEOUT_PER_RANK_MS 4
@@ -69,6 +70,19 @@ void status_cluster_query(struct link *link, bool is_final, status_done *done) {
   }
 }
 
+void status_cluster_send(struct link *link, const union message *status) {
+  union message known = *status;
+  const struct buffer *absent =
+      wait_graph_awaited(status->rank_status.rank, status->rank_status.waited_ms);
+  if (absent && absent->length > 0) {
+    known.rank_status.awaited = field_of_buffer(absent);
+  }
+  struct buffer awaited = {0};
+  checker_complete_status(&known.rank_status, &awaited);
+  link_send(link, &known);
+  buffer_free(&awaited);
+}
+
 void status_cluster_send_done(struct link *link) {
   link_send(link, MESSAGE(status_done, .is_for_notice = false));
 }
@@ -85,7 +99,7 @@ void status_cluster_receive(struct peer *peer, const union message *message) {
   } else if (message->type == MESSAGE_RANK_STATUS && peer->open_queries == 1) {
     // With more queries open, this would be a late answer to one that has timed out.
     if (query && query->link) {
-      checker_send_status(query->link, message);
+      status_cluster_send(query->link, message);
     }
   }
 }

@@ -13,3 +13,5 @@ void status_cluster_receive(struct peer *peer, const union message *message);
 // Call it when a peer's link has closed, so that no query waits for that peer.
 void status_cluster_check_complete(void);
 void status_cluster_cancel(const struct link *link);
+// Sends a rank_status, with what the hub knows of that rank's wait.
+void status_cluster_send(struct link *link, const union message *status);

@@ -10,11 +10,11 @@
 #include "base/clock.h"
 #include "base/process.h"
 #include "control/deadlock.h"
-#include "supervisor/checker.h"
 #include "supervisor/job.h"
 #include "supervisor/python_process.h"
 #include "supervisor/python_setup.h"
 #include "supervisor/rank_activity.h"
+#include "supervisor/status_cluster.h"
 
 // A rank that has not reached a statement after this long is taken to be inside C code.
 #define ASK_AGAIN (30 * CLOCK_MILLISECOND)
@@ -120,7 +120,7 @@ static void send_status(struct link *link, const struct rank *rank) {
   struct buffer stacks = {0};
   python_append_stacks(rank, query.request_id, &stacks);
   const struct last_call *last_call = &rank_shared(rank)->last_call;
-  checker_send_status(
+  status_cluster_send(
       link,
       MESSAGE(rank_status, .rank = rank->rank, .pid = rank->pid ? rank->pid : MESSAGE_NONE,
               .host = field_of_text(query.host), .state = field_of_text(state_of(rank, waits)),

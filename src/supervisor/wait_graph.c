@@ -9,6 +9,7 @@
 
 #include "base/clock.h"
 #include "control/deadlock.h"
+#include "control/rank_runs.h"
 #include "supervisor/judge.h"
 
 #define SLOW_WAIT (50 * CLOCK_MILLISECOND)
@@ -69,17 +70,6 @@ static void report_waits(void) {
   peer_broadcast(MESSAGE(waits_done, .has_waits = has_announced_waits));
 }
 
-// Appends a list of world ranks. Returns false if the world lacks one of them.
-static bool read_ranks(struct field list, struct buffer *into) {
-  for (size_t i = 0; i < message_integer_count(list); i++) {
-    if (control_find_slot(message_integer_at(list, i)) < 0) {
-      return false;
-    }
-  }
-  buffer_append(into, list.data, list.length);
-  return true;
-}
-
 static void take_wait(const struct peer *peer, const struct message_rank_wait *blocked) {
   int slot = control_find_slot(blocked->rank);
   if (peer_of_slot(slot) != peer) {
@@ -87,7 +77,7 @@ static void take_wait(const struct peer *peer, const struct message_rank_wait *b
   }
   struct deadlock_wait *wait = deadlock_wait_of(slot);
   wait->awaited.length = 0;
-  wait->version = read_ranks(blocked->awaited, &wait->awaited) ? (uint64_t)blocked->version : 0;
+  wait->version = rank_list_read(blocked->awaited, &wait->awaited) ? (uint64_t)blocked->version : 0;
   wait->is_multi_node = blocked->is_multi_node;
   wait->is_at_group_gate = blocked->sync_seq != MESSAGE_NONE;
   wait->key = (uint64_t)blocked->key;
@@ -105,7 +95,7 @@ static void fail_cycle(const int *cycle, size_t count) {
 
 static void take_cycle(struct field list) {
   struct buffer cycle = {0};
-  if (read_ranks(list, &cycle)) {
+  if (rank_list_read(list, &cycle)) {
     fail_cycle((const int *)cycle.data, message_integer_count(list));
   }
   buffer_free(&cycle);
