@@ -55,6 +55,7 @@ describe("an option", function()
       timeout = "1h",
       stall_timeout = "5m",
       observe = "stacks",
+      checks = "behind",
       inject = { "rank=1,call=2,action=delay,seconds=1s" },
     }
     for _, option in ipairs(job_options.SCHEMA) do
