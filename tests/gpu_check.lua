@@ -59,7 +59,7 @@ local function check(name, seconds, body, ...)
 end
 
 local function kernels_load()
-  run(job(1, "-e", 'assert(require("distrun.native").has_kernels(), "the PTX did not load")'))
+  run(job(1, "-e", 'assert(require("distrun.native").load_kernels "cuda")'))
   return conforms(1, nil, "tensors")
 end
 

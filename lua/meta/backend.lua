@@ -24,7 +24,7 @@
 ---@field stream fun(): ffi.cdata*? the device's stream, for a script's own FFI calls; the CPU has none
 ---@field synchronize fun() waits for the device's stream
 ---@field empty_cache fun() returns cached device memory to the driver
----@field has_kernels fun(): boolean
+---@field load_kernels fun(kind: string): true?, string? on a device of that type; gives the reason if they fail
 ---@field list_backends fun(): distrun.BackendTable[] in the order of src/backend/backend.c
 ---@field probe_backend fun(library_name: string): distrun.BackendInfo
 ---@field init_backend fun(library_name: string, identity: distrun.Identity, interface: string): err: string?

@@ -1,5 +1,10 @@
 # Generates ptx.c: the CUDA kernels as PTX, or an empty text where there is no nvcc.
 if(CMAKE_SCRIPT_MODE_FILE)
+  # nvcc declares its own version of PTX, which every older driver refuses. The kernels use nothing
+  # newer than 6.0, as ptxas confirms in tests/spec/device/toolkit_spec.lua.
+  file(READ ${ptx} text)
+  string(REGEX REPLACE "\n\\.version [0-9.]+\n\\.target sm_[0-9]+" "\n.version 6.0\n.target sm_70" text "${text}")
+  file(WRITE ${ptx} "${text}")
   file(READ ${ptx} hex HEX)
   string(REGEX REPLACE "(..)" "0x\\1," bytes "${hex}")
   file(WRITE ${output} "const char cuda_ptx[] = {${bytes}0};\n")
@@ -14,7 +19,7 @@ if(NOT DISTRUN_NVCC)
   return()
 endif()
 
-# nvcc's default target is one of the oldest that it supports, and PTX runs on every later GPU too.
+# PTX for one target runs on every later GPU too.
 add_custom_command(
   OUTPUT ${ptx_source} ${CMAKE_BINARY_DIR}/kernels.ptx
   COMMAND ${DISTRUN_NVCC} --ptx --fmad=false -std=c++17 -Isrc src/device/cuda/kernels.cu
@@ -22,7 +27,7 @@ add_custom_command(
   COMMAND ${CMAKE_COMMAND} -Dptx=${CMAKE_BINARY_DIR}/kernels.ptx -Doutput=${ptx_source}
           -P ${CMAKE_CURRENT_LIST_FILE}
   DEPENDS src/device/cuda/kernels.cu src/device/cuda/kernels.h src/device/computation.h
-          src/compute/element.h src/compute/dtype.h
+          src/compute/element.h src/compute/dtype.h ${CMAKE_CURRENT_LIST_FILE}
   WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}
   COMMENT "Compiling the CUDA kernels"
   VERBATIM)

@@ -1,11 +1,24 @@
 // Devices for Lua: listing them, and keeping track of the one that this rank uses.
+#include <stdio.h>
+
 #include "bind/backend.h"
 #include "bind/tensor.h"
+#include "control/control.h"
 #include "device/accelerator.h"
 
 static const struct device *default_device; // NULL until it is first used
 static const struct device *own_device;     // the accelerator; NULL until it is first used
 static int own_index;
+
+// The ranks of a node share a driver, so only the first one to notice says it.
+static void warn_of_missing_kernels(const struct error *reason) {
+  if (!control.shared || !atomic_exchange(&control.shared->has_warned_of_kernels, true)) {
+    (void)fprintf(stderr,
+                  "distrun: warning: the %s kernels did not load, so local operations go through "
+                  "the host, which is slow: %s\n",
+                  own_device->type, reason->text);
+  }
+}
 
 const struct device *bind_check_device(lua_State *L, int index, const char *call) {
   if (!index && default_device) {
@@ -26,7 +39,7 @@ const struct device *bind_check_device(lua_State *L, int index, const char *call
   if (device->accelerator && !own_device) {
     own_device = device;
     own_index = (int)lua_tointeger(L, -1);
-    accelerator_select(device, own_index);
+    accelerator_select(device, own_index, warn_of_missing_kernels);
   }
   lua_pop(L, 2);
   if (!index) {
@@ -72,10 +85,15 @@ static int stream(lua_State *L) {
   return 1;
 }
 
-static int has_kernels(lua_State *L) {
-  const struct accelerator *accelerator = bind_check_device(L, 0, "has_kernels")->accelerator;
-  lua_pushboolean(L, accelerator && accelerator->has_kernels &&
-                         accelerator_enter(&(struct error){0}) && accelerator->has_kernels());
+// load_kernels(type) uses a device of that type. It returns true, or nil and the reason.
+static int load_kernels(lua_State *L) {
+  const struct accelerator *accelerator = bind_check_device(L, 1, "info")->accelerator;
+  struct error error = {"this device has none"};
+  if (!accelerator || !accelerator->load_kernels || !accelerator_enter(&error) ||
+      !accelerator->load_kernels(&error)) {
+    return bind_push_nil_error(L, error.text);
+  }
+  lua_pushboolean(L, true);
   return 1;
 }
 
@@ -135,7 +153,7 @@ void bind_open_device(lua_State *L) {
       {"forget_default_device", forget_default_device},
       {"synchronize", synchronize},
       {"stream", stream},
-      {"has_kernels", has_kernels},
+      {"load_kernels", load_kernels},
       {"empty_cache", empty_cache},
       {"is_installed", is_installed},
       {"list_devices", list_devices},

@@ -130,6 +130,7 @@ struct control_block {
   unsigned char key[32]; // the same on all nodes, and fresh for each attempt
   int hub_node;
   _Atomic bool has_lost_hub;
+  _Atomic bool has_warned_of_kernels;
   uint64_t heartbeat;            // how long a node may be silent before it is lost
   int doorbell;                  // the supervisor's descriptor of the pipe of control/doorbell.h
   bool crowded;                  // ranks outnumber usable cores, so spinning only steals time

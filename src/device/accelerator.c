@@ -14,7 +14,15 @@ static const struct accelerator *vendor;
 static int selected_index;
 static void *main_stream, *collective_stream;
 
-void accelerator_select(const struct device *device, int index) {
+static void (*warn_of_missing_kernels)(const struct error *reason);
+
+void accelerator_note_missing_kernels(const struct error *reason) {
+  warn_of_missing_kernels(reason);
+}
+
+void accelerator_select(const struct device *device, int index,
+                        void (*warn)(const struct error *reason)) {
+  warn_of_missing_kernels = warn;
   selected = device;
   vendor = device->accelerator;
   selected_index = index;

@@ -27,11 +27,15 @@ struct accelerator {
   bool (*record_event)(void *event, void *stream, struct error *error);
   bool (*event_synchronize)(void *event, struct error *error);
   bool (*event_elapsed)(float *milliseconds, void *start, void *end, struct error *error);
-  bool (*has_kernels)(void); // optional; without them, local operations go through the host
+  // Optional. Without kernels, local operations go through the host.
+  bool (*load_kernels)(struct error *error);
 };
 
 // A rank uses one accelerator, and must select it before any other call in this file.
-void accelerator_select(const struct device *device, int index);
+// `warn` is told, once, if the vendor has kernels and they do not load.
+void accelerator_select(const struct device *device, int index,
+                        void (*warn)(const struct error *reason));
+void accelerator_note_missing_kernels(const struct error *reason);
 // Returns NULL until an accelerator has been selected.
 const struct device *accelerator_device(void);
 // Makes the device current on this thread, as any library that uses the device needs.

@@ -15,6 +15,7 @@ function(add_double name source)
 endfunction()
 
 add_double(cuda cuda.c SOVERSION 1)
+target_compile_options(cuda_double PRIVATE -fno-strict-aliasing) # for the lanes of the kernels' vectors
 add_double(nccl nccl.c SOVERSION 2)
 add_double(amdhip64 hip.c SOVERSION 6)
 add_double(rccl nccl.c SOVERSION 1 COMPILE_DEFINITIONS DOUBLE_RCCL EXPORT_COMPILE_COMMANDS OFF)

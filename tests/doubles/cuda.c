@@ -1,5 +1,6 @@
 // A double of the CUDA driver. It runs the source of our kernels on its stream threads.
-// The fault "one_model=1" gives all devices the same name.
+// It takes the PTX that a driver for CUDA 11.4 does, on a GPU of sm_70. The fault "one_model=1"
+// gives all devices the same name.
 #include "device/cuda/api.h"
 #include "runtime.h"
 
@@ -7,6 +8,7 @@
 
 static _Thread_local size_t thread_index, thread_count;
 #define KERNEL static
+#define UNROLLED
 #define THREAD_INDEX thread_index
 #define THREAD_COUNT thread_count
 #include "device/cuda/kernels.h"
@@ -15,7 +17,13 @@ static _Thread_local size_t thread_index, thread_count;
 CUDA_FUNCTIONS(X)
 #undef X
 
-enum { INVALID_VALUE = 1, INVALID_DEVICE = 101, NOT_FOUND = 500 };
+enum {
+  INVALID_VALUE = 1,
+  INVALID_DEVICE = 101,
+  NO_BINARY_FOR_GPU = 209,
+  UNSUPPORTED_PTX = 222,
+  NOT_FOUND = 500
+};
 
 static char contexts[RUNTIME_DEVICE_LIMIT];
 
@@ -178,6 +186,12 @@ CUresult cuEventSynchronize(CUevent event) {
 
 CUresult cuModuleLoadData(CUmodule *module, const void *ptx) {
   IN_CONTEXT();
+  if (strtod(strstr(ptx, "\n.version ") + strlen("\n.version "), NULL) > 7.4) {
+    return UNSUPPORTED_PTX;
+  }
+  if (strtol(strstr(ptx, "\n.target sm_") + strlen("\n.target sm_"), NULL, 10) > 70) {
+    return NO_BINARY_FOR_GPU;
+  }
   *module = (CUmodule)ptx;
   return CUDA_SUCCESS;
 }
@@ -193,7 +207,8 @@ CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *
 
 struct launch {
   struct computation job;
-  struct scalar *partials; // only for distrun_fold
+  struct scalar *partials; // only for distrun_fold and distrun_merge
+  size_t merged;           // only for distrun_merge
   size_t threads;
   struct rows rows; // this and `unit` only for distrun_copy_rows
   size_t unit;
@@ -206,6 +221,8 @@ static void run_kernel(void *argument) {
   for (thread_index = 0; thread_index < thread_count; thread_index++) {
     if (launch->unit) {
       distrun_copy_rows(launch->rows, launch->unit);
+    } else if (launch->merged) {
+      distrun_merge(launch->job, launch->partials, launch->merged);
     } else if (launch->partials) {
       distrun_fold(launch->job, launch->partials);
     } else {
@@ -232,8 +249,12 @@ static void resolve_computation(struct launch *launch, const char *entry, void *
     job->source = double_device_pointer(job->source, job->count * dtype_size(job->source_dtype),
                                         "a kernel's source");
   }
-  if (strncmp(entry, ".entry distrun_fold(", 20) == 0) {
-    size_t bytes = size_min(launch->threads, job->count) * sizeof *launch->partials;
+  if (strncmp(entry, ".entry distrun_merge(", 21) == 0) {
+    launch->merged = *(size_t *)parameters[2];
+    RULE(launch->merged >= launch->threads, "a merge has more threads than results");
+  }
+  if (launch->merged || strncmp(entry, ".entry distrun_fold(", 20) == 0) {
+    size_t bytes = size_max(launch->threads, launch->merged) * sizeof *launch->partials;
     launch->partials = double_device_pointer(*(void **)parameters[1], bytes, "a kernel's results");
   }
 }

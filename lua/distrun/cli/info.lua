@@ -6,6 +6,7 @@ local native = require "distrun.native"
 
 local detect = lazy "distrun.rendezvous.detect_launcher"
 local json = lazy "distrun.util.json"
+local probe = lazy "distrun.process.probe"
 
 ---@param options distrun.JobOptions
 ---@param kind? string nil if an accelerator is installed but broken
@@ -39,6 +40,10 @@ local function collect_facts(options, kind)
     end
     facts.missing_devices[each] = reason or no_tensors
   end
+  if not facts.missing_devices.cuda then
+    local loaded, reason = probe.ask("load_kernels", "cuda", options.env)
+    facts.cuda_kernels = { loaded = loaded == true, reason = not loaded and reason or nil }
+  end
   return facts
 end
 
@@ -64,6 +69,10 @@ local function show(facts)
     local name = info.type == "cpu" and "cpu" or info.type .. ":" .. info.index
     local address = (info.pci and ", " .. info.pci or "") .. (info.uuid and ", " .. info.uuid or "")
     row(name, "%s, %.1f GiB%s", info.name, info.memory / 2 ^ 30, address)
+  end
+  if facts.cuda_kernels then
+    local reason = facts.cuda_kernels.reason
+    row("kernels", "the CUDA kernels %s", reason and "did not load: " .. reason or "loaded")
   end
   for _, kind in ipairs(device.ALL_TYPES) do
     if facts.missing_devices[kind] then

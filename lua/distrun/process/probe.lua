@@ -55,7 +55,7 @@ end
 
 ---Calls a native function in a child process that has these further variables. The answer is
 ---cached.
----@param question "list_devices"|"probe_backend"
+---@param question "list_devices"|"probe_backend"|"load_kernels"
 ---@param subject string
 ---@param variables? table<string, string|false>
 ---@return any value nil on failure

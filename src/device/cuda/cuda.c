@@ -28,7 +28,7 @@ static bool describe(int index, struct device_description *description, struct e
       DRIVER(error, cuDeviceGetPCIBusId, description->pci, sizeof description->pci, device) &&
       DRIVER(error, cuDeviceTotalMem_v2, &description->memory, device) &&
       DRIVER(error, cuDeviceGetUuid_v2, &uuid, device);
-  device_set_uuid(description, "GPU-", uuid.bytes);
+  device_set_uuid(description, strstr(description->name, " MIG ") ? "MIG-" : "GPU-", uuid.bytes);
   return described;
 }
 
@@ -122,7 +122,7 @@ static const struct accelerator accelerator = {
     .record_event = record_event,
     .event_synchronize = event_synchronize,
     .event_elapsed = event_elapsed,
-    .has_kernels = cuda_has_kernels,
+    .load_kernels = cuda_load_kernels,
 };
 
 const struct device device_cuda = {

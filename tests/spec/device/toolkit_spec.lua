@@ -31,7 +31,15 @@ describe("the CUDA toolkit #unsanitized", function()
     helper.expect(shell(wrong .. COMPILE, "/include/nccl.h"), 1, "incompatible")
   end)
 
-  for _, target in ipairs { "sm_80", "sm_90" } do
+  it("finds vectors in our kernels, and no spills", function()
+    local command = [[grep -c 'ld.global.v[24]' "$BUILD/kernels.ptx" &&
+      "$TOOLKIT/bin/ptxas" -v -arch sm_90 -o "$OUT" "$BUILD/kernels.ptx"]]
+    local run = helper.expect(shell(command, "/bin/ptxas"), 0)
+    assert.is_true(tonumber(run.stdout) >= 20)
+    assert.equal(4, helper.count(run.stderr, " 0 bytes stack frame, 0 bytes spill stores"))
+  end)
+
+  for _, target in ipairs { "sm_80" } do
     it("assembles our PTX for " .. target, function()
       local command = [["$TOOLKIT/bin/ptxas" -Werror -arch %s -o "$OUT" "$BUILD/kernels.ptx"]]
       helper.expect(shell(command:format(target), "/bin/ptxas"), 0)
