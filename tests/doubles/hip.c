@@ -15,6 +15,7 @@ const char *hipGetErrorString(hipError_t error) { return "an error of the double
 hipError_t hipInit(unsigned flags) {
   MAY_FAIL();
   if (runtime_init("HIP")) {
+    RULE(getenv("HSA_NO_SCRATCH_RECLAIM"), "RCCL may need HSA_NO_SCRATCH_RECLAIM to be set by now");
     const char *own = getenv("HIP_VISIBLE_DEVICES");
     runtime_filter(getenv("ROCR_VISIBLE_DEVICES"));
     runtime_filter(own ? own : getenv("CUDA_VISIBLE_DEVICES"));

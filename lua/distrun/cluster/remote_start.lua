@@ -20,7 +20,18 @@ local remote_start = {}
 ---@field status? integer
 
 -- These variables are settings of the libraries, which must be the same on all nodes.
-local FORWARDED = { "^NCCL_", "^GLOO_", "^TORCH_NCCL_", "^HCCL_", "^CCL_", "^PYTHON_EXEC$" }
+local FORWARDED = {
+  "^NCCL_",
+  "^GLOO_",
+  "^TORCH_NCCL_",
+  "^HCCL_",
+  "^CCL_",
+  "^RCCL_",
+  "^HSA_",
+  "^FI_",
+  "^UCX_",
+  "^PYTHON_EXEC$",
+}
 -- The owner listens before it starts an agent, so the agent need not try for long.
 local JOIN_TIMEOUT = 10
 

@@ -7,10 +7,24 @@ local native = require "distrun.native"
 local programs = require "distrun.plan.program"
 local rank_environment = require "distrun.plan.rank_variables"
 
+local file = lazy "distrun.util.file"
 local net_address = lazy "distrun.net.address"
 local topology = lazy "distrun.process.topology"
 
 local inventories = {}
+
+---The interface that NCCL's configuration files name. A variable of ours would override it.
+---@return string?
+local function read_nccl_interface()
+  local own = os.getenv "NCCL_CONF_FILE" or (os.getenv "HOME" or "") .. "/.nccl.conf"
+  for _, path in ipairs { own, "/etc/nccl.conf" } do
+    local named = ("\n" .. (file.read_text(path) or "")):match "\nNCCL_SOCKET_IFNAME=([^\r\n]+)"
+    if named then
+      return named
+    end
+  end
+  return nil
+end
 
 ---@param options distrun.JobOptions those of a role
 ---@param mode distrun.LaunchMode
@@ -59,6 +73,9 @@ function inventories.take(options, roles, mode)
   end
   for _, name in ipairs(rank_environment.INHERITED) do
     inventory.variables[name] = os.getenv(name)
+  end
+  if mode.has_cluster and not inventory.variables.NCCL_SOCKET_IFNAME then
+    inventory.variables.NCCL_SOCKET_IFNAME = read_nccl_interface()
   end
   return inventory
 end

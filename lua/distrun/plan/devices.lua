@@ -26,7 +26,7 @@ end
 ---@param options distrun.JobOptions
 ---@param node_ranks distrun.RankPlan[]
 ---@param inventory distrun.Inventory
----@return boolean? shares_devices whether ranks may share an accelerator; nil on an error
+---@return boolean? shares_devices whether some ranks share an accelerator; nil on an error
 ---@return string? err
 function rank_devices.assign(options, node_ranks, inventory)
   local taken, shares_devices = 0, false
@@ -40,7 +40,7 @@ function rank_devices.assign(options, node_ranks, inventory)
       rank.device = devices.type .. ":" .. accelerator.index
       rank.cpus = accelerator.cpus
       taken = taken + 1
-      shares_devices = may_share and taken > 1
+      shares_devices = may_share and taken > #accelerators
       local is_last_of_role = i == #node_ranks or node_ranks[i + 1].role ~= rank.role
       if is_last_of_role and taken > #accelerators and (not may_share or devices.type == "npu") then
         return nil, programs.in_role(rank.role, explain_shortage(taken, devices))

@@ -199,7 +199,8 @@ local function plan_node(plan, node_ranks, inventory)
       local options = programs.options_of(plan.options, role)
       for _, rank in ipairs(node_ranks) do
         if rank.role == role then
-          rank.variables = rank_environment.of_rank(plan, rank, plan.roles[index], options)
+          rank.variables =
+            rank_environment.of_rank(plan, rank, plan.roles[index], options, shares_devices)
         end
       end
     end

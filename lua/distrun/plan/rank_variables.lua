@@ -88,8 +88,9 @@ end
 ---@param rank distrun.RankPlan
 ---@param span distrun.RoleSpan its role's
 ---@param options distrun.JobOptions its role's
+---@param shares_devices? boolean
 ---@return table<string, string|number|false>
-function rank_environment.of_rank(plan, rank, span, options)
+function rank_environment.of_rank(plan, rank, span, options, shares_devices)
   ---@type table<string, string|number|false>
   local variables = {
     RANK = rank.rank,
@@ -99,8 +100,10 @@ function rank_environment.of_rank(plan, rank, span, options)
     ROLE_RANK = rank.rank - span.first,
     ROLE_WORLD_SIZE = span.count,
   }
+  -- Posing as a host gives up NVLink. A Lua rank with a GPU of its own does so only if it takes another.
   if options.share_devices and rank.device:find ":" then
-    variables.NCCL_HOSTID = plan.id .. "-" .. rank.rank
+    local is_needed = shares_devices or plan.program.is_command
+    variables[is_needed and "NCCL_HOSTID" or "DISTRUN_SPARE_HOSTID"] = plan.id .. "-" .. rank.rank
   end
   if plan.program.is_command and plan.options.inject then
     local faults = fault.select(plan.options.inject, rank.rank, plan.attempt)

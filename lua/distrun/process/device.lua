@@ -204,6 +204,10 @@ function device.set(index)
         device.name()
       )
     end
+    local host_id = os.getenv "DISTRUN_SPARE_HOSTID" -- See plan/rank_variables.lua.
+    if host_id and index ~= own_index(device.type()) then
+      native.set_variable("NCCL_HOSTID", host_id)
+    end
     chosen_index = index
   end
 end

@@ -5,6 +5,7 @@
 #include "backend/stream/stream.h"
 #include "base/clock.h"
 #include "base/library.h"
+#include "device/hip/api.h"
 
 #define OLDEST_VERSION 21003 // 2.10.3, the first with avg and bf16
 
@@ -24,10 +25,10 @@ static struct library nccl_library = {
     .symbols = symbols};
 
 static struct library rccl_library = {.soname = "librccl.so.1",
+                                      .other_sonames = (const char *const[]){"librccl.so", NULL},
                                       .variable = "DISTRUN_RCCL_LIBRARY",
-                                      .directories =
-                                          (const char *const[]){"ROCM_PATH", "/opt/rocm", NULL},
-                                      .folders = (const char *const[]){"lib", NULL},
+                                      .directories = (const char *const[]){HIP_PLACES, NULL},
+                                      .folders = (const char *const[]){HIP_FOLDERS, NULL},
                                       .symbols = symbols};
 
 static bool probe(struct library *library, struct backend_status *status) {

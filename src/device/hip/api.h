@@ -4,6 +4,11 @@
 
 #include <stddef.h>
 
+// Where ROCm's libraries are: in its own folder, or in the wheels of ROCm or of PyTorch.
+#define HIP_PLACES "ROCM_PATH", "/opt/rocm", LIBRARY_ENVIRONMENTS, LIBRARY_USER_DIRECTORIES
+#define HIP_FOLDERS                                                                                \
+  "lib", "lib/python3*/*-packages/_rocm_sdk_*/lib", "lib/python3*/*-packages/torch/lib"
+
 // clang-format off
 #define HIP_CONSTANTS(X) \
   X(hipSuccess, 0) X(hipErrorOutOfMemory, 2) X(hipErrorNoDevice, 100) X(hipErrorInvalidDevice, 101) \

@@ -1,4 +1,5 @@
 // AMD GPUs as a device, on the HIP runtime.
+#include <stdlib.h>
 #include <string.h>
 
 #include "base/library.h"
@@ -15,8 +16,8 @@ static struct library library = {
     .other_sonames =
         (const char *const[]){"libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so.5", NULL},
     .variable = "DISTRUN_HIP_LIBRARY",
-    .directories = (const char *const[]){"ROCM_PATH", "/opt/rocm", NULL},
-    .folders = (const char *const[]){"lib", NULL},
+    .directories = (const char *const[]){HIP_PLACES, NULL},
+    .folders = (const char *const[]){HIP_FOLDERS, NULL},
     .symbols = symbols};
 
 static bool check(hipError_t result, const char *call, struct error *error) {
@@ -31,6 +32,10 @@ static bool is_installed(struct error *error) { return library_is_installed(&lib
 // older runtimes report hipErrorInvalidDevice.
 static bool count_devices(int *count, struct error *error) {
   *count = 0;
+  // Recent versions of RCCL refuse to start on some GPUs without this. The runtime reads it once.
+  if (!getenv("HSA_NO_SCRATCH_RECLAIM")) {
+    setenv("HSA_NO_SCRATCH_RECLAIM", "1", 0);
+  }
   if (!library_load(&library, error)) {
     return false;
   }

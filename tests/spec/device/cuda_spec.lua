@@ -131,6 +131,27 @@ describe("placing ranks", function()
     assert.same({ "cuda:0 5", "cuda:1 5", "cuda:0 5", "cuda:1 5", "cuda:0 5" }, results)
   end)
 
+  it("lets a rank pose as a host only if it may share its device", function()
+    local code =
+      "dist.set_device(%s) dist.all_reduce(dist.ones(1)) print(os.getenv 'NCCL_HOSTID' ~= nil)"
+    for index, poses in pairs { ["dist.rank()"] = "false false", ["1 - dist.rank()"] = "true true" } do
+      local job = run(doubles.env(2), "-n2", "--share-devices", "-e", code:format(index))
+      assert.equal(poses, table.concat(helper.sorted_lines(helper.expect(job, 0).stdout), " "))
+    end
+  end)
+
+  it("leaves NCCL the interface that its configuration file names", function()
+    helper.in_folder(function(folder)
+      helper.write(folder .. "/.nccl.conf", "NCCL_DEBUG=WARN\r\nNCCL_SOCKET_IFNAME=ib\r\n")
+      local start, jobs = require("support.nodes").meeting(2), {}
+      for node, home in pairs { [0] = folder, "/" } do
+        local code = "print(os.getenv 'NCCL_SOCKET_IFNAME')"
+        jobs[node] = start(node, { "-e", code }, { env = { HOME = home } })
+      end
+      assert.same({ "ib\n", "=lo\n" }, { jobs[0]:finish().stdout, jobs[1]:finish().stdout })
+    end)
+  end)
+
   it("shows the devices in a dry run", function()
     local plan = run(doubles.env(2), "-n", "auto", "--dry-run", "-e", "").stdout
     assert.matches("^2 ranks .* backend nccl\n.*device cuda:0.*device cuda:1", plan)
@@ -198,11 +219,28 @@ describe("tensors on a GPU", function()
     end)
   end
 
-  it("use the kernels wherever the build had nvcc", function()
-    local results = doubles.on_ranks(1, function()
-      return require("distrun.native").has_kernels()
+  it("use the kernels wherever the build had nvcc, on a driver for CUDA 11.4", function()
+    local has_ptx = helper.read(helper.build .. "/kernels.ptx") ~= nil
+    assert.equal(has_ptx, info(doubles.env(1)).cuda_kernels.loaded)
+  end)
+
+  it("say once that the kernels did not load, and info says why", function()
+    local env = doubles.env(3, "cuModuleLoadData=222")
+    local job = helper.expect(run(env, "-n", "3", "-e", "dist.ones(9):add(1)"), 0)
+    assert.equal(1, helper.count(job.stderr, "warning: the cuda kernels did not load"))
+    assert.matches("the CUDA kernels did not load: ", run(env, "info").stdout)
+  end)
+
+  it("fold more elements than one pass of threads takes, from any address", function()
+    doubles.on_ranks(1, function()
+      local count = 2 ^ 20 + 5
+      local whole = dist.arange(count, { dtype = "i32" })
+      for first = 1, 2 do
+        local part = whole:narrow(first, count - 1)
+        assert(part:min() == first - 1 and part:max() == count + first - 3)
+        assert(part:sum() == (count - 1) * (count + 2 * first - 4) / 2)
+      end
     end)
-    assert.equal(helper.read(helper.build .. "/kernels.ptx") ~= nil, results[1])
   end)
 
   it("keep their order on a slow stream", function()
