@@ -48,7 +48,9 @@
 ---@field start_stack_dump fun() from now on, answers the supervisor's requests for a stack snapshot
 ---@field write_final_snapshot fun() writes a final stack snapshot, which shows where the script ends
 ---@field instrument fun(has_faults: boolean): integer the number of collectives that this rank has begun
----@field await_checks fun(): boolean waits until all calls so far have been compared; false after the timeout
+---@field await_in_flight fun() waits for the blocking calls that a device has not finished, and raises their failure
+---@field set_supervisor_link fun(link: distrun.Link?)
+---@field await_checks fun(is_in_handler: boolean): boolean waits until all calls so far have been compared; false if the first node is lost
 ---@field process_ids fun(): pid: integer, user: integer
 ---@field repair_utf8 fun(text: string): string
 ---@field run fun(arguments: string[], changes: string[], timeout: number?): integer?, string, any

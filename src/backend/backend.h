@@ -2,6 +2,8 @@
 // transfer) that a backend is asked for. backend.c lists the backends.
 #pragma once
 
+#include <sys/queue.h>
+
 #include "backend/operation.h"
 #include "control/gate.h"
 #include "device/device.h"
@@ -10,6 +12,20 @@ struct span {
   char *data;
   size_t bytes;
   uint64_t heap_offset; // where the node's other ranks can map it, or DEVICE_NOT_SHARED
+};
+
+// What goes with a call on a device from the script's call until the device has finished it.
+struct launch {
+  bool is_issued;
+  bool is_async;
+  bool is_alone; // the script waits for it, and has no other work pending
+  bool is_send;
+  bool has_inputs_marked;
+  bool is_unfinished; // the library has been given it
+  bool is_in_flight;  // its request has ended without waiting for the device; see core/in_flight.h
+  void *inputs_ready; // an event, or NULL if the main stream was idle
+  void *finished;     // an event
+  TAILQ_ENTRY(launch) unlaunched; // see backend/launch_order.h
 };
 
 // The input and the output either do not overlap, or overlap as in the pattern's in-place form:
@@ -26,6 +42,7 @@ struct transfer {
   const struct call *call;    // to compare at the gate before any data moves; or NULL
   size_t repeats;             // how often a benchmark runs it under the device's timer; or 0
   bool is_encrypted;          // it moves large objects between nodes; see backend/select.h
+  struct launch *launch;      // the request's
   alignas(8) char state[128]; // private to the backend
 };
 
@@ -68,6 +85,15 @@ struct backend {
   enum progress (*poll)(struct gate *gate, struct transfer *transfer);
   // Ends a transfer whose gate has failed. The transfer's buffers are not touched afterwards.
   void (*cancel)(struct gate *gate, struct transfer *transfer);
+  // Optional. With it, `cancel` only begins that, and this is polled until it returns true.
+  bool (*has_stopped)(struct gate *gate, struct transfer *transfer);
+
+  // Only for a library on a device's stream. `issue` is called on the script's thread as the script
+  // makes a call, and `retire` when that call has ended in any way.
+  void (*issue)(struct launch *launch);
+  void (*retire)(struct launch *launch);
+  // Like `start`, on a view of the gate, for a transfer that has been left in flight.
+  void (*watch)(struct gate *view, struct transfer *transfer);
 
   // Optional. Drops what the backend keeps about the ranks of a world that this process leaves.
   void (*leave_world)(void);

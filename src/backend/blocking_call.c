@@ -115,16 +115,23 @@ bool blocking_call_has_succeeded(struct blocking_call *call, struct gate *gate) 
     return false;
   }
   if (!call->succeeded) {
-    gate_fail_unless_died(gate, call->error.text);
+    gate_note_error(gate, call->error.text, false);
   }
   return call->succeeded;
 }
 
-_Noreturn void blocking_call_abort_process(void) {
+static void (*report_before_end)(const struct gate *gate);
+
+void blocking_call_on_abort(void (*report)(const struct gate *gate)) { report_before_end = report; }
+
+_Noreturn void blocking_call_abort_process(const struct gate *gate) {
   (void)fprintf(stderr,
                 "distrun: rank %d ends, since its failed collective could not be aborted "
                 "within the grace period\n",
                 control.self->rank);
   (void)fflush(stdout);
+  if (report_before_end) {
+    report_before_end(gate);
+  }
   _exit(1);
 }

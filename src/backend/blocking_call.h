@@ -25,8 +25,10 @@ void blocking_call_run_here(struct blocking_call *call);
 void blocking_call_join(struct blocking_call *call);
 // Waits until `deadline` at most, and returns whether the call has ended.
 bool blocking_call_wait(struct blocking_call *call, uint64_t deadline);
-// Never waits, and returns false while the call runs. If the call has failed, this fails the gate.
+// Never waits, and returns false while the call runs. If the call has failed, this tells the gate.
 bool blocking_call_has_succeeded(struct blocking_call *call, struct gate *gate);
 
 // Ends the process, for a library that may still write to tensors and cannot be stopped.
-_Noreturn void blocking_call_abort_process(void);
+_Noreturn void blocking_call_abort_process(const struct gate *gate);
+// Before that, `report` is given the gate, whose failure the script will never raise.
+void blocking_call_on_abort(void (*report)(const struct gate *gate));

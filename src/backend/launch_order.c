@@ -1,89 +1,144 @@
-// Acquires and releases the launch locks. launch_order.h explains the rules.
+// Promises, reservations and the script's order. launch_order.h explains the rules.
 #include "backend/launch_order.h"
 
-// A flag of the gate's lines: one node has released its locks, so all nodes start again.
-enum { FLAG_YIELDED = 1 };
+#include "base/clock.h"
 
-static int leader_of(const struct gate *gate) {
-  int member = 0;
-  while (!control_is_local(gate->member_slots[member])) {
-    member++;
+// How long a call waits for its chance to promise. Members that are less far apart need no rounds.
+#define PROMISE_PATIENCE (5 * CLOCK_MILLISECOND)
+// The pause between two rounds doubles from the first of these to the second.
+#define SHORTEST_PAUSE (8 * CLOCK_MICROSECOND)
+#define PAUSE_DOUBLINGS 8
+
+// The flags of the gate's lines. The backends use the lower bits.
+enum {
+  FLAG_REFUSES = 16,     // this member has not promised, or has not reserved
+  FLAG_PASSES_OVER = 32, // it has an open promise to another call
+  FLAG_IS_BUSY = 64,     // it has unfinished operations
+};
+
+// Only the engine's driver uses these.
+static struct launch_turn *promised, *reserved;
+static uint64_t promised_at;
+static LIST_HEAD(, launch_turn) contenders; // the calls that are taking rounds
+static int unfinished;
+
+static pthread_mutex_t issue_lock = PTHREAD_MUTEX_INITIALIZER;
+static TAILQ_HEAD(, launch) unlaunched = TAILQ_HEAD_INITIALIZER(unlaunched);
+
+void launch_order_issue(struct launch *launch) {
+  pthread_mutex_lock(&issue_lock);
+  TAILQ_INSERT_TAIL(&unlaunched, launch, unlaunched);
+  pthread_mutex_unlock(&issue_lock);
+}
+
+static bool is_listed(const struct launch *launch) { return launch->unlaunched.tqe_prev != NULL; }
+
+bool launch_order_is_next(const struct launch *launch) {
+  pthread_mutex_lock(&issue_lock);
+  const struct launch *first = is_listed(launch) ? TAILQ_FIRST(&unlaunched) : launch;
+  while (first != launch && launch->is_send && first->is_send) {
+    first = TAILQ_NEXT(first, unlaunched);
   }
-  return member;
+  pthread_mutex_unlock(&issue_lock);
+  return first == launch;
 }
 
-// The value that a held lock has. It identifies the gate, and its low bits are the slot of the
-// gate's leader. Multi-node gates have the greatest tokens.
-static uint64_t token_of(const struct gate *gate) {
-  uint64_t name = (gate->key >> 11 | 1) * NODE_RANK_LIMIT;
-  return (uint64_t)gate->is_multi_node << 63 | name | (uint64_t)gate->member_slots[leader_of(gate)];
-}
-
-// A lock is free if nobody holds it, or if the leader that holds it has ended.
-static bool is_free_token(uint64_t holder) {
-  return holder == 0 ||
-         atomic_load(&control.shared->ranks[holder % NODE_RANK_LIMIT].state) != RANK_RUNNING;
-}
-
-static void release_if_leader(const struct gate *gate) {
-  if (gate->member == leader_of(gate)) {
-    launch_lock_release_all(gate);
+void launch_order_withdraw(struct launch *launch) {
+  pthread_mutex_lock(&issue_lock);
+  if (is_listed(launch)) {
+    TAILQ_REMOVE(&unlaunched, launch, unlaunched);
+    launch->unlaunched.tqe_prev = NULL;
   }
+  pthread_mutex_unlock(&issue_lock);
 }
 
-// Returns true once this node's locks are all held, or once the leader has yielded. A member that
-// is not the leader has nothing to acquire.
-static bool acquire_on_this_node(const struct gate *gate, struct launch_lock_state *state) {
-  for (; gate->member == leader_of(gate) && state->next < control.shared->size; state->next++) {
-    if (!(gate->futex_masks[state->next / 32] >> state->next % 32 & 1)) {
-      continue; // the rank in this slot is not a member
-    }
-    _Atomic uint64_t *lock = &control.shared->ranks[state->next].launch_lock;
-    uint64_t holder = atomic_load(lock);
-    bool is_free = is_free_token(holder);
-    if (!is_free && gate->is_multi_node && holder < token_of(gate)) {
-      release_if_leader(gate);
-      state->has_yielded = true;
+void launch_order_count_unfinished(int change) { unfinished += change; }
+
+int launch_order_unfinished(void) { return unfinished; }
+
+bool launch_order_offer(struct launch_turn *turn, bool may_promise, uint32_t *flags) {
+  *flags = FLAG_REFUSES;
+  if (!may_promise) {
+    return true;
+  }
+  uint64_t now = clock_now();
+  if (!promised && !reserved && LIST_EMPTY(&contenders)) {
+    promised = turn;
+    promised_at = now;
+    *flags = 0;
+    return true;
+  }
+  if (!turn->due) {
+    turn->due = (promised ? promised_at : now) + PROMISE_PATIENCE;
+  }
+  return now >= turn->due;
+}
+
+static bool has_rival(const struct launch_turn *turn) {
+  const struct launch_turn *other;
+  LIST_FOREACH (other, &contenders, contenders) {
+    if (other->key < turn->key) {
       return true;
     }
-    if (!is_free || !atomic_compare_exchange_strong(lock, &holder, token_of(gate))) {
-      return false;
-    }
   }
-  return true;
+  return false;
 }
 
-bool launch_lock_acquire(struct gate *gate, struct launch_lock_state *state) {
-  if (state->step == LAUNCH_LOCK_YIELDING &&
-      (!state->has_yielded ||
-       is_free_token(atomic_load(&control.shared->ranks[state->next].launch_lock)))) {
-    state->step = LAUNCH_LOCK_RESTARTING;
-    gate_publish(gate, 0, NULL);
+// The other members may be holding their reservations, so the answer must come soon. It waits only
+// for the round of a gate with a greater key, and so never in a cycle.
+static void begin_round(struct gate *gate, struct launch_turn *turn) {
+  bool yields = has_rival(turn) || (promised && promised->step == TURN_PROMISED);
+  if (!yields && reserved && reserved->step == TURN_IN_ROUND) {
+    return;
   }
-  if (state->step == LAUNCH_LOCK_RESTARTING && gate_poll(gate)) {
-    *state = (struct launch_lock_state){LAUNCH_LOCK_ACQUIRING};
+  uint32_t flags = FLAG_REFUSES;
+  if (!yields && !reserved) {
+    reserved = turn;
+    flags = (promised ? FLAG_PASSES_OVER : 0) | (unfinished > 0 ? FLAG_IS_BUSY : 0);
   }
-  if (state->step == LAUNCH_LOCK_ACQUIRING && acquire_on_this_node(gate, state)) {
-    state->step = LAUNCH_LOCK_REPORTING;
-    gate_publish(gate, state->has_yielded ? FLAG_YIELDED : 0, NULL);
-  }
-  if (state->step != LAUNCH_LOCK_REPORTING || (gate->waiting && !gate_poll(gate))) {
-    return false;
-  }
-  if (gate->flags & FLAG_YIELDED) {
-    release_if_leader(gate);
-    state->step = LAUNCH_LOCK_YIELDING;
-  }
-  return state->step == LAUNCH_LOCK_REPORTING;
+  turn->step = TURN_IN_ROUND;
+  gate_publish(gate, flags, NULL);
 }
 
-void launch_lock_release_all(const struct gate *gate) {
-  for (int member = 0; member < gate->size; member++) {
-    launch_lock_release(gate, member);
+static void end_round(const struct gate *gate, struct launch_turn *turn) {
+  if (!(gate->flags & FLAG_REFUSES) &&
+      !(gate->flags & FLAG_PASSES_OVER && gate->flags & FLAG_IS_BUSY)) {
+    LIST_REMOVE(turn, contenders);
+    turn->step = TURN_LAUNCHING;
+    return;
   }
+  reserved = reserved == turn ? NULL : reserved;
+  turn->step = TURN_BETWEEN_ROUNDS;
+  turn->due = clock_now() + (SHORTEST_PAUSE << size_min(turn->rounds++, PAUSE_DOUBLINGS));
 }
 
-void launch_lock_release(const struct gate *gate, int member) {
-  uint64_t token = token_of(gate);
-  atomic_compare_exchange_strong(&gate_rank(gate, member)->launch_lock, &token, 0);
+bool launch_order_acquire(struct gate *gate, struct launch_turn *turn) {
+  if (turn->step == TURN_OFFERING && promised == turn && !(gate->flags & FLAG_REFUSES)) {
+    turn->step = TURN_PROMISED;
+  } else if (turn->step == TURN_OFFERING) {
+    promised = promised == turn ? NULL : promised;
+    *turn = (struct launch_turn){TURN_BETWEEN_ROUNDS, .key = gate->key};
+    LIST_INSERT_HEAD(&contenders, turn, contenders);
+  }
+  if (turn->step == TURN_PROMISED && !reserved) {
+    promised = NULL;
+    reserved = turn;
+    turn->step = TURN_LAUNCHING;
+  }
+  if (turn->step == TURN_BETWEEN_ROUNDS && clock_now() >= turn->due) {
+    begin_round(gate, turn);
+  }
+  if (turn->step == TURN_IN_ROUND && gate_poll(gate)) {
+    end_round(gate, turn);
+  }
+  return turn->step == TURN_LAUNCHING;
+}
+
+void launch_order_release(struct launch_turn *turn) {
+  if (turn->step == TURN_BETWEEN_ROUNDS || turn->step == TURN_IN_ROUND) {
+    LIST_REMOVE(turn, contenders);
+  }
+  promised = promised == turn ? NULL : promised;
+  reserved = reserved == turn ? NULL : reserved;
+  *turn = (struct launch_turn){0};
 }

@@ -1,33 +1,47 @@
-// Makes all ranks launch the operations of different communicators in the same order. NCCL and
-// similar libraries may deadlock otherwise, and a script's async work does not promise an order.
+// Makes all ranks give the operations of different communicators to a device's library in one
+// order. NCCL and similar libraries may deadlock otherwise, and a script's async work promises no
+// order.
 //
-// Each rank has a launch lock, and a gate's operation runs only while the gate holds the locks of
-// all its members. On each node, the gate's first member there is its leader. Once all members are
-// at the gate, the leader acquires that node's locks in slot order, so the leaders of one node
-// never wait in a cycle.
+// Usually that takes no exchange but the one that compares the calls. With its first line, a member
+// *promises* to launch nothing else before this call. If all members have promised, they launch as
+// they pass the gate. A rank makes one promise at a time, so all launch in the order of passing.
 //
-// Multi-node gates avoid cycles between nodes by key order: such a gate waits only for a multi-node
-// gate with a greater key. Otherwise it yields, which means that it releases its locks on all nodes
-// and retries. It does not retry until the lock that it missed is free, or it could block that
-// lock's holder for ever.
+// A promise may stay open for long, since a member may be late. A rank's other calls then come
+// without one. Once all members of such a call are there, they take *rounds*. In each round a
+// member says whether it has *reserved* its next launch for this call, and they launch once all
+// have. If that passes over an open promise, no member may have an unfinished operation, so that
+// the call cannot be waiting behind one. Where calls compete for a reservation, the gate with the
+// lower key wins.
+//
+// With checks behind, an unchecked call meets nobody, so the script's own order is the one to keep.
 #pragma once
 
-#include "control/gate.h"
+#include "backend/backend.h"
 
-// One member's progress in acquiring the locks. It starts as all zeros.
-struct launch_lock_state {
-  enum {
-    LAUNCH_LOCK_ACQUIRING,  // the leader acquires this node's locks
-    LAUNCH_LOCK_REPORTING,  // the members tell each other whether any node has yielded
-    LAUNCH_LOCK_YIELDING,   // a leader that has yielded waits until the lock that it missed is free
-    LAUNCH_LOCK_RESTARTING, // the members meet before they try again
-  } step;
-  int next; // the slot whose lock is wanted next
-  bool has_yielded;
+// One member's progress. It starts as all zeros.
+struct launch_turn {
+  enum { TURN_OFFERING, TURN_PROMISED, TURN_BETWEEN_ROUNDS, TURN_IN_ROUND, TURN_LAUNCHING } step;
+  unsigned rounds;
+  uint64_t due; // of the next step
+  uint64_t key;
+  LIST_ENTRY(launch_turn) contenders;
 };
 
-// All members call this after they have passed the gate, until it returns true. Then the gate holds
-// the locks of all its members. It never waits, and it overwrites the gate's lines.
-bool launch_lock_acquire(struct gate *gate, struct launch_lock_state *state);
-void launch_lock_release(const struct gate *gate, int member);
-void launch_lock_release_all(const struct gate *gate);
+// With checks behind, a call is issued, and may begin only when it is next. Sends and receives may
+// pass each other. Any thread may call these.
+void launch_order_issue(struct launch *launch);
+bool launch_order_is_next(const struct launch *launch);
+void launch_order_withdraw(struct launch *launch);
+
+// Polled before a call's first line. Returns true with the flags for that line.
+bool launch_order_offer(struct launch_turn *turn, bool may_promise, uint32_t *flags);
+// All members poll this after they have passed the gate. Once it returns true, this rank launches
+// nothing else until launch_order_release. It may overwrite the gate's lines. A caller that has
+// made no offer goes straight to the rounds.
+bool launch_order_acquire(struct gate *gate, struct launch_turn *turn);
+// Also gives up a turn that has not been acquired yet.
+void launch_order_release(struct launch_turn *turn);
+
+// Counts the operations that the device has been given and has not finished.
+void launch_order_count_unfinished(int change);
+int launch_order_unfinished(void);

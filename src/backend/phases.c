@@ -56,13 +56,16 @@ void phases_cancel(struct gate *gate, struct transfer *transfer) {
     phase->cancel(gate, transfer);
   }
   gate->busy = gate->is_unchecked = false;
-  launch_lock_release_all(gate);
 }
 
 bool phases_has_passed_gate(struct gate *gate, struct transfer *transfer) {
   return gate_poll(gate);
 }
 
-bool phases_has_launch_locks(struct gate *gate, struct transfer *transfer) {
-  return launch_lock_acquire(gate, &state_of(transfer)->launch_lock);
+struct launch_turn *phases_turn(struct transfer *transfer) {
+  return &state_of(transfer)->turn;
+}
+
+bool phases_has_turn(struct gate *gate, struct transfer *transfer) {
+  return launch_order_acquire(gate, phases_turn(transfer));
 }

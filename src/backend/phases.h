@@ -26,7 +26,7 @@ struct phase {
 // The driver keeps this at the start of transfer->state. A backend may use the rest.
 struct phases_state {
   const struct phase *current, *last;
-  struct launch_lock_state launch_lock;
+  struct launch_turn turn;
 };
 
 // Puts the transfer in the first of `count` phases.
@@ -37,9 +37,11 @@ void phases_switch(struct transfer *transfer, const struct phase *phases, size_t
 uint64_t phases_count_transfers(void);
 // A backend's `poll`.
 enum progress phases_poll(struct gate *gate, struct transfer *transfer);
-// Cancels the current phase, and releases the launch locks that the gate holds.
+// Cancels the current phase. The backend must give up the transfer's turn.
 void phases_cancel(struct gate *gate, struct transfer *transfer);
+
+struct launch_turn *phases_turn(struct transfer *transfer);
 
 // Two `is_done` functions that every list needs.
 bool phases_has_passed_gate(struct gate *gate, struct transfer *transfer);
-bool phases_has_launch_locks(struct gate *gate, struct transfer *transfer);
+bool phases_has_turn(struct gate *gate, struct transfer *transfer);

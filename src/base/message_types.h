@@ -166,6 +166,15 @@
     F(OPTIONAL_STRING, python_stack) /* report/python_stack.lua describes the format */            \
     F(OPTIONAL_STRING, limitation) /* why the rank's calls are not logged */
 
+#define DIAGNOSIS_FIELDS(F)                                                                        \
+    F(STRING, failure_kind)                                                                        \
+    F(INTEGERS, ranks)                                                                             \
+    F(INTEGERS, origins) /* of a timeout: the ranks at the end of the chain of waits */            \
+    F(STRING, group)                                                                               \
+    F(OPTIONAL_INTEGER, call_number) /* absent for a send */                                       \
+    F(STRING, call)                                                                                \
+    F(OPTIONAL_STRING, location)
+
 // An exception is ending a Python rank. One without a type withdraws the one before it.
 #define EXCEPTION_MESSAGE(M, F)                                                                    \
   M(EXCEPTION, exception,                                                                          \
@@ -214,14 +223,14 @@
   /* The checker ends the job. Before a mismatch it sends the call of each member. */              \
   M(DIAGNOSED_CALL, diagnosed_call, F(INTEGER, rank) F(STRING, call) F(OPTIONAL_STRING, location)) \
   M(DIAGNOSIS, diagnosis,                                                                          \
-    F(STRING, failure_kind)                                                                        \
-    F(INTEGERS, ranks)                                                                             \
-    F(INTEGERS, origins) /* of a timeout: the ranks at the end of the chain of waits */            \
-    F(STRING, group)                                                                               \
-    F(OPTIONAL_INTEGER, call_number) /* absent for a send */                                       \
-    F(STRING, call)                                                                                \
-    F(OPTIONAL_STRING, location)                                                                   \
+    DIAGNOSIS_FIELDS(F)                                                                            \
     F(BOOLEAN, follows_exception)) /* a rank made the call while it was already ending */          \
+  /* A Lua rank cannot abort a call that has failed so, and ends without raising that. */          \
+  M(UNRAISED_FAILURE, unraised_failure,                                                            \
+    F(INTEGER, rank)                                                                               \
+    DIAGNOSIS_FIELDS(F)                                                                            \
+    F(STRING, detail)                                                                              \
+    F(NUMBER, seconds))                                                                            \
   M(STRAGGLER, straggler, F(INTEGER, rank) F(INTEGER, percent))                                    \
   /* The job is ending: for the reason of a `stop`, or because a supervisor got the signal. */     \
   M(STOPPING, stopping, F(INTEGER, signal) F(OPTIONAL_STRING, reason))                             \
@@ -359,8 +368,12 @@
   M(QUERY_CALLS, query_calls, F(INTEGER, key) F(INTEGER, number))                                  \
   M(CALLS, calls, F(INTEGER, key) F(STRING, members))                                              \
   /* A Lua rank waits until all calls so far have been compared. With `awaits_members`, each */    \
-  /* member that runs must also have made the calls that this rank has finished. */                \
-  M(AWAIT_CHECKS, await_checks, F(INTEGER, rank) F(INTEGER, request_id) F(BOOLEAN, awaits_members))\
+  /* member that runs must also make, within the timeout, the calls that this rank is past. */     \
+  M(AWAIT_CHECKS, await_checks,                                                                    \
+    F(INTEGER, rank)                                                                               \
+    F(INTEGER, request_id)                                                                         \
+    F(BOOLEAN, awaits_members)                                                                     \
+    F(OPTIONAL_INTEGER, timeout_ns))                                                               \
   M(CHECKS_DONE, checks_done, F(INTEGER, rank) F(INTEGER, request_id) F(BOOLEAN, calls_differ))
 
 #define MESSAGE_TYPES(M, F)                                                                        \

@@ -170,13 +170,14 @@ static int locate(lua_State *L) {
 
 int bind_open(lua_State *L) {
   static void (*const parts[])(lua_State *) = {
-      bind_open_options,      bind_open_tensor,     bind_open_tensor_methods,
-      bind_open_constructors, bind_open_group,      bind_open_collectives,
-      bind_open_objects,      bind_open_async_work, bind_open_link,
-      bind_open_process,      bind_open_system,     bind_open_timed_write,
-      bind_open_json,         bind_open_device,     bind_open_instrument,
-      bind_open_checks,       bind_open_fast_path,  bind_open_timing,
-      bind_open_editor,       bind_open_network,    bind_open_external_rank,
+      bind_open_options,       bind_open_tensor,          bind_open_tensor_methods,
+      bind_open_constructors,  bind_open_group,           bind_open_collectives,
+      bind_open_objects,       bind_open_async_work,      bind_open_link,
+      bind_open_process,       bind_open_system,          bind_open_timed_write,
+      bind_open_json,          bind_open_device,          bind_open_instrument,
+      bind_open_checks,        bind_open_supervisor_link, bind_open_fast_path,
+      bind_open_timing,        bind_open_editor,          bind_open_network,
+      bind_open_external_rank,
   };
   lua_createtable(L, 0, 64);
   int module = lua_gettop(L);

@@ -31,6 +31,7 @@ void bind_open_fast_path(lua_State *L);
 void bind_open_timing(lua_State *L);
 void bind_open_editor(lua_State *L);
 void bind_open_json(lua_State *L);
+void bind_open_supervisor_link(lua_State *L);
 void bind_open_checks(lua_State *L);
 void bind_open_instrument(lua_State *L);
 

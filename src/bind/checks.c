@@ -6,27 +6,19 @@
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "bind/in_flight.h"
 #include "bind/interrupt.h"
-#include "bind/link.h"
+#include "bind/supervisor_link.h"
 #include "control/call_log.h"
 #include "control/rank_runs.h"
+#include "core/engine.h"
 
 // A call that has failed waits no longer than this for a checker that is silent.
 #define FAILURE_TIMEOUT (2 * CLOCK_SECOND)
 
 static const struct control_block *logged_world; // the world in which we have opened our log
-static int location_ids;                         // a reference to the table of them, by their text
+static int location_ids;                         // a reference to their table, by text and by id
 static uint64_t last_request, written_at_failure;
-
-static void tell_supervisor(lua_State *L, const union message *message) {
-  bind_push_function(L, "distrun.process.supervisor_link", "get");
-  lua_call(L, 0, 1);
-  struct link_handle *link = bind_test(L, -1, BIND_LINK, sizeof *link);
-  if (link) {
-    (void)bind_link_send(link, message);
-  }
-  lua_pop(L, 1);
-}
 
 static uint32_t new_id(lua_State *L) {
   _Atomic uint64_t *last_id = &call_log_of(control.slot)->last_id;
@@ -42,7 +34,7 @@ static void open_log(lua_State *L) {
   written_at_failure = 0;
   lua_newtable(L);
   location_ids = luaL_ref(L, LUA_REGISTRYINDEX);
-  tell_supervisor(L, MESSAGE(log_opened));
+  supervisor_link_send(MESSAGE(log_opened));
 }
 
 static uint32_t define_stream(lua_State *L, const struct work *work) {
@@ -52,11 +44,10 @@ static uint32_t define_stream(lua_State *L, const struct work *work) {
   for (int member = 0; member < group->size; member++) {
     rank_runs_append(&runs, group->world_ranks[member]);
   }
-  tell_supervisor(L, MESSAGE(log_stream, .id = id,
-                             .identity = field_of(&group->key, sizeof group->key),
-                             .member = group->rank, .group = field_of_text(work->handle->name),
-                             .member_runs = field_of_buffer(&runs),
-                             .flags = STREAM_IS_COMPARED | STREAM_IS_LUA));
+  supervisor_link_send(
+      MESSAGE(log_stream, .id = id, .identity = field_of(&group->key, sizeof group->key),
+              .member = group->rank, .group = field_of_text(work->handle->name),
+              .member_runs = field_of_buffer(&runs), .flags = STREAM_IS_COMPARED | STREAM_IS_LUA));
   buffer_free(&runs);
   return id;
 }
@@ -69,10 +60,19 @@ static uint32_t find_location(lua_State *L, const char *location) {
     id = new_id(L);
     lua_pushinteger(L, id);
     lua_setfield(L, -3, location);
-    tell_supervisor(L, MESSAGE(log_location, .id = id, .text = field_of_text(location)));
+    lua_pushstring(L, location);
+    lua_rawseti(L, -3, (int)id);
+    supervisor_link_send(MESSAGE(log_location, .id = id, .text = field_of_text(location)));
   }
   lua_pop(L, 2);
   return id;
+}
+
+void checks_copy_location(lua_State *L, uint32_t id, char *location, size_t capacity) {
+  lua_rawgeti(L, LUA_REGISTRYINDEX, location_ids);
+  lua_rawgeti(L, -1, (int)id);
+  text_format(location, capacity, "%s", luaL_optstring(L, -1, ""));
+  lua_pop(L, 2);
 }
 
 void checks_describe_call(lua_State *L, struct work *work) {
@@ -85,6 +85,11 @@ void checks_describe_call(lua_State *L, struct work *work) {
   }
   if (logged_world != control.shared) {
     open_log(L);
+  }
+  struct error error;
+  if (request_is_on_stream(request) &&
+      !engine_start_background(&error)) { // It watches calls in flight.
+    bind_raise(L, "%s", error.text);
   }
   if (!gate->log_stream) {
     gate->log_stream = define_stream(L, work);
@@ -105,17 +110,17 @@ static _Noreturn void await_end(void) {
   _exit(128 + SIGTERM);
 }
 
-// Returns false at the deadline.
+// Returns false if there is no answer by the deadline, or can be none.
 static bool await_checker(lua_State *L, bool awaits_members, uint64_t deadline) {
   uint64_t request = ++last_request;
-  tell_supervisor(L, MESSAGE(await_checks, .rank = control.self->rank,
-                             .request_id = (long long)request, .awaits_members = awaits_members));
+  uint64_t timeout = bind_default_timeout();
+  supervisor_link_send(
+      MESSAGE(await_checks, .rank = control.self->rank, .request_id = (long long)request,
+              .awaits_members = awaits_members,
+              .timeout_ns = timeout == CLOCK_NEVER ? MESSAGE_NONE : (long long)timeout));
   for (;;) {
     uint32_t generation = control_prepare_sleep();
     uint64_t answered = atomic_load(&control.self->checked_request);
-    if (answered == CONTROL_CALLS_DIFFER) {
-      await_end();
-    }
     if (answered >= request || clock_now() >= deadline ||
         atomic_load(&control.shared->has_lost_hub)) {
       return answered >= request;
@@ -123,8 +128,12 @@ static bool await_checker(lua_State *L, bool awaits_members, uint64_t deadline) 
     if (awaits_members && !interrupt_handle(L)) {
       lua_error(L);
     }
-    control_sleep(generation, deadline);
+    control_sleep(generation, size_min(deadline, clock_now() + FAILURE_TIMEOUT));
   }
+}
+
+static bool do_calls_differ(void) {
+  return atomic_load(&control.self->checked_request) == CONTROL_CALLS_DIFFER;
 }
 
 // One wait is enough for all the failures that have happened by then.
@@ -133,16 +142,36 @@ RARE void checks_await_after_failure(lua_State *L) {
       written_at_failure != atomic_load(&call_log_of(control.slot)->written)) {
     written_at_failure = atomic_load(&call_log_of(control.slot)->written);
     (void)await_checker(L, false, clock_now() + FAILURE_TIMEOUT);
+    if (do_calls_differ()) {
+      await_end();
+    }
   }
 }
 
-// await_checks() gives true once all calls so far have been compared, and false after the timeout.
+// await_checks(is_in_handler) gives true once all calls so far have been compared. A signal's
+// handler may be all that other ranks are waiting for, so it waits for no rank, and for no further
+// signal.
 static int await_checks(lua_State *L) {
-  lua_pushboolean(L, !checks_are_behind() ||
-                         await_checker(L, true, clock_add(clock_now(), bind_default_timeout())));
+  bool is_in_handler = lua_toboolean(L, 1);
+  in_flight_await(L, NULL, NULL);
+  bool is_compared = !checks_are_behind() || await_checker(L, !is_in_handler, CLOCK_NEVER);
+  if (checks_are_behind() && do_calls_differ()) {
+    if (is_in_handler) {
+      (void)raise(SIGTERM);
+    }
+    await_end();
+  }
+  lua_pushboolean(L, is_compared);
   return 1;
 }
 
+static int await_in_flight(lua_State *L) {
+  in_flight_await(L, NULL, NULL);
+  return 0;
+}
+
 void bind_open_checks(lua_State *L) {
-  luaL_register(L, NULL, (luaL_Reg[]){{"await_checks", await_checks}, {0}});
+  luaL_register(
+      L, NULL,
+      (luaL_Reg[]){{"await_checks", await_checks}, {"await_in_flight", await_in_flight}, {0}});
 }

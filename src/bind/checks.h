@@ -8,6 +8,8 @@ static inline bool checks_are_behind(void) { return control.shared && control.sh
 
 // Prepares a work's call for the call log, if its group may use a library. Checks must be behind.
 void checks_describe_call(lua_State *L, struct work *work);
+// Copies the source line that has this id in the call log.
+void checks_copy_location(lua_State *L, uint32_t id, char *location, size_t capacity);
 // Comes before a failed call raises its error, which may be what a mismatch has caused. If there is
 // a mismatch, it does not return.
 void checks_await_after_failure(lua_State *L);

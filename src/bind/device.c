@@ -2,6 +2,7 @@
 #include <stdio.h>
 
 #include "bind/backend.h"
+#include "bind/in_flight.h"
 #include "bind/tensor.h"
 #include "control/control.h"
 #include "device/accelerator.h"
@@ -61,6 +62,7 @@ bool bind_uses_accelerator(void) { return own_device != NULL; }
 
 void bind_synchronize(lua_State *L, const char *call) {
   struct error error;
+  in_flight_await(L, NULL, NULL);
   if (own_device && !accelerator_synchronize(&error)) {
     bind_raise(L, "%s: %s", call, error.text);
   }
@@ -77,7 +79,7 @@ static int stream(lua_State *L) {
   if (accelerator && !accelerator_enter(&error)) {
     bind_raise(L, "stream: %s", error.text);
   }
-  if (accelerator) {
+  if (accelerator && !accelerator->is_staged) {
     bind_push_pointer(L, accelerator_stream());
   } else {
     lua_pushnil(L);

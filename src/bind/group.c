@@ -4,8 +4,10 @@
 #include "backend/cpu_library/team.h"
 #include "base/clock.h"
 #include "bind/async_work.h"
+#include "bind/in_flight.h"
 #include "bind/options.h"
 #include "core/engine.h"
+#include "device/streams.h"
 
 #define COLLECT_EVERY_PAIRS 64
 
@@ -108,6 +110,7 @@ static int new_group(lua_State *L) {
   if (!handle->group) {
     bind_raise(L, "cannot make group %s: %s", name, error.text);
   }
+  memcpy(handle->group->name, handle->name, sizeof handle->name);
   return 1;
 }
 
@@ -128,7 +131,9 @@ static int free_group(lua_State *L) {
   if (handle && handle->group) {
     handle->group->is_freed = true;
   }
-  return drop_group(L);
+  drop_group(L);
+  in_flight_release_finished();
+  return 0;
 }
 
 static int rank(lua_State *L) {
@@ -159,12 +164,14 @@ static int group_name(lua_State *L) {
 }
 
 static int has_failed(lua_State *L) {
-  lua_pushboolean(L, bind_check_group(L, 1, "test")->group->collectives.gate.failure != NULL);
+  const struct group *group = bind_check_group(L, 1, "test")->group;
+  lua_pushboolean(L, group->collectives.gate.failure || group->in_flight.gate.failure);
   return 1;
 }
 
 static int cancel_work(lua_State *L) {
   struct group *group = bind_check_group(L, 1, "reset")->group;
+  in_flight_finish(L, group);
   engine_cancel_group(group, luaL_checkstring(L, 2));
   async_work_complete_finished(L, group);
   return 0;
@@ -221,6 +228,7 @@ static int placement(lua_State *L) {
 
 static int set_timeout(lua_State *L) {
   default_timeout = options_timeout(L, 1, "init");
+  streams_set_timeout(default_timeout);
   return 0;
 }
 

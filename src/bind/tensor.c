@@ -2,6 +2,8 @@
 // them.
 #include "bind/tensor.h"
 
+#include "bind/in_flight.h"
+
 #include "bind/async_work.h"
 
 // Lua's collector sees only the handles, and not the tensors' memory. So a collection is forced
@@ -90,8 +92,19 @@ struct scalar bind_check_scalar(lua_State *L, int index, const char *call, const
   return scalar;
 }
 
+void bind_await_source(lua_State *L, const struct tensor *target, const struct tensor *source) {
+  if (source->storage->device->accelerator && !target->storage->device->accelerator) {
+    in_flight_await(L, target, source);
+  }
+}
+
 struct scalar bind_compute(lua_State *L, struct tensor *target, const struct tensor *source,
                            struct computation computation, const char *call) {
+  if (computation_gives_result(&computation) && target->storage->device->accelerator) {
+    in_flight_await(L, target, source);
+  } else if (source) {
+    bind_await_source(L, target, source);
+  }
   struct scalar result = {0};
   struct error error;
   if (!tensor_compute(target, source, computation, &result, &error)) {

@@ -52,3 +52,6 @@ void bind_push_device_name(lua_State *L, const struct device *device);
 // Calls tensor_compute and returns its result, or raises its error.
 struct scalar bind_compute(lua_State *L, struct tensor *target, const struct tensor *source,
                            struct computation computation, const char *call);
+// If `target` is on the CPU and `source` is not, waits for the calls in flight, which may raise an
+// error.
+void bind_await_source(lua_State *L, const struct tensor *target, const struct tensor *source);

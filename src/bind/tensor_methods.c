@@ -1,4 +1,5 @@
 // The methods of a tensor.
+#include "bind/in_flight.h"
 #include "bind/options.h"
 #include "bind/tensor.h"
 
@@ -46,6 +47,9 @@ static int push_element(lua_State *L, const struct tensor *tensor, const char *a
                         const char *call) {
   _Alignas(8) char element[8];
   struct error error;
+  if (tensor->storage->device->accelerator) {
+    in_flight_await(L, tensor, NULL);
+  }
   if (!tensor->storage->device->download(element, at, dtype_size(tensor->layout.dtype), &error)) {
     bind_raise(L, "%s: %s", call, error.text);
   }
@@ -86,6 +90,7 @@ static struct tensor *push_copy(lua_State *L, const struct tensor *source,
   layout.dtype = dtype;
   struct tensor *copy = bind_push_tensor(L, device, &layout, call);
   struct error error;
+  bind_await_source(L, copy, source);
   if (!tensor_copy(copy, source, &error)) {
     bind_raise(L, "%s: %s", call, error.text);
   }
@@ -183,7 +188,9 @@ static int mul(lua_State *L) { return combine(L, OP_PROD, "mul"); }
 static int copy(lua_State *L) {
   struct tensor *tensor = self(L, "copy");
   struct error error;
-  if (!tensor_copy(tensor, check_operand(L, tensor, false, "copy"), &error)) {
+  const struct tensor *source = check_operand(L, tensor, false, "copy");
+  bind_await_source(L, tensor, source);
+  if (!tensor_copy(tensor, source, &error)) {
     bind_raise(L, "copy: %s", error.text);
   }
   return return_self(L);

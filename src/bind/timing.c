@@ -4,7 +4,7 @@
 #include "bind/tensor.h"
 #include "bind/work.h"
 #include "control/backoff.h"
-#include "device/accelerator.h"
+#include "device/streams.h"
 
 // At most this many calls are sampled. If there are more calls, the samples are evenly spaced among
 // them.
@@ -56,8 +56,9 @@ static struct loop read_loop(lua_State *L) {
   lua_getfield(L, SETTINGS, "pristine");
   loop.pristine = bind_test_tensor(L, -1);
   loop.rewritten = loop.pristine ? data : NULL;
+  const struct accelerator *accelerator = data ? data->storage->device->accelerator : NULL;
   loop.uses_device_timer =
-      read_number(L, "on_device") != 0 && data && data->storage->device->accelerator;
+      read_number(L, "on_device") != 0 && accelerator && !accelerator->is_staged;
   lua_pop(L, 3);
   return loop;
 }
@@ -83,7 +84,7 @@ static double call_on_device(const struct loop *loop, size_t repeats) {
   call(loop);
   struct error error;
   double seconds = 0;
-  if (!accelerator_read_timer(&seconds, &error)) {
+  if (!streams_read_timer(&seconds, &error)) {
     bind_raise(loop->L, "bench: %s", error.text);
   }
   return seconds;
@@ -152,6 +153,8 @@ static int time_calls(lua_State *L) {
   double elapsed = seconds_since(start);
   lua_newtable(L);
   bind_set_number(L, "seconds", seconds);
+  lua_pushboolean(L, loop.uses_device_timer);
+  lua_setfield(L, -2, "is_on_device");
   bind_set_number(L, "on_host", on_host);
   bind_set_number(L, "elapsed", elapsed);
   bind_set_number(L, "waited", (double)(backoff_waited - waited_before) / 1e9);

@@ -6,6 +6,7 @@
 #include "base/clock.h"
 #include "bind/checks.h"
 #include "bind/failure.h"
+#include "bind/in_flight.h"
 #include "bind/instrument.h"
 #include "bind/interrupt.h"
 #include "bind/options.h"
@@ -249,6 +250,9 @@ int work_run(lua_State *L, struct work *work) {
   const struct request *failed = work_failed_request(work);
   if (instrument_is_on) {
     instrument_after(work, failed ? failed->failure : NULL);
+  }
+  if (work->requests[0].launch.is_in_flight) {
+    in_flight_keep(work->group);
   }
   if (failed && no_handler_raised) {
     work_push_failure(L, work, failed);

@@ -22,7 +22,7 @@
 
 #define CALL_LOG_FLAGS(X)                                                                          \
   X(RECEIVES, 1)          /* The call is the receiving side of a send. */                          \
-  X(COMMITS, 2)           /* A CALL that is also its own COMMIT. */                                \
+  X(COMMITS, 2)           /* A CALL that is its own COMMIT, or the END of a blocking Lua call. */  \
   X(FAILED, 4)            /* An END whose wait has raised an error. */                             \
   X(MAY_GIVE_UP, 8)       /* The program has given the call or the wait a timeout of its own. */   \
   X(GUESSED_OP, 16)       /* The library does not tell the operation, and a sum is assumed. */     \

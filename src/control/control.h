@@ -100,8 +100,6 @@ struct rank_slot {
   // The latest await_checks message that the checker has answered, or CONTROL_CALLS_DIFFER.
   _Atomic uint64_t checked_request;
 
-  alignas(CONTROL_SPACING) _Atomic uint64_t launch_lock; // see backend/launch_order.h
-
   alignas(CONTROL_SPACING) struct wait_state wait_state;
   struct last_call last_call;
 };
@@ -135,6 +133,7 @@ struct control_block {
   int doorbell;                  // the supervisor's descriptor of the pipe of control/doorbell.h
   bool crowded;                  // ranks outnumber usable cores, so spinning only steals time
   bool supervised;               // a supervisor searches for deadlocks, so the ranks do not
+  bool keeps_going;              // the other ranks outlive a rank that dies
   uint64_t grace;                // how long a failed collective may take to abort
   _Atomic uint64_t paused_until; // CLOCK_NEVER while the job is suspended
   uint64_t trace_rings;          // an offset, or 0; see control/trace.h

@@ -157,8 +157,7 @@ static bool list_blockers(int slot, uint64_t since, struct buffer *blockers) {
   return list_timed_out_on(slot, since, blockers);
 }
 
-// Adds every stopped rank as an origin, and returns whether there was one.
-static bool add_stopped_origins(struct failure *timeout) {
+bool deadlock_add_stopped_origins(struct failure *timeout) {
   bool found = false;
   for (int slot = 0; slot < timeout->world_size; slot++) {
     if (is_stopped(slot)) {
@@ -199,7 +198,7 @@ void deadlock_add_origins(struct failure *timeout, uint64_t since, const struct 
     bool ends_chain = is_stopped(slot) || !list_blockers(slot, since, &queue);
     if (ends_chain && rank_at(slot) != control.self) {
       found = true;
-      if (!is_waiting || !add_stopped_origins(timeout)) {
+      if (!is_waiting || !deadlock_add_stopped_origins(timeout)) {
         failure_add(timeout, FAILURE_ORIGINS, rank_at(slot)->rank);
       }
     }
@@ -207,7 +206,7 @@ void deadlock_add_origins(struct failure *timeout, uint64_t since, const struct 
   free(visited);
   buffer_free(&queue);
   if (!found) {
-    add_stopped_origins(timeout);
+    deadlock_add_stopped_origins(timeout);
   }
 }
 

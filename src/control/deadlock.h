@@ -21,6 +21,9 @@ uint64_t deadlock_list_awaited(int slot, struct buffer *awaited);
 // `gate` is where the caller itself has waited, or NULL.
 void deadlock_add_origins(struct failure *timeout, uint64_t since, const struct gate *gate);
 
+// Adds every stopped rank as an origin, and returns whether there was one.
+bool deadlock_add_stopped_origins(struct failure *timeout);
+
 // Only one thread on each node may call the functions below.
 
 // What a rank waited for when the graph was last read. The hub fills in the mirrors' entries

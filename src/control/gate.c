@@ -8,6 +8,10 @@
 #include "control/gate_channel.h"
 #include "control/gate_exchange.h"
 
+// A dying process may close its connections long before it has ended, since a device's driver first
+// tears its context down.
+#define DEATH_TIMEOUT (2 * CLOCK_SECOND)
+
 RARE bool gate_attach(struct gate *gate) {
   if (gate_channel_take_repeat(gate) || !gate_area_try_lock()) {
     return false;
@@ -54,6 +58,7 @@ static void clear(struct gate *gate, struct gate_channel channel) {
                         .member = gate->member,
                         .member_slots = gate->member_slots,
                         .buffer_bytes = gate->buffer_bytes,
+                        .group_name = gate->group_name,
                         .is_multi_node = gate->is_multi_node,
                         .is_channel = gate->is_channel,
                         .control = gate->control,
@@ -128,11 +133,46 @@ void gate_publish(struct gate *gate, uint32_t flags, const struct call *call) {
   }
 }
 
+static void begin_unchecked(struct gate *gate) {
+  gate->has_skipped = gate->is_unchecked = true;
+  if (gate->exchange) {
+    gate_exchange_forget_timeout(gate);
+  }
+}
+
 void gate_skip(struct gate *gate) {
-  gate->has_skipped = true;
-  gate->is_unchecked = !gate->is_unchecked;
+  begin_unchecked(gate);
+  gate->sync_seq += 2; // So our next line is not the one that a slow member may still be reading.
   atomic_store_explicit(&gate_area_members(gate->area)[gate->member].skipped,
-                        GATE_HAS_SKIPPED | ++gate->sync_seq, memory_order_release);
+                        GATE_HAS_SKIPPED | gate->sync_seq, memory_order_release);
+}
+
+void gate_finish_unchecked(struct gate *gate) {
+  gate->is_unchecked = false;
+  atomic_store_explicit(&gate_area_members(gate->area)[gate->member].finished, gate->sequence,
+                        memory_order_release);
+}
+
+void gate_open_view(struct gate *view, const struct gate *gate) {
+  *view = *gate;
+  view->failure = NULL;
+  if (gate->exchange) {
+    gate_exchange_open(view);
+  }
+}
+
+void gate_watch_call(struct gate *view, uint64_t sequence, uint32_t sync_seq,
+                     const struct call *call) {
+  view->sequence = sequence;
+  view->sync_seq = sync_seq;
+  view->call = *call;
+  begin_unchecked(view);
+}
+
+void gate_close_view(struct gate *view) {
+  gate_exchange_free(view->exchange);
+  free(view->failure);
+  *view = (struct gate){0};
 }
 
 // Blames the members whose call differs from the commonest call. If several calls are equally
@@ -298,4 +338,27 @@ RARE void gate_fail_unless_died(struct gate *gate, const char *detail) {
     nanosleep(&(struct timespec){.tv_nsec = CLOCK_MILLISECOND}, NULL);
   }
   gate_fail_here(gate, FAILURE_BACKEND, detail);
+}
+
+// With no death, either end of a lost connection may be at fault, so all members are blamed.
+RARE void gate_note_error(struct gate *gate, const char *detail, bool suspects_peer) {
+  if (gate->size == 1 || (!suspects_peer && !gate->is_unchecked)) {
+    gate_fail_unless_died(gate, detail);
+    return;
+  }
+  gate->error_noted_at = gate->error_noted_at ? gate->error_noted_at : clock_now();
+  if (clock_now() - gate->error_noted_at < DEATH_TIMEOUT) {
+    return;
+  }
+  if (!suspects_peer) {
+    gate_fail_here(gate, FAILURE_BACKEND, detail);
+    return;
+  }
+  struct failure *failure = gate_new_failure(gate, FAILURE_BACKEND);
+  for (int member = 0; member < gate->size; member++) {
+    failure_blame(failure, gate_rank(gate, member)->rank);
+  }
+  error_set(&failure->detail, "any of them may have caused what rank %d saw: %s",
+            control.self->rank, detail);
+  gate_fail(gate, failure);
 }

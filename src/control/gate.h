@@ -38,6 +38,7 @@ struct gate {
   int member;              // our index among the members
   const int *member_slots; // each member's slot in the control memory
   size_t buffer_bytes;
+  const char *group_name;
   bool is_multi_node; // some members are on other nodes
   bool is_channel;
   uint64_t sequence;   // the number of the call in progress, from 1
@@ -64,8 +65,9 @@ struct gate {
 
   // A backend is working between two synchronisations.
   bool busy;
-  bool is_unchecked; // it has skipped the first of them, so other members may not have come yet
-  bool has_skipped;  // we have skipped a synchronisation since our latest line
+  bool is_unchecked;                  // it has skipped both, so other members may not have come yet
+  bool has_skipped;                   // we have skipped a synchronisation since our latest line
+  uint64_t error_noted_at;            // see gate_note_error
   struct blocking_call *offered_call; // see backend/blocking_call.h
   // The state that the CPU's library and the device's library keep for this gate. gate_detach
   // closes it.
@@ -129,6 +131,11 @@ static inline uint32_t gate_awaited_seq(const struct gate *gate) {
   return gate->sync_seq + (gate->busy && !gate->is_unchecked);
 }
 
+static inline void gate_note_stage(const struct gate *gate, enum gate_stage stage) {
+  atomic_store_explicit(&gate_area_members(gate->area)[gate->member].progress,
+                        gate->sequence * GATE_STAGES + stage, memory_order_relaxed);
+}
+
 static inline bool gate_is_to_self(const struct gate *gate) {
   return gate->size == 2 && gate->member_slots[0] == gate->member_slots[1];
 }
@@ -164,9 +171,17 @@ bool gate_poll(struct gate *gate);
 static inline bool gate_may_skip(const struct gate *gate) {
   return gate->log_stream && gate->sequence % GATE_CHECK_INTERVAL != 0;
 }
-// Passes the next synchronisation without a line and without waiting. An unchecked call does so as
-// it begins, and again as it ends.
+// Begins an unchecked call, which passes both its synchronisations without a line or a wait.
 void gate_skip(struct gate *gate);
+// Tells the other members that our part of that call has ended.
+void gate_finish_unchecked(struct gate *gate);
+
+// A view is a second handle on an attached gate. Through it a member watches an unchecked call that
+// is still running on its device, while the gate itself goes on to later calls.
+void gate_open_view(struct gate *view, const struct gate *gate);
+void gate_watch_call(struct gate *view, uint64_t sequence, uint32_t sync_seq,
+                     const struct call *call);
+void gate_close_view(struct gate *view);
 
 // Makes a failure of the call in progress, for the caller to fill in and pass to gate_fail.
 struct failure *gate_new_failure(const struct gate *gate, enum failure_kind kind);
@@ -181,6 +196,10 @@ void gate_fail_here(struct gate *gate, enum failure_kind kind, const char *detai
 // Fails the gate for a backend's error. The culprit is this rank, unless a member turns out to have
 // died.
 void gate_fail_unless_died(struct gate *gate, const char *detail);
+// The same, for a caller that is polled and notes the error each time. If the error is one that
+// another member's end would cause, or if members may have finished the call already, this first
+// leaves the watchdog some time to find a better cause.
+void gate_note_error(struct gate *gate, const char *detail, bool suspects_peer);
 // Waits briefly until the failure in the area is complete, and returns a copy.
 struct failure *gate_read_posted_failure(const struct gate *gate);
 // Returns whether the gate has failed. If somebody else has posted a failure that applies to our

@@ -38,6 +38,24 @@ enum gate_leave_reason {
   GATE_LEAVE_REASON_COUNT
 };
 
+// How far a member has come with a call on a device. If the call times out after all members have
+// begun it, those that have come least far are blamed.
+enum gate_stage {
+  GATE_UNKNOWN,
+  GATE_CONNECTING,         // inside the library
+  GATE_CONNECTING_POLLING, // the library answers, and says that it is waiting
+  GATE_LAUNCHING,
+  GATE_LAUNCHING_POLLING,
+  GATE_LAUNCHED, // its device has not finished the work that comes before the call
+  GATE_RUNNING,
+  GATE_STAGES
+};
+
+static inline enum gate_stage gate_stage_of(uint64_t progress, uint64_t sequence) {
+  uint64_t first = sequence * GATE_STAGES;
+  return (enum gate_stage)size_min(progress - size_min(progress, first), GATE_RUNNING);
+}
+
 #define GATE_HAS_SKIPPED (UINT64_C(1) << 32)
 
 struct gate_member {
@@ -46,6 +64,8 @@ struct gate_member {
   // The synchronisation that the member has skipped last, with GATE_HAS_SKIPPED. It is 0 if the
   // member has published a line since. See gate_skip.
   _Atomic uint64_t skipped;
+  _Atomic uint64_t finished; // the number of its latest unchecked call that has ended
+  _Atomic uint64_t progress; // the number of its latest call on a device, and an enum gate_stage
 };
 
 // The header of an area. After it come a gate_line_pair for each member, a gate_member for each

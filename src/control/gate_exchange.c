@@ -96,12 +96,18 @@ void gate_exchange_close(struct gate *gate) {
     doorbell_ring(
         &(struct doorbell_request){DOORBELL_GATE_LEFT, .gate = gate_area_offset(gate->area)});
   }
-  if (gate->exchange) {
-    free(gate->exchange->members);
-    free(gate->exchange->node_starts);
-    free(gate->exchange);
+  gate_exchange_free(gate->exchange);
+}
+
+void gate_exchange_free(struct gate_exchange *exchange) {
+  if (exchange) {
+    free(exchange->members);
+    free(exchange->node_starts);
+    free(exchange);
   }
 }
+
+void gate_exchange_forget_timeout(struct gate *gate) { gate->exchange->overdue_at = 0; }
 
 static bool has_node_arrived(struct gate *gate) {
   struct gate_exchange *exchange = gate->exchange;
@@ -133,7 +139,7 @@ void gate_exchange_begin(struct gate *gate) {
   struct gate_exchange *exchange = gate->exchange;
   exchange->arrived = exchange->step = 0;
   exchange->has_sent = false;
-  exchange->overdue_at = 0;
+  gate_exchange_forget_timeout(gate);
   if (gate->skips_ended) {
     report(gate, (struct gate_wait){.is_urgent = true}, clock_now());
   } else if (!exchange->is_leader && has_node_arrived(gate)) {

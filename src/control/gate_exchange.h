@@ -17,6 +17,10 @@ void gate_exchange_open(struct gate *gate);
 void gate_exchange_report_failure(const struct gate *gate);
 // Leaves the gate, after we have released its area. The supervisor still holds that.
 void gate_exchange_close(struct gate *gate);
+// Only frees the memory. Accepts NULL.
+void gate_exchange_free(struct gate_exchange *exchange);
+// A new wait begins, of whose timeout the hub has not been told.
+void gate_exchange_forget_timeout(struct gate *gate);
 // Called after gate_publish has written our line.
 void gate_exchange_begin(struct gate *gate);
 // Never waits. Returns true once the area has the lines of all members.

@@ -9,12 +9,16 @@
 #include "control/deadlock.h"
 #include "control/rank_link.h"
 #include "control/trace.h"
+#include "core/in_flight.h"
 #include "core/inline_call.h"
 #include "core/watchdog.h"
 
 // A sleeping thread wakes by itself this often and tries its work again. The proof of deadlock
 // needs those retries.
 #define TICK (100 * CLOCK_MILLISECOND)
+
+// While no async work is pending, the background thread looks at the calls in flight this often.
+#define IN_FLIGHT_INTERVAL (20 * CLOCK_MILLISECOND)
 
 uint64_t backoff_waited;
 
@@ -30,15 +34,22 @@ static atomic_bool inbox_filled;
 static atomic_bool script_drives;
 static atomic_int pending; // how many submitted requests are not done
 static bool background_started;
+static atomic_int
+    blocking_in_flight; // not counted in `pending`, so that the next call is direct too
+static atomic_bool has_left_any_in_flight;
+
+static void append(struct request *request) {
+  if (STAILQ_EMPTY(&request->queue->queue)) {
+    LIST_INSERT_HEAD(&active_queues, request->queue, active);
+  }
+  STAILQ_INSERT_TAIL(&request->queue->queue, request, next);
+}
 
 static void drain_inbox(void) {
   pthread_mutex_lock(&inbox_lock);
   for (struct request *request; (request = STAILQ_FIRST(&inbox));) {
     STAILQ_REMOVE_HEAD(&inbox, next);
-    if (STAILQ_EMPTY(&request->queue->queue)) {
-      LIST_INSERT_HEAD(&active_queues, request->queue, active);
-    }
-    STAILQ_INSERT_TAIL(&request->queue->queue, request, next);
+    append(request);
   }
   atomic_store(&inbox_filled, false);
   pthread_mutex_unlock(&inbox_lock);
@@ -48,6 +59,36 @@ static struct blocking_call *take_offered_call(struct gate *gate) {
   struct blocking_call *call = gate->offered_call;
   gate->offered_call = NULL;
   return call;
+}
+
+static void wake_background(void);
+
+RARE static void leave_in_flight(struct request *request) {
+  atomic_fetch_add(&blocking_in_flight, !request->launch.is_async);
+  append(in_flight_begin(request));
+  if (!atomic_exchange(&has_left_any_in_flight, true)) {
+    wake_background();
+  }
+}
+
+// Takes a request that has left its queue.
+static void finish(struct request *request) {
+  bool is_async = request->launch.is_async;
+  bool has_returned = request->queue == &request->group->in_flight && !is_async;
+  if (request->launch.is_in_flight) {
+    leave_in_flight(request);
+    if (is_async) {
+      return;
+    }
+  }
+  request->ended = trace_is_on() ? clock_now() : 0;
+  atomic_fetch_sub(has_returned ? &blocking_in_flight : &pending, 1);
+  if (request->is_orphan) {
+    in_flight_end_orphan(request);
+  } else {
+    // After this store the script may free the request, and also its queue if that is empty.
+    atomic_store(&request->done, true);
+  }
 }
 
 static bool advance_queue(struct call_queue *queue) {
@@ -67,26 +108,36 @@ static bool advance_queue(struct call_queue *queue) {
     if (!more) {
       LIST_REMOVE(queue, active);
     }
-    request->ended = trace_is_on() ? clock_now() : 0;
-    atomic_fetch_sub(&pending, 1);
-    // After this store the script may free the request, and also its queue if that is empty.
-    atomic_store(&request->done, true);
+    finish(request);
   }
   return moved;
 }
 
-// Advances `direct`, which is a request that is not queued. If `direct` is NULL, advances all
-// queued requests. Returns whether anything moved.
-static bool advance(struct request *direct) {
-  if (direct) {
-    enum progress progress = request_advance(direct);
-    if (progress == PROGRESS_DONE) {
-      atomic_store_explicit(&direct->done, true, memory_order_relaxed);
-    }
-    return progress != PROGRESS_NONE;
+static bool advance_direct(struct request *request) {
+  enum progress progress = request_advance(request);
+  if (progress == PROGRESS_DONE && request->launch.is_in_flight) {
+    leave_in_flight(request);
   }
-  bool moved = false;
+  if (progress == PROGRESS_DONE) {
+    atomic_store_explicit(&request->done, true, memory_order_relaxed);
+  }
+  return progress != PROGRESS_NONE;
+}
+
+// Advances `direct`, which is a request that is not queued. If `direct` is NULL, advances all
+// queued requests. Returns whether anything moved. Beside calls in flight, a direct request needs
+// the lock too, and those calls are advanced whenever it has to wait.
+static bool advance(struct request *direct) {
+  if (direct && !direct->launch.is_issued &&
+      atomic_load_explicit(&blocking_in_flight, memory_order_acquire) == 0) {
+    return advance_direct(direct);
+  }
   pthread_mutex_lock(&driver_lock);
+  bool moved = direct && advance_direct(direct);
+  if (moved) {
+    pthread_mutex_unlock(&driver_lock);
+    return true;
+  }
   if (atomic_load(&inbox_filled)) {
     drain_inbox();
   }
@@ -119,7 +170,8 @@ static uint64_t run_watchdog(struct request *awaited) {
 // nothing that other members wait for, unless another request can then begin.
 static bool may_move(const struct call_queue *queue) {
   const struct request *first = STAILQ_FIRST(&queue->queue);
-  return queue->gate.busy && (!queue->gate.is_unchecked || (first && STAILQ_NEXT(first, next)));
+  bool has_next = STAILQ_NEXT(first, next) && queue != &first->group->in_flight;
+  return first->is_cancelled || (queue->gate.busy && (!queue->gate.is_unchecked || has_next));
 }
 
 static bool any_queue_may_move(const struct call_queue *awaited) {
@@ -179,16 +231,27 @@ static bool background_should_drive(void) {
   return atomic_load(&pending) > 0 && !atomic_load(&script_drives);
 }
 
+static void await_need(void) {
+  struct timespec due = clock_timespec(clock_now() + IN_FLIGHT_INTERVAL);
+  pthread_mutex_lock(&inbox_lock);
+  if (!background_should_drive() && atomic_load(&has_left_any_in_flight)) {
+    pthread_cond_clockwait(&background_needed, &inbox_lock, CLOCK_MONOTONIC, &due);
+  } else if (!background_should_drive()) {
+    pthread_cond_wait(&background_needed, &inbox_lock);
+  }
+  pthread_mutex_unlock(&inbox_lock);
+}
+
 static void *drive_in_background(void *unused) {
   // A yield would hand a whole time slice to the script's computation.
   uint64_t never_yield = CLOCK_NEVER;
   for (struct backoff backoff = {0};;) {
     if (!background_should_drive()) {
-      pthread_mutex_lock(&inbox_lock);
-      while (!background_should_drive()) {
-        pthread_cond_wait(&background_needed, &inbox_lock);
+      await_need();
+      if (atomic_load(&blocking_in_flight) > 0 && !check_wait(NULL, NULL)) {
+        deadlock_note_moving();
       }
-      pthread_mutex_unlock(&inbox_lock);
+      continue;
     }
     bool moved = advance(NULL);
     if (!moved && !backoff_pause(&backoff, NULL, &never_yield)) {
@@ -221,6 +284,10 @@ static void wake_background(void) {
 bool engine_is_idle(void) { return atomic_load_explicit(&pending, memory_order_acquire) == 0; }
 
 void engine_submit(struct request *request, bool background) {
+  request->is_async = background;
+  if (request_is_on_stream(request)) {
+    request_issue(request, false);
+  }
   request->queued = true;
   if (!request->timeout_pauses) {
     request->waiting_since = clock_now();
@@ -241,6 +308,9 @@ void engine_wait(struct request *request, const struct engine_waiter *waiter, vo
     engine_submit(request, false);
   }
   struct request *direct = request->queued ? NULL : request;
+  if (direct && request_is_on_stream(request)) {
+    request_issue(request, true);
+  }
   atomic_store_explicit(&script_drives, !direct, memory_order_relaxed);
   for (struct backoff backoff = {0}; !atomic_load_explicit(&request->done, memory_order_acquire);) {
     bool moved = advance(direct);
@@ -271,6 +341,20 @@ void engine_wait(struct request *request, const struct engine_waiter *waiter, vo
   }
 }
 
+struct request *engine_adopt_in_flight(struct group *group) {
+  pthread_mutex_lock(&driver_lock);
+  struct request *request = in_flight_adopt(group);
+  pthread_mutex_unlock(&driver_lock);
+  return request;
+}
+
+bool engine_has_in_flight(const struct group *group) {
+  pthread_mutex_lock(&driver_lock);
+  bool has_any = group->last_in_flight || group->failed_in_flight;
+  pthread_mutex_unlock(&driver_lock);
+  return has_any;
+}
+
 // Fails the requests of a queue one after another, up to and including `last`, or all of them if
 // `last` is NULL. Each request is advanced before it is failed, so that the other members hear of
 // the failure through the gate.
@@ -280,8 +364,15 @@ static void cancel_in_queue(struct call_queue *queue, const struct request *last
   drain_inbox();
   for (bool advanced = false; last ? !atomic_load(&last->done) : !STAILQ_EMPTY(&queue->queue);
        advanced = !advanced) {
+    queue = last ? last->queue : queue; // It may have moved on to the calls in flight.
     if (!advanced) {
       advance_queue(queue);
+    } else if (STAILQ_FIRST(&queue->queue)
+                   ->is_cancelled) { // It may wait for another queue's abort.
+      pthread_mutex_unlock(&driver_lock);
+      nanosleep(&(struct timespec){.tv_nsec = 100 * CLOCK_MICROSECOND}, NULL);
+      (void)check_wait(NULL, NULL);
+      pthread_mutex_lock(&driver_lock);
     } else if (last && last->cause) {
       struct failure *failure = gate_new_failure(&queue->gate, last->cause->kind);
       failure_relay(failure, last->cause, control.self->rank);

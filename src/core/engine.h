@@ -28,6 +28,10 @@ struct engine_waiter {
 // been submitted.
 void engine_wait(struct request *request, const struct engine_waiter *waiter, void *context);
 
+// These two are for blocking calls that are in flight. The first is in_flight_adopt.
+struct request *engine_adopt_in_flight(struct group *group);
+bool engine_has_in_flight(const struct group *group);
+
 // These fail one request, or all requests of a group, as interrupted. A request that has a `cause`
 // fails with that cause instead. The requests are done when the function returns.
 void engine_cancel(struct request *request, const char *reason);

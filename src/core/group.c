@@ -55,6 +55,8 @@ struct group *group_create(const char *identity, size_t identity_length, const i
   }
   group->first_key = group->key;
   open_queue(&group->collectives, group->key, group->member_slots, size, group->rank, false);
+  group->collectives.gate.group_name = group->name;
+  STAILQ_INIT(&group->in_flight.queue);
   return group;
 
 fail:
@@ -63,6 +65,7 @@ fail:
 }
 
 static void leave_gates(struct group *group, enum gate_leave_reason leave_reason) {
+  gate_close_view(&group->in_flight.gate);
   gate_detach(&group->collectives.gate, leave_reason);
   for (int i = 0; group->channels && i < 2 * group->size; i++) {
     if (group->channels[i]) {
@@ -98,6 +101,7 @@ struct call_queue *group_channel(struct group *group, int peer, bool receiving) 
     uint64_t pair = (uint64_t)sender << 32 | (uint64_t)receiver;
     open_queue(queue, digest_add(group->key, KEY_FIRST_CHANNEL + pair), queue->channel_slots, 2,
                receiving, true);
+    queue->gate.group_name = group->name;
   }
   return *channel;
 }
@@ -105,6 +109,7 @@ struct call_queue *group_channel(struct group *group, int peer, bool receiving) 
 void group_each_queue(struct group *group, void (*visit)(struct call_queue *, void *),
                       void *context) {
   visit(&group->collectives, context);
+  visit(&group->in_flight, context);
   for (int i = 0; group->channels && i < 2 * group->size; i++) {
     if (group->channels[i]) {
       visit(group->channels[i], context);

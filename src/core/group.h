@@ -19,6 +19,7 @@ struct call_queue {
 
 struct group {
   const struct backend *backend;
+  char name[CONTROL_GROUP_NAME_BYTES];
   int size;
   int rank;
   int *world_ranks;
@@ -26,6 +27,9 @@ struct group {
   uint64_t first_key;
   uint64_t key; // changes with each reset
   struct call_queue collectives;
+  struct call_queue in_flight; // see core/in_flight.h; its gate is a view of that of `collectives`
+  struct request *last_in_flight, *failed_in_flight; // blocking calls only
+  bool is_kept;                                      // by bind/in_flight.c
   struct call_queue **channels; // two for each member, to it and from it; made at first use
   int references;
   bool is_freed; // the script has freed the group, and not the collector
@@ -39,7 +43,7 @@ struct group *group_create(const char *identity, size_t identity_length, const i
 void group_release(struct group *group);
 
 struct call_queue *group_channel(struct group *group, int peer, bool receiving);
-// Calls `visit` for the queue of the collectives, and for each channel that has been made.
+// Calls `visit` for the queues of the collectives, and for each channel that has been made.
 void group_each_queue(struct group *group, void (*visit)(struct call_queue *, void *),
                       void *context);
 

@@ -83,6 +83,7 @@ static void start_data(struct request *request, const struct call *to_compare) {
   transfer->is_encrypted = gate->is_multi_node && size_exchange_has_large_objects(request);
   transfer->call = to_compare;
   transfer->repeats = request->repeats;
+  transfer->launch = &request->launch;
   request->stage = STAGE_DATA;
   request->backend =
       backend_select(request->group->backend, gate, call->name, request->device, transfer);
@@ -113,11 +114,17 @@ static void free_sizes(struct request *request) {
 // send that it hit.
 RARE static enum progress fail(struct request *request) {
   struct call_queue *queue = request->queue;
-  if (queue->gate.failure->kind == FAILURE_TIMEOUT) {
+  bool has_started = request->stage >= STAGE_SIZE_EXCHANGE;
+  if (!request->is_cancelled && queue->gate.failure->kind == FAILURE_TIMEOUT) {
     deadlock_note_timeout(queue->gate.failure, request->waiting_since);
   }
-  if (request->stage >= STAGE_SIZE_EXCHANGE) {
+  if (has_started && !request->is_cancelled) {
     request->backend->cancel(&queue->gate, &request->transfer);
+  }
+  request->is_cancelled = has_started && request->backend->has_stopped &&
+                          !request->backend->has_stopped(&queue->gate, &request->transfer);
+  if (request->is_cancelled) {
+    return PROGRESS_NONE;
   }
   free_sizes(request);
   log_event(request, LOG_END, LOG_FAILED);
@@ -149,6 +156,11 @@ static enum progress step(struct request *request) {
     request->stage = STAGE_ATTACHING;
     log_event(request, LOG_CALL, 0);
   }
+  if (request->stage == STAGE_IN_FLIGHT) {
+    gate_watch_call(gate, request->sequence, request->sync_seq, &request->call);
+    request->backend->watch(gate, &request->transfer);
+    request->stage = STAGE_DATA;
+  }
   if (gate->failure) {
     return fail(request);
   }
@@ -174,16 +186,32 @@ static enum progress step(struct request *request) {
     return PROGRESS_SOME;
   }
   free_sizes(request);
-  if (gate->has_skipped) {
-    log_event(request, LOG_END, 0);
+  if (gate->has_skipped && !request->launch.is_in_flight) {
+    log_event(request, LOG_END, request->is_async ? 0 : LOG_COMMITS);
   }
   return PROGRESS_DONE;
+}
+
+// An output that is allocated later may be memory that later work on the main stream has used.
+RARE void request_issue(struct request *request, bool is_alone) {
+  if (!request->launch.is_issued) {
+    request->launch =
+        (struct launch){.is_issued = true,
+                        .is_async = request->is_async,
+                        .is_alone = is_alone,
+                        .is_send = request->queue->gate.is_channel,
+                        .has_inputs_marked = !request->output || request->output->storage};
+    request->group->backend->issue(&request->launch);
+  }
 }
 
 enum progress request_advance(struct request *request) {
   enum progress overall = PROGRESS_NONE;
   for (enum progress progress; overall != PROGRESS_DONE && (progress = step(request));) {
     overall = progress;
+  }
+  if (overall == PROGRESS_DONE && request->launch.is_issued && !request->launch.is_in_flight) {
+    request->group->backend->retire(&request->launch);
   }
   return overall;
 }

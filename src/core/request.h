@@ -4,7 +4,13 @@
 #include "core/group.h"
 #include "core/tensor.h"
 
-enum request_stage { STAGE_QUEUED, STAGE_ATTACHING, STAGE_SIZE_EXCHANGE, STAGE_DATA };
+enum request_stage {
+  STAGE_QUEUED,
+  STAGE_IN_FLIGHT,
+  STAGE_ATTACHING,
+  STAGE_SIZE_EXCHANGE,
+  STAGE_DATA
+};
 
 struct request {
   // The caller sets these, and keeps what they point to alive until the request is done.
@@ -36,6 +42,12 @@ struct request {
   const struct failure *cause; // why it was cancelled, if its peer must be told
   atomic_bool done;
   bool queued;
+  bool is_async;
+  bool is_cancelled; // its backend is stopping
+  bool is_orphan;    // nobody waits for it, so the engine frees it; see core/in_flight.h
+  uint64_t sequence; // these two place a call that is in flight
+  uint32_t sync_seq;
+  struct launch launch;
   STAILQ_ENTRY(request) next;
   struct transfer transfer; // must be last: request_clear does not clear it
 };
@@ -45,6 +57,13 @@ struct request {
 static inline void request_clear(struct request *request) {
   memset(request, 0, offsetof(struct request, transfer));
 }
+
+// Whether the request may use a library on a device's stream.
+static inline bool request_is_on_stream(const struct request *request) {
+  return request->group->backend->issue && request->device && request->device->accelerator;
+}
+// Tells that library's backend that the script makes the call now. It does nothing the second time.
+void request_issue(struct request *request, bool is_alone);
 
 // Does all that can be done without waiting. The request must be the first in its call queue.
 enum progress request_advance(struct request *request);

@@ -30,7 +30,9 @@ static enum member_status status_of(const struct gate *gate, int member) {
   int state = atomic_load(&gate_rank(gate, member)->state);
   int leave_reason = atomic_load(&gate_area_members(gate->area)[member].leave_reason);
   // This must be read after the state and the reason, because a member may arrive and then leave.
-  if (gate_area_has_come_to(gate->area, member, gate->sync_seq + gate->busy)) {
+  if (gate->is_unchecked
+          ? atomic_load(&gate_area_members(gate->area)[member].finished) >= gate->sequence
+          : gate_area_has_come_to(gate->area, member, gate->sync_seq + gate->busy)) {
     return MEMBER_ARRIVED;
   }
   enum member_status status = member_status_of_absent(state, leave_reason, gate->skips_ended);
@@ -57,6 +59,21 @@ static const struct rank_slot *find_cut_link(const struct gate *gate, uint64_t s
   return NULL;
 }
 
+static enum gate_stage stage_of(const struct gate *gate, int member) {
+  return gate_stage_of(atomic_load(&gate_area_members(gate->area)[member].progress),
+                       gate->sequence);
+}
+
+static enum gate_stage find_least_stage(const struct gate *gate) {
+  enum gate_stage least = GATE_RUNNING;
+  for (int member = 0; member < gate->size; member++) {
+    if (status_of(gate, member) == MEMBER_LATE && stage_of(gate, member) < least) {
+      least = stage_of(gate, member);
+    }
+  }
+  return least;
+}
+
 // Fails the request's gate, and blames the members that have this status.
 static void fail_for(struct request *request, enum member_status status) {
   struct gate *gate = &request->queue->gate;
@@ -70,8 +87,10 @@ static void fail_for(struct request *request, enum member_status status) {
     return;
   }
   bool blamed = false;
+  enum gate_stage least =
+      status == MEMBER_LATE && gate->area ? find_least_stage(gate) : GATE_RUNNING;
   for (int member = gate->busy ? 0 : gate->arrived; member < gate->size; member++) {
-    if (status_of(gate, member) == status) {
+    if (status_of(gate, member) == status && stage_of(gate, member) <= least) {
       failure_blame(failure, gate_rank(gate, member)->rank);
       blamed = true;
     }
@@ -121,13 +140,16 @@ static uint64_t check_members(struct request *request, uint64_t now) {
   const struct gate *gate = &request->queue->gate;
   enum member_status worst = MEMBER_LATE;
   uint64_t paused_until = atomic_load(&control.shared->paused_until);
-  for (int member = gate->busy ? 0 : gate->arrived; member < gate->size; member++) {
-    enum member_status status = status_of(gate, member);
+  for (int member = 0; member < gate->size; member++) {
+    enum member_status status =
+        gate->busy || member >= gate->arrived ? status_of(gate, member) : MEMBER_ARRIVED;
     if (status > worst) {
       worst = status;
     }
-    if (status == MEMBER_LATE) {
-      paused_until = size_max(paused_until, member_status_paused_until(gate_rank(gate, member)));
+    // A member that has just come from a guard may be the reason why the call has lasted so long.
+    uint64_t until = member_status_paused_until(gate_rank(gate, member));
+    if (status == MEMBER_LATE || until != CLOCK_NEVER) {
+      paused_until = size_max(paused_until, until);
     }
   }
   uint64_t deadline = deadline_of(request, paused_until);
@@ -147,7 +169,7 @@ uint64_t watchdog_check_request(struct request *request, uint64_t now) {
     check_links(request, now);
   }
   if (gate_has_failed(gate)) {
-    return now;
+    return request->is_cancelled ? now + CLOCK_MILLISECOND : now;
   }
   bool has_judge = gate->exchange && (gate->waiting || gate->busy) &&
                    !atomic_load(&control.shared->has_lost_hub);
@@ -155,7 +177,7 @@ uint64_t watchdog_check_request(struct request *request, uint64_t now) {
   if (gate->area && !gate->busy) {
     return due;
   }
-  if (gate_awaits_cpu_library(gate)) { // It may be waiting for a launch lock, which wakes nobody.
+  if (gate_awaits_cpu_library(gate)) { // It may be waiting for its turn to connect.
     return size_min(due, now + LONGEST_POLL_INTERVAL);
   }
   // Nobody wakes us when a device finishes, or when the lock of the gate table is free, so those

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "device/pool.h"
+#include "device/streams.h"
 
 #define STAGE ACCELERATOR_STAGING_BYTES
 #define HOST_STEP_ELEMENTS (256 * KIB)
@@ -12,7 +13,7 @@
 static const struct device *selected;
 static const struct accelerator *vendor;
 static int selected_index;
-static void *main_stream, *collective_stream;
+static void *main_stream;
 
 static void (*warn_of_missing_kernels)(const struct error *reason);
 
@@ -26,9 +27,11 @@ void accelerator_select(const struct device *device, int index,
   selected = device;
   vendor = device->accelerator;
   selected_index = index;
-  // This variable would give every NCCL communicator the same address. Unsetting it is safe here,
-  // since no other thread of ours reads the environment yet.
+  // No other thread of ours reads the environment yet. This variable would give every NCCL
+  // communicator the same address.
   unsetenv("NCCL_COMM_ID");
+  // With this, NCCL starts the kernels of all its communicators in the order of our calls.
+  setenv("NCCL_LAUNCH_ORDER_IMPLICIT", "1", 0);
 }
 
 const struct device *accelerator_device(void) { return selected; }
@@ -39,7 +42,6 @@ bool accelerator_enter(struct error *error) {
   if (!entered) {
     pthread_mutex_lock(&lock);
     entered = vendor->enter(selected_index, error) &&
-              (collective_stream || vendor->new_stream(&collective_stream, error)) &&
               (main_stream || vendor->new_stream(&main_stream, error));
     pthread_mutex_unlock(&lock);
   }
@@ -49,7 +51,7 @@ bool accelerator_enter(struct error *error) {
 void *accelerator_stream(void) { return main_stream; }
 
 bool accelerator_synchronize(struct error *error) {
-  return accelerator_enter(error) && vendor->stream_synchronize(main_stream, error);
+  return accelerator_enter(error) && streams_await(main_stream, error);
 }
 
 static bool allocate_memory(char **data, size_t bytes, struct error *error) {
@@ -79,12 +81,6 @@ bool accelerator_report_full(size_t left, size_t total, struct error *error) {
                    text_size((double)total).text);
 }
 
-// An event is made when it is first recorded, since not every runtime can wait for a fresh one.
-static bool record(void **event, bool is_timed, void *stream, struct error *error) {
-  return (*event || vendor->new_event(event, is_timed, error)) &&
-         vendor->record_event(*event, stream, error);
-}
-
 static pthread_mutex_t staging_lock = PTHREAD_MUTEX_INITIALIZER;
 static struct stage {
   void *data;
@@ -93,7 +89,7 @@ static struct stage {
 
 static bool await_stage(struct stage *stage, struct error *error) {
   return (stage->data || vendor->allocate_pinned(&stage->data, STAGE, error)) &&
-         (!stage->idle || vendor->event_synchronize(stage->idle, error));
+         (!stage->idle || streams_await_event(stage->idle, error));
 }
 
 bool accelerator_upload(void *target, const void *host, size_t bytes, struct error *error) {
@@ -106,7 +102,7 @@ bool accelerator_upload(void *target, const void *host, size_t bytes, struct err
     ok = await_stage(stage, error) &&
          vendor->copy((char *)target + done, memcpy(stage->data, (const char *)host + done, step),
                       step, DIRECTION_TO_DEVICE, main_stream, error) &&
-         record(&stage->idle, false, main_stream, error);
+         streams_record(&stage->idle, main_stream, error);
   }
   pthread_mutex_unlock(&staging_lock);
   return ok;
@@ -124,7 +120,7 @@ bool accelerator_download(void *host, const void *source, size_t bytes, struct e
       ok = (next->data || await_stage(next, error)) &&
            vendor->copy(next->data, (const char *)source + asked, size_min(STAGE, bytes - asked),
                         DIRECTION_TO_HOST, main_stream, error) &&
-           record(&next->idle, false, main_stream, error);
+           streams_record(&next->idle, main_stream, error);
     }
     if (ok && asked > 0) {
       ok = await_stage(last, error);
@@ -173,39 +169,4 @@ bool accelerator_compute_through_host(const struct computation *job, struct scal
   }
   free(host);
   return ok;
-}
-
-bool accelerator_begin_collective(void **stream, struct error *error) {
-  static void *inputs_ready;
-  bool is_idle = false;
-  if (!accelerator_enter(error)) {
-    return false;
-  }
-  *stream = collective_stream;
-  // Querying the main stream is cheaper than an event, and in a loop of collectives that stream is
-  // usually idle.
-  return vendor->query_stream(main_stream, &is_idle, error) &&
-         (is_idle || (record(&inputs_ready, false, main_stream, error) &&
-                      vendor->stream_wait_event(collective_stream, inputs_ready, error)));
-}
-
-bool accelerator_poll_collective(bool *done, struct error *error) {
-  return accelerator_enter(error) && vendor->query_stream(collective_stream, done, error);
-}
-
-bool accelerator_synchronize_collective(struct error *error) {
-  return vendor->stream_synchronize(collective_stream, error);
-}
-
-static void *timer_events[2];
-
-bool accelerator_mark_timer(bool is_end, struct error *error) {
-  return record(&timer_events[is_end], true, collective_stream, error);
-}
-
-bool accelerator_read_timer(double *seconds, struct error *error) {
-  float milliseconds = 0;
-  bool read = vendor->event_elapsed(&milliseconds, timer_events[0], timer_events[1], error);
-  *seconds = (double)milliseconds / 1e3;
-  return read;
 }

@@ -1,4 +1,4 @@
-// This rank's accelerator: cached memory, staged copies and two streams, on a vendor's runtime.
+// This rank's accelerator: cached memory, staged copies and the main stream, on a vendor's runtime.
 #pragma once
 
 #include "device/device.h"
@@ -21,12 +21,14 @@ struct accelerator {
                void *stream, struct error *error);
   bool (*new_stream)(void **stream, struct error *error);
   bool (*query_stream)(void *stream, bool *is_idle, struct error *error);
-  bool (*stream_synchronize)(void *stream, struct error *error);
   bool (*stream_wait_event)(void *stream, void *until_event, struct error *error);
   bool (*new_event)(void **event, bool is_timed, struct error *error);
   bool (*record_event)(void *event, void *stream, struct error *error);
-  bool (*event_synchronize)(void *event, struct error *error);
+  bool (*query_event)(void *event, bool *has_happened, struct error *error);
   bool (*event_elapsed)(float *milliseconds, void *start, void *end, struct error *error);
+  // Its collectives pass through the host. It then needs neither `stream_wait_event` nor
+  // `event_elapsed`, and its streams are not the vendor's own handles.
+  bool is_staged;
   // Optional. Without kernels, local operations go through the host.
   bool (*load_kernels)(struct error *error);
 };
@@ -41,18 +43,10 @@ const struct device *accelerator_device(void);
 // Makes the device current on this thread, as any library that uses the device needs.
 bool accelerator_enter(struct error *error);
 // The main stream, which exists after accelerator_enter. Local operations and the script's own work
-// go there. Collectives have a stream of their own, so that the two can overlap.
+// go there, and so do the collectives that nothing can overlap with.
 void *accelerator_stream(void);
 bool accelerator_synchronize(struct error *error);
 void accelerator_empty_cache(void);
-
-// Gives the collective stream, and makes it wait for all work that is on the main stream now.
-bool accelerator_begin_collective(void **stream, struct error *error);
-bool accelerator_poll_collective(bool *done, struct error *error);
-bool accelerator_synchronize_collective(struct error *error);
-// The timer is two events on the collective stream. Read it once that stream is idle.
-bool accelerator_mark_timer(bool is_end, struct error *error);
-bool accelerator_read_timer(double *seconds, struct error *error);
 
 // For a vendor's `allocate`: sets the error for a full device, and returns false.
 bool accelerator_report_full(size_t left, size_t total, struct error *error);

@@ -25,7 +25,7 @@ struct allocation {
 // thread. The two sides of `copy` may overlap only on the CPU.
 struct device {
   const char *type;
-  const struct accelerator *accelerator; // NULL for the CPU, and if it holds no tensors
+  const struct accelerator *accelerator; // NULL for the CPU
   // Tells whether the driver is installed, without starting it. If not, `error` says what is
   // missing. NULL for the CPU.
   bool (*is_installed)(struct error *error);

@@ -93,14 +93,14 @@ static bool has_all_calls(const struct checked_stream *stream) {
   return true;
 }
 
-void compare_report_missing_call(struct checked_stream *stream) {
+void compare_report_missing_call(struct checked_stream *stream, const char *failure_kind) {
   uint64_t least_count = UINT64_MAX;
   for (int member = 0; member < stream->size; member++) {
     least_count = size_min(least_count, stream->progress[member].count);
   }
   compare_note_progress(stream);
   stream->comparison.differs_at = least_count + 1;
-  stream->comparison.is_missing = true;
+  stream->comparison.missing_kind = failure_kind;
   ask_for_calls(stream);
 }
 
@@ -221,7 +221,8 @@ static void report_missing_call(const struct checked_stream *stream,
     }
   }
   struct call_text call = call_describe(&made->call, false);
-  checker_conclude(MESSAGE(diagnosis, .failure_kind = field_of_text("peer_exited"),
+  checker_conclude(MESSAGE(diagnosis,
+                           .failure_kind = field_of_text(stream->comparison.missing_kind),
                            .ranks = field_of_buffer(&absent), .origins = field_of_text(NULL),
                            .group = field_of_text(stream->group), .call_number = (long long)number,
                            .call = field_of_text(call.text),
@@ -249,7 +250,7 @@ static void take_all_calls(struct checked_stream *stream) {
     if (!checker_has_concluded()) {
       report_mismatch(stream, calls, count);
     }
-  } else if (stream->comparison.is_missing) {
+  } else if (stream->comparison.missing_kind) {
     report_missing_call(stream, count > 0 ? &calls[0] : &(struct member_call){0});
   }
   buffer_free(&stream->comparison.calls);

@@ -3,11 +3,15 @@
 // follow from that poll.
 #include <stdlib.h>
 
+#include "base/clock.h"
+#include "control/member_status.h"
 #include "supervisor/checker_state.h"
 
 struct waiter {
   struct message_await_checks request;
   uint64_t poll; // the one that must have ended
+  uint64_t since;
+  bool has_timed_out;
   LIST_ENTRY(waiter) all;
 };
 
@@ -43,7 +47,7 @@ void checker_flush(void (*done)(void), bool is_complete) {
 
 void flush_take_request(const struct message_await_checks *request) {
   struct waiter *waiter = memory_zeroed(1, sizeof *waiter);
-  *waiter = (struct waiter){*request, request_poll()};
+  *waiter = (struct waiter){*request, request_poll(), clock_now()};
   LIST_INSERT_HEAD(&waiters, waiter, all);
 }
 
@@ -66,30 +70,48 @@ void flush_note_progress(struct checked_stream *stream) {
   stream->is_incomplete = is_incomplete;
 }
 
-// Whether the rank has finished a call that a running member has not made.
-static bool is_ahead(long long rank) {
-  const struct checked_stream *stream;
+// Returns a stream in which the rank is past a blocking call that a running member has not made, or
+// NULL. A guard of such a member raises `paused_until`.
+static struct checked_stream *find_stream_behind(long long rank, uint64_t *paused_until) {
+  struct checked_stream *stream;
   LIST_FOREACH (stream, &incomplete, incomplete) {
-    uint64_t finished = 0;
-    uint64_t least_count = UINT64_MAX;
+    uint64_t returned = 0;
     for (int member = 0; member < stream->size; member++) {
-      if (stream->ranks[member] == rank) {
-        finished = stream->progress[member].finished;
-      } else if (!checker_has_ended(stream->ranks[member])) {
-        least_count = size_min(least_count, stream->progress[member].count);
+      returned = stream->ranks[member] == rank ? stream->progress[member].returned : returned;
+    }
+    bool is_behind = false;
+    for (int member = 0; member < stream->size; member++) {
+      if (stream->progress[member].count < returned && !checker_has_ended(stream->ranks[member])) {
+        is_behind = true;
+        *paused_until = size_max(
+            *paused_until, member_status_paused_until(checker_slot_of(stream->ranks[member])));
       }
     }
-    if (finished > least_count) {
-      return true;
+    if (is_behind) {
+      return stream;
     }
   }
-  return false;
+  return NULL;
 }
 
-static bool is_over(const struct waiter *waiter) {
-  return compare_has_found_mismatch() ||
-         (checker.polls_ended >= waiter->poll && compare_is_idle() &&
-          !(waiter->request.awaits_members && is_ahead(waiter->request.rank)));
+// A member that does not come in time ends the job, since the rank has no call left to fail.
+static bool is_over(struct waiter *waiter) {
+  if (compare_has_found_mismatch()) {
+    return true;
+  }
+  if (checker.polls_ended < waiter->poll || !compare_is_idle() || waiter->has_timed_out) {
+    return false;
+  }
+  const struct message_await_checks *request = &waiter->request;
+  uint64_t since = size_max(waiter->since, atomic_load(&control.shared->paused_until));
+  struct checked_stream *stream =
+      request->awaits_members ? find_stream_behind(request->rank, &since) : NULL;
+  if (stream && request->timeout_ns != MESSAGE_NONE &&
+      clock_now() >= clock_add(since, (uint64_t)request->timeout_ns)) {
+    waiter->has_timed_out = true;
+    compare_report_missing_call(stream, "timeout");
+  }
+  return !stream;
 }
 
 static void answer_ranks(void) {
@@ -115,7 +137,7 @@ void flush_advance(void) {
   }
   if (job_end.is_complete && !LIST_EMPTY(&incomplete) && !checker_has_concluded()) {
     job_end.is_complete = false;
-    compare_report_missing_call(LIST_FIRST(&incomplete));
+    compare_report_missing_call(LIST_FIRST(&incomplete), "peer_exited");
     return;
   }
   void (*done)(void) = job_end.done;

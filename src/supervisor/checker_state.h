@@ -17,7 +17,8 @@ struct comparison {
   uint64_t asked_after; // how many polls had begun by then
   long long digest;     // the first answer
   bool answers_differ;
-  bool is_missing; // some members have ended without making the call at `differs_at`
+  const char
+      *missing_kind; // of the failure, if some members have not made the call at `differs_at`
   uint64_t found_at;
   struct buffer calls; // of struct member_call
 };
@@ -81,7 +82,7 @@ void compare_take_calls(struct checked_stream *stream, const struct message_call
 bool compare_is_idle(void);
 bool compare_has_found_mismatch(void);
 // Ends the job for the first call of the stream that some of its members have not made.
-void compare_report_missing_call(struct checked_stream *stream);
+void compare_report_missing_call(struct checked_stream *stream, const char *failure_kind);
 
 void flush_take_request(const struct message_await_checks *request);
 void flush_note_progress(struct checked_stream *stream);

@@ -2,6 +2,7 @@
 #include <stdlib.h>
 
 #include "base/clock.h"
+#include "control/deadlock.h"
 #include "control/member_status.h"
 #include "supervisor/judge_state.h"
 
@@ -26,9 +27,10 @@ bool verdict_has_reached(const struct judged_gate *gate, int member, uint32_t sy
   return gate_seq_reaches(gate->states[member].sync_seq, sync_seq);
 }
 
-// An unchecked call skips one synchronisation as it begins, and the next as it ends.
-static bool is_unfinished(const struct judged_gate *gate, int member, uint32_t sync_seq) {
-  return !verdict_has_reached(gate, member, sync_seq + 1);
+// Only for a wait in an unchecked call.
+static bool is_unfinished(const struct judged_gate *gate, int member,
+                          const struct gate_wait *wait) {
+  return gate->states[member].finished < wait->sequence;
 }
 
 // A leader has done its part only once it has finished the exchange. Even then, its death may have
@@ -46,7 +48,7 @@ static enum member_status status_of(const struct judged_gate *gate, const struct
     return if_absent;
   }
   if (wait->wait.is_unchecked) {
-    bool has_gone = if_absent != MEMBER_LATE && is_unfinished(gate, member, sync_seq);
+    bool has_gone = if_absent != MEMBER_LATE && is_unfinished(gate, member, &wait->wait);
     return has_gone ? if_absent : MEMBER_ARRIVED;
   }
   if (!is_leader(gate, member) || wait->wait.skips_ended || if_absent == MEMBER_LATE) {
@@ -68,24 +70,26 @@ static struct failure *new_failure(const struct judged_gate *gate, const struct 
   return failure;
 }
 
-static bool is_silent(const struct judged_gate *gate, int member, uint32_t sync_seq) {
+static bool is_silent(const struct judged_gate *gate, int member, const struct gate_wait *wait) {
   return !node_of(gate, member)->is_known;
 }
 
-static bool is_stopped(const struct judged_gate *gate, int member, uint32_t sync_seq) {
+static bool is_stopped(const struct judged_gate *gate, int member, const struct gate_wait *wait) {
   return gate->states[member].is_stopped && gate->states[member].state == RANK_RUNNING;
 }
 
-static bool is_stuck_leader(const struct judged_gate *gate, int member, uint32_t sync_seq) {
-  return is_leader(gate, member) && !has_exchanged(node_of(gate, member), sync_seq);
+static bool is_stuck_leader(const struct judged_gate *gate, int member,
+                            const struct gate_wait *wait) {
+  return is_leader(gate, member) && !has_exchanged(node_of(gate, member), wait->sync_seq);
 }
 
 // Blames the members that pass the test, as culprits and origins. Returns whether there are any.
-static bool blame_all(const struct judged_gate *gate, struct failure *timeout, uint32_t sync_seq,
-                      bool (*is_guilty)(const struct judged_gate *, int, uint32_t)) {
+static bool
+blame_all(const struct judged_gate *gate, struct failure *timeout, const struct gate_wait *wait,
+          bool (*is_guilty)(const struct judged_gate *, int, const struct gate_wait *)) {
   bool found = false;
   for (int member = 0; member < gate->size; member++) {
-    if (is_guilty(gate, member, sync_seq)) {
+    if (is_guilty(gate, member, wait)) {
       failure_blame(timeout, gate->ranks[member]);
       failure_add(timeout, FAILURE_ORIGINS, gate->ranks[member]);
       found = true;
@@ -94,26 +98,66 @@ static bool blame_all(const struct judged_gate *gate, struct failure *timeout, u
   return found;
 }
 
-static void blame_late(const struct judged_gate *gate, struct failure *timeout, uint32_t sync_seq) {
+// Blames those members of a call on a device that have come least far. Returns false if all have
+// come equally far.
+static bool blame_least_stage(const struct judged_gate *gate, struct failure *timeout,
+                              const struct gate_wait *wait) {
+  unsigned stages = 0; // a bit for each
   for (int member = 0; member < gate->size; member++) {
-    if (!verdict_has_reached(gate, member, sync_seq)) {
+    stages |= 1U << gate_stage_of(gate->states[member].progress, wait->sequence);
+  }
+  enum gate_stage least = (enum gate_stage)__builtin_ctz(stages);
+  bool are_some_behind = stages != 1U << least;
+  for (int member = 0; are_some_behind && member < gate->size; member++) {
+    if (gate_stage_of(gate->states[member].progress, wait->sequence) == least) {
+      failure_blame(timeout, gate->ranks[member]);
+      failure_add(timeout, FAILURE_ORIGINS, gate->ranks[member]);
+    }
+  }
+  return are_some_behind;
+}
+
+// A chain of waits also ends at a rank that waits inside a library or an exchange, where we cannot
+// see for whom. So if any ranks are stopped, they take the place of such origins.
+static void add_origins(const struct judged_gate *gate, struct failure *timeout) {
+  bool *is_waiting = memory_zeroed((size_t)timeout->world_size, sizeof *is_waiting);
+  for (int member = 0; member < gate->size; member++) {
+    is_waiting[gate->ranks[member]] = gate->states[member].is_waiting;
+  }
+  bool has_looked = false;
+  bool has_stopped = false;
+  for (size_t i = 0; i < gate->origins.length / sizeof(int); i++) {
+    int origin = ((const int *)gate->origins.data)[i];
+    if (is_waiting[origin] && !has_looked) {
+      has_looked = true;
+      has_stopped = deadlock_add_stopped_origins(timeout);
+    }
+    if (!is_waiting[origin] || !has_stopped) {
+      failure_add(timeout, FAILURE_ORIGINS, origin);
+    }
+  }
+  free(is_waiting);
+}
+
+static void blame_late(const struct judged_gate *gate, struct failure *timeout,
+                       const struct gate_wait *wait) {
+  for (int member = 0; member < gate->size; member++) {
+    if (!verdict_has_reached(gate, member, wait->sync_seq)) {
       failure_blame(timeout, gate->ranks[member]);
     }
   }
-  for (size_t i = 0; i < gate->origins.length / sizeof(int); i++) {
-    failure_add(timeout, FAILURE_ORIGINS, ((const int *)gate->origins.data)[i]);
-  }
-  (void)blame_all(gate, timeout, sync_seq, is_silent);
+  add_origins(gate, timeout);
+  (void)blame_all(gate, timeout, wait, is_silent);
 }
 
 // Members that are inside a call together all wait for whatever has held one of them up.
 static bool blame_obstacle(const struct judged_gate *gate, struct failure *timeout,
-                           uint32_t sync_seq) {
-  if (blame_all(gate, timeout, sync_seq, is_silent)) {
+                           const struct gate_wait *wait) {
+  if (blame_all(gate, timeout, wait, is_silent)) {
     error_set(&timeout->detail, "their node does not answer");
     return true;
   }
-  if (blame_all(gate, timeout, sync_seq, is_stopped)) {
+  if (blame_all(gate, timeout, wait, is_stopped)) {
     return true;
   }
   if (gate->cut_link.length > 0) {
@@ -121,19 +165,19 @@ static bool blame_obstacle(const struct judged_gate *gate, struct failure *timeo
     member_status_blame_link(timeout, &control.shared->ranks[control_find_slot(ends[0])],
                              &control.shared->ranks[control_find_slot(ends[1])]);
   }
-  return gate->cut_link.length > 0;
+  return gate->cut_link.length > 0 ||
+         ((wait->is_inside || wait->is_unchecked) && blame_least_stage(gate, timeout, wait));
 }
 
-// Whether a member is through with everything before a synchronisation.
-static bool is_before(const struct judged_gate *gate, int member, uint32_t sync_seq) {
+// Whether a member is through with everything before the call of a wait.
+static bool is_before(const struct judged_gate *gate, int member, const struct gate_wait *wait) {
   const struct member_state *state = &gate->states[member];
-  return has_exchanged(node_of(gate, member), sync_seq - 1) ||
-         (state->has_skipped && state->sync_seq == sync_seq - 1);
+  return has_exchanged(node_of(gate, member), wait->sync_seq - 1 - wait->is_unchecked) ||
+         (state->has_skipped && state->finished + 1 >= wait->sequence);
 }
 
 static struct verdict judge_timeout(const struct judged_gate *gate, const struct judged_wait *wait,
                                     uint64_t now) {
-  uint32_t sync_seq = wait->wait.sync_seq;
   uint64_t paused_for = CLOCK_NEVER;
   bool any_is_late = false;
   bool any_has_not_begun = false;
@@ -141,7 +185,9 @@ static struct verdict judge_timeout(const struct judged_gate *gate, const struct
     const struct judged_node *node = node_of(gate, member);
     if (node->is_known && status_of(gate, wait, member, now) == MEMBER_LATE) {
       any_is_late = true;
-      any_has_not_begun |= !wait->wait.is_inside && is_before(gate, member, sync_seq);
+      any_has_not_begun |= !wait->wait.is_inside && is_before(gate, member, &wait->wait);
+      paused_for = size_min(paused_for, gate->states[member].paused_for);
+    } else if (node->is_known && gate->states[member].paused_for > 0) { // It has come from a guard.
       paused_for = size_min(paused_for, gate->states[member].paused_for);
     }
   }
@@ -150,17 +196,17 @@ static struct verdict judge_timeout(const struct judged_gate *gate, const struct
                                 size_max(wait->wait.timeout - paused_for, LEAST_DECLINE)};
   }
   struct failure *timeout = new_failure(gate, wait, MEMBER_LATE);
-  if (!any_has_not_begun && blame_obstacle(gate, timeout, sync_seq)) {
+  if (!any_has_not_begun && blame_obstacle(gate, timeout, &wait->wait)) {
     return (struct verdict){VERDICT_FAIL, timeout};
   }
   if (any_is_late) {
-    blame_late(gate, timeout, sync_seq);
+    blame_late(gate, timeout, &wait->wait);
     error_set(&timeout->detail, "%s", wait->wait.is_inside ? ALL_HAVE_BEGUN : "");
   } else if (wait->wait.is_unchecked) {
-    (void)blame_all(gate, timeout, sync_seq, is_unfinished);
+    (void)blame_all(gate, timeout, &wait->wait, is_unfinished);
     error_set(&timeout->detail, ALL_HAVE_BEGUN);
   } else if (now - wait->overdue_since >= EXCHANGE_TIMEOUT) {
-    (void)blame_all(gate, timeout, sync_seq, is_stuck_leader);
+    (void)blame_all(gate, timeout, &wait->wait, is_stuck_leader);
   } else {
     free(timeout);
     return (struct verdict){.decline_for = LEAST_DECLINE};
@@ -174,7 +220,7 @@ static bool is_over(const struct judged_gate *gate, const struct gate_wait *wait
                     bool only_overdue) {
   for (int member = 0; member < gate->size; member++) {
     const struct judged_node *node = node_of(gate, member);
-    bool has_passed = wait->is_unchecked ? !is_unfinished(gate, member, wait->sync_seq)
+    bool has_passed = wait->is_unchecked ? !is_unfinished(gate, member, wait)
                                          : has_exchanged(node, wait->sync_seq);
     bool has_not_begun = wait->is_unchecked && !verdict_has_reached(gate, member, wait->sync_seq);
     if (!has_passed && (!only_overdue || (node->is_overdue && !has_not_begun))) {

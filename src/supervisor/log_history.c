@@ -129,6 +129,9 @@ void history_add_end(struct history *history, const struct call_record *record) 
   } else {
     history->progress.finished = record->number;
   }
+  if (record->flags & LOG_COMMITS) {
+    history->progress.returned = record->number;
+  }
   note_change(history->stream);
 }
 

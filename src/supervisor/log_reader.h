@@ -9,9 +9,9 @@ struct member_progress {
   uint32_t member;
   uint32_t refusals;
   uint64_t count; // of the calls that the member has made in the stream
-  // Only for a Lua rank: its latest unchecked call that has succeeded, and its call that has
-  // failed.
-  uint64_t finished, failed;
+  // Only for a Lua rank: its latest unchecked call that has succeeded, the latest such call that
+  // was blocking, and its call that has failed.
+  uint64_t finished, returned, failed;
 };
 
 // The entries of a calls message.

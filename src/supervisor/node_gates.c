@@ -119,10 +119,13 @@ static struct member_state describe_member(struct gate_area *area, int member, i
   struct member_state state = {.paused_for =
                                    paused_until ? now - size_min(paused_until, now) : CLOCK_NEVER,
                                .state = (uint8_t)atomic_load(&rank->state),
-                               .is_stopped = atomic_load(&rank->stopped_since) != 0};
+                               .is_stopped = atomic_load(&rank->stopped_since) != 0,
+                               .is_waiting = atomic_load(&rank->last_call.waiting_since) != 0};
   if (area && member < area->size) {
     state.leave_reason = (uint8_t)atomic_load(&gate_area_members(area)[member].leave_reason);
     state.sync_seq = gate_area_latest(area, member);
+    state.finished = atomic_load(&gate_area_members(area)[member].finished);
+    state.progress = atomic_load(&gate_area_members(area)[member].progress);
     state.has_skipped = atomic_load(&gate_area_members(area)[member].skipped) != 0;
   }
   return state;

@@ -8,10 +8,13 @@
 struct member_state {
   uint64_t
       paused_for;    // how long ago its guard stopped pausing timeouts; CLOCK_NEVER if it had none
+  uint64_t finished; // its latest unchecked call that has ended
+  uint64_t progress;
   uint32_t sync_seq; // the latest synchronisation that it has reached
   uint8_t state;     // enum rank_state
   uint8_t leave_reason;
   uint8_t is_stopped;
+  uint8_t is_waiting;  // in a slow call of any group
   uint8_t has_skipped; // that synchronisation
 };
 

@@ -142,6 +142,8 @@ static long long sender_of(const union message *message) {
     return message->rank_event.rank;
   case MESSAGE_STORE_REQUEST:
     return message->store_request.rank;
+  case MESSAGE_UNRAISED_FAILURE:
+    return message->unraised_failure.rank;
   case MESSAGE_AWAIT_CHECKS:
     return message->await_checks.rank;
   default:

@@ -68,6 +68,7 @@ static bool make_control_memory(int usable_cores, const char *trace, struct erro
     return false;
   }
   control.shared->supervised = true;
+  control.shared->keeps_going = job.keep_going;
   control.shared->supervisor_pid = getpid();
   control.shared->grace = job.grace_ms * CLOCK_MILLISECOND;
   text_format(control.shared->address, sizeof control.shared->address, "%s",

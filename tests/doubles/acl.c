@@ -106,12 +106,6 @@ aclError aclrtStreamQuery(void *stream, aclrtStreamStatus *status) {
   return ACL_SUCCESS;
 }
 
-aclError aclrtSynchronizeStream(void *stream) {
-  IN_CONTEXT();
-  runtime_stream_synchronize(stream);
-  return ACL_SUCCESS;
-}
-
 aclError aclrtStreamWaitEvent(void *stream, void *event) {
   IN_CONTEXT();
   runtime_stream_wait_event(stream, event);
@@ -130,9 +124,9 @@ aclError aclrtRecordEvent(void *event, void *stream) {
   return ACL_SUCCESS;
 }
 
-aclError aclrtSynchronizeEvent(void *event) {
+aclError aclrtQueryEventStatus(void *event, aclrtEventRecordedStatus *status) {
   IN_CONTEXT();
-  runtime_event_synchronize(event);
+  *status = runtime_has_happened(event);
   return ACL_SUCCESS;
 }
 

@@ -151,7 +151,7 @@ CUresult cuStreamQuery(CUstream stream) {
 
 CUresult cuStreamSynchronize(CUstream stream) {
   IN_CONTEXT();
-  runtime_stream_synchronize(stream);
+  double_wait((void *)stream, double_enqueued((void *)stream));
   return CUDA_SUCCESS;
 }
 
@@ -178,10 +178,9 @@ CUresult cuEventElapsedTime(float *milliseconds, CUevent start, CUevent end) {
   return runtime_event_elapsed(milliseconds, start, end) ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
 }
 
-CUresult cuEventSynchronize(CUevent event) {
+CUresult cuEventQuery(CUevent event) {
   IN_CONTEXT();
-  runtime_event_synchronize(event);
-  return CUDA_SUCCESS;
+  return runtime_has_happened(event) ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
 }
 
 CUresult cuModuleLoadData(CUmodule *module, const void *ptx) {

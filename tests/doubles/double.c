@@ -21,6 +21,19 @@ _Noreturn void double_violation(const char *format, ...) {
   _exit(70);
 }
 
+void (*double_close_connections)(void);
+
+// NOLINTNEXTLINE(misc-no-recursion): the fault "slow_death" is never "kill".
+static void die(void) {
+  int delay = double_fault("slow_death");
+  if (delay > 0 && double_close_connections) {
+    double_close_connections();
+    usleep((useconds_t)delay * 1000);
+  }
+  kill(getpid(), SIGKILL);
+}
+
+// NOLINTNEXTLINE(misc-no-recursion): see `die`.
 int double_fault(const char *name) {
   const char *faults = getenv("DOUBLE_FAULTS");
   const char *rank = getenv("RANK");
@@ -35,7 +48,7 @@ int double_fault(const char *name) {
       continue;
     }
     if (strncmp(value, "kill", 4) == 0) {
-      kill(getpid(), SIGKILL);
+      die();
     }
     while (strncmp(value, "hang", 4) == 0) {
       pause();

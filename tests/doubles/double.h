@@ -4,7 +4,8 @@
 // DOUBLE_DEVICES is the number of devices, by default 1.
 // DOUBLE_FAULTS is a list like "cuInit=803 ncclReduce=hang@1". With a number, the named function
 // does nothing but return that number. With "hang" it never returns, and with "kill" it kills the
-// process. A fault applies to the rank after "@", or else to all ranks.
+// process. With "slow_death=N" too, the process first closes its connections, and dies N ms later.
+// A fault applies to the rank after "@", or else to all ranks.
 #pragma once
 
 #include <stdbool.h>
@@ -25,6 +26,9 @@ int double_fault(const char *name);
       return injected;                                                                             \
     }                                                                                              \
   } while (0)
+
+// Is called before a slow death.
+extern void (*double_close_connections)(void);
 
 // Lets other threads and processes run while we wait for them. `polls` counts the pauses so far.
 void double_pause(unsigned *polls);

@@ -1,13 +1,21 @@
 // Communicators for the doubles. Each pair of members has a mailbox, and a collective is the sends
 // and receives of whole inputs, followed by a local reduction.
-// The fault "device_hangs=1" makes operations run until they are aborted.
+// The fault "device_hangs=1" makes operations run until they are aborted, and "in_flight" is looked
+// up as each begins. DOUBLE_COLLECTIVE_MS is how long each holds its stream once its members have
+// met.
+//
+// An operation begins only after all that this process has launched earlier have met their peers.
+// So two ranks that launch in different orders wait for each other, which breaks a rule.
 #include "fabric.h"
 
 #include <fcntl.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <sys/queue.h>
 #include <unistd.h>
+
+#include "base/clock.h"
 
 #define MEMBER_LIMIT 16
 #define MAIL_BYTES (128 * KIB)
@@ -22,22 +30,47 @@ struct fabric_memory {
   atomic_int size, joined;
   struct {
     atomic_int pid;
-    uint64_t location; // a digest of the member's host and device
+    uint64_t location;      // a digest of the member's host and device
+    atomic_bool has_closed; // it is dying
+    atomic_bool connections[FABRIC_CONNECTION_LIMIT];
+    atomic_uint begun[MEMBER_LIMIT]; // how many operations with each peer it has begun
+    _Atomic uint64_t blocked_by;     // the uid of the fabric that its next operation waits behind
   } members[MEMBER_LIMIT];
   struct mailbox mailboxes[MEMBER_LIMIT][MEMBER_LIMIT];
 };
 
+// An operation, from its launch until it has finished.
+struct launched {
+  struct fabric *fabric;
+  bool has_begun, has_met;
+  TAILQ_ENTRY(launched) all;
+};
+
 struct work {
+  struct launched *launched;
   struct fabric *fabric;
   struct operation operation;
   char *parts; // every member's input to a reduction
   uint64_t signature;
+  uint64_t since;
   size_t count;
   struct fabric_move moves[2 * MEMBER_LIMIT];
 };
 
-// The communicator that has operations on this process's device.
-static _Atomic(struct fabric *) launching;
+static pthread_mutex_t device_lock = PTHREAD_MUTEX_INITIALIZER;
+static TAILQ_HEAD(, launched) on_device = TAILQ_HEAD_INITIALIZER(on_device);
+static struct buffer joined; // pointers to the fabrics that have not been left
+
+static void close_connections(void) {
+  pthread_mutex_lock(&device_lock);
+  for (size_t i = 0; i < joined.length / sizeof(void *); i++) {
+    const struct fabric *fabric = ((struct fabric **)joined.data)[i];
+    if (fabric) {
+      fabric->memory->members[fabric->member].has_closed = true;
+    }
+  }
+  pthread_mutex_unlock(&device_lock);
+}
 
 struct fabric_id fabric_new_id(void) {
   int descriptor = memfd_create("double", MFD_CLOEXEC);
@@ -45,7 +78,7 @@ struct fabric_id fabric_new_id(void) {
   return (struct fabric_id){getpid(), descriptor};
 }
 
-bool fabric_join(struct fabric *fabric, struct fabric_id id, int size, int member,
+void fabric_join(struct fabric *fabric, struct fabric_id id, int size, int member,
                  const char *host) {
   RULE(size <= MEMBER_LIMIT && member >= 0 && member < size, "rank %d of %d", member, size);
   RULE(double_current_device() >= 0, "a communicator is made before the device is set");
@@ -55,11 +88,16 @@ bool fabric_join(struct fabric *fabric, struct fabric_id id, int size, int membe
   struct fabric_memory *memory =
       mmap(NULL, sizeof *memory, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
   close(descriptor);
-  // If the process that made the id has ended, hang, since nothing would report that.
-  while (memory == MAP_FAILED) {
-    pause();
+  // If the process that made the id has ended, nobody comes, and nothing reports that.
+  if (memory == MAP_FAILED) {
+    memory = mmap(NULL, sizeof *memory, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   }
-  *fabric = (struct fabric){memory, sizeof *memory, size, member, double_current_device()};
+  *fabric = (struct fabric){memory, (uint64_t)id.pid << 32 | (uint64_t)id.descriptor, size, member,
+                            double_current_device()};
+  pthread_mutex_lock(&device_lock);
+  buffer_append(&joined, &fabric, sizeof(void *));
+  double_close_connections = close_connections;
+  pthread_mutex_unlock(&device_lock);
   int other_size = atomic_exchange(&memory->size, size);
   RULE(other_size == 0 || other_size == size, "members disagree on the size");
   RULE(atomic_exchange(&memory->members[member].pid, getpid()) == 0,
@@ -70,25 +108,57 @@ bool fabric_join(struct fabric *fabric, struct fabric_id id, int size, int membe
   }
   memory->members[member].location = location;
   atomic_fetch_add(&memory->joined, 1);
-  for (unsigned polls = 0; atomic_load(&memory->joined) < size;) {
-    double_pause(&polls);
-  }
-  for (int a = 0; a < size; a++) {
-    for (int b = a + 1; b < size; b++) {
+}
+
+bool fabric_has_joined(const struct fabric *fabric) {
+  return atomic_load(&fabric->memory->joined) == fabric->size;
+}
+
+bool fabric_has_duplicates(const struct fabric *fabric) {
+  const struct fabric_memory *memory = fabric->memory;
+  for (int a = 0; a < fabric->size; a++) {
+    for (int b = a + 1; b < fabric->size; b++) {
       if (memory->members[a].location == memory->members[b].location &&
           memory->members[a].pid != memory->members[b].pid) {
-        return false;
+        return true;
       }
     }
   }
-  return true;
+  return false;
+}
+
+bool fabric_connect(struct fabric *fabric, int own, int peer, int theirs) {
+  fabric->memory->members[fabric->member].connections[own] = true;
+  bool is_connected = true;
+  for (int member = 0; member < fabric->size; member++) {
+    is_connected &=
+        (peer >= 0 && member != peer) || fabric->memory->members[member].connections[theirs];
+  }
+  return is_connected;
+}
+
+int fabric_count_running(void) {
+  int count = 0;
+  pthread_mutex_lock(&device_lock);
+  const struct launched *each;
+  TAILQ_FOREACH (each, &on_device, all) {
+    count += each->has_begun;
+  }
+  pthread_mutex_unlock(&device_lock);
+  return count;
 }
 
 void fabric_leave(struct fabric *fabric) {
-  for (unsigned polls = 0; atomic_load(&fabric->operations) > 0;) {
+  for (unsigned polls = 0; atomic_load(&fabric->operations) > 0 || fabric_count_running() > 0;) {
     double_pause(&polls);
   }
-  munmap(fabric->memory, fabric->bytes);
+  pthread_mutex_lock(&device_lock);
+  for (size_t i = 0; i < joined.length / sizeof(void *); i++) {
+    struct fabric **entry = (struct fabric **)joined.data + i;
+    *entry = *entry == fabric ? NULL : *entry;
+  }
+  pthread_mutex_unlock(&device_lock);
+  munmap(fabric->memory, sizeof *fabric->memory);
 }
 
 // Moves up to one mailbox of data, if the other side is ready. Returns whether it did.
@@ -103,7 +173,9 @@ static bool advance_move(const struct work *work, struct fabric_move *move) {
   size_t step = size_min(move->bytes, MAIL_BYTES);
   uint64_t signature = digest_add(work->signature, move->bytes);
   if (move->receives) {
-    RULE(mailbox->signature == signature, "members differ in the operation, count, dtype or root");
+    if (mailbox->signature != signature) { // Members whose calls differ hang.
+      return false;
+    }
     memcpy(move->data, mailbox->data, step);
   } else {
     mailbox->signature = signature;
@@ -140,45 +212,142 @@ static void reduce_parts(const struct work *work) {
   }
 }
 
-static void run(void *argument) {
-  struct work *work = argument;
-  struct fabric *fabric = work->fabric;
-  bool hangs = double_fault("device_hangs") > 0;
-  bool finished = false;
-  for (unsigned polls = 0; !finished && !atomic_load(&fabric->aborted);) {
-    finished = !hangs;
-    for (size_t i = 0; i < work->count && !hangs; i++) {
-      if (advance_move(work, &work->moves[i])) {
-        polls = 0;
-      }
-      finished &= work->moves[i].bytes == 0;
-      if (polls > 100 && work->moves[i].bytes > 0 &&
-          kill(fabric->memory->members[work->moves[i].peer].pid, 0) < 0) {
-        atomic_store(&fabric->peer_died, true);
-      }
-    }
-    if (!finished) {
-      double_pause(&polls);
+// Whether a member of `ours` that is also in `theirs` has it the other way round.
+static bool is_order_crossed(const struct fabric *ours, const struct fabric *theirs) {
+  for (int member = 0; member < theirs->size; member++) {
+    if (member != theirs->member && theirs->memory->members[member].blocked_by == ours->uid) {
+      return true;
     }
   }
+  return false;
+}
+
+// Begins the operation, if it may. `crossed_since` is for a wait that the launch order causes.
+static bool try_to_begin(struct launched *self, uint64_t *crossed_since) {
+  struct fabric *fabric = self->fabric;
+  pthread_mutex_lock(&device_lock);
+  const struct launched *earlier = TAILQ_FIRST(&on_device);
+  for (; earlier != self && earlier->has_met && earlier->fabric != fabric;
+       earlier = TAILQ_NEXT(earlier, all)) {
+    RULE(fabric->overlaps, "two communicators run at once, and the library does not order them");
+  }
+  bool is_behind_other = earlier != self && earlier->fabric != fabric && earlier->has_begun;
+  RULE(!is_behind_other || fabric->overlaps,
+       "two communicators run at once, and the library does not order them");
+  fabric->memory->members[fabric->member].blocked_by = is_behind_other ? earlier->fabric->uid : 0;
+  if (!is_behind_other || !is_order_crossed(fabric, earlier->fabric)) {
+    *crossed_since = clock_now();
+  }
+  RULE(clock_now() - *crossed_since < CLOCK_SECOND / 2,
+       "two ranks launch the operations of two communicators in different orders");
+  self->has_begun = earlier == self;
+  pthread_mutex_unlock(&device_lock);
+  return self->has_begun;
+}
+
+static void look_for_deaths(const struct work *work) {
+  struct fabric *fabric = work->fabric;
+  for (size_t i = 0; i < work->count; i++) {
+    int peer = work->moves[i].peer;
+    if (work->moves[i].bytes > 0 && (fabric->memory->members[peer].has_closed ||
+                                     kill(fabric->memory->members[peer].pid, 0) < 0)) {
+      atomic_store(&fabric->peer_died, true);
+    }
+  }
+}
+
+// Polls until `is_done`, and returns false after an abort.
+static bool await(struct work *work, bool (*is_done)(struct work *, unsigned *)) {
+  for (unsigned polls = 0; !atomic_load(&work->fabric->aborted); double_pause(&polls)) {
+    if (is_done(work, &polls)) {
+      return true;
+    }
+    if (polls > 100) {
+      look_for_deaths(work);
+    }
+  }
+  return false;
+}
+
+static bool has_begun(struct work *work, unsigned *polls) {
+  return try_to_begin(work->launched, &work->since);
+}
+
+static bool has_met(struct work *work, unsigned *polls) {
+  const struct fabric *fabric = work->fabric;
+  bool has_all = true;
+  for (size_t i = 0; i < work->count; i++) {
+    int peer = work->moves[i].peer;
+    has_all &= fabric->memory->members[peer].begun[fabric->member] >=
+               fabric->memory->members[fabric->member].begun[peer];
+  }
+  return has_all;
+}
+
+static bool has_moved_all(struct work *work, unsigned *polls) {
+  bool finished = true;
+  for (size_t i = 0; i < work->count; i++) {
+    *polls = advance_move(work, &work->moves[i]) ? 0 : *polls;
+    finished &= work->moves[i].bytes == 0;
+  }
+  return finished;
+}
+
+static bool never(struct work *work, unsigned *polls) { return false; }
+
+static bool meet(struct work *work) {
+  struct fabric *fabric = work->fabric;
+  bool is_peer[MEMBER_LIMIT] = {0};
+  for (size_t i = 0; i < work->count; i++) {
+    is_peer[work->moves[i].peer] = true;
+  }
+  for (int peer = 0; peer < fabric->size; peer++) {
+    fabric->memory->members[fabric->member].begun[peer] += is_peer[peer];
+  }
+  bool is_met = await(work, has_met);
+  pthread_mutex_lock(&device_lock);
+  work->launched->has_met = is_met;
+  pthread_mutex_unlock(&device_lock);
+  return is_met;
+}
+
+static bool hold_stream(const struct work *work) {
+  const char *milliseconds = getenv("DOUBLE_COLLECTIVE_MS");
+  uint64_t until =
+      clock_now() + (milliseconds ? strtoul(milliseconds, NULL, 10) : 0) * CLOCK_MILLISECOND;
+  for (uint64_t now; (now = clock_now()) < until && !atomic_load(&work->fabric->aborted);) {
+    usleep((useconds_t)size_min((until - now) / CLOCK_MICROSECOND + 1, 5000));
+  }
+  return !atomic_load(&work->fabric->aborted);
+}
+
+static void run(void *argument) {
+  struct work *work = argument;
+  work->since = clock_now();
+  bool finished = await(work, has_begun) && meet(work) && hold_stream(work);
+  (void)double_fault("in_flight");
+  finished = finished && await(work, double_fault("device_hangs") > 0 ? never : has_moved_all);
   if (finished && work->parts) {
     reduce_parts(work);
   }
   free(work->parts);
-  if (atomic_load(&fabric->operations) == 1) {
-    atomic_store(&launching, NULL);
-  }
-  atomic_fetch_sub(&fabric->operations, 1);
+  pthread_mutex_lock(&device_lock);
+  TAILQ_REMOVE(&on_device, work->launched, all);
+  pthread_mutex_unlock(&device_lock);
+  free(work->launched);
+  atomic_fetch_sub(&work->fabric->operations, 1);
 }
 
 static void launch(struct work *work, void *stream) {
   struct fabric *fabric = work->fabric;
   RULE(double_current_device() == fabric->device, "the communicator's device is not current");
-  struct fabric *other = atomic_exchange(&launching, fabric);
-  RULE(!other || other == fabric,
-       "two communicators run at once, in an order that ranks may not share");
+  work->launched = memory_zeroed(1, sizeof *work->launched);
+  work->launched->fabric = fabric;
   atomic_fetch_add(&fabric->operations, 1);
+  pthread_mutex_lock(&device_lock);
+  TAILQ_INSERT_TAIL(&on_device, work->launched, all);
   double_enqueue(stream, run, work, sizeof *work);
+  pthread_mutex_unlock(&device_lock);
 }
 
 static void add_move(struct work *work, const char *data, size_t bytes, int peer, bool receives) {
@@ -209,7 +378,7 @@ void fabric_enqueue(struct fabric *fabric, struct operation operation, void *str
     return;
   }
   uint64_t kind = pattern * 64 + operation.dtype * OP_COUNT + operation.op + 1;
-  struct work work = {fabric, operation, NULL,
+  struct work work = {NULL, fabric, operation, NULL,
                       digest_add(kind, has_root ? (uint64_t)operation.root : 0)};
   bool reduces = pattern != PATTERN_BROADCAST && pattern != PATTERN_ALL_GATHER;
   work.parts = reduces && output ? memory_zeroed((size_t)fabric->size, part) : NULL;

@@ -44,7 +44,11 @@ HcclResult HcclCommInitRootInfo(uint32_t size, const HcclRootInfo *root, uint32_
   memcpy(&id, root->internal + sizeof *root - sizeof id, sizeof id);
   struct communicator *self = *made = memory_zeroed(1, sizeof *self);
   self->older = atomic_exchange(&newest, self);
-  return fabric_join(&self->fabric, id, (int)size, (int)rank, NULL) ? HCCL_SUCCESS : BAD_PARAMETER;
+  fabric_join(&self->fabric, id, (int)size, (int)rank, NULL);
+  for (unsigned polls = 0; !fabric_has_joined(&self->fabric);) {
+    double_pause(&polls);
+  }
+  return fabric_has_duplicates(&self->fabric) ? BAD_PARAMETER : HCCL_SUCCESS;
 }
 
 HcclResult HcclGetCommAsyncError(void *communicator, HcclResult *state) {

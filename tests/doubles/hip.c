@@ -116,12 +116,6 @@ hipError_t hipStreamQuery(hipStream_t stream) {
   return runtime_is_idle(stream) ? hipSuccess : hipErrorNotReady;
 }
 
-hipError_t hipStreamSynchronize(hipStream_t stream) {
-  IN_CONTEXT();
-  runtime_stream_synchronize(stream);
-  return hipSuccess;
-}
-
 hipError_t hipStreamWaitEvent(hipStream_t stream, hipEvent_t event, unsigned flags) {
   IN_CONTEXT();
   runtime_stream_wait_event(stream, event);
@@ -140,10 +134,9 @@ hipError_t hipEventRecord(hipEvent_t event, hipStream_t stream) {
   return hipSuccess;
 }
 
-hipError_t hipEventSynchronize(hipEvent_t event) {
+hipError_t hipEventQuery(hipEvent_t event) {
   IN_CONTEXT();
-  runtime_event_synchronize(event);
-  return hipSuccess;
+  return runtime_has_happened(event) ? hipSuccess : hipErrorNotReady;
 }
 
 hipError_t hipEventElapsedTime(float *milliseconds, hipEvent_t start, hipEvent_t end) {

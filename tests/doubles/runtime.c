@@ -76,13 +76,17 @@ void *runtime_pin(size_t bytes) {
   return NULL;
 }
 
-static void *check_pinned(const void *memory, size_t bytes) {
+bool runtime_is_pinned(const void *memory, size_t bytes) {
   size_t i = 0;
   while (i < LENGTH(pinned) &&
          ((const char *)memory < pinned[i].begin || (const char *)memory + bytes > pinned[i].end)) {
     i++;
   }
-  RULE(i < LENGTH(pinned), "an async copy uses host memory that is not pinned");
+  return i < LENGTH(pinned);
+}
+
+static void *check_pinned(const void *memory, size_t bytes) {
+  RULE(runtime_is_pinned(memory, bytes), "an async copy uses host memory that is not pinned");
   return (void *)memory;
 }
 
@@ -121,8 +125,6 @@ void runtime_copy(void *to, const void *from, size_t bytes, unsigned kind, void 
 
 bool runtime_is_idle(void *stream) { return double_has_run(stream, double_enqueued(stream)); }
 
-void runtime_stream_synchronize(void *stream) { double_wait(stream, double_enqueued(stream)); }
-
 struct event {
   struct double_stream *stream;
   size_t number;
@@ -130,14 +132,20 @@ struct event {
   uint64_t time;
 };
 
-void runtime_event_synchronize(void *event) {
+bool runtime_has_happened(void *event) {
+  const struct event *self = event;
+  RULE(self->stream, "a query of an event that was never recorded");
+  return double_has_run(self->stream, self->number);
+}
+
+static void await_event(void *event) {
   const struct event *self = event;
   RULE(self->stream, "a wait for an event that was never recorded");
   double_wait(self->stream, self->number);
 }
 
 void runtime_stream_wait_event(void *stream, void *event) {
-  double_enqueue(stream, runtime_event_synchronize, event, sizeof(struct event));
+  double_enqueue(stream, await_event, event, sizeof(struct event));
 }
 
 void *runtime_new_event(bool is_timed) {

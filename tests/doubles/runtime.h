@@ -32,16 +32,16 @@ const char *runtime_vendor(void);
 
 // Allocates pinned host memory. Returns NULL after too many allocations.
 void *runtime_pin(size_t bytes);
+bool runtime_is_pinned(const void *memory, size_t bytes);
 void runtime_delay(void);
 // `kind` is 1 for a copy to the device, 2 for one to the host, and 3 for one on the device. Without
 // a stream, the copy is made at once.
 void runtime_copy(void *to, const void *from, size_t bytes, unsigned kind, void *stream);
 
 bool runtime_is_idle(void *stream);
-void runtime_stream_synchronize(void *stream);
 void runtime_stream_wait_event(void *stream, void *event);
 void *runtime_new_event(bool is_timed);
 void runtime_record(void *event, void *stream);
-void runtime_event_synchronize(void *event);
+bool runtime_has_happened(void *event);
 // Returns false until both events have happened.
 bool runtime_event_elapsed(float *milliseconds, const void *start, const void *end);

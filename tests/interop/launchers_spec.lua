@@ -103,7 +103,7 @@ describe("checks behind on mpi", function()
     local start = helper.join(words(OPEN_MPI:gsub("6", "2")), { helper.binary })
     code = "local t = dist.broadcast(dist.ones(4)) " .. code
     return hosts
-      .start(helper.join(start, { "--backend=mpi", "--checks=behind", "-e", code }))
+      .start(helper.join(start, { "--backend=mpi", "--checks=behind", "--grace=1", "-e", code }))
       :finish(5)
   end
 
@@ -111,6 +111,11 @@ describe("checks behind on mpi", function()
     local job = run "print(pcall(dist.broadcast, dist.ones(8 - 4 * dist.rank()))) dist.barrier()"
     helper.expect(job, 1, "job failed: ranks disagree on call 2 of group world")
     assert.not_matches("false", job.stdout)
+  end)
+
+  it("name a late rank, though MPI cannot abort", function()
+    local job = run "dist.sleep(dist.rank() * 60) dist.all_reduce(t, { timeout = 1 })"
+    helper.expect(job, 1, "call 2 of group world, timed out after 1 s waiting for rank 1")
   end)
 
   it("fail a job whose root has finished a call that another rank never made", function()

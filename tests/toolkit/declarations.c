@@ -10,6 +10,8 @@ CUDA_CONSTANTS(X)
 NCCL_CONSTANTS(X)
 #undef X
 
+_Static_assert(offsetof(struct nccl_config, blocking) == offsetof(ncclConfig_t, blocking),
+               "config");
 _Static_assert(sizeof(ncclUniqueId) == 128 && sizeof(CUuuid) == 16, "sizes");
 _Static_assert(sizeof(CUresult) == 4 && sizeof(ncclResult_t) == 4 && sizeof(ncclDataType_t) == 4 &&
                    sizeof(ncclRedOp_t) == 4 && sizeof(CUdevice) == 4 && sizeof(CUdeviceptr) == 8,

@@ -14,6 +14,7 @@ local measure = {}
 ---One rank's times for a series of calls, from bind/timing.c.
 ---@class distrun.Timing
 ---@field seconds number the time inside the calls, by the device's clock if the device times them
+---@field is_on_device boolean the device has timed them
 ---@field on_host number the same time by the host's clock, if each call was timed by itself
 ---@field elapsed number the time of the whole series
 ---@field waited number how much of that time this rank waited for other ranks
@@ -55,7 +56,9 @@ end
 local function calibrate(group, seconds, time)
   local calls = 1
   while true do
-    local elapsed = math.max(unpack(group:all_gather_object(time(calls).elapsed)))
+    local timing = time(calls) -- A device's batch passes the gate once, which must not count.
+    local own = timing.is_on_device and timing.seconds or timing.elapsed
+    local elapsed = math.max(unpack(group:all_gather_object(own)))
     if elapsed >= seconds / 8 then
       return math.max(math.ceil(calls * seconds / elapsed), LEAST_ITERS)
     end

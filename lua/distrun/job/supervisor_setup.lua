@@ -71,7 +71,8 @@ local function send_job(job)
     stall_timeout_ms = milliseconds(options.stall_timeout or 0),
     observes_stacks = observe ~= "off",
     observes_calls = observe == "calls",
-    has_checks_behind = options.checks == "behind" and not plan.program.is_command,
+    has_checks_behind = options.checks == "behind"
+      and not (plan.program.is_command or plan.program.is_console),
     keep_going = options.keep_going == true,
     is_singleton = mode.is_singleton == true,
     has_external_ranks = mode.has_external_ranks == true,

@@ -16,6 +16,13 @@ local CATCHABLE = { "TERM", "INT", "HUP", "QUIT", "USR1", "USR2", "ALRM", "XCPU"
 local handlers = {} ---@type table<integer, fun(name: string)>
 local defaults = {} ---@type table<integer, distrun.SignalAction>
 local interceptors = {} ---@type table<integer, fun(number: integer)>
+local running_handlers = 0
+
+---Whether the caller is inside a handler of the script.
+---@return boolean
+function signal.is_handling()
+  return running_handlers > 0
+end
 
 ---@param number integer
 ---@return string like "TERM"
@@ -113,7 +120,9 @@ function signal.deliver(number)
     return false
   end
   collective_ban.push { label = "a signal handler" }
+  running_handlers = running_handlers + 1
   local ok, err = pcall(handler, signal.name(number))
+  running_handlers = running_handlers - 1
   collective_ban.pop()
   if not ok then
     error(err, 0)

@@ -1,6 +1,7 @@
 -- This process's link to the supervisor of its node. A script that runs by itself usually has none.
 local identity = require "distrun.process.identity"
 local lazy = require "distrun.util.lazy"
+local native = require "distrun.native"
 
 local protocol = lazy "distrun.net.protocol"
 
@@ -15,6 +16,7 @@ local pending_join
 ---@param new? distrun.Link
 function supervisor_link.set(new)
   link = new
+  native.set_supervisor_link(new)
 end
 
 ---@return distrun.Link?

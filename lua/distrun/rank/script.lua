@@ -225,6 +225,7 @@ function script.finish_work()
       error(err, 0)
     end
   end
+  native.await_in_flight()
 end
 
 ---@param source distrun.Script

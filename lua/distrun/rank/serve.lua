@@ -54,6 +54,9 @@ end
 ---@param status? any
 ---@param ... any
 local function exit(status, ...)
+  if status == nil or status == true or status == 0 then
+    native.await_in_flight() -- To the script those calls have ended, and its peers need them to.
+  end
   if supervisor_link.get() then
     native.write_final_snapshot()
   end

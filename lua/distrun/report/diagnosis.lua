@@ -42,13 +42,13 @@ end
 
 ---The failure that the checker has found. It gives nil where a rank's own exception is the failure.
 ---@param outcome distrun.Outcome
----@param event distrun.Event a diagnosis message
+---@param event distrun.Event a diagnosis or unraised_failure message
 ---@return distrun.Failure?
 function diagnosis.of_event(outcome, event)
-  local options = outcome.plan.options
+  local options, is_unraised = outcome.plan.options, event.kind == "unraised_failure"
   if event.failure_kind == "error" then
     return nil
-  elseif event.failure_kind == "mismatch" then
+  elseif event.failure_kind == "mismatch" and not is_unraised then
     return of_mismatch(outcome, event)
   elseif event.failure_kind == "stall" then
     local message = "no rank has made a call or written output for "
@@ -68,7 +68,8 @@ function diagnosis.of_event(outcome, event)
     sequence = event.call_number,
     call = event.call,
     location = event.location,
-    seconds = options.timeout,
+    detail = is_unraised and event.detail or nil,
+    seconds = is_unraised and event.seconds or options.timeout,
   }
 end
 

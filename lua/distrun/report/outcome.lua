@@ -179,6 +179,14 @@ end
 
 ---@param outcome distrun.Outcome
 ---@param event distrun.Event
+function RECORD.unraised_failure(outcome, event)
+  local failure = assert(diagnosis.of_event(outcome, event))
+  outcome.ranks[event.rank + 1].failure = failure
+  outcome:add_failure(failure, 1)
+end
+
+---@param outcome distrun.Outcome
+---@param event distrun.Event
 function RECORD.rank_status(outcome, event)
   table.insert(outcome.statuses, rank_status.read(event))
 end

@@ -61,5 +61,5 @@ struct cpu_library_adapter {
   // Optional, for a library that cannot use our kernels: which reductions `run` may be given.
   bool (*reduces)(enum pattern pattern, enum dtype dtype, enum op op);
   // Set this if the library deadlocks when a process makes two communicators at once.
-  bool connects_under_launch_lock;
+  bool connects_in_turn;
 };

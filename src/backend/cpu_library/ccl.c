@@ -201,7 +201,7 @@ static void ccl_start(struct gate *gate, struct transfer *transfer) {
                                                      .exchange = ccl_exchange,
                                                      .close = ccl_close,
                                                      .reduces = ccl_reduces,
-                                                     .connects_under_launch_lock = true};
+                                                     .connects_in_turn = true};
   struct error error;
   cpu_library_start(library_load(&library, &error) ? &adapter : NULL, &error, gate, transfer);
 }

@@ -154,8 +154,8 @@ static bool must_connect(struct gate *gate, struct transfer *transfer) {
   return transfer_state_of(transfer)->must_connect;
 }
 
-static bool must_lock(struct gate *gate, struct transfer *transfer) {
-  return must_connect(gate, transfer) && team_of(transfer)->adapter->connects_under_launch_lock;
+static bool needs_turn(struct gate *gate, struct transfer *transfer) {
+  return must_connect(gate, transfer) && team_of(transfer)->adapter->connects_in_turn;
 }
 
 static bool has_call_succeeded(struct gate *gate, struct transfer *transfer) {
@@ -185,7 +185,7 @@ static void begin_connect(struct gate *gate, struct transfer *transfer) {
 
 static void finish_connect(struct gate *gate, struct transfer *transfer) {
   team_note_connected(team_of(transfer));
-  launch_lock_release(gate, gate->member);
+  launch_order_release(phases_turn(transfer));
   // The address exchange has overwritten the line that said where our input is.
   publish_input(gate, transfer, 0, NULL);
 }
@@ -205,7 +205,7 @@ static void begin_run(struct gate *gate, struct transfer *transfer) {
 }
 
 static void cancel_run(struct gate *gate, struct transfer *transfer) {
-  team_cancel_run(team_of(transfer));
+  team_cancel_run(team_of(transfer), gate);
 }
 
 static void publish_slice(struct gate *gate, struct transfer *transfer) {
@@ -237,7 +237,7 @@ static const struct phase phases[] = {
     {.is_done = phases_has_passed_gate},
     {.begin = choose_team},
     // A team's first transfer makes its communicator. Later ones may add pairs to it.
-    {.is_needed = must_lock, .is_done = phases_has_launch_locks},
+    {.is_needed = needs_turn, .is_done = phases_has_turn},
     {.is_needed = must_connect, .begin = begin_open, .is_done = has_call_succeeded},
     {.is_needed = must_connect,
      .begin = begin_address_exchange,
@@ -254,7 +254,7 @@ static const struct phase phases[] = {
     {.begin = publish_end, .is_done = phases_has_passed_gate},
 };
 
-static void skip_end(struct gate *gate, struct transfer *transfer) { gate_skip(gate); }
+static void skip_end(struct gate *gate, struct transfer *transfer) { gate_finish_unchecked(gate); }
 
 static const struct phase unchecked_phases[] = {
     {.is_done = has_call_succeeded, .cancel = cancel_run},
@@ -297,6 +297,7 @@ void cpu_library_start(const struct cpu_library_adapter *adapter, const struct e
 
 void cpu_library_cancel(struct gate *gate, struct transfer *transfer) {
   phases_cancel(gate, transfer);
+  launch_order_release(phases_turn(transfer));
   // No transfer follows on a failed gate, and pairs with aborted messages must not stay open.
   const struct team *team = team_of(transfer);
   if (team && team->adapter->pairs) {

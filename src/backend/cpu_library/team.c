@@ -375,12 +375,12 @@ void team_run(struct team *team, struct gate *gate) {
   }
 }
 
-void team_cancel_run(struct team *team) {
+void team_cancel_run(struct team *team, const struct gate *gate) {
   if (team->adapter->pairs && team->handle) {
     team->adapter->pairs->abort(team->handle);
     blocking_call_join(&team->blocking_call);
   } else if (!blocking_call_wait(&team->blocking_call,
                                  clock_add(clock_now(), control.shared->grace))) {
-    blocking_call_abort_process();
+    blocking_call_abort_process(gate);
   }
 }

@@ -74,6 +74,6 @@ char *team_peer_address(const struct team *team, int peer);
 
 // Ends team_run's use of the transfer's buffers. If the library cannot abort and may still write to
 // them, this waits for the grace period, and then ends the process.
-void team_cancel_run(struct team *team);
+void team_cancel_run(struct team *team, const struct gate *gate);
 // Returns false if a freed team has left a thread inside a library.
 bool team_finish_all(void);

@@ -18,7 +18,7 @@ static struct library library = {.soname = "libhccl.so",
 
 struct communicator_handle {
   void *communicator;
-  int member;
+  int size, member;
 };
 
 // HCCL has no call that tells its version.
@@ -40,15 +40,17 @@ static bool hccl_new_id(char *id, struct error *error) {
   return library_load(&library, error) && HCCL(HcclGetRootInfo, (HcclRootInfo *)id);
 }
 
-static bool hccl_connect(void **handle, const char *id, int size, int member, struct error *error) {
-  struct communicator_handle self = {NULL, member};
-  if (!library_load(&library, error) ||
-      !HCCL(HcclCommInitRootInfo, (uint32_t)size, (const HcclRootInfo *)id, (uint32_t)member,
-            &self.communicator)) {
-    return false;
-  }
-  *handle = memcpy(memory_zeroed(1, sizeof self), &self, sizeof self);
-  return true;
+static void *hccl_create(int size, int member) {
+  struct communicator_handle *self = memory_zeroed(1, sizeof *self);
+  *self = (struct communicator_handle){NULL, size, member};
+  return self;
+}
+
+static bool hccl_connect(void *handle, const char *id, struct error *error) {
+  struct communicator_handle *self = handle;
+  return library_load(&library, error) &&
+         HCCL(HcclCommInitRootInfo, (uint32_t)self->size, (const HcclRootInfo *)id,
+              (uint32_t)self->member, &self->communicator);
 }
 
 // The reductions that all A2 and A3 chips have. HCCL does not document what min and max make of
@@ -97,12 +99,12 @@ static bool hccl_enqueue(void *handle, const struct operation *job, void *stream
 }
 
 static bool hccl_exchange(void *handle, const char *input, char *output, const struct piece *pieces,
-                          int size, void *stream, struct error *error) {
+                          void *stream, struct error *error) {
   const struct communicator_handle *self = handle;
   const struct piece *own = &pieces[self->member];
-  HcclSendRecvItem *items = memory_zeroed(2 * (size_t)size, sizeof *items);
+  HcclSendRecvItem *items = memory_zeroed(2 * (size_t)self->size, sizeof *items);
   uint32_t count = 0;
-  for (int peer = 0; peer < size; peer++) {
+  for (int peer = 0; peer < self->size; peer++) {
     const struct piece *piece = &pieces[peer];
     if (piece != own && piece->send_bytes > 0) {
       items[count++] = (HcclSendRecvItem){HCCL_SEND, (char *)input + piece->send_offset,
@@ -132,8 +134,9 @@ static bool hccl_check(void *handle, struct error *error) {
 
 // HCCL cannot abort, so a communicator that has failed is never destroyed.
 static void hccl_close(void *handle, bool abort) {
-  if (!abort) {
-    hccl.HcclCommDestroy(((struct communicator_handle *)handle)->communicator);
+  const struct communicator_handle *self = handle;
+  if (!abort && self->communicator) {
+    hccl.HcclCommDestroy(self->communicator);
   }
   free(handle);
 }
@@ -142,6 +145,7 @@ static void hccl_start(struct gate *gate, struct transfer *transfer) {
   static const struct stream_adapter adapter = {.id_bytes = sizeof(HcclRootInfo),
                                                 .reduces = hccl_reduces,
                                                 .new_id = hccl_new_id,
+                                                .create = hccl_create,
                                                 .connect = hccl_connect,
                                                 .enqueue = hccl_enqueue,
                                                 .exchange = hccl_exchange,

@@ -8,6 +8,14 @@
 #include "device/hip/api.h"
 
 #define OLDEST_VERSION 21003 // 2.10.3, the first with avg and bf16
+#define NON_BLOCKING_VERSION 21400
+#define LAUNCH_ORDER_VERSION 22600
+#define REVOKE_VERSION 22807
+// A thread that has not been answered for this long is stuck in NCCL.
+#define POLLING_GAP (200 * CLOCK_MILLISECOND)
+#define CONFIG_MAGIC 0xcafebeef
+
+static atomic_int version;
 
 static struct { NCCL_FUNCTIONS(LIBRARY_POINTER) } nccl;
 
@@ -37,6 +45,7 @@ static bool probe(struct library *library, struct backend_status *status) {
     return false;
   }
   nccl.ncclGetVersion(&code);
+  atomic_store(&version, code);
   int major_unit = code < 10000 ? 1000 : 10000;
   text_format(status->version, sizeof status->version, "%d.%d.%d", code / major_unit,
               code % major_unit / 100, code % 100);
@@ -49,29 +58,59 @@ static bool probe(struct library *library, struct backend_status *status) {
 static bool nccl_probe(struct backend_status *status) { return probe(&nccl_library, status); }
 static bool rccl_probe(struct backend_status *status) { return probe(&rccl_library, status); }
 
-static bool explain(ncclResult_t result, const char *call, struct error *error) {
+struct handle {
+  ncclComm_t communicator; // NULL until NCCL has made it
+  int size, member;
+  atomic_bool is_blocking_and_made, is_interrupted;
+  _Atomic uint64_t polled_at; // when NCCL last said that the call is in progress, or 0
+  ncclResult_t result;        // of the latest call
+  uint64_t old_error_digest;  // of NCCL's last error before that call
+};
+
+static const char *last_error(void) {
+  const char *text = nccl.ncclGetLastError ? nccl.ncclGetLastError(NULL) : NULL;
+  return text ? text : "";
+}
+
+static uint64_t digest_last_error(void) {
+  uint64_t digest = 0;
+  for (const char *letter = last_error(); *letter; letter++) {
+    digest = digest * 31 + (unsigned char)*letter;
+  }
+  return digest;
+}
+
+// NCCL keeps the text of its last error for ever, so only a text that is new belongs to this one.
+static bool explain(struct handle *self, ncclResult_t result, const char *call,
+                    struct error *error) {
+  self->result = result;
   if (result == ncclSuccess) {
     return true;
   }
-  const char *detail = nccl.ncclGetLastError ? nccl.ncclGetLastError(NULL) : NULL;
+  const char *detail = digest_last_error() == self->old_error_digest ? "" : last_error();
   return error_set(error, "%s failed: %s%s%s", call, nccl.ncclGetErrorString(result),
-                   detail && *detail ? ": " : "", detail ? detail : "");
+                   *detail ? ": " : "", detail);
 }
 
-// With NCCL_COMM_BLOCKING=0, any call may return while it is still in progress. This waits for such
-// a call, which must complete before the next one.
-static bool complete(ncclResult_t result, ncclComm_t communicator, const char *call,
+// On a non-blocking communicator, any call may return while it is still in progress. This waits for
+// such a call, which must complete before the next one.
+static bool complete(struct handle *self, ncclResult_t result, const char *call,
                      struct error *error) {
-  while (result == ncclInProgress && communicator) {
-    sched_yield();
-    ncclResult_t asked = nccl.ncclCommGetAsyncError(communicator, &result);
-    if (asked != ncclSuccess) {
-      result = asked;
+  for (unsigned polls = 0;
+       result == ncclInProgress && self->communicator && !atomic_load(&self->is_interrupted);
+       polls++) {
+    if (polls < 1000) {
+      sched_yield();
+    } else {
+      nanosleep(&(struct timespec){.tv_nsec = 200 * CLOCK_MICROSECOND}, NULL);
     }
+    ncclResult_t asked = nccl.ncclCommGetAsyncError(self->communicator, &result);
+    result = asked == ncclSuccess ? result : asked;
+    atomic_store(&self->polled_at, result == ncclInProgress ? clock_now() : 0);
   }
-  return explain(result, call, error);
+  return explain(self, result, call, error);
 }
-#define NCCL(name, ...) complete(nccl.name(__VA_ARGS__), communicator, #name, error)
+#define NCCL(name, ...) complete(self, nccl.name(__VA_ARGS__), #name, error)
 
 static bool is_usable(struct error *error) {
   struct backend_status status;
@@ -79,26 +118,50 @@ static bool is_usable(struct error *error) {
          error_set(error, "%s", status.reason.text);
 }
 
-static bool nccl_new_id(char *bytes, struct error *error) {
-  return is_usable(error) &&
-         explain(nccl.ncclGetUniqueId((ncclUniqueId *)bytes), "ncclGetUniqueId", error);
+// RCCL has the variable too, but we have not read what it makes of it.
+static bool nccl_overlaps(void) {
+  const char *is_ordered = getenv("NCCL_LAUNCH_ORDER_IMPLICIT");
+  return accelerator_device() == &device_cuda && atomic_load(&version) >= LAUNCH_ORDER_VERSION &&
+         is_ordered && strcmp(is_ordered, "1") == 0;
 }
 
-static bool nccl_connect(void **handle, const char *bytes, int size, int member,
-                         struct error *error) {
+static bool nccl_new_id(char *bytes, struct error *error) {
+  if (!is_usable(error)) {
+    return false;
+  }
+  struct handle *self = &(struct handle){.old_error_digest = digest_last_error()};
+  return NCCL(ncclGetUniqueId, (ncclUniqueId *)bytes);
+}
+
+static void *nccl_create(int size, int member) {
+  struct handle *self = memory_zeroed(1, sizeof *self);
+  self->size = size;
+  self->member = member;
+  return self;
+}
+
+// Only a non-blocking communicator is sure to be abortable while it connects, but it starts a
+// thread for each operation. So we pay for that only in a job that goes on after a death.
+static bool nccl_connect(void *handle, const char *bytes, struct error *error) {
+  struct handle *self = handle;
   if (!is_usable(error)) {
     return false;
   }
   ncclUniqueId id;
   memcpy(&id, bytes, sizeof id);
-  ncclComm_t communicator = NULL;
-  ncclResult_t result = nccl.ncclCommInitRank(&communicator, size, id, member);
-  bool connected = complete(result, communicator, "ncclCommInitRank", error);
-  *handle = connected ? communicator : NULL;
-  return connected;
+  self->old_error_digest = digest_last_error();
+  if (control.shared->keeps_going && nccl.ncclCommInitRankConfig &&
+      atomic_load(&version) >= NON_BLOCKING_VERSION) {
+    struct nccl_config config = {offsetof(struct nccl_config, blocking) + sizeof config.blocking,
+                                 CONFIG_MAGIC, NON_BLOCKING_VERSION, .blocking = 0};
+    return NCCL(ncclCommInitRankConfig, &self->communicator, self->size, id, self->member, &config);
+  }
+  ncclResult_t result = nccl.ncclCommInitRank(&self->communicator, self->size, id, self->member);
+  atomic_store(&self->is_blocking_and_made, result == ncclSuccess);
+  return complete(self, result, "ncclCommInitRank", error);
 }
 
-static bool nccl_enqueue(void *communicator, const struct operation *operation, void *stream,
+static bool nccl_enqueue(void *handle, const struct operation *operation, void *stream,
                          struct error *error) {
   static const ncclDataType_t dtypes[DTYPE_COUNT] = {
       [DTYPE_F32] = ncclFloat32,   [DTYPE_F64] = ncclFloat64, [DTYPE_F16] = ncclFloat16,
@@ -110,6 +173,9 @@ static bool nccl_enqueue(void *communicator, const struct operation *operation, 
                                             [OP_MIN] = ncclMin,
                                             [OP_MAX] = ncclMax,
                                             [OP_AVG] = ncclAvg};
+  struct handle *self = handle;
+  ncclComm_t communicator = self->communicator;
+  self->old_error_digest = digest_last_error();
 #define DATA operation->input, operation->output, operation->count, dtypes[operation->dtype]
   switch (operation->pattern) {
   case PATTERN_ALL_REDUCE:
@@ -126,13 +192,16 @@ static bool nccl_enqueue(void *communicator, const struct operation *operation, 
 #undef DATA
 }
 
-static bool nccl_exchange(void *communicator, const char *input, char *output,
-                          const struct piece *pieces, int size, void *stream, struct error *error) {
-  if (!explain(nccl.ncclGroupStart(), "ncclGroupStart", error)) {
+static bool nccl_exchange(void *handle, const char *input, char *output, const struct piece *pieces,
+                          void *stream, struct error *error) {
+  struct handle *self = handle;
+  ncclComm_t communicator = self->communicator;
+  self->old_error_digest = digest_last_error();
+  if (!explain(self, nccl.ncclGroupStart(), "ncclGroupStart", error)) {
     return false;
   }
   bool ok = true;
-  for (int peer = 0; ok && peer < size; peer++) {
+  for (int peer = 0; ok && peer < self->size; peer++) {
     const struct piece *piece = &pieces[peer];
     ok = (piece->send_bytes == 0 || NCCL(ncclSend, input + piece->send_offset, piece->send_bytes,
                                          ncclUint8, peer, communicator, stream)) &&
@@ -141,30 +210,60 @@ static bool nccl_exchange(void *communicator, const char *input, char *output,
                communicator, stream));
   }
   ncclResult_t result = nccl.ncclGroupEnd();
-  return ok && complete(result, communicator, "ncclGroupEnd", error);
+  return ok && complete(self, result, "ncclGroupEnd", error);
 }
 
-static bool nccl_check(void *communicator, struct error *error) {
+static bool nccl_check(void *handle, struct error *error) {
+  struct handle *self = handle;
   ncclResult_t state = ncclSuccess;
-  return NCCL(ncclCommGetAsyncError, communicator, &state) && explain(state, "NCCL", error);
+  return NCCL(ncclCommGetAsyncError, self->communicator, &state) &&
+         explain(self, state, "NCCL", error);
 }
 
-static void nccl_close(void *communicator, bool abort) {
-  struct error *error = &(struct error){0};
-  if (abort || (nccl.ncclCommFinalize && !NCCL(ncclCommFinalize, communicator))) {
-    nccl.ncclCommAbort(communicator);
-  } else {
-    nccl.ncclCommDestroy(communicator);
+static bool nccl_suspects_peer(void *handle) {
+  const struct handle *self = handle;
+  return self->result == ncclRemoteError || self->result == ncclSystemError;
+}
+
+static bool nccl_is_polling(void *handle) {
+  uint64_t polled_at = atomic_load(&((struct handle *)handle)->polled_at);
+  return polled_at && clock_now() < polled_at + POLLING_GAP;
+}
+
+// Revoking raises the flags that end NCCL's waits, and frees nothing.
+static void nccl_interrupt(void *handle) {
+  struct handle *self = handle;
+  atomic_store(&self->is_interrupted, true);
+  if (atomic_load(&self->is_blocking_and_made) && nccl.ncclCommRevoke &&
+      atomic_load(&version) >= REVOKE_VERSION) {
+    (void)nccl.ncclCommRevoke(self->communicator, 0);
   }
+}
+
+static void nccl_close(void *handle, bool abort) {
+  struct handle *self = handle;
+  struct error *error = &(struct error){0};
+  if (self->communicator &&
+      (abort || (nccl.ncclCommFinalize && !NCCL(ncclCommFinalize, self->communicator)))) {
+    nccl.ncclCommAbort(self->communicator);
+  } else if (self->communicator) {
+    nccl.ncclCommDestroy(self->communicator);
+  }
+  free(self);
 }
 
 static const struct stream_adapter adapter = {
     .id_bytes = sizeof(ncclUniqueId),
     .new_id = nccl_new_id,
+    .overlaps = nccl_overlaps,
+    .create = nccl_create,
     .connect = nccl_connect,
     .enqueue = nccl_enqueue,
     .exchange = nccl_exchange,
     .check = nccl_check,
+    .suspects_peer = nccl_suspects_peer,
+    .is_polling = nccl_is_polling,
+    .interrupt = nccl_interrupt,
     .close = nccl_close,
 };
 

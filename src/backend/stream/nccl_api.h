@@ -6,13 +6,22 @@
 
 // clang-format off
 #define NCCL_CONSTANTS(X) \
-  X(ncclSuccess, 0) X(ncclInProgress, 7) \
+  X(ncclSuccess, 0) X(ncclSystemError, 2) X(ncclRemoteError, 6) X(ncclInProgress, 7) \
   X(ncclInt8, 0) X(ncclUint8, 1) X(ncclInt32, 2) X(ncclUint32, 3) X(ncclInt64, 4) X(ncclUint64, 5) \
   X(ncclFloat16, 6) X(ncclFloat32, 7) X(ncclFloat64, 8) X(ncclBfloat16, 9) \
   X(ncclSum, 0) X(ncclProd, 1) X(ncclMax, 2) X(ncclMin, 3) X(ncclAvg, 4)
 // clang-format on
 
+// ncclConfig_t as NCCL 2.14 had it. Later versions take their defaults for the fields that it
+// lacks.
+struct nccl_config {
+  size_t size;
+  unsigned magic, version;
+  int blocking;
+};
+
 #ifndef NCCL_VERSION_CODE
+typedef struct nccl_config ncclConfig_t;
 #define X(name, value) name = (value),
 enum { NCCL_CONSTANTS(X) };
 #undef X
@@ -31,6 +40,8 @@ typedef struct {
   X(const char *, ncclGetLastError, (ncclComm_t), 1) \
   X(ncclResult_t, ncclGetUniqueId, (ncclUniqueId *), 0) \
   X(ncclResult_t, ncclCommInitRank, (ncclComm_t *, int, ncclUniqueId, int), 0) \
+  X(ncclResult_t, ncclCommInitRankConfig, (ncclComm_t *, int, ncclUniqueId, int, ncclConfig_t *), 1) \
+  X(ncclResult_t, ncclCommRevoke, (ncclComm_t, int), 1) \
   X(ncclResult_t, ncclCommGetAsyncError, (ncclComm_t, ncclResult_t *), 0) \
   X(ncclResult_t, ncclCommFinalize, (ncclComm_t), 1) \
   X(ncclResult_t, ncclCommDestroy, (ncclComm_t), 0) \

@@ -2,20 +2,61 @@
 // backend/phases.h has the driver.
 #include "backend/stream/stream.h"
 
-// The gate whose transfer is using the collective stream. The launch locks alone do not protect the
-// stream: when a gate fails, another member may release its locks before this rank has noticed.
-static const struct gate *stream_user;
+#include "device/streams.h"
+
+// An unchecked call waits while the device has this many operations unfinished.
+#define UNFINISHED_LIMIT 4096
 
 static struct communicator *communicator_of(const struct gate *gate) { return gate->device.state; }
 
-static bool may_use_stream(struct gate *gate, struct transfer *transfer) {
-  return phases_has_launch_locks(gate, transfer) && !stream_user;
+static void note_error(struct gate *gate, const struct error *error) {
+  const struct communicator *self = communicator_of(gate);
+  gate_note_error(gate, error->text,
+                  self->adapter->suspects_peer && self->adapter->suspects_peer(self->handle));
 }
 
-static void claim_stream(struct gate *gate, struct transfer *transfer) { stream_user = gate; }
+// A communicator is aborted only after its gate has failed, though perhaps at a later call.
+static bool is_aborted(struct gate *gate) {
+  if (communicator_of(gate)->is_aborted && !gate->failure) {
+    gate->failure = gate_read_posted_failure(gate);
+  }
+  return communicator_of(gate)->is_aborted;
+}
+
+static bool has_call_succeeded(struct gate *gate, struct transfer *transfer) {
+  const struct communicator *self = communicator_of(gate);
+  const struct blocking_call *call = &self->blocking_call;
+  if (is_aborted(gate)) {
+    return false;
+  }
+  if (atomic_load(&call->running)) {
+    bool is_polling = self->adapter->is_polling && self->adapter->is_polling(self->handle);
+    gate_note_stage(gate, (self->is_connected ? GATE_LAUNCHING : GATE_CONNECTING) + is_polling);
+    return false;
+  }
+  if (!call->succeeded) {
+    note_error(gate, &call->error);
+  }
+  return call->succeeded;
+}
+
+// A rank's sends and receives are often waiting for each other's peers, so none makes a promise
+// unless it is alone.
+static bool has_published(struct gate *gate, struct transfer *transfer) {
+  const struct launch *launch = transfer->launch;
+  uint32_t flags;
+  if (!launch_order_is_next(launch) ||
+      !launch_order_offer(phases_turn(transfer), !gate->is_channel || launch->is_alone, &flags)) {
+    return false;
+  }
+  // The members meet even if a size exchange has just compared their calls, since one of them may
+  // have found an error in the sizes.
+  gate_publish(gate, flags, transfer->call);
+  return true;
+}
 
 static bool must_connect(struct gate *gate, struct transfer *transfer) {
-  return !communicator_of(gate)->handle;
+  return !communicator_of(gate)->is_connected;
 }
 
 // Member 0 makes a fresh id and broadcasts it. So every id serves one communicator, and the process
@@ -50,52 +91,117 @@ static void begin_connect(struct gate *gate, struct transfer *transfer) {
 }
 
 static void begin_enqueue(struct gate *gate, struct transfer *transfer) {
-  communicator_enqueue(communicator_of(gate), transfer);
+  if (!is_aborted(gate)) {
+    communicator_of(gate)->is_connected = true;
+    communicator_enqueue(communicator_of(gate), gate, transfer);
+  }
 }
 
-static bool has_call_succeeded(struct gate *gate, struct transfer *transfer) {
-  return blocking_call_has_succeeded(&communicator_of(gate)->blocking_call, gate);
+static void note_launch(struct gate *gate, struct transfer *transfer) {
+  gate_note_stage(gate, gate->is_unchecked ? GATE_RUNNING : GATE_LAUNCHED);
+  transfer->launch->is_unfinished = true;
+  launch_order_count_unfinished(1);
+  launch_order_withdraw(transfer->launch);
+  launch_order_release(phases_turn(transfer));
 }
 
+static void note_end(struct launch *launch) {
+  if (launch->is_unfinished) {
+    launch->is_unfinished = false;
+    launch_order_count_unfinished(-1);
+  }
+}
+
+// This looks for an error last, since an error may be the reason why the operation has ended.
 static bool has_device_finished(struct gate *gate, struct transfer *transfer) {
   const struct communicator *communicator = communicator_of(gate);
   struct error error;
   bool done = false;
-  // Check for an error last, since an error may be the reason why the stream has become idle.
-  if (!accelerator_poll_collective(&done, &error) ||
+  if (is_aborted(gate) || atomic_load(&communicator->blocking_call.running)) {
+    return false;
+  }
+  if (!streams_poll_event(transfer->launch->finished, &done, &error) ||
       !communicator->adapter->check(communicator->handle, &error)) {
-    gate_fail_unless_died(gate, error.text);
+    note_error(gate, &error);
     return false;
   }
   return done;
 }
 
-static void release_stream(struct gate *gate, struct transfer *transfer) {
-  stream_user = NULL;
-  launch_lock_release(gate, gate->member);
+static bool has_inputs(struct gate *gate, struct transfer *transfer) {
+  void *event = transfer->launch->inputs_ready;
+  struct error error;
+  bool is_ready = !event;
+  if (event && !streams_poll_event(event, &is_ready, &error)) {
+    gate_fail_unless_died(gate, error.text);
+  }
+  return is_ready;
+}
+
+static void note_running(struct gate *gate, struct transfer *transfer) {
+  gate_note_stage(gate, GATE_RUNNING);
+}
+
+static void publish_end(struct gate *gate, struct transfer *transfer) {
+  note_end(transfer->launch);
   gate_publish(gate, 0, NULL);
 }
 
 static void abort_communicator(struct gate *gate, struct transfer *transfer) {
-  communicator_abort(communicator_of(gate), stream_user == gate);
+  communicator_abort(communicator_of(gate));
 }
 
 static const struct phase phases[] = {
-    // The members compare their calls, and then wait until the stream is theirs on every device.
+    // The members compare their calls, and agree on when to launch.
+    {.is_done = has_published},
     {.is_done = phases_has_passed_gate},
-    {.is_done = may_use_stream},
-    {.begin = claim_stream},
+    {.is_done = phases_has_turn},
     // A gate's first transfer makes its communicator.
     {.is_needed = must_connect,
      .begin = begin_id_broadcast,
      .is_done = has_id,
      .cancel = cancel_id_broadcast},
-    {.is_needed = must_connect, .begin = begin_connect, .is_done = has_call_succeeded},
+    {.is_needed = must_connect,
+     .begin = begin_connect,
+     .is_done = has_call_succeeded,
+     .cancel = abort_communicator},
     // The library enqueues its work, and the device runs it.
     {.begin = begin_enqueue, .is_done = has_call_succeeded, .cancel = abort_communicator},
-    {.is_done = has_device_finished, .cancel = abort_communicator},
+    {.begin = note_launch, .is_done = has_inputs, .cancel = abort_communicator},
+    {.begin = note_running, .is_done = has_device_finished, .cancel = abort_communicator},
     // The members meet once more. We abort here too, since a peer may still be in the library.
-    {.begin = release_stream, .is_done = phases_has_passed_gate, .cancel = abort_communicator},
+    {.begin = publish_end, .is_done = phases_has_passed_gate, .cancel = abort_communicator},
+};
+
+static bool may_launch_unchecked(struct gate *gate, struct transfer *transfer) {
+  return !gate_has_failed(gate) && launch_order_is_next(transfer->launch) &&
+         launch_order_unfinished() < UNFINISHED_LIMIT;
+}
+
+static void begin_unchecked(struct gate *gate, struct transfer *transfer) {
+  gate_skip(gate);
+  begin_enqueue(gate, transfer);
+}
+
+static void leave_in_flight(struct gate *gate, struct transfer *transfer) {
+  note_launch(gate, transfer);
+  gate->is_unchecked = false;
+  transfer->launch->is_in_flight = true;
+}
+
+static const struct phase unchecked_phases[] = {
+    {.is_done = may_launch_unchecked},
+    {.begin = begin_unchecked, .is_done = has_call_succeeded, .cancel = abort_communicator},
+    {.begin = leave_in_flight},
+};
+
+static void finish_in_flight(struct gate *view, struct transfer *transfer) {
+  gate_finish_unchecked(view);
+}
+
+static const struct phase in_flight_phases[] = {
+    {.is_done = has_device_finished, .cancel = abort_communicator},
+    {.begin = finish_in_flight},
 };
 
 // The receiver, which is member 1, copies from the address that the sender has published.
@@ -119,6 +225,22 @@ static const struct phase send_to_self_phases[] = {
     {.begin = copy_from_self, .is_done = phases_has_passed_gate},
 };
 
+void stream_issue(struct launch *launch) {
+  if (control.shared->call_logs) {
+    launch_order_issue(launch);
+  }
+  // After an error the launch tries again, and then reports it.
+  launch->has_inputs_marked = launch->has_inputs_marked && !launch->is_alone &&
+                              streams_mark_main(&launch->inputs_ready, &(struct error){0});
+}
+
+void stream_retire(struct launch *launch) {
+  note_end(launch);
+  launch_order_withdraw(launch);
+  streams_give_back_event(&launch->inputs_ready);
+  streams_give_back_event(&launch->finished);
+}
+
 void stream_start(const struct stream_adapter *adapter, struct gate *gate,
                   struct transfer *transfer) {
   if (!gate->device.state) {
@@ -127,20 +249,27 @@ void stream_start(const struct stream_adapter *adapter, struct gate *gate,
   }
   if (gate_is_to_self(gate)) {
     phases_start(transfer, send_to_self_phases, LENGTH(send_to_self_phases));
+    memcpy(gate_next_payload(gate), &transfer->input.data, sizeof transfer->input.data);
+    gate_publish(gate, 0, transfer->call);
+  } else if (communicator_of(gate)->is_connected && gate_may_skip(gate) && transfer->call &&
+             transfer->repeats == 0) {
+    phases_start(transfer, unchecked_phases, LENGTH(unchecked_phases));
   } else {
     phases_start(transfer, phases, LENGTH(phases));
   }
-  memcpy(gate_next_payload(gate), &transfer->input.data, sizeof transfer->input.data);
-  // The members meet even if a size exchange has just compared their calls, since one of them may
-  // have found an error in the sizes.
-  gate_publish(gate, 0, transfer->call);
 }
 
-void stream_cancel(struct gate *gate, struct transfer *transfer) {
-  phases_cancel(gate, transfer);
-  if (stream_user == gate) {
-    stream_user = NULL;
+void stream_watch(struct gate *view, struct transfer *transfer) {
+  phases_switch(transfer, in_flight_phases, LENGTH(in_flight_phases));
+}
+
+// The turn is kept until then, since the library may still be launching.
+bool stream_has_stopped(struct gate *gate, struct transfer *transfer) {
+  bool has_stopped = communicator_has_stopped(communicator_of(gate), gate, transfer->launch);
+  if (has_stopped) {
+    launch_order_release(phases_turn(transfer));
   }
+  return has_stopped;
 }
 
 // The library's own thresholds are not ours to test, but our copies to and from the device have

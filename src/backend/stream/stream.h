@@ -8,9 +8,13 @@
 
 void stream_start(const struct stream_adapter *adapter, struct gate *gate,
                   struct transfer *transfer);
-void stream_cancel(struct gate *gate, struct transfer *transfer);
+bool stream_has_stopped(struct gate *gate, struct transfer *transfer);
+void stream_issue(struct launch *launch);
+void stream_retire(struct launch *launch);
+void stream_watch(struct gate *view, struct transfer *transfer);
 int stream_thresholds(int size, size_t bytes[BACKEND_THRESHOLD_LIMIT]);
 
 #define STREAM_BACKEND                                                                             \
-  .poll = phases_poll, .cancel = stream_cancel, .before_exit = communicator_finish_all,            \
-  .algorithm_thresholds = stream_thresholds
+  .poll = phases_poll, .cancel = phases_cancel, .has_stopped = stream_has_stopped,                 \
+  .issue = stream_issue, .retire = stream_retire, .watch = stream_watch,                           \
+  .before_exit = communicator_finish_all, .algorithm_thresholds = stream_thresholds

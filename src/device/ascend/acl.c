@@ -5,6 +5,7 @@
 #include "base/library.h"
 #include "device/accelerator.h"
 #include "device/ascend/api.h"
+#include "device/streams.h"
 
 static struct { ACL_FUNCTIONS(LIBRARY_POINTER) } acl;
 
@@ -98,8 +99,7 @@ static bool allocate_pinned(void **host, size_t bytes, struct error *error) {
 // which those of a tensor's view need not be.
 static bool copy(void *target, const void *source, size_t bytes, enum direction direction,
                  void *stream, struct error *error) {
-  return ACL(aclrtSynchronizeStream, stream) &&
-         ACL(aclrtMemcpy, target, bytes, source, bytes, direction);
+  return streams_await(stream, error) && ACL(aclrtMemcpy, target, bytes, source, bytes, direction);
 }
 
 static bool new_stream(void **stream, struct error *error) {
@@ -111,10 +111,6 @@ static bool query_stream(void *stream, bool *is_idle, struct error *error) {
   bool asked = ACL(aclrtStreamQuery, stream, &status);
   *is_idle = asked && status == ACL_STREAM_STATUS_COMPLETE;
   return asked;
-}
-
-static bool stream_synchronize(void *stream, struct error *error) {
-  return ACL(aclrtSynchronizeStream, stream);
 }
 
 static bool stream_wait_event(void *stream, void *until_event, struct error *error) {
@@ -129,8 +125,11 @@ static bool record_event(void *event, void *stream, struct error *error) {
   return ACL(aclrtRecordEvent, event, stream);
 }
 
-static bool event_synchronize(void *event, struct error *error) {
-  return ACL(aclrtSynchronizeEvent, event);
+static bool query_event(void *event, bool *has_happened, struct error *error) {
+  aclrtEventRecordedStatus status = ACL_EVENT_RECORDED_STATUS_COMPLETE;
+  bool asked = ACL(aclrtQueryEventStatus, event, &status);
+  *has_happened = asked && status == ACL_EVENT_RECORDED_STATUS_COMPLETE;
+  return asked;
 }
 
 static bool event_elapsed(float *milliseconds, void *start, void *end, struct error *error) {
@@ -145,11 +144,10 @@ static const struct accelerator accelerator = {
     .copy = copy,
     .new_stream = new_stream,
     .query_stream = query_stream,
-    .stream_synchronize = stream_synchronize,
     .stream_wait_event = stream_wait_event,
     .new_event = new_event,
     .record_event = record_event,
-    .event_synchronize = event_synchronize,
+    .query_event = query_event,
     .event_elapsed = event_elapsed,
 };
 

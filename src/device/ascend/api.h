@@ -14,7 +14,8 @@
   X(ACL_ERROR_RT_MEMORY_ALLOCATION, 207001) X(ACL_ERROR_RT_NO_DEVICE, 207004) \
   X(ACL_MEMCPY_HOST_TO_DEVICE, 1) X(ACL_MEMCPY_DEVICE_TO_HOST, 2) X(ACL_MEMCPY_DEVICE_TO_DEVICE, 3) \
   X(ACL_MEM_MALLOC_HUGE_FIRST, 0) X(ACL_HBM_MEM, 1) X(ACL_STREAM_STATUS_COMPLETE, 0) \
-  X(ACL_EVENT_SYNC, 1) X(ACL_EVENT_TIME_LINE, 8) X(ACL_DEV_ATTR_TOTAL_GLOBAL_MEM_SIZE, 301)
+  X(ACL_EVENT_SYNC, 1) X(ACL_EVENT_TIME_LINE, 8) X(ACL_DEV_ATTR_TOTAL_GLOBAL_MEM_SIZE, 301) \
+  X(ACL_EVENT_RECORDED_STATUS_COMPLETE, 1)
 // clang-format on
 
 #ifndef ACL_FUNC_VISIBILITY
@@ -23,7 +24,7 @@ enum { ACL_CONSTANTS(X) };
 #undef X
 typedef int aclError;
 typedef unsigned aclrtMemcpyKind, aclrtMemMallocPolicy, aclrtMemAttr, aclrtStreamStatus,
-    aclrtDevAttr;
+    aclrtDevAttr, aclrtEventRecordedStatus;
 typedef struct {
   char bytes[16];
 } aclrtUuid;
@@ -46,10 +47,9 @@ typedef struct {
   X(aclError, aclrtMemcpy, (void *, size_t, const void *, size_t, aclrtMemcpyKind), 0) \
   X(aclError, aclrtCreateStream, (void **), 0) \
   X(aclError, aclrtStreamQuery, (void *, aclrtStreamStatus *), 0) \
-  X(aclError, aclrtSynchronizeStream, (void *), 0) \
   X(aclError, aclrtStreamWaitEvent, (void *, void *), 0) \
   X(aclError, aclrtCreateEventExWithFlag, (void **, uint32_t), 0) \
   X(aclError, aclrtRecordEvent, (void *, void *), 0) \
-  X(aclError, aclrtSynchronizeEvent, (void *), 0) \
+  X(aclError, aclrtQueryEventStatus, (void *, aclrtEventRecordedStatus *), 0) \
   X(aclError, aclrtEventElapsedTime, (float *, void *, void *), 0)
 // clang-format on

@@ -56,7 +56,7 @@ typedef struct {
   X(cuStreamWaitEvent, (CUstream, CUevent, unsigned)) \
   X(cuEventCreate, (CUevent *, unsigned)) \
   X(cuEventRecord, (CUevent, CUstream)) \
-  X(cuEventSynchronize, (CUevent)) \
+  X(cuEventQuery, (CUevent)) \
   X(cuEventElapsedTime, (float *, CUevent, CUevent)) \
   X(cuModuleLoadData, (CUmodule *, const void *)) \
   X(cuModuleGetFunction, (CUfunction *, CUmodule, const char *)) \

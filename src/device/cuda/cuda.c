@@ -84,10 +84,6 @@ static bool query_stream(void *stream, bool *is_idle, struct error *error) {
   return result == CUDA_ERROR_NOT_READY || driver_check(result, "cuStreamQuery", error);
 }
 
-static bool stream_synchronize(void *stream, struct error *error) {
-  return DRIVER(error, cuStreamSynchronize, stream);
-}
-
 static bool stream_wait_event(void *stream, void *until_event, struct error *error) {
   return DRIVER(error, cuStreamWaitEvent, stream, until_event, 0);
 }
@@ -100,8 +96,10 @@ static bool record_event(void *event, void *stream, struct error *error) {
   return DRIVER(error, cuEventRecord, event, stream);
 }
 
-static bool event_synchronize(void *event, struct error *error) {
-  return DRIVER(error, cuEventSynchronize, event);
+static bool query_event(void *event, bool *has_happened, struct error *error) {
+  CUresult result = driver.cuEventQuery(event);
+  *has_happened = result == CUDA_SUCCESS;
+  return result == CUDA_ERROR_NOT_READY || driver_check(result, "cuEventQuery", error);
 }
 
 static bool event_elapsed(float *milliseconds, void *start, void *end, struct error *error) {
@@ -116,11 +114,10 @@ static const struct accelerator accelerator = {
     .copy = copy,
     .new_stream = new_stream,
     .query_stream = query_stream,
-    .stream_synchronize = stream_synchronize,
     .stream_wait_event = stream_wait_event,
     .new_event = new_event,
     .record_event = record_event,
-    .event_synchronize = event_synchronize,
+    .query_event = query_event,
     .event_elapsed = event_elapsed,
     .load_kernels = cuda_load_kernels,
 };

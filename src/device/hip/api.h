@@ -48,10 +48,9 @@ typedef struct {
                                    hipMemcpyKind, hipStream_t), 0) \
   X(hipError_t, hipStreamCreateWithFlags, (hipStream_t *, unsigned), 0) \
   X(hipError_t, hipStreamQuery, (hipStream_t), 0) \
-  X(hipError_t, hipStreamSynchronize, (hipStream_t), 0) \
   X(hipError_t, hipStreamWaitEvent, (hipStream_t, hipEvent_t, unsigned), 0) \
   X(hipError_t, hipEventCreateWithFlags, (hipEvent_t *, unsigned), 0) \
   X(hipError_t, hipEventRecord, (hipEvent_t, hipStream_t), 0) \
-  X(hipError_t, hipEventSynchronize, (hipEvent_t), 0) \
+  X(hipError_t, hipEventQuery, (hipEvent_t), 0) \
   X(hipError_t, hipEventElapsedTime, (float *, hipEvent_t, hipEvent_t), 0)
 // clang-format on

@@ -109,10 +109,6 @@ static bool query_stream(void *stream, bool *is_idle, struct error *error) {
   return result == hipErrorNotReady || check(result, "hipStreamQuery", error);
 }
 
-static bool stream_synchronize(void *stream, struct error *error) {
-  return HIP(hipStreamSynchronize, stream);
-}
-
 static bool stream_wait_event(void *stream, void *until_event, struct error *error) {
   return HIP(hipStreamWaitEvent, stream, until_event, 0);
 }
@@ -125,8 +121,10 @@ static bool record_event(void *event, void *stream, struct error *error) {
   return HIP(hipEventRecord, event, stream);
 }
 
-static bool event_synchronize(void *event, struct error *error) {
-  return HIP(hipEventSynchronize, event);
+static bool query_event(void *event, bool *has_happened, struct error *error) {
+  hipError_t result = hip.hipEventQuery(event);
+  *has_happened = result == hipSuccess;
+  return result == hipErrorNotReady || check(result, "hipEventQuery", error);
 }
 
 static bool event_elapsed(float *milliseconds, void *start, void *end, struct error *error) {
@@ -141,11 +139,10 @@ static const struct accelerator accelerator = {
     .copy = copy,
     .new_stream = new_stream,
     .query_stream = query_stream,
-    .stream_synchronize = stream_synchronize,
     .stream_wait_event = stream_wait_event,
     .new_event = new_event,
     .record_event = record_event,
-    .event_synchronize = event_synchronize,
+    .query_event = query_event,
     .event_elapsed = event_elapsed,
 };
 

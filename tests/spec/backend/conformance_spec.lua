@@ -37,6 +37,19 @@ describe("nccl", function()
     conforms("nccl", 3, 100, { "random", 5, 400 }, doubles.env(3, nil, { NCCL_COMM_BLOCKING = 0 }))
   end)
 
+  for _, version in ipairs { 22809, 22500 } do
+    it(("conforms with checks behind on version %d"):format(version), function()
+      local options = { env = doubles.env(3, "version=" .. version) }
+      conformance.expect(
+        100,
+        { "-n3", "--checks=behind" },
+        "nccl",
+        { "random", version, 400 },
+        options
+      )
+    end)
+  end
+
   it("conforms across nodes", function()
     local start, jobs = nodes.meeting(2), {}
     for node, visible in pairs { [0] = "0,1", "2,3" } do
@@ -89,6 +102,11 @@ for kind, backend in pairs { rocm = "nccl", npu = "hccl" } do
 
     it("conforms on slow streams", function()
       conforms(backend, 2, 100, { "random", 6, 150 }, doubles.env_for(kind, 2, "slow_stream=300"))
+    end)
+
+    it("conforms with checks behind #unsanitized", function()
+      local options = { env = doubles.env_for(kind, 3) }
+      conformance.expect(100, { "-n3", "--checks=behind" }, backend, { "random", 4, 300 }, options)
     end)
 
     it("has the CPU's local operations #unsanitized", function()

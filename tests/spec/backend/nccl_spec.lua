@@ -111,9 +111,9 @@ describe("a job on NCCL", function()
 
   for _, fault in ipairs {
     "ncclAllReduce=3@1",
-    "async_error=2@1",
-    "ncclCommInitRank=2@1",
-    "cuStreamQuery=700@1",
+    "async_error=3@1",
+    "ncclCommInitRank=3@1",
+    "cuEventQuery=700@1",
   } do
     it("raises backend on every rank after " .. fault, function()
       doubles.on_ranks(2, function()

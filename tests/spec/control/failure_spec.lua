@@ -302,6 +302,20 @@ for _, layout in ipairs(nodes.LAYOUTS) do
     works[rank == 2 and 4 or 3]:wait()
   end)
 
+  it_on(
+    3,
+    layout.name .. ", a call that a guard has held up has its whole timeout afterwards",
+    function()
+      local alone, t = dist.new_group { dist.rank() }, dist.ones(2e6)
+      dist.barrier()
+      dist.init { timeout = 0.5 }
+      if dist.rank() == 2 then
+        alone:run_on_rank0(dist.sleep, 0.7)
+      end
+      dist.all_reduce(t)
+    end
+  )
+
   describe(layout.name .. ", reset", function()
     it_on(2, "cancels pending work", function()
       local t = dist.ones(1)

@@ -107,6 +107,37 @@ for _, layout in ipairs(nodes.LAYOUTS) do
       helper.expect(run(layout, 3, code), 0)
     end)
 
+    it("blames the rank that has left, and not those that have finished their part", function()
+      local job = run(layout, 4, "if rank < 3 then dist.broadcast(t) end")
+      helper.expect(job, 1, "needs rank 3, which has already finished")
+    end)
+
+    it(
+      "names the rank that a save has waited for, but not in a handler or after async work",
+      function()
+        helper.in_folder(function(folder)
+          local code = [[
+          local function save(name) dist.save("%s/" .. name, { t = t }) end
+          if rank == 3 then dist.store:get "saved" end
+          dist.broadcast(t, { async = true }):wait()
+          if rank == 0 then save "async" dist.store:set("saved", true) end
+          if rank == 3 then dist.sleep(60) end
+          dist.broadcast(t)
+          if rank == 0 then
+            dist.on_signal("USR1", function() save "handler" end)
+            require("luv").kill(require("luv").os_getpid(), "sigusr1")
+            dist.init { timeout = 0.2 }
+            save "never"
+          end
+          dist.sleep(60)
+        ]]
+          local job = run(layout, 4, code:format(folder))
+          helper.expect(job, 1, "call 4 of group world, timed out waiting for rank 3")
+          assert.equal("async\nhandler\n", helper.shell("ls " .. folder).stdout)
+        end)
+      end
+    )
+
     it("proves a deadlock that passes through a library", function()
       local code = "if rank == 1 then dist.recv(t, 0) else dist.all_reduce(t) end"
       helper.expect(run(layout, 2, code), 1, "deadlock")

@@ -4,6 +4,7 @@ local constructors = require "distrun.util.tensor_metatable"
 local file = require "distrun.util.file"
 local header = require "distrun.api.checkpoint.header"
 local native = require "distrun.native"
+local signal = require "distrun.process.signal"
 local validate = require "distrun.util.validate"
 
 local checkpoint = {}
@@ -121,8 +122,8 @@ function checkpoint.save(path, tensors, metadata)
   if #encoded_header > header.LIMIT then
     validate.fail "save: the names and the metadata are over the format's limit of 100 MB"
   end
-  if not native.await_checks() then
-    validate.fail "save: nothing was written, since the earlier calls could not be compared in time"
+  if not native.await_checks(signal.is_handling()) then
+    validate.fail "save: nothing was written, since the earlier calls cannot be compared any more"
   end
   local err = file.write(
     path,

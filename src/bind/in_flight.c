@@ -1,0 +1,141 @@
+// Keeps the groups that have blocking calls in flight, and waits for those calls.
+#include "bind/in_flight.h"
+
+#include <stdlib.h>
+
+#include "base/clock.h"
+#include "bind/checks.h"
+#include "bind/failure.h"
+#include "bind/interrupt.h"
+#include "core/engine.h"
+#include "core/in_flight.h"
+
+static struct buffer kept; // of pointers to groups
+
+static size_t count_kept(void) { return kept.length / sizeof(struct group *); }
+
+static struct group **kept_at(size_t index) { return (struct group **)kept.data + index; }
+
+void in_flight_release_finished(void) {
+  for (size_t i = count_kept(); i-- > 0;) {
+    struct group *group = *kept_at(i);
+    if (!engine_has_in_flight(group)) {
+      *kept_at(i) = *kept_at(count_kept() - 1);
+      kept.length -= sizeof(struct group *);
+      group->is_kept = false;
+      group_release(group);
+    }
+  }
+}
+
+void in_flight_keep(struct group *group) {
+  if (!group->is_kept) {
+    in_flight_release_finished();
+    buffer_append(&kept, &group, sizeof(struct group *));
+    group->is_kept = true;
+    group->references++;
+  }
+}
+
+struct wait_context {
+  lua_State *L;
+  const struct request *request;
+  bool raised;
+};
+
+static void publish(lua_State *L, const struct request *request) {
+  struct last_call *last_call = &control.self->last_call;
+  last_call->call = request->call;
+  last_call->receiving = false;
+  last_call->inside = true;
+  checks_copy_location(L, request->log_location, last_call->location, sizeof last_call->location);
+}
+
+static const char *before_sleep(void *argument) {
+  struct wait_context *context = argument;
+  if (!atomic_load(&control.self->last_call.waiting_since)) {
+    publish(context->L, context->request);
+    atomic_store(&control.self->last_call.waiting_since, clock_now());
+  }
+  context->raised = !interrupt_handle(context->L);
+  return context->raised ? "a signal handler raised an error" : NULL;
+}
+
+// Returns the group's earliest call that has failed, or NULL. If a signal handler raises an error,
+// that is left on the stack, and `raised` is set.
+static struct request *await_group(lua_State *L, struct group *group, bool *raised) {
+  static const struct engine_waiter waiter = {before_sleep};
+  struct request *failed = NULL;
+  for (struct request *request; (request = engine_adopt_in_flight(group));) {
+    struct wait_context context = {L, request};
+    engine_wait(request, &waiter, &context);
+    atomic_store(&control.self->last_call.waiting_since, 0);
+    control.self->last_call.inside = false;
+    *raised |= context.raised;
+    if (request->failure && (!failed || request->sequence < failed->sequence)) {
+      struct request *later = failed;
+      failed = request;
+      request = later;
+    }
+    if (request) {
+      in_flight_free(request);
+    }
+  }
+  return failed;
+}
+
+void in_flight_finish(lua_State *L, struct group *group) {
+  bool raised = false;
+  group->references++;
+  struct request *failed = await_group(L, group, &raised);
+  if (failed) {
+    in_flight_free(failed);
+  }
+  group_release(group);
+  in_flight_release_finished();
+  if (raised) {
+    lua_error(L);
+  }
+}
+
+static void count_use(const struct tensor *tensor, int change) {
+  if (tensor && tensor->storage) {
+    tensor->storage->pending_uses += change;
+  }
+}
+
+// A group that has refused a later call has told the script of its failure already.
+RARE static bool await_all(lua_State *L) {
+  bool raises = false;
+  for (bool raised = false; count_kept() > 0 && !raised; raises |= raised) {
+    struct group *group = *kept_at(0);
+    group->references++;
+    struct request *failed = await_group(L, group, &raised);
+    if (failed && !raises && !raised && !group->collectives.gate.failure) {
+      publish(L, failed);
+      checks_await_after_failure(L);
+      bind_push_failure(L, failed, group->name, control.self->last_call.location);
+      raises = true;
+    }
+    if (failed) {
+      in_flight_free(failed);
+    }
+    group_release(group);
+    in_flight_release_finished();
+  }
+  return !raises;
+}
+
+void in_flight_await(lua_State *L, const struct tensor *first, const struct tensor *second) {
+  if (count_kept() == 0) {
+    return;
+  }
+  count_use(first, 1);
+  count_use(second, 1);
+  bool succeeded = await_all(L);
+  count_use(first, -1);
+  count_use(second, -1);
+  if (!succeeded) {
+    lua_error(L);
+  }
+}
