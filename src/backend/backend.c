@@ -5,7 +5,7 @@
 
 // The only list of backends. X(shm) stands for the table `backend_shm`. Users see them in this
 // order, and a device's default backend is the first that serves the device and the job's nodes.
-#define BACKENDS(X) X(shm) X(gloo) X(mpi) X(nccl) X(rccl) X(ccl) X(hccl)
+#define BACKENDS(X) X(shm) X(gloo) X(mpi) X(nccl) X(rccl) X(ccl) X(ccl_xpu) X(hccl)
 
 #define DECLARE(name) extern const struct backend backend_##name;
 BACKENDS(DECLARE)

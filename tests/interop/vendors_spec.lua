@@ -63,6 +63,24 @@ describe("oneCCL", function()
     end)
   end
 
+  it("conforms on tensors that it stages from the double of an Intel GPU", function()
+    local options = { env = require("support.doubles").env_for("xpu", 3) }
+    local start = { "-n3", "--device=xpu", LIBRARY }
+    conformance.expect(2500, start, "ccl", { "matrix" }, options)
+    conformance.expect(
+      50,
+      helper.join(start, { "--checks=behind" }),
+      "ccl",
+      { "random", 1, 120 },
+      options
+    )
+    local code = "print(dist.backend(), dist.all_reduce(dist.ones(9)):sum())"
+    assert.equal(
+      ("ccl\t27\n"):rep(3),
+      helper.run(helper.join(start, { "-e", code }), options).stdout
+    )
+  end)
+
   it("ends the job when a rank dies inside it", function()
     local code = [[local t = dist.zeros(2 ^ 22)
       dist.all_reduce(t)

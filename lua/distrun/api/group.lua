@@ -54,6 +54,7 @@ end
 function group.open(key, name, members)
   supervisor_link.finish_join()
   device.freeze()
+  backend.start_default()
   local library = backend.library_name(backend.name(), device.type())
   local opened = native.new_group(key, name, members, library)
   keys[opened] = key

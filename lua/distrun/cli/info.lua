@@ -34,11 +34,7 @@ local function collect_facts(options, kind)
     for _, info in ipairs(found) do
       table.insert(facts.devices, info)
     end
-    local no_tensors = device.NO_TENSORS[each]
-    if reason and no_tensors and reason ~= no_tensors then
-      reason = reason .. "; and " .. no_tensors
-    end
-    facts.missing_devices[each] = reason or no_tensors
+    facts.missing_devices[each] = reason
   end
   if not facts.missing_devices.cuda then
     local loaded, reason = probe.ask("load_kernels", "cuda", options.env)

@@ -200,11 +200,21 @@ function backend.start(name)
   if not name or identity.world_size == 1 or not has_flag(name, "has_init") then
     return
   end
-  local tables = tables_of(name)
-  local entry = #tables > 1 and find_table(name, device.type()) or tables[1]
-  local err = native.init_backend(entry.library_name, identity, own_interface())
+  local tables = tables_of(name) -- The tables of one name share their `init`.
+  local err = native.init_backend(tables[1].library_name, identity, own_interface())
   if err then
     error(failure.new { kind = "backend", ranks = { identity.rank }, message = err }, 0)
+  end
+end
+
+local has_started_default = false
+
+---Starts a backend that follows from the device, since nobody has named it.
+function backend.start_default()
+  local is_named = (backend.chosen or settings.options.backend or "auto") ~= "auto"
+  if not is_named and not has_started_default and has_flag(backend.name(), "has_init") then
+    has_started_default = true
+    backend.start(backend.name())
   end
 end
 

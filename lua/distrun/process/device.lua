@@ -19,14 +19,13 @@ local device = {}
 
 ---@alias distrun.Variables table<string, string|false>
 
--- The device types that hold tensors, in the order of preference.
-device.TYPES = { "cuda", "rocm", "npu", "cpu" }
+-- The device types that hold tensors.
+device.TYPES = { "cuda", "rocm", "npu", "xpu", "cpu" }
 device.ALL_TYPES = { "cuda", "rocm", "npu", "xpu", "mps", "cpu" }
+-- Those that a job uses unasked, in the order of preference. A laptop's graphics are not among them.
+local PREFERRED = { "cuda", "rocm", "npu" }
 
-device.NO_TENSORS = {
-  xpu = "Intel GPUs hold no tensors, since oneCCL needs a SYCL queue for that",
-  mps = "Apple's GPUs need macOS",
-}
+device.NO_TENSORS = { mps = "Apple's GPUs need macOS" }
 
 local default_type ---@type string?
 local chosen_index ---@type integer?
@@ -91,13 +90,13 @@ function device.resolve(requested, variables)
     end
     return requested
   end
-  for i = 1, #device.TYPES - 1 do
-    local found, reason, broken = device.discover(device.TYPES[i], variables)
+  for _, kind in ipairs(PREFERRED) do
+    local found, reason, broken = device.discover(kind, variables)
     if broken then
       local message = "%s is installed but fails to start: %s (--device cpu runs without it)"
-      return nil, message:format(device.TYPES[i], reason)
+      return nil, message:format(kind, reason)
     elseif #found > 0 then
-      return device.TYPES[i]
+      return kind
     end
   end
   return "cpu"

@@ -1,4 +1,5 @@
-// The ccl backend: oneCCL on CPU tensors, where its calls block.
+// The ccl backend: oneCCL on CPU tensors, where its calls block, and on copies of Intel GPUs'
+// tensors.
 #include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -6,6 +7,7 @@
 
 #include "backend/cpu_library/ccl_api.h"
 #include "backend/cpu_library/cpu_library.h"
+#include "backend/staged.h"
 #include "base/library.h"
 
 static struct { CCL_FUNCTIONS(LIBRARY_POINTER) } ccl;
@@ -208,3 +210,15 @@ static void ccl_start(struct gate *gate, struct transfer *transfer) {
 
 const struct backend backend_ccl = {
     .name = "ccl", .probe = ccl_probe, .init = ccl_init, .start = ccl_start, CPU_LIBRARY_BACKEND};
+
+static void ccl_xpu_start(struct gate *gate, struct transfer *transfer) {
+  staged_start(&backend_ccl, gate, transfer);
+}
+
+const struct backend backend_ccl_xpu = {.name = "ccl_xpu",
+                                        .public_name = "ccl",
+                                        .device = &device_xpu,
+                                        .probe = ccl_probe,
+                                        .init = ccl_init,
+                                        .start = ccl_xpu_start,
+                                        STAGED_BACKEND};

@@ -28,7 +28,6 @@ describe("a machine with several vendors' libraries", function()
         { step[1], step[2], step[4] },
         { facts.device_type, facts.backend, facts.backends[step[2]].version }
       )
-      assert.matches("hold no tensors", facts.missing_devices.xpu)
       env[("DOUBLE_%s_DEVICES"):format(step[3])] = 0
       assert.matches(
         "^none is visible",
@@ -111,7 +110,7 @@ describe("visible devices", function()
 end)
 
 describe("an Intel GPU", function()
-  it("is listed, and holds no tensors", function()
+  it("is listed, and is used only by name", function()
     local env = doubles.env_for("xpu", 2)
     local code =
       "print(dist.device_count 'xpu', dist.device(), dist.json.encode(dist.devices('xpu')[2]))"
@@ -122,11 +121,13 @@ describe("an Intel GPU", function()
       { "Level Zero double 1", 2 ^ 30, "0000:31:00.0" },
       { second.name, second.memory, second.pci }
     )
-    helper.expect(
-      helper.run({ "-e", "dist.ones(1):to 'xpu'" }, { env = env }),
-      1,
-      "hold no tensors"
-    )
+  end)
+
+  it("has the CPU's local operations, and needs no library on one rank", function()
+    local options = { env = doubles.env_for("xpu", 1, "slow_stream=20") }
+    helper.expect(helper.run({ "--device=xpu", "tests/conformance.lua", "tensors" }, options), 0)
+    local code = "local t = dist.all_gather(dist.ones(3)) print(t.device, t:sum(), dist.backend())"
+    assert.equal("xpu:0\t3\tccl\n", output(options.env, code, "--device=xpu"))
   end)
 end)
 
