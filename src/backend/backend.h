@@ -63,13 +63,14 @@ struct backend_world {
 
 // A table serves one device type. A backend that serves several has one table for each.
 struct backend {
-  const char *name;            // unique among the tables
-  const char *public_name;     // what users call the backend, if that is not `name`
-  const struct device *device; // the device type whose tensors it moves
-  bool is_builtin;             // it loads no library, so probing it needs no child process
-  bool is_cpu_library;         // it moves CPU tensors through a library; see backend/select.h
-  bool is_single_node;         // it cannot serve a world of several nodes
-  bool needs_mpi_launcher;     // mpirun, mpiexec or srun must have started the ranks
+  const char *name;              // unique among the tables
+  const char *public_name;       // what users call the backend, if that is not `name`
+  const struct device *device;   // the device type whose tensors it moves
+  const struct backend *on_host; // for backend/staged.h: the CPU library that moves its copies
+  bool is_builtin;               // it loads no library, so probing it needs no child process
+  bool is_cpu_library;           // it moves CPU tensors through a library; see backend/select.h
+  bool is_single_node;           // it cannot serve a world of several nodes
+  bool needs_mpi_launcher;       // mpirun, mpiexec or srun must have started the ranks
 
   // Tells whether the backend can be used on this machine, provided that there is a device for it.
   bool (*probe)(struct backend_status *status);

@@ -43,6 +43,9 @@ RARE const struct backend *backend_select_slow(const struct backend *group_backe
     if (is_carried(gate, transfer)) {
       return &backend_shm;
     }
+    if (group_backend->on_host) { // A gate has only one CPU library for tensors.
+      return group_backend->on_host;
+    }
     return group_backend->is_cpu_library ? group_backend : default_cpu_library();
   }
   // In a world of one node, a group has a CPU library only because the user has named it.

@@ -10,7 +10,8 @@
 #include "core/engine.h"
 #include "core/in_flight.h"
 
-static struct buffer kept; // of pointers to groups
+static struct request *awaited; // while a signal's handler runs in the wait for it
+static struct buffer kept;      // of pointers to groups
 
 static size_t count_kept(void) { return kept.length / sizeof(struct group *); }
 
@@ -39,7 +40,7 @@ void in_flight_keep(struct group *group) {
 
 struct wait_context {
   lua_State *L;
-  const struct request *request;
+  struct request *request;
   bool raised;
 };
 
@@ -57,21 +58,35 @@ static const char *before_sleep(void *argument) {
     publish(context->L, context->request);
     atomic_store(&control.self->last_call.waiting_since, clock_now());
   }
+  struct request *outer = awaited;
+  awaited = context->request;
   context->raised = !interrupt_handle(context->L);
+  awaited = outer;
   return context->raised ? "a signal handler raised an error" : NULL;
+}
+
+// Returns false if a signal's handler has raised an error, which is then on the stack.
+static bool await_request(lua_State *L, struct request *request) {
+  static const struct engine_waiter waiter = {before_sleep};
+  struct wait_context context = {L, request};
+  engine_wait(request, &waiter, &context);
+  atomic_store(&control.self->last_call.waiting_since, 0);
+  control.self->last_call.inside = false;
+  return !context.raised;
+}
+
+static void push_failure(lua_State *L, const struct request *failed) {
+  publish(L, failed);
+  checks_await_after_failure(L);
+  bind_push_failure(L, failed, failed->group->name, control.self->last_call.location);
 }
 
 // Returns the group's earliest call that has failed, or NULL. If a signal handler raises an error,
 // that is left on the stack, and `raised` is set.
 static struct request *await_group(lua_State *L, struct group *group, bool *raised) {
-  static const struct engine_waiter waiter = {before_sleep};
   struct request *failed = NULL;
   for (struct request *request; (request = engine_adopt_in_flight(group));) {
-    struct wait_context context = {L, request};
-    engine_wait(request, &waiter, &context);
-    atomic_store(&control.self->last_call.waiting_since, 0);
-    control.self->last_call.inside = false;
-    *raised |= context.raised;
+    *raised |= !await_request(L, request);
     if (request->failure && (!failed || request->sequence < failed->sequence)) {
       struct request *later = failed;
       failed = request;
@@ -106,15 +121,20 @@ static void count_use(const struct tensor *tensor, int change) {
 
 // A group that has refused a later call has told the script of its failure already.
 RARE static bool await_all(lua_State *L) {
+  if (awaited && !await_request(L, awaited)) {
+    return false;
+  }
+  if (awaited && awaited->failure) {
+    push_failure(L, awaited);
+    return false;
+  }
   bool raises = false;
   for (bool raised = false; count_kept() > 0 && !raised; raises |= raised) {
     struct group *group = *kept_at(0);
     group->references++;
     struct request *failed = await_group(L, group, &raised);
     if (failed && !raises && !raised && !group->collectives.gate.failure) {
-      publish(L, failed);
-      checks_await_after_failure(L);
-      bind_push_failure(L, failed, group->name, control.self->last_call.location);
+      push_failure(L, failed);
       raises = true;
     }
     if (failed) {
@@ -127,7 +147,7 @@ RARE static bool await_all(lua_State *L) {
 }
 
 void in_flight_await(lua_State *L, const struct tensor *first, const struct tensor *second) {
-  if (count_kept() == 0) {
+  if (count_kept() == 0 && !awaited) {
     return;
   }
   count_use(first, 1);

@@ -218,6 +218,7 @@ static void ccl_xpu_start(struct gate *gate, struct transfer *transfer) {
 const struct backend backend_ccl_xpu = {.name = "ccl_xpu",
                                         .public_name = "ccl",
                                         .device = &device_xpu,
+                                        .on_host = &backend_ccl,
                                         .probe = ccl_probe,
                                         .init = ccl_init,
                                         .start = ccl_xpu_start,

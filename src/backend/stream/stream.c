@@ -117,11 +117,12 @@ static bool has_device_finished(struct gate *gate, struct transfer *transfer) {
   const struct communicator *communicator = communicator_of(gate);
   struct error error;
   bool done = false;
-  if (is_aborted(gate) || atomic_load(&communicator->blocking_call.running)) {
+  if (is_aborted(gate)) {
     return false;
   }
+  bool is_in_use = atomic_load(&communicator->blocking_call.running); // by a later call
   if (!streams_poll_event(transfer->launch->finished, &done, &error) ||
-      !communicator->adapter->check(communicator->handle, &error)) {
+      (!is_in_use && !communicator->adapter->check(communicator->handle, &error))) {
     note_error(gate, &error);
     return false;
   }

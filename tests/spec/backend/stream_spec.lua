@@ -164,6 +164,20 @@ describe("with checks behind, a call on a device", function()
     assert.equal("timeout\t1\t(command line):4\n", helper.expect(behind(2, code), 0).stdout)
   end)
 
+  it("fails a handler's save too, if that runs while a read waits", function()
+    helper.in_folder(function(folder)
+      local code = [[
+        local pid = dist.broadcast_object(require("luv").os_getpid())
+        dist.on_signal("USR1", function() dist.save("%s/x", { t = t }) end)
+        if rank == 0 then dist.all_reduce(t, { timeout = 0.4 }):sum() end
+        dist.sleep(0.1)
+        require("luv").kill(pid, "sigusr1")
+        dist.sleep(60)]]
+      helper.expect(behind(2, code:format(folder)), 1, "waiting for rank 1")
+      assert.is_nil(helper.read(folder .. "/x"))
+    end)
+  end)
+
   it("is waited for as the script ends, and can be part of a deadlock", function()
     helper.expect(behind(2, "if rank == 0 then dist.all_reduce(t) end"), 1, "needs rank 1")
     local code = "if rank == 0 then dist.all_reduce(t):sum() else dist.recv_object(0) end"
