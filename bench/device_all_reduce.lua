@@ -11,6 +11,7 @@ for _ = 1, BATCHES do
   for _ = 1, calls do
     dist.all_reduce(input, options)
   end
+  dist.synchronize() -- With checks behind, the calls have only been queued.
   best = math.min(best, (dist.now() - start) / calls)
 end
 assert(options.out:min() == dist.world_size(), "wrong result")

@@ -1,8 +1,9 @@
 // The plain NCCL side of the GPU check's timing, by the method of device_all_reduce.lua.
-// Usage, as ranks: nccl_all_reduce CALLS BYTES ID_FILE. It loads the libraries that
+// Usage, as ranks: nccl_all_reduce CALLS BYTES ID_FILE blocking|queued. It loads the libraries that
 // DISTRUN_CUDA_LIBRARY and DISTRUN_NCCL_LIBRARY name, so that both sides use the same ones.
 #include <dlfcn.h>
 #include <limits.h>
+#include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -70,11 +71,12 @@ static void *device_floats(size_t count) {
 }
 
 int main(int argc, char **argv) {
-  require(argc == 4, "reading CALLS BYTES ID_FILE");
+  require(argc == 5, "reading CALLS BYTES ID_FILE blocking|queued");
   long calls = strtol(argv[1], NULL, 10);
   size_t count = strtoul(argv[2], NULL, 10) / sizeof(float);
   int rank = (int)strtol(variable("RANK", "0"), NULL, 10);
   int size = (int)strtol(variable("WORLD_SIZE", "1"), NULL, 10);
+  bool only_queues = strcmp(argv[4], "queued") == 0;
   load_libraries();
 
   CUdevice device;
@@ -95,7 +97,9 @@ int main(int argc, char **argv) {
     uint64_t start = clock_now();
     for (long call = 0; call < calls; call++) {
       CALL(ncclAllReduce, input, output, count, ncclFloat32, ncclSum, communicator, stream);
-      CALL(cuStreamSynchronize, stream);
+      if (!only_queues || call == calls - 1) {
+        CALL(cuStreamSynchronize, stream);
+      }
     }
     uint64_t took = clock_now() - start;
     best = took < best ? took : best;

@@ -66,7 +66,7 @@ describe("the archive #unsanitized", function()
   end)
 
   it("names the failed rows of gpu-check", function()
-    local run = helper.expect(gpu_check(doubles.env(1, "ncclCommInitRank=2")), 1)
+    local run = helper.expect(gpu_check(doubles.env(1, "ncclCommInitRank=3")), 1)
     assert.matches("\nconformance, 2 ranks +FAILED.*ncclCommInitRank failed", run.stdout)
   end)
 end)

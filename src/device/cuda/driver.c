@@ -10,7 +10,11 @@ static const struct library_symbol symbols[] = {
         {0}};
 
 struct library driver_library = {
-    .soname = "libcuda.so.1", .variable = "DISTRUN_CUDA_LIBRARY", .symbols = symbols};
+    .soname = "libcuda.so.1",
+    .variable = "DISTRUN_CUDA_LIBRARY",
+    .directories = (const char *const[]){"/usr/local/nvidia", NULL}, // as in containers
+    .folders = (const char *const[]){"lib64", "lib", NULL},
+    .symbols = symbols};
 
 bool driver_check(CUresult result, const char *call, struct error *error) {
   if (result == CUDA_SUCCESS) {
