@@ -35,7 +35,7 @@
 ---@field free_group fun(group: distrun.Group)
 ---@field group_name fun(value: any): name: string, alive: boolean
 ---@field has_failed fun(group: distrun.Group): boolean whether the group needs a reset
----@field cancel_work fun(group: distrun.Group, reason: string)
+---@field cancel_work fun(group: distrun.Group, reason: string, is_shrinking: boolean?)
 ---@field renew_group fun(group: distrun.Group, epoch: integer?)
 ---@field fail_group fun(group: distrun.Group)
 ---@field arrived_ranks fun(group: distrun.Group): integer[]

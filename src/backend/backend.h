@@ -21,6 +21,7 @@ struct launch {
   bool is_alone; // the script waits for it, and has no other work pending
   bool is_send;
   bool has_inputs_marked;
+  bool awaits_turn;   // all members have come; see backend/launch_order.h
   bool is_unfinished; // the library has been given it
   bool is_in_flight;  // its request has ended without waiting for the device; see core/in_flight.h
   void *inputs_ready; // an event, or NULL if the main stream was idle

@@ -67,5 +67,6 @@ struct launch_turn *phases_turn(struct transfer *transfer) {
 }
 
 bool phases_has_turn(struct gate *gate, struct transfer *transfer) {
-  return launch_order_acquire(gate, phases_turn(transfer));
+  transfer->launch->awaits_turn = !launch_order_acquire(gate, phases_turn(transfer));
+  return !transfer->launch->awaits_turn;
 }

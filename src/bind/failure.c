@@ -2,6 +2,8 @@
 // value and its message.
 #include "bind/failure.h"
 
+#include "bind/in_flight.h"
+
 // Sets the field `key` of the table on top of the stack to the list of the world ranks in `set`.
 static void set_ranks(lua_State *L, const char *key, const struct failure *failure,
                       enum failure_set set) {
@@ -36,6 +38,7 @@ static void set_calls(lua_State *L, const struct failure *failure, const struct 
 RARE void bind_push_failure(lua_State *L, const struct request *request, const char *group_name,
                             const char *location) {
   const struct failure *failure = request->failure;
+  in_flight_note_failure_given();
   bind_push_function(L, "distrun.util.failure", "from_facts");
   lua_newtable(L);
   bind_set_text(L, "kind", failure_kind_name(failure->kind));

@@ -4,6 +4,7 @@
 #include "backend/cpu_library/team.h"
 #include "base/clock.h"
 #include "bind/async_work.h"
+#include "bind/checks.h"
 #include "bind/in_flight.h"
 #include "bind/options.h"
 #include "core/engine.h"
@@ -169,9 +170,14 @@ static int has_failed(lua_State *L) {
   return 1;
 }
 
+// cancel_work(group, reason, is_shrinking). The survivors of a shrink have stopped at different
+// calls, so with checks behind their async calls on the device may never be matched.
 static int cancel_work(lua_State *L) {
   struct group *group = bind_check_group(L, 1, "reset")->group;
-  in_flight_finish(L, group);
+  if (lua_toboolean(L, 3) && checks_are_behind()) {
+    engine_cancel_async_launches(luaL_checkstring(L, 2));
+  }
+  in_flight_finish(L);
   engine_cancel_group(group, luaL_checkstring(L, 2));
   async_work_complete_finished(L, group);
   return 0;

@@ -10,8 +10,9 @@
 #include "core/engine.h"
 #include "core/in_flight.h"
 
-static struct request *awaited; // while a signal's handler runs in the wait for it
-static struct buffer kept;      // of pointers to groups
+static struct request *awaited;    // while a signal's handler runs in the wait for it
+static struct buffer kept;         // of pointers to groups
+static uint64_t issued_at_failure; // when the script was last given a failure
 
 static size_t count_kept(void) { return kept.length / sizeof(struct group *); }
 
@@ -20,7 +21,7 @@ static struct group **kept_at(size_t index) { return (struct group **)kept.data 
 void in_flight_release_finished(void) {
   for (size_t i = count_kept(); i-- > 0;) {
     struct group *group = *kept_at(i);
-    if (!engine_has_in_flight(group)) {
+    if (atomic_load(&group->orphans) == 0) {
       *kept_at(i) = *kept_at(count_kept() - 1);
       kept.length -= sizeof(struct group *);
       group->is_kept = false;
@@ -81,13 +82,14 @@ static void push_failure(lua_State *L, const struct request *failed) {
   bind_push_failure(L, failed, failed->group->name, control.self->last_call.location);
 }
 
-// Returns the group's earliest call that has failed, or NULL. If a signal handler raises an error,
-// that is left on the stack, and `raised` is set.
-static struct request *await_group(lua_State *L, struct group *group, bool *raised) {
+// Returns the earliest call that has failed, or NULL. If a signal handler raises an error, that is
+// left on the stack, and `raised` is set.
+static struct request *await_orphans(lua_State *L, bool *raised) {
   struct request *failed = NULL;
-  for (struct request *request; (request = engine_adopt_in_flight(group));) {
+  *raised = awaited && !await_request(L, awaited);
+  for (struct request *request; (request = engine_adopt_in_flight());) {
     *raised |= !await_request(L, request);
-    if (request->failure && (!failed || request->sequence < failed->sequence)) {
+    if (request->failure && (!failed || request->order < failed->order)) {
       struct request *later = failed;
       failed = request;
       request = later;
@@ -99,15 +101,27 @@ static struct request *await_group(lua_State *L, struct group *group, bool *rais
   return failed;
 }
 
-void in_flight_finish(lua_State *L, struct group *group) {
-  bool raised = false;
-  group->references++;
-  struct request *failed = await_group(L, group, &raised);
+static void forget(struct request *failed) {
   if (failed) {
     in_flight_free(failed);
   }
-  group_release(group);
   in_flight_release_finished();
+}
+
+void in_flight_note_failure_given(void) { issued_at_failure = request_count_issued(); }
+
+void in_flight_finish(lua_State *L) {
+  bool raised = false;
+  struct request *failed = count_kept() > 0 ? await_orphans(L, &raised) : NULL;
+  if (failed && !raised && failed->order > issued_at_failure) {
+    push_failure(L, failed);
+    lua_getfield(L, -1, "message");
+    (void)fprintf(stderr,
+                  "distrun: warning: %s: a queued call has failed, and nothing has read it: %s\n",
+                  control.self->last_call.location, lua_tostring(L, -1));
+    lua_pop(L, 2);
+  }
+  forget(failed);
   if (raised) {
     lua_error(L);
   }
@@ -119,7 +133,6 @@ static void count_use(const struct tensor *tensor, int change) {
   }
 }
 
-// A group that has refused a later call has told the script of its failure already.
 RARE static bool await_all(lua_State *L) {
   if (awaited && !await_request(L, awaited)) {
     return false;
@@ -128,23 +141,17 @@ RARE static bool await_all(lua_State *L) {
     push_failure(L, awaited);
     return false;
   }
-  bool raises = false;
-  for (bool raised = false; count_kept() > 0 && !raised; raises |= raised) {
-    struct group *group = *kept_at(0);
-    group->references++;
-    struct request *failed = await_group(L, group, &raised);
-    if (failed && !raises && !raised && !group->collectives.gate.failure) {
-      push_failure(L, failed);
-      raises = true;
-    }
-    if (failed) {
-      in_flight_free(failed);
-    }
-    group_release(group);
-    in_flight_release_finished();
+  bool raised = false;
+  struct request *failed = await_orphans(L, &raised);
+  bool has_failed = failed != NULL;
+  if (has_failed && !raised) {
+    push_failure(L, failed);
   }
-  return !raises;
+  forget(failed);
+  return !has_failed && !raised;
 }
+
+bool in_flight_await_before_failure(lua_State *L) { return count_kept() == 0 || await_all(L); }
 
 void in_flight_await(lua_State *L, const struct tensor *first, const struct tensor *second) {
   if (count_kept() == 0 && !awaited) {

@@ -13,5 +13,10 @@ void in_flight_release_finished(void);
 // Waits for all such calls, and raises the failure of one if any have failed. A signal handler
 // cannot free the two tensors meanwhile. They may be NULL.
 void in_flight_await(lua_State *L, const struct tensor *first, const struct tensor *second);
-// Waits for those of one group, and forgets any failure.
-void in_flight_finish(lua_State *L, struct group *group);
+// Waits for them too, for a call on the device that has failed and may only have inherited its
+// failure. Returns false with the error to raise on the stack, if there is an earlier one.
+bool in_flight_await_before_failure(lua_State *L);
+// Waits for them before a recovery. A failure gets a warning, unless the script has been given one
+// since the call.
+void in_flight_finish(lua_State *L);
+void in_flight_note_failure_given(void);

@@ -254,7 +254,7 @@ int work_run(lua_State *L, struct work *work) {
   if (work->requests[0].launch.is_in_flight) {
     in_flight_keep(work->group);
   }
-  if (failed && no_handler_raised) {
+  if (failed && no_handler_raised && (!failed->order || in_flight_await_before_failure(L))) {
     work_push_failure(L, work, failed);
   }
   work_release(work);

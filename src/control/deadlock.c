@@ -196,7 +196,10 @@ void deadlock_add_origins(struct failure *timeout, uint64_t since, const struct 
     // last_timeout first, and clears waiting_since afterwards.
     bool is_waiting = !is_stopped(slot) && atomic_load(&rank_at(slot)->last_call.waiting_since);
     bool ends_chain = is_stopped(slot) || !list_blockers(slot, since, &queue);
-    if (ends_chain && rank_at(slot) != control.self) {
+    // If we are blamed along with it, then it is only another member inside the same library call.
+    bool is_fellow = failure_has(timeout, FAILURE_CULPRITS, control.self->rank) &&
+                     failure_has(timeout, FAILURE_CULPRITS, rank_at(slot)->rank);
+    if (ends_chain && !is_fellow && rank_at(slot) != control.self) {
       found = true;
       if (!is_waiting || !deadlock_add_stopped_origins(timeout)) {
         failure_add(timeout, FAILURE_ORIGINS, rank_at(slot)->rank);

@@ -4,6 +4,8 @@
 // background thread.
 #include "core/engine.h"
 
+#include <stdlib.h>
+
 #include "base/thread.h"
 #include "control/backoff.h"
 #include "control/deadlock.h"
@@ -74,7 +76,8 @@ RARE static void leave_in_flight(struct request *request) {
 // Takes a request that has left its queue.
 static void finish(struct request *request) {
   bool is_async = request->launch.is_async;
-  bool has_returned = request->queue == &request->group->in_flight && !is_async;
+  bool was_in_flight = request->queue == &request->group->in_flight;
+  bool is_orphan = request->is_orphan;
   if (request->launch.is_in_flight) {
     leave_in_flight(request);
     if (is_async) {
@@ -82,10 +85,11 @@ static void finish(struct request *request) {
     }
   }
   request->ended = trace_is_on() ? clock_now() : 0;
-  atomic_fetch_sub(has_returned ? &blocking_in_flight : &pending, 1);
-  if (request->is_orphan) {
-    in_flight_end_orphan(request);
-  } else {
+  atomic_fetch_sub(was_in_flight && !is_async ? &blocking_in_flight : &pending, 1);
+  if (was_in_flight) {
+    in_flight_end(request);
+  }
+  if (!is_orphan) {
     // After this store the script may free the request, and also its queue if that is empty.
     atomic_store(&request->done, true);
   }
@@ -171,7 +175,8 @@ static uint64_t run_watchdog(struct request *awaited) {
 static bool may_move(const struct call_queue *queue) {
   const struct request *first = STAILQ_FIRST(&queue->queue);
   bool has_next = STAILQ_NEXT(first, next) && queue != &first->group->in_flight;
-  return first->is_cancelled || (queue->gate.busy && (!queue->gate.is_unchecked || has_next));
+  bool is_working = queue->gate.busy && in_flight_find_blocker(first) == first;
+  return first->is_cancelled || (is_working && (!queue->gate.is_unchecked || has_next));
 }
 
 static bool any_queue_may_move(const struct call_queue *awaited) {
@@ -191,10 +196,11 @@ static uint64_t check_wait(struct request *awaited, struct request *direct) {
   }
   if (awaited) {
     pthread_mutex_lock(&driver_lock);
-    if (any_queue_may_move(awaited->queue)) {
+    const struct call_queue *queue = in_flight_find_blocker(awaited)->queue;
+    if (any_queue_may_move(queue)) {
       deadlock_note_moving();
     } else {
-      deadlock_note_blocked(&awaited->queue->gate);
+      deadlock_note_blocked(&queue->gate);
     }
     pthread_mutex_unlock(&driver_lock);
     if (!control.shared->supervised) {
@@ -341,18 +347,17 @@ void engine_wait(struct request *request, const struct engine_waiter *waiter, vo
   }
 }
 
-struct request *engine_adopt_in_flight(struct group *group) {
+struct request *engine_adopt_in_flight(void) {
   pthread_mutex_lock(&driver_lock);
-  struct request *request = in_flight_adopt(group);
+  struct request *request = in_flight_adopt();
   pthread_mutex_unlock(&driver_lock);
   return request;
 }
 
-bool engine_has_in_flight(const struct group *group) {
-  pthread_mutex_lock(&driver_lock);
-  bool has_any = group->last_in_flight || group->failed_in_flight;
-  pthread_mutex_unlock(&driver_lock);
-  return has_any;
+// Such a request may be waiting for another queue's abort.
+static bool is_stopping(const struct call_queue *queue) {
+  const struct request *first = STAILQ_FIRST(&queue->queue);
+  return first->is_cancelled || (first->order && queue->gate.failure);
 }
 
 // Fails the requests of a queue one after another, up to and including `last`, or all of them if
@@ -365,10 +370,10 @@ static void cancel_in_queue(struct call_queue *queue, const struct request *last
   for (bool advanced = false; last ? !atomic_load(&last->done) : !STAILQ_EMPTY(&queue->queue);
        advanced = !advanced) {
     queue = last ? last->queue : queue; // It may have moved on to the calls in flight.
+    STAILQ_FIRST(&queue->queue)->must_stop = true;
     if (!advanced) {
       advance_queue(queue);
-    } else if (STAILQ_FIRST(&queue->queue)
-                   ->is_cancelled) { // It may wait for another queue's abort.
+    } else if (is_stopping(queue)) {
       pthread_mutex_unlock(&driver_lock);
       nanosleep(&(struct timespec){.tv_nsec = 100 * CLOCK_MICROSECOND}, NULL);
       (void)check_wait(NULL, NULL);
@@ -393,6 +398,29 @@ RARE void engine_cancel(struct request *request, const char *reason) {
   }
   cancel_in_queue(request->queue, request, reason);
   deadlock_note_moving();
+}
+
+void engine_cancel_async_launches(const char *reason) {
+  pthread_mutex_lock(&driver_lock);
+  drain_inbox();
+  const struct request *first = NULL;
+  const struct call_queue *queue;
+  LIST_FOREACH (queue, &active_queues, active) {
+    const struct request *request;
+    STAILQ_FOREACH (request, &queue->queue, next) {
+      first =
+          request->launch.is_async && (!first || request->order < first->order) ? request : first;
+    }
+  }
+  if (first) {
+    struct failure *failure = gate_new_failure(&first->queue->gate, FAILURE_INTERRUPTED);
+    error_set(&failure->detail, "%s", reason);
+    failure_blame(failure, control.self->rank);
+    in_flight_fail_from(first->order, failure);
+    free(failure);
+  }
+  pthread_mutex_unlock(&driver_lock);
+  wake_background();
 }
 
 static void cancel_all_in_queue(struct call_queue *queue, void *reason) {

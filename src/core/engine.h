@@ -28,9 +28,10 @@ struct engine_waiter {
 // been submitted.
 void engine_wait(struct request *request, const struct engine_waiter *waiter, void *context);
 
-// These two are for blocking calls that are in flight. The first is in_flight_adopt.
-struct request *engine_adopt_in_flight(struct group *group);
-bool engine_has_in_flight(const struct group *group);
+// Makes all async calls on a device fail, whatever their group, and the calls behind them.
+void engine_cancel_async_launches(const char *reason);
+// in_flight_adopt, under the engine's lock.
+struct request *engine_adopt_in_flight(void);
 
 // These fail one request, or all requests of a group, as interrupted. A request that has a `cause`
 // fails with that cause instead. The requests are done when the function returns.

@@ -27,9 +27,9 @@ struct group {
   uint64_t first_key;
   uint64_t key; // changes with each reset
   struct call_queue collectives;
-  struct call_queue in_flight; // see core/in_flight.h; its gate is a view of that of `collectives`
-  struct request *last_in_flight, *failed_in_flight; // blocking calls only
-  bool is_kept;                                      // by bind/in_flight.c
+  struct call_queue in_flight;  // see core/in_flight.h; its gate is a view of that of `collectives`
+  atomic_int orphans;           // of that queue, until they are freed
+  bool is_kept;                 // by bind/in_flight.c
   struct call_queue **channels; // two for each member, to it and from it; made at first use
   int references;
   bool is_freed; // the script has freed the group, and not the collector

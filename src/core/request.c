@@ -5,8 +5,10 @@
 #include <stdlib.h>
 
 #include "backend/select.h"
+#include "base/clock.h"
 #include "control/call_log.h"
 #include "control/deadlock.h"
+#include "core/in_flight.h"
 #include "core/size_exchange.h"
 
 static const enum pattern patterns[CALL_NAME_COUNT] = {
@@ -30,6 +32,8 @@ static const enum pattern patterns[CALL_NAME_COUNT] = {
     [CALL_RESET] = PATTERN_BARRIER,
     [CALL_SHRINK] = PATTERN_BARRIER,
 };
+
+static _Atomic uint64_t issued;
 
 static struct span span_of(const struct tensor *tensor) {
   if (!tensor) {
@@ -115,11 +119,19 @@ static void free_sizes(struct request *request) {
 RARE static enum progress fail(struct request *request) {
   struct call_queue *queue = request->queue;
   bool has_started = request->stage >= STAGE_SIZE_EXCHANGE;
+  if (request->order && !request->is_cancelled && !in_flight_may_cancel(request)) {
+    return PROGRESS_NONE;
+  }
   if (!request->is_cancelled && queue->gate.failure->kind == FAILURE_TIMEOUT) {
     deadlock_note_timeout(queue->gate.failure, request->waiting_since);
   }
   if (has_started && !request->is_cancelled) {
     request->backend->cancel(&queue->gate, &request->transfer);
+    request->spreads_at = clock_add(clock_now(), control.shared->grace / 2);
+  } else if (request->order && request->is_cancelled && clock_now() >= request->spreads_at) {
+    // The abort may be waiting for another call on the device. Failing that is better than dying.
+    request->spreads_at = CLOCK_NEVER;
+    in_flight_fail_from(1, queue->gate.failure);
   }
   request->is_cancelled = has_started && request->backend->has_stopped &&
                           !request->backend->has_stopped(&queue->gate, &request->transfer);
@@ -141,6 +153,14 @@ RARE static enum progress fail(struct request *request) {
   return request->failure ? PROGRESS_DONE : PROGRESS_SOME;
 }
 
+void request_watch(struct request *request) {
+  if (request->stage == STAGE_IN_FLIGHT) {
+    gate_watch_call(&request->queue->gate, request->sequence, request->sync_seq, &request->call);
+    request->backend->watch(&request->queue->gate, &request->transfer);
+    request->stage = STAGE_DATA;
+  }
+}
+
 static enum progress step(struct request *request) {
   struct gate *gate = &request->queue->gate;
   if (request->stage == STAGE_QUEUED) {
@@ -156,11 +176,7 @@ static enum progress step(struct request *request) {
     request->stage = STAGE_ATTACHING;
     log_event(request, LOG_CALL, 0);
   }
-  if (request->stage == STAGE_IN_FLIGHT) {
-    gate_watch_call(gate, request->sequence, request->sync_seq, &request->call);
-    request->backend->watch(gate, &request->transfer);
-    request->stage = STAGE_DATA;
-  }
+  request_watch(request);
   if (gate->failure) {
     return fail(request);
   }
@@ -170,6 +186,9 @@ static enum progress step(struct request *request) {
       return gate->failure ? PROGRESS_SOME : PROGRESS_NONE;
     }
     start(request);
+  }
+  if (request->order) {
+    in_flight_pass_on_failure(request);
   }
   enum progress progress = request->backend->poll(gate, &request->transfer);
   if (progress == PROGRESS_NONE && starts) {
@@ -201,9 +220,12 @@ RARE void request_issue(struct request *request, bool is_alone) {
                         .is_alone = is_alone,
                         .is_send = request->queue->gate.is_channel,
                         .has_inputs_marked = !request->output || request->output->storage};
+    request->order = ++issued;
     request->group->backend->issue(&request->launch);
   }
 }
+
+uint64_t request_count_issued(void) { return issued; }
 
 enum progress request_advance(struct request *request) {
   enum progress overall = PROGRESS_NONE;

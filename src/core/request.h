@@ -43,12 +43,16 @@ struct request {
   atomic_bool done;
   bool queued;
   bool is_async;
-  bool is_cancelled; // its backend is stopping
-  bool is_orphan;    // nobody waits for it, so the engine frees it; see core/in_flight.h
-  uint64_t sequence; // these two place a call that is in flight
+  bool is_cancelled;   // its backend is stopping
+  bool is_orphan;      // nobody waits for it, so the engine frees it; see core/in_flight.h
+  bool must_stop;      // the script is cancelling it
+  uint64_t order;      // among this rank's calls on a device, from 1; otherwise 0
+  uint64_t spreads_at; // when a slow abort fails the other calls on the device
+  uint64_t sequence;   // these two place a call that is in flight
   uint32_t sync_seq;
   struct launch launch;
   STAILQ_ENTRY(request) next;
+  TAILQ_ENTRY(request) in_flight;
   struct transfer transfer; // must be last: request_clear does not clear it
 };
 
@@ -64,6 +68,9 @@ static inline bool request_is_on_stream(const struct request *request) {
 }
 // Tells that library's backend that the script makes the call now. It does nothing the second time.
 void request_issue(struct request *request, bool is_alone);
+uint64_t request_count_issued(void);
+// Points the gate of the calls in flight at this request, unless it has been already.
+void request_watch(struct request *request);
 
 // Does all that can be done without waiting. The request must be the first in its call queue.
 enum progress request_advance(struct request *request);

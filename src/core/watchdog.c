@@ -9,6 +9,7 @@
 #include "control/gate_exchange.h"
 #include "control/member_status.h"
 #include "control/rank_link.h"
+#include "core/in_flight.h"
 
 #define LONGEST_POLL_INTERVAL (5 * CLOCK_MILLISECOND)
 // From this long into a wait on another node, the rank tests its links.
@@ -30,8 +31,10 @@ static enum member_status status_of(const struct gate *gate, int member) {
   int state = atomic_load(&gate_rank(gate, member)->state);
   int leave_reason = atomic_load(&gate_area_members(gate->area)[member].leave_reason);
   // This must be read after the state and the reason, because a member may arrive and then leave.
+  // What a device has sent in an unchecked call may be lost with its process.
   if (gate->is_unchecked
-          ? atomic_load(&gate_area_members(gate->area)[member].finished) >= gate->sequence
+          ? (state != RANK_FAILED || !gate->device.state) &&
+                atomic_load(&gate_area_members(gate->area)[member].finished) >= gate->sequence
           : gate_area_has_come_to(gate->area, member, gate->sync_seq + gate->busy)) {
     return MEMBER_ARRIVED;
   }
@@ -60,6 +63,9 @@ static const struct rank_slot *find_cut_link(const struct gate *gate, uint64_t s
 }
 
 static enum gate_stage stage_of(const struct gate *gate, int member) {
+  if (gate->busy && atomic_load(&gate_rank(gate, member)->stopped_since)) {
+    return GATE_UNKNOWN;
+  }
   return gate_stage_of(atomic_load(&gate_area_members(gate->area)[member].progress),
                        gate->sequence);
 }
@@ -121,9 +127,13 @@ static void check_links(const struct request *request, uint64_t now) {
   }
 }
 
+// A call that waits for its turn to launch is held up by another call of one of its members. That
+// call knows the culprit, so it gets to time out first.
 static uint64_t deadline_of(const struct request *request, uint64_t paused_until) {
   uint64_t since = size_max(request->waiting_since, request->timeout_pauses ? paused_until : 0);
-  return clock_add(since, request->timeout);
+  uint64_t delay =
+      request->launch.awaits_turn ? size_min(control.shared->grace / 2, CLOCK_SECOND) : 0;
+  return clock_add(clock_add(since, delay), request->timeout);
 }
 
 static uint64_t report_to_judge(const struct request *request, uint64_t now) {
@@ -162,14 +172,18 @@ static uint64_t check_members(struct request *request, uint64_t now) {
 
 uint64_t watchdog_check_request(struct request *request, uint64_t now) {
   struct gate *gate = &request->queue->gate;
-  if (!request->waiting_since) {
+  bool is_behind = in_flight_is_behind(request);
+  if (!is_behind && request->queue == &request->group->in_flight) {
+    gate_note_stage(gate, GATE_RUNNING);
+  }
+  if (!request->waiting_since || is_behind) {
     request->waiting_since = now;
   }
   if (gate->is_multi_node && now >= request->waiting_since + PROBE_AFTER) {
     check_links(request, now);
   }
   if (gate_has_failed(gate)) {
-    return request->is_cancelled ? now + CLOCK_MILLISECOND : now;
+    return request->is_cancelled || request->order ? now + CLOCK_MILLISECOND : now;
   }
   bool has_judge = gate->exchange && (gate->waiting || gate->busy) &&
                    !atomic_load(&control.shared->has_lost_hub);

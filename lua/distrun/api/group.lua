@@ -298,7 +298,7 @@ function group.methods.shrink(self, options)
   timeout = timeout and validate.duration("shrink", "timeout", timeout)
   local members = self:ranks()
   collective_ban.check("shrink", members)
-  native.cancel_work(self, "the group was shrunk")
+  native.cancel_work(self, "the group was shrunk", true)
   local survivors, meeting_key = agree_on_survivors(self, timeout)
   local has_survived = {}
   for _, rank in ipairs(survivors) do

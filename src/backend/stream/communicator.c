@@ -20,6 +20,15 @@ struct communicator *communicator_new(const struct stream_adapter *adapter, int 
   return communicator;
 }
 
+static bool run_new_id(void *argument, struct error *error) {
+  struct communicator *self = argument;
+  return accelerator_enter(error) && self->adapter->new_id(self->id, error);
+}
+
+void communicator_make_id(struct communicator *communicator) {
+  blocking_call_start(&communicator->blocking_call, run_new_id, communicator);
+}
+
 // The library allocates memory as it connects, and cannot make us give up our cache.
 static bool run_connect(void *argument, struct error *error) {
   struct communicator *self = argument;

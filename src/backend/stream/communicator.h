@@ -35,6 +35,7 @@ struct communicator *communicator_new(const struct stream_adapter *adapter, int 
 
 // The first starts `blocking_call`, and the second offers it. After a transfer's call has ended,
 // its launch has the event `finished` if anything may have reached the device.
+void communicator_make_id(struct communicator *communicator);
 void communicator_connect(struct communicator *communicator);
 void communicator_enqueue(struct communicator *communicator, struct gate *gate,
                           const struct transfer *transfer);

@@ -23,6 +23,13 @@ static bool is_aborted(struct gate *gate) {
   return communicator_of(gate)->is_aborted;
 }
 
+// The watchdog notes the stage of an unchecked call, once the calls before it have ended.
+static void note_stage(const struct gate *gate, enum gate_stage stage) {
+  if (!gate->is_unchecked) {
+    gate_note_stage(gate, stage);
+  }
+}
+
 static bool has_call_succeeded(struct gate *gate, struct transfer *transfer) {
   const struct communicator *self = communicator_of(gate);
   const struct blocking_call *call = &self->blocking_call;
@@ -31,7 +38,7 @@ static bool has_call_succeeded(struct gate *gate, struct transfer *transfer) {
   }
   if (atomic_load(&call->running)) {
     bool is_polling = self->adapter->is_polling && self->adapter->is_polling(self->handle);
-    gate_note_stage(gate, (self->is_connected ? GATE_LAUNCHING : GATE_CONNECTING) + is_polling);
+    note_stage(gate, (self->is_connected ? GATE_LAUNCHING : GATE_CONNECTING) + is_polling);
     return false;
   }
   if (!call->succeeded) {
@@ -61,21 +68,29 @@ static bool must_connect(struct gate *gate, struct transfer *transfer) {
 
 // Member 0 makes a fresh id and broadcasts it. So every id serves one communicator, and the process
 // that made the id lives as long as the communicator is of use.
+static bool must_make_id(struct gate *gate, struct transfer *transfer) {
+  return must_connect(gate, transfer) && gate->member == 0;
+}
+
+static void begin_id(struct gate *gate, struct transfer *transfer) {
+  communicator_make_id(communicator_of(gate));
+}
+
 static void begin_id_broadcast(struct gate *gate, struct transfer *transfer) {
   struct communicator *communicator = communicator_of(gate);
   struct span id = {communicator->id, communicator->adapter->id_bytes, DEVICE_NOT_SHARED};
-  if (gate->member == 0) {
-    communicator->id_transfer = (struct transfer){.pattern = PATTERN_BROADCAST, .input = id};
-    struct error error;
-    if (!accelerator_enter(&error) || !communicator->adapter->new_id(communicator->id, &error)) {
-      gate_fail_here(gate, FAILURE_BACKEND, error.text);
-    }
-  } else {
-    communicator->id_transfer = (struct transfer){.pattern = PATTERN_BROADCAST, .output = id};
+  communicator->id_transfer = (struct transfer){.pattern = PATTERN_BROADCAST};
+  *(gate->member == 0 ? &communicator->id_transfer.input : &communicator->id_transfer.output) = id;
+  backend_shm.start(gate, &communicator->id_transfer);
+}
+
+static bool has_id_made(struct gate *gate, struct transfer *transfer) {
+  const struct blocking_call *call = &communicator_of(gate)->blocking_call;
+  bool has_ended = !atomic_load(&call->running);
+  if (has_ended && !call->succeeded) {
+    gate_fail_here(gate, FAILURE_BACKEND, call->error.text);
   }
-  if (!gate->failure) {
-    backend_shm.start(gate, &communicator->id_transfer);
-  }
+  return has_ended && call->succeeded;
 }
 
 static bool has_id(struct gate *gate, struct transfer *transfer) {
@@ -98,7 +113,7 @@ static void begin_enqueue(struct gate *gate, struct transfer *transfer) {
 }
 
 static void note_launch(struct gate *gate, struct transfer *transfer) {
-  gate_note_stage(gate, gate->is_unchecked ? GATE_RUNNING : GATE_LAUNCHED);
+  note_stage(gate, GATE_LAUNCHED);
   transfer->launch->is_unfinished = true;
   launch_order_count_unfinished(1);
   launch_order_withdraw(transfer->launch);
@@ -158,6 +173,10 @@ static const struct phase phases[] = {
     {.is_done = phases_has_passed_gate},
     {.is_done = phases_has_turn},
     // A gate's first transfer makes its communicator.
+    {.is_needed = must_make_id,
+     .begin = begin_id,
+     .is_done = has_id_made,
+     .cancel = abort_communicator},
     {.is_needed = must_connect,
      .begin = begin_id_broadcast,
      .is_done = has_id,
@@ -196,12 +215,24 @@ static const struct phase unchecked_phases[] = {
     {.begin = leave_in_flight},
 };
 
+// Another member may have given the call the output of an earlier call that has failed. And a
+// member that aborts because of a later call may leave this one unfinished here.
+static bool has_ended_well(struct gate *view, struct transfer *transfer) {
+  if (has_device_finished(view, transfer)) {
+    return !gate_has_failed(view);
+  }
+  if (!view->failure && atomic_load(&view->area->failed_at)) {
+    view->failure = gate_read_posted_failure(view);
+  }
+  return false;
+}
+
 static void finish_in_flight(struct gate *view, struct transfer *transfer) {
   gate_finish_unchecked(view);
 }
 
 static const struct phase in_flight_phases[] = {
-    {.is_done = has_device_finished, .cancel = abort_communicator},
+    {.is_done = has_ended_well, .cancel = abort_communicator},
     {.begin = finish_in_flight},
 };
 
@@ -213,17 +244,17 @@ static void copy_from_self(struct gate *gate, struct transfer *transfer) {
     struct span output = transfer->output;
     struct error error;
     if (input != output.data && (!accelerator_copy(output.data, input, output.bytes, &error) ||
-                                 !accelerator_synchronize(&error))) {
+                                 !streams_mark_main(&transfer->launch->inputs_ready, &error))) {
       gate_fail_here(gate, FAILURE_BACKEND, error.text);
     }
   }
-  gate_publish(gate, 0, NULL);
 }
 
 // Both ends of a send to oneself are in this process, so it needs no library.
 static const struct phase send_to_self_phases[] = {
     {.is_done = phases_has_passed_gate},
-    {.begin = copy_from_self, .is_done = phases_has_passed_gate},
+    {.begin = copy_from_self, .is_done = has_inputs},
+    {.begin = publish_end, .is_done = phases_has_passed_gate},
 };
 
 void stream_issue(struct launch *launch) {

@@ -178,10 +178,98 @@ describe("with checks behind, a call on a device", function()
     end)
   end)
 
+  -- Rank 0 is in both groups.
+  local TWO_GROUPS = [[
+    local first, second = dist.new_group { 0, 1 }, dist.new_group { 0, 2 }
+    local function step()
+      t:fill(1)
+      if first then first:all_reduce(t) end
+      if second then second:all_reduce(t) end
+      return t:max()
+    end
+    step()
+    dist.barrier()
+  ]]
+
+  it("fails for all members if it follows one that has failed", function()
+    local code = TWO_GROUPS
+      .. [[
+      if rank == 1 then dist.sleep(0.2) os.exit(9) end
+      local _, failure = pcall(step)
+      print(failure.kind, failure.ranks[1], dist.shrink():all_reduce(u):max())]]
+    assert.equal(
+      ("peer_failed\t1\t2\n"):rep(2),
+      helper.expect(behind(3, code, "--keep-going"), 9).stdout
+    )
+  end)
+
+  it("is not aborted while it is behind a call that is only late", function()
+    local code = TWO_GROUPS
+      .. [[
+      if rank == 2 then dist.sleep(0.1) os.exit(9) end
+      dist.sleep(rank * 0.7)
+      print(rank, (pcall(step)), dist.shrink():all_reduce(u):max())]]
+    local job = helper.expect(behind(3, code, "--keep-going", "--grace=0.3"), 9)
+    assert.same({ "0\tfalse\t2", "1\ttrue\t2" }, helper.sorted_lines(job.stdout))
+  end)
+
+  it("blames the rank that holds up an earlier call of a member", function()
+    local code = TWO_GROUPS
+      .. [[
+      if rank == 1 then dist.sleep(60) elseif rank == 0 then step() end
+      second:all_reduce(t, { timeout = 0.5 }):sum()]]
+    helper.expect(behind(3, code), 1, "waiting for rank 0, held up by rank 1")
+  end)
+
+  it("does not time out because of the calls before it", function()
+    local code = [[
+      set("COLLECTIVE_MS", "10")
+      for _ = 1, 80 do dist.all_reduce(t, { op = "max", timeout = 0.5 }) end
+      assert(dist.sendrecv(t, 1 - rank, u, 1 - rank, { timeout = 0.5 }):sum() == 16)]]
+    helper.expect(behind(2, code), 0)
+  end)
+
+  it("is cancelled by a shrink if it is async, whatever its group", function()
+    local code = TWO_GROUPS
+      .. [[
+      if rank == 2 then os.exit(9) end
+      local work = rank == 0 and first:all_reduce(t, async)
+      assert(dist.shrink():all_reduce(u):max() == 2)
+      if work then print(select(2, pcall(work.wait, work)).kind) end]]
+    assert.equal("interrupted\n", helper.expect(behind(3, code, "--keep-going"), 9).stdout)
+  end)
+
+  it("still times out while a send to oneself waits for it", function()
+    local code =
+      "if rank == 1 then dist.sleep(60) end dist.all_reduce(t, { timeout = 0.2 }) dist.sendrecv(t, 0, u, 0)"
+    helper.expect(behind(2, code), 1, "waiting for rank 1")
+  end)
+
+  it("gets a warning if a reset drops its failure unseen", function()
+    local code = [[
+      if rank == 0 then dist.all_reduce(t, { timeout = 0.1 }) else dist.sleep(0.4) end
+      dist.reset()]]
+    helper.expect(behind(2, code), 0, "a queued call has failed", "waiting for rank 1")
+  end)
+
   it("is waited for as the script ends, and can be part of a deadlock", function()
     helper.expect(behind(2, "if rank == 0 then dist.all_reduce(t) end"), 1, "needs rank 1")
     local code = "if rank == 0 then dist.all_reduce(t):sum() else dist.recv_object(0) end"
     helper.expect(behind(2, code), 1, "deadlock: ranks 0-1")
+  end)
+end)
+
+describe("a rank that hangs", function()
+  it("in a ring is named with its peer, and not the rank that waits for a turn", function()
+    local code = "dist.sendrecv(t, (rank + 1) % 3, u, (rank - 1) % 3, { timeout = 0.5 })"
+    local job = helper.expect(run(3, "first_use=hang@1", code, "--grace=0.5"), 1)
+    local blamed = job.stderr:match "job failed: [^\n]* waiting for ([^\n]*)"
+    assert.is_true(blamed == "ranks 0-1" or blamed == "ranks 1-2", job.stderr)
+  end)
+
+  it("as it makes a communicator's id still times out", function()
+    local code = "print(select(2, pcall(dist.all_reduce, t, { timeout = 0.3 })).ranks[1])"
+    assert.equal("0\n0\n", helper.expect(run(2, "ncclGetUniqueId=hang@0", code), 0).stdout)
   end)
 end)
 
