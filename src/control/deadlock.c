@@ -197,7 +197,7 @@ void deadlock_add_origins(struct failure *timeout, uint64_t since, const struct 
     bool is_waiting = !is_stopped(slot) && atomic_load(&rank_at(slot)->last_call.waiting_since);
     bool ends_chain = is_stopped(slot) || !list_blockers(slot, since, &queue);
     // If we are blamed along with it, then it is only another member inside the same library call.
-    bool is_fellow = failure_has(timeout, FAILURE_CULPRITS, control.self->rank) &&
+    bool is_fellow = control.self && failure_has(timeout, FAILURE_CULPRITS, control.self->rank) &&
                      failure_has(timeout, FAILURE_CULPRITS, rank_at(slot)->rank);
     if (ends_chain && !is_fellow && rank_at(slot) != control.self) {
       found = true;
