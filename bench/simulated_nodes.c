@@ -81,7 +81,8 @@ static void report_wait(int node, bool is_overdue) {
 static void answer_gate_query(int node, const struct message_query_gate *query) {
   struct member_state states[RANKS_PER_NODE];
   for (int i = 0; i < RANKS_PER_NODE; i++) {
-    states[i] = (struct member_state){CLOCK_NEVER, step - is_odd(node * RANKS_PER_NODE + i)};
+    states[i] = (struct member_state){.paused_for = CLOCK_NEVER,
+                                      .sync_seq = step - is_odd(node * RANKS_PER_NODE + i)};
   }
   int last = world_size - 1;
   bool has_late = has_fault && node == node_count - 1;

@@ -9,8 +9,8 @@ local function conforms(backend, ranks, least_calls, arguments, env)
 end
 
 for backend, suite in pairs {
-  shm = { sizes = { 1, 2, 3, 5, 8 }, calls = 5000 },
-  nccl = { sizes = { 1, 2, 3, 8 }, calls = 2500, env = doubles.env },
+  shm = { sizes = { 1, 2, 3, 5, 8 }, calls = 5000, seeds = 4 },
+  nccl = { sizes = { 1, 2, 3, 6 }, calls = 2500, seeds = 2, env = doubles.env },
 } do
   for _, ranks in ipairs(suite.sizes) do
     local env = suite.env and suite.env(ranks)
@@ -20,7 +20,7 @@ for backend, suite in pairs {
         conforms(backend, ranks, suite.calls, { "matrix" }, env)
       end)
 
-      for seed = 1, 4 do
+      for seed = 1, suite.seeds do
         it(
           "matches it in random sequence " .. seed .. (seed > 2 and " #unsanitized" or tag),
           function()

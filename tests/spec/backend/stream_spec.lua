@@ -50,7 +50,7 @@ describe("while a collective runs on the device,", function()
 
   it("another group's waits behind it, if NCCL cannot order the two", function()
     local job = run(2, "version=22500", BESIDE:format "version=22500", "--grace=0.2")
-    helper.expect(job, 1, "call 2 of group {0-1}, timed out")
+    assert.equal(2, helper.count(helper.expect(job, 7).stdout, "call 2 of group {0%-1}, timed out"))
   end)
 end)
 
