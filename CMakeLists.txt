@@ -83,11 +83,21 @@ add_custom_command(
   VERBATIM)
 add_custom_target(man ALL DEPENDS distrun.1)
 
+# distrun takes another tool's place when a link of that name comes first in the PATH.
+file(RELATIVE_PATH binary_from_compat ${CMAKE_INSTALL_FULL_DATADIR}/distrun/compat
+     ${CMAKE_INSTALL_FULL_BINDIR}/distrun)
+file(MAKE_DIRECTORY ${CMAKE_BINARY_DIR}/compat ${CMAKE_BINARY_DIR}/installed_compat)
+foreach(name torchrun)
+  file(CREATE_LINK ../distrun ${CMAKE_BINARY_DIR}/compat/${name} SYMBOLIC)
+  file(CREATE_LINK ${binary_from_compat} ${CMAKE_BINARY_DIR}/installed_compat/${name} SYMBOLIC)
+endforeach()
+
 install(TARGETS distrun)
 install(FILES ${CMAKE_BINARY_DIR}/distrun.1 DESTINATION ${CMAKE_INSTALL_MANDIR}/man1)
 install(FILES scripts/completion.bash DESTINATION ${CMAKE_INSTALL_DATADIR}/bash-completion/completions
         RENAME distrun)
 # For editors. The binary has its own copy of the modules.
+install(DIRECTORY ${CMAKE_BINARY_DIR}/installed_compat/ DESTINATION ${CMAKE_INSTALL_DATADIR}/distrun/compat)
 install(DIRECTORY lua/ DESTINATION ${CMAKE_INSTALL_DATADIR}/distrun/types)
 install(DIRECTORY docs examples DESTINATION ${CMAKE_INSTALL_DOCDIR})
 install(FILES README.md CONTRIBUTING.md DESTINATION ${CMAKE_INSTALL_DOCDIR})

@@ -3,6 +3,10 @@
 
 ---@alias distrun.SignalAction "default"|"ignore"|"exit"|"waits"|"always"
 
+---@class distrun.TerminalSize
+---@field rows integer
+---@field columns integer
+
 ---@class distrun.Native
 ---@field version string
 ---@field node_rank_limit integer
@@ -66,11 +70,12 @@
 ---@field sleep fun(seconds: number)
 ---@field timed_write fun(descriptor: integer, bytes: string, deadline: number): err: string?, is_timeout: boolean?
 ---@field hostname fun(): string
+---@field terminal_size fun(): distrun.TerminalSize?
 ---@field is_terminal fun(descriptor: integer): boolean
 ---@field real_path fun(path: string): string?
 ---@field open_unnamed fun(folder: string, mode: integer): descriptor: integer?
 ---@field name_file fun(descriptor: integer, path: string): err: string?
----@field set_variable fun(name: string, value: string): boolean
+---@field set_variable fun(name: string, value: string|false): boolean
 ---@field digest fun(bytes: string): string a digest that is not cryptographic
 ---@field random_id fun(): string
 ---@field probe_port fun(port: integer): port: integer?, reason: string?

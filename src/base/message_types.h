@@ -35,7 +35,7 @@
   M(JOIN_NODE, join_node, F(OPTIONAL_STRING, name) F(OPTIONAL_INTEGER, node_count))                \
   /* The answer to join_node, with the owner's options that hold for all nodes. */                 \
   M(NODE_ADMITTED, node_admitted, F(VALUE, options))                                               \
-  M(QUERY_INVENTORY, query_inventory, F(VALUE, options) F(VALUE, roles))                           \
+  M(QUERY_INVENTORY, query_inventory, F(VALUE, options) F(VALUE, roles) F(STRING, run_time))       \
   M(INVENTORY, inventory, F(VALUE, inventory))                                                     \
   M(FIND_PORT, find_port, F(OPTIONAL_INTEGER, port))                                               \
   M(PORT, port, F(INTEGER, port))                                                                  \
@@ -54,6 +54,7 @@
     F(OPTIONAL_VALUE, request)                                                                     \
     F(OPTIONAL_VALUE, search_paths) /* where the ranks' `require` looks */                         \
     F(BOOLEAN, has_terminal)                                                                       \
+    F(OPTIONAL_VALUE, terminal_size)                                                               \
     F(NUMBER, clock_base_us))                                                                      \
   M(JOIN_SUPERVISOR, join_supervisor, F(STRING, token))
 
@@ -112,9 +113,8 @@
     F(BOOLEAN, is_singleton)                                                                       \
     F(BOOLEAN, has_external_ranks)                                                                 \
     F(BOOLEAN, pipes_output) /* even that of a single rank */                                      \
-    F(BOOLEAN, tags_stdout)                                                                        \
-    F(BOOLEAN, tags_stderr)                                                                        \
-    F(OPTIONAL_STRING, tag_prefix)                                                                 \
+    F(BOOLEAN, holds_lines) /* output passes in whole lines */                                     \
+    F(BOOLEAN, has_timestamps)                                                                     \
     F(OPTIONAL_STRING, trace_path))                                                                \
   /* The supervisor listens on the socket, and sends this message on to each client. */            \
   M(JOB_INFO, job_info,                                                                            \
@@ -128,13 +128,23 @@
     F(BOOLEAN, is_singleton))                                                                      \
   /* In a list of variables, "NAME=value" sets one and "NAME" removes it. */                       \
   M(PROGRAM, program, F(BOOLEAN, is_lua) F(STRINGS, arguments) F(STRINGS, variables))              \
+  /* Lines that are shown and logged, and that have one of the texts, also go to this file. */     \
+  M(OUTPUT_FILTER, output_filter, F(BOOLEAN, is_stderr) F(STRING, path) F(STRINGS, texts))         \
   /* One of these two follows for each rank of the node. */                                        \
   M(START_RANK, start_rank,                                                                        \
-    F(BOOLEAN, is_shown)                                                                           \
-    F(OPTIONAL_STRING, log_path)                                                                   \
-    F(BOOLEAN, appends_to_log)                                                                     \
+    F(STRINGS, arguments) /* in place of the program's, unless there are none */                   \
+    F(STRINGS, variables)                                                                          \
     F(INTEGERS, cpus)                                                                              \
-    F(STRINGS, variables))                                                                         \
+    F(BOOLEAN, inherits_input)                                                                     \
+    F(BOOLEAN, gets_relayed_input)                                                                 \
+    F(BOOLEAN, may_use_terminal) /* a stream that is shown on a terminal is a pseudo-terminal */   \
+    F(BOOLEAN, shows_stdout)                                                                       \
+    F(BOOLEAN, shows_stderr)                                                                       \
+    F(OPTIONAL_STRING, stdout_tag)                                                                 \
+    F(OPTIONAL_STRING, stderr_tag)                                                                 \
+    F(OPTIONAL_STRING, stdout_log)                                                                 \
+    F(OPTIONAL_STRING, stderr_log)                                                                 \
+    F(OPTIONAL_STRING, error_file)) /* by default it is a file in memory */                        \
   M(WATCH_RANK, watch_rank, F(INTEGER, pid))
 
 // From the owner to a running job. The hub passes each on to the nodes that it concerns.
@@ -148,7 +158,11 @@
   M(SIGNAL, signal, F(INTEGER, number) F(OPTIONAL_INTEGER, rank))                                  \
   /* Ends the job with a signal, and after the grace period with SIGKILL. */                       \
   M(STOP, stop, F(INTEGER, signal) F(OPTIONAL_STRING, reason))                                     \
-  M(KILL, kill, )                                                                                  \
+  M(KILL, kill, F(BOOLEAN, is_grace_over))                                                         \
+  M(SET_GRACE, set_grace, F(INTEGER, grace_ms))                                                    \
+  M(TERMINAL_SIZE, terminal_size, F(INTEGER, rows) F(INTEGER, columns))                            \
+  /* The supervisor reads its standard input, and passes it on to the ranks that are to get it. */ \
+  M(RELAY_INPUT, relay_input, F(OPTIONAL_INTEGER, rank))                                           \
   M(SUSPEND, suspend, F(BOOLEAN, is_suspended))                                                    \
   M(CONSOLE, console, F(BOOLEAN, takes_output) F(BOOLEAN, pauses_clocks))                          \
   /* Also from `distrun status`, and between supervisors. A final query ends the job. */           \
@@ -216,6 +230,7 @@
     F(INTEGER, exit_code)                                                                          \
     F(OPTIONAL_INTEGER, signal)                                                                    \
     F(BOOLEAN, was_stopped) /* by the supervisor */                                                \
+    F(BOOLEAN, outlasted_grace)                                                                    \
     F(OPTIONAL_STRING, stderr_tail)                                                                \
     F(OPTIONAL_STRING, error_file) /* what the rank has written to TORCHELASTIC_ERROR_FILE */      \
     RANK_LOCATION_FIELDS(F))                                                                       \
@@ -233,7 +248,7 @@
     F(NUMBER, seconds))                                                                            \
   M(STRAGGLER, straggler, F(INTEGER, rank) F(INTEGER, percent))                                    \
   /* The job is ending: for the reason of a `stop`, or because a supervisor got the signal. */     \
-  M(STOPPING, stopping, F(INTEGER, signal) F(OPTIONAL_STRING, reason))                             \
+  M(STOPPING, stopping, F(INTEGER, signal) F(OPTIONAL_STRING, reason) F(OPTIONAL_INTEGER, node))   \
   /* The job cannot go on, through no fault of a rank. `node` names another node than the hub. */  \
   M(JOB_ERROR, job_error, F(INTEGER, status) F(STRING, text) F(OPTIONAL_INTEGER, node))            \
   /* The link to a node has closed, or has been silent for the heartbeat's time. */                \
@@ -275,6 +290,9 @@
   /* The hub has written one `output` or `trace_events`, and has room for another. */              \
   M(OUTPUT_CREDIT, output_credit, )                                                                \
   M(NOTICE_DUE, notice_due, )                                                                      \
+  /* Relayed standard input; no bytes mean its end. Each spoke answers once it is written. */      \
+  M(INPUT, input, F(STRING, bytes))                                                                \
+  M(INPUT_CREDIT, input_credit, )                                                                  \
   M(RANK_STATES, rank_states, F(INTEGERS, runs)) /* triples of a first rank, a count and a state */\
   M(RANK_ADDRESS, rank_address,                                                                    \
     F(INTEGER, rank) F(STRING, host) F(STRING, address) F(INTEGER, port))                          \
@@ -341,6 +359,12 @@
   /* Could another thread make a call while one is blocked in the wait with this record? */        \
   M(QUERY_THREADS, query_threads, F(INTEGER, wait_index))                                          \
   M(THREADS, threads, F(INTEGER, wait_index) F(BOOLEAN, others_may_call))                          \
+  /* Ranks in a debugger take turns at standard input. Each but the last is answered with a */     \
+  /* debugger_reply: the first when the turn has come, and the second with a line. */              \
+  M(DEBUGGER_ENTERED, debugger_entered, F(INTEGER, rank))                                          \
+  M(DEBUGGER_READS, debugger_reads, F(INTEGER, rank))                                              \
+  M(DEBUGGER_LEFT, debugger_left, F(INTEGER, rank))                                                \
+  M(DEBUGGER_REPLY, debugger_reply, F(INTEGER, rank) F(STRING, line))                              \
   /* From log_opened to log_closed, every call of the rank is in its call log. */                  \
   M(LOG_OPENED, log_opened, )                                                                      \
   M(LOG_CLOSED, log_closed, F(STRING, reason))                                                     \
@@ -378,7 +402,7 @@
 
 #define MESSAGE_TYPES(M, F)                                                                        \
   HANDSHAKE_MESSAGES(M, F) AGENT_MESSAGES(M, F) EXTERNAL_RANK_MESSAGES(M, F) SETUP_MESSAGES(M, F)  \
-  COMMAND_MESSAGES(M, F) EVENT_MESSAGES(M, F) STORE_MESSAGES(M, F) PEER_MESSAGES(M, F)           \
+  COMMAND_MESSAGES(M, F) EVENT_MESSAGES(M, F) STORE_MESSAGES(M, F) PEER_MESSAGES(M, F)             \
   PYTHON_MESSAGES(M, F) CHECKER_MESSAGES(M, F) JUDGE_MESSAGES(M, F) RANK_LINK_MESSAGES(M, F)
 
 // clang-format on

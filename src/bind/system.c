@@ -8,6 +8,7 @@
 #include <fcntl.h>
 #include <netinet/in.h>
 #include <stdlib.h>
+#include <sys/ioctl.h>
 #include <sys/random.h>
 #include <sys/utsname.h>
 #include <unistd.h>
@@ -52,14 +53,29 @@ static int is_terminal(lua_State *L) {
   return 1;
 }
 
+// Gives the size of the terminal that standard output or error is, or nothing.
+static int terminal_size(lua_State *L) {
+  struct winsize size;
+  if (ioctl(STDOUT_FILENO, TIOCGWINSZ, &size) < 0 && ioctl(STDERR_FILENO, TIOCGWINSZ, &size) < 0) {
+    return 0;
+  }
+  lua_newtable(L);
+  bind_set_number(L, "rows", size.ws_row);
+  bind_set_number(L, "columns", size.ws_col);
+  return 1;
+}
+
 static int real_path(lua_State *L) {
   char path[PATH_MAX];
   lua_pushstring(L, realpath(luaL_checkstring(L, 1), path));
   return 1;
 }
 
+// set_variable(name, value) removes the variable if the value is false.
 static int set_variable(lua_State *L) {
-  lua_pushboolean(L, setenv(luaL_checkstring(L, 1), luaL_checkstring(L, 2), 1) == 0);
+  const char *name = luaL_checkstring(L, 1);
+  int result = lua_toboolean(L, 2) ? setenv(name, luaL_checkstring(L, 2), 1) : unsetenv(name);
+  lua_pushboolean(L, result == 0);
   return 1;
 }
 
@@ -188,6 +204,7 @@ void bind_open_system(lua_State *L) {
       {"hostname", hostname},
       {"process_ids", process_ids},
       {"is_terminal", is_terminal},
+      {"terminal_size", terminal_size},
       {"real_path", real_path},
       {"open_unnamed", open_unnamed},
       {"name_file", name_file},

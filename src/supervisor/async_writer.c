@@ -40,13 +40,19 @@ static void write_batch(uv_work_t *request) {
   }
 }
 
+void writer_fail(struct destination *destination, int error_number) {
+  if (!destination->error) {
+    destination->error = error_number;
+    events.on_error(destination);
+  }
+}
+
 static void on_batch_written(uv_work_t *request, int status) {
   size_t count;
   struct run *runs = runs_of(&in_flight, &count);
   for (size_t i = 0; i < count; i++) {
-    if (runs[i].error && !runs[i].destination->error) {
-      runs[i].destination->error = runs[i].error;
-      events.on_error(runs[i].destination);
+    if (runs[i].error) {
+      writer_fail(runs[i].destination, runs[i].error);
     }
   }
   in_flight.runs.length = in_flight.data.length = 0;

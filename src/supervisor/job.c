@@ -7,10 +7,11 @@
 
 #include "base/clock.h"
 #include "supervisor/checker.h"
+#include "supervisor/descendants.h"
 #include "supervisor/external_rank.h"
-#include "supervisor/kill_descendants.h"
 #include "supervisor/log_reader.h"
 #include "supervisor/python_process.h"
+#include "supervisor/rank_signals.h"
 #include "supervisor/rank_state_sync.h"
 #include "supervisor/status_cluster.h"
 #include "supervisor/timeline.h"
@@ -29,7 +30,8 @@ static uv_timer_t phase_timer;
 static int stop_signal;
 // A signal or the owner has ended the job, so a quick end matters more than the last of the output.
 static bool is_interrupted;
-static bool has_failed_rank;
+static bool has_failed_rank, is_grace_over;
+static uint64_t stopping_since; // by the loop's clock, in milliseconds
 
 void job_prepare(void) { uv_timer_init(uv_default_loop(), &phase_timer); }
 
@@ -88,10 +90,35 @@ static void await_spokes(uv_timer_t *timer) {
   job_advance();
 }
 
+static void end_ranks_behind_wrappers(void) {
+  for (int i = 0; i < job.announced; i++) {
+    struct rank *rank = &job.ranks[i];
+    if (rank->pid && rank->is_reaped && (job.phase > STOPPING || !rank_signals_awaits_any(rank))) {
+      job_end_rank(rank, rank->outlasted_grace ? SIGKILL : rank->wait_status);
+    }
+  }
+}
+
+// A shell dies of our signal at once, but the program behind it must get the grace period.
+void job_take_wait_status(struct rank *rank, int wait_status) {
+  atomic_store(&rank_shared(rank)->stopped_since, WIFSTOPPED(wait_status) ? clock_now() : 0);
+  if (!WIFEXITED(wait_status) && !WIFSIGNALED(wait_status)) {
+    return;
+  }
+  link_finish(&rank->link);
+  if (job.phase == STOPPING && rank_signals_awaits_any(rank)) {
+    rank->is_reaped = true;
+    rank->wait_status = wait_status;
+  } else {
+    job_end_rank(rank, wait_status);
+  }
+}
+
 void job_advance(void) {
   siginfo_t child;
+  end_ranks_behind_wrappers();
   if (job.phase == KILLING &&
-      (waitid(P_ALL, 0, &child, WEXITED | WNOHANG | WNOWAIT) < 0 || !kill_descendants())) {
+      (waitid(P_ALL, 0, &child, WEXITED | WNOHANG | WNOWAIT) < 0 || !descendants_kill(0))) {
     await_spokes(NULL);
   } else if (job.phase == AWAITING_SPOKES && (peers.is_spoke || !peer_any_is_open())) {
     flush_output(NULL);
@@ -107,7 +134,7 @@ void job_signal_ranks(int number) {
     return;
   }
   for (int i = 0; i < job.announced; i++) {
-    rank_signal_group(&job.ranks[i], number);
+    rank_signals_send_to_group(&job.ranks[i], number);
   }
 }
 
@@ -115,12 +142,15 @@ void job_signal_ranks(int number) {
 // srun would kill the whole job before our report is printed.
 static void stop_ranks(int number) {
   for (int i = 0; i < job.announced; i++) {
-    job.ranks[i].stopped_by_us |= job.ranks[i].pid != 0;
+    struct rank *rank = &job.ranks[i];
+    rank->stopped_by_us |= rank->pid != 0;
+    rank->outlasted_grace = is_grace_over;
     if (job.has_external_ranks) {
-      external_rank_end(&job.ranks[i], number);
+      external_rank_end(rank, number);
+    } else {
+      rank_signals_stop(rank, number);
     }
   }
-  job_signal_ranks(number);
   job_signal_ranks(SIGCONT); // a stopped process does not act on signals
   status_local_release();
 }
@@ -130,14 +160,29 @@ void job_kill(void) {
     enter(KILLING, await_spokes, LINGER_MS);
     status_cluster_cancel(&job.owner);
     if (!peers.is_spoke) {
-      peer_broadcast(MESSAGE(kill));
+      peer_broadcast(MESSAGE(kill, .is_grace_over = is_grace_over));
     }
     stop_ranks(SIGKILL);
     job_advance();
   }
 }
 
-static void on_grace_over(uv_timer_t *timer) { job_kill(); }
+void job_kill_after_grace(void) {
+  is_grace_over = job.phase == STOPPING;
+  job_kill();
+}
+
+static void on_grace_over(uv_timer_t *timer) { job_kill_after_grace(); }
+
+void job_set_grace(uint64_t milliseconds) {
+  if (job.phase == STOPPING && milliseconds > job.grace_ms) {
+    uint64_t used = uv_now(uv_default_loop()) - stopping_since;
+    enter(STOPPING, on_grace_over, milliseconds - size_min(used, milliseconds));
+  }
+  if (job.phase != STOPPING || milliseconds > job.grace_ms) {
+    job.grace_ms = milliseconds;
+  }
+}
 
 static void stop_with(int number);
 
@@ -160,6 +205,7 @@ void job_finish_if_empty(void) {
 void job_stop_ranks(int number) {
   if (job.phase < STOPPING) {
     enter(STOPPING, on_grace_over, job.grace_ms);
+    stopping_since = uv_now(uv_default_loop());
     if (!peers.is_spoke) {
       peer_broadcast(MESSAGE(stop, .signal = number, .reason = field_of_text(NULL)));
     }
@@ -178,7 +224,8 @@ static void on_notice_status(struct link *owner) {
 // dropped.
 void job_request_notice(void) {
   static uint64_t quiet_until;
-  if (job.phase != RUNNING || clock_now() < quiet_until) {
+  bool is_paused = atomic_load(&control.shared->paused_until) == CLOCK_NEVER;
+  if (job.phase != RUNNING || is_paused || clock_now() < quiet_until) {
     return;
   }
   quiet_until = clock_now() + job.notice_after / 2;
@@ -265,8 +312,8 @@ static void note_interruption(void) {
   is_interrupted = true;
 }
 
-void job_interrupt(int number, const char *reason) {
-  job_report(MESSAGE(stopping, .signal = number, .reason = field_of_text(reason)));
+void job_interrupt(int number, const char *reason, int node) {
+  job_report(MESSAGE(stopping, .signal = number, .reason = field_of_text(reason), .node = node));
   note_interruption();
   stop_with(number);
 }

@@ -39,6 +39,8 @@ void job_prepare(void);
 // Sends a message to the owner of the whole job. A spoke sends it through the hub.
 void job_report(const union message *message);
 
+// Takes a status from waitpid for a rank's first process.
+void job_take_wait_status(struct rank *rank, int wait_status);
 void job_end_rank(struct rank *rank, int wait_status);
 // Takes the end of a rank on any node. A failure starts to end the job, unless it has --keep-going.
 void job_note_exit(int rank, bool has_failed);
@@ -53,14 +55,19 @@ void job_advance(void);
 void job_on_output_progress(void);
 
 void job_signal_ranks(int number);
-// Ends the job because of a signal, or for the owner's `reason`, which may be empty.
-void job_interrupt(int number, const char *reason);
+// Ends the job because of a signal, or for the owner's `reason`, which may be empty. `node` has got
+// the signal, and is MESSAGE_NONE if that is this one.
+void job_interrupt(int number, const char *reason, int node);
+// Also applies to a grace period that is running.
+void job_set_grace(uint64_t milliseconds);
 // Ends the job because of an error of a supervisor. `node` is MESSAGE_NONE if that is this one.
 void job_abort(int status, const char *text, int node);
 // Signals this node's ranks, and kills them after the grace period. The hub tells the spokes to do
 // the same.
 void job_stop_ranks(int number);
 void job_kill(void);
+// The same, at the end of the grace period.
+void job_kill_after_grace(void);
 // Like job_kill, but does not wait long for the reader of the output.
 void job_abandon(void);
 // Has the owner print a notice about ranks that have waited for long.

@@ -4,8 +4,8 @@
 #include <sys/queue.h>
 #include <uv.h>
 
-#include "supervisor/async_writer.h"
 #include "supervisor/link.h"
+#include "supervisor/output_log.h"
 
 struct console;
 
@@ -14,21 +14,37 @@ struct output {
   uv_poll_t poll;
   int descriptor;
   bool open;
-  struct console *console; // NULL if it is not shown
-  struct destination *log; // or NULL
-  char tag[48];
+  bool is_terminal;    // the descriptor is a pseudo-terminal
+  bool is_shown;       // by the job's options
+  bool is_interactive; // its rank is in a debugger, so it is shown in any case, and at once
+  bool redraws;        // `unfinished` has a carriage return
+  struct console *console;
+  struct output_log log;
+  const char *tag;     // may be empty
   uint64_t written_at; // when the latest bytes came, or when it was opened
   size_t tail_limit;
   struct buffer tail;       // the latest bytes, for a report
   struct buffer unfinished; // the start of a line
+  uint64_t unfinished_since;
   LIST_ENTRY(output) all;
 };
 
-// With `whole_lines` off, bytes pass as they come. A tag has `prefix` before the rank.
-void output_start(bool whole_lines, bool tag_stdout, bool tag_stderr, const char *prefix);
-// Takes over `descriptor`, the pipe from the rank's descriptor `standard` (1 or 2).
-void output_open(struct output *output, int descriptor, int standard, int rank, bool shown,
-                 struct destination *log);
+struct output_settings {
+  bool is_shown, may_use_terminal;
+  const char *tag;
+  struct destination *log; // or NULL
+};
+
+// With `whole_lines` off, bytes pass as they come.
+void output_start(bool whole_lines, bool timestamps);
+// Returns what is to be the rank's descriptor `standard` (1 or 2), which the caller must close; or
+// -1 with errno set.
+int output_open(struct output *output, int standard, struct output_settings settings);
+void output_set_interactive(struct output *output, bool is_interactive);
+// Takes the size of the user's terminal.
+void output_resize(int rows, int columns);
+// Writes a line of our own to the job's standard error.
+void output_say(const char *line);
 // Reads what the rank has written so far.
 void output_read_now(struct output *output);
 // Reads again, if reading had paused for the writer to catch up.

@@ -16,6 +16,7 @@ struct peer {
   bool has_waits;   // some of the spoke's ranks are blocked
   bool owes_waits;  // the spoke has not answered the hub's query_waits yet
   int owed_credit;  // messages of output for which the hub has not sent credit yet
+  bool owes_input_credit;
   struct output outputs[2];
 };
 

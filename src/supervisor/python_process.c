@@ -12,6 +12,7 @@
 #include "base/clock.h"
 #include "base/local_socket.h"
 #include "base/process.h"
+#include "supervisor/input.h"
 #include "supervisor/job.h"
 #include "supervisor/log_reader.h"
 
@@ -43,6 +44,7 @@ struct python_rank {
   struct rank *rank;           // NULL until its first process has started
   struct process_list running; // the oldest first
   char *limitation;
+  struct process *debugged; // the latest one to enter a debugger, until it leaves
   // How the latest main process has ended.
   pid_t ended_pid, raised_pid;
   uint64_t ended_at;
@@ -202,6 +204,24 @@ static void take_stack(struct process *process, struct field text) {
   process->answered = process->asked;
 }
 
+// A rank has one turn at standard input, so only one of its processes may ask for that. Any other
+// goes ahead without a turn.
+static void take_from_debugger(struct process *process, enum message_type type) {
+  struct python_rank *python = process->owner;
+  int rank = python->rank->rank;
+  if (type == MESSAGE_DEBUGGER_ENTERED && !python->debugged) {
+    python->debugged = process;
+    input_serve_debugger(MESSAGE(debugger_entered, .rank = rank));
+  } else if (type == MESSAGE_DEBUGGER_READS && python->debugged == process) {
+    input_serve_debugger(MESSAGE(debugger_reads, .rank = rank));
+  } else if (type != MESSAGE_DEBUGGER_LEFT) {
+    link_send(&process->link, MESSAGE(debugger_reply, .rank = rank, .line = field_of_text(NULL)));
+  } else if (python->debugged == process) {
+    python->debugged = NULL;
+    input_serve_debugger(MESSAGE(debugger_left, .rank = rank));
+  }
+}
+
 static void on_message(struct link *link, const union message *message) {
   struct process *process = (struct process *)link;
   struct python_rank *python = process->owner;
@@ -213,6 +233,9 @@ static void on_message(struct link *link, const union message *message) {
     take_exception(process, *message);
   } else if (message->type == MESSAGE_STACK && message->stack.request_id == process->asked) {
     take_stack(process, message->stack.text);
+  } else if (message->type == MESSAGE_DEBUGGER_ENTERED || message->type == MESSAGE_DEBUGGER_READS ||
+             message->type == MESSAGE_DEBUGGER_LEFT) {
+    take_from_debugger(process, message->type);
   } else if (message->type == MESSAGE_LOG_OPENED) {
     process->is_logger = true;
     python_set_limitation(python->rank, NULL);
@@ -246,6 +269,7 @@ static void on_close(struct link *link) {
   struct process *process = (struct process *)link;
   if (process->owner) {
     note_end(process);
+    take_from_debugger(process, MESSAGE_DEBUGGER_LEFT);
     TAILQ_REMOVE(&process->owner->running, process, siblings);
   } else {
     TAILQ_REMOVE(&strangers, process, siblings);
@@ -309,6 +333,14 @@ void python_send_to_logger(const struct rank *rank, const union message *message
   struct process *process = python_of(rank) ? main_process(python_of(rank)) : NULL;
   if (process && process->is_logger) {
     link_send(&process->link, message);
+  }
+}
+
+void python_send_to_debugger(const struct rank *rank, const union message *message) {
+  if (python_of(rank) && python_of(rank)->debugged) {
+    link_send(&python_of(rank)->debugged->link, message);
+  } else { // The process has ended while it waited for its turn.
+    input_serve_debugger(MESSAGE(debugger_left, .rank = rank->rank));
   }
 }
 

@@ -10,6 +10,8 @@ const char *python_listen(void);
 // Takes all that the rank's processes have sent so far.
 void python_receive_now(const struct rank *rank);
 void python_send_to_logger(const struct rank *rank, const union message *message);
+// Sends to the process of the rank that is in a debugger.
+void python_send_to_debugger(const struct rank *rank, const union message *message);
 
 // Whether any process of the rank has ever loaded our module.
 bool python_has_started(const struct rank *rank);

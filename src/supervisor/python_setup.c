@@ -3,6 +3,7 @@
 // descriptors. A rank's error file is such a memfd too.
 #include "supervisor/python_setup.h"
 
+#include <fcntl.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -43,8 +44,10 @@ static char *join(const char *first, const char *second) {
 
 void python_setup_rank(struct rank *rank, const char *python_path, char **variables) {
   char text[256];
-  rank->error_file = memfd_create("distrun-error-file", MFD_CLOEXEC);
-  if (rank->error_file >= 0) {
+  rank->error_file = rank->error_path ? -1 : memfd_create("distrun-error-file", MFD_CLOEXEC);
+  if (rank->error_path) {
+    *variables++ = join("TORCHELASTIC_ERROR_FILE=", rank->error_path);
+  } else if (rank->error_file >= 0) {
     text_format(text, sizeof text, "/proc/%d/fd/%d", getpid(), rank->error_file);
     *variables++ = join("TORCHELASTIC_ERROR_FILE=", text);
   }
@@ -65,6 +68,9 @@ void python_setup_rank(struct rank *rank, const char *python_path, char **variab
 }
 
 void python_take_error_file(struct rank *rank, struct buffer *text) {
+  if (rank->error_path) {
+    rank->error_file = open(rank->error_path, O_RDONLY | O_CLOEXEC);
+  }
   if (rank->error_file > 0) {
     ssize_t bytes =
         pread(rank->error_file, buffer_reserve(text, ERROR_FILE_LIMIT), ERROR_FILE_LIMIT, 0);

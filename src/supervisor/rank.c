@@ -12,6 +12,7 @@
 #include "base/process.h"
 #include "base/resources.h"
 #include "control/control.h"
+#include "supervisor/input.h"
 #include "supervisor/python_setup.h"
 
 // Copies a STRINGS field into an array that ends with NULL.
@@ -59,12 +60,41 @@ static bool read_cpus(struct field list, cpu_set_t *cpus, size_t bytes) {
   return CPU_COUNT_S(bytes, cpus) > 0;
 }
 
-static bool open_log(struct rank *rank, const char *path, bool appends, struct error *error) {
-  rank->log.name = memory_copy_text(path);
-  rank->log.descriptor =
-      open(path, O_WRONLY | O_CREAT | O_CLOEXEC | (appends ? O_APPEND : O_TRUNC), 0666);
-  return rank->log.descriptor >= 0 ||
-         error_set(error, "cannot write %s: %s", path, strerror(errno));
+// The two streams share a log that has the same path.
+static bool open_logs(const struct message_start_rank *settings, struct destination *logs[2],
+                      struct error *error) {
+  const char *paths[2] = {settings->stdout_log.data, settings->stderr_log.data};
+  for (int i = 0; i < 2; i++) {
+    if (i == 1 && strcmp(paths[0], paths[1]) == 0) {
+      logs[1] = logs[0];
+    } else if (*paths[i] && !(logs[i] = output_log_open(paths[i], error))) {
+      return false;
+    }
+  }
+  return true;
+}
+
+// Sets what are to be the rank's descriptors 0 to 2. Returns false with errno set.
+static bool open_streams(struct rank *rank, const struct message_start_rank *settings,
+                         struct destination *logs[2], bool piped, int standard[3]) {
+  if (settings->inherits_input) {
+    standard[0] = STDIN_FILENO;
+  } else if (settings->gets_relayed_input && (standard[0] = input_open_pipe()) < 0) {
+    return false;
+  }
+  struct output_settings streams[2] = {
+      {settings->shows_stdout, settings->may_use_terminal, settings->stdout_tag.data, logs[0]},
+      {settings->shows_stderr, settings->may_use_terminal, settings->stderr_tag.data, logs[1]}};
+  for (int i = 0; i < 2; i++) {
+    piped |= streams[i].log || !streams[i].is_shown || *streams[i].tag;
+  }
+  for (int i = 0; piped && i < 2; i++) {
+    standard[i + 1] = output_open(&rank->outputs[i], i + 1, streams[i]);
+    if (standard[i + 1] < 0) {
+      return false;
+    }
+  }
+  return true;
 }
 
 // Explains errno, and returns the status that a shell would give.
@@ -85,71 +115,74 @@ static int explain_start_failure(const struct rank *rank, const char *program,
   return error_number == EACCES || error_number == ENOEXEC ? 126 : 1;
 }
 
-int rank_start(struct rank *rank, const struct program *program,
-               const struct message_start_rank *settings, int control_descriptor, bool piped,
-               struct error *error) {
-  const char *log = settings->log_path.data;
-  if (*log && !open_log(rank, log, settings->appends_to_log, error)) {
-    return 1;
-  }
-  piped |= *log || !settings->is_shown;
+// Returns the process's id, or -1 with errno set. `link` is a Lua rank's end of its link.
+static pid_t start_process(struct rank *rank, const struct program *program,
+                           const struct message_start_rank *settings, char **arguments,
+                           const int standard[3], int link, int control_descriptor) {
   cpu_set_t cpus[RESOURCES_CPU_LIMIT / CPU_SETSIZE];
   bool bound = read_cpus(settings->cpus, cpus, sizeof cpus);
   char **variables = copy_list(settings->variables);
   char *own_variables[PYTHON_VARIABLE_LIMIT + 1] = {0};
-  if (!program->is_lua) {
+  if (program->is_lua) {
+    char marker[80];
+    text_format(marker, sizeof marker, RANK_VARIABLE "=%d,%d,%d", link, control_descriptor,
+                rank->slot);
+    own_variables[0] = memory_copy_text(marker);
+  } else {
     const char *path = changed_value(program->variables, "PYTHONPATH", getenv("PYTHONPATH"));
     python_setup_rank(rank, changed_value(variables, "PYTHONPATH", path), own_variables);
   }
-  // The link, standard output and standard error. Our end of each comes first.
-  int pairs[3][2] = {{-1, -1}, {-1, -1}, {-1, -1}};
-  pid_t pid = -1;
-  if ((!program->is_lua || socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, pairs[0]) == 0) &&
-      (!piped || (pipe2(pairs[1], O_CLOEXEC) == 0 && pipe2(pairs[2], O_CLOEXEC) == 0))) {
-    char marker[80];
-    text_format(marker, sizeof marker, RANK_VARIABLE "=%d,%d,%d", pairs[0][1], control_descriptor,
-                rank->slot);
-    pid = process_start(&(struct process_options){
-        .program = program->is_lua ? PROCESS_SELF : program->arguments[0],
-        .arguments = program->arguments,
-        .changes = {program->variables, variables,
-                    program->is_lua ? (char *[]){marker, NULL} : own_variables},
-        .standard = {rank->rank == 0 ? STDIN_FILENO : PROCESS_NO_INPUT,
-                     piped ? pairs[1][1] : STDOUT_FILENO, piped ? pairs[2][1] : STDERR_FILENO},
-        .kept = program->is_lua ? (int[]){pairs[0][1], control_descriptor, 0} : NULL,
-        .group = PROCESS_NEW_GROUP,
-        .death_signal = SIGKILL,
-        .cpus = bound ? cpus : NULL,
-        .cpus_bytes = sizeof cpus});
-  }
-  int status = pid < 0 ? explain_start_failure(rank, program->arguments[0], error) : 0;
-  rank->pid = pid < 0 ? 0 : pid;
-  rank->has_started = pid >= 0;
-  rank->started_at = clock_now();
-  for (int i = 0; i < 3; i++) {
-    if (pairs[i][0] < 0) {
-      continue;
-    }
-    close(pairs[i][1]);
-    if (pid < 0) {
-      close(pairs[i][0]);
-    } else if (i == 0) {
-      link_open(&rank->link, pairs[i][0]);
-    } else {
-      output_open(&rank->outputs[i - 1], pairs[i][0], i, rank->rank, settings->is_shown,
-                  *log ? &rank->log : NULL);
-    }
-  }
+  pid_t pid = process_start(&(struct process_options){
+      .program = program->is_lua ? PROCESS_SELF : arguments[0],
+      .arguments = arguments,
+      .changes = {program->variables, variables, own_variables},
+      .standard = {standard[0], standard[1], standard[2]},
+      .kept = program->is_lua ? (int[]){link, control_descriptor, 0} : NULL,
+      .group = PROCESS_NEW_GROUP,
+      .death_signal = SIGKILL,
+      .cpus = bound ? cpus : NULL,
+      .cpus_bytes = sizeof cpus});
+  int error_number = errno;
   for (char **text = own_variables; *text; text++) {
     free(*text);
   }
   free_list(variables);
-  return status;
+  errno = error_number;
+  return pid;
 }
 
-void rank_signal_group(const struct rank *rank, int number) {
-  // A rank that has moved to another group is not reached through its old one.
-  if (rank->pid && (kill(-rank->pid, number) < 0 || getpgid(rank->pid) != rank->pid)) {
-    kill(rank->pid, number);
+int rank_start(struct rank *rank, const struct program *program,
+               const struct message_start_rank *settings, int control_descriptor, bool piped,
+               struct error *error) {
+  struct destination *logs[2] = {0};
+  if (!open_logs(settings, logs, error)) {
+    return 1;
   }
+  if (settings->error_file.length > 0) {
+    rank->error_path = memory_copy_text(settings->error_file.data);
+  }
+  char **own_arguments = copy_list(settings->arguments);
+  char **arguments = own_arguments[0] ? own_arguments : program->arguments;
+  int standard[3] = {PROCESS_NO_INPUT, STDOUT_FILENO, STDERR_FILENO};
+  int link[2] = {-1, -1}; // Our end comes first.
+  pid_t pid = -1;
+  if ((!program->is_lua || socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, link) == 0) &&
+      open_streams(rank, settings, logs, piped, standard)) {
+    pid = start_process(rank, program, settings, arguments, standard, link[1], control_descriptor);
+  }
+  int status = pid < 0 ? explain_start_failure(rank, arguments[0], error) : 0;
+  rank->pid = pid < 0 ? 0 : pid;
+  rank->has_started = pid >= 0;
+  rank->started_at = clock_now();
+  for (int i = 0; i < 3; i++) {
+    if (standard[i] > STDERR_FILENO) {
+      close(standard[i]);
+    }
+  }
+  if (link[0] >= 0) {
+    close(link[1]);
+    link_open(&rank->link, link[0]);
+  }
+  free_list(own_arguments);
+  return status;
 }

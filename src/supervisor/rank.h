@@ -26,14 +26,19 @@ struct rank {
   int slot;
   pid_t pid; // 0 unless it is running
   bool has_started;
-  bool stopped_by_us;               // we have told it to end
+  bool stopped_by_us; // we have told it to end
+  bool outlasted_grace;
+  // A wrapper has ended on our signal, and the rank ends once all `signalled` processes have.
+  bool is_reaped;
+  int wait_status;
+  struct buffer signalled;          // pid_t
   bool found_stopped, found_asleep; // by the latest status query
   uint64_t started_at;
   struct cpu_sample cpu_samples[2]; // the older one first; see supervisor/rank_activity.h
   int error_file;                   // see supervisor/python_setup.h
   struct link link;
   struct output outputs[2];
-  struct destination log;
+  const char *error_path; // of the error file, if that is not in memory
   // Only for an external rank; see supervisor/external_rank.h.
   int exit_descriptor;
   uv_poll_t exit_poll;
@@ -52,6 +57,3 @@ void rank_read_program(struct program *program, const struct message_program *me
 int rank_start(struct rank *rank, const struct program *program,
                const struct message_start_rank *settings, int control_descriptor, bool piped,
                struct error *error);
-
-// Signals the rank and all that it started in its process group.
-void rank_signal_group(const struct rank *rank, int number);

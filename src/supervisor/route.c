@@ -7,11 +7,13 @@
 #include "base/clock.h"
 #include "supervisor/checker.h"
 #include "supervisor/external_rank.h"
+#include "supervisor/input.h"
 #include "supervisor/job.h"
 #include "supervisor/judge.h"
 #include "supervisor/log_reader.h"
 #include "supervisor/node_gates.h"
 #include "supervisor/rank_address.h"
+#include "supervisor/rank_signals.h"
 #include "supervisor/rank_state_sync.h"
 #include "supervisor/status_cluster.h"
 #include "supervisor/store.h"
@@ -22,6 +24,13 @@
 static void send_to_spokes(const union message *message) {
   if (!peers.is_spoke) {
     peer_broadcast(message);
+  }
+}
+
+// Only the nodes that the owner has started share its terminal and its signals.
+static void send_to_started_spokes(const union message *message) {
+  if (peers.started_by_owner) {
+    send_to_spokes(message);
   }
 }
 
@@ -53,30 +62,26 @@ static void send_to_ranks(long long target, const union message *message) {
   shared_frame_release(shared);
 }
 
-static void signal_rank(const struct rank *rank, int number) {
-  // Only Ctrl-C goes to the whole process group. A rank's children would die of a warning signal
-  // that is meant for the rank.
-  if (number == SIGINT && !job.has_external_ranks) {
-    rank_signal_group(rank, number);
-  } else if (rank->pid) {
-    kill(rank->pid, number);
-  }
-}
-
 // A scheduler or another launcher sends its warnings to each process that it has started. So a
 // signal for all ranks goes only to the nodes and the ranks that distrun has started.
 static void pass_signal(const union message *message) {
   long long target = message->signal.rank;
-  if (target == MESSAGE_NONE && peers.started_by_owner) {
-    send_to_spokes(message);
-  } else if (send_to_node_of(target, message)) {
-    return;
-  }
-  for (int i = 0; i < job.announced; i++) {
-    if (target == job.ranks[i].rank || (target == MESSAGE_NONE && !job.has_external_ranks)) {
-      signal_rank(&job.ranks[i], (int)message->signal.number);
+  int number = (int)message->signal.number;
+  int slot = control_find_slot(target);
+  if (target == MESSAGE_NONE) {
+    send_to_started_spokes(message);
+    if (!job.has_external_ranks) {
+      rank_signals_pass_to_all(number);
     }
+  } else if (!send_to_node_of(target, message) && slot >= 0 && slot < job.announced) {
+    rank_signals_pass(&job.ranks[slot], number);
   }
+}
+
+static void resize_terminals(const union message *message) {
+  send_to_started_spokes(message);
+  output_resize((int)message->terminal_size.rows, (int)message->terminal_size.columns);
+  job_signal_ranks(SIGWINCH);
 }
 
 static void suspend(bool is_suspended) {
@@ -114,7 +119,16 @@ void route_from_owner(const union message *message) {
     pass_signal(message);
     break;
   case MESSAGE_STOP:
-    job_interrupt((int)message->stop.signal, message->stop.reason.data);
+    job_interrupt((int)message->stop.signal, message->stop.reason.data, MESSAGE_NONE);
+    break;
+  case MESSAGE_SET_GRACE:
+    job_set_grace((uint64_t)message->set_grace.grace_ms);
+    break;
+  case MESSAGE_TERMINAL_SIZE:
+    resize_terminals(message);
+    break;
+  case MESSAGE_RELAY_INPUT:
+    input_start_relay(message->relay_input.rank);
     break;
   case MESSAGE_SUSPEND:
     send_to_spokes(message);
@@ -200,7 +214,16 @@ static void take_from_hub(const union message *message) {
     output_take_credit();
     break;
   case MESSAGE_KILL:
-    job_kill();
+    if (message->kill.is_grace_over) {
+      job_kill_after_grace();
+    } else {
+      job_kill();
+    }
+    break;
+  case MESSAGE_DEBUGGER_REPLY:
+    if (peers.started_by_owner) {
+      input_deliver_reply(message);
+    }
     break;
   case MESSAGE_STOP:
     job_stop_ranks((int)message->stop.signal);
@@ -265,7 +288,14 @@ static void take_from_spoke(struct peer *peer, const union message *message) {
     judge_receive(peer->node, message);
     break;
   case MESSAGE_STOPPING:
-    job_interrupt((int)message->stopping.signal, "");
+    job_interrupt((int)message->stopping.signal, "", peer->node);
+    break;
+  case MESSAGE_DEBUGGER_ENTERED:
+  case MESSAGE_DEBUGGER_READS:
+  case MESSAGE_DEBUGGER_LEFT:
+    if (peers.started_by_owner && is_on_node_of(peer, message->debugger_entered.rank)) {
+      input_serve_debugger(message);
+    }
     break;
   case MESSAGE_JOB_ERROR:
     job_abort((int)message->job_error.status, message->job_error.text.data, peer->node);
@@ -291,6 +321,10 @@ void route_from_peer(struct link *link, const union message *message) {
   }
   switch (message->type) {
   case MESSAGE_HEARTBEAT:
+    break;
+  case MESSAGE_INPUT:
+  case MESSAGE_INPUT_CREDIT:
+    input_receive(peer, message);
     break;
   case MESSAGE_RANK_STATES:
     rank_state_sync_receive(peer, &message->rank_states);

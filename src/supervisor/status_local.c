@@ -79,7 +79,7 @@ void status_local_report_exit(struct rank *rank, int wait_status, struct field c
   job_report(MESSAGE(
       exited, .rank = rank->rank, .pid = rank->pid, .exit_code = process_exit_code(wait_status),
       .signal = WIFSIGNALED(wait_status) ? WTERMSIG(wait_status) : MESSAGE_NONE,
-      .was_stopped = rank->stopped_by_us,
+      .was_stopped = rank->stopped_by_us, .outlasted_grace = rank->outlasted_grace,
       .stderr_tail = field_of(stderr_tail->data, shows_stderr ? stderr_tail->length : 0),
       .error_file = field_of_buffer(&error_file), .has_python = python_has_started(rank),
       .python_stack = crash, .limitation = field_of_text(python_limitation(rank)),

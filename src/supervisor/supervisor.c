@@ -4,6 +4,7 @@
 #include "supervisor/supervisor.h"
 
 #include <errno.h>
+#include <limits.h>
 #include <string.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
@@ -18,6 +19,7 @@
 #include "supervisor/log_reader.h"
 #include "supervisor/node_gates.h"
 #include "supervisor/python_setup.h"
+#include "supervisor/rank_signals.h"
 #include "supervisor/rank_state_sync.h"
 #include "supervisor/route.h"
 #include "supervisor/status_local.h"
@@ -30,7 +32,25 @@ static bool pipes_output;
 // message could arrive on them before there is a control memory.
 static struct shared_frame *nodes;
 
+// The job is worth more than its logs. One warning stands for all logs of the node.
+static void warn_of_log(const struct destination *log) {
+  static bool has_warned;
+  char line[PATH_MAX + 200];
+  if (!has_warned) {
+    text_format(
+        line, sizeof line,
+        "distrun: warning: cannot write %s: %s; the job goes on, but its logs are cut short\n",
+        log->name, strerror(log->error));
+    output_say(line);
+  }
+  has_warned = true;
+}
+
 static void on_output_error(const struct destination *destination) {
+  if (destination->is_log) {
+    warn_of_log(destination);
+    return;
+  }
   struct error error;
   error_set(&error, "cannot write %s: %s", destination->name, strerror(destination->error));
   job_abort(destination->error == EPIPE ? 128 + SIGPIPE : 1, error.text, MESSAGE_NONE);
@@ -40,13 +60,8 @@ static void reap(uv_signal_t *handle, int number) {
   int status;
   for (pid_t pid; (pid = waitpid(-1, &status, WNOHANG | WUNTRACED | WCONTINUED)) > 0;) {
     for (int i = 0; i < job.announced; i++) {
-      if (job.ranks[i].pid != pid) {
-        continue;
-      }
-      atomic_store(&control.shared->ranks[i].stopped_since, WIFSTOPPED(status) ? clock_now() : 0);
-      if (WIFEXITED(status) || WIFSIGNALED(status)) {
-        link_finish(&job.ranks[i].link);
-        job_end_rank(&job.ranks[i], status);
+      if (job.ranks[i].pid == pid && !job.ranks[i].is_reaped) {
+        job_take_wait_status(&job.ranks[i], status);
       }
     }
   }
@@ -92,11 +107,8 @@ static void begin_job(const struct message_job *settings) {
     peer_open_all(&message.nodes, route_from_peer, route_on_peer_close);
   }
   PEERS_EACH(peer) { job.running += peer->running; }
-  bool has_several_ranks = peers.layout.world_size > 1;
-  pipes_output =
-      settings->pipes_output || settings->stall_timeout_ms || has_several_ranks || peers.is_spoke;
-  output_start(has_several_ranks || settings->tags_stderr, settings->tags_stdout,
-               settings->tags_stderr, settings->tag_prefix.data);
+  pipes_output = settings->pipes_output || peers.is_spoke;
+  output_start(settings->holds_lines, settings->has_timestamps);
   if (peers.is_spoke) {
     output_set_hub(&peers.all->link, peers.started_by_owner, peers.hub_has_terminal);
   }
@@ -143,6 +155,13 @@ static void add_rank(const union message *message) {
   }
 }
 
+static void add_filter(const struct message_output_filter *settings) {
+  struct error error;
+  if (!output_log_set_filter(settings, &error)) {
+    job_abort(1, error.text, MESSAGE_NONE);
+  }
+}
+
 static void on_owner_close(struct link *owner) { job_abandon(); }
 
 static void on_owner_message(struct link *owner, const union message *message) {
@@ -161,6 +180,9 @@ static void on_owner_message(struct link *owner, const union message *message) {
   case MESSAGE_PROGRAM:
     rank_read_program(&job.program, &message->program);
     break;
+  case MESSAGE_OUTPUT_FILTER:
+    add_filter(&message->output_filter);
+    break;
   case MESSAGE_START_RANK:
   case MESSAGE_WATCH_RANK:
     add_rank(message);
@@ -178,13 +200,13 @@ static void on_owner_message(struct link *owner, const union message *message) {
 static void on_signal(uv_signal_t *handle, int number) {
   if (getppid() != owner_pid) {
     job_abandon();
-  } else if (number != SIGUSR1 && number != SIGUSR2) { // The owner passes those two on.
-    job_interrupt(number, "");
+  } else {
+    job_interrupt(number, "", MESSAGE_NONE);
   }
 }
 
 static void watch_signals(void) {
-  static const int numbers[] = {SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
+  static const int numbers[] = {SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM};
   static uv_signal_t handles[LENGTH(numbers)];
   for (size_t i = 0; i < LENGTH(numbers); i++) {
     uv_signal_init(uv_default_loop(), &handles[i]);
@@ -198,6 +220,7 @@ _Noreturn void supervisor_run(int owner_descriptor) {
   process_raise_descriptor_limit();
   job_prepare();
   watch_signals();
+  rank_signals_watch_warnings();
   writer_start((struct writer_events){on_output_error, job_on_output_progress});
   job.owner = (struct link){.on_message = on_owner_message,
                             .on_close = on_owner_close,

@@ -26,6 +26,9 @@ static void tick(uv_timer_t *handle) {
   wait_graph_tick();
   external_rank_tick();
   activity_tick();
+  if (job.phase == STOPPING) { // A process behind a wrapper may end without a signal to us.
+    job_advance();
+  }
   allow_lookups();
   if (job.notice_after && wait_notice_is_due(job.ranks, job.notice_after)) {
     job_request_notice();

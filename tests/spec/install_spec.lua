@@ -53,7 +53,7 @@ describe("an installation #unsanitized", function()
 
   for typed, completed in pairs {
     ["che"] = "check",
-    ["--time"] = "--time-limit --timeout",
+    ["--time"] = "--time-limit --timeout --timestamps",
     ["--backend g"] = "gloo",
     ["--device = n"] = "npu",
     ["-n 4 check --heal"] = "--healthy",

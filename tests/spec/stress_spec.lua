@@ -82,18 +82,19 @@ describe("a job #unsanitized", function()
     end)
   end
 
-  it("names the log when the disk of --log-dir fills", function()
+  it("warns once, and goes on, when the disk of --log-dir fills", function()
     if helper.shell("unshare -Urm true").code ~= 0 then
       pending "it needs user namespaces"
     end
     helper.in_folder(function(folder)
       local command = [[unshare -Urm sh -c 'mount -t tmpfs -o size=64k none "$1" &&
-        "$0" -n 2 --max-restarts 2 --log-dir "$1" -e "while true do print(1) end"' "$0" "$FOLDER" >/dev/null]]
-      local run = helper.expect(helper.shell(command, { env = { FOLDER = folder } }), 1)
-      assert.matches(
-        "^distrun: cannot write [^\n]*/attempt%-0/rank%-%d.log: No space left on device\n$",
-        run.stderr
-      )
+        for run in 1 2; do "$0" -n 2 --log-dir "$1/$run" -e "for i = 1, 1e5 do print(1) end" || exit; done
+        ' "$0" "$FOLDER"]]
+      local run = helper.expect(helper.shell(command, { env = { FOLDER = folder } }), 0)
+      assert.equal(4e5, helper.count(run.stdout, "1\n"))
+      local warning =
+        "distrun: warning: cannot write [^\n]*/rank%-%d.log: No space left on device; [^\n]*\n"
+      assert.matches("^" .. warning:rep(2) .. "$", run.stderr)
     end)
   end)
 end)

@@ -4,6 +4,7 @@ local identity = require "distrun.process.identity"
 local lazy = require "distrun.util.lazy"
 local native = require "distrun.native"
 local options = require "distrun.plan.options"
+local python = require "distrun.job.python_command"
 local script = require "distrun.rank.script"
 local settings = require "distrun.process.settings"
 local spawn = require "distrun.api.spawn"
@@ -66,14 +67,22 @@ end
 ---A path that does not exist from the working folder is looked for beside the launching script.
 ---@param call string
 ---@param spec distrun.RoleSpec
----@return distrun.Request
-local function read_script(call, spec)
+---@return string
+local function find_script(call, spec)
   validate.type(call, "script", spec.script, "string")
   local path = spec.script --[[@as string]]
   local beside = script.current.folder
     and not native.real_path(path)
     and native.real_path(script.current.folder .. "/" .. path)
-  local source, err = script.read(beside or path, read_words(call, "args", spec.args or {}))
+  return beside or path
+end
+
+---@param call string
+---@param spec distrun.RoleSpec
+---@return distrun.Request
+local function read_script(call, spec)
+  local source, err =
+    script.read(find_script(call, spec), read_words(call, "args", spec.args or {}))
   err = err or select(2, script.compile(assert(source)))
   if err then
     validate.fail("%s: %s", call, err)
@@ -117,14 +126,20 @@ local function read_role(spec, index)
     device = spec.device or spec.daemon and "cpu" or nil,
     env = spec.env,
   }, {})
-  if not spec.command then
+  local command, err = spec.command and read_words(call, "command", spec.command), nil
+  if spec.script and python.is_script(find_script(call, spec)) then
+    command, err = python.script_command { find_script(call, spec) }
+  end
+  if err then
+    validate.fail("%s: %s", call, err)
+  elseif not command then
     return {
       name = spec.name,
       options = own,
       request = (spec.run and read_function or read_script)(call, spec),
     }
   end
-  local command = read_words(call, "command", spec.command)
+  ---@cast command string[]
   if not command[1] then
     validate.fail("%s: the command is empty", call)
   end

@@ -10,10 +10,11 @@ local restart = require "distrun.job.restart"
 
 local Cluster = lazy "distrun.cluster"
 local agent_rpc = lazy "distrun.cluster.agent_rpc"
+local allocations = lazy "distrun.rendezvous.allocation"
 local breakpoint = lazy "distrun.api.breakpoint"
+local net_address = lazy "distrun.net.address"
 local report_files = lazy "distrun.report.files"
 local report_text = lazy "distrun.report.text"
-local slurm = lazy "distrun.rendezvous.slurm_variables"
 
 ---What a job takes over from a script or a suite that runs several jobs in turn.
 ---@class distrun.EnclosingJob
@@ -34,21 +35,15 @@ Owner.__index = Owner
 
 ---The ranks on this host need no ssh, unless the user has given --ssh.
 ---@param options distrun.JobOptions
----@param names string[]
+---@param hosts distrun.Host[]
 ---@return string name empty if none of the hosts is this one
-local function find_own_name(options, names)
+local function find_own_name(options, hosts)
   if options.ssh then
     return ""
   end
-  local host = native.hostname()
-  for _, name in ipairs(names) do
-    if
-      name == host
-      or name == host:match "^[^.]*"
-      or name == "localhost"
-      or name == "127.0.0.1"
-    then
-      return name
+  for _, host in ipairs(hosts) do
+    if not host.port and net_address.is_own_name(host.name) then
+      return host.name
     end
   end
   return ""
@@ -60,17 +55,28 @@ end
 ---@return distrun.LaunchMode mode
 ---@return distrun.Cluster? cluster
 local function choose_nodes(options, program)
-  local names, allocation = programs.named_hosts(options, program), nil
-  if #names == 0 and os.getenv "SLURM_JOB_NODELIST" then
-    allocation = slurm.allocation(options)
+  local hosts, allocation = programs.named_hosts(options, program), nil
+  if #hosts == 0 then
+    allocation = allocations.find(options)
   end
-  local mode = launch_mode.for_owner(#names > 0, allocation ~= nil)
+  local is_slurm = allocation ~= nil and allocation.is_slurm
+  local mode = launch_mode.for_owner(#hosts > 0 or allocation ~= nil and not is_slurm, is_slurm)
   if not mode.has_cluster then
     return mode
   end
-  local own_name = find_own_name(options, names)
+  hosts = allocation and allocation.hosts or hosts
+  local host_of_name = {}
+  for _, host in ipairs(hosts) do
+    host_of_name[host.name] = host
+  end
   return mode,
-    Cluster.new { mode = mode, options = options, own_name = own_name, hosts = allocation }
+    Cluster.new {
+      mode = mode,
+      options = options,
+      own_name = is_slurm and "" or find_own_name(options, hosts),
+      hosts = allocation and hosts,
+      host_of_name = host_of_name,
+    }
 end
 
 ---@class distrun.OwnerSettings
@@ -147,7 +153,12 @@ function Owner:plan(is_dry_run)
     return nil, err
   end
   self.attempt = self:first_attempt()
-  return self:discover_and_plan(is_dry_run)
+  local plan
+  plan, err = self:discover_and_plan(is_dry_run)
+  for _, warning in ipairs(plan and plan.warnings or {}) do
+    io.stderr:write("distrun: warning: ", warning, "\n")
+  end
+  return plan, err
 end
 
 ---@class distrun.RunSettings
@@ -166,7 +177,13 @@ function Owner:run_attempts(plan, settings)
   function hooks.open_console(job, outcome, event)
     return breakpoint.open_console(job, outcome, event)
   end
-  return restart.run(plan, hooks, function()
+  return restart.run(plan, hooks, function(failed)
+    for _, name in ipairs(failed.preempted) do
+      self.cluster:dismiss(name)
+    end
+    if self.cluster and self.cluster.shares_port then
+      self.cluster:listen_again()
+    end
     self.attempt.number = self.attempt.number + 1
     return self:discover_and_plan()
   end)

@@ -152,7 +152,11 @@ end
 function spawn.run(owner, plan, run_settings)
   local is_supervised = supervisor_link.get() ~= nil
   if is_supervised then
-    supervisor_link.notify "spawn_started"
+    local grace = plan.grace
+    for _, other in ipairs(plan.others) do
+      grace = math.max(grace, other.grace)
+    end
+    supervisor_link.notify("spawn_started", { grace = grace })
   end
   local ok, outcome, err = pcall(owner.run, owner, plan, run_settings)
   if is_supervised then

@@ -6,11 +6,11 @@ local launch_mode = require "distrun.plan.launch_mode"
 local lazy = require "distrun.util.lazy"
 local native = require "distrun.native"
 local parser = require "distrun.cli.parser"
+local torchrun = require "distrun.cli.torchrun"
 
 local endpoints = lazy "distrun.net.endpoint"
 local external_rank = lazy "distrun.rendezvous.external_rank"
 local node_daemon = lazy "distrun.rendezvous.node_daemon"
-local node_options = lazy "distrun.rendezvous.node_options"
 local ranks = lazy "distrun.util.ranks"
 local remote_start = lazy "distrun.cluster.remote_start"
 local report_files = lazy "distrun.report.files"
@@ -19,9 +19,6 @@ local signal = lazy "distrun.process.signal"
 local static_rendezvous = lazy "distrun.cluster.static_rendezvous"
 
 local cli = {}
-
--- The flags that torchrun also takes from a variable, and that make the command line an exec.
-local PET_FLAGS = { no_python = "PET_NO_PYTHON", module = "PET_MODULE" }
 
 ---@param line distrun.CommandLine
 ---@return distrun.Command? command nil for a script or a program
@@ -108,8 +105,11 @@ local function run_under_launcher(line, launcher)
   )
 end
 
----@type distrun.CommandFunction
-local function run_as_one_node_of_several(line)
+---@param line distrun.CommandLine
+---@param is_program boolean
+---@return integer? status
+---@return string? err
+local function run_as_one_node_of_several(line, is_program)
   local options, command = line.options, command_of(line)
   local endpoint, err = static_rendezvous.find_endpoint(options)
   if endpoint and command and command.sends_code then
@@ -120,7 +120,7 @@ local function run_as_one_node_of_several(line)
   elseif line.flags.dry_run then
     line.cluster = static_rendezvous.new_cluster(options)
   else
-    line.cluster, err = static_rendezvous.try_to_own(options, endpoint)
+    line.cluster, err = static_rendezvous.try_to_own(options, endpoint, is_program)
   end
   if line.cluster then
     return run_command(line)
@@ -135,31 +135,26 @@ local function run_as_one_node_of_several(line)
   return static_rendezvous.run_agent(options, endpoint, workload)
 end
 
----Adds what torchrun's variables and Slurm's say to the command line.
+---@param launcher distrun.Launcher
 ---@param line distrun.CommandLine
----@return string? err
-local function read_variables(line)
-  if not line.command and not line.flags.eval and not os.getenv "TORCHELASTIC_RUN_ID" then
-    for flag, variable in next, PET_FLAGS do
-      if (tonumber(os.getenv(variable) or "") or 0) ~= 0 then
-        line.command, line.flags[flag] = "exec", true
-      end
-    end
+local function warn_of_copies(launcher, line)
+  local options = line.options
+  if launcher.rank > 0 or launcher.world_size == 1 or options.nnodes or options.standalone then
+    return
   end
-  return detect.is_node_launch(line.options) and node_options.add(line.options) or nil
+  local warning = "distrun: warning: each of the %d processes of the launcher (%s) starts a job of its "
+    .. "own; for one job, leave out -n and --nproc-per-node, or else give --launcher none%s\n"
+  local hint = line.command == "bench" and "; the -n of nccl-tests is --iters here" or ""
+  io.stderr:write(warning:format(launcher.world_size, launcher.name, hint))
 end
 
----@param launcher distrun.Launcher
----@param options distrun.JobOptions
-local function warn_of_copies(launcher, options)
-  if
-    launcher.rank == 0
-    and launcher.world_size > 1
-    and not (options.nnodes or options.standalone)
-  then
-    local warning = "distrun: warning: each of the %d processes of the launcher (%s) starts a job of its "
-      .. "own; for one job, leave out -n and --nproc-per-node, or else give --launcher none\n"
-    io.stderr:write(warning:format(launcher.world_size, launcher.name))
+local function warn_of_unknown_launcher()
+  local variable = detect.unknown_launcher()
+  if variable then
+    local warning = "distrun: warning: a launcher that distrun cannot join has set %s, so each of its "
+      .. "processes is a job of its own; for one job, set RANK, WORLD_SIZE, MASTER_ADDR and "
+      .. "MASTER_PORT, or else give --launcher none\n"
+    io.stderr:write(warning:format(variable))
   end
 end
 
@@ -168,22 +163,28 @@ end
 local function launch(line)
   local options, launcher = line.options, nil
   if options.launcher ~= "none" then
-    local err = read_variables(line)
-    if err then
-      return nil, err
-    end
+    torchrun.read_program_variables(line)
+  end
+  local is_program = not command_of(line) and run.is_program(line)
+  local err = torchrun.complete(line, is_program)
+  if err then
+    return nil, err
+  elseif options.launcher ~= "none" and not (options.standalone and is_program) then
     launcher = detect.launcher()
+    if not launcher and not options.nnodes then
+      warn_of_unknown_launcher()
+    end
   end
   if launch_mode.asks_for_ranks(options) then
     signal.set_default("exit", "INT", "TERM", "HUP")
     if launcher then
-      warn_of_copies(launcher, options)
+      warn_of_copies(launcher, line)
     end
   elseif launcher then
     return run_under_launcher(line, launcher)
   end
   if launch_mode.is_static(options) then
-    return run_as_one_node_of_several(line)
+    return run_as_one_node_of_several(line, is_program)
   end
   return run_command(line)
 end
@@ -257,7 +258,7 @@ local function dispatch(arguments)
   elseif line.flags.help or line.flags.version then
     io.stdout:write(line.flags.help and parser.help(line.command) or parser.version())
     return 0
-  elseif #arguments == 0 and native.is_terminal(0) then
+  elseif #arguments == 0 and native.is_terminal(0) and not line.is_named_torchrun then
     line.command = "repl"
   elseif #arguments == 0 then
     io.stderr:write(parser.help())

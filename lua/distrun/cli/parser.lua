@@ -4,6 +4,7 @@ local lazy = require "distrun.util.lazy"
 local native = require "distrun.native"
 
 local job_options = lazy "distrun.plan.options"
+local lists = lazy "distrun.util.lists"
 
 local parser = {}
 
@@ -12,6 +13,7 @@ local parser = {}
 ---@field options distrun.JobOptions
 ---@field flags table the switches and values that are not a job's options
 ---@field rest string[] the script or program, and its own arguments
+---@field is_named_torchrun? boolean
 ---@field cluster? distrun.Cluster the nodes of its job, once this process is their owner
 
 local EPILOG = "Durations (T) are seconds, or like 250ms, 30s, 5m and 2h."
@@ -56,6 +58,7 @@ local function build(command)
     :overwrite(false)
   built:flag("--no-python", "As exec, in torchrun's words.")
   built:flag("-m --module", "Run a Python module, as torchrun does.")
+  built:flag("--run-path", "Run a Python script, whatever its name.")
   built:flag("--dry-run", "Print where each rank would run, and start nothing.")
   if command and command ~= "exec" then
     built:flag("--json", "Print JSON.")
@@ -65,16 +68,74 @@ local function build(command)
   return built
 end
 
----@return table<string, string> the long flag for each spelling of an option that takes a value
-local function flags_with_values()
-  local flags = { ["-e"] = "--eval", ["--eval"] = "--eval" }
+---@class distrun.Spellings
+---@field long table<string, string> the long flag for each spelling of one
+---@field takes_value table<string, boolean> by long flag
+---@field of_torchrun string[] the long flags that may be abbreviated
+
+-- With these flags, torchrun is told how to run its program.
+local PROGRAM_FLAGS = { "--module", "--no-python", "--run-path" }
+
+local spellings ---@type distrun.Spellings?
+
+---@return distrun.Spellings
+local function list_spellings()
+  local listed = {
+    long = { ["-e"] = "--eval", ["--eval"] = "--eval", ["-m"] = "--module" },
+    takes_value = { ["--eval"] = true },
+    of_torchrun = { unpack(PROGRAM_FLAGS) },
+  }
   for _, option in ipairs(job_options.SCHEMA) do
-    if option.value then
-      flags[flag_of(option)], flags[option.short or flag_of(option)] =
-        flag_of(option), flag_of(option)
+    local flag = flag_of(option)
+    listed.takes_value[flag] = option.value ~= nil
+    for _, spelling in ipairs { flag, option.short or flag, unpack(option.aliases or {}) } do
+      listed.long[spelling] = flag
+    end
+    if option.is_torchruns then
+      table.insert(listed.of_torchrun, flag)
     end
   end
-  return flags
+  return listed
+end
+
+---Gives a flag its one long spelling. As in torchrun, it may have underscores, and it may be any start
+---of one of torchrun's flags. One of our own flags wins over that, unless we go by torchrun's name.
+---@param spelling string
+---@param is_named_torchrun? boolean
+---@return string? flag
+---@return string? err
+local function resolve_flag(spelling, is_named_torchrun)
+  spellings = spellings or list_spellings()
+  spelling = spelling:find "^%-%-" and spelling:gsub("_", "-") or spelling
+  local exact = spellings.long[spelling]
+  if exact and not is_named_torchrun or not spelling:find "^%-%-." then
+    return exact or spelling
+  end
+  local matches = lists.filter(spellings.of_torchrun, function(flag)
+    return flag:sub(1, #spelling) == spelling
+  end)
+  if #matches > 1 and not exact then
+    return nil,
+      ("option '%s' is ambiguous: it could be %s"):format(spelling, table.concat(matches, " or "))
+  end
+  return #matches == 1 and matches[1] or exact or spelling
+end
+
+---Makes one word of an option and its value, so that the value may start with a hyphen.
+---@param arguments string[]
+---@param at integer the option's index
+---@param is_named_torchrun? boolean
+---@return string? word
+---@return integer|string last_index_or_err
+local function read_option(arguments, at, is_named_torchrun)
+  local spelling, value = arguments[at]:match "^([^=]*)(.*)$"
+  local flag, err = resolve_flag(spelling, is_named_torchrun)
+  if not flag then
+    return nil, err --[[@as string]]
+  elseif value == "" and assert(spellings).takes_value[flag] and arguments[at + 1] then
+    return flag .. "=" .. arguments[at + 1], at + 1
+  end
+  return flag .. value, at
 end
 
 ---Whether a word after the name of a command with options of its own is left to that command.
@@ -95,14 +156,13 @@ local function is_commands_own(command, word)
   return true
 end
 
----Finds where the script's own arguments begin, which argparse cannot. Each of ours comes out as
----one word, so that a value may start with a hyphen.
+---Finds where the script's own arguments begin, which argparse cannot.
 ---@param arguments string[]
----@return string? command
----@return string[] ours
----@return string[] rest
-local function split(arguments)
-  local command, ours, rest, at = nil, {}, {}, 1
+---@param line distrun.CommandLine which gets its command and the rest
+---@return string[]? ours one word for each option
+---@return string? err
+local function split(arguments, line)
+  local command, ours, rest, at = line.is_named_torchrun and "exec" or nil, {}, line.rest, 1
   while arguments[at] do
     local word = arguments[at]
     if word == "--" then
@@ -111,17 +171,13 @@ local function split(arguments)
     elseif commands[word] and not command then
       command = word
     elseif word:find "^%-." and not is_commands_own(command, word) then
-      word = word:gsub("^%-%-[%w_-]+", function(flag) -- torchrun takes underscores too.
-        return (flag:gsub("_", "-"))
-      end)
-      local long = arguments[at + 1] and flags_with_values()[word]
-      if long then
-        at = at + 1
-        word = long .. "=" .. arguments[at]
-      elseif word == "-m" or word == "--module" or word == "--no-python" then
+      local option, last = read_option(arguments, at, line.is_named_torchrun)
+      if not option then
+        return nil, last --[[@as string]]
+      elseif lists.index_of(PROGRAM_FLAGS, option) then
         command = command or "exec"
       end
-      ours[#ours + 1] = word
+      ours[#ours + 1], at = option, last --[[@as integer]]
     elseif command and command ~= "exec" then -- A command's options may follow its arguments.
       rest[#rest + 1] = word
     else
@@ -132,31 +188,43 @@ local function split(arguments)
   for i = at, #arguments do
     rest[#rest + 1] = arguments[i]
   end
-  return command, ours, rest
+  line.command = command
+  return ours
 end
 
----@param arguments string[]
+---@param arguments string[] with the name by which we were called at 0
 ---@return distrun.CommandLine? line
 ---@return string? err
 function parser.parse(arguments)
-  local command, ours, rest = split(arguments)
+  ---@type distrun.CommandLine
+  local line = { options = {}, flags = {}, rest = {} }
+  line.is_named_torchrun = (arguments[0] or ""):match "[^/]*$" == "torchrun" or nil
+  local ours, err = split(arguments, line)
+  if not ours then
+    return nil, err
+  end
   -- argparse would be a good part of the start-up, so the two commonest lines do without it.
   if #ours == 0 then
-    return { command = command, options = {}, flags = {}, rest = rest }
+    return line
   end
   local flags = { nproc = #ours == 1 and ours[1]:match "^%-%-nproc=(.*)" or nil }
   if not flags.nproc then
     local parsed
-    parsed, flags = build(command):pparse(ours)
+    parsed, flags = build(line.command):pparse(ours)
     if not parsed then
       return nil, (flags:gsub("\n", "; "):gsub("; D", "; d"))
     end
     flags.env, flags.inject = flags.env[1] and flags.env, flags.inject[1] and flags.inject
   end
-  local given, err = job_options.parse(flags, function(option)
-    return option.short or flag_of(option)
+  local given
+  given, err = job_options.parse(flags, function(option)
+    return option.name == "nproc" and "-n" or flag_of(option)
   end)
-  return given and { command = command, options = given, flags = flags, rest = rest }, err
+  if not given then
+    return nil, err
+  end
+  line.options, line.flags = given, flags
+  return line
 end
 
 ---@param command? string

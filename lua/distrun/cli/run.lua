@@ -1,10 +1,12 @@
 -- Running a script or a program: in this process, or as a job of ranks.
 local launch_mode = require "distrun.plan.launch_mode"
 local lazy = require "distrun.util.lazy"
+local python = require "distrun.job.python_command"
 local script = require "distrun.rank.script"
 
 local Owner = lazy "distrun.api.owner"
 local backend = lazy "distrun.process.backend"
+local file = lazy "distrun.util.file"
 local native = lazy "distrun.native"
 local owner_output = lazy "distrun.job.owner_output"
 local ranks = lazy "distrun.util.ranks"
@@ -12,33 +14,45 @@ local report_text = lazy "distrun.report.text"
 
 local run = {}
 
----@param ... string
----@return string[]
-local function python_command(...)
-  return { os.getenv "PYTHON_EXEC" or "python3", "-u", ... }
+---Whether the command line names a program or a Python script, and not Lua.
+---@param line distrun.CommandLine
+---@return boolean
+function run.is_program(line)
+  local first = not line.flags.eval and line.rest[1]
+  return line.command == "exec" or first and python.is_script(first) or false
 end
 
+---Whether torchrun would take this command line too, so that its arguments have torchrun's meaning.
 ---@param line distrun.CommandLine
----@return string[]? command nil for a Lua script
+---@return boolean
+local function is_torchruns(line)
+  local flags = line.flags
+  local says_exec = line.command and not (flags.module or flags.no_python or flags.run_path)
+  return line.is_named_torchrun or not (says_exec or line.options.nproc or line.options.hosts)
+end
+
+---@param line distrun.CommandLine one that names a program
+---@return string[]? command
 ---@return string? err
 local function command_of(line)
-  local first = line.rest[1]
-  if line.command == "exec" then
-    if line.flags.eval then
-      return nil, "exec runs a program, so -e cannot be used with it"
-    elseif not first then
-      return nil, "exec needs a program to run"
-    end
-    return line.flags.module and python_command("-m", unpack(line.rest)) or line.rest
-  elseif first and first:find "%.py$" and not line.flags.eval then
-    local file, err = io.open(first)
-    if not file then
-      return nil, "cannot read the script " .. err
-    end
-    file:close()
-    return python_command(unpack(line.rest))
+  local flags, words = line.flags, table.move(line.rest, 1, #line.rest, 1, {})
+  if flags.eval then
+    return nil, "exec runs a program, so -e cannot be used with it"
+  elseif not words[1] then
+    return nil, "exec needs a program to run"
+  elseif words[2] == "--" and is_torchruns(line) then
+    table.remove(words, 2)
   end
-  return nil
+  if flags.run_path then
+    return python.script_command(words)
+  elseif flags.module and flags.no_python and line.is_named_torchrun then
+    return nil, "--no-python and --module cannot be given together"
+  elseif flags.module then
+    return python.module_command(words)
+  elseif flags.no_python or line.command == "exec" and not line.is_named_torchrun then
+    return words
+  end
+  return python.script_command(words)
 end
 
 ---@param line distrun.CommandLine
@@ -55,7 +69,11 @@ local function script_of(line)
   elseif not line.rest[1] then
     return nil, "no script was given (see distrun --help)"
   end
-  return script.read(line.rest[1], { unpack(line.rest, 2) })
+  local source, err = script.read(line.rest[1], { unpack(line.rest, 2) })
+  if err and not line.rest[1]:find "/" and file.find_program(line.rest[1]) then
+    err = ("%s; to run the program of that name, write exec before it"):format(err)
+  end
+  return source, err
 end
 
 ---@param source distrun.Script
@@ -72,16 +90,16 @@ end
 ---@return distrun.Workload? workload
 ---@return string? err
 function run.describe(line)
-  local command, err = command_of(line)
-  if command then
-    return {
-      program = { arguments = command, title = table.concat(command, " "), is_command = true },
-    }
+  if run.is_program(line) then
+    local command, err = command_of(line)
+    if not command then
+      return nil, err
+    end
+    local program = { arguments = command, title = table.concat(command, " "), is_command = true }
+    program.is_torchruns = is_torchruns(line)
+    return { program = program }
   end
-  local source
-  if not err then
-    source, err = script_of(line)
-  end
+  local source, err = script_of(line)
   if not source then
     return nil, err
   end

@@ -40,12 +40,14 @@ local validate = require "distrun.util.validate"
 ---@field name? string this node's; by default the owner chooses it
 ---@field options distrun.JobOptions of its own command line; at least those for reaching the owner
 ---@field workload? distrun.Workload of its own command line
+---@field has_callers_folder? boolean
 ---@field input? distrun.Link from the process that has started it; it gives up when that closes
 ---@field external? distrun.ExternalRanks
 ---@field prints_report? boolean its user does not see what the owner prints
 
 ---@class distrun.Agent: distrun.AgentSettings
 ---@field link distrun.Link to the owner
+---@field owners_host? string as its own command line names it
 ---@field jobs distrun.Job[] those that are running
 ---@field inventory? distrun.Inventory the latest
 ---@field agreed_options distrun.JobOptions its own, with the owner's once those are known
@@ -99,9 +101,12 @@ function Agent:send_inventory(query)
     self:renew_deadline()
   end
   local roles = self.workload and programs.roles_of(self.workload.program) or query.roles
-  local inventory, err = inventories.take(self:choose_options(query.options), roles, self.mode)
+  local options = self:choose_options(query.options)
+  local inventory, err = inventories.take(options, roles, self.mode)
   if inventory then
+    logs.claim_folder(options, query.run_time) -- No node has begun a log of this run yet.
     inventory.options = self.workload and job_options.select(self.options, "to_owner")
+    inventory.has_callers_folder = self.has_callers_folder
     self.inventory = inventory
     self.link:send("inventory", { inventory = inventory })
   end
@@ -128,6 +133,9 @@ function Agent:read_layout(start)
   end
   layout.attempt, layout.master_port = math.floor(layout.attempt), math.floor(layout.master_port)
   layout.is_multi_world = layout.is_multi_world == true and not self.workload
+  if layout.is_at_endpoint and self.owners_host then
+    layout.master_addr, layout.master_port = self.owners_host, self.endpoint.port
+  end
   if not self.mode.has_external_ranks then
     layout.pids = nil
   end
@@ -181,6 +189,7 @@ function Agent:start_node(start)
     key = start.key,
     is_unauthenticated = self.endpoint.is_unauthenticated,
     hub_has_terminal = start.has_terminal and not self.workload,
+    terminal_size = not self.workload and start.terminal_size or nil,
     clock_offset_us = agent_rpc.clock_base() - start.clock_base_us,
   }
   table.insert(self.jobs, Job.start(plan, self:choose_request(start), peers))
@@ -278,6 +287,7 @@ function Agent:join()
   self.link =
     assert(secure_link.connect_with_retry(find, join, self.options, "the job's first node"))
   if not self.endpoint.local_name then -- Later calls go to the address that has worked.
+    self.owners_host = self.endpoint.addresses[1]
     self.endpoint.addresses = { (select(3, self.link:ends())) }
   end
 end

@@ -1,7 +1,9 @@
 -- The requests that a job's owner sends to the agents of its other nodes.
 local bundle = require "distrun.rank.bundle"
 local failure = require "distrun.util.failure"
+local job_options = require "distrun.plan.options"
 local lazy = require "distrun.util.lazy"
+local logs = require "distrun.job.logs"
 local native = require "distrun.native"
 local node_plan = require "distrun.plan.node_plan"
 local protocol = require "distrun.net.protocol"
@@ -54,6 +56,17 @@ local function call(cluster, names, kind, fields_for)
   return answers
 end
 
+---A node with a command line of its own may be a stranger's, and --env may hold a credential.
+---@param mode distrun.LaunchMode
+---@param options distrun.JobOptions
+---@return distrun.JobOptions
+local function options_for_agents(mode, options)
+  if mode.owner_starts_nodes then
+    return node_plan.pack_options(options)
+  end
+  return job_options.select(options, "from_owner")
+end
+
 ---@param cluster distrun.Cluster
 ---@param options distrun.JobOptions
 ---@param targets distrun.DiscoveryTargets
@@ -62,8 +75,9 @@ end
 function agent_rpc.query_inventories(cluster, options, targets)
   local answers, err = call(cluster, targets.names, "query_inventory", function(name)
     return {
-      options = node_plan.pack_options(options),
-      roles = node_plan.pack_roles(targets.roles[name]),
+      options = options_for_agents(cluster.mode, options),
+      roles = cluster.mode.owner_starts_nodes and node_plan.pack_roles(targets.roles[name]) or {},
+      run_time = logs.run_time(),
     }
   end)
   local inventories = {}
@@ -116,12 +130,12 @@ end
 ---@param request? distrun.Request
 ---@return table
 local function describe_world(plan, request)
-  local fields = { options = node_plan.pack_options(plan.options), has_terminal = false }
+  local fields = { options = options_for_agents(plan.mode, plan.options), has_terminal = false }
   if plan.mode.owner_starts_nodes then
     fields.program = node_plan.pack_program(plan.program)
     fields.request = request
     fields.search_paths = bundle_search_paths(plan, request)
-    fields.has_terminal = native.is_terminal(1)
+    fields.has_terminal, fields.terminal_size = native.is_terminal(1), native.terminal_size()
   elseif request and request.call then -- Such a node has its own script, and takes no code.
     fields.request = request
   end
@@ -165,6 +179,8 @@ function agent_rpc.start_nodes(cluster, plan, request)
     -- External ranks run only once, and the next job of the same launch may want this port.
     cluster.listener:close()
     cluster.external:note_start(plan)
+  elseif cluster.shares_port then
+    cluster.listener:close()
   end
   return {
     links = links,

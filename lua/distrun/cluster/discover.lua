@@ -6,6 +6,7 @@ local placement = require "distrun.plan.placement"
 local programs = require "distrun.plan.program"
 
 local agent_rpc = lazy "distrun.cluster.agent_rpc"
+local differences = lazy "distrun.cluster.differences"
 
 local discover = {}
 
@@ -29,6 +30,7 @@ local function find_targets(worlds, discovery)
     targets.first_names[index] = candidates[1][1]
     for i, role in ipairs(programs.roles_of(world.program)) do
       local described = { name = role.name, options = role.options }
+      described.command = world.program.is_command and world.program.arguments[1] or nil
       for _, name in ipairs(candidates[i]) do
         if not targets.roles[name] then
           targets.roles[name] = {}
@@ -92,6 +94,7 @@ function discover.run(options, program, mode, cluster, is_dry_run)
   if cluster then
     discovery.own_name, discovery.hosts = cluster.own_name, cluster.hosts
     discovery.external = cluster.external and cluster.external.placement
+    discovery.shared_endpoint = cluster.shares_port and assert(cluster.listener).endpoint or nil
   end
   local worlds = programs.worlds_of(options, program)
   local targets, err = find_targets(worlds, discovery)
@@ -102,15 +105,20 @@ function discover.run(options, program, mode, cluster, is_dry_run)
   if err then
     return nil, err
   end
+  if cluster and not is_dry_run and mode.owner_starts_nodes then
+    differences.warn(cluster, targets, discovery.inventories)
+  end
   if cluster then
     for name, inventory in next, discovery.inventories do
       inventory.host, inventory.address = cluster:host_of(name), cluster:address_of(name)
     end
   end
   for index, name in ipairs(targets.first_names) do
-    -- Where the user starts the nodes, --master-port is where they meet, and so is in use.
+    -- Where the user starts the nodes, --master-port is where they meet, so only a program gets it.
     local wanted = mode.owner_starts_nodes and worlds[index].options.master_port or nil
-    if is_dry_run or name == discovery.own_name then
+    if discovery.shared_endpoint then
+      discovery.master_ports[index] = discovery.shared_endpoint.port
+    elseif is_dry_run or name == discovery.own_name then
       discovery.master_ports[index], err = net_address.find_port(wanted)
     else
       discovery.master_ports[index], err = agent_rpc.find_port(assert(cluster), name, wanted)

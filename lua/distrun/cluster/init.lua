@@ -29,8 +29,10 @@ local report_files = lazy "distrun.report.files"
 ---@field options distrun.JobOptions
 ---@field own_name string the name of the owner's node
 ---@field hosts? distrun.Host[] for a job that names none
+---@field host_of_name? table<string, distrun.Host> where the owner starts the nodes
 ---@field nodes table<string, distrun.Node> the others, by name
 ---@field listener? distrun.Listener
+---@field shares_port? boolean a program gets the listener's port as MASTER_PORT, for as long as it runs
 ---@field external? distrun.ExternalRanks
 ---@field address? string at which the other nodes reach the owner
 ---@field supervisor_links table<string, distrun.Link|false> by token; false while one is awaited
@@ -125,7 +127,11 @@ function Cluster:assign_name(join)
   if self.mode.name == "static" and join.node_count ~= #self.hosts then
     return nil, ("node 0 has --nnodes %d, and this node another number"):format(#self.hosts)
   end
-  local name = join.name or self:find_vacancy()
+  local name = join.name
+  local is_taken = not (self.nodes[name] and is_vacant(self.nodes[name]))
+  if not name or is_taken and self.options.rdzv_backend == "c10d" then -- c10d needs no numbers.
+    name = self:find_vacancy()
+  end
   if not name then
     return nil, "the job has all its nodes already"
   end
@@ -212,6 +218,17 @@ function Cluster:listen()
   return Listener.new(assert(socket), endpoint)
 end
 
+---Takes the port back from the ranks of an attempt that has ended.
+function Cluster:listen_again()
+  local endpoint = assert(self.listener).endpoint
+  self.listener:close()
+  local socket, err = endpoints.listen(endpoint)
+  if not socket then
+    failure.raise("error", "%s", err)
+  end
+  self.listener = Listener.new(assert(socket), endpoint)
+end
+
 ---Starts an agent on each of these nodes, unless one is already starting there.
 ---@param names string[]
 function Cluster:start_agents(names)
@@ -224,9 +241,13 @@ function Cluster:start_agents(names)
   end
   self.listener = self.listener or self:listen()
   local endpoint = self.listener.endpoint
-  local srun = self.mode.name == "srun" and remote_start.srun(names, self.options, endpoint)
-  for _, name in ipairs(names) do
-    self.nodes[name] = { starter = srun or remote_start.ssh(name, self.options, endpoint) }
+  local hosts = {}
+  for i, name in ipairs(names) do
+    hosts[i] = self.host_of_name[name]
+  end
+  local start = self.mode.name == "srun" and remote_start.srun or remote_start.ssh
+  for name, starter in next, start(hosts, self.options, endpoint) do
+    self.nodes[name] = { starter = starter }
   end
 end
 
@@ -315,6 +336,19 @@ function Cluster:drop(name)
   end
 end
 
+---Lets a node go that has received SIGTERM, so that another can take its place in a restart.
+---@param name string
+function Cluster:dismiss(name)
+  local link = self.nodes[name].link
+  if link then
+    protocol.send_result(link, {
+      status = exit_status.of_signal(native.signals.TERM),
+      text = "distrun: this node received SIGTERM and has left the job, which waits for another\n",
+    })
+    self:drop(name)
+  end
+end
+
 ---Drops the nodes that the latest error was about.
 ---@return table<string, true>? names nil if it was about none
 function Cluster:drop_blamed()
@@ -343,6 +377,9 @@ function Cluster:shutdown(result)
   end
   if self.listener then
     self.listener:close()
+  end
+  if self.listener and self.listener.endpoint.path then
+    os.remove(self.listener.endpoint.path)
   end
   local deadline = native.now() + SHUTDOWN_TIMEOUT
   for _, node in next, self.nodes do

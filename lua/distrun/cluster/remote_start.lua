@@ -1,6 +1,7 @@
 -- Starting an agent on other hosts, over ssh or through srun, and that agent's first steps. The agent
 -- gets its set-up on standard input, so that no secret and no text of the user's passes through a shell.
 local failure = require "distrun.util.failure"
+local forwarded = require "distrun.cluster.forwarded_variables"
 local launch_mode = require "distrun.plan.launch_mode"
 local lazy = require "distrun.util.lazy"
 local lists = require "distrun.util.lists"
@@ -9,6 +10,7 @@ local protocol = require "distrun.net.protocol"
 local uv = require "luv"
 
 local agent = lazy "distrun.cluster.agent"
+local slurm_step = lazy "distrun.cluster.slurm_step"
 
 local remote_start = {}
 
@@ -19,19 +21,6 @@ local remote_start = {}
 ---@field pid? integer nil once it has been reaped
 ---@field status? integer
 
--- These variables are settings of the libraries, which must be the same on all nodes.
-local FORWARDED = {
-  "^NCCL_",
-  "^GLOO_",
-  "^TORCH_NCCL_",
-  "^HCCL_",
-  "^CCL_",
-  "^RCCL_",
-  "^HSA_",
-  "^FI_",
-  "^UCX_",
-  "^PYTHON_EXEC$",
-}
 -- The owner listens before it starts an agent, so the agent need not try for long.
 local JOIN_TIMEOUT = 10
 
@@ -52,68 +41,73 @@ local function agent_command(options)
   if options.remote_distrun then
     return { options.remote_distrun, flag }
   end
-  local choose = 'test -x "$0" && exec "$0" "$1"; exec distrun "$1"'
+  local choose = 'test -x "$0" && exec "$0" "$1"; command -v distrun >/dev/null && exec distrun "$1"; '
+    .. 'echo "distrun: $(uname -n) has neither $0 nor a distrun on its PATH" >&2; exit 127'
   return { "sh", "-c", choose, native.real_path "/proc/self/exe" or "distrun", flag }
-end
-
----@return table<string, string>
-local function forwarded_variables()
-  local variables = {}
-  for name, value in next, uv.os_environ() do
-    for _, pattern in ipairs(FORWARDED) do
-      if name:find(pattern) then
-        variables[name] = value
-      end
-    end
-  end
-  return variables
 end
 
 ---@param program string what errors call it
 ---@param arguments string[]
----@param setup table the fields of agent_setup, but for the folder and the variables
+---@param setup table the fields of agent_setup, but for the folder
 ---@return distrun.Starter
 local function start(program, arguments, setup)
   local input, pid = native.start_program(arguments, native.signals.KILL)
   if not input then
     failure.raise("error", "cannot run %s: %s", program, pid)
   end
-  setup.folder, setup.variables = uv.cwd(), forwarded_variables()
+  setup.folder = uv.cwd()
   assert(input):send("agent_setup", setup)
   return { program = program, input = input, pid = pid }
 end
 
----@param name string
+---@param hosts distrun.Host[]
 ---@param options distrun.JobOptions
 ---@param endpoint distrun.Endpoint
----@return distrun.Starter
-function remote_start.ssh(name, options, endpoint)
-  local ssh, words = options.ssh or "ssh", agent_command(options)
+---@return table<string, distrun.Starter> starters by the name of the host
+function remote_start.ssh(hosts, options, endpoint)
+  local words, starters = agent_command(options), {}
   for i, word in ipairs(words) do
     words[i] = quote_for_shell(word)
   end
-  local arguments =
-    { "sh", "-c", ('exec %s "$@"'):format(ssh), "distrun", name, table.concat(words, " ") }
-  return start(
-    ssh,
-    arguments,
-    { mode = "ssh", endpoint = endpoint, name = name, iface = options.iface }
-  )
+  local setup =
+    { mode = "ssh", endpoint = endpoint, iface = options.iface, variables = forwarded.collect() }
+  for _, host in ipairs(hosts) do
+    -- -T overrides a RequestTTY of the user's configuration. A terminal would echo the set-up.
+    local ssh = (options.ssh or "ssh -T") .. (host.port and " -p " .. host.port or "")
+    local arguments =
+      { "sh", "-c", ('exec %s "$@"'):format(ssh), "distrun", host.name, table.concat(words, " ") }
+    setup.name = host.name
+    starters[host.name] = start(options.ssh or "ssh", arguments, setup)
+  end
+  return starters
 end
 
----@param names string[]
+---One srun starts the agents of all hosts, or of one component of a heterogeneous job.
+---@param hosts distrun.Host[]
 ---@param options distrun.JobOptions
 ---@param endpoint distrun.Endpoint
----@return distrun.Starter
-function remote_start.srun(names, options, endpoint)
-  -- stylua: ignore
-  local arguments = {
-    "srun", "--nodes=" .. #names, "--ntasks=" .. #names, "--ntasks-per-node=1",
-    "--nodelist=" .. table.concat(names, ","), "--overlap", "--whole", "--cpu-bind=none",
-    "--mpi=none", "--kill-on-bad-exit=0", "--wait=0", "--export=ALL", "--quiet",
-    unpack(agent_command(options)),
-  }
-  return start("srun", arguments, { mode = "srun", endpoint = endpoint, iface = options.iface })
+---@return table<string, distrun.Starter> starters by the name of the host
+function remote_start.srun(hosts, options, endpoint)
+  local starters, agent_words = {}, agent_command(options)
+  for _, first in ipairs(hosts) do
+    if not starters[first.name] then
+      local names = lists.pluck(
+        lists.filter(hosts, function(host)
+          return host.component == first.component
+        end),
+        "name"
+      )
+      local arguments, hidden = slurm_step.command(names, first.component)
+      table.move(agent_words, 1, #agent_words, #arguments + 1, arguments)
+      local setup =
+        { mode = "srun", endpoint = endpoint, iface = options.iface, variables = hidden }
+      local starter = start("srun", arguments, setup)
+      for _, name in ipairs(names) do
+        starters[name] = starter
+      end
+    end
+  end
+  return starters
 end
 
 ---@param starter distrun.Starter
@@ -166,16 +160,16 @@ function remote_start.run_agent(version)
   if version ~= native.version then
     local err = "%s has distrun %s, but the job needs %s; --remote-distrun names another binary"
     return nil, err:format(native.hostname(), native.version, version)
+  elseif native.is_terminal(0) then
+    return nil, "--agent is for distrun's own use, and needs an ssh that gives it no terminal"
   end
   local input = native.open_link(0, true)
   local setup = protocol.expect(input, "agent_setup")
   if not setup then
     return nil, "--agent is for distrun's own use, and needs the same build of it on both hosts"
   end
-  uv.chdir(setup.folder or "/")
-  for name, value in next, setup.variables do
-    native.set_variable(name, value)
-  end
+  local has_callers_folder = uv.chdir(setup.folder or "/") ~= nil
+  forwarded.apply(setup.variables)
   prefer_observed_address(setup)
   return agent.run {
     mode = launch_mode.MODES[setup.mode],
@@ -183,6 +177,7 @@ function remote_start.run_agent(version)
     name = setup.name or os.getenv "SLURMD_NODENAME",
     options = { iface = setup.iface, timeout = JOIN_TIMEOUT },
     input = input,
+    has_callers_folder = has_callers_folder,
   }
 end
 

@@ -154,6 +154,8 @@ function Attempt:handle(index, event)
   local job, outcome, watcher = self.jobs[index], self.outcomes[index], self.hooks.watcher
   if event.kind == "rank_event" and event.topic == "console" then
     event = self:run_console(index, event)
+  elseif event.kind == "rank_event" and event.topic == "spawn_started" then
+    job:allow_for_grace(event.value.grace)
   end
   local is_over = self.deadline and not self.has_reached_limit and native.now() >= self.deadline
   if event.kind == "deadline" and is_over then
@@ -182,6 +184,9 @@ end
 ---@param request? distrun.Request
 ---@return distrun.Job
 function Attempt:start_world(plan, request)
+  if plan.options.log_dir then
+    logs.claim_folder(plan.options, logs.run_time())
+  end
   local err = logs.prepare(plan)
   if err then
     return Job.failed(plan, err)

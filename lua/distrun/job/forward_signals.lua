@@ -45,13 +45,22 @@ function job_signals.intercept(jobs)
     set_suspended(false)
   end
 
+  local function resize()
+    for _, job in ipairs(jobs) do
+      job:send_terminal_size()
+    end
+    signal.deliver(native.signals.WINCH)
+  end
+
+  local stopping = jobs[1] and jobs[1].plan.options.signals_to_handle or ""
   return signal.intercept {
     INT = stop,
     TERM = stop,
     HUP = stop,
     QUIT = stop,
-    USR1 = pass_on,
-    USR2 = pass_on,
+    USR1 = stopping:find "USR1" and stop or pass_on,
+    USR2 = stopping:find "USR2" and stop or pass_on,
+    WINCH = resize,
     TSTP = suspend,
   }
 end

@@ -6,6 +6,7 @@ local protocol = require "distrun.net.protocol"
 local script = require "distrun.rank.script"
 local supervisor_setup = require "distrun.job.supervisor_setup"
 
+local logs = lazy "distrun.job.logs"
 local uv = lazy "luv"
 
 ---The links that a supervisor gets to the supervisors of other nodes.
@@ -16,6 +17,7 @@ local uv = lazy "luv"
 ---@field key? string from which the ranks derive the keys of their own links
 ---@field is_unauthenticated? boolean
 ---@field hub_has_terminal? boolean
+---@field terminal_size? distrun.TerminalSize that of the hub's terminal
 ---@field clock_offset_us? number the hub's monotonic clock less this node's
 ---@field on_node_lost? fun(node: integer)
 
@@ -31,6 +33,7 @@ local uv = lazy "luv"
 ---@field plan distrun.Plan
 ---@field peers distrun.PeerLinks
 ---@field has_terminal boolean the job's standard output is one
+---@field has_input boolean the supervisor has the standard input of the user's command
 ---@field link? distrun.Link nil once the job has ended
 ---@field pid integer the supervisor's
 ---@field stopped_by? integer the signal to this process that has ended the job
@@ -46,19 +49,12 @@ function Job.failed(plan, err)
   return setmetatable({ plan = plan, peers = { links = {} }, err = err }, Job)
 end
 
----Only rank 0 of the first world gets standard input, and only from the owner's own process.
 ---@param plan distrun.Plan
 ---@param peers distrun.PeerLinks
 ---@return boolean
-local function reads_input(plan, peers)
-  local program = plan.program
-  local is_further_world = program.name and not program.others
-  return not (
-    program.is_console
-    or is_further_world
-    or peers.is_spoke
-    or plan.mode.has_node_daemons
-  )
+local function has_users_input(plan, peers)
+  local is_started_by_owner = peers.is_spoke and plan.mode.owner_starts_nodes
+  return not (plan.program.is_console or is_started_by_owner or plan.mode.has_node_daemons)
 end
 
 ---Starts this node's supervisor and ranks. The supervisor takes over the peers' links.
@@ -70,11 +66,12 @@ function Job.start(plan, request, peers)
   io.stdout:flush()
   local self = setmetatable({ plan = plan, peers = peers }, Job)
   self.has_terminal = peers.hub_has_terminal or native.is_terminal(1)
+  self.has_input = has_users_input(plan, peers)
   local links = {}
   for _, link in next, peers.links do
     links[#links + 1] = link
   end
-  self.link, self.pid = native.start_supervisor(not reads_input(plan, peers), links)
+  self.link, self.pid = native.start_supervisor(not self.has_input, links)
   if self.link then
     supervisor_setup.send(self)
     for _, rank in ipairs(plan.own_ranks) do
@@ -126,6 +123,8 @@ function Job:run(request, rank)
       deadline = plan.deadline,
       time_limit = plan.time_limit,
       log = plan.ranks[1].log,
+      has_timestamps = plan.options.timestamps,
+      run_time = plan.options.log_dir and logs.run_time(),
     }
   end
   self:send("run", { rank = rank, request = request, context = context })
@@ -136,6 +135,22 @@ end
 ---@param rank? integer
 function Job:signal(number, rank)
   self:send("signal", { number = number, rank = rank })
+end
+
+---Tells the ranks the size of the user's terminal, if there is one.
+function Job:send_terminal_size()
+  local size = self.peers.terminal_size or native.terminal_size()
+  if size and self.plan.program.is_command then
+    self:send("terminal_size", size)
+  end
+end
+
+---Lets a singleton outlast the grace period of a job that it has started, and then have its own.
+---@param seconds number that job's
+function Job:allow_for_grace(seconds)
+  if seconds > self.plan.grace then
+    self:send("set_grace", { grace_ms = supervisor_setup.milliseconds(seconds + self.plan.grace) })
+  end
 end
 
 ---@param kind string
@@ -156,7 +171,7 @@ end
 
 ---Ends the job with SIGKILL at once.
 function Job:kill()
-  self:wake_and_send "kill"
+  self:wake_and_send("kill", { is_grace_over = false })
 end
 
 ---@param is_done boolean the supervisor has said so

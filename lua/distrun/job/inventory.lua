@@ -10,21 +10,9 @@ local rank_environment = require "distrun.plan.rank_variables"
 local file = lazy "distrun.util.file"
 local net_address = lazy "distrun.net.address"
 local topology = lazy "distrun.process.topology"
+local uv = lazy "luv"
 
 local inventories = {}
-
----The interface that NCCL's configuration files name. A variable of ours would override it.
----@return string?
-local function read_nccl_interface()
-  local own = os.getenv "NCCL_CONF_FILE" or (os.getenv "HOME" or "") .. "/.nccl.conf"
-  for _, path in ipairs { own, "/etc/nccl.conf" } do
-    local named = ("\n" .. (file.read_text(path) or "")):match "\nNCCL_SOCKET_IFNAME=([^\r\n]+)"
-    if named then
-      return named
-    end
-  end
-  return nil
-end
 
 ---@param options distrun.JobOptions those of a role
 ---@param mode distrun.LaunchMode
@@ -34,6 +22,9 @@ local function find_devices(options, mode)
   local kind, err = backend.choose_device(options)
   if not kind then
     return nil, err
+  elseif kind == "cpu" and options.needs_gpu then
+    return nil,
+      "--nproc-per-node gpu needs a GPU, and none is usable (see distrun info); auto takes the cores then"
   end
   local devices = { type = kind, accelerators = {} }
   if kind == "cpu" or mode.has_external_ranks then
@@ -74,8 +65,11 @@ function inventories.take(options, roles, mode)
   for _, name in ipairs(rank_environment.INHERITED) do
     inventory.variables[name] = os.getenv(name)
   end
-  if mode.has_cluster and not inventory.variables.NCCL_SOCKET_IFNAME then
-    inventory.variables.NCCL_SOCKET_IFNAME = read_nccl_interface()
+  if mode.has_cluster and mode.owner_starts_nodes then
+    inventory.folder, inventory.programs = uv.cwd(), {}
+    for _, role in ipairs(roles) do
+      inventory.programs[role.name] = role.command and file.find_program(role.command)
+    end
   end
   return inventory
 end

@@ -18,7 +18,9 @@ function restart.is_wanted(outcome)
   elseif plan.mode.is_singleton and (outcome.cause.report or plan.program.is_suite) then
     return false -- Do not restart the script: its spawns have already used the restarts.
   end
-  return not exit_status.is_skip(outcome.exit_code)
+  -- To a program, the statuses of a skip mean something else. 75 even means "try again".
+  local is_program = (outcome.blamed or outcome).plan.program.is_command
+  return (is_program or not exit_status.is_skip(outcome.exit_code))
     and not outcome.stopped_by
     and not outcome.has_job_error
     and outcome.cause.kind ~= "time_limit"
@@ -26,7 +28,7 @@ end
 
 ---@param plan distrun.Plan that of the first attempt
 ---@param hooks distrun.AttemptHooks
----@param plan_again fun(): distrun.Plan?, string? gives the plan of the next attempt
+---@param plan_again fun(failed: distrun.Outcome): distrun.Plan?, string? gives the plan of the next attempt
 ---@return distrun.Outcome outcome of the last attempt
 function restart.run(plan, hooks, plan_again)
   local outcome = attempt.run(plan, hooks)
@@ -36,7 +38,7 @@ function restart.run(plan, hooks, plan_again)
       break
     end
     owner_output.write(io.stderr, report_text.format_restart(outcome), plan.deadline)
-    local ok, next_plan, err = pcall(plan_again)
+    local ok, next_plan, err = pcall(plan_again, outcome)
     if not ok or not next_plan then
       local text = ("distrun: cannot restart: %s\n"):format(tostring(err or next_plan))
       owner_output.write(io.stderr, text, plan.deadline)

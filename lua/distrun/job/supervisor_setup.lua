@@ -1,8 +1,8 @@
 -- Turning a plan into the messages that set this node's supervisor up.
 local defaults = require "distrun.util.defaults"
 local environment = require "distrun.util.environment"
-local logs = require "distrun.job.logs"
 local native = require "distrun.native"
+local rank_streams = require "distrun.plan.rank_streams"
 local singleton = require "distrun.process.singleton"
 
 local supervisor_setup = {}
@@ -24,6 +24,7 @@ end
 local function milliseconds(seconds)
   return math.ceil(math.min(seconds, 1e9) * 1000)
 end
+supervisor_setup.milliseconds = milliseconds
 
 ---@param job distrun.Job
 local function send_nodes(job)
@@ -56,8 +57,7 @@ end
 local function send_job(job)
   local plan = job.plan
   local options, mode, is_multi_world = plan.options, plan.mode, plan.layout.is_multi_world
-  local tags = (#plan.ranks > 1 or is_multi_world) and options.tag ~= false
-  local grace = options.grace or defaults.GRACE
+  local has_several_ranks, grace = #plan.ranks > 1 or is_multi_world, plan.grace
   if mode.is_singleton then
     grace = grace + SINGLETON_EXTRA_GRACE
   end
@@ -76,10 +76,12 @@ local function send_job(job)
     keep_going = options.keep_going == true,
     is_singleton = mode.is_singleton == true,
     has_external_ranks = mode.has_external_ranks == true,
-    pipes_output = plan.program.is_console == true or is_multi_world,
-    tags_stdout = tags and (options.tag or job.has_terminal and not mode.has_node_daemons),
-    tags_stderr = tags,
-    tag_prefix = is_multi_world and plan.program.name and plan.program.name .. ":" or nil,
+    pipes_output = has_several_ranks
+      or plan.program.is_console == true
+      or options.timestamps == true
+      or (options.stall_timeout or 0) > 0,
+    holds_lines = has_several_ranks,
+    has_timestamps = options.timestamps == true and not singleton.has_timestamps,
     trace_path = options.trace,
   })
   if is_multi_world and not job.peers.is_spoke then -- The owner merges the output of the worlds.
@@ -97,25 +99,69 @@ local function send_job(job)
   })
 end
 
+---torchrun gives each rank its local rank in place of ${local_rank}.
+---@param plan distrun.Plan
+---@param rank distrun.RankPlan
+---@return string[] arguments none if the rank has the program's own
+local function arguments_of(plan, rank)
+  local arguments = plan.program.arguments
+  if not plan.program.is_torchruns or not table.concat(arguments):find "%$" then
+    return {}
+  end
+  local own = { arguments[1] }
+  for i = 2, #arguments do
+    if plan.options.is_named_torchrun then
+      own[i] = rank_streams.substitute(arguments[i], { local_rank = rank.local_rank })
+    else
+      own[i] = arguments[i]:gsub("%${local_rank}", rank.local_rank)
+    end
+  end
+  return own
+end
+
+---@param job distrun.Job
+---@param rank distrun.RankPlan
+local function send_start(job, rank)
+  local plan = job.plan
+  local input = rank_streams.input_of(plan, rank, job.has_input)
+  local fields = rank_streams.output_of(plan, rank, job.has_terminal) ---@type table
+  fields.arguments, fields.cpus = arguments_of(plan, rank), rank.cpus or {}
+  fields.variables = environment.changes(rank.variables)
+  fields.inherits_input, fields.gets_relayed_input = input == "inherited", input == "relayed"
+  fields.may_use_terminal = plan.program.is_command == true
+  job:send("start_rank", fields)
+end
+
 ---@param job distrun.Job
 local function send_ranks(job)
   local plan = job.plan
+  job:send_terminal_size()
   job:send("program", {
     is_lua = not plan.program.is_command,
     arguments = plan.program.arguments,
     variables = environment.changes(plan.variables),
   })
+  for _, filter in ipairs(rank_streams.filters_of(plan)) do
+    job:send("output_filter", filter)
+  end
   for _, rank in ipairs(plan.own_ranks) do
     if plan.mode.has_external_ranks then
       job:send("watch_rank", { pid = plan.layout.pids[rank.rank + 1] })
     else
-      job:send("start_rank", {
-        is_shown = rank.is_shown,
-        log_path = rank.log,
-        appends_to_log = rank.log ~= nil and logs.begin(rank.log),
-        cpus = rank.cpus or {},
-        variables = environment.changes(rank.variables),
-      })
+      send_start(job, rank)
+    end
+  end
+end
+
+---Has the supervisor pass its standard input on, if --stdin names ranks that cannot inherit it.
+---@param job distrun.Job
+local function send_relay(job)
+  local plan, reader = job.plan, job.plan.options.stdin
+  if reader == "all" then
+    job:send("relay_input", {})
+  elseif type(reader) == "number" and plan.mode.owner_starts_nodes then
+    if plan.ranks[reader + 1].node_rank ~= plan.node then
+      job:send("relay_input", { rank = reader })
     end
   end
 end
@@ -127,6 +173,9 @@ function supervisor_setup.send(job)
   end
   send_job(job)
   send_ranks(job)
+  if job.has_input then
+    send_relay(job)
+  end
 end
 
 return supervisor_setup

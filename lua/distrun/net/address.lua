@@ -87,6 +87,14 @@ function net_address.split_endpoint(text)
   return port and host, port
 end
 
+---Whether a name plainly means this host, without asking a resolver.
+---@param name string
+---@return boolean
+function net_address.is_own_name(name)
+  local own = native.hostname()
+  return name == own or name == own:match "^[^.]*" or name == "localhost" or name == "127.0.0.1"
+end
+
 ---Whether a name or an address is one of this host's.
 ---@param host string
 ---@return boolean

@@ -54,7 +54,8 @@ end
 ---@param margin? number further seconds, for a process that expects the owner to give up first
 ---@return distrun.SetupDeadline
 function Deadline.for_setup(options, describe, margin)
-  local timeout = zero_as_never(options.timeout or defaults.TIMEOUT)
+  local timeout =
+    zero_as_never((options.rdzv_conf or {}).timeout or options.timeout or defaults.TIMEOUT)
   local time_limit = zero_as_never(options.time_limit)
   local seconds = math.min(timeout, time_limit)
   local notice_after = defaults.NOTICE

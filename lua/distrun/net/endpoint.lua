@@ -9,6 +9,8 @@ local endpoints = {}
 ---@field port? integer
 ---@field local_name? string an abstract socket, in place of the addresses and the port
 ---@field secret string
+---@field is_everywhere? boolean the owner listens at all its addresses, even if this one is loopback
+---@field path? string a file in which the owner has posted this endpoint
 ---@field is_unauthenticated? boolean strangers may know the secret, so the links must carry no code
 
 -- torchrun's port for an --rdzv-endpoint that names none.
@@ -48,7 +50,8 @@ function endpoints.listen(endpoint)
   -- A host's name may mean loopback on that host alone, so we listen on all addresses unless the
   -- user has asked for loopback.
   local host = endpoint.addresses[1]
-  return net_address.listen(net_address.is_loopback(host) and host or nil, endpoint.port)
+  local is_loopback = net_address.is_loopback(host) and not endpoint.is_everywhere
+  return net_address.listen(is_loopback and host or nil, endpoint.port)
 end
 
 ---Listens at a new endpoint with a random secret, which the callers must be told.
@@ -75,6 +78,31 @@ function endpoints.listen_privately(iface, port)
       port = tonumber((select(2, socket:ends()))),
       secret = native.random_id() .. native.random_id(),
     }
+end
+
+---An endpoint as "SECRET,PORT,ADDRESS,...", since PMI's values are short text without spaces. A local
+---socket has the port 0.
+---@param endpoint distrun.Endpoint
+---@return string
+function endpoints.format(endpoint)
+  local where = endpoint.local_name or table.concat(endpoint.addresses, ",")
+  return ("%s,%d,%s"):format(endpoint.secret, endpoint.port or 0, where)
+end
+
+---@param text? string
+---@return distrun.Endpoint?
+function endpoints.parse(text)
+  local secret, port, where = (text or ""):match "^(%x*),(%d+),(%S+)"
+  if not secret then
+    return nil
+  elseif port == "0" then
+    return { secret = secret, local_name = where }
+  end
+  local endpoint = { secret = secret, port = tonumber(port), addresses = {} }
+  for address in where:gmatch "[^,]+" do
+    table.insert(endpoint.addresses, address)
+  end
+  return endpoint
 end
 
 ---@param endpoint distrun.Endpoint

@@ -23,13 +23,13 @@ end
 
 ---Sets `device` and `cpus` of a node's ranks. The accelerators go, in order, to the ranks that use
 ---one. External ranks get only a device type, and choose the device themselves.
----@param options distrun.JobOptions
+---@param plan distrun.Plan
 ---@param node_ranks distrun.RankPlan[]
 ---@param inventory distrun.Inventory
 ---@return boolean? shares_devices whether some ranks share an accelerator; nil on an error
 ---@return string? err
-function rank_devices.assign(options, node_ranks, inventory)
-  local taken, shares_devices = 0, false
+function rank_devices.assign(plan, node_ranks, inventory)
+  local options, taken, shares_devices = plan.options, 0, false
   for i, rank in ipairs(node_ranks) do
     local devices = inventory.devices[rank.role.name]
     local accelerators = devices.accelerators
@@ -43,7 +43,11 @@ function rank_devices.assign(options, node_ranks, inventory)
       shares_devices = may_share and taken > #accelerators
       local is_last_of_role = i == #node_ranks or node_ranks[i + 1].role ~= rank.role
       if is_last_of_role and taken > #accelerators and (not may_share or devices.type == "npu") then
-        return nil, programs.in_role(rank.role, explain_shortage(taken, devices))
+        local shortage = programs.in_role(rank.role, explain_shortage(taken, devices))
+        if not plan.program.is_torchruns or options.device then
+          return nil, shortage
+        end
+        plan.warnings[1] = shortage -- torchrun would start them, and they may not use any device.
       end
     end
   end

@@ -3,9 +3,11 @@
 -- variable or a clock, or starts a process, except to parse the option --hostfile.
 local backend = require "distrun.process.backend"
 local placement = require "distrun.plan.placement"
+local defaults = require "distrun.util.defaults"
 local programs = require "distrun.plan.program"
 local rank_devices = require "distrun.plan.devices"
 local rank_environment = require "distrun.plan.rank_variables"
+local rank_streams = require "distrun.plan.rank_streams"
 
 local planner = {}
 
@@ -23,6 +25,9 @@ local planner = {}
 ---@field devices table<string, distrun.RoleDevices> by the name of the role that would use them
 ---@field interfaces table<string, string> by address
 ---@field variables table<string, string> those that plan/rank_variables.lua looks at
+---@field folder? string where its ranks start, if the owner starts the nodes
+---@field has_callers_folder? boolean its agent could enter the owner's folder, which may be a link there
+---@field programs? table<string, string> where it finds the program of each role
 ---@field options? distrun.JobOptions those that travel to the owner, if it has its own command line
 
 ---The processes that another launcher has started.
@@ -38,6 +43,7 @@ local planner = {}
 ---@field hosts? distrun.Host[] for a job that names none
 ---@field external? distrun.ExternalPlacement
 ---@field inventories table<string, distrun.Inventory> by node name
+---@field shared_endpoint? distrun.Endpoint where the nodes have met, if the ranks are to meet there too
 ---@field master_ports integer[] for each world, a port that is free on the node of its rank 0
 
 ---@class distrun.AttemptInfo
@@ -61,6 +67,7 @@ local planner = {}
 ---@field pids? table<integer, integer> of external ranks, by rank + 1; an agent has only its node's
 ---@field master_addr? string
 ---@field master_port? integer
+---@field is_at_endpoint? boolean those two are where the nodes have met, which each has its own name for
 
 ---@class distrun.RankPlan
 ---@field rank integer
@@ -95,12 +102,25 @@ local planner = {}
 ---@field address? string at which the other nodes reach this one
 ---@field cores integer
 ---@field variables table<string, string|number|false> what all ranks of this node get
+---@field grace number
+---@field torchrun_log_dir? string this attempt's folder, where the logs are torchrun's
+---@field private_log_dir? string a temporary folder that has that one
+---@field tag_template? string for the lines of --tee
+---@field warnings string[]
 ---@field others distrun.Plan[] the job's further worlds
+
+---@param set? table<integer, true> nil has every number
+---@param number integer
+---@return boolean
+local function is_in(set, number)
+  return not set or set[number] == true
+end
 
 ---@param plan distrun.Plan
 ---@return distrun.RankPlan[][] ranks_of_node by node + 1
 local function list_ranks(plan)
   local layout, options, ranks_of_node = plan.layout, plan.options, {}
+  local log_dir = not rank_streams.has_torchrun_logs(options) and options.log_dir or nil
   for node = 1, layout.node_count do
     ranks_of_node[node] = {}
   end
@@ -109,20 +129,17 @@ local function list_ranks(plan)
     plan.roles[index] = { name = role.name, first = first, count = count }
     for rank = first, first + count - 1 do
       local node = layout.node_of_rank[rank + 1]
+      local local_rank = #ranks_of_node[node + 1]
       plan.ranks[rank + 1] = {
         rank = rank,
-        local_rank = #ranks_of_node[node + 1],
+        local_rank = local_rank,
         node_rank = node,
         host = layout.hosts[node + 1],
         role = role,
         device = "cpu",
-        is_shown = not options.show or options.show[rank] == true,
-        log = options.log_dir and ("%s/%s/attempt-%d/rank-%d.log"):format(
-          options.log_dir,
-          role.name,
-          plan.attempt,
-          rank
-        ),
+        is_shown = is_in(options.show, rank) and is_in(options.local_ranks_filter, local_rank),
+        log = log_dir
+          and ("%s/%s/attempt-%d/rank-%d.log"):format(log_dir, role.name, plan.attempt, rank),
         variables = {},
       }
       table.insert(ranks_of_node[node + 1], plan.ranks[rank + 1])
@@ -157,6 +174,10 @@ local function new_plan(world, mode, layout, node, attempt)
     node = node,
     cores = 1,
     variables = {},
+    grace = world.options.grace
+      or world.program.is_command and defaults.PROGRAM_GRACE
+      or defaults.GRACE,
+    warnings = {},
     others = {},
   }
   local ranks_of_node = list_ranks(plan)
@@ -174,6 +195,12 @@ local function check_named_ranks(options, world_size)
       return ("cannot show rank %d: the last rank is %d"):format(rank, last)
     end
   end
+  if type(options.stdin) == "number" and options.stdin > last then
+    return ("cannot give standard input to rank %d: the last rank is %d"):format(
+      options.stdin,
+      last
+    )
+  end
   for _, fault in ipairs(options.inject or {}) do
     if fault.rank > last then
       return ("cannot inject a fault in rank %d: the last rank is %d"):format(fault.rank, last)
@@ -188,11 +215,15 @@ end
 ---@param inventory distrun.Inventory
 ---@return string? err
 local function plan_node(plan, node_ranks, inventory)
-  local shares_devices, err = rank_devices.assign(plan.options, node_ranks, inventory)
+  local shares_devices, err = rank_devices.assign(plan, node_ranks, inventory)
+  err = err or rank_environment.check_visible_devices(plan, #node_ranks, inventory)
   if err then
     return err
   end
   if node_ranks == plan.own_ranks then
+    if rank_streams.has_torchrun_logs(plan.options) then
+      rank_streams.plan_torchrun_logs(plan, inventory.variables)
+    end
     plan.address, plan.cores = inventory.address, inventory.cores
     plan.variables = rank_environment.of_node(plan, inventory, shares_devices == true)
     for index, role in ipairs(programs.roles_of(plan.program)) do
@@ -201,6 +232,7 @@ local function plan_node(plan, node_ranks, inventory)
         if rank.role == role then
           rank.variables =
             rank_environment.of_rank(plan, rank, plan.roles[index], options, shares_devices)
+          rank_environment.isolate_device(plan, rank, inventory)
         end
       end
     end
@@ -248,9 +280,12 @@ local function make_layout(world, index, placed, discovery, attempt)
     layout.node_of_rank[i] = node_of_name[name]
   end
   layout.node_count = #layout.names
-  -- Where the user starts the nodes, --master-addr is where they meet, and not the ranks' variable.
-  if discovery.mode.owner_starts_nodes and world.options.master_addr then
+  if discovery.shared_endpoint then
+    layout.master_addr, layout.is_at_endpoint = discovery.shared_endpoint.addresses[1], true
+  elseif discovery.mode.owner_starts_nodes and world.options.master_addr then
     layout.master_addr = world.options.master_addr
+  elseif world.options.local_addr and layout.names[1] == discovery.own_name then
+    layout.master_addr = world.options.local_addr
   elseif layout.node_count > 1 then
     layout.master_addr = discovery.inventories[layout.names[1]].address
   end

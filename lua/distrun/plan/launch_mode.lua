@@ -21,7 +21,7 @@ local MODES = {
   singleton = { is_singleton = true, owner_starts_nodes = true },
   -- distrun -n 4 job.lua, or a spawn.
   one_node = { owner_starts_nodes = true },
-  -- distrun --hosts a,b job.lua
+  -- distrun --hosts a,b job.lua, or -n 16 inside a job of PBS, LSF or Grid Engine.
   ssh = { has_cluster = true, owner_starts_nodes = true },
   -- distrun -n 16 job.lua, inside a Slurm allocation.
   srun = { has_cluster = true, owner_starts_nodes = true },
@@ -80,7 +80,7 @@ function launch_mode.for_script(options)
 end
 
 ---The last choice: where does this process start the job's ranks?
----@param has_hosts boolean the job or one of its roles names hosts
+---@param has_hosts boolean the job or one of its roles names hosts, or a scheduler without srun does
 ---@param has_allocation boolean Slurm has given us other nodes
 ---@return distrun.LaunchMode
 function launch_mode.for_owner(has_hosts, has_allocation)

@@ -4,19 +4,13 @@ local backend = require "distrun.process.backend"
 local device = require "distrun.process.device"
 local duration = require "distrun.util.duration"
 local environment = require "distrun.util.environment"
-local lazy = require "distrun.util.lazy"
-local lists = require "distrun.util.lists"
-local native = require "distrun.native"
-local ranks = require "distrun.util.ranks"
+local parsers = require "distrun.plan.option_parsers"
+local torchrun_options = require "distrun.plan.torchrun_options"
 local validate = require "distrun.util.validate"
-
-local fault = lazy "distrun.process.fault_injection"
-local host_list = lazy "distrun.util.host_list"
-local net_address = lazy "distrun.net.address"
 
 local options = {}
 
----@class distrun.JobOptions
+---@class distrun.JobOptions: distrun.TorchrunOptions
 ---@field nproc? integer|"auto"
 ---@field nproc_per_node? integer|"auto"
 ---@field device? string
@@ -39,6 +33,8 @@ local options = {}
 ---@field tag? boolean
 ---@field show? table<integer, true>
 ---@field log_dir? string
+---@field timestamps? boolean
+---@field stdin? integer|"all"|"none"
 ---@field master_addr? string
 ---@field master_port? integer
 ---@field launcher? string
@@ -52,22 +48,21 @@ local options = {}
 ---@field rdzv_endpoint? string
 ---@field rdzv_id? string
 ---@field standalone? boolean
-
----Takes text or a Lua value, and gives the parsed value. If it gives nil, its second result says what
----was expected, or its third is a whole error message.
----@alias distrun.OptionParser fun(value: any): any, string?, string?
+---@field needs_gpu? boolean the ranks of a node were counted as `gpu`
 
 ---@class distrun.Option
 ---@field name string its flag has hyphens for the underscores
 ---@field short? string
+---@field aliases? string[] what mpirun calls it
 ---@field value? string what help calls its value; absent for a switch
 ---@field parse distrun.OptionParser
 ---@field help string
 ---@field repeatable? boolean
+---@field may_be_empty? boolean an empty value is the same as none
 ---@field opposite? string the help of its --no- form
 ---@field in_process? boolean a process can honour it by itself, so a spawn needs no new processes for it
 ---@field target? string the option that it is another way to give
----@field has_pet_variable? boolean a PET_ variable may give it
+---@field is_torchruns? boolean so its flag may be abbreviated, and a PET_ variable may give it
 ---@field is_command_only? boolean a script cannot give it
 ---@field needs_supervisor? boolean a singleton runs under a supervisor for it
 ---
@@ -77,119 +72,20 @@ local options = {}
 ---@field from_owner? boolean the owner's value replaces a node's own, so it must do no harm outside the job
 ---@field to_owner? boolean a node's own value is sent to the owner, which needs it for planning
 
----@type distrun.OptionParser
-local function rank_count(value)
-  return value == "auto" and value or validate.to_whole(value, 1, ranks.WORLD_LIMIT),
-    ("auto, or a number of ranks from 1 to %d, the limit of a world"):format(ranks.WORLD_LIMIT)
-end
-
----Also accepts torchrun's `gpu`, which is the same as auto, and `cpu`, which is one rank for each core.
----@type distrun.OptionParser
-local function count_per_node(value)
-  local limit = native.node_rank_limit
-  if value == "gpu" then
-    value = "auto"
-  elseif value == "cpu" then
-    value = math.min(native.usable_cores(), limit)
-  end
-  return value == "auto" and value or validate.to_whole(value, 1, limit),
-    ("auto, or a number of ranks from 1 to %d, the limit on one node"):format(limit)
-end
-
----@type distrun.OptionParser
-local function node_count(value)
-  return validate.to_whole(tostring(value):match "^(%d+):%1$" or value, 1, ranks.WORLD_LIMIT),
-    ("a number from 1 to %d, since a job neither grows nor shrinks"):format(ranks.WORLD_LIMIT)
-end
-
----@type distrun.OptionParser
-local function hosts(value)
-  local ok, listed = pcall(table.concat, type(value) == "table" and value or { value }, ",")
-  if not ok then
-    return nil, "a list of hosts, like a:4,b:4 or node[1-4]"
-  end
-  local list, err = host_list.parse(listed)
-  return list, nil, err
-end
-
----@type distrun.OptionParser
-local function host_file(value)
-  if type(value) ~= "string" then
-    return nil, "a path"
-  end
-  local list, err = host_list.read(value)
-  return list, nil, err
-end
-
----@type distrun.OptionParser
-local function endpoint(value)
-  return type(value) == "string" and net_address.split_endpoint(value) and value or nil,
-    "HOST or HOST:PORT, with an IPv6 address in brackets"
-end
-
----@type distrun.OptionParser
-local function heartbeat(value)
-  local seconds = duration.parse(value)
-  return seconds and seconds >= 0.1 and seconds or nil, "a duration of at least 100ms"
-end
-
----@type distrun.OptionParser
-local function port(value)
-  return validate.to_whole(value, 1, 65535), "a port from 1 to 65535"
-end
-
----@type distrun.OptionParser
-local function text(value)
-  return type(value) == "string" and value:match "^%Z+$" or nil, "some text"
-end
-
----@type distrun.OptionParser
-local function switch(value)
-  if type(value) == "boolean" then
-    return value
-  end
-  return nil, "true or false"
-end
-
----@type distrun.OptionParser
-local function rank_set(value)
-  local ok, listed = pcall(table.concat, type(value) == "table" and value or { value }, ",")
-  return ok and ranks.parse(listed) or nil, "ranks like 0,2-5"
-end
-
----@type distrun.OptionParser
-local function count(value)
-  return validate.to_whole(value, 0, 1e9), "a whole number from 0"
-end
-
----@type distrun.OptionParser
-local function faults(value)
-  return fault.parse(value)
-end
-
----@param ... string
----@return distrun.OptionParser
-local function one_of(...)
-  local names = { ... }
-  return function(value)
-    return lists.index_of(names, value) and value, "one of " .. table.concat(names, ", ")
-  end
-end
-
 -- stylua: ignore
 ---@type distrun.Option[]
 options.SCHEMA = {
-  { name = "nproc", short = "-n", value = "N", parse = rank_count, in_process = true,
+  { name = "nproc", short = "-n", aliases = { "-np", "--np" }, value = "N", parse = parsers.rank_count, in_process = true,
     help = "Ranks in all. auto is one per accelerator, else one per usable core." },
-  { name = "nproc_per_node", value = "N", parse = count_per_node, in_process = true, has_pet_variable = true,
+  { name = "nproc_per_node", value = "N", parse = parsers.count_per_node, in_process = true, is_torchruns = true,
     to_owner = true,
     help = "Ranks on each node, or auto." },
-  { name = "device", value = "TYPE", parse = one_of("auto", unpack(device.TYPES)), in_process = true,
+  { name = "device", value = "TYPE", parse = parsers.one_of("auto", unpack(device.TYPES)), in_process = true,
     help = "Where tensors live by default. See distrun info." },
-  { name = "backend", value = "NAME", parse = one_of("auto", unpack(backend.NAMES)), in_process = true,
+  { name = "backend", value = "NAME", parse = parsers.one_of("auto", unpack(backend.NAMES)), in_process = true,
     to_ranks = true,
     help = "What moves them. A named device or backend never falls back." },
-  { name = "share_devices", parse = switch, in_process = true, to_owner = true,
+  { name = "share_devices", parse = parsers.switch, in_process = true, to_owner = true,
     help = "Allow more ranks than accelerators." },
   { name = "timeout", value = "T", parse = duration.parse, in_process = true, to_ranks = true, from_owner = true,
     help = "The longest wait in one collective (600s, and none for programs); 0 is none." },
@@ -197,68 +93,83 @@ options.SCHEMA = {
     help = "For the whole job. It then says where every rank is, and exits with 124." },
   { name = "stall_timeout", value = "T", parse = duration.parse, needs_supervisor = true, from_owner = true,
     help = "End the job once no rank has made a call or written output for this long." },
-  { name = "observe", value = "WHAT", parse = one_of("calls", "stacks", "off"), in_process = true, from_owner = true,
+  { name = "observe", value = "WHAT", parse = parsers.one_of("calls", "stacks", "off"), in_process = true, from_owner = true,
     help = "How much to see of Python ranks: calls (the default), stacks or off." },
-  { name = "checks", value = "WHEN", parse = one_of("before", "behind"), in_process = true, from_owner = true,
+  { name = "checks", value = "WHEN", parse = parsers.one_of("before", "behind"), in_process = true, from_owner = true,
     help = "Compare the calls of Lua ranks before a library runs them (the default), or behind it." },
   { name = "notice", value = "T", parse = duration.parse, in_process = true, to_ranks = true, from_owner = true,
     help = "Say who is awaited once a wait has lasted this long (30s); 0 is never." },
-  { name = "max_restarts", value = "N", parse = count, needs_supervisor = true, has_pet_variable = true,
+  { name = "max_restarts", value = "N", parse = parsers.count, needs_supervisor = true, is_torchruns = true,
     from_owner = true,
     help = "Start all ranks afresh after a failure, up to N times." },
   { name = "grace", value = "T", parse = duration.parse, in_process = true, from_owner = true,
-    help = "From SIGTERM to SIGKILL (10s)." },
-  { name = "keep_going", parse = switch, in_process = true, from_owner = true,
+    help = "From SIGTERM to SIGKILL (10s, and 30s for programs)." },
+  { name = "keep_going", parse = parsers.switch, in_process = true, from_owner = true,
     help = "A dead rank does not stop the others." },
-  { name = "bind", value = "HOW", parse = one_of("auto", "none", "core", "numa"), from_owner = true,
+  { name = "bind", value = "HOW", parse = parsers.one_of("auto", "none", "core", "numa"), from_owner = true,
     help = "CPU binding within the inherited mask: auto, none, core or numa." },
-  { name = "env", value = "K=V", parse = environment.parse, repeatable = true,
-    help = "Set a variable in every rank. Repeatable." },
-  { name = "tag", parse = switch, in_process = true,
+  { name = "env", aliases = { "-x" }, value = "K=V", parse = environment.parse, repeatable = true,
+    help = "Set a variable in every rank; NAME or 'PREFIX*' passes on yours. Repeatable." },
+  { name = "tag", parse = parsers.switch, in_process = true,
     help = "Start lines of standard output with [RANK], even if it is not a terminal.",
     opposite = "Tag no lines, not even on standard error." },
-  { name = "show", value = "RANKS", parse = rank_set, to_owner = true,
+  { name = "show", value = "RANKS", parse = parsers.rank_set, to_owner = true,
     help = "Show the output of these ranks only, like 0,2-5." },
-  { name = "log_dir", value = "DIR", parse = text, needs_supervisor = true, has_pet_variable = true,
-    help = "Also write DIR/main/attempt-K/rank-N.log." },
-  { name = "report", value = "FILE", parse = text, needs_supervisor = true,
+  { name = "log_dir", value = "DIR", parse = parsers.text, needs_supervisor = true, is_torchruns = true,
+    may_be_empty = true,
+    help = "Also write DIR/main/attempt-K/rank-N.log. Earlier logs move to DIR/earlier." },
+  { name = "timestamps", parse = parsers.switch, needs_supervisor = true,
+    help = "Start each line of output with the time." },
+  { name = "stdin", value = "WHO", parse = parsers.reader,
+    help = "Who reads standard input: a rank (0), all or none." },
+  { name = "report", value = "FILE", parse = parsers.text, needs_supervisor = true,
     help = "Write the outcome as JSON." },
-  { name = "trace", value = "FILE", parse = text, needs_supervisor = true, to_ranks = true,
+  { name = "trace", value = "FILE", parse = parsers.text, needs_supervisor = true, to_ranks = true,
     help = "Write every collective of every rank as a timeline for Perfetto." },
-  { name = "inject", value = "SPEC", parse = faults, repeatable = true, needs_supervisor = true,
+  { name = "inject", value = "SPEC", parse = parsers.faults, repeatable = true, needs_supervisor = true,
     to_ranks = true, from_owner = true,
     help = "A fault on purpose, like rank=1,call=3,action=kill. Repeatable." },
-  { name = "hosts", value = "LIST", parse = hosts,
+  { name = "hosts", aliases = { "-H", "-host", "--host" }, value = "LIST", parse = parsers.hosts,
     help = "Start the ranks on these hosts over ssh, like a:4,b:4 or node[1-4]." },
-  { name = "hostfile", value = "FILE", parse = host_file, target = "hosts",
-    help = "The same from a file of Open MPI, Hydra or DeepSpeed." },
-  { name = "ssh", value = "CMD", parse = text,
+  { name = "hostfile", aliases = { "-hostfile", "-machinefile", "--machinefile" }, value = "FILE", parse = parsers.host_file, target = "hosts",
+    help = "The same from a file of Open MPI, Hydra, DeepSpeed or a scheduler." },
+  { name = "ssh", value = "CMD", parse = parsers.text,
     help = "The command in place of ssh, like 'ssh -p 2222'." },
-  { name = "remote_distrun", value = "PATH", parse = text,
+  { name = "remote_distrun", value = "PATH", parse = parsers.text,
     help = "distrun on those hosts (where it is here, or else on the PATH)." },
-  { name = "iface", value = "NAME", parse = text,
+  { name = "iface", value = "NAME", parse = parsers.text,
     help = "The network interface (the one that leads to the first node)." },
-  { name = "heartbeat", value = "T", parse = heartbeat, in_process = true, from_owner = true,
+  { name = "heartbeat", value = "T", parse = parsers.heartbeat, in_process = true, from_owner = true,
     help = "A node that is silent for this long is lost (30s)." },
-  { name = "nnodes", value = "N", parse = node_count, has_pet_variable = true, is_command_only = true,
+  { name = "nnodes", value = "N", parse = parsers.node_count, is_torchruns = true, is_command_only = true,
     help = "This is one of N distruns, one on each node, as with torchrun." },
-  { name = "node_rank", value = "K", parse = count, has_pet_variable = true, is_command_only = true,
+  { name = "node_rank", value = "K", parse = parsers.count, is_torchruns = true, is_command_only = true,
     help = "Which of them. By default they are numbered as they come." },
-  { name = "master_addr", value = "HOST", parse = text, has_pet_variable = true,
+  { name = "master_addr", value = "HOST", parse = parsers.host, is_torchruns = true,
     help = "Where the nodes meet, or else the ranks' MASTER_ADDR." },
-  { name = "master_port", value = "PORT", parse = port, has_pet_variable = true,
+  { name = "master_port", value = "PORT", parse = parsers.port, is_torchruns = true,
     help = "Their port (29500), or else the ranks' MASTER_PORT (a free one)." },
-  { name = "rdzv_endpoint", value = "HOST:PORT", parse = endpoint, has_pet_variable = true,
+  { name = "rdzv_endpoint", value = "HOST:PORT", parse = parsers.endpoint, is_torchruns = true, may_be_empty = true,
     help = "Where the nodes meet, in place of those two." },
-  { name = "rdzv_id", value = "ID", parse = text, has_pet_variable = true, is_command_only = true,
+  { name = "rdzv_id", value = "ID", parse = parsers.text, is_torchruns = true, is_command_only = true,
     help = "Only nodes with the same id meet." },
-  { name = "rdzv_backend", value = "NAME", parse = one_of("static", "c10d"), is_command_only = true,
-    help = "Taken for torchrun's sake; both are the same here." },
-  { name = "standalone", parse = switch, in_process = true, has_pet_variable = true,
+  { name = "standalone", parse = parsers.switch, in_process = true, is_torchruns = true,
     help = "Stay on this node, even in a Slurm allocation." },
-  { name = "launcher", value = "WHICH", parse = one_of("auto", "none"), in_process = true,
+  { name = "launcher", value = "WHICH", parse = parsers.one_of("auto", "none"), in_process = true,
     help = "none ignores the variables of Slurm, MPI and torchrun." },
 }
+table.move(torchrun_options, 1, #torchrun_options, #options.SCHEMA + 1, options.SCHEMA)
+
+---A count like `xpu` also says which device the ranks must use.
+---@param given distrun.JobOptions
+---@param count any the value of nproc_per_node, before it was parsed
+local function add_counted_device(given, count)
+  if count == "gpu" then
+    given.needs_gpu = true
+  elseif count == "xpu" or count == "npu" then
+    given.device = given.device or count
+  end
+end
 
 ---Parses the options among `values`.
 ---@param values table by name
@@ -269,7 +180,7 @@ function options.parse(values, spell)
   local given = {}
   for _, option in ipairs(options.SCHEMA) do
     local value = values[option.name]
-    if value ~= nil then
+    if value ~= nil and not (value == "" and option.may_be_empty) then
       local parsed, expected, err = option.parse(value)
       if option.target and given[option.target] then
         err = ("it cannot be given along with %s"):format(option.target)
@@ -283,6 +194,7 @@ function options.parse(values, spell)
       given[option.target or option.name] = parsed
     end
   end
+  add_counted_device(given, values.nproc_per_node)
   return given
 end
 

@@ -114,8 +114,10 @@ function Placer:count_ranks(options, role, hosts)
     sum = sum + counts[i]
   end
   if total and total ~= sum then
-    local nodes = #hosts > 1 and #hosts .. " nodes" or "one node"
-    return nil, ("%d ranks do not fit %s of %d ranks"):format(total, nodes, sum)
+    local nodes = #hosts > 1 and "%d ranks do not fit %d nodes, which take %d in all"
+    return nil,
+      nodes and nodes:format(total, #hosts, sum)
+        or ("%d ranks do not fit one node of %d ranks"):format(total, sum)
   end
   return counts
 end

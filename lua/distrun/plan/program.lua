@@ -14,12 +14,14 @@ local programs = {}
 ---@field name string
 ---@field options distrun.JobOptions its own, which take precedence over the job's
 ---@field request? distrun.Request what its ranks run, if they are Lua
+---@field command? string the program that they run otherwise; only discovery sets it
 
 ---What the ranks of one world run.
 ---@class distrun.Program
 ---@field arguments string[] a command; for Lua ranks, only what process lists show
 ---@field title string what `distrun ps` shows
 ---@field is_command? boolean the ranks are not Lua
+---@field is_torchruns? boolean torchrun would take the command line that has named it
 ---@field roles? distrun.Role[] by default there is one, called main, with the job's options
 ---@field name? string the role's, if the world is a single command or daemon of dist.launch
 ---@field is_daemon? boolean it is stopped once all other worlds have ended
@@ -64,7 +66,7 @@ function programs.worlds_of(options, program)
   local worlds = { { options = options, program = program } }
   for _, other in ipairs(program.others or {}) do
     local own = job_options.merge(options, {})
-    own.inject, own.trace, own.show, own.master_port = nil, nil, nil, nil
+    own.inject, own.trace, own.show, own.stdin, own.master_port = nil, nil, nil, nil, nil
     worlds[#worlds + 1] = { options = own, program = other }
   end
   return worlds
@@ -73,17 +75,16 @@ end
 ---Every host that the job or one of its roles names, in order.
 ---@param options distrun.JobOptions
 ---@param program distrun.Program
----@return string[]
+---@return distrun.Host[]
 function programs.named_hosts(options, program)
-  local names = {}
+  local hosts = {}
   for _, world in ipairs(programs.worlds_of(options, program)) do
     for _, role in ipairs(programs.roles_of(world.program)) do
-      for _, host in ipairs(role.options.hosts or options.hosts or {}) do
-        names[#names + 1] = host.name
-      end
+      local named = role.options.hosts or options.hosts or {}
+      table.move(named, 1, #named, #hosts + 1, hosts)
     end
   end
-  return names
+  return hosts
 end
 
 ---@param options distrun.JobOptions
@@ -91,7 +92,9 @@ end
 ---@return string? err
 function programs.check_options(options, program)
   if not program.is_command then
-    return nil
+    return options.virtual_local_rank
+        and "--virtual-local-rank is for programs; a Lua rank has its own device already"
+      or nil
   elseif
     (options.observe or "calls") ~= "calls"
     and (options.inject or options.trace and not program.roles)

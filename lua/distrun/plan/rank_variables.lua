@@ -10,8 +10,10 @@ rank_environment.INHERITED = {
   "TORCH_NCCL_ASYNC_ERROR_HANDLING",
   "OMP_NUM_THREADS",
   "GLOO_SOCKET_IFNAME",
-  "NCCL_SOCKET_IFNAME",
   "HCCL_SOCKET_IFNAME",
+  "CUDA_VISIBLE_DEVICES",
+  "TMPDIR",
+  "TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE",
 }
 
 ---NCCL refuses two ranks of one host on the same GPU. So with --share-devices each rank poses as a
@@ -27,29 +29,27 @@ local function add_all(variables, more)
   end
 end
 
----By themselves the libraries choose an interface by the host's name, which often means loopback.
+---By themselves Gloo and HCCL choose an interface by the host's name, which often means loopback.
+---NCCL prefers the fabric and obeys the site's nccl.conf, so only --iface overrides its choice.
 ---@param plan distrun.Plan
 ---@param inventory distrun.Inventory
 ---@return table<string, string>
 local function interface_variables(plan, inventory)
-  local iface = plan.options.iface
-  if not iface and plan.layout.node_count > 1 then
-    iface = inventory.interfaces[inventory.address]
+  local named, inherited = plan.options.iface, inventory.variables
+  local used = plan.layout.node_count > 1 and inventory.interfaces[inventory.address]
+  if named then
+    return {
+      GLOO_SOCKET_IFNAME = named,
+      NCCL_SOCKET_IFNAME = "=" .. named,
+      HCCL_SOCKET_IFNAME = "=" .. named,
+    }
+  elseif used then
+    return {
+      GLOO_SOCKET_IFNAME = inherited.GLOO_SOCKET_IFNAME or used,
+      HCCL_SOCKET_IFNAME = inherited.HCCL_SOCKET_IFNAME or "=" .. used,
+    }
   end
-  if not iface then
-    return {}
-  end
-  local variables = {
-    GLOO_SOCKET_IFNAME = iface,
-    NCCL_SOCKET_IFNAME = "=" .. iface,
-    HCCL_SOCKET_IFNAME = "=" .. iface,
-  }
-  if not plan.options.iface then
-    for name, value in next, variables do
-      variables[name] = inventory.variables[name] or value
-    end
-  end
-  return variables
+  return {}
 end
 
 ---What all ranks of this node get. A value of false removes the variable.
@@ -75,6 +75,10 @@ function rank_environment.of_node(plan, inventory, shares_devices)
     -- This tells a distrun that a Lua rank starts that these variables are not meant for it.
     DISTRUN_INSIDE_JOB = not plan.program.is_command and run_id,
   }
+  if plan.program.is_command then
+    variables.TORCHELASTIC_SIGNALS_TO_HANDLE = plan.options.signals_to_handle
+      or "SIGTERM,SIGINT,SIGHUP,SIGQUIT"
+  end
   if shares_devices then
     add_all(variables, rank_environment.FOR_SHARED_DEVICES)
   end
@@ -96,7 +100,7 @@ function rank_environment.of_rank(plan, rank, span, options, shares_devices)
     RANK = rank.rank,
     LOCAL_RANK = rank.local_rank,
     GROUP_RANK = rank.node_rank,
-    ROLE_NAME = span.name,
+    ROLE_NAME = not plan.program.roles and options.role or span.name,
     ROLE_RANK = rank.rank - span.first,
     ROLE_WORLD_SIZE = span.count,
   }
@@ -117,6 +121,51 @@ function rank_environment.of_rank(plan, rank, span, options, shares_devices)
     end
   end
   return variables
+end
+
+---@param plan distrun.Plan
+---@param inventory distrun.Inventory
+---@return string[]? names nil if CUDA_VISIBLE_DEVICES hides no device
+local function list_visible_devices(plan, inventory)
+  local listed = (plan.options.env or {}).CUDA_VISIBLE_DEVICES
+  if listed == nil then
+    listed = inventory.variables.CUDA_VISIBLE_DEVICES
+  end
+  if not listed then
+    return nil
+  end
+  local names = {}
+  for name in (listed .. ","):gmatch "%s*(.-)%s*," do
+    names[#names + 1] = name
+  end
+  return names
+end
+
+---@param plan distrun.Plan
+---@param count integer the ranks of a node
+---@param inventory distrun.Inventory that node's
+---@return string? err
+function rank_environment.check_visible_devices(plan, count, inventory)
+  local visible = plan.options.virtual_local_rank and list_visible_devices(plan, inventory)
+  if visible and count > #visible then
+    local err =
+      "--virtual-local-rank needs a GPU for each of %d ranks, but CUDA_VISIBLE_DEVICES is '%s'"
+    return err:format(count, table.concat(visible, ","))
+  end
+  return nil
+end
+
+---With --virtual-local-rank, lets a rank see only its own GPU.
+---@param plan distrun.Plan
+---@param rank distrun.RankPlan whose variables are changed
+---@param inventory distrun.Inventory
+function rank_environment.isolate_device(plan, rank, inventory)
+  if plan.options.virtual_local_rank then
+    local visible = list_visible_devices(plan, inventory)
+    rank.variables.CUDA_VISIBLE_DEVICES = visible and visible[rank.local_rank + 1]
+      or rank.local_rank
+    rank.variables.LOCAL_RANK = 0
+  end
 end
 
 return rank_environment

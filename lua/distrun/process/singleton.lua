@@ -8,14 +8,18 @@ local read_only = require "distrun.util.read_only"
 ---@field deadline? number
 ---@field time_limit? number the seconds that led to the deadline
 ---@field log? string the file in which the script's output is logged
+---@field run_time? string when the user started it, if it is logged
+---@field has_timestamps? boolean its supervisor puts the time on its lines, and so on those of its spawns
 local singleton = {}
 
----@param fields {owner_pid: integer, deadline: number?, time_limit: number?, log: string?}
+---@param fields distrun.Singleton
 function singleton.enter(fields)
   singleton.owner_pid = fields.owner_pid
   singleton.deadline = fields.deadline
   singleton.time_limit = fields.time_limit
   singleton.log = fields.log
+  singleton.has_timestamps = fields.has_timestamps
+  singleton.run_time = fields.run_time
 end
 
 ---The script is logged as rank 0 at first. When a spawned rank needs that file, the script's own log

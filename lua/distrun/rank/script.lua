@@ -78,6 +78,11 @@ function script.read(path, arguments)
   elseif text:find "^\127ELF" then
     return nil,
       ("%s is a program and not a Lua script; run it with: distrun exec %s"):format(path, path)
+  elseif text:find "^\27" then
+    return nil,
+      ("the script %s starts with an escape character, as a pasted colour code or bytecode does"):format(
+        path
+      )
   end
   arguments[0] = path
   local folder = (native.real_path(path) or ""):match "^(.*)/"
@@ -160,7 +165,7 @@ end
 function script.take_options(options)
   settings.set_options(options)
   for name, value in next, options.env or {} do
-    native.set_variable(name, value --[[@as string]])
+    native.set_variable(name, value)
   end
   signal.set_default("ignore", "USR1", "USR2")
   if not options.device and not options.backend then

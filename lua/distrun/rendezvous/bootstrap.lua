@@ -68,38 +68,13 @@ local function at_endpoint(endpoint)
   }
 end
 
----An endpoint as "SECRET,PORT,ADDRESS,...", since PMI's values are short text without spaces. A local
----socket has the port 0.
----@param endpoint distrun.Endpoint
----@return string
-local function format_endpoint(endpoint)
-  local where = endpoint.local_name or table.concat(endpoint.addresses, ",")
-  return ("%s,%d,%s"):format(endpoint.secret, endpoint.port or 0, where)
-end
-
----@param text? string
----@return distrun.Endpoint?
-local function parse_endpoint(text)
-  local secret, port, where = (text or ""):match "^(%x*),(%d+),(%S+)"
-  if not secret then
-    return nil
-  elseif port == "0" then
-    return { secret = secret, local_name = where }
-  end
-  local endpoint = { secret = secret, port = tonumber(port), addresses = {} }
-  for address in where:gmatch "[^,]+" do
-    table.insert(endpoint.addresses, address)
-  end
-  return endpoint
-end
-
 ---@param kvs distrun.Kvs
 ---@param settings {iface: string?, is_one_node: boolean?, is_public: boolean?}
 ---@return distrun.Bootstrap
 local function via_kvs(kvs, settings)
   local function exchange(text)
     local found, err = kvs(text)
-    local endpoint = parse_endpoint(found)
+    local endpoint = endpoints.parse(found)
     if endpoint and settings.is_public then -- Strangers can read the secret, so it is only an id.
       local public = endpoints.public("", 0, endpoint.secret)
       endpoint.secret, endpoint.is_unauthenticated = public.secret, public.is_unauthenticated
@@ -115,7 +90,7 @@ local function via_kvs(kvs, settings)
       socket, endpoint = endpoints.listen_privately(settings.iface)
     end
     return must(socket, endpoint),
-      must(exchange(format_endpoint(endpoint --[[@as distrun.Endpoint]])))
+      must(exchange(endpoints.format(endpoint --[[@as distrun.Endpoint]])))
   end
   return { listen = listen, find = exchange }
 end
@@ -217,7 +192,7 @@ local function via_file(path, options)
   local function kvs(text)
     if text then
       local old = file.read_text(path)
-      if old and old ~= "" and not parse_endpoint(old) then
+      if old and old ~= "" and not endpoints.parse(old) then
         return nil, ("%s holds something else, and is left as it is"):format(path)
       end
       local err = file.write(path, text .. "\n", true)

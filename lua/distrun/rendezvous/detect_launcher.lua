@@ -2,6 +2,7 @@
 local lazy = require "distrun.util.lazy"
 
 local environment = lazy "distrun.util.environment"
+local file = lazy "distrun.util.file"
 local uv = lazy "luv"
 
 local detect = {}
@@ -44,22 +45,49 @@ local function is_inside_job()
   return id ~= nil and (id == os.getenv "TORCHELASTIC_RUN_ID" or id == detect.launch_id())
 end
 
+---Whether the user has typed our command into the shell of `srun --pty`. An srun that is typed there
+---passes SLURM_PTY_PORT on to its own tasks, but gives them no terminal.
+---@return boolean
+function detect.is_in_slurm_shell()
+  if not os.getenv "SLURM_PTY_PORT" then
+    return false
+  end
+  local terminal = io.open "/dev/tty"
+  if terminal then
+    terminal:close()
+  end
+  -- With `srun --pty distrun`, we lead the terminal's session ourselves, and all tasks run distrun.
+  local stat = file.read_text "/proc/self/stat" or ""
+  local pid, session = stat:match "^(%d+) .*%) %S+ %d+ %d+ (%d+)"
+  return terminal ~= nil and pid ~= session
+end
+
+---Whether a rank has started this process, so that torchrun's variables were meant for its launcher.
+---@return boolean
+function detect.is_nested()
+  return os.getenv "TORCHELASTIC_RUN_ID" ~= nil or is_inside_job()
+end
+
 ---Whether this distrun is started once on each node, so that node_options.lua may add to its options.
 ---@param options distrun.JobOptions
 ---@return boolean
 function detect.is_node_launch(options)
-  if os.getenv "TORCHELASTIC_RUN_ID" or is_inside_job() then
-    return false -- The variables were meant for whoever has started us.
+  if detect.is_nested() then
+    return false
   end
   local per_node = options.nproc_per_node or os.getenv "PET_NPROC_PER_NODE"
   return (per_node or options.nnodes or os.getenv "PET_NNODES") ~= nil
 end
 
----The number of tasks of this Slurm step. A batch shell has SLURM_NTASKS too, but is one process.
+---The number of tasks of this Slurm step. A batch shell has SLURM_NTASKS too, but is one process. So is
+---the shell of `srun --pty bash`, whose step's other tasks have no terminal and end at once.
 ---@return integer? tasks
 function detect.slurm_step()
   local step = number "SLURM_STEP_ID"
-  return step and step < FIRST_SPECIAL_STEP and number "SLURM_STEP_NUM_TASKS" or nil
+  if not step or step >= FIRST_SPECIAL_STEP or detect.is_in_slurm_shell() then
+    return nil
+  end
+  return number "SLURM_STEP_NUM_TASKS"
 end
 
 ---@param name string
@@ -147,6 +175,48 @@ function detect.launcher()
     return torch
   end
   return read_openmpi() or read_pmi() or read_slurm() or torch
+end
+
+-- The variables in which other launchers give a process its rank, and the number of ranks.
+local UNKNOWN_LAUNCHERS = {
+  { "PMI_RANK", "PMI_SIZE" },
+  { "PMI_ID" },
+  { "PMIX_RANK" },
+  { "PALS_RANKID" },
+  { "ALPS_APP_PE" },
+  { "JSM_NAMESPACE_RANK", "JSM_NAMESPACE_SIZE" },
+  { "MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE" },
+  { "FLUX_TASK_RANK", "FLUX_JOB_SIZE" },
+  { "MP_CHILD", "MP_PROCS" },
+}
+
+---@return boolean
+function detect.is_process_of_unknown_launcher()
+  for _, names in ipairs(UNKNOWN_LAUNCHERS) do
+    if os.getenv(names[1]) then
+      return true
+    end
+  end
+  return false
+end
+
+---A sign that this is one of several processes of a launcher that we cannot join. Without a count, only
+---a rank above 0 shows that there are several.
+---@return string? variable like "PALS_RANKID=3"
+function detect.unknown_launcher()
+  for _, names in ipairs(UNKNOWN_LAUNCHERS) do
+    local rank = number(names[1])
+    local size = rank and names[2] and number(names[2])
+    if
+      rank
+      and (size or rank + 1) > 1
+      and not is_inside_job()
+      and not os.getenv "TORCHELASTIC_RUN_ID"
+    then
+      return names[1] .. "=" .. rank
+    end
+  end
+  return nil
 end
 
 return detect

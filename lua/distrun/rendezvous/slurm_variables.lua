@@ -21,15 +21,29 @@ local function read_hosts(variable)
   return list or failure.raise("error", "%s: %s", variable, err) --[[@as any]]
 end
 
----The nodes on which srun is to start a job; nil if the job stays here.
----@param options distrun.JobOptions
----@return distrun.Host[]?
-function slurm.allocation(options)
-  if options.launcher == "none" or options.standalone or options.nnodes then
-    return nil
+---The nodes of all components of a heterogeneous job.
+---@param count integer
+---@return distrun.Host[]
+local function read_components(count)
+  local hosts, is_listed = {}, {}
+  for component = 0, count - 1 do
+    for _, host in ipairs(read_hosts("SLURM_JOB_NODELIST_HET_GROUP_" .. component)) do
+      if not is_listed[host.name] then
+        hosts[#hosts + 1], is_listed[host.name] = { name = host.name, component = component }, true
+      end
+    end
   end
-  local is_inside_job = os.getenv "DISTRUN_INSIDE_JOB" or os.getenv "TORCHELASTIC_RUN_ID"
-  if not os.getenv "SLURM_JOB_ID" or detect.slurm_step() or is_inside_job then
+  return hosts
+end
+
+---The nodes on which srun is to start a job; nil if the job stays here.
+---@return distrun.Host[]?
+function slurm.allocation()
+  if detect.slurm_step() then
+    return nil
+  elseif (number "SLURM_HET_SIZE" or 1) > 1 and os.getenv "SLURM_JOB_NODELIST_HET_GROUP_0" then
+    return read_components(number "SLURM_HET_SIZE" --[[@as integer]])
+  elseif not os.getenv "SLURM_JOB_NODELIST" then
     return nil
   end
   local hosts = read_hosts "SLURM_JOB_NODELIST"

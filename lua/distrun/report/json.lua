@@ -39,6 +39,7 @@ local function describe_rank(rank)
     pid = rank.pid,
     exit_code = rank.exit_code,
     signal = rank.signal,
+    killed_after_grace = rank.outlasted_grace == true,
     last_call = diagnosed.call or location.call,
     location = raised_at or rank_status.location(location),
     traceback = failure.traceback or location.traceback,

@@ -7,6 +7,7 @@ local diagnosis = lazy "distrun.report.diagnosis"
 local duration = lazy "distrun.util.duration"
 local exit = lazy "distrun.report.exit"
 local lists = lazy "distrun.util.lists"
+local native = lazy "distrun.native"
 local rank_status = lazy "distrun.report.rank_status"
 local ranks = lazy "distrun.util.ranks"
 local report_text = lazy "distrun.report.text"
@@ -23,6 +24,7 @@ local signal = lazy "distrun.process.signal"
 ---@field status? distrun.RankStatus where it was when the job was told to end
 ---@field has_returned? boolean from what it was asked to run
 ---@field stopped? boolean distrun has ended it
+---@field outlasted_grace? boolean so distrun has killed it
 ---@field is_lost? boolean with its node
 ---@field failure? distrun.Failure
 ---@field exception? distrun.Exception
@@ -43,6 +45,7 @@ local signal = lazy "distrun.process.signal"
 ---@field exit_code integer
 ---@field cause distrun.Failure nil if ok
 ---@field stopped_by? integer the signal that ended the job from outside
+---@field preempted string[] the nodes that SIGTERM has taken from a job which may restart
 ---@field has_job_error? boolean such as output that cannot be written, which no restart cures
 ---@field own_silence? distrun.Failure the freeze of the owner's node, which follows from no other failure
 ---@field is_overruled? boolean
@@ -66,6 +69,7 @@ local MAY_BE_DERIVED = { guard = true, peer_failed = true, peer_exited = true, i
 function Outcome.new(plan)
   local self = setmetatable({ plan = plan, time_limit = plan.time_limit, last_order = 0 }, Outcome)
   self.ranks, self.results, self.failures, self.statuses, self.others = {}, {}, {}, {}, {}
+  self.preempted = {}
   for i, rank in ipairs(plan.ranks) do
     self.ranks[i] = { rank = rank.rank, host = rank.host, role = rank.role.name }
     self.results[i] = false
@@ -140,7 +144,7 @@ end
 function RECORD.exited(outcome, event)
   local rank = outcome.ranks[event.rank + 1]
   rank.pid, rank.exit_code, rank.signal = event.pid, event.exit_code, event.signal
-  rank.stopped = event.was_stopped
+  rank.stopped, rank.outlasted_grace = event.was_stopped, event.outlasted_grace
   rank.last = event --[[@as distrun.Location]]
   if rank.exit_code ~= 0 and not rank.failure and not rank.stopped then
     rank.failure = exit.failure_of(event, rank.exception)
@@ -212,17 +216,35 @@ function RECORD.rank_event(outcome, event)
   end
 end
 
+---Eviction and spot notices come as SIGTERM. On any node but the first, that is the loss of the node,
+---from which a restart can recover.
+---@param plan distrun.Plan
+---@param stopping distrun.Event
+---@return boolean
+local function is_preemption(plan, stopping)
+  return stopping.node ~= nil
+    and stopping.signal == native.signals.TERM
+    and not plan.mode.has_node_daemons
+    and plan.attempt < (plan.options.max_restarts or 0)
+end
+
 ---@param outcome distrun.Outcome
 ---@param event distrun.Event
 function RECORD.stopping(outcome, event)
   if event.reason == "time_limit" then
     outcome:add_time_limit()
   elseif event.reason ~= "unneeded" then
-    local message = "distrun received SIG" .. signal.name(event.signal)
+    local layout, message = outcome.plan.layout, "distrun received SIG" .. signal.name(event.signal)
     if event.reason == "quit" then
       message = "it was ended at a breakpoint"
+    elseif event.node then
+      message = ("%s on node %d (%s)"):format(message, event.node, layout.hosts[event.node + 1])
     end
-    outcome.stopped_by = outcome.stopped_by or event.signal
+    if is_preemption(outcome.plan, event) then
+      table.insert(outcome.preempted, layout.names[event.node + 1])
+    else
+      outcome.stopped_by = outcome.stopped_by or event.signal
+    end
     outcome:add_failure(
       { kind = "signal", ranks = {}, message = message },
       exit_status.of_signal(event.signal)
@@ -414,6 +436,7 @@ function Outcome:include(others, blamed)
   for _, other in ipairs(others) do
     other:conclude()
     self.stopped_by = self.stopped_by or other.stopped_by
+    table.move(other.preempted, 1, #other.preempted, #self.preempted + 1, self.preempted)
     self.has_job_error = self.has_job_error or other.has_job_error
     if not blamed and not other.ok and not self:has_failed() then
       blamed = other

@@ -95,7 +95,9 @@ end
 ---@param rank distrun.RankOutcome one that has ended with a status other than 0
 ---@return string
 local function describe_exit(rank)
-  if rank.stopped then
+  if rank.outlasted_grace then
+    return "killed after the grace period"
+  elseif rank.stopped then
     return "stopped by distrun"
   elseif rank.signal then
     return "killed by SIG" .. signal.name(rank.signal)
@@ -226,6 +228,28 @@ local function format_limitations(outcome)
   return table.concat(lines)
 end
 
+---Names the ranks that were killed because they had not ended in time, perhaps in mid-checkpoint.
+---@param outcome distrun.Outcome
+---@return string
+local function format_grace_notes(outcome)
+  local notes = {}
+  for _, world in ipairs { outcome, unpack(outcome.others) } do
+    local killed = lists.filter(world.ranks, function(rank)
+      return rank.outlasted_grace
+    end)
+    if #killed > 0 then
+      local role = world.plan.program.name
+      notes[#notes + 1] = ("  note: %s%s %s killed after the grace period of %s; see --grace\n"):format(
+        ranks.label(lists.pluck(killed, "rank")),
+        role and " of role " .. role or "",
+        #killed == 1 and "was" or "were",
+        duration.format(world.plan.grace)
+      )
+    end
+  end
+  return table.concat(notes)
+end
+
 ---A singleton's failure reads as it would without a supervisor.
 ---@param outcome distrun.Outcome
 ---@return string? report nil if the job needs the usual one
@@ -262,13 +286,14 @@ function report_text.format(outcome)
     detail = cause.traceback
   end
   local restarts = outcome.plan.attempt
-  return ("distrun: job %s%s: %s\n%s%s%s%s"):format(
+  return ("distrun: job %s%s: %s\n%s%s%s%s%s"):format(
     #cause.ranks == 0 and not cause.location and "stopped" or "failed",
     restarts > 0 and (" after %d restart%s"):format(restarts, restarts == 1 and "" or "s") or "",
     report_text.headline(cause, raisers),
     rank_status.indent(detail, "  "),
     rows,
     format_bystanders(outcome),
+    format_grace_notes(outcome),
     format_limitations(outcome.blamed or outcome)
   )
 end

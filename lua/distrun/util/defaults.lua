@@ -3,5 +3,6 @@ return {
   TIMEOUT = 600,
   NOTICE = 30,
   GRACE = 10,
+  PROGRAM_GRACE = 30, -- as in torchrun, since a checkpoint takes time
   HEARTBEAT = 30,
 }

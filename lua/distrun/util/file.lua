@@ -77,6 +77,20 @@ function file.make_folders_for(path)
   return nil
 end
 
+---Finds a program as a shell would.
+---@param name string
+---@return string? path
+function file.find_program(name)
+  local folders = name:find "/" and "" or (os.getenv "PATH" or "/usr/bin:/bin")
+  for folder in (folders .. ":"):gmatch "(.-):" do
+    local path = folder == "" and name or folder .. "/" .. name
+    if uv.fs_access(path, "X") and (uv.fs_stat(path) or {}).type == "file" then
+      return path
+    end
+  end
+  return nil
+end
+
 ---Checks that `file.write` is likely to succeed, without touching an existing file.
 ---@param path string
 ---@return string? err

@@ -1,5 +1,5 @@
--- Parses host lists and host files, as users of Open MPI, Hydra, DeepSpeed and Slurm write them.
--- Examples are "a:2,b:2", "node[01-04]" and "a slots=2".
+-- Parses host lists and host files, as MPI libraries, DeepSpeed, schedulers and people write them.
+-- Examples are "a:2,b:2", "node[01-04]", "a slots=2" and "a 2".
 local lazy = require "distrun.util.lazy"
 local ranks = require "distrun.util.ranks"
 local validate = require "distrun.util.validate"
@@ -11,8 +11,18 @@ local host_list = {}
 ---@class distrun.Host
 ---@field name string
 ---@field slots? integer how many ranks the host takes; nil means any number
+---@field port? integer of its sshd
+---@field component? integer of a heterogeneous Slurm job
 
 local LIMIT = ranks.WORLD_LIMIT
+
+-- The field of an item that each setting of Open MPI and Hydra gives. Those that are false are theirs alone.
+-- stylua: ignore
+local SETTINGS = {
+  slots = "slots", cpu = "slots", count = "slots", user = "user", username = "user", port = "port",
+  max_slots = false, ["max-slots"] = false, ifhn = false, binding = false, boards = false,
+  sockets = false, cores = false,
+}
 
 -- Stands in for the commas inside brackets while a line is split at its other commas.
 local HIDDEN_COMMA = "\1"
@@ -86,49 +96,62 @@ end
 
 ---Adds the hosts of one item. A repeated name adds to that host's slots, so "a,a" equals "a:2".
 ---@param list distrun.Host[]|table<string, distrun.Host> the hosts in order, and also by name
----@param item string a name, which may have ranges and may end in ":slots"
----@param slots? integer
-local function add_item(list, item, slots)
-  local name, count = item:match "^(%b[]):(.*)$"
-  if not name and not item:find "%]$" then
-    name, count = item:match "^(.*):([^:]*)$"
+---@param item table<string, string> its settings, and as `text` a name that may end in ":slots"
+local function add_item(list, item)
+  local name, count = item.text:match "^(%b[]):(.*)$"
+  if not name and not item.text:find "%]$" then
+    name, count = item.text:match "^(.*):([^:]*)$"
   end
-  if count then
-    slots = parse_slots(count)
+  local slots = (count or item.slots) and parse_slots(count or item.slots)
+  local port = item.port and validate.to_whole(item.port, 1, 65535)
+  if item.port and not port then
+    reject("%s is not a port", validate.describe(item.port))
   end
-  for _, each in ipairs(expand(name or item)) do
+  for _, each in ipairs(expand((item.user and item.user .. "@" or "") .. (name or item.text))) do
     if list[each] then
       list[each].slots = (list[each].slots or 1) + (slots or 1)
     elseif #list == LIMIT then
       reject("it is over the limit of %d hosts", LIMIT)
     else
-      list[each] = { name = each, slots = slots }
+      list[each] = { name = each, slots = slots, port = port }
       list[#list + 1] = list[each]
     end
   end
 end
 
+---Grid Engine writes "HOST SLOTS QUEUE@HOST PROCESSORS".
+---@param line string
+---@return string line without the last two
+local function drop_grid_engine_columns(line)
+  local start, host, queue_host = line:match "^(%s*([%w_-]+)%S*%s+%d+)%s+%S+@([%w_-]+)%S*%s*%S*%s*$"
+  return host and host == queue_host and start or line
+end
+
 ---@param list table
----@param line string items separated by commas or spaces; "slots=N" may follow each item
+---@param line string items separated by commas or spaces; a count or settings may follow each item
 local function add_line(list, line)
   local items = {}
-  line = line:gsub("%[[^][]*%]", function(group)
+  line = drop_grid_engine_columns(line):gsub("%[[^][]*%]", function(group)
     return (group:gsub(",", HIDDEN_COMMA))
   end)
-  for word in line:gsub("%f[%s]%s+=", "="):gsub("=%s+", "="):gmatch "[^,%s]+" do
+  line = line:gsub("%f[%s]%s+=", "="):gsub("=%s+", "="):gsub("binding=%S+", "binding=")
+  for gap, word in line:gmatch "([,%s]*)([^,%s]+)" do
     local key, value = word:match "^([%a_-]+)=(.*)$"
+    if items[1] and word:find "^%d+$" and not gap:find "," then
+      key, value = "slots", word
+    end
     if not key then
       items[#items + 1] = { text = word:gsub(HIDDEN_COMMA, ",") }
     elseif not items[1] then
       reject("%s needs a host before it", validate.describe(word))
-    elseif key == "slots" or key == "cpu" or key == "count" then
-      items[#items].slots = parse_slots(value)
-    elseif key ~= "max_slots" and key ~= "max-slots" then
-      reject("%s", validate.unknown("setting", key, { "slots", "max_slots" }))
+    elseif SETTINGS[key] == nil then
+      reject("%s", validate.unknown("setting", key, { "slots", "max_slots", "user", "port" }))
+    elseif SETTINGS[key] then
+      items[#items][SETTINGS[key]] = value
     end
   end
   for _, item in ipairs(items) do
-    add_item(list, item.text, item.slots)
+    add_item(list, item)
   end
 end
 

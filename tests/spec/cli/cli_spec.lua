@@ -97,7 +97,7 @@ describe("wrong usage gets one line and status 2:", function()
     ["not '1.5'"] = { "--nproc=1.5", "-e", "" },
     ["requires an argument"] = { "-n" },
     ["--timeout must be seconds, or a duration like"] = { "--timeout", "soon", "-e", "" },
-    ["--env must be NAME=VALUE"] = { "--env", "NAME", "-e", "" },
+    ["--env must be NAME=VALUE"] = { "--env", "=1", "-e", "" },
     ["--show must be ranks like 0,2-5"] = { "--show", "3-1", "-e", "" },
     ["cannot show rank 2: the last rank is 1"] = { "-n", "2", "--show", "2", "-e", "" },
     ["--bind must be one of auto, none, core, numa"] = { "--bind", "socket", "-e", "" },

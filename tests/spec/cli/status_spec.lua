@@ -92,7 +92,7 @@ describe("a running job", function()
     local name = require("distrun.job.supervisor_setup").socket_name(listed(job.pid).job, 0)
     local messages = {
       query_status = { is_final = true },
-      kill = {},
+      kill = { is_grace_over = false },
       stop = { signal = 9 },
       signal = { number = 9, rank = 1 },
       attach = { rank = 9 },

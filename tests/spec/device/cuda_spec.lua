@@ -140,18 +140,6 @@ describe("placing ranks", function()
     end
   end)
 
-  it("leaves NCCL the interface that its configuration file names", function()
-    helper.in_folder(function(folder)
-      helper.write(folder .. "/.nccl.conf", "NCCL_DEBUG=WARN\r\nNCCL_SOCKET_IFNAME=ib\r\n")
-      local start, jobs = require("support.nodes").meeting(2), {}
-      for node, home in pairs { [0] = folder, "/" } do
-        local code = "print(os.getenv 'NCCL_SOCKET_IFNAME')"
-        jobs[node] = start(node, { "-e", code }, { env = { HOME = home } })
-      end
-      assert.same({ "ib\n", "=lo\n" }, { jobs[0]:finish().stdout, jobs[1]:finish().stdout })
-    end)
-  end)
-
   it("shows the devices in a dry run", function()
     local plan = run(doubles.env(2), "-n", "auto", "--dry-run", "-e", "").stdout
     assert.matches("^2 ranks .* backend nccl\n.*device cuda:0.*device cuda:1", plan)

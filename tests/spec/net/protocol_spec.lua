@@ -21,7 +21,8 @@ describe("a message", function()
   end)
 
   for kind, fields in pairs {
-    kill = {},
+    kill = { is_grace_over = true },
+    heartbeat = {},
     stop = { signal = 15 },
     job_error = { status = -3, text = "a\0b", node = 0 },
     program = { is_lua = false, arguments = { "sh", "", "a\0b" }, variables = {} },

@@ -5,12 +5,15 @@ local plans = require "support.plans"
 describe("an option", function()
   -- stylua: ignore
   for _, case in ipairs {
-    { "nproc", "4", 4 }, { "nproc", "auto", "auto" }, { "nproc_per_node", "gpu", "auto" },
+    { "nproc", "4", 4 }, { "nproc", "auto", "auto" }, { "stdin", "3", 3 },
     { "nnodes", "3:3", 3 }, { "timeout", "250ms", 0.25 }, { "grace", 0, 0 }, { "keep_going", false, false },
     { "show", "0,2-3", { [0] = true, [2] = true, [3] = true } }, { "show", { 1 }, { [1] = true } },
     { "env", { "A=b=c" }, { A = "b=c" } }, { "env", { A = false, B = 2 }, { A = false, B = "2" } },
     { "hosts", { "a:2", "b" }, { { name = "a", slots = 2 }, { name = "b" } } },
     { "rdzv_endpoint", "[::1]:80", "[::1]:80" }, { "master_port", "65535", 65535 },
+    { "master_addr", "[fd00::1]", "fd00::1" }, { "log_dir", "" }, { "tee", "3", { all = 3 } },
+    { "redirects", "0:1,12:2", { [0] = 1, [12] = 2 } }, { "duplicate_stdout_filters", "a,,b,c", { "a,b", "c" } },
+    { "rdzv_conf", "join_timeout=9, is_host=No,other=1", { timeout = 9, is_host = false, uses_file = false } },
   } do
     it(("%s takes %s"):format(case[1], type(case[2]) == "table" and "a table" or case[2]), function()
       assert.same({ [case[1]] = case[3] }, plans.options { [case[1]] = case[2] })
@@ -27,6 +30,12 @@ describe("an option", function()
     ["bind must be one of auto, none, core, numa, not 'socket'"] = { bind = "socket" },
     ["master_port must be a port from 1 to 65535, not 0"] = { master_port = 0 },
     ["rdzv_endpoint must be HOST or HOST:PORT"] = { rdzv_endpoint = "a:b" },
+    ["stdin must be a rank, all or none"] = { stdin = "some" },
+    ["tee must be 0 for no stream"] = { tee = "0:4" },
+    ["signals_to_handle must be signals like"] = { signals_to_handle = "SIGTERM,TERM" },
+    ["distrun has no etcd client; use c10d"] = { rdzv_backend = "etcd-v2" },
+    ["is_host must be true or false"] = { rdzv_conf = "is_host=maybe" },
+    ["rdzv_conf must be settings like"] = { rdzv_conf = "timeout" },
     ["hosts: it names no host"] = { hosts = "" },
   } do
     it("is refused with: " .. expected, function()

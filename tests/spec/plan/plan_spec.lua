@@ -62,7 +62,7 @@ describe("the planner", function()
   -- stylua: ignore
   for expected, case in pairs {
     ["5 ranks do not fit the 4 free slots of the hosts"] = { options = { nproc = 5, hosts = "a:2,b:2" } },
-    ["5 ranks do not fit 2 nodes of 4 ranks"] = { options = { nproc = 5, nproc_per_node = 2, hosts = "a,b" } },
+    ["5 ranks do not fit 2 nodes, which take 4 in all"] = { options = { nproc = 5, nproc_per_node = 2, hosts = "a,b" } },
     ["1025 ranks are over the limit of 1024 on one node"] = { options = { nproc = 1025 } },
     ["role role2: 2 ranks do not fit the 1 free slots"] =
       { options = { hosts = "a:2" }, program = with_roles({ nproc = 1 }, { nproc = 2 }) },
@@ -105,7 +105,6 @@ describe("the planner", function()
       OMP_NUM_THREADS = "4",
       DISTRUN_INSIDE_JOB = "id",
       GLOO_SOCKET_IFNAME = "eth7",
-      NCCL_SOCKET_IFNAME = "=ib0",
       HCCL_SOCKET_IFNAME = "=ib0",
       X = "1",
       LOCAL_RANK = "9",

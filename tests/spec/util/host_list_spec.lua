@@ -26,6 +26,11 @@ describe("a host list", function()
     ["a,b[001,003],c"] = "a b001 b003 c",
     ["r[0-1]_b[0-1]"] = "r0_b0 r0_b1 r1_b0 r1_b1",
     ["n[9-10].lab:2"] = "n9.lab*2 n10.lab*2",
+    ["a 2\nb\t3 # three"] = "a*2 b*3",
+    ["a,2"] = "a 2",
+    ["n1.lab 4 all.q@n1.lab UNDEFINED\nn2 2 gpu@n2 0,1:0,2"] = "n1.lab*4 n2*2",
+    ["a 2 me@b 3"] = "a*2 me@b*3",
+    ["a:2 ifhn=a-ib binding=user:0,1 user=me\nb slots=2 port=22 username=you"] = "me@a*2 you@b*2",
     ["a:5,b,b,a"] = "a*6 b*2",
     ["me@10.0.0.1:2, [fd00::1]:3,[::1]"] = "me@10.0.0.1*2 fd00::1*3 ::1",
   } do
@@ -35,6 +40,9 @@ describe("a host list", function()
   end
 
   for text, refusal in pairs {
+    ["a port=ssh"] = "'ssh' is not a port",
+    ["a 0"] = "the slots must be",
+    ["a user=-oX"] = "is not a host name",
     ["n[1-"] = "is not a host name",
     ["n[3-1]"] = "malformed range '3-1'",
     ["n[1,,2]"] = "malformed range ''",

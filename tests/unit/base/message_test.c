@@ -24,16 +24,20 @@ static void keeps_its_fields(void **state) {
   frame_append_field(&variables, field_of_text("A=1"));
   frame_append_field(&variables, field_of_text(""));
   struct buffer frame = {0};
-  message_write(MESSAGE(start_rank, .is_shown = true, .log_path = field_of_text("rank-0.log"),
-                        .appends_to_log = false, .cpus = field_of(((int[]){3, 70000}), 8),
-                        .variables = field_of_buffer(&variables)),
+  struct field none = field_of_text(NULL);
+  message_write(MESSAGE(start_rank, .arguments = none, .variables = field_of_buffer(&variables),
+                        .cpus = field_of(((int[]){3, 70000}), 8), .inherits_input = false,
+                        .gets_relayed_input = false, .may_use_terminal = false,
+                        .shows_stdout = true, .shows_stderr = false, .stdout_tag = none,
+                        .stderr_tag = none, .stdout_log = field_of_text("rank-0.log"),
+                        .stderr_log = none, .error_file = none),
                 &frame);
   union message message;
   assert_true(message_read(frame_in(&frame), &message));
   assert_int_equal(message.type, MESSAGE_START_RANK);
-  assert_true(message.start_rank.is_shown);
-  assert_false(message.start_rank.appends_to_log);
-  assert_string_equal(message.start_rank.log_path.data, "rank-0.log");
+  assert_true(message.start_rank.shows_stdout);
+  assert_false(message.start_rank.shows_stderr);
+  assert_string_equal(message.start_rank.stdout_log.data, "rank-0.log");
   assert_int_equal(message_integer_count(message.start_rank.cpus), 2);
   assert_int_equal(message_integer_at(message.start_rank.cpus, 1), 70000);
   struct field string;

@@ -1,0 +1,15 @@
+// The processes that descend from this one, which must be a subreaper.
+#pragma once
+
+#include <sys/types.h>
+
+#include "base/common.h"
+
+// Kills our children but for `spared`, which may be 0. Their children then become ours, so call it
+// again after reaping. Returns false if there was none to kill.
+bool descendants_kill(pid_t spared);
+
+// Appends the pid_t of each living process of a group to `members`. If `leader_of_helpers` is not
+// 0, that process counts as a member, and its descendants do not.
+void descendants_list_group(pid_t group, pid_t leader_of_helpers, struct buffer *members);
+bool descendants_is_alive(pid_t pid);

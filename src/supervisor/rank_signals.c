@@ -1,0 +1,119 @@
+// Slurm sends its warning before a time limit to a step's tasks, or to all their descendants, as
+// the site has configured it. It may also signal both the batch script and the step that distrun
+// has started. A rank must still get the warning only once.
+#include "supervisor/rank_signals.h"
+
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "base/process.h"
+#include "supervisor/descendants.h"
+#include "supervisor/job.h"
+#include "supervisor/python_process.h"
+
+// Under Slurm, a warning is passed on only after this long, in case Slurm sends it to us too.
+#define WARNING_DELAY_MS 200
+// Warnings that come closer together than this are the same one.
+#define SAME_WARNING CLOCK_SECOND
+
+static struct warning {
+  uv_timer_t timer; // Must be the first member: its callback casts it to the warning.
+  int number;
+  uint64_t passed_at;
+  _Atomic uint64_t received_at; // by this process itself
+  _Atomic pid_t sender;
+} warnings[] = {{.number = SIGUSR1}, {.number = SIGUSR2}};
+
+void rank_signals_send_to_group(const struct rank *rank, int number) {
+  if (!rank->pid) {
+    return;
+  }
+  // A rank that has moved to another group is not reached through its old one.
+  bool is_reached = kill(-rank->pid, number) == 0 && getpgid(rank->pid) == rank->pid;
+  if (!is_reached && !rank->is_reaped) {
+    kill(rank->pid, number);
+  }
+}
+
+// A checkpoint often needs the DataLoader's workers, which would die of the signal. Ctrl-C goes to
+// all of them, as it does in a shell.
+void rank_signals_stop(struct rank *rank, int number) {
+  if (!rank->pid || job.program.is_lua || number == SIGKILL) {
+    rank_signals_send_to_group(rank, number);
+    return;
+  }
+  python_receive_now(rank);
+  pid_t python = python_main_pid(rank);
+  descendants_list_group(rank->pid, python, &rank->signalled);
+  if (!python || number == SIGINT) {
+    rank_signals_send_to_group(rank, number);
+    return;
+  }
+  const pid_t *signalled = (const pid_t *)rank->signalled.data;
+  for (size_t i = 0; i < rank->signalled.length / sizeof *signalled; i++) {
+    kill(signalled[i], number);
+  }
+}
+
+bool rank_signals_awaits_any(const struct rank *rank) {
+  const pid_t *signalled = (const pid_t *)rank->signalled.data;
+  for (size_t i = 0; i < rank->signalled.length / sizeof *signalled; i++) {
+    if (descendants_is_alive(signalled[i])) {
+      return true;
+    }
+  }
+  return false;
+}
+
+// Only Ctrl-C goes to the whole process group. A rank's children would die of a warning signal that
+// is meant for the rank.
+void rank_signals_pass(const struct rank *rank, int number) {
+  if (number == SIGINT && !job.has_external_ranks) {
+    rank_signals_send_to_group(rank, number);
+  } else if (rank->pid && !rank->is_reaped) {
+    kill(rank->pid, number);
+  }
+}
+
+static void pass_to_all_now(int number) {
+  for (int i = 0; i < job.announced; i++) {
+    rank_signals_pass(&job.ranks[i], number);
+  }
+}
+
+static void note_warning(int number, siginfo_t *info, void *context) {
+  struct warning *warning = &warnings[number == SIGUSR2];
+  atomic_store(&warning->sender, info->si_pid);
+  atomic_store(&warning->received_at, clock_now());
+}
+
+void rank_signals_watch_warnings(void) {
+  struct sigaction action = {.sa_sigaction = note_warning, .sa_flags = SA_SIGINFO | SA_RESTART};
+  for (size_t i = 0; i < LENGTH(warnings); i++) {
+    uv_timer_init(uv_default_loop(), &warnings[i].timer);
+    sigaction(warnings[i].number, &action, NULL);
+  }
+}
+
+// A supervisor is never a task. So if Slurm has signalled it, Slurm has signalled the ranks too.
+static void pass_unless_sent_by_slurm(uv_timer_t *timer) {
+  const struct warning *warning = (const struct warning *)timer;
+  char sender[32] = "";
+  if (clock_now() - atomic_load(&warning->received_at) < SAME_WARNING) {
+    process_read_file(atomic_load(&warning->sender), "comm", sender, sizeof sender);
+  }
+  if (strcmp(sender, "slurmstepd\n") != 0) {
+    pass_to_all_now(warning->number);
+  }
+}
+
+void rank_signals_pass_to_all(int number) {
+  struct warning *warning = &warnings[number == SIGUSR2];
+  if (number != warning->number || !getenv("SLURM_JOB_ID")) {
+    pass_to_all_now(number);
+  } else if (clock_now() - warning->passed_at >= SAME_WARNING) {
+    warning->passed_at = clock_now();
+    uv_timer_start(&warning->timer, pass_unless_sent_by_slurm, WARNING_DELAY_MS, 0);
+  }
+}

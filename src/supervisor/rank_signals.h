@@ -1,0 +1,18 @@
+// Which of a rank's processes a signal goes to, and when.
+#pragma once
+
+#include "supervisor/rank.h"
+
+// Signals the rank and all that it started in its process group.
+void rank_signals_send_to_group(const struct rank *rank, int number);
+// Tells a rank to end. The helpers of its main Python process are left to that process.
+void rank_signals_stop(struct rank *rank, int number);
+// Whether a process that rank_signals_stop has signalled still runs.
+bool rank_signals_awaits_any(const struct rank *rank);
+// Sends a signal after which the job goes on.
+void rank_signals_pass(const struct rank *rank, int number);
+
+// Starts to take SIGUSR1 and SIGUSR2, which the owner passes on for us.
+void rank_signals_watch_warnings(void);
+// The same as rank_signals_pass for every rank of this node, unless Slurm has signalled them too.
+void rank_signals_pass_to_all(int number);
