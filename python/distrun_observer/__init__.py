@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 # src/supervisor/python_setup.c writes these.
 SOCKET, SLOT, RANK, WORLD_SIZE, CONTROL_PATH, LOG_OFFSET = os.environ["DISTRUN_OBSERVER"].split(",")
 FOLDER = os.getcwd()
+MASTER_PORT = os.environ.get("MASTER_PORT")
 C10D = "torch.distributed.distributed_c10d"
 
 link: Link
@@ -32,6 +33,7 @@ dump_descriptor: int
 agent_thread = 0
 main_thread = _thread.get_ident()
 is_forked = False
+is_forking_store = False  # The child is not to be observed.
 is_ending = False  # An exception that ends this process has been reported.
 
 
@@ -71,6 +73,8 @@ def after_fork() -> None:
     global is_forked, main_thread
     is_forked, main_thread = True, _thread.get_ident()
     link.close()
+    if is_forking_store:
+        return
     try:
         dump = connect(SOCKET + "-dump")
         os.dup2(dump.fileno(), dump_descriptor, inheritable=False)
@@ -114,24 +118,28 @@ def watch_exceptions() -> None:
     atexit.register(report_unhandled)
 
 
-class TorchFinder:
-    """Starts the tap right after the program has imported torch.distributed."""
+class ImportWatcher:
+    """Has one of our files `watch` a module, right after the program has imported that."""
+
+    def __init__(self, watched: str, file: str) -> None:
+        self.watched, self.file = watched, file
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        if name != C10D:
+        if name != self.watched:
             return None
+        from importlib import import_module
         from importlib.util import find_spec
 
         sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
         spec: Any = find_spec(name)
+        if not spec:
+            return None
         execute = spec.loader.exec_module
 
         def exec_module(module: ModuleType) -> None:
             execute(module)
-            if module.__name__ == C10D:
-                from . import torch_world
-
-                torch_world.watch(module)
+            if module.__name__ == name:
+                import_module(self.file, __name__).watch(module)
 
         spec.loader.exec_module = exec_module
         return spec  # type: ignore[no-any-return]
@@ -147,5 +155,6 @@ def start() -> None:
     faulthandler.register(definitions.STACK_SIGNAL, dump_descriptor, all_threads=False)
     os.register_at_fork(before=before_fork, after_in_child=after_fork)
     watch_exceptions()
+    sys.meta_path.insert(0, ImportWatcher("pdb", ".debugger"))
     if LOG_OFFSET != "0":
-        sys.meta_path.insert(0, TorchFinder())
+        sys.meta_path.insert(0, ImportWatcher(C10D, ".torch_world"))

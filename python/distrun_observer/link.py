@@ -47,14 +47,15 @@ class Link:
         except OSError:
             self.is_open = False
 
-    def receive(self) -> tuple[str, int] | None:
-        """Gives a query's name and its one field, or None once the link has closed."""
+    def receive(self) -> tuple[str, int, bytes] | None:
+        """Gives a message's name, its number and any text after that; or None once it has closed."""
         try:
             header = self.socket.recv(8, _socket.MSG_WAITALL)
             if len(header) == 8:
                 length, _, number = unpack("<IHH", header)
                 body = self.socket.recv(length, _socket.MSG_WAITALL)
-                return NAMES[number], int(body[4 : 4 + unpack_from("<I", body)[0]])
+                end = 4 + unpack_from("<I", body)[0]
+                return NAMES[number], int(body[4:end]), body[end + 5 : -1]
         except OSError:
             pass
         self.is_open = False

@@ -60,8 +60,10 @@ def others_may_call() -> bool:
     )
 
 
-def answer(query: str, number: int) -> None:
-    if query == "query_stack":
+def answer(query: str, number: int, text: bytes) -> None:
+    if query == "debugger_reply":
+        sys.modules["distrun_observer.debugger"].replies.put(text)
+    elif query == "query_stack":
         observer.report_unhandled()
         observer.link.send("stack", request_id=number, text=format_all_stacks())
     else:

@@ -13,6 +13,8 @@ from typing import Any
 
 import distrun_observer as observer
 
+from . import torch_store
+
 
 def give_up(reason: str) -> None:
     observer.link.send("log_closed", reason=reason)
@@ -77,6 +79,7 @@ def log_setup(original: Callable[..., Any]) -> Callable[..., Any]:
 
 def watch(c10d: ModuleType) -> None:
     """init_process_group and destroy_process_group both end in this private function of c10d."""
+    torch_store.watch()
     update = getattr(c10d, "_update_default_pg", None)
     if not update:
         give_up("distrun does not know this version of PyTorch")

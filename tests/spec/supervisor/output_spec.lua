@@ -1,4 +1,7 @@
+local dist = require "distrun"
 local helper = require "support.helper"
+local nodes = require "support.nodes"
+local terminal = require "support.terminal"
 
 -- Starts a job on a pseudo-terminal.
 local function on_terminal(code)
@@ -104,9 +107,116 @@ describe("output", function()
     job:expect "%[1%] line\r\n%[1%] 10%%\r%[1%] 20%%\r%[1%] name%? "
     job:signal("sigkill"):finish(5)
   end)
+
+  it("shows a progress bar on a pipe while it runs", function()
+    local code =
+      "io.stdout:setvbuf 'no' if dist.rank() == 1 then io.write '\\r10%' io.stderr:write 'wait' end dist.sleep(100)"
+    for _, place in ipairs { { "-n2" }, nodes.on "a,b" } do
+      local job = helper.start(helper.join(place, { "-e", code }))
+      job:expect("\r10%%"):expect("%[1%] wait", 1, "stderr"):signal("sigterm"):finish()
+    end
+  end)
+
+  it("gets the time on each line, once, with --timestamps", function()
+    local TIME = "%d%d%d%d%-%d%d%-%d%d %d%d:%d%d:%d%d%.%d%d%d "
+    local code = "dist.spawn(function() print 'a' end, { nprocs = 2 })"
+    assert.matches(
+      "^" .. (TIME .. "a\n"):rep(2) .. "$",
+      helper.run_code(nil, code, "--timestamps").stdout
+    )
+    helper.in_folder(function(folder)
+      local run = helper.run_code(2, "print 'a'", "--timestamps", "--tag", "--log-dir", folder)
+      assert.matches("^" .. (TIME .. "%[%d%] a\n"):rep(2) .. "$", run.stdout)
+      assert.matches("^" .. TIME .. "a\n$", helper.read(folder .. "/main/attempt-0/rank-1.log"))
+    end)
+  end)
+
+  it("of earlier runs moves to a folder for each, and nothing else moves", function()
+    helper.in_folder(function(folder)
+      dist.run { "mkdir", "-p", folder .. "/main/attempt-3", folder .. "/mine/notes" }
+      helper.write(folder .. "/main/attempt-3/rank-0.log", "0\n")
+      for run, place in ipairs { { "-n2" }, nodes.on "a,b", {} } do
+        helper.expect(
+          helper.run(helper.join(place, { "--log-dir", folder, "-e", "print(...)", run })),
+          0
+        )
+      end
+      local listed = helper.shell(
+        "grep -r . [em]*/ | sed 's|/2[^/]*/|/T/|'; ls mine; ls earlier | wc -l",
+        { cwd = folder }
+      )
+      assert.same({
+        "3",
+        "earlier/T/main/attempt-0/rank-0.log:1",
+        "earlier/T/main/attempt-0/rank-0.log:2",
+        "earlier/T/main/attempt-0/rank-1.log:1",
+        "earlier/T/main/attempt-0/rank-1.log:2",
+        "earlier/T/main/attempt-3/rank-0.log:0",
+        "main/attempt-0/rank-0.log:3",
+        "notes",
+      }, helper.sorted_lines(listed.stdout))
+    end)
+  end)
+
+  for name, place in pairs { here = { "-n2" }, ["on other hosts"] = nodes.on "a,b" } do
+    it("of programs " .. name .. " goes to a terminal that leaves room for the tag", function()
+      local code = [[
+import os, signal, time
+def tell(*_): os.write(1, b"%d %d\n" % (*os.get_terminal_size(2),))
+if os.environ["RANK"] == "1":
+    signal.signal(signal.SIGWINCH, tell)
+    tell()
+    print("not flushed")
+time.sleep(100)]]
+      terminal(helper.join(place, { "exec", "python3", "-c", code }), function(screen)
+        screen:shows "[1] 66 40\n[1] not flushed"
+        screen:tmux("resize-window", "-x50", "-y30")
+        screen:shows("[1] 46 30"):press("C-c"):ends_with(130)
+      end)
+    end)
+
+    it("lets the debuggers of ranks " .. name .. " take turns at the terminal", function()
+      local code = "import os\nrank = int(os.environ['RANK'])\nbreakpoint()\nprint('done', rank)"
+      terminal(
+        helper.join(place, { "--stall-timeout=5", "exec", "python3", "-c", code }),
+        function(screen)
+          local first = screen:shows("(Pdb)"):screen():match "%[(%d)%] %(Pdb%)$"
+          screen:enter("p 100 + rank"):shows("10" .. first, true):shows("(Pdb)"):enter "c"
+          screen:shows(("[%d] (Pdb)"):format(1 - first))
+          screen
+            :enter("p 200 + rank")
+            :shows("20" .. 1 - first, true)
+            :shows("(Pdb)")
+            :enter("c")
+            :ends_with(0)
+        end
+      )
+    end)
+  end
 end)
 
 describe("standard input", function()
+  for _, case in ipairs {
+    { "1", { "0 0", "1 300000" } },
+    { "all", { "0 300000", "1 300000" } },
+    { "none", { "0 0", "1 0" } },
+  } do
+    it("goes to --stdin " .. case[1] .. ", on any host", function()
+      for _, place in ipairs { { "-n2" }, nodes.on "a,b" } do
+        local arguments =
+          helper.join(place, { "--stdin", case[1], "exec", "sh", "-c", "echo $RANK $(wc -c)" })
+        assert.same(
+          case[2],
+          helper.sorted_lines(helper.run(arguments, { input = ("x"):rep(3e5) }).stdout)
+        )
+      end
+    end)
+  end
+
+  it("cannot go to a rank that the job lacks", function()
+    helper.expect(helper.run_code(2, "", "--stdin=2"), 2, "cannot give standard input to rank 2")
+  end)
+
   it("is rank 0's alone", function()
     local run = helper.run(
       { "-n", "3", "-e", "print(dist.rank(), io.read '*a')" },
