@@ -13,7 +13,7 @@
 
 ---@class distrun.Native
 ---@field node_address fun(): string the address at which the other nodes reach this one
----@field join_node fun(supervisor: string|integer, descriptor: string|integer, slot: string|integer): err: string?
+---@field join_node fun(supervisor: string|integer, descriptor: string|integer, slot: string|integer, socket_name: string): err: string?
 ---@field leave_node fun(): err: string?
 ---@field dismiss_rank fun(pid: integer, status: integer)
 ---@field end_pmix fun()

@@ -107,12 +107,20 @@ SlurmdLogFile=$site/%n/slurmd.log
 SlurmdParameters=config_overrides
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/affinity
+SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU
+GresTypes=gpu
 MpiDefault=none
 MailProg=/bin/true
 SchedulerParameters=batch_sched_delay=0,sched_min_interval=0
-NodeName=$(nodes | paste -sd,) CPUs=4
+NodeName=$(nodes | paste -sd,) CPUs=4 Gres=gpu:4
 PartitionName=all Nodes=ALL Default=YES
 END
+  # Slurm only needs a device file for each GPU that it hands out.
+  for gpu in 0 1 2 3; do
+    ln -s /dev/null $site/gpu$gpu
+  done
+  echo "Name=gpu File=$site/gpu[0-3]" >$site/gres.conf
   slurmctld
   for name in $(nodes); do
     on-host "$name" slurmd

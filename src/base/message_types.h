@@ -78,7 +78,8 @@
   M(NODE_ASSIGNMENT, node_assignment, F(STRING, job_id) F(INTEGER, node) F(BOOLEAN, starts_daemon))\
   /* Between a rank and the supervisor of its node. */                                             \
   M(ATTACH, attach, F(INTEGER, rank))                                                              \
-  M(ATTACHED, attached, F(INTEGER, supervisor_pid) F(INTEGER, control_descriptor) F(INTEGER, slot))\
+  M(ATTACHED, attached, F(INTEGER, supervisor_pid) F(INTEGER, control_descriptor) F(INTEGER, slot) \
+    F(STRING, descriptor_socket))                                                                  \
   M(LEAVE, leave, F(INTEGER, status))
 
 // From the owner or an agent to the supervisor that it has just started, in this order.
@@ -134,6 +135,7 @@
   M(START_RANK, start_rank,                                                                        \
     F(STRINGS, arguments) /* in place of the program's, unless there are none */                   \
     F(STRINGS, variables)                                                                          \
+    F(OPTIONAL_STRING, starter) /* the socket of the process that is to be its parent */           \
     F(INTEGERS, cpus)                                                                              \
     F(BOOLEAN, inherits_input)                                                                     \
     F(BOOLEAN, gets_relayed_input)                                                                 \

@@ -24,12 +24,6 @@ void process_raise_descriptor_limit(void) {
   }
 }
 
-int process_open_descriptor(pid_t pid, int descriptor, int mode) {
-  char path[64];
-  text_format(path, sizeof path, "/proc/%d/fd/%d", pid, descriptor);
-  return open(path, mode | O_CLOEXEC);
-}
-
 int process_exit_code(int status) {
   return WIFSIGNALED(status) ? 128 + WTERMSIG(status) : WEXITSTATUS(status);
 }

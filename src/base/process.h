@@ -32,10 +32,6 @@ pid_t process_start(const struct process_options *options);
 // Raises our soft limit on descriptors to the hard limit. Children get the old soft limit back.
 void process_raise_descriptor_limit(void);
 
-// Opens the file that the process `pid` has open as `descriptor`. Returns a close-on-exec
-// descriptor, or -1 with errno set.
-int process_open_descriptor(pid_t pid, int descriptor, int mode);
-
 // Turns a status from waitpid into the exit status that a shell would show.
 int process_exit_code(int status);
 

@@ -5,10 +5,10 @@
 #include <signal.h>
 
 #include "backend/backend.h"
-#include "base/process.h"
 #include "bind/bind.h"
 #include "bind/exit_status.h"
 #include "bind/pmix.h"
+#include "control/descriptor_client.h"
 #include "control/mailbox.h"
 
 // Pushes nil on success, and otherwise the error's text.
@@ -17,13 +17,13 @@ static int push_error_text(lua_State *L, bool succeeded, const struct error *err
   return 1;
 }
 
-// join_node(the supervisor's pid, its descriptor of the control memory, our slot)
+// join_node(the supervisor's pid, its descriptor of the control memory, our slot, its socket)
 static int join_node(lua_State *L) {
   struct error error;
   int descriptor =
-      process_open_descriptor((pid_t)luaL_checkinteger(L, 1), (int)luaL_checkinteger(L, 2), O_RDWR);
+      descriptor_client_open(luaL_checkstring(L, 4), (pid_t)luaL_checkinteger(L, 1), (int)luaL_checkinteger(L, 2), O_RDWR);
   if (descriptor < 0) {
-    error_set(&error, "cannot reach the supervisor through /proc: %s", strerror(errno));
+    error_set(&error, "cannot reach the supervisor: %s", strerror(errno));
     return push_error_text(L, false, &error);
   }
   bool joined =

@@ -10,6 +10,8 @@
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "base/local_socket.h"
+#include "base/starter.h"
 #include "bind/interrupt.h"
 #include "bind/link.h"
 #include "bind/stack_dump.h"
@@ -121,6 +123,15 @@ static int start_self(lua_State *L) {
   return start_with_input(L, (struct process_options){.program = PROCESS_SELF,
                                                       .standard[1] = STDOUT_FILENO,
                                                       .kept = kept});
+}
+
+// serve_as_starter(link, [id of a child to spare]); see base/starter.h.
+static int serve_as_starter(lua_State *L) {
+  int connection = bind_link_descriptor(L, 1);
+  if (local_socket_is_same_user(connection)) {
+    starter_serve(connection, (pid_t)luaL_optinteger(L, 2, 0));
+  }
+  return 0;
 }
 
 static int reap(pid_t pid) {
@@ -270,6 +281,7 @@ void bind_open_process(lua_State *L) {
       {"start_supervisor", start_supervisor},
       {"start_program", start_program},
       {"start_self", start_self},
+      {"serve_as_starter", serve_as_starter},
       {"wait_for_child", wait_for_child},
       {"run", run},
       {"set_signal", set_signal},

@@ -5,8 +5,8 @@
 #include <fcntl.h>
 #include <unistd.h>
 
-#include "base/process.h"
 #include "control/control.h"
+#include "control/descriptor_client.h"
 
 static int descriptor = -1;
 
@@ -15,9 +15,9 @@ bool doorbell_open(struct error *error) {
     close(descriptor);
   }
   descriptor =
-      process_open_descriptor(control.shared->supervisor_pid, control.shared->doorbell, O_WRONLY);
+      descriptor_client_open(control.shared->descriptor_socket, control.shared->supervisor_pid, control.shared->doorbell, O_WRONLY);
   return descriptor >= 0 ||
-         error_set(error, "cannot reach the supervisor through /proc: %s", strerror(errno));
+         error_set(error, "cannot reach the supervisor: %s", strerror(errno));
 }
 
 // The write fails only if the supervisor has ended. The job has then ended too, so the result is

@@ -7,11 +7,13 @@
 
 #include "base/clock.h"
 #include "supervisor/checker.h"
-#include "supervisor/descendants.h"
+#include "base/descendants.h"
+#include "supervisor/descriptor_server.h"
 #include "supervisor/external_rank.h"
 #include "supervisor/log_reader.h"
 #include "supervisor/python_process.h"
 #include "supervisor/rank_signals.h"
+#include "supervisor/rank_starter.h"
 #include "supervisor/rank_state_sync.h"
 #include "supervisor/status_cluster.h"
 #include "supervisor/timeline.h"
@@ -117,7 +119,7 @@ void job_take_wait_status(struct rank *rank, int wait_status) {
 void job_advance(void) {
   siginfo_t child;
   end_ranks_behind_wrappers();
-  if (job.phase == KILLING &&
+  if (job.phase == KILLING && !rank_starter_awaits_any() &&
       (waitid(P_ALL, 0, &child, WEXITED | WNOHANG | WNOWAIT) < 0 || !descendants_kill(0))) {
     await_spokes(NULL);
   } else if (job.phase == AWAITING_SPOKES && (peers.is_spoke || !peer_any_is_open())) {
@@ -342,6 +344,7 @@ void job_end_rank(struct rank *rank, int wait_status) {
   status_local_report_exit(rank, wait_status, field_of_buffer(&crash));
   buffer_free(&crash);
   timeline_finish_rank(rank->slot);
+  descriptor_server_forget(rank);
   rank->pid = 0;
   job.running--;
   atomic_store(&rank_shared(rank)->state, wait_status ? RANK_FAILED : RANK_EXITED);

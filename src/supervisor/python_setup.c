@@ -11,6 +11,7 @@
 #include "supervisor/job.h"
 #include "supervisor/log_reader.h"
 #include "supervisor/python_process.h"
+#include "supervisor/rank_starter.h"
 
 #define ERROR_FILE_LIMIT (64 * KIB)
 
@@ -44,12 +45,13 @@ static char *join(const char *first, const char *second) {
 
 void python_setup_rank(struct rank *rank, const char *python_path, char **variables) {
   char text[256];
+  char path[64];
   rank->error_file = rank->error_path ? -1 : memfd_create("distrun-error-file", MFD_CLOEXEC);
   if (rank->error_path) {
     *variables++ = join("TORCHELASTIC_ERROR_FILE=", rank->error_path);
   } else if (rank->error_file >= 0) {
-    text_format(text, sizeof text, "/proc/%d/fd/%d", getpid(), rank->error_file);
-    *variables++ = join("TORCHELASTIC_ERROR_FILE=", text);
+    rank_starter_share(rank, rank->error_file, path, sizeof path);
+    *variables++ = join("TORCHELASTIC_ERROR_FILE=", path);
   }
   if (archive < 0) {
     *variables = memory_copy_text("DISTRUN_OBSERVER"); // That of an outer job is removed.
@@ -57,12 +59,13 @@ void python_setup_rank(struct rank *rank, const char *python_path, char **variab
   }
   // An empty entry would put the working folder on Python's path.
   bool has_path = python_path && *python_path;
-  text_format(text, sizeof text, "PYTHONPATH=/proc/%d/fd/%d%s", getpid(), archive,
-              has_path ? ":" : "");
+  rank_starter_share(rank, archive, path, sizeof path);
+  text_format(text, sizeof text, "PYTHONPATH=%s%s", path, has_path ? ":" : "");
   *variables++ = join(text, has_path ? python_path : "");
   // python/distrun_observer/__init__.py reads these.
-  text_format(text, sizeof text, "%s,%d,%d,%d,/proc/%d/fd/%d,%llu", socket_name, rank->slot,
-              rank->rank, control.shared->world_size, getpid(), job.control_descriptor,
+  rank_starter_share(rank, job.control_descriptor, path, sizeof path);
+  text_format(text, sizeof text, "%s,%d,%d,%d,%s,%llu", socket_name, rank->slot,
+              rank->rank, control.shared->world_size, path,
               has_call_logs ? (unsigned long long)call_log_offset(rank->slot) : 0);
   *variables = join("DISTRUN_OBSERVER=", text);
 }

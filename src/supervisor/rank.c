@@ -14,6 +14,7 @@
 #include "control/control.h"
 #include "supervisor/input.h"
 #include "supervisor/python_setup.h"
+#include "supervisor/rank_starter.h"
 
 // Copies a STRINGS field into an array that ends with NULL.
 static char **copy_list(struct field strings) {
@@ -119,25 +120,32 @@ static int explain_start_failure(const struct rank *rank, const char *program,
 static pid_t start_process(struct rank *rank, const struct program *program,
                            const struct message_start_rank *settings, char **arguments,
                            const int standard[3], int link, int control_descriptor) {
+  // A starter has a standard input of its own, which is the one to inherit.
+  int inherited[] = {standard[0], standard[1], standard[2], link, link < 0 ? -1 : control_descriptor, 0};
+  for (int i = 0; i < 5; i++) {
+    if (inherited[i] > STDIN_FILENO && (inherited[i] = rank_starter_lend(rank, inherited[i])) < 0) {
+      return -1;
+    }
+  }
   cpu_set_t cpus[RESOURCES_CPU_LIMIT / CPU_SETSIZE];
   bool bound = read_cpus(settings->cpus, cpus, sizeof cpus);
   char **variables = copy_list(settings->variables);
   char *own_variables[PYTHON_VARIABLE_LIMIT + 1] = {0};
   if (program->is_lua) {
     char marker[80];
-    text_format(marker, sizeof marker, RANK_VARIABLE "=%d,%d,%d", link, control_descriptor,
+    text_format(marker, sizeof marker, RANK_VARIABLE "=%d,%d,%d", inherited[3], inherited[4],
                 rank->slot);
     own_variables[0] = memory_copy_text(marker);
   } else {
     const char *path = changed_value(program->variables, "PYTHONPATH", getenv("PYTHONPATH"));
     python_setup_rank(rank, changed_value(variables, "PYTHONPATH", path), own_variables);
   }
-  pid_t pid = process_start(&(struct process_options){
+  pid_t pid = rank_starter_start(rank, &(struct process_options){
       .program = program->is_lua ? PROCESS_SELF : arguments[0],
       .arguments = arguments,
       .changes = {program->variables, variables, own_variables},
-      .standard = {standard[0], standard[1], standard[2]},
-      .kept = program->is_lua ? (int[]){link, control_descriptor, 0} : NULL,
+      .standard = {inherited[0], inherited[1], inherited[2]},
+      .kept = program->is_lua ? inherited + 3 : NULL,
       .group = PROCESS_NEW_GROUP,
       .death_signal = SIGKILL,
       .cpus = bound ? cpus : NULL,
@@ -156,6 +164,10 @@ int rank_start(struct rank *rank, const struct program *program,
                struct error *error) {
   struct destination *logs[2] = {0};
   if (!open_logs(settings, logs, error)) {
+    return 1;
+  }
+  if (settings->starter.length > 0 && !rank_starter_connect(rank, settings->starter.data)) {
+    error_set(error, "cannot start rank %d: its launcher's process has gone (%s)", rank->rank, strerror(errno));
     return 1;
   }
   if (settings->error_file.length > 0) {

@@ -39,9 +39,15 @@ struct rank {
   struct link link;
   struct output outputs[2];
   const char *error_path; // of the error file, if that is not in memory
+  struct {
+    uint64_t asked_at;
+    bool is_due;
+  } warnings[2];       // SIGUSR1 and SIGUSR2; see supervisor/rank_signals.h
+  int deposit;         // a descriptor, or 0; see supervisor/descriptor_server.h
+  int starter;         // a connection, or 0; see supervisor/rank_starter.h
+  uv_poll_t exit_poll; // on that, or on `exit_descriptor`
   // Only for an external rank; see supervisor/external_rank.h.
   int exit_descriptor;
-  uv_poll_t exit_poll;
   struct shared_frame *first_request;
 };
 

@@ -8,7 +8,7 @@
 
 #include "base/clock.h"
 #include "base/process.h"
-#include "supervisor/descendants.h"
+#include "base/descendants.h"
 #include "supervisor/job.h"
 #include "supervisor/python_process.h"
 
@@ -20,7 +20,6 @@
 static struct warning {
   uv_timer_t timer; // Must be the first member: its callback casts it to the warning.
   int number;
-  uint64_t passed_at;
   _Atomic uint64_t received_at; // by this process itself
   _Atomic pid_t sender;
 } warnings[] = {{.number = SIGUSR1}, {.number = SIGUSR2}};
@@ -76,12 +75,6 @@ void rank_signals_pass(const struct rank *rank, int number) {
   }
 }
 
-static void pass_to_all_now(int number) {
-  for (int i = 0; i < job.announced; i++) {
-    rank_signals_pass(&job.ranks[i], number);
-  }
-}
-
 static void note_warning(int number, siginfo_t *info, void *context) {
   struct warning *warning = &warnings[number == SIGUSR2];
   atomic_store(&warning->sender, info->si_pid);
@@ -103,17 +96,22 @@ static void pass_unless_sent_by_slurm(uv_timer_t *timer) {
   if (clock_now() - atomic_load(&warning->received_at) < SAME_WARNING) {
     process_read_file(atomic_load(&warning->sender), "comm", sender, sizeof sender);
   }
-  if (strcmp(sender, "slurmstepd\n") != 0) {
-    pass_to_all_now(warning->number);
+  for (int i = 0; i < job.announced; i++) {
+    bool *is_due = &job.ranks[i].warnings[warning - warnings].is_due;
+    if (*is_due && strcmp(sender, "slurmstepd\n") != 0) {
+      rank_signals_pass(&job.ranks[i], warning->number);
+    }
+    *is_due = false;
   }
 }
 
-void rank_signals_pass_to_all(int number) {
-  struct warning *warning = &warnings[number == SIGUSR2];
-  if (number != warning->number || !getenv("SLURM_JOB_ID")) {
-    pass_to_all_now(number);
-  } else if (clock_now() - warning->passed_at >= SAME_WARNING) {
-    warning->passed_at = clock_now();
-    uv_timer_start(&warning->timer, pass_unless_sent_by_slurm, WARNING_DELAY_MS, 0);
+void rank_signals_pass_once(struct rank *rank, int number) {
+  int index = number == SIGUSR2;
+  if (number != warnings[index].number || !getenv("SLURM_JOB_ID")) {
+    rank_signals_pass(rank, number);
+  } else if (clock_now() - rank->warnings[index].asked_at >= SAME_WARNING) {
+    rank->warnings[index].asked_at = clock_now();
+    rank->warnings[index].is_due = true;
+    uv_timer_start(&warnings[index].timer, pass_unless_sent_by_slurm, WARNING_DELAY_MS, 0);
   }
 }

@@ -70,8 +70,8 @@ static void pass_signal(const union message *message) {
   int slot = control_find_slot(target);
   if (target == MESSAGE_NONE) {
     send_to_started_spokes(message);
-    if (!job.has_external_ranks) {
-      rank_signals_pass_to_all(number);
+    for (int i = 0; !job.has_external_ranks && i < job.announced; i++) {
+      rank_signals_pass_once(&job.ranks[i], number);
     }
   } else if (!send_to_node_of(target, message) && slot >= 0 && slot < job.announced) {
     rank_signals_pass(&job.ranks[slot], number);

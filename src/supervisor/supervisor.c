@@ -13,6 +13,7 @@
 #include "base/clock.h"
 #include "base/process.h"
 #include "supervisor/checker.h"
+#include "supervisor/descriptor_server.h"
 #include "supervisor/external_rank.h"
 #include "supervisor/job.h"
 #include "supervisor/job_socket.h"
@@ -142,6 +143,10 @@ static void add_rank(const union message *message) {
   rank->link = (struct link){.on_message = route_from_rank, .context = rank};
   struct error error;
   int status = 0;
+  if (message->type == MESSAGE_WATCH_RANK || message->start_rank.starter.length > 0 ||
+      prctl(PR_GET_DUMPABLE) != 1) {
+    descriptor_server_start();
+  }
   if (message->type == MESSAGE_WATCH_RANK) {
     external_rank_watch(rank, (pid_t)message->watch_rank.pid);
   } else {

@@ -136,7 +136,7 @@ function Agent:read_layout(start)
   if layout.is_at_endpoint and self.owners_host then
     layout.master_addr, layout.master_port = self.owners_host, self.endpoint.port
   end
-  if not self.mode.has_external_ranks then
+  if not self.mode.has_node_daemons then
     layout.pids = nil
   end
   return layout

@@ -1,9 +1,12 @@
 -- Turning a plan into the messages that set this node's supervisor up.
 local defaults = require "distrun.util.defaults"
 local environment = require "distrun.util.environment"
+local lazy = require "distrun.util.lazy"
 local native = require "distrun.native"
 local rank_streams = require "distrun.plan.rank_streams"
 local singleton = require "distrun.process.singleton"
+
+local uv = lazy "luv"
 
 local supervisor_setup = {}
 
@@ -17,6 +20,13 @@ local SINGLETON_EXTRA_GRACE = 1
 function supervisor_setup.socket_name(id, node)
   local _, user = native.process_ids()
   return ("distrun-%d-%s%s"):format(user, id, node and ("%x"):format(node) or "")
+end
+
+---The name of the socket of a process that another launcher has started, and that is to start a rank.
+---@param pid integer
+---@return string
+function supervisor_setup.starter_name(pid)
+  return ("distrun-starter-%s-%d"):format(uv.fs_readlink "/proc/self/ns/pid", pid)
 end
 
 ---@param seconds number
@@ -129,6 +139,7 @@ local function send_start(job, rank)
   fields.variables = environment.changes(rank.variables)
   fields.inherits_input, fields.gets_relayed_input = input == "inherited", input == "relayed"
   fields.may_use_terminal = plan.program.is_command == true
+  fields.starter = plan.layout.pids and supervisor_setup.starter_name(plan.layout.pids[rank.rank + 1])
   job:send("start_rank", fields)
 end
 

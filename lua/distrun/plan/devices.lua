@@ -35,7 +35,10 @@ function rank_devices.assign(plan, node_ranks, inventory)
     local accelerators = devices.accelerators
     local may_share = (inventory.options or options).share_devices == true
     rank.device = devices.type
-    if #accelerators > 0 then
+    -- Under another launcher, the inventory is that of the node's first task. If that sees fewer devices
+    -- than there are tasks, the others may each have their own.
+    local is_chosen_by_rank = plan.mode.has_node_daemons and #accelerators < #node_ranks and not may_share
+    if #accelerators > 0 and not is_chosen_by_rank then
       local accelerator = accelerators[taken % #accelerators + 1]
       rank.device = devices.type .. ":" .. accelerator.index
       rank.cpus = accelerator.cpus

@@ -64,7 +64,7 @@ local planner = {}
 ---@field hosts string[] what reports call those nodes; empty in an agent
 ---@field node_of_rank integer[] by rank + 1
 ---@field role_sizes integer[]
----@field pids? table<integer, integer> of external ranks, by rank + 1; an agent has only its node's
+---@field pids? table<integer, integer> of another launcher's processes, by rank + 1; an agent has only its node's
 ---@field master_addr? string
 ---@field master_port? integer
 ---@field is_at_endpoint? boolean those two are where the nodes have met, which each has its own name for
@@ -266,7 +266,7 @@ local function make_layout(world, index, placed, discovery, attempt)
     hosts = {},
     node_of_rank = {},
     role_sizes = placed.role_sizes,
-    pids = discovery.mode.has_external_ranks and discovery.external.pids or nil,
+    pids = discovery.external and discovery.external.pids,
     master_addr = "127.0.0.1",
     master_port = discovery.master_ports[index],
   }
@@ -305,7 +305,7 @@ local function plan_world(world, index, discovery, attempt)
     return nil, err
   end
   local layout, own_node = make_layout(world, index, placed, discovery, attempt)
-  local world_size, is_external = #layout.node_of_rank, layout.pids ~= nil
+  local world_size, is_external = #layout.node_of_rank, discovery.mode.has_external_ranks == true
   err = backend.check_world(world.options.backend, world_size, layout.node_count, is_external)
     or check_named_ranks(world.options, world_size)
   if err then

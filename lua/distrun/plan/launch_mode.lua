@@ -29,7 +29,7 @@ local MODES = {
   static = { has_cluster = true },
   -- mpirun distrun job.lua: each process of the other launcher is a rank.
   external = { has_cluster = true, has_node_daemons = true, has_external_ranks = true },
-  -- srun distrun train.py: each process of the other launcher waits for a rank that we start.
+  -- srun distrun train.py: each process of the other launcher starts a rank for our supervisor.
   wrapped = { has_cluster = true, has_node_daemons = true },
   -- dist.init { rank = 0, world_size = 2 }, in scripts that run by themselves.
   manual = {

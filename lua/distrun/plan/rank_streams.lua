@@ -147,6 +147,8 @@ function rank_streams.input_of(plan, rank, is_here)
   local reader, program = plan.options.stdin, plan.program
   if program.is_console or program.name and not program.others then
     return nil -- Only the first world of a job has input.
+  elseif plan.mode.has_node_daemons then -- Each rank's parent has an input from its launcher.
+    return (reader == "all" or (reader or 0) == rank.rank) and "inherited" or nil
   elseif not reader then
     return is_here and (rank.rank == 0 or plan.options.is_named_torchrun) and "inherited" or nil
   elseif reader == rank.rank then

@@ -141,13 +141,21 @@ local function list_visible_devices(plan, inventory)
   return names
 end
 
+---Whether another launcher has given each task one GPU, which its rank then inherits.
+---@param plan distrun.Plan
+---@param visible? string[] to the node's first task
+---@return boolean
+local function has_device_for_each_task(plan, visible)
+  return plan.mode.has_node_daemons == true and visible ~= nil and #visible == 1
+end
+
 ---@param plan distrun.Plan
 ---@param count integer the ranks of a node
 ---@param inventory distrun.Inventory that node's
 ---@return string? err
 function rank_environment.check_visible_devices(plan, count, inventory)
   local visible = plan.options.virtual_local_rank and list_visible_devices(plan, inventory)
-  if visible and count > #visible then
+  if visible and count > #visible and not has_device_for_each_task(plan, visible) then
     local err =
       "--virtual-local-rank needs a GPU for each of %d ranks, but CUDA_VISIBLE_DEVICES is '%s'"
     return err:format(count, table.concat(visible, ","))
@@ -162,8 +170,9 @@ end
 function rank_environment.isolate_device(plan, rank, inventory)
   if plan.options.virtual_local_rank then
     local visible = list_visible_devices(plan, inventory)
-    rank.variables.CUDA_VISIBLE_DEVICES = visible and visible[rank.local_rank + 1]
-      or rank.local_rank
+    if not has_device_for_each_task(plan, visible) then
+      rank.variables.CUDA_VISIBLE_DEVICES = visible and visible[rank.local_rank + 1] or rank.local_rank
+    end
     rank.variables.LOCAL_RANK = 0
   end
 end

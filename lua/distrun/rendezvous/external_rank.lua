@@ -9,6 +9,7 @@ local lazy = require "distrun.util.lazy"
 local native = require "distrun.native"
 local script = require "distrun.rank.script"
 local serve = require "distrun.rank.serve"
+local signal = require "distrun.process.signal"
 local supervisor_link = require "distrun.process.supervisor_link"
 
 local rank_environment = lazy "distrun.plan.rank_variables"
@@ -100,6 +101,7 @@ function external_rank.run(mode, launcher, options, workload)
   if err then
     return nil, err
   end
+  signal.set_default("ignore", "USR1", "USR2") -- A warning may come before there is a rank to take it.
   local must_join = not request or member.bootstrap.is_gang_launched
   local deadline = not must_join and native.now() + EAGER_JOIN_TIMEOUT or nil
   local ok, raised = pcall(member.join, member, deadline)
@@ -113,6 +115,8 @@ function external_rank.run(mode, launcher, options, workload)
     return run_as_rank(member, request)
   elseif result and result.is_unreported then
     io.stderr:write(result.text or "")
+  elseif not result then
+    member:serve_as_starter()
   end
   return member:leave(result and result.status or 1)
 end

@@ -5,6 +5,7 @@
 --   3. Once all have, the owner sends each rank its node_assignment. The first rank of each other
 --      node starts a node daemon too, which becomes that node's agent.
 --   4. The daemons start their supervisors, and each rank attaches itself to that of its node.
+--      In the wrapped mode, the supervisor instead has each process start its rank as a child.
 --   5. At the end each rank sends `leave`, and waits for the owner's job_result.
 local deadlines = require "distrun.net.deadline"
 local failure = require "distrun.util.failure"
@@ -29,6 +30,7 @@ local uv = require "luv"
 ---@field daemon? {input: distrun.Link, pid: integer} the one that this process has started
 ---@field assignment? distrun.Message
 ---@field supervisor? distrun.Link once it has attached itself
+---@field starter_socket? distrun.Link on which the supervisor asks it to start its rank
 ---@field result? distrun.JobResult
 local Member = {}
 Member.__index = Member
@@ -92,6 +94,10 @@ function Member:call_owner(deadline)
       return self.endpoint
     end
   end
+  if not self.mode.has_external_ranks and not self.starter_socket then
+    local socket, err = native.listen_locally(supervisor_setup.starter_name((native.process_ids())))
+    self.starter_socket = socket or failure.raise("error", "cannot listen for the supervisor: %s", err)
+  end
   local fields = {
     rank = launcher.rank,
     world_size = launcher.world_size,
@@ -136,7 +142,7 @@ function Member:try_to_attach()
   if not answer then
     return link:close()
   end
-  local err = native.join_node(answer.supervisor_pid, answer.control_descriptor, answer.slot)
+  local err = native.join_node(answer.supervisor_pid, answer.control_descriptor, answer.slot, answer.descriptor_socket)
   if err then
     failure.raise("error", "%s", err)
   end
@@ -196,6 +202,22 @@ function Member:disconnect(waits_for_daemon)
   end
   if self.launcher.rank == 0 and self.bootstrap.clean_up and not self.assignment then
     self.bootstrap.clean_up()
+  end
+end
+
+---Starts this process's rank whenever a supervisor asks, which is once for each attempt.
+function Member:serve_as_starter()
+  local socket = assert(self.starter_socket)
+  while self.assignment and not self.result do
+    local connection = socket:accept()
+    if connection then
+      native.serve_as_starter(connection, self.daemon and self.daemon.pid)
+      connection:close()
+    end
+    self:hear_owner(0)
+    if not self.result then
+      native.wait_for_links({ self.link, socket }, math.huge)
+    end
   end
 end
 

@@ -47,6 +47,9 @@ static struct constants { handle world, errors_return, sum, byte, f32, f64; } co
 static const struct constants mpich_constants = {0x44000000, 0x54000001, 0x58000003,
                                                  0x4c00010d, 0x4c00040a, 0x4c00080b};
 
+// MPI 5 has this function. It gives -1 unless the library has the standard ABI.
+static int (*get_abi_version)(int *major, int *minor);
+
 static const struct library_symbol symbols[] = {
 #define X(name, ...) {"MPI_" #name, &mpi.name},
     MPI_FUNCTIONS(X)
@@ -57,6 +60,7 @@ static const struct library_symbol symbols[] = {
     {"ompi_mpi_byte", &constants.byte, true},
     {"ompi_mpi_float", &constants.f32, true},
     {"ompi_mpi_double", &constants.f64, true},
+    {"MPI_Abi_get_version", &get_abi_version, true},
     {0}};
 
 static struct library library = {.variable = "DISTRUN_MPI_LIBRARY",
@@ -143,6 +147,11 @@ static bool mpi_init(const struct backend_world *world, struct error *error) {
   }
   if (!load(error)) {
     return false;
+  }
+  int abi[2] = {-1, -1};
+  if (get_abi_version && get_abi_version(&abi[0], &abi[1]) == 0 && abi[0] > 0) {
+    return error_set(error, "the MPI library has the standard ABI, which distrun cannot use; "
+                            "DISTRUN_MPI_LIBRARY must name libmpi.so, and not libmpi_abi.so");
   }
   // NOLINTNEXTLINE(performance-no-int-to-ptr): MPI_IN_PLACE is such a pointer
   in_place = (const void *)(constants.world ? (intptr_t)1 : -1);

@@ -2,11 +2,13 @@
 #include "backend/shm/send_buffer.h"
 
 #include "backend/shm/window.h"
+#include "control/descriptor_client.h"
 #include "device/cpu/heap.h"
 #include "device/cpu/segment.h"
 
 void send_buffer_share_heap(void) {
   if (control.self->heap_descriptor != segment_descriptor()) {
+    descriptor_client_deposit(control.shared->descriptor_socket, segment_descriptor());
     control.self->heap_descriptor = segment_descriptor();
   }
 }

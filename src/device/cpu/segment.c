@@ -82,6 +82,9 @@ static bool commit_pages(const struct segment *segment, struct error *error) {
       return false;
     }
     while (fallocate(descriptor, 0, (off_t)(segment->offset + done), (off_t)step) < 0) {
+      if (errno == ENOSYS || errno == EOPNOTSUPP) { // Pages are then found at their first use.
+        break;
+      }
       if (errno != EINTR) {
         return error_set(error, "the kernel refused the memory: %s", strerror(errno));
       }

@@ -129,3 +129,70 @@ describe("init", function()
     end)
   end)
 end)
+
+describe("a process of another launcher", function()
+  -- Each has a variable of its own. `wrapper` comes before distrun.
+  local function start_tasks(wrapper, arguments)
+    local port, jobs = dist.free_port(), {}
+    for rank = 0, 1 do
+      local env = { RANK = rank, WORLD_SIZE = 2, MASTER_ADDR = "127.0.0.1", MASTER_PORT = port, OWN = rank }
+      local words = helper.join({ "--" }, wrapper, { helper.binary }, arguments)
+      jobs[rank] = helper.start(words, { env = env, program = "env", input = "input " .. rank })
+    end
+    return jobs
+  end
+
+  local function needs_namespaces()
+    if helper.shell("unshare -Urm true").code ~= 0 then
+      pending "it needs user namespaces"
+    end
+  end
+
+  it("is the parent of its program, in each attempt", function()
+    local program = "echo $RANK $OWN $PPID $(cat); setsid sleep 100 & [ $TORCHELASTIC_RESTART_COUNT = 1 ]"
+    local jobs = start_tasks({}, { "--max-restarts=1", "--keep-going", "--stdin=all", "exec", "sh", "-c", program })
+    helper.expect(jobs[1]:finish(5), 0)
+    assert.same({
+      ("0 0 %d"):format(jobs[0].pid),
+      ("0 0 %d input 0"):format(jobs[0].pid),
+      ("1 1 %d"):format(jobs[1].pid),
+      ("1 1 %d input 1"):format(jobs[1].pid),
+    }, helper.sorted_lines(helper.expect(jobs[0]:finish(5), 0).stdout))
+  end)
+
+  it("passes a warning to its own rank, and gives all ranks their grace", function()
+    local program = [[trap 'echo warned $RANK' USR1; trap 'sleep 0.2; echo saved; exit' TERM
+      echo ready; while :; do sleep 0.05; done]]
+    local jobs = start_tasks({}, { "exec", "sh", "-c", program })
+    jobs[0]:expect("ready", 2)
+    jobs[1]:signal "sigusr1"
+    jobs[0]:expect "warned 1"
+    jobs[1]:signal "sigterm"
+    helper.expect(jobs[0]:finish(5), 143, "distrun received SIGTERM")
+    helper.expect(jobs[1]:finish(5), 143)
+    assert.same({ "ready", "ready", "saved", "saved", "warned 1" }, helper.sorted_lines(jobs[0].stdout))
+  end)
+
+  it("takes its rank along when it is killed", function()
+    local jobs = start_tasks({}, { "--max-restarts=1", "exec", "sh", "-c", "echo ready; sleep 100; true" })
+    jobs[0]:expect("ready", 2)
+    jobs[1]:signal("sigkill"):finish(5)
+    helper.expect(jobs[0]:finish(5), 1, "rank 1 was killed by SIGKILL", "cannot start rank 1: its launcher's")
+  end)
+
+  it("shares memory with the others from a user namespace of its own", function()
+    needs_namespaces()
+    local code = "print(dist.backend(), dist.all_reduce(dist.ones(2 ^ 20)):min())"
+    for _, job in pairs(start_tasks({ "unshare", "-Urm" }, { "-e", code })) do
+      assert.equal("shm\t2\n", helper.expect(job:finish(5), 0).stdout)
+    end
+  end)
+
+  it("has its Python observed there too", function()
+    needs_namespaces()
+    local code = "import os, time\n1 / (1 - int(os.environ['RANK']))\ntime.sleep(100)"
+    local jobs = start_tasks({ "unshare", "-Urm" }, { "exec", "python3", "-c", code })
+    helper.expect(jobs[0]:finish(5), 1, "rank 1 exited with status 1: ZeroDivisionError")
+    helper.expect(jobs[1]:finish(5), 1)
+  end)
+end)

@@ -26,7 +26,7 @@ static void keeps_its_fields(void **state) {
   struct buffer frame = {0};
   struct field none = field_of_text(NULL);
   message_write(MESSAGE(start_rank, .arguments = none, .variables = field_of_buffer(&variables),
-                        .cpus = field_of(((int[]){3, 70000}), 8), .inherits_input = false,
+                        .cpus = field_of(((int[]){3, 70000}), 8), .starter = none, .inherits_input = false,
                         .gets_relayed_input = false, .may_use_terminal = false,
                         .shows_stdout = true, .shows_stderr = false, .stdout_tag = none,
                         .stderr_tag = none, .stdout_log = field_of_text("rank-0.log"),

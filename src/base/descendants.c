@@ -1,5 +1,5 @@
 // Finding processes through /proc.
-#include "supervisor/descendants.h"
+#include "base/descendants.h"
 
 #include <dirent.h>
 #include <signal.h>
