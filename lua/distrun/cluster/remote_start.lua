@@ -82,29 +82,18 @@ function remote_start.ssh(hosts, options, endpoint)
   return starters
 end
 
----One srun starts the agents of all hosts, or of one component of a heterogeneous job.
 ---@param hosts distrun.Host[]
 ---@param options distrun.JobOptions
 ---@param endpoint distrun.Endpoint
 ---@return table<string, distrun.Starter> starters by the name of the host
 function remote_start.srun(hosts, options, endpoint)
   local starters, agent_words = {}, agent_command(options)
-  for _, first in ipairs(hosts) do
-    if not starters[first.name] then
-      local names = lists.pluck(
-        lists.filter(hosts, function(host)
-          return host.component == first.component
-        end),
-        "name"
-      )
-      local arguments, hidden = slurm_step.command(names, first.component)
-      table.move(agent_words, 1, #agent_words, #arguments + 1, arguments)
-      local setup =
-        { mode = "srun", endpoint = endpoint, iface = options.iface, variables = hidden }
-      local starter = start("srun", arguments, setup)
-      for _, name in ipairs(names) do
-        starters[name] = starter
-      end
+  for _, step in ipairs(slurm_step.plan(hosts)) do
+    table.move(agent_words, 1, #agent_words, #step.command + 1, step.command)
+    local setup = { mode = "srun", endpoint = endpoint, iface = options.iface, variables = step.hidden }
+    local starter = start("srun", step.command, setup)
+    for _, name in ipairs(step.names) do
+      starters[name] = starter
     end
   end
   return starters

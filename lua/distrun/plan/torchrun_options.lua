@@ -111,7 +111,7 @@ local SCHEMA = {
     help = "Settings for meeting: join_timeout, timeout, is_host and store_type." },
   { name = "local_addr", value = "HOST", parse = parsers.host, may_be_empty = true,
     help = "The ranks' MASTER_ADDR, if this node is the first." },
-  { name = "role", value = "NAME", parse = parsers.text, may_be_empty = true,
+  { name = "role", value = "NAME", parse = tostring,
     help = "The ranks' ROLE_NAME, which the tags of --tee show." },
   { name = "redirects", short = "-r", value = "WHICH", parse = stream_masks, needs_supervisor = true,
     help = "Send streams to torchrun's log files: 1 is stdout, 2 stderr, 3 both." },
