@@ -15,6 +15,7 @@ pid_t local_socket_peer(int descriptor);
 
 // Sends all of the bytes, and with them a copy of `passed` unless that is -1.
 bool local_socket_send(int descriptor, const void *data, size_t bytes, int passed);
-// Receives exactly that many bytes. `passed` may be NULL; else it gets a close-on-exec descriptor that
-// has come with them, or -1. Returns false with errno set, which is EPIPE if the peer has closed.
+// Receives exactly that many bytes. `passed` may be NULL; else it gets a close-on-exec descriptor
+// that has come with them, or -1. Returns false with errno set, which is EPIPE if the peer has
+// closed.
 bool local_socket_receive(int descriptor, void *data, size_t bytes, int *passed);

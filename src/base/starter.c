@@ -24,7 +24,8 @@ struct request {
   int kept[3];
   bool has_cpus;
   cpu_set_t cpus[RESOURCES_CPU_LIMIT / CPU_SETSIZE];
-  // That many bytes follow: the program, its arguments and the changes to the variables, each with a NUL.
+  // That many bytes follow: the program, its arguments and the changes to the variables, each with
+  // a NUL.
   size_t text_bytes;
   size_t argument_count, change_count;
 };
@@ -130,7 +131,8 @@ static bool is_childs_alone(const struct request *request, int descriptor) {
          descriptor == request->kept[1];
 }
 
-// Answers requests up to the one that starts the child. Returns the child's id, or a number below 1.
+// Answers requests up to the one that starts the child. Returns the child's id, or a number
+// below 1.
 static pid_t answer_requests(int connection, int lent[LENT_LIMIT]) {
   struct request request;
   int count = 0;

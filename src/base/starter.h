@@ -1,5 +1,5 @@
-// Starting a process as the child of another process, the starter. The child so inherits what only the
-// starter has: a task's GPUs, cores, variables and container. Both sides are the same binary.
+// Starting a process as the child of another process, the starter. The child so inherits what only
+// the starter has: a task's GPUs, cores, variables and container. Both sides are the same binary.
 #pragma once
 
 #include "base/process.h"
@@ -16,6 +16,6 @@ int starter_lend(int connection, int descriptor);
 // child gets a session of its own, and only those of the CPUs that the starter may use.
 pid_t starter_start(int connection, const struct process_options *options);
 
-// The starter's side. It returns once the connection has closed, and all descendants of this process
-// but for `spared` have been killed.
+// The starter's side. It returns once the connection has closed, and all descendants of this
+// process but for `spared` have been killed.
 void starter_serve(int connection, pid_t spared);

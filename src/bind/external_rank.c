@@ -20,8 +20,8 @@ static int push_error_text(lua_State *L, bool succeeded, const struct error *err
 // join_node(the supervisor's pid, its descriptor of the control memory, our slot, its socket)
 static int join_node(lua_State *L) {
   struct error error;
-  int descriptor =
-      descriptor_client_open(luaL_checkstring(L, 4), (pid_t)luaL_checkinteger(L, 1), (int)luaL_checkinteger(L, 2), O_RDWR);
+  int descriptor = descriptor_client_open(luaL_checkstring(L, 4), (pid_t)luaL_checkinteger(L, 1),
+                                          (int)luaL_checkinteger(L, 2), O_RDWR);
   if (descriptor < 0) {
     error_set(&error, "cannot reach the supervisor: %s", strerror(errno));
     return push_error_text(L, false, &error);

@@ -126,7 +126,7 @@ struct control_block {
   char address[64]; // the address at which the other nodes reach this node
   int supervisor_pid;
   char descriptor_socket[64]; // may be empty; see control/descriptor_client.h
-  unsigned char key[32]; // the same on all nodes, and fresh for each attempt
+  unsigned char key[32];      // the same on all nodes, and fresh for each attempt
   int hub_node;
   _Atomic bool has_lost_hub;
   _Atomic bool has_warned_of_kernels;

@@ -31,7 +31,8 @@ int descriptor_client_open(const char *socket_name, pid_t pid, int descriptor, i
 void descriptor_client_deposit(const char *socket_name, int descriptor) {
   int server = *socket_name && descriptor >= 0 ? local_socket_connect(socket_name) : -1;
   if (server >= 0) {
-    struct descriptor_request request = {.pid = getpid(), .descriptor = descriptor, .is_deposit = true};
+    struct descriptor_request request = {
+        .pid = getpid(), .descriptor = descriptor, .is_deposit = true};
     local_socket_send(server, &request, sizeof request, descriptor);
     close(server);
   }

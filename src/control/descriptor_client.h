@@ -1,6 +1,6 @@
 // Opening a file that another process of this node has open: the control memory, the doorbell, or a
-// rank's tensors. /proc is the quick way, but is closed between user namespaces and to a binary that
-// cannot be read. The supervisor then passes the descriptor over a socket.
+// rank's tensors. /proc is the quick way, but is closed between user namespaces and to a binary
+// that cannot be read. The supervisor then passes the descriptor over a socket.
 #pragma once
 
 #include <stdbool.h>
@@ -8,7 +8,7 @@
 
 struct descriptor_request {
   pid_t pid;
-  int descriptor;   // its number in that process
+  int descriptor;  // its number in that process
   bool is_deposit; // the descriptor comes with the request, and there is no answer
 };
 

@@ -15,9 +15,9 @@ bool doorbell_open(struct error *error) {
     close(descriptor);
   }
   descriptor =
-      descriptor_client_open(control.shared->descriptor_socket, control.shared->supervisor_pid, control.shared->doorbell, O_WRONLY);
-  return descriptor >= 0 ||
-         error_set(error, "cannot reach the supervisor: %s", strerror(errno));
+      descriptor_client_open(control.shared->descriptor_socket, control.shared->supervisor_pid,
+                             control.shared->doorbell, O_WRONLY);
+  return descriptor >= 0 || error_set(error, "cannot reach the supervisor: %s", strerror(errno));
 }
 
 // The write fails only if the supervisor has ended. The job has then ended too, so the result is

@@ -1,5 +1,5 @@
-// Each connection carries one request. A rank deposits its tensors before it tells others about them,
-// so requests must be served in the order in which their connections came.
+// Each connection carries one request. A rank deposits its tensors before it tells others about
+// them, so requests must be served in the order in which their connections came.
 #include "supervisor/descriptor_server.h"
 
 #include <errno.h>
@@ -98,8 +98,8 @@ void descriptor_server_start(void) {
   if (*name) {
     return;
   }
-  text_format(name, sizeof control.shared->descriptor_socket, "distrun-descriptors-%d-%llx", getpid(),
-              (unsigned long long)clock_now());
+  text_format(name, sizeof control.shared->descriptor_socket, "distrun-descriptors-%d-%llx",
+              getpid(), (unsigned long long)clock_now());
   listening = local_socket_listen(name);
   if (listening >= 0 && uv_poll_init(uv_default_loop(), &listener, listening) == 0) {
     uv_poll_start(&listener, UV_READABLE, serve_all);

@@ -62,9 +62,10 @@ void external_rank_keep_request(struct rank *rank, struct shared_frame *request)
 
 static void attach(struct rank *rank, const struct link *client) {
   link_open(&rank->link, fcntl(link_descriptor(client), F_DUPFD_CLOEXEC, 0));
-  link_send(&rank->link, MESSAGE(attached, .supervisor_pid = getpid(),
-                                 .control_descriptor = job.control_descriptor, .slot = rank->slot,
- .descriptor_socket = field_of_text(control.shared->descriptor_socket)));
+  link_send(&rank->link,
+            MESSAGE(attached, .supervisor_pid = getpid(),
+                    .control_descriptor = job.control_descriptor, .slot = rank->slot,
+                    .descriptor_socket = field_of_text(control.shared->descriptor_socket)));
   if (rank->first_request) {
     link_send_shared(&rank->link, rank->first_request);
     shared_frame_release(rank->first_request);

@@ -6,8 +6,8 @@
 #include <sys/wait.h>
 
 #include "base/clock.h"
-#include "supervisor/checker.h"
 #include "base/descendants.h"
+#include "supervisor/checker.h"
 #include "supervisor/descriptor_server.h"
 #include "supervisor/external_rank.h"
 #include "supervisor/log_reader.h"

@@ -64,8 +64,8 @@ void python_setup_rank(struct rank *rank, const char *python_path, char **variab
   *variables++ = join(text, has_path ? python_path : "");
   // python/distrun_observer/__init__.py reads these.
   rank_starter_share(rank, job.control_descriptor, path, sizeof path);
-  text_format(text, sizeof text, "%s,%d,%d,%d,%s,%llu", socket_name, rank->slot,
-              rank->rank, control.shared->world_size, path,
+  text_format(text, sizeof text, "%s,%d,%d,%d,%s,%llu", socket_name, rank->slot, rank->rank,
+              control.shared->world_size, path,
               has_call_logs ? (unsigned long long)call_log_offset(rank->slot) : 0);
   *variables = join("DISTRUN_OBSERVER=", text);
 }

@@ -121,7 +121,8 @@ static pid_t start_process(struct rank *rank, const struct program *program,
                            const struct message_start_rank *settings, char **arguments,
                            const int standard[3], int link, int control_descriptor) {
   // A starter has a standard input of its own, which is the one to inherit.
-  int inherited[] = {standard[0], standard[1], standard[2], link, link < 0 ? -1 : control_descriptor, 0};
+  int inherited[] = {
+      standard[0], standard[1], standard[2], link, link < 0 ? -1 : control_descriptor, 0};
   for (int i = 0; i < 5; i++) {
     if (inherited[i] > STDIN_FILENO && (inherited[i] = rank_starter_lend(rank, inherited[i])) < 0) {
       return -1;
@@ -140,16 +141,16 @@ static pid_t start_process(struct rank *rank, const struct program *program,
     const char *path = changed_value(program->variables, "PYTHONPATH", getenv("PYTHONPATH"));
     python_setup_rank(rank, changed_value(variables, "PYTHONPATH", path), own_variables);
   }
-  pid_t pid = rank_starter_start(rank, &(struct process_options){
-      .program = program->is_lua ? PROCESS_SELF : arguments[0],
-      .arguments = arguments,
-      .changes = {program->variables, variables, own_variables},
-      .standard = {inherited[0], inherited[1], inherited[2]},
-      .kept = program->is_lua ? inherited + 3 : NULL,
-      .group = PROCESS_NEW_GROUP,
-      .death_signal = SIGKILL,
-      .cpus = bound ? cpus : NULL,
-      .cpus_bytes = sizeof cpus});
+  pid_t pid = rank_starter_start(
+      rank, &(struct process_options){.program = program->is_lua ? PROCESS_SELF : arguments[0],
+                                      .arguments = arguments,
+                                      .changes = {program->variables, variables, own_variables},
+                                      .standard = {inherited[0], inherited[1], inherited[2]},
+                                      .kept = program->is_lua ? inherited + 3 : NULL,
+                                      .group = PROCESS_NEW_GROUP,
+                                      .death_signal = SIGKILL,
+                                      .cpus = bound ? cpus : NULL,
+                                      .cpus_bytes = sizeof cpus});
   int error_number = errno;
   for (char **text = own_variables; *text; text++) {
     free(*text);
@@ -167,7 +168,8 @@ int rank_start(struct rank *rank, const struct program *program,
     return 1;
   }
   if (settings->starter.length > 0 && !rank_starter_connect(rank, settings->starter.data)) {
-    error_set(error, "cannot start rank %d: its launcher's process has gone (%s)", rank->rank, strerror(errno));
+    error_set(error, "cannot start rank %d: its launcher's process has gone (%s)", rank->rank,
+              strerror(errno));
     return 1;
   }
   if (settings->error_file.length > 0) {

@@ -7,8 +7,8 @@
 #include <unistd.h>
 
 #include "base/clock.h"
-#include "base/process.h"
 #include "base/descendants.h"
+#include "base/process.h"
 #include "supervisor/job.h"
 #include "supervisor/python_process.h"
 

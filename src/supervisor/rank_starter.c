@@ -1,5 +1,5 @@
-// The supervisor signals such a rank itself. The starter reports the rank's end, and the signals that
-// its launcher sends it.
+// The supervisor signals such a rank itself. The starter reports the rank's end, and the signals
+// that its launcher sends it.
 #include "supervisor/rank_starter.h"
 
 #include <errno.h>

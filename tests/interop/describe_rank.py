@@ -4,7 +4,18 @@ import json
 import os
 import sys
 
-PREFIXES = ("RANK", "LOCAL_", "GROUP_", "ROLE_", "WORLD_", "MASTER_", "TORCH", "OMP_", "CUDA_", "NCCL_")
+PREFIXES = (
+    "RANK",
+    "LOCAL_",
+    "GROUP_",
+    "ROLE_",
+    "WORLD_",
+    "MASTER_",
+    "TORCH",
+    "OMP_",
+    "CUDA_",
+    "NCCL_",
+)
 variables = {name: value for name, value in os.environ.items() if name.startswith(PREFIXES)}
 rank, attempt = variables["RANK"], variables["TORCHELASTIC_RESTART_COUNT"]
 if "fail-once" in sys.argv and attempt == "0":

@@ -13,7 +13,11 @@ local SCRIPT = [[-e 'local gpus = os.getenv("CUDA_VISIBLE_DEVICES"):gsub(",", ""
   print(("%d %s %s %s"):format(dist.rank(), dist.hostname(), gpus:sub(index, index), cpus))']]
 
 local function environment()
-  local env = doubles.env(4, nil, { PATH = helper.build .. "/compat:" .. helper.build .. ":" .. os.getenv "PATH" })
+  local env = doubles.env(
+    4,
+    nil,
+    { PATH = helper.build .. "/compat:" .. helper.build .. ":" .. os.getenv "PATH" }
+  )
   env.LC_ALL = "C"
   return env
 end
@@ -21,8 +25,13 @@ end
 -- Submits a script, and gives the job's id and a function that reads its output.
 local function submit(flags, script)
   local output = "/run/hosts/slurm-%j.out"
-  local words = helper.join({ "sbatch", "--parsable", "--open-mode=append", "--output", output }, helper.words(flags))
-  local id = hosts.must(words, { input = "#!/bin/bash\n" .. script .. "\necho status $?", env = environment() }):match "%d+"
+  local words = helper.join(
+    { "sbatch", "--parsable", "--open-mode=append", "--output", output },
+    helper.words(flags)
+  )
+  local id = hosts
+    .must(words, { input = "#!/bin/bash\n" .. script .. "\necho status $?", env = environment() })
+    :match "%d+"
   return id, function()
     return helper.read(output:gsub("%%j", id)) or ""
   end
@@ -82,9 +91,15 @@ describe("each rank gets its own GPU and core", function()
     end)
   end
 
-  for _, flags in ipairs { "-N2 -n8 --gpus-per-task=1", "-N1 -n4 --gres=gpu:2 : -N1 -n4 --gpus-per-task=1" } do
+  for _, flags in ipairs {
+    "-N2 -n8 --gpus-per-task=1",
+    "-N1 -n4 --gres=gpu:2 : -N1 -n4 --gpus-per-task=1",
+  } do
     it("from salloc " .. flags, function()
-      local words = helper.join(helper.words("salloc --quiet " .. flags), { "bash", "-c", EACH_NODE .. PROGRAM })
+      local words = helper.join(
+        helper.words("salloc --quiet " .. flags),
+        { "bash", "-c", EACH_NODE .. PROGRAM }
+      )
       expect_own_resources(hosts.must(words, { env = environment() }), 4)
     end)
   end
@@ -92,9 +107,14 @@ describe("each rank gets its own GPU and core", function()
   for flags, ranks in pairs { ["-N1 -n4 --gres=gpu:2"] = 2, ["-N2 -n8 --gres=gpu:2"] = 4 } do
     it("in the shell of srun --pty " .. flags, function()
       local env = environment()
-      env.SHELL, env.JOB = "/bin/sh", "distrun -e 'print(dist.world_size() .. \" alone\")'; " .. EACH_NODE .. PROGRAM
-      local shell = ([[srun --cpu-bind=none %s --pty bash -c '[ -t 0 ] && eval "$JOB"; true']]):format(flags)
-      local output = hosts.must({ "script", "-qec", shell, "/dev/null" }, { env = env }):gsub("%[%d%] ", "")
+      env.SHELL, env.JOB =
+        "/bin/sh", "distrun -e 'print(dist.world_size() .. \" alone\")'; " .. EACH_NODE .. PROGRAM
+      local shell = ([[srun --cpu-bind=none %s --pty bash -c '[ -t 0 ] && eval "$JOB"; true']]):format(
+        flags
+      )
+      local output = hosts
+        .must({ "script", "-qec", shell, "/dev/null" }, { env = env })
+        :gsub("%[%d%] ", "")
       assert.matches("1 alone", output)
       expect_own_resources(output, ranks)
     end)
@@ -129,7 +149,8 @@ end)
 it("a requeued job saves, and keeps the logs of its first run", function()
   local program = [[exec sh -c 'trap "echo saved; exit" TERM; echo run ${SLURM_RESTART_COUNT:-0}
     [ -n "$SLURM_RESTART_COUNT" ] || while :; do sleep 0.05; done']]
-  local id, read = submit("-N2 --requeue", "distrun --nproc-per-node 1 --log-dir /run/hosts/requeue " .. program)
+  local id, read =
+    submit("-N2 --requeue", "distrun --nproc-per-node 1 --log-dir /run/hosts/requeue " .. program)
   await(read, "run 0", 2)
   hosts.must { "scontrol", "requeue", id }
   helper.wait_until(function()
@@ -138,6 +159,9 @@ it("a requeued job saves, and keeps the logs of its first run", function()
   hosts.must { "scontrol", "update", "jobid=" .. id, "starttime=now" }
   await(read, "run 1", 2)
   await(read, "run 1\nstatus 0")
-  local logs = hosts.must({ "sh", "-c", "grep -h '^[rs]' earlier/*/main/*/rank-1.log main/*/rank-1.log" }, { cwd = "/run/hosts/requeue" })
+  local logs = hosts.must(
+    { "sh", "-c", "grep -h '^[rs]' earlier/*/main/*/rank-1.log main/*/rank-1.log" },
+    { cwd = "/run/hosts/requeue" }
+  )
   assert.equal("run 0\nsaved\nrun 1\n", logs)
 end)

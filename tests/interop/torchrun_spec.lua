@@ -73,7 +73,8 @@ local CASES = {
 }
 
 local function run(launcher, case, folder)
-  local script = helper.write(folder .. "/describe_rank.py", helper.read "tests/interop/describe_rank.py")
+  local script =
+    helper.write(folder .. "/describe_rank.py", helper.read "tests/interop/describe_rank.py")
   local env = { FOLDER = folder, TMPDIR = folder, PYTHON_EXEC = hosts.python }
   for name, value in pairs(case.env or {}) do
     env[name] = value
@@ -81,7 +82,10 @@ local function run(launcher, case, folder)
   local jobs, seen = {}, { ranks = {}, logs = {}, stdout = {}, stderr = {} }
   for node, line in ipairs(case) do
     line = line:gsub("%u+", { SCRIPT = script, LOGS = folder .. "/logs", FOLDER = folder })
-    jobs[node] = hosts.start(helper.join({ "on-host", "node" .. node }, launcher, helper.words(line)), { cwd = folder, env = env })
+    jobs[node] = hosts.start(
+      helper.join({ "on-host", "node" .. node }, launcher, helper.words(line)),
+      { cwd = folder, env = env }
+    )
   end
   for _, job in ipairs(jobs) do
     helper.expect(job:finish(5), 0)
@@ -92,13 +96,16 @@ local function run(launcher, case, folder)
       table.sort(seen[stream])
     end
   end
-  for path in hosts.must({ "find", folder, "-name", "rank-*.json", "-o", "-name", "*.log" }):gmatch "[^\n]+" do
+  for path in
+    hosts.must({ "find", folder, "-name", "rank-*.json", "-o", "-name", "*.log" }):gmatch "[^\n]+"
+  do
     local rank = path:match "rank%-(%d+).json$"
     if rank then
       seen.ranks[rank] = dist.json.decode(helper.read(path))
     else -- The folder of a run ends in random letters.
       local name = path:match "attempt.*"
-      seen.logs[name] = table.concat(helper.sorted_lines(helper.read(path) .. (seen.logs[name] or "")), "\n")
+      seen.logs[name] =
+        table.concat(helper.sorted_lines(helper.read(path) .. (seen.logs[name] or "")), "\n")
     end
   end
   return seen
@@ -139,13 +146,17 @@ end
 for name, case in pairs(CASES) do
   it("a command line for " .. name .. " does what it does under torchrun", function()
     local real = observe("real", case)
-    assert.same(normalize(dist.json.decode(dist.json.encode(real)), case), normalize(observe("link", case), case))
+    assert.same(
+      normalize(dist.json.decode(dist.json.encode(real)), case),
+      normalize(observe("link", case), case)
+    )
     assert.same(normalize(real, case, true), normalize(observe("distrun", case), case, true))
   end)
 end
 
 it("every flag of torchrun is in a command line above, or needs a GPU", function()
-  local code = "import torch.distributed.run as r; print(*(a.option_strings[-1] for a in r.get_args_parser()._actions if a.option_strings))"
+  local code =
+    "import torch.distributed.run as r; print(*(a.option_strings[-1] for a in r.get_args_parser()._actions if a.option_strings))"
   local lines = "--numa-binding --help --module"
   for _, case in pairs(CASES) do
     lines = lines .. " " .. case[1]
@@ -159,8 +170,11 @@ end)
 
 describe("PyTorch's store", function()
   local function run_torch(code, ...)
-    local prelude = "import os, time, torch, torch.distributed as dist\ndist.init_process_group('gloo')\n"
-    return hosts.must(helper.join({ helper.binary, ... }, { "exec", hosts.python, "-c", prelude .. code }))
+    local prelude =
+      "import os, time, torch, torch.distributed as dist\ndist.init_process_group('gloo')\n"
+    return hosts.must(
+      helper.join({ helper.binary, ... }, { "exec", hosts.python, "-c", prelude .. code })
+    )
   end
 
   for _, place in ipairs { "-n3", "--hosts=node1,node2:2" } do
@@ -195,7 +209,8 @@ dist.destroy_process_group()]]
 end)
 
 it("dist.breakpoint gives any rank the job's input", function()
-  local code = "import torch.distributed as d; d.init_process_group('gloo'); d.breakpoint(1); d.destroy_process_group()"
+  local code =
+    "import torch.distributed as d; d.init_process_group('gloo'); d.breakpoint(1); d.destroy_process_group()"
   local words = { helper.binary, "--hosts=node1,node2", "exec", hosts.python, "-c", code }
   assert.matches("%(Pdb%) 6001", hosts.must(words, { input = "p 6000 + get_rank()\nc\n" }))
 end)

@@ -21,7 +21,7 @@ local report_files = lazy "distrun.report.files"
 ---@field link? distrun.Link to its agent, once that has joined
 ---@field host? string what the node calls itself
 ---@field address? string
----@field starter? distrun.Starter the ssh or srun that runs its agent
+---@field remote_command? distrun.RemoteCommand the ssh or srun that runs its agent
 
 ---A node's name is its host's name where the owner starts the nodes, and otherwise its number.
 ---@class distrun.Cluster
@@ -36,7 +36,7 @@ local report_files = lazy "distrun.report.files"
 ---@field external? distrun.ExternalRanks
 ---@field address? string at which the other nodes reach the owner
 ---@field supervisor_links table<string, distrun.Link|false> by token; false while one is awaited
----@field abandoned_starters distrun.Starter[] those of dropped nodes that are still to be reaped
+---@field abandoned_remote_commands distrun.RemoteCommand[] those of dropped nodes that are still to be reaped
 ---@field blamed? string[] the nodes that the latest error was about
 ---@field has_waited? boolean
 ---@field last_report? string of the latest job that has failed
@@ -51,7 +51,7 @@ local NAMES_SHOWN = 20
 ---@return distrun.Cluster
 function Cluster.new(fields)
   fields.nodes = fields.nodes or {}
-  fields.supervisor_links, fields.abandoned_starters = {}, {}
+  fields.supervisor_links, fields.abandoned_remote_commands = {}, {}
   return setmetatable(fields, Cluster)
 end
 
@@ -233,8 +233,8 @@ end
 ---@param names string[]
 function Cluster:start_agents(names)
   names = lists.filter(names, function(name)
-    local starter = self.nodes[name] and self.nodes[name].starter
-    return not (starter and starter.pid)
+    local remote_command = self.nodes[name] and self.nodes[name].remote_command
+    return not (remote_command and remote_command.pid)
   end)
   if #names == 0 then
     return
@@ -246,23 +246,23 @@ function Cluster:start_agents(names)
     hosts[i] = self.host_of_name[name]
   end
   local start = self.mode.name == "srun" and remote_start.srun or remote_start.ssh
-  for name, starter in next, start(hosts, self.options, endpoint) do
-    self.nodes[name] = { starter = starter }
+  for name, remote_command in next, start(hosts, self.options, endpoint) do
+    self.nodes[name] = { remote_command = remote_command }
   end
 end
 
 ---Raises a failure if the ssh or srun of a node has ended, though its agent has not joined.
 ---@param name string
-function Cluster:check_starter(name)
-  local starter = self.nodes[name].starter
-  local status = starter and remote_start.poll(starter)
-  if not starter or not status then
+function Cluster:check_remote_command(name)
+  local remote_command = self.nodes[name].remote_command
+  local status = remote_command and remote_start.poll(remote_command)
+  if not remote_command or not status then
     return
   end
   self.blamed = { name }
   local err = ("cannot start distrun on %s: %s exited with status %d"):format(
     name,
-    starter.program,
+    remote_command.program,
     status
   )
   if status == exit_status.NOT_FOUND then
@@ -311,7 +311,7 @@ function Cluster:wait_for_agents(names)
       return nodes .. " to join " .. endpoints.describe(self.listener.endpoint)
     end, function(name)
       if not self.nodes[name].link then
-        self:check_starter(name)
+        self:check_remote_command(name)
       end
       return self.nodes[name].link
     end)
@@ -329,10 +329,10 @@ function Cluster:drop(name)
     node.link = nil
   end
   if self.mode.name == "ssh" then
-    remote_start.finish(node.starter, 0)
-  elseif node.starter then -- One srun serves several nodes, so it must go on until the job ends.
-    table.insert(self.abandoned_starters, node.starter)
-    node.starter = nil
+    remote_start.finish(node.remote_command, 0)
+  elseif node.remote_command then -- One srun serves several nodes, so it must go on until the job ends.
+    table.insert(self.abandoned_remote_commands, node.remote_command)
+    node.remote_command = nil
   end
 end
 
@@ -383,13 +383,13 @@ function Cluster:shutdown(result)
   end
   local deadline = native.now() + SHUTDOWN_TIMEOUT
   for _, node in next, self.nodes do
-    if node.starter then
+    if node.remote_command then
       local will_end = node.link or self.mode.name == "srun"
-      remote_start.finish(node.starter, will_end and deadline or 0)
+      remote_start.finish(node.remote_command, will_end and deadline or 0)
     end
   end
-  for _, starter in ipairs(self.abandoned_starters) do
-    remote_start.finish(starter, deadline)
+  for _, remote_command in ipairs(self.abandoned_remote_commands) do
+    remote_start.finish(remote_command, deadline)
   end
   if self.external then
     self.external:shutdown(result)

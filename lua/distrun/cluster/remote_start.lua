@@ -15,7 +15,7 @@ local slurm_step = lazy "distrun.cluster.slurm_step"
 local remote_start = {}
 
 ---A running ssh or srun.
----@class distrun.Starter
+---@class distrun.RemoteCommand
 ---@field program string
 ---@field input distrun.Link
 ---@field pid? integer nil once it has been reaped
@@ -49,7 +49,7 @@ end
 ---@param program string what errors call it
 ---@param arguments string[]
 ---@param setup table the fields of agent_setup, but for the folder
----@return distrun.Starter
+---@return distrun.RemoteCommand
 local function start(program, arguments, setup)
   local input, pid = native.start_program(arguments, native.signals.KILL)
   if not input then
@@ -63,9 +63,9 @@ end
 ---@param hosts distrun.Host[]
 ---@param options distrun.JobOptions
 ---@param endpoint distrun.Endpoint
----@return table<string, distrun.Starter> starters by the name of the host
+---@return table<string, distrun.RemoteCommand> remote_commands by the name of the host
 function remote_start.ssh(hosts, options, endpoint)
-  local words, starters = agent_command(options), {}
+  local words, remote_commands = agent_command(options), {}
   for i, word in ipairs(words) do
     words[i] = quote_for_shell(word)
   end
@@ -77,52 +77,53 @@ function remote_start.ssh(hosts, options, endpoint)
     local arguments =
       { "sh", "-c", ('exec %s "$@"'):format(ssh), "distrun", host.name, table.concat(words, " ") }
     setup.name = host.name
-    starters[host.name] = start(options.ssh or "ssh", arguments, setup)
+    remote_commands[host.name] = start(options.ssh or "ssh", arguments, setup)
   end
-  return starters
+  return remote_commands
 end
 
 ---@param hosts distrun.Host[]
 ---@param options distrun.JobOptions
 ---@param endpoint distrun.Endpoint
----@return table<string, distrun.Starter> starters by the name of the host
+---@return table<string, distrun.RemoteCommand> remote_commands by the name of the host
 function remote_start.srun(hosts, options, endpoint)
-  local starters, agent_words = {}, agent_command(options)
+  local remote_commands, agent_words = {}, agent_command(options)
   for _, step in ipairs(slurm_step.plan(hosts)) do
     table.move(agent_words, 1, #agent_words, #step.command + 1, step.command)
-    local setup = { mode = "srun", endpoint = endpoint, iface = options.iface, variables = step.hidden }
-    local starter = start("srun", step.command, setup)
+    local setup =
+      { mode = "srun", endpoint = endpoint, iface = options.iface, variables = step.hidden }
+    local remote_command = start("srun", step.command, setup)
     for _, name in ipairs(step.names) do
-      starters[name] = starter
+      remote_commands[name] = remote_command
     end
   end
-  return starters
+  return remote_commands
 end
 
----@param starter distrun.Starter
+---@param remote_command distrun.RemoteCommand
 ---@return integer? status once it has ended
-function remote_start.poll(starter)
-  if starter.pid then
-    starter.status = native.wait_for_child(starter.pid, true)
+function remote_start.poll(remote_command)
+  if remote_command.pid then
+    remote_command.status = native.wait_for_child(remote_command.pid, true)
   end
-  if starter.status then
-    starter.pid = nil
+  if remote_command.status then
+    remote_command.pid = nil
   end
-  return starter.status
+  return remote_command.status
 end
 
 ---Waits for it to end, and kills it at the deadline.
----@param starter distrun.Starter
+---@param remote_command distrun.RemoteCommand
 ---@param deadline number
-function remote_start.finish(starter, deadline)
-  starter.input:close()
-  while not remote_start.poll(starter) and native.now() < deadline do
+function remote_start.finish(remote_command, deadline)
+  remote_command.input:close()
+  while not remote_start.poll(remote_command) and native.now() < deadline do
     native.sleep(0.001)
   end
-  if starter.pid then
-    uv.kill(-starter.pid, "sigkill")
-    starter.status = native.wait_for_child(starter.pid)
-    starter.pid = nil
+  if remote_command.pid then
+    uv.kill(-remote_command.pid, "sigkill")
+    remote_command.status = native.wait_for_child(remote_command.pid)
+    remote_command.pid = nil
   end
 end
 

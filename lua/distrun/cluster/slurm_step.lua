@@ -102,7 +102,8 @@ function slurm_step.plan(hosts)
     local component = host.component or 0
     local kind = (gpus[host.name] or 0) > fewest[component] and host.name or component
     if not step_of_kind[kind] then
-      step_of_kind[kind] = { names = {}, component = host.component, gpus = gpus[host.name], hidden = hidden }
+      step_of_kind[kind] =
+        { names = {}, component = host.component, gpus = gpus[host.name], hidden = hidden }
       steps[#steps + 1] = step_of_kind[kind]
     end
     table.insert(step_of_kind[kind].names, host.name)

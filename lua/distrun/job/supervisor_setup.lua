@@ -139,7 +139,8 @@ local function send_start(job, rank)
   fields.variables = environment.changes(rank.variables)
   fields.inherits_input, fields.gets_relayed_input = input == "inherited", input == "relayed"
   fields.may_use_terminal = plan.program.is_command == true
-  fields.starter = plan.layout.pids and supervisor_setup.starter_name(plan.layout.pids[rank.rank + 1])
+  fields.starter = plan.layout.pids
+    and supervisor_setup.starter_name(plan.layout.pids[rank.rank + 1])
   job:send("start_rank", fields)
 end
 

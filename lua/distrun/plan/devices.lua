@@ -37,7 +37,9 @@ function rank_devices.assign(plan, node_ranks, inventory)
     rank.device = devices.type
     -- Under another launcher, the inventory is that of the node's first task. If that sees fewer devices
     -- than there are tasks, the others may each have their own.
-    local is_chosen_by_rank = plan.mode.has_node_daemons and #accelerators < #node_ranks and not may_share
+    local is_chosen_by_rank = plan.mode.has_node_daemons
+      and #accelerators < #node_ranks
+      and not may_share
     if #accelerators > 0 and not is_chosen_by_rank then
       local accelerator = accelerators[taken % #accelerators + 1]
       rank.device = devices.type .. ":" .. accelerator.index

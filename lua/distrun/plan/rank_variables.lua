@@ -171,7 +171,8 @@ function rank_environment.isolate_device(plan, rank, inventory)
   if plan.options.virtual_local_rank then
     local visible = list_visible_devices(plan, inventory)
     if not has_device_for_each_task(plan, visible) then
-      rank.variables.CUDA_VISIBLE_DEVICES = visible and visible[rank.local_rank + 1] or rank.local_rank
+      rank.variables.CUDA_VISIBLE_DEVICES = visible and visible[rank.local_rank + 1]
+        or rank.local_rank
     end
     rank.variables.LOCAL_RANK = 0
   end

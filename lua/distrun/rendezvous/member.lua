@@ -96,7 +96,8 @@ function Member:call_owner(deadline)
   end
   if not self.mode.has_external_ranks and not self.starter_socket then
     local socket, err = native.listen_locally(supervisor_setup.starter_name((native.process_ids())))
-    self.starter_socket = socket or failure.raise("error", "cannot listen for the supervisor: %s", err)
+    self.starter_socket = socket
+      or failure.raise("error", "cannot listen for the supervisor: %s", err)
   end
   local fields = {
     rank = launcher.rank,
@@ -142,7 +143,12 @@ function Member:try_to_attach()
   if not answer then
     return link:close()
   end
-  local err = native.join_node(answer.supervisor_pid, answer.control_descriptor, answer.slot, answer.descriptor_socket)
+  local err = native.join_node(
+    answer.supervisor_pid,
+    answer.control_descriptor,
+    answer.slot,
+    answer.descriptor_socket
+  )
   if err then
     failure.raise("error", "%s", err)
   end

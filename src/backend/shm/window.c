@@ -8,8 +8,8 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "control/descriptor_client.h"
 #include "control/control.h"
+#include "control/descriptor_client.h"
 
 // Every rank keeping a window on every other would cost gigabytes of page tables at 1,024 ranks.
 // Collectives visit peers in a cycle, so keeping the first ones is better than keeping the latest.
@@ -24,7 +24,8 @@ static int opened[NODE_RANK_LIMIT]; // the slots that have a window, the oldest 
 static int opened_count;
 
 RARE static void *map_heap(const struct rank_slot *owner, size_t bytes) {
-  int descriptor = descriptor_client_open(control.shared->descriptor_socket, owner->pid, owner->heap_descriptor, O_RDONLY);
+  int descriptor = descriptor_client_open(control.shared->descriptor_socket, owner->pid,
+                                          owner->heap_descriptor, O_RDONLY);
   if (descriptor < 0) {
     return MAP_FAILED;
   }

@@ -51,17 +51,14 @@ describe("a rank on another host", function()
         [ $1 = a ] && exec sh -c "$2"
         exec unshare -Urm sh -c "mount -t tmpfs none %s/own && $2"]]):format(folder)
       )
-      local run = helper.run(
-        {
-          "--ssh",
-          "sh " .. folder .. "/ssh",
-          "--iface=lo",
-          "--hosts=a,b,c",
-          "--tag",
-          folder .. "/where.py",
-        },
-        { cwd = folder .. "/own", env = { PATH = folder .. "/own/bin:/usr/bin:/bin" } }
-      )
+      local run = helper.run({
+        "--ssh",
+        "sh " .. folder .. "/ssh",
+        "--iface=lo",
+        "--hosts=a,b,c",
+        "--tag",
+        folder .. "/where.py",
+      }, { cwd = folder .. "/own", env = { PATH = folder .. "/own/bin:/usr/bin:/bin" } })
       assert.matches(
         ("[0] %s/own/bin/python3 %s/own\n"):format(folder, folder),
         run.stdout,

@@ -135,7 +135,8 @@ describe("a process of another launcher", function()
   local function start_tasks(wrapper, arguments)
     local port, jobs = dist.free_port(), {}
     for rank = 0, 1 do
-      local env = { RANK = rank, WORLD_SIZE = 2, MASTER_ADDR = "127.0.0.1", MASTER_PORT = port, OWN = rank }
+      local env =
+        { RANK = rank, WORLD_SIZE = 2, MASTER_ADDR = "127.0.0.1", MASTER_PORT = port, OWN = rank }
       local words = helper.join({ "--" }, wrapper, { helper.binary }, arguments)
       jobs[rank] = helper.start(words, { env = env, program = "env", input = "input " .. rank })
     end
@@ -149,8 +150,12 @@ describe("a process of another launcher", function()
   end
 
   it("is the parent of its program, in each attempt", function()
-    local program = "echo $RANK $OWN $PPID $(cat); setsid sleep 100 & [ $TORCHELASTIC_RESTART_COUNT = 1 ]"
-    local jobs = start_tasks({}, { "--max-restarts=1", "--keep-going", "--stdin=all", "exec", "sh", "-c", program })
+    local program =
+      "echo $RANK $OWN $PPID $(cat); setsid sleep 100 & [ $TORCHELASTIC_RESTART_COUNT = 1 ]"
+    local jobs = start_tasks(
+      {},
+      { "--max-restarts=1", "--keep-going", "--stdin=all", "exec", "sh", "-c", program }
+    )
     helper.expect(jobs[1]:finish(5), 0)
     assert.same({
       ("0 0 %d"):format(jobs[0].pid),
@@ -170,14 +175,25 @@ describe("a process of another launcher", function()
     jobs[1]:signal "sigterm"
     helper.expect(jobs[0]:finish(5), 143, "distrun received SIGTERM")
     helper.expect(jobs[1]:finish(5), 143)
-    assert.same({ "ready", "ready", "saved", "saved", "warned 1" }, helper.sorted_lines(jobs[0].stdout))
+    assert.same(
+      { "ready", "ready", "saved", "saved", "warned 1" },
+      helper.sorted_lines(jobs[0].stdout)
+    )
   end)
 
   it("takes its rank along when it is killed", function()
-    local jobs = start_tasks({}, { "--max-restarts=1", "exec", "sh", "-c", "echo ready; sleep 100; true" })
+    local jobs = start_tasks(
+      {},
+      { "--max-restarts=1", "exec", "sh", "-c", "echo ready; sleep 100; true" }
+    )
     jobs[0]:expect("ready", 2)
     jobs[1]:signal("sigkill"):finish(5)
-    helper.expect(jobs[0]:finish(5), 1, "rank 1 was killed by SIGKILL", "cannot start rank 1: its launcher's")
+    helper.expect(
+      jobs[0]:finish(5),
+      1,
+      "rank 1 was killed by SIGKILL",
+      "cannot start rank 1: its launcher's"
+    )
   end)
 
   it("shares memory with the others from a user namespace of its own", function()

@@ -25,13 +25,13 @@ static void keeps_its_fields(void **state) {
   frame_append_field(&variables, field_of_text(""));
   struct buffer frame = {0};
   struct field none = field_of_text(NULL);
-  message_write(MESSAGE(start_rank, .arguments = none, .variables = field_of_buffer(&variables),
-                        .cpus = field_of(((int[]){3, 70000}), 8), .starter = none, .inherits_input = false,
-                        .gets_relayed_input = false, .may_use_terminal = false,
-                        .shows_stdout = true, .shows_stderr = false, .stdout_tag = none,
-                        .stderr_tag = none, .stdout_log = field_of_text("rank-0.log"),
-                        .stderr_log = none, .error_file = none),
-                &frame);
+  message_write(
+      MESSAGE(start_rank, .arguments = none, .variables = field_of_buffer(&variables),
+              .cpus = field_of(((int[]){3, 70000}), 8), .starter = none, .inherits_input = false,
+              .gets_relayed_input = false, .may_use_terminal = false, .shows_stdout = true,
+              .shows_stderr = false, .stdout_tag = none, .stderr_tag = none,
+              .stdout_log = field_of_text("rank-0.log"), .stderr_log = none, .error_file = none),
+      &frame);
   union message message;
   assert_true(message_read(frame_in(&frame), &message));
   assert_int_equal(message.type, MESSAGE_START_RANK);
