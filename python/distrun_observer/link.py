@@ -48,7 +48,7 @@ class Link:
             self.is_open = False
 
     def receive(self) -> tuple[str, int, bytes] | None:
-        """Gives a message's name, its number and any text after that; or None once it has closed."""
+        """Gives a message's name, its number and any text after that; None once it has closed."""
         try:
             header = self.socket.recv(8, _socket.MSG_WAITALL)
             if len(header) == 8:

@@ -61,7 +61,9 @@ local CASES = {
     env = { TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE = "<${role_name}-${rank}>" },
   },
   ["a restart"] = { "--max-restarts 1 --master-port 6002 --log-dir LOGS -r 1 SCRIPT fail-once" },
-  abbreviations = { "--nnode 1 --nproc-per-node 2 --master-port 6003 --virtual_local_rank --run-path --ro r SCRIPT --gpu=${local_rank}",
+  abbreviations = {
+    "--nnode 1 --nproc-per-node 2 --master-port 6003 --virtual_local_rank --run-path --ro r "
+      .. "SCRIPT --gpu=${local_rank}",
     env = { CUDA_VISIBLE_DEVICES = "3,5" } },
   ["the remaining flags"] = {
     "--standalone --nproc-per-node cpu --monitor-interval 0.5 --start-method fork --event-log-handler null "
@@ -155,8 +157,8 @@ for name, case in pairs(CASES) do
 end
 
 it("every flag of torchrun is in a command line above, or needs a GPU", function()
-  local code =
-    "import torch.distributed.run as r; print(*(a.option_strings[-1] for a in r.get_args_parser()._actions if a.option_strings))"
+  local code = "import torch.distributed.run as r; "
+    .. "print(*(a.option_strings[-1] for a in r.get_args_parser()._actions if a.option_strings))"
   local lines = "--numa-binding --help --module"
   for _, case in pairs(CASES) do
     lines = lines .. " " .. case[1]

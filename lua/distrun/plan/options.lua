@@ -75,7 +75,8 @@ local options = {}
 -- stylua: ignore
 ---@type distrun.Option[]
 options.SCHEMA = {
-  { name = "nproc", short = "-n", aliases = { "-np", "--np" }, value = "N", parse = parsers.rank_count, in_process = true,
+  { name = "nproc", short = "-n", aliases = { "-np", "--np" }, value = "N", parse = parsers.rank_count,
+    in_process = true,
     help = "Ranks in all. auto is one per accelerator, else one per usable core." },
   { name = "nproc_per_node", value = "N", parse = parsers.count_per_node, in_process = true, is_torchruns = true,
     to_owner = true,
@@ -93,7 +94,8 @@ options.SCHEMA = {
     help = "For the whole job. It then says where every rank is, and exits with 124." },
   { name = "stall_timeout", value = "T", parse = duration.parse, needs_supervisor = true, from_owner = true,
     help = "End the job once no rank has made a call or written output for this long." },
-  { name = "observe", value = "WHAT", parse = parsers.one_of("calls", "stacks", "off"), in_process = true, from_owner = true,
+  { name = "observe", value = "WHAT", parse = parsers.one_of("calls", "stacks", "off"), in_process = true,
+    from_owner = true,
     help = "How much to see of Python ranks: calls (the default), stacks or off." },
   { name = "checks", value = "WHEN", parse = parsers.one_of("before", "behind"), in_process = true, from_owner = true,
     help = "Compare the calls of Lua ranks before a library runs them (the default), or behind it." },
@@ -131,7 +133,8 @@ options.SCHEMA = {
     help = "A fault on purpose, like rank=1,call=3,action=kill. Repeatable." },
   { name = "hosts", aliases = { "-H", "-host", "--host" }, value = "LIST", parse = parsers.hosts,
     help = "Start the ranks on these hosts over ssh, like a:4,b:4 or node[1-4]." },
-  { name = "hostfile", aliases = { "-hostfile", "-machinefile", "--machinefile" }, value = "FILE", parse = parsers.host_file, target = "hosts",
+  { name = "hostfile", aliases = { "-hostfile", "-machinefile", "--machinefile" }, value = "FILE",
+    parse = parsers.host_file, target = "hosts",
     help = "The same from a file of Open MPI, Hydra, DeepSpeed or a scheduler." },
   { name = "ssh", value = "CMD", parse = parsers.text,
     help = "The command in place of ssh, like 'ssh -p 2222'." },

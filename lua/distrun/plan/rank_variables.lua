@@ -36,7 +36,7 @@ end
 ---@return table<string, string>
 local function interface_variables(plan, inventory)
   local named, inherited = plan.options.iface, inventory.variables
-  local used = plan.layout.node_count > 1 and inventory.interfaces[inventory.address]
+  local used = plan.layout.node_count > 1 and inventory.interfaces[inventory.address] or nil
   if named then
     return {
       GLOO_SOCKET_IFNAME = named,
@@ -46,7 +46,7 @@ local function interface_variables(plan, inventory)
   elseif used then
     return {
       GLOO_SOCKET_IFNAME = inherited.GLOO_SOCKET_IFNAME or used,
-      HCCL_SOCKET_IFNAME = inherited.HCCL_SOCKET_IFNAME or "=" .. used,
+      HCCL_SOCKET_IFNAME = inherited.HCCL_SOCKET_IFNAME or ("=" .. used),
     }
   end
   return {}
