@@ -22,7 +22,18 @@ static struct warning {
   int number;
   _Atomic uint64_t received_at; // by this process itself
   _Atomic pid_t sender;
-} warnings[] = {{.number = SIGUSR1}, {.number = SIGUSR2}};
+} warnings[] = {{.number = SIGUSR1}, {.number = SIGUSR2}}, termination = {.number = SIGTERM};
+// The handler with which libuv takes SIGTERM.
+static void (*on_termination)(int number);
+
+// A supervisor is never a task. So if Slurm has signalled it, Slurm has signalled the ranks too.
+static bool was_sent_by_slurm(const struct warning *warning, uint64_t within) {
+  char sender[32] = "";
+  if (clock_now() - atomic_load(&warning->received_at) < within) {
+    process_read_file(atomic_load(&warning->sender), "comm", sender, sizeof sender);
+  }
+  return strcmp(sender, "slurmstepd\n") == 0;
+}
 
 void rank_signals_send_to_group(const struct rank *rank, int number) {
   if (!rank->pid) {
@@ -45,6 +56,9 @@ void rank_signals_stop(struct rank *rank, int number) {
   python_receive_now(rank);
   pid_t python = python_main_pid(rank);
   descendants_list_group(rank->pid, python, &rank->signalled);
+  if (number == SIGTERM && was_sent_by_slurm(&termination, CLOCK_NEVER)) {
+    return; // A second signal would run the program's handler again, in mid-checkpoint.
+  }
   if (!python || number == SIGINT) {
     rank_signals_send_to_group(rank, number);
     return;
@@ -76,9 +90,12 @@ void rank_signals_pass(const struct rank *rank, int number) {
 }
 
 static void note_warning(int number, siginfo_t *info, void *context) {
-  struct warning *warning = &warnings[number == SIGUSR2];
+  struct warning *warning = number == SIGTERM ? &termination : &warnings[number == SIGUSR2];
   atomic_store(&warning->sender, info->si_pid);
   atomic_store(&warning->received_at, clock_now());
+  if (number == SIGTERM) {
+    on_termination(number);
+  }
 }
 
 void rank_signals_watch_warnings(void) {
@@ -87,18 +104,19 @@ void rank_signals_watch_warnings(void) {
     uv_timer_init(uv_default_loop(), &warnings[i].timer);
     sigaction(warnings[i].number, &action, NULL);
   }
+  struct sigaction of_libuv;
+  sigaction(SIGTERM, NULL, &of_libuv);
+  on_termination = of_libuv.sa_handler;
+  action.sa_mask = of_libuv.sa_mask;
+  sigaction(SIGTERM, &action, NULL);
 }
 
-// A supervisor is never a task. So if Slurm has signalled it, Slurm has signalled the ranks too.
 static void pass_unless_sent_by_slurm(uv_timer_t *timer) {
   const struct warning *warning = (const struct warning *)timer;
-  char sender[32] = "";
-  if (clock_now() - atomic_load(&warning->received_at) < SAME_WARNING) {
-    process_read_file(atomic_load(&warning->sender), "comm", sender, sizeof sender);
-  }
+  bool has_come = was_sent_by_slurm(warning, SAME_WARNING);
   for (int i = 0; i < job.announced; i++) {
     bool *is_due = &job.ranks[i].warnings[warning - warnings].is_due;
-    if (*is_due && strcmp(sender, "slurmstepd\n") != 0) {
+    if (*is_due && !has_come) {
       rank_signals_pass(&job.ranks[i], warning->number);
     }
     *is_due = false;

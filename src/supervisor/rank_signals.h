@@ -12,7 +12,7 @@ bool rank_signals_awaits_any(const struct rank *rank);
 // Sends a signal after which the job goes on.
 void rank_signals_pass(const struct rank *rank, int number);
 
-// Starts to take SIGUSR1 and SIGUSR2, which others pass on for us.
+// Starts to take SIGUSR1 and SIGUSR2, which others pass on for us. libuv must be taking SIGTERM.
 void rank_signals_watch_warnings(void);
 // The same as rank_signals_pass, unless Slurm has signalled the rank too.
 void rank_signals_pass_once(struct rank *rank, int number);

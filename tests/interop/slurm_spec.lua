@@ -165,3 +165,23 @@ it("a requeued job saves, and keeps the logs of its first run", function()
   )
   assert.equal("run 0\nsaved\nrun 1\n", logs)
 end)
+
+for _, start in ipairs { "distrun --nproc-per-node 1 ", "srun distrun --nnodes 2 ", "srun distrun " } do
+  it(("Slurm's SIGTERM reaches each rank of %s once, and ends the job"):format(start), function()
+    local program = [[--max-restarts 1 exec python3 -c 'import os, signal, time
+signals = []
+signal.signal(signal.SIGTERM, lambda *_: signals.append(os.write(1, b"saving\n")))
+os.write(1, b"ready\n")
+while not signals: time.sleep(0.01)
+time.sleep(1)']]
+    local id, read = submit("-N2", start .. program)
+    await(read, "ready", 2)
+    hosts.must { "scancel", "--signal=TERM", id }
+    local output = await(read, "status %d")
+    assert.same(
+      { 2, 2 },
+      { helper.count(output, "ready\n"), helper.count(output, "saving\n") },
+      output
+    )
+  end)
+end

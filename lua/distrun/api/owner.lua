@@ -57,7 +57,7 @@ end
 local function choose_nodes(options, program)
   local hosts, allocation = programs.named_hosts(options, program), nil
   if #hosts == 0 then
-    allocation = allocations.find(options)
+    allocation = allocations.find(options, program)
   end
   local is_slurm = allocation ~= nil and allocation.is_slurm
   local mode = launch_mode.for_owner(#hosts > 0 or allocation ~= nil and not is_slurm, is_slurm)

@@ -177,6 +177,7 @@ local function launch(line)
   end
   if launch_mode.asks_for_ranks(options) then
     signal.set_default("exit", "INT", "TERM", "HUP")
+    signal.set_default("ignore", "USR1", "USR2") -- A warning may come before there are ranks to take it.
     if launcher then
       warn_of_copies(launcher, line)
     end

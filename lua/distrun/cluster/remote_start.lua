@@ -159,6 +159,7 @@ function remote_start.run_agent(version)
     return nil, "--agent is for distrun's own use, and needs the same build of it on both hosts"
   end
   local has_callers_folder = uv.chdir(setup.folder or "/") ~= nil
+  native.set_variable("PWD", has_callers_folder and setup.folder or uv.cwd() or false)
   forwarded.apply(setup.variables)
   prefer_observed_address(setup)
   return agent.run {

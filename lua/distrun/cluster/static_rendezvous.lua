@@ -36,6 +36,12 @@ function static_rendezvous.find_endpoint(options)
     return path and { path = path, secret = "" },
       not path and "store_type=file needs a path as --rdzv-endpoint" or nil
   end
+  if not options.master_addr and not options.rdzv_endpoint and os.getenv "SLURM_JOB_ID" then
+    io.stderr:write(
+      "distrun: warning: --nnodes waits for a distrun on each node, here at 127.0.0.1; ",
+      "without it, one distrun uses all nodes of the allocation\n"
+    )
+  end
   local host, port = options.master_addr or "127.0.0.1", options.master_port or MASTER_PORT
   if options.rdzv_endpoint then
     local named, number = net_address.split_endpoint(options.rdzv_endpoint)

@@ -52,17 +52,20 @@ function job_signals.intercept(jobs)
     signal.deliver(native.signals.WINCH)
   end
 
-  local stopping = jobs[1] and jobs[1].plan.options.signals_to_handle or ""
-  return signal.intercept {
+  local interceptors = {
     INT = stop,
     TERM = stop,
     HUP = stop,
     QUIT = stop,
-    USR1 = stopping:find "USR1" and stop or pass_on,
-    USR2 = stopping:find "USR2" and stop or pass_on,
+    USR1 = pass_on,
+    USR2 = pass_on,
     WINCH = resize,
     TSTP = suspend,
   }
+  for name in (jobs[1] and jobs[1].plan.options.signals_to_handle or ""):gmatch "SIG(%w+)" do
+    interceptors[name] = stop
+  end
+  return signal.intercept(interceptors)
 end
 
 return job_signals

@@ -5,7 +5,7 @@ local uv = lazy "luv"
 
 local python = {}
 
----Whether a file is Python, by its name or else by its #! line.
+---Whether a file is Python, by its name or else by its #! line, or is a folder that Python can run.
 ---@param path string
 ---@return boolean
 function python.is_script(path)
@@ -13,7 +13,11 @@ function python.is_script(path)
     return not path:find "%.lua$"
   end
   -- Reading from a pipe would take the start of a Lua script away.
-  local file = (uv.fs_stat(path) or {}).type == "file" and io.open(path, "rb")
+  local kind = (uv.fs_stat(path) or {}).type
+  if kind == "directory" then
+    return uv.fs_stat(path .. "/__main__.py") ~= nil
+  end
+  local file = kind == "file" and io.open(path, "rb")
   local start = file and file:read(256)
   if file then
     file:close()

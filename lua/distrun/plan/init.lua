@@ -120,7 +120,10 @@ end
 ---@return distrun.RankPlan[][] ranks_of_node by node + 1
 local function list_ranks(plan)
   local layout, options, ranks_of_node = plan.layout, plan.options, {}
-  local log_dir = not rank_streams.has_torchrun_logs(options) and options.log_dir or nil
+  local log_dir = not rank_streams.has_torchrun_logs(options)
+      and options.log_dir ~= "/dev/null"
+      and options.log_dir
+    or nil
   for node = 1, layout.node_count do
     ranks_of_node[node] = {}
   end

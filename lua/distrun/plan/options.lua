@@ -154,7 +154,8 @@ options.SCHEMA = {
     help = "Their port (29500), or else the ranks' MASTER_PORT (a free one)." },
   { name = "rdzv_endpoint", value = "HOST:PORT", parse = parsers.endpoint, is_torchruns = true, may_be_empty = true,
     help = "Where the nodes meet, in place of those two." },
-  { name = "rdzv_id", value = "ID", parse = parsers.text, is_torchruns = true, is_command_only = true,
+  { name = "rdzv_id", value = "ID", parse = parsers.text, may_be_empty = true,
+    is_torchruns = true, is_command_only = true,
     help = "Only nodes with the same id meet." },
   { name = "standalone", parse = parsers.switch, in_process = true, is_torchruns = true,
     help = "Stay on this node, even in a Slurm allocation." },
@@ -183,7 +184,9 @@ function options.parse(values, spell)
   local given = {}
   for _, option in ipairs(options.SCHEMA) do
     local value = values[option.name]
-    if value ~= nil and not (value == "" and option.may_be_empty) then
+    local is_absent = value == "" and option.may_be_empty
+      or value == "0" and option.name == "master_port"
+    if value ~= nil and not is_absent then
       local parsed, expected, err = option.parse(value)
       if option.target and given[option.target] then
         err = ("it cannot be given along with %s"):format(option.target)

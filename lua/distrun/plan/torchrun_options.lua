@@ -1,6 +1,6 @@
 -- The options that distrun has only because torchrun has them. They are part of options.lua's schema.
 local duration = require "distrun.util.duration"
-local native = require "distrun.native"
+local lists = require "distrun.util.lists"
 local parsers = require "distrun.plan.option_parsers"
 
 ---Streams by local rank, as a sum of 1 for standard output and 2 for standard error.
@@ -27,6 +27,8 @@ local parsers = require "distrun.plan.option_parsers"
 ---@field numa_binding? string
 ---@field event_log_handler? string
 ---@field logs_specs? string
+
+local STOPPING_SIGNALS = { "TERM", "INT", "HUP", "QUIT", "USR1", "USR2", "ALRM", "XCPU" }
 
 local TRUTH = {}
 for word in ("1 true t yes y"):gmatch "%S+" do
@@ -60,8 +62,8 @@ end
 ---@type distrun.OptionParser
 local function signal_names(value)
   for name in (value .. ","):gmatch "%s*(.-)%s*," do
-    if not native.signals[name:match "^SIG(.*)"] then
-      return nil, "signals like SIGTERM,SIGUSR1"
+    if not lists.index_of(STOPPING_SIGNALS, name:match "^SIG(.*)") then
+      return nil, "signals like SIGTERM,SIGUSR1, out of " .. table.concat(STOPPING_SIGNALS, ", ")
     end
   end
   return value
@@ -128,7 +130,7 @@ local SCHEMA = {
   { name = "shutdown_timeout", value = "T", parse = duration.parse, target = "grace",
     help = "The same as --grace." },
   { name = "signals_to_handle", value = "LIST", parse = signal_names,
-    help = "Name SIGUSR1 or SIGUSR2 to have it end the job, as SIGTERM does." },
+    help = "Further signals that end the job as SIGTERM does, like SIGUSR1." },
   { name = "numa_binding", value = "HOW", parse = parsers.one_of("node", "socket", "exclusive", "core-complex"),
     help = "Keep each rank on its GPU's NUMA node, as --bind auto does." },
   { name = "monitor_interval", value = "T", parse = duration.parse,

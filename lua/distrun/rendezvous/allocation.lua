@@ -4,6 +4,7 @@ local lazy = require "distrun.util.lazy"
 local detect = lazy "distrun.rendezvous.detect_launcher"
 local failure = lazy "distrun.util.failure"
 local host_list = lazy "distrun.util.host_list"
+local net_address = lazy "distrun.net.address"
 local slurm = lazy "distrun.rendezvous.slurm_variables"
 
 local allocations = {}
@@ -36,11 +37,24 @@ local function read_host_file()
   return nil
 end
 
+---Ranks that are to meet at loopback must be on one host, as they would be under torchrun.
 ---@param options distrun.JobOptions
+---@param program distrun.Program
+---@return boolean
+local function meets_at_loopback(options, program)
+  local host = options.rdzv_endpoint and net_address.split_endpoint(options.rdzv_endpoint)
+    or program.is_command and options.master_addr
+  return host and net_address.is_loopback(host) or false
+end
+
+---@param options distrun.JobOptions
+---@param program distrun.Program
 ---@return distrun.Allocation? allocation nil if the job stays on this host
-function allocations.find(options)
+function allocations.find(options, program)
   local is_inside_job = os.getenv "DISTRUN_INSIDE_JOB" or os.getenv "TORCHELASTIC_RUN_ID"
   if options.launcher == "none" or options.standalone or options.nnodes or is_inside_job then
+    return nil
+  elseif meets_at_loopback(options, program) then
     return nil
   elseif not os.getenv "SLURM_JOB_ID" and not os.getenv "SLURM_HET_SIZE" then
     return read_host_file()

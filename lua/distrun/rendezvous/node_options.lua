@@ -76,7 +76,8 @@ function node_options.add(options)
   local values = read_pet_variables(options)
   add_pod_variables(values, options)
   local err = fill_in(options, values)
-  if not err and options.nproc_per_node and (detect.slurm_step() or 0) > 1 then
+  local is_for_each_node = options.nproc_per_node or options.nnodes and not options.nproc
+  if not err and is_for_each_node and (detect.slurm_step() or 0) > 1 then
     return slurm.add_node_options(options)
   end
   return err

@@ -240,9 +240,11 @@ function RECORD.stopping(outcome, event)
     elseif event.node then
       message = ("%s on node %d (%s)"):format(message, event.node, layout.hosts[event.node + 1])
     end
-    if is_preemption(outcome.plan, event) then
-      table.insert(outcome.preempted, layout.names[event.node + 1])
-    else
+    local name = is_preemption(outcome.plan, event) and layout.names[event.node + 1]
+    if name and not lists.index_of(outcome.preempted, name) then
+      table.insert(outcome.preempted, name)
+    end
+    if not name or #outcome.preempted == layout.node_count then -- A signal to all is meant for the job.
       outcome.stopped_by = outcome.stopped_by or event.signal
     end
     outcome:add_failure(

@@ -98,6 +98,11 @@ end
 ---@param list distrun.Host[]|table<string, distrun.Host> the hosts in order, and also by name
 ---@param item table<string, string> its settings, and as `text` a name that may end in ":slots"
 local function add_item(list, item)
+  if item.text:find "^%x*:%x*:[%x:]*$" then
+    reject("%s needs brackets, if it is an IPv6 address", validate.describe(item.text))
+  elseif item.slots == "0" then -- That is how people take a host out.
+    return
+  end
   local name, count = item.text:match "^(%b[]):(.*)$"
   if not name and not item.text:find "%]$" then
     name, count = item.text:match "^(.*):([^:]*)$"

@@ -19,6 +19,7 @@ local function run(line, options)
     helper.write(folder .. "/show.py", SHOW)
     helper.write(folder .. "/show", "#!/usr/bin/env python3\n" .. SHOW)
     helper.write(folder .. "/plain", SHOW)
+    helper.write(folder .. "/__main__.py", SHOW)
     helper.write(folder .. "/both.py", BOTH)
     local env = { TMPDIR = folder }
     for name, value in pairs(options and options.env or {}) do
@@ -45,6 +46,9 @@ describe("a command line", function()
     { "-n 1 show.py -- ${local_rank}", "-- ${local_rank}" },
     { "--nproc-per-node 2 show.py --gpu=${local_rank} $$", "--gpu=0 $$|--gpu=1 $$" },
     { "--nproc-per-node 1 show a", "a" },
+    { "--log_dir /dev/null --rdzv_id= --master_port=0 . a", "a" },
+    { "--nproc_per_node 1 --rdzv_endpoint localhost:0 show.py @WORLD_SIZE", "1", { PBS_NODEFILE = "hosts" } },
+    { "--nproc_per_node 1 --master_addr 127.0.0.1 show.py @WORLD_SIZE", "1", { PBS_NODEFILE = "hosts" } },
     { "--run-path plain a", "a" },
     { "--nproc-per-node 3 --local-ranks-filter 0,2 show.py @RANK", "0|2" },
     { "--nproc-per-node 2 --virtual-local-rank show.py @LOCAL_RANK @CUDA_VISIBLE_DEVICES", "0 5|0 7",

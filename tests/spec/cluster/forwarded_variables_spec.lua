@@ -25,6 +25,10 @@ describe("a rank on another host", function()
     assert.same(env, variables_there(env))
   end)
 
+  it("has its folder in PWD", function()
+    assert.same({ PWD = helper.root }, variables_there { PWD = "/" })
+  end)
+
   it("gets credentials and what describes a host only by name", function()
     local env =
       { HF_TOKEN = "t", DISTRUN_SECRET = "s", HIP_VISIBLE_DEVICES = "1", MY_A = "a", MY_B = "b" }

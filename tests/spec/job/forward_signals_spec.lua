@@ -102,6 +102,18 @@ describe("a program", function()
     assert.matches("warned", job.stdout)
   end)
 
+  it("is ended in good order by any such signal", function()
+    local job = helper.start(helper.join({ "--signals-to-handle=SIGALRM" }, STUBBORN))
+    helper.expect(job:expect("ready"):signal("sigalrm"):finish(), 142, "distrun received SIGALRM")
+  end)
+
+  it("is still started after a warning that comes while the nodes meet", function()
+    local start, arguments = nodes.meeting(2), { "--notice=0.05", "exec", "true" }
+    local first = start(0, arguments):expect("still waiting", 1, "stderr"):signal "sigusr1"
+    helper.expect(start(1, arguments):finish(), 0)
+    helper.expect(first:finish(), 0)
+  end)
+
   it("is restarted after status 75", function()
     local program = "[ $TORCHELASTIC_RESTART_COUNT = 1 ] || exit 75"
     helper.expect(

@@ -27,6 +27,7 @@ describe("a host list", function()
     ["r[0-1]_b[0-1]"] = "r0_b0 r0_b1 r1_b0 r1_b1",
     ["n[9-10].lab:2"] = "n9.lab*2 n10.lab*2",
     ["a 2\nb\t3 # three"] = "a*2 b*3",
+    ["a slots=0\nb"] = "b",
     ["a,2"] = "a 2",
     ["n1.lab 4 all.q@n1.lab UNDEFINED\nn2 2 gpu@n2 0,1:0,2"] = "n1.lab*4 n2*2",
     ["a 2 me@b 3"] = "a*2 me@b*3",
@@ -41,7 +42,7 @@ describe("a host list", function()
 
   for text, refusal in pairs {
     ["a port=ssh"] = "'ssh' is not a port",
-    ["a 0"] = "the slots must be",
+    ["fd77::1 slots=2"] = "needs brackets",
     ["a user=-oX"] = "is not a host name",
     ["n[1-"] = "is not a host name",
     ["n[3-1]"] = "malformed range '3-1'",
