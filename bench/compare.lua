@@ -32,6 +32,37 @@ end
 
 local parts = {}
 
+-- The same MPI programs under distrun and under their own launchers.
+function parts.mpi()
+  print "| 8 ranks, launch to exit | distrun | Its own launcher | Ratio |\n|---|--:|--:|--:|"
+  for _, peer in ipairs(sides.peers) do
+    if peer.under_distrun then
+      local best = turns.best_of(rounds, { peer.under_distrun, peer }, function(side)
+        return time_side(side, 8, "none")
+      end)
+      local ours, theirs = best[peer.under_distrun][1], best[peer][1]
+      print(
+        ("| %s | %.0f ms | %.0f ms | %.2f |"):format(
+          peer.name,
+          ours * 1e3,
+          theirs * 1e3,
+          ours / theirs
+        )
+      )
+    end
+  end
+end
+
+-- What it costs a program that uses no MPI to be offered it.
+function parts.offer()
+  local without, with = { "--pmi=none" }, { "--pmi=auto" }
+  local best = turns.best_of(40 * rounds, { without, with }, function(flag)
+    return { (select(2, run(nil, { build .. "/distrun", "--device=cpu", "-n8" }, flag, { "exec", "true" }))) }
+  end)
+  local text = "8 ranks of `true`: %.2f ms, and %.2f ms with `--pmi none`."
+  print(text:format(best[with][1] * 1e3, best[without][1] * 1e3))
+end
+
 function parts.start()
   local mpi = sides.peers[1]
   local best = turns.best_of(rounds, { sides.ours, mpi }, function(side)
@@ -252,7 +283,7 @@ print(
     rounds
   )
 )
-local USUAL_PARTS = "start reused rewritten crowded halves reshard nodes hub observe faults"
+local USUAL_PARTS = "start mpi offer reused rewritten crowded halves reshard nodes hub observe faults"
 for name in (arg[4] and table.concat(arg, " ", 4) or USUAL_PARTS):gmatch "%S+" do
   print()
   assert(parts[name], "there is no part " .. name)()

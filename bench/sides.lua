@@ -12,11 +12,22 @@ local function words(text)
   return list
 end
 
+-- An MPI program's side, when our link called mpirun starts it.
+local function under_distrun(build, program, options, env)
+  return {
+    env = env,
+    command = function(ranks, bind)
+      return { build .. "/compat/mpirun", "--bind-to", bind }, words(options), { "-n", ranks, program }
+    end,
+  }
+end
+
 local function open_mpi(name, launcher, program, options, env)
   return {
     name = name,
     env = env,
     version = { launcher, "-V" },
+    under_distrun = name ~= "UCC" and under_distrun(program:match "^(.*)/", program, options, env),
     command = function(ranks, bind)
       local common = words("--allow-run-as-root --oversubscribe --bind-to " .. bind)
       return { launcher }, common, words(options), { "-n", ranks, program }
@@ -27,6 +38,7 @@ end
 -- `build` has our binary and the MPI programs, and `tools` the conda environments.
 return function(build, tools)
   local mpirun5, python = tools .. "/openmpi/bin/mpirun", tools .. "/torch/bin/python"
+  local mpich_env = { UCX_TLS = "sm,self", FI_PROVIDER = "shm" }
   local ucc =
     "--mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any --mca coll_ucc_enable 1 --mca coll_ucc_priority 100"
   return {
@@ -69,7 +81,8 @@ return function(build, tools)
       open_mpi("UCC", mpirun5, build .. "/openmpi_collectives", ucc, { UCX_TLS = "sm,self" }),
       {
         name = "MPICH",
-        env = { UCX_TLS = "sm,self", FI_PROVIDER = "shm" },
+        env = mpich_env,
+        under_distrun = under_distrun(build, build .. "/mpich_collectives", "", mpich_env),
         version = { tools .. "/mpich/bin/mpichversion" },
         command = function(ranks, bind)
           return {

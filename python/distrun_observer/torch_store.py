@@ -6,6 +6,7 @@ serve it. The server is PyTorch's own, and so speaks whichever protocol this ver
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import signal
@@ -21,11 +22,19 @@ from .link import connect
 has_server = False
 
 
+def remove_openmp_file() -> None:
+    """LLVM's OpenMP makes this file after each fork, and removes it only at a normal exit."""
+    with contextlib.suppress(OSError):
+        os.unlink(f"/dev/shm/__KMP_REGISTERED_LIB_{os.getpid()}_{os.getuid()}")
+
+
 def serve(c10d: Any, host: str, port: int, ready: int, settings: dict[str, Any]) -> NoReturn:
     """Runs in the child. It holds none of the rank's files, and ends with the supervisor."""
     try:
         os.setsid()
+        remove_openmp_file()
         if os.fork() == 0:  # The program must not find a child that it has not started.
+            remove_openmp_file()
             null = os.open(os.devnull, os.O_RDWR)
             for standard in range(3):
                 os.dup2(null, standard)

@@ -71,7 +71,7 @@ struct backend {
   bool is_builtin;               // it loads no library, so probing it needs no child process
   bool is_cpu_library;           // it moves CPU tensors through a library; see backend/select.h
   bool is_single_node;           // it cannot serve a world of several nodes
-  bool needs_mpi_launcher;       // mpirun, mpiexec or srun must have started the ranks
+  bool needs_mpi_launcher;       // the ranks' launcher must serve MPI
 
   // Tells whether the backend can be used on this machine, provided that there is a device for it.
   bool (*probe)(struct backend_status *status);

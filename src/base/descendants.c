@@ -5,6 +5,7 @@
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "base/process.h"
@@ -72,6 +73,22 @@ void descendants_list_group(pid_t group, pid_t leader_of_helpers, struct buffer 
       buffer_append(members, &pid, sizeof pid);
     }
   }
+}
+
+pid_t descendants_find_worker(pid_t pid) {
+  for (int depth = 0; depth < ANCESTOR_LIMIT; depth++) {
+    long call = process_system_call(pid);
+    char name[64];
+    char children[64];
+    text_format(name, sizeof name, "task/%d/children", pid);
+    process_read_file(pid, name, children, sizeof children);
+    // The first child is taken, since the later ones of a pipeline only filter its output.
+    if ((call != SYS_wait4 && call != SYS_waitid && call != SYS_rt_sigsuspend) || !*children) {
+      break;
+    }
+    pid = (pid_t)strtol(children, NULL, 10);
+  }
+  return pid;
 }
 
 bool descendants_is_alive(pid_t pid) { return relations_of(pid).is_alive; }

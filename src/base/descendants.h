@@ -12,4 +12,7 @@ bool descendants_kill(pid_t spared);
 // Appends the pid_t of each living process of a group to `members`. If `leader_of_helpers` is not
 // 0, that process counts as a member, and its descendants do not.
 void descendants_list_group(pid_t group, pid_t leader_of_helpers, struct buffer *members);
+// Follows wrappers, such as shells, that only wait for a child. Returns the process that does the
+// work.
+pid_t descendants_find_worker(pid_t pid);
 bool descendants_is_alive(pid_t pid);

@@ -127,6 +127,8 @@
     F(NUMBER, started)                                                                             \
     F(STRING, title)                                                                               \
     F(BOOLEAN, is_singleton))                                                                      \
+  /* The ranks are offered PMI-1 and PMIx. Each app is a run of ranks with one program. */         \
+  M(MPI, mpi, F(STRING, name) F(OPTIONAL_STRING, process_mapping) F(INTEGERS, app_sizes))          \
   /* In a list of variables, "NAME=value" sets one and "NAME" removes it. */                       \
   M(PROGRAM, program, F(BOOLEAN, is_lua) F(STRINGS, arguments) F(STRINGS, variables))              \
   /* Lines that are shown and logged, and that have one of the texts, also go to this file. */     \
@@ -222,6 +224,7 @@
     F(OPTIONAL_INTEGER, cpu_percent)                                                               \
     F(OPTIONAL_INTEGER, rss)                                                                       \
     F(OPTIONAL_STRING, last_output)                                                                \
+    F(OPTIONAL_STRING, native_stack) /* see supervisor/native_stack.h */                           \
     F(OPTIONAL_INTEGER, silent_ms)                                                                 \
     RANK_LOCATION_FIELDS(F))                                                                       \
   /* A query that is not for a notice is the final one, or was asked for. */                       \
@@ -248,6 +251,9 @@
     DIAGNOSIS_FIELDS(F)                                                                            \
     F(STRING, detail)                                                                              \
     F(NUMBER, seconds))                                                                            \
+  /* What a rank has asked of its launcher: "init", "finalize", "abort" or "spawn". */             \
+  M(MPI_REQUEST, mpi_request,                                                                      \
+    F(INTEGER, rank) F(STRING, request) F(INTEGER, status) F(OPTIONAL_STRING, text))               \
   M(STRAGGLER, straggler, F(INTEGER, rank) F(INTEGER, percent))                                    \
   /* The job is ending: for the reason of a `stop`, or because a supervisor got the signal. */     \
   M(STOPPING, stopping, F(INTEGER, signal) F(OPTIONAL_STRING, reason) F(OPTIONAL_INTEGER, node))   \
@@ -291,6 +297,8 @@
   M(TRACE_EVENTS, trace_events, F(STRING, json))                                                   \
   /* The hub has written one `output` or `trace_events`, and has room for another. */              \
   M(OUTPUT_CREDIT, output_credit, )                                                                \
+  /* A spoke sends its data once all its ranks are in a fence. The hub answers with that of all. */\
+  M(MPI_FENCE, mpi_fence, F(STRING, bytes))                                                        \
   M(NOTICE_DUE, notice_due, )                                                                      \
   /* Relayed standard input; no bytes mean its end. Each spoke answers once it is written. */      \
   M(INPUT, input, F(STRING, bytes))                                                                \

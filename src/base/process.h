@@ -17,7 +17,7 @@ struct process_options {
   char *const *arguments;
   // Changes to our environment, as lists that end with NULL: "NAME=value" sets, "NAME" removes.
   // A later change wins.
-  char *const *changes[3];
+  char *const *changes[4];
   int standard[3]; // the child's descriptors 0 to 2; the first may be PROCESS_NO_INPUT
   const int *kept; // more descriptors that the child inherits under their numbers; ends with 0
   enum process_group group;

@@ -21,7 +21,7 @@
 struct request {
   bool lends; // a descriptor comes with it, and no other field counts
   int standard[3];
-  int kept[3];
+  int kept[4];
   bool has_cpus;
   cpu_set_t cpus[RESOURCES_CPU_LIMIT / CPU_SETSIZE];
   // That many bytes follow: the program, its arguments and the changes to the variables, each with
@@ -128,7 +128,7 @@ static int start_child(int connection, struct request *request) {
 static bool is_childs_alone(const struct request *request, int descriptor) {
   return descriptor == request->standard[0] || descriptor == request->standard[1] ||
          descriptor == request->standard[2] || descriptor == request->kept[0] ||
-         descriptor == request->kept[1];
+         descriptor == request->kept[1] || descriptor == request->kept[2];
 }
 
 // Answers requests up to the one that starts the child. Returns the child's id, or a number

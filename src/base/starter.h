@@ -12,7 +12,7 @@ struct starter_event {
 
 // Gives the starter a copy of a descriptor. Returns its number there, or -1 with errno set.
 int starter_lend(int connection, int descriptor);
-// Like process_start. The descriptors are those of the starter, and `kept` has at most two. The
+// Like process_start. The descriptors are those of the starter, and `kept` has at most three. The
 // child gets a session of its own, and only those of the CPUs that the starter may use.
 pid_t starter_start(int connection, const struct process_options *options);
 

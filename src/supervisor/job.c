@@ -11,6 +11,8 @@
 #include "supervisor/descriptor_server.h"
 #include "supervisor/external_rank.h"
 #include "supervisor/log_reader.h"
+#include "supervisor/pmi_server.h"
+#include "supervisor/pmix_server.h"
 #include "supervisor/python_process.h"
 #include "supervisor/rank_signals.h"
 #include "supervisor/rank_starter.h"
@@ -88,6 +90,8 @@ static void flush_output(uv_timer_t *timer) {
 }
 
 static void await_spokes(uv_timer_t *timer) {
+  pmi_server_stop();
+  pmix_server_stop();
   enter(AWAITING_SPOKES, is_interrupted ? flush_output : NULL, LINGER_MS);
   job_advance();
 }
@@ -339,6 +343,7 @@ void job_abandon(void) {
 void job_end_rank(struct rank *rank, int wait_status) {
   struct buffer crash = {0};
   output_read_now(&rank->outputs[1]);
+  pmi_server_finish(rank);
   python_finish(rank, &crash);
   log_reader_finish(rank);
   status_local_report_exit(rank, wait_status, field_of_buffer(&crash));

@@ -22,6 +22,7 @@ extern struct job {
   enum phase phase;
   struct link owner; // in a spoke, this leads to the agent that has started it
   int control_descriptor;
+  bool takes_native_stacks;
   struct program program;
   struct rank *ranks; // those of this node
   int size;           // how many ranks this node has

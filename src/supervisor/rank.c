@@ -13,6 +13,9 @@
 #include "base/resources.h"
 #include "control/control.h"
 #include "supervisor/input.h"
+#include "supervisor/mpi_world.h"
+#include "supervisor/pmi_server.h"
+#include "supervisor/pmix_relay.h"
 #include "supervisor/python_setup.h"
 #include "supervisor/rank_starter.h"
 
@@ -116,44 +119,68 @@ static int explain_start_failure(const struct rank *rank, const char *program,
   return error_number == EACCES || error_number == ENOEXEC ? 126 : 1;
 }
 
-// Returns the process's id, or -1 with errno set. `link` is a Lua rank's end of its link.
-static pid_t start_process(struct rank *rank, const struct program *program,
-                           const struct message_start_rank *settings, char **arguments,
-                           const int standard[3], int link, int control_descriptor) {
-  // A starter has a standard input of its own, which is the one to inherit.
-  int inherited[] = {
-      standard[0], standard[1], standard[2], link, link < 0 ? -1 : control_descriptor, 0};
-  for (int i = 0; i < 5; i++) {
-    if (inherited[i] > STDIN_FILENO && (inherited[i] = rank_starter_lend(rank, inherited[i])) < 0) {
-      return -1;
+// What a rank inherits, by our numbers. The last two are -1 unless it is Lua, or is offered MPI.
+struct inherited {
+  int standard[3];
+  int link, pmi;
+};
+
+// Changes the numbers to those that the rank will have. A starter has a standard input of its own,
+// which is the one to inherit.
+static bool lend_all(const struct rank *rank, struct inherited *inherited,
+                     int *control_descriptor) {
+  int *all[] = {&inherited->standard[0], &inherited->standard[1], &inherited->standard[2],
+                &inherited->link,        &inherited->pmi,         control_descriptor};
+  for (size_t i = 0; i < LENGTH(all); i++) {
+    if (*all[i] > STDIN_FILENO && (*all[i] = rank_starter_lend(rank, *all[i])) < 0) {
+      return false;
     }
   }
+  return true;
+}
+
+// Returns the process's id, or -1 with errno set.
+static pid_t start_process(struct rank *rank, const struct program *program,
+                           const struct message_start_rank *settings, char **arguments,
+                           struct inherited inherited, int control_descriptor) {
+  control_descriptor = program->is_lua ? control_descriptor : -1;
+  if (!lend_all(rank, &inherited, &control_descriptor)) {
+    return -1;
+  }
+  int kept[] = {inherited.link, control_descriptor, inherited.pmi < 0 ? 0 : inherited.pmi, 0};
   cpu_set_t cpus[RESOURCES_CPU_LIMIT / CPU_SETSIZE];
   bool bound = read_cpus(settings->cpus, cpus, sizeof cpus);
   char **variables = copy_list(settings->variables);
-  char *own_variables[PYTHON_VARIABLE_LIMIT + 1] = {0};
+  char *own_variables[PYTHON_VARIABLE_LIMIT + 2] = {0};
+  char **next_variable = own_variables;
+  char text[80];
+  if (inherited.pmi >= 0) {
+    text_format(text, sizeof text, "PMI_FD=%d", inherited.pmi);
+    *next_variable++ = memory_copy_text(text);
+  }
   if (program->is_lua) {
-    char marker[80];
-    text_format(marker, sizeof marker, RANK_VARIABLE "=%d,%d,%d", inherited[3], inherited[4],
+    text_format(text, sizeof text, RANK_VARIABLE "=%d,%d,%d", inherited.link, control_descriptor,
                 rank->slot);
-    own_variables[0] = memory_copy_text(marker);
+    *next_variable = memory_copy_text(text);
   } else {
     const char *path = changed_value(program->variables, "PYTHONPATH", getenv("PYTHONPATH"));
-    python_setup_rank(rank, changed_value(variables, "PYTHONPATH", path), own_variables);
+    python_setup_rank(rank, changed_value(variables, "PYTHONPATH", path), next_variable);
   }
   pid_t pid = rank_starter_start(
-      rank, &(struct process_options){.program = program->is_lua ? PROCESS_SELF : arguments[0],
-                                      .arguments = arguments,
-                                      .changes = {program->variables, variables, own_variables},
-                                      .standard = {inherited[0], inherited[1], inherited[2]},
-                                      .kept = program->is_lua ? inherited + 3 : NULL,
-                                      .group = PROCESS_NEW_GROUP,
-                                      .death_signal = SIGKILL,
-                                      .cpus = bound ? cpus : NULL,
-                                      .cpus_bytes = sizeof cpus});
+      rank, &(struct process_options){
+                .program = program->is_lua ? PROCESS_SELF : arguments[0],
+                .arguments = arguments,
+                .changes = {program->variables, variables, own_variables,
+                            mpi_world.name ? pmix_relay_listen() : NULL},
+                .standard = {inherited.standard[0], inherited.standard[1], inherited.standard[2]},
+                .kept = program->is_lua ? kept : kept + 2,
+                .group = PROCESS_NEW_GROUP,
+                .death_signal = SIGKILL,
+                .cpus = bound ? cpus : NULL,
+                .cpus_bytes = sizeof cpus});
   int error_number = errno;
-  for (char **text = own_variables; *text; text++) {
-    free(*text);
+  for (char **variable = own_variables; *variable; variable++) {
+    free(*variable);
   }
   free_list(variables);
   errno = error_number;
@@ -179,10 +206,14 @@ int rank_start(struct rank *rank, const struct program *program,
   char **arguments = own_arguments[0] ? own_arguments : program->arguments;
   int standard[3] = {PROCESS_NO_INPUT, STDOUT_FILENO, STDERR_FILENO};
   int link[2] = {-1, -1}; // Our end comes first.
+  int pmi = -1;
   pid_t pid = -1;
-  if ((!program->is_lua || socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, link) == 0) &&
+  if ((!mpi_world.name || (pmi = pmi_server_open(rank)) >= 0) &&
+      (!program->is_lua || socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, link) == 0) &&
       open_streams(rank, settings, logs, piped, standard)) {
-    pid = start_process(rank, program, settings, arguments, standard, link[1], control_descriptor);
+    pid = start_process(rank, program, settings, arguments,
+                        (struct inherited){{standard[0], standard[1], standard[2]}, link[1], pmi},
+                        control_descriptor);
   }
   int status = pid < 0 ? explain_start_failure(rank, arguments[0], error) : 0;
   rank->pid = pid < 0 ? 0 : pid;
@@ -192,6 +223,9 @@ int rank_start(struct rank *rank, const struct program *program,
     if (standard[i] > STDERR_FILENO) {
       close(standard[i]);
     }
+  }
+  if (pmi >= 0) {
+    close(pmi);
   }
   if (link[0] >= 0) {
     close(link[1]);

@@ -42,10 +42,14 @@ struct rank {
   struct {
     uint64_t asked_at;
     bool is_due;
-  } warnings[2];       // SIGUSR1 and SIGUSR2; see supervisor/rank_signals.h
-  int deposit;         // a descriptor, or 0; see supervisor/descriptor_server.h
-  int starter;         // a connection, or 0; see supervisor/rank_starter.h
-  uv_poll_t exit_poll; // on that, or on `exit_descriptor`
+  } warnings[2];          // SIGUSR1 and SIGUSR2; see supervisor/rank_signals.h
+  struct pmi_client *pmi; // or NULL
+  bool is_in_mpi;         // it has called MPI_Init, and not MPI_Finalize
+  struct buffer native_stack;
+  uint32_t native_request_id; // of the status query that has taken that
+  int deposit;                // a descriptor, or 0; see supervisor/descriptor_server.h
+  int starter;                // a connection, or 0; see supervisor/rank_starter.h
+  uv_poll_t exit_poll;        // on that, or on `exit_descriptor`
   // Only for an external rank; see supervisor/external_rank.h.
   int exit_descriptor;
   struct shared_frame *first_request;

@@ -11,6 +11,8 @@
 
 #define LINE_LIMIT 500
 
+static uint64_t last_activity;
+
 // A wrapper such as a shell script only waits, so the rank's Python process is measured instead.
 static pid_t working_pid(const struct rank *rank) {
   pid_t python = python_main_pid(rank);
@@ -90,8 +92,9 @@ struct field activity_last_line(const struct rank *rank) {
   return end > 0 ? field_of(tail->data + start, end - start) : field_of_text(NULL);
 }
 
+void activity_note(void) { last_activity = clock_now(); }
+
 uint64_t activity_idle_for(void) {
-  static uint64_t last_activity;
   static uint64_t last_calls;
   uint64_t calls = 0;
   for (int slot = 0; slot < job.announced; slot++) {

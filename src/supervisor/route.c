@@ -11,6 +11,7 @@
 #include "supervisor/job.h"
 #include "supervisor/judge.h"
 #include "supervisor/log_reader.h"
+#include "supervisor/mpi_world.h"
 #include "supervisor/node_gates.h"
 #include "supervisor/rank_address.h"
 #include "supervisor/rank_signals.h"
@@ -158,6 +159,8 @@ static long long sender_of(const union message *message) {
     return message->store_request.rank;
   case MESSAGE_UNRAISED_FAILURE:
     return message->unraised_failure.rank;
+  case MESSAGE_MPI_REQUEST:
+    return message->mpi_request.rank;
   case MESSAGE_AWAIT_CHECKS:
     return message->await_checks.rank;
   default:
@@ -325,6 +328,9 @@ void route_from_peer(struct link *link, const union message *message) {
   case MESSAGE_INPUT:
   case MESSAGE_INPUT_CREDIT:
     input_receive(peer, message);
+    break;
+  case MESSAGE_MPI_FENCE:
+    mpi_world_receive_fence(message->mpi_fence.bytes);
     break;
   case MESSAGE_RANK_STATES:
     rank_state_sync_receive(peer, &message->rank_states);

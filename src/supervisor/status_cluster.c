@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "supervisor/checker.h"
+#include "supervisor/job.h"
 #include "supervisor/wait_graph.h"
 
 #define TIMEOUT_MS 800
@@ -48,7 +49,9 @@ static void begin_first_query(void) {
   peer_broadcast(MESSAGE(query_status, .is_final = STAILQ_FIRST(&queries)->is_final));
   PEERS_EACH(peer) { peer->open_queries++; }
   int ranks_per_node = control.shared->world_size / control.shared->node_count;
-  uint64_t timeout = TIMEOUT_MS + TIMEOUT_PER_RANK_MS * (uint64_t)ranks_per_node;
+  uint64_t timeout = TIMEOUT_MS + (TIMEOUT_PER_RANK_MS +
+                                   (job.takes_native_stacks ? STATUS_NATIVE_MS_PER_RANK : 0)) *
+                                      (uint64_t)ranks_per_node;
   // A spoke waits longer, since the hub may itself wait out a silent node first.
   uv_timer_start(&timer, end_first_query, peers.is_spoke ? 3 * timeout : timeout, 0);
   status_cluster_check_complete();

@@ -8,9 +8,11 @@
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "base/descendants.h"
 #include "base/process.h"
 #include "control/deadlock.h"
 #include "supervisor/job.h"
+#include "supervisor/native_stack.h"
 #include "supervisor/python_process.h"
 #include "supervisor/python_setup.h"
 #include "supervisor/rank_activity.h"
@@ -22,6 +24,7 @@
 #define TIMEOUT (150 * CLOCK_MILLISECOND)
 // A Python process is first asked without a signal, which takes longer.
 #define PYTHON_TIMEOUT (450 * CLOCK_MILLISECOND)
+#define NATIVE_TIMEOUT_PER_RANK (STATUS_NATIVE_MS_PER_RANK * CLOCK_MILLISECOND)
 #define TIMEOUT_PER_RANK (4 * CLOCK_MILLISECOND)
 
 struct client {
@@ -130,6 +133,9 @@ static void send_status(struct link *link, const struct rank *rank) {
               .calls = (long long)last_call->calls, .cpu_percent = activity_cpu_percent(rank),
               .rss = activity_resident_bytes(rank), .last_output = activity_last_line(rank),
               .silent_ms = activity_silent_ms(rank),
+              .native_stack = rank->native_request_id == query.request_id
+                                  ? field_of_buffer(&rank->native_stack)
+                                  : field_of_text(NULL),
               .is_in_call = job.program.is_lua ? waits : last_call->inside,
               .call = field_of_text(at.call.text), .call_location = at.call_location,
               .blocked_in = at.blocked_in, .script_location = at.script_location,
@@ -163,6 +169,28 @@ static bool request_stack_dump(struct rank *rank, bool is_repeated) {
   return true;
 }
 
+// The native stack of a Python process only adds to its own if it may be in a call of MPI.
+static bool needs_native_stack(const struct rank *rank) {
+  return job.takes_native_stacks && rank->pid && !rank->is_reaped &&
+         rank->native_request_id != query.request_id && (rank->is_in_mpi || !python_main_pid(rank));
+}
+
+// This blocks the loop, so it takes only one at a time. Returns false if none was left to take.
+static bool take_next_native_stack(void) {
+  for (int i = 0; i < job.announced; i++) {
+    struct rank *rank = &job.ranks[i];
+    if (needs_native_stack(rank)) {
+      pid_t python = python_main_pid(rank);
+      rank->native_request_id = query.request_id;
+      rank->native_stack.length = 0;
+      native_stack_append(python ? python : descendants_find_worker(rank->pid), query.is_final,
+                          &rank->native_stack);
+      return true;
+    }
+  }
+  return false;
+}
+
 static void answer_clients(void) {
   uv_timer_stop(&query.timer);
   for (struct client *first; (first = LIST_FIRST(&query.clients));) {
@@ -194,6 +222,10 @@ static void collect_answers(uv_timer_t *timer) {
   }
   uint64_t timeout = (job.program.is_lua ? TIMEOUT : PYTHON_TIMEOUT) +
                      (uint64_t)control.shared->size * TIMEOUT_PER_RANK;
+  bool has_time = now - query.began < timeout + (uint64_t)job.size * NATIVE_TIMEOUT_PER_RANK;
+  if (has_time && take_next_native_stack()) {
+    return;
+  }
   if (!awaits_answer || now - query.began >= timeout) {
     answer_clients();
   }

@@ -18,3 +18,6 @@ void status_local_cancel(const struct link *link);
 // Tells the owner of the job that a rank has ended, and where it was. `crash` is the stack at
 // which its Python process has crashed.
 void status_local_report_exit(struct rank *rank, int wait_status, struct field crash);
+
+// A query takes native stacks for at most this much longer.
+#define STATUS_NATIVE_MS_PER_RANK 60

@@ -18,7 +18,10 @@
 #include "supervisor/job.h"
 #include "supervisor/job_socket.h"
 #include "supervisor/log_reader.h"
+#include "supervisor/mpi_world.h"
+#include "supervisor/native_stack.h"
 #include "supervisor/node_gates.h"
+#include "supervisor/pmix_relay.h"
 #include "supervisor/python_setup.h"
 #include "supervisor/rank_signals.h"
 #include "supervisor/rank_state_sync.h"
@@ -60,6 +63,9 @@ static void on_output_error(const struct destination *destination) {
 static void reap(uv_signal_t *handle, int number) {
   int status;
   for (pid_t pid; (pid = waitpid(-1, &status, WNOHANG | WUNTRACED | WCONTINUED)) > 0;) {
+    if (native_stack_release(pid, status)) {
+      continue;
+    }
     for (int i = 0; i < job.announced; i++) {
       if (job.ranks[i].pid == pid && !job.ranks[i].is_reaped) {
         job_take_wait_status(&job.ranks[i], status);
@@ -99,6 +105,7 @@ static void begin_job(const struct message_job *settings) {
   job.notice_after = (uint64_t)settings->notice_ms * CLOCK_MILLISECOND;
   job.keep_going = settings->keep_going;
   job.has_checks_behind = settings->has_checks_behind;
+  job.takes_native_stacks = settings->observes_stacks;
   job.is_singleton = settings->is_singleton;
   job.has_external_ranks = settings->has_external_ranks;
   job.ranks = memory_zeroed((size_t)job.size, sizeof *job.ranks);
@@ -158,6 +165,9 @@ static void add_rank(const union message *message) {
   } else {
     job_abort(status, error.text, MESSAGE_NONE);
   }
+  if (job.announced == job.size) {
+    pmix_relay_accept();
+  }
 }
 
 static void add_filter(const struct message_output_filter *settings) {
@@ -184,6 +194,9 @@ static void on_owner_message(struct link *owner, const union message *message) {
     break;
   case MESSAGE_PROGRAM:
     rank_read_program(&job.program, &message->program);
+    break;
+  case MESSAGE_MPI:
+    mpi_world_start(&message->mpi);
     break;
   case MESSAGE_OUTPUT_FILTER:
     add_filter(&message->output_filter);

@@ -4,6 +4,9 @@
 #include "base/clock.h"
 #include "control/control.h"
 #include "supervisor/checker.h"
+#include "supervisor/job.h"
+#include "supervisor/mpi_world.h"
+#include "supervisor/rank_activity.h"
 
 // Time in which the whole job was suspended does not count. A `since` of 0 means no wait.
 static bool is_due(uint64_t since, uint64_t noticed_at, uint64_t interval) {
@@ -30,6 +33,11 @@ bool wait_notice_is_due(const struct rank *ranks, uint64_t interval) {
   bool any_is_due = is_due(checker_waiting_since(), noticed_at, interval);
   for (int i = 0; i < control.shared->size; i++) {
     any_is_due |= is_due(stalled_since(&ranks[i]), noticed_at, interval);
+  }
+  // The calls of MPI are not seen, so the owner looks at the stacks of a silent job. It gives a
+  // notice only if two looks agree, and so the first comes early.
+  if (!job.program.is_lua && mpi_world_is_in_use()) {
+    any_is_due |= is_due(clock_now() - activity_idle_for(), noticed_at, interval / 2);
   }
   if (any_is_due) {
     noticed_at = clock_now();

@@ -190,7 +190,9 @@ if dist.get_rank() > 0:
     dist.all_reduce(score, group=dist.new_group([1, 2], use_local_synchronization=True))
     print(score.item())
 dist.destroy_process_group()]]
+      local files = hosts.must { "ls", "/dev/shm" }
       assert.equal("2.0\n2.0\n", run_torch(code, place))
+      assert.equal(files, hosts.must { "ls", "/dev/shm" })
       hosts.expect_nothing_left()
     end)
   end

@@ -261,7 +261,7 @@ function spawn.spawn(body, spawn_options)
   local kind, err = backend.choose_device(chosen)
   if not kind then
     validate.fail("spawn: %s", err)
-  elseif not chosen.nproc and not chosen.nproc_per_node then
+  elseif not chosen.nproc and not chosen.nproc_per_node and not (chosen.map_by or {}).count then
     chosen.nproc = #device.discover(kind, chosen.env)
   end
   local needs_other_backend = not backend.is_automatic(given)

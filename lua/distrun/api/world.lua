@@ -166,7 +166,7 @@ local function choose_device_and_backend(call, options)
     name,
     identity.world_size,
     identity.node_count,
-    identity.is_external == true
+    identity.is_external or settings.options.backend == name
   )
   if err then
     validate.fail("%s: %s", call, err)

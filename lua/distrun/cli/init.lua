@@ -162,11 +162,11 @@ end
 ---@type distrun.CommandFunction
 local function launch(line)
   local options, launcher = line.options, nil
-  if options.launcher ~= "none" then
+  if options.launcher ~= "none" and not line.is_named_mpirun then
     torchrun.read_program_variables(line)
   end
   local is_program = not command_of(line) and run.is_program(line)
-  local err = torchrun.complete(line, is_program)
+  local err = not line.is_named_mpirun and torchrun.complete(line, is_program)
   if err then
     return nil, err
   elseif options.launcher ~= "none" and not (options.standalone and is_program) then
@@ -259,7 +259,7 @@ local function dispatch(arguments)
   elseif line.flags.help or line.flags.version then
     io.stdout:write(line.flags.help and parser.help(line.command) or parser.version())
     return 0
-  elseif #arguments == 0 and native.is_terminal(0) and not line.is_named_torchrun then
+  elseif #arguments == 0 and native.is_terminal(0) and not line.command then
     line.command = "repl"
   elseif #arguments == 0 then
     io.stderr:write(parser.help())

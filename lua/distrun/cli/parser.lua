@@ -5,6 +5,7 @@ local native = require "distrun.native"
 
 local job_options = lazy "distrun.plan.options"
 local lists = lazy "distrun.util.lists"
+local mpirun = lazy "distrun.cli.mpirun"
 
 local parser = {}
 
@@ -14,6 +15,8 @@ local parser = {}
 ---@field flags table the switches and values that are not a job's options
 ---@field rest string[] the script or program, and its own arguments
 ---@field is_named_torchrun? boolean
+---@field is_named_mpirun? boolean
+---@field roles? distrun.Role[] of several programs that form one world
 ---@field cluster? distrun.Cluster the nodes of its job, once this process is their owner
 
 local EPILOG = "Durations (T) are seconds, or like 250ms, 30s, 5m and 2h."
@@ -162,10 +165,17 @@ end
 ---@return string[]? ours one word for each option
 ---@return string? err
 local function split(arguments, line)
-  local command, ours, rest, at = line.is_named_torchrun and "exec" or nil, {}, line.rest, 1
+  local command, ours, rest, at = line.command, {}, line.rest, 1
   while arguments[at] do
-    local word = arguments[at]
-    if word == "--" then
+    local word, translated, err = arguments[at], nil, nil
+    if line.is_named_mpirun and word:find "^%-." then
+      translated, err = mpirun.translate(arguments, at, ours)
+    end
+    if err then
+      return nil, err
+    elseif translated then
+      at = translated
+    elseif word == "--" then
       at = at + 1
       break
     elseif commands[word] and not command then
@@ -192,13 +202,11 @@ local function split(arguments, line)
   return ours
 end
 
----@param arguments string[] with the name by which we were called at 0
+---@param arguments string[]
+---@param line distrun.CommandLine which is filled in
 ---@return distrun.CommandLine? line
 ---@return string? err
-function parser.parse(arguments)
-  ---@type distrun.CommandLine
-  local line = { options = {}, flags = {}, rest = {} }
-  line.is_named_torchrun = (arguments[0] or ""):match "[^/]*$" == "torchrun" or nil
+local function parse_into(arguments, line)
   local ours, err = split(arguments, line)
   if not ours then
     return nil, err
@@ -225,6 +233,32 @@ function parser.parse(arguments)
   end
   line.options, line.flags = given, flags
   return line
+end
+
+---@param arguments string[] with the name by which we were called at 0
+---@return distrun.CommandLine? line
+---@return string? err
+function parser.parse(arguments)
+  local name = (arguments[0] or ""):match "[^/]*$"
+  if name ~= "mpirun" and name ~= "mpiexec" then
+    local line = { options = {}, flags = {}, rest = {} }
+    if name == "torchrun" then
+      line.command, line.is_named_torchrun = "exec", true
+    end
+    return parse_into(arguments, line)
+  end
+  local apps = {}
+  for i, words in ipairs(mpirun.split_apps(arguments)) do
+    local err
+    apps[i], err = parse_into(
+      words,
+      { options = {}, flags = {}, rest = {}, command = "exec", is_named_mpirun = true }
+    )
+    if err then
+      return nil, err
+    end
+  end
+  return mpirun.join_apps(apps)
 end
 
 ---@param command? string

@@ -96,7 +96,7 @@ function run.describe(line)
       return nil, err
     end
     local program = { arguments = command, title = table.concat(command, " "), is_command = true }
-    program.is_torchruns = is_torchruns(line)
+    program.is_torchruns, program.roles = is_torchruns(line), line.roles
     return { program = program }
   end
   local source, err = script_of(line)
@@ -130,14 +130,17 @@ function run.new_owner(line, program, mode)
 end
 
 ---@param plan distrun.Plan
-local function print_plan(plan)
+---@param stream file*
+local function print_plan(plan, stream)
   local name = plan.program.arguments[plan.program.is_command and 1 or 2]
   local count = #plan.ranks
-  print(("%d rank%s of %s, backend %s"):format(count, count == 1 and "" or "s", name, plan.backend))
+  stream:write(
+    ("%d rank%s of %s, backend %s\n"):format(count, count == 1 and "" or "s", name, plan.backend)
+  )
   for _, rank in ipairs(plan.ranks) do
-    local row = "rank %d: host %s, local rank %d, device %s, cpus %s"
+    local row = "rank %d: host %s, local rank %d, device %s, cpus %s\n"
     local cpus = ranks.format(rank.cpus or native.allowed_cpus())
-    print(row:format(rank.rank, rank.host, rank.local_rank, rank.device, cpus))
+    stream:write(row:format(rank.rank, rank.host, rank.local_rank, rank.device, cpus))
   end
 end
 
@@ -152,8 +155,10 @@ function run.run_job(line, workload, mode)
   if not plan then
     return nil, err
   elseif line.flags.dry_run then
-    print_plan(plan)
+    print_plan(plan, io.stdout)
     return 0
+  elseif line.options.report_bindings then
+    print_plan(plan, io.stderr)
   end
   local outcome
   outcome, err = owner:run(plan, { request = workload.request })

@@ -50,7 +50,7 @@ local function apply_defaults(options)
   options.nproc_per_node = options.nproc_per_node or not options.nproc and 1 or nil
   options.rdzv_id, options.role = options.rdzv_id or "none", options.role or "default"
   options.bind = options.bind or not options.numa_binding and "none" or nil
-  options.tag = options.tag or false
+  options.tag, options.pmi = options.tag or false, options.pmi or "none"
 end
 
 ---@param options distrun.JobOptions

@@ -2,6 +2,7 @@
 -- keeps the time limit, and prints the notices.
 local Job = require "distrun.job.handle"
 local Outcome = require "distrun.report.outcome"
+local defaults = require "distrun.util.defaults"
 local job_signals = require "distrun.job.forward_signals"
 local lazy = require "distrun.util.lazy"
 local logs = require "distrun.job.logs"
@@ -32,6 +33,7 @@ local report_text = lazy "distrun.report.text"
 ---@field first_failed? distrun.Outcome
 ---@field is_ending? boolean
 ---@field open_line? {index: integer, stream: file*} a line that a world has left unfinished
+---@field mpi_stacks table<integer, string> of each world, as the latest look for a notice has found them
 ---@field last_polled integer the world whose link was read last
 ---@field restore_signals? fun()
 local Attempt = {}
@@ -87,6 +89,10 @@ function Attempt:next_event()
   if self.deadline and not self.has_reached_limit and not self.outcomes[1].is_spawning then
     deadline = math.min(deadline, self.deadline)
   end
+  for _, outcome in ipairs(self.outcomes) do
+    deadline =
+      math.min(deadline, outcome.mpi and not self.is_ending and outcome.mpi:deadline() or math.huge)
+  end
   if #self.jobs > 1 then
     return self:poll_worlds(deadline)
   end
@@ -130,6 +136,30 @@ function Attempt:run_console(index, event)
   return { kind = "console_closed", console = console }
 end
 
+---@param index integer
+function Attempt:print_notice(index)
+  local statuses, plan = self.outcomes[index]:take_statuses(), self.jobs[index].plan
+  local text, _, stacks =
+    report_text.format_notice(statuses, plan), rank_status.find_in_mpi(statuses)
+  if text == "" and stacks == self.mpi_stacks[index] then
+    text = report_text.format_mpi_notice(statuses, plan.options.notice or defaults.NOTICE)
+  end
+  self.mpi_stacks[index] = stacks
+  self:print(text)
+end
+
+---Acts on ranks that have not come to MPI_Init in time.
+function Attempt:poll_mpi()
+  for index, outcome in ipairs(self.outcomes) do
+    if outcome.mpi and not self.is_ending then
+      local notice, failure = outcome.mpi:poll()
+      self:print(notice or "")
+      outcome:add_mpi_failure(failure)
+      self:stop_if_unneeded(index, { kind = "deadline" })
+    end
+  end
+end
+
 ---Ends what no longer needs to run after this event.
 ---@param index integer
 ---@param event distrun.Event
@@ -138,6 +168,10 @@ function Attempt:stop_if_unneeded(index, event)
   local keeps_going = job.plan.options.keep_going
   local has_rank_ended = event.kind == "exited" or event.kind == "node_lost"
   if keeps_going and has_rank_ended and outcome:has_only_late_ranks() then
+    job:stop(native.signals.TERM, "unneeded")
+  end
+  if outcome.has_mpi_failure then
+    outcome.has_mpi_failure = false
     job:stop(native.signals.TERM, "unneeded")
   end
   if #self.jobs > 1 and not self.is_ending and outcome:has_failed() then
@@ -161,6 +195,8 @@ function Attempt:handle(index, event)
   if event.kind == "deadline" and is_over then
     self.has_reached_limit = true
     return self:stop "time_limit"
+  elseif event.kind == "deadline" then
+    self:poll_mpi()
   end
   if watcher then
     watcher:watch(job, event, outcome)
@@ -168,7 +204,7 @@ function Attempt:handle(index, event)
   if event.kind == "output" then
     self:write_output(index, event)
   elseif event.kind == "status_done" and event.is_for_notice then
-    self:print(report_text.format_notice(outcome:take_statuses(), job.plan))
+    self:print_notice(index)
   elseif event.kind == "straggler" then
     self:print(("distrun: %s\n"):format(rank_status.describe_straggler(event.rank, event.percent)))
   else
@@ -228,7 +264,14 @@ local attempt = {}
 ---@return distrun.Outcome outcome that of the first world, with the others' and the job's cause
 function attempt.run(plan, hooks)
   local self = setmetatable(
-    { hooks = hooks, jobs = {}, outcomes = {}, deadline = plan.deadline, last_polled = 0 },
+    {
+      hooks = hooks,
+      jobs = {},
+      outcomes = {},
+      deadline = plan.deadline,
+      last_polled = 0,
+      mpi_stacks = {},
+    },
     Attempt
   )
   local ok, err = pcall(self.run, self, plan)

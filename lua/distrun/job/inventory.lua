@@ -7,6 +7,7 @@ local native = require "distrun.native"
 local programs = require "distrun.plan.program"
 local rank_environment = require "distrun.plan.rank_variables"
 
+local affinity = lazy "distrun.plan.affinity"
 local file = lazy "distrun.util.file"
 local net_address = lazy "distrun.net.address"
 local topology = lazy "distrun.process.topology"
@@ -59,8 +60,10 @@ function inventories.take(options, roles, mode)
     end
     inventory.devices[role.name] = devices
   end
-  if options.bind == "core" or options.bind == "numa" then
-    inventory.cpu_sets = topology.cpu_sets(options.bind, native.allowed_cpus())
+  if options.bind or options.map_by then
+    local bound, mapped = affinity.units_of(options)
+    inventory.cpu_sets = bound and topology.cpu_sets(bound, native.allowed_cpus())
+    inventory.cpu_domains = mapped and topology.cpu_sets(mapped, native.allowed_cpus())
   end
   for _, name in ipairs(rank_environment.INHERITED) do
     inventory.variables[name] = os.getenv(name)

@@ -2,6 +2,7 @@
 local defaults = require "distrun.util.defaults"
 local environment = require "distrun.util.environment"
 local lazy = require "distrun.util.lazy"
+local mpi = require "distrun.plan.mpi"
 local native = require "distrun.native"
 local rank_streams = require "distrun.plan.rank_streams"
 local singleton = require "distrun.process.singleton"
@@ -116,7 +117,7 @@ end
 local function arguments_of(plan, rank)
   local arguments = plan.program.arguments
   if not plan.program.is_torchruns or not table.concat(arguments):find "%$" then
-    return {}
+    return rank.role.arguments or {}
   end
   local own = { arguments[1] }
   for i = 2, #arguments do
@@ -148,6 +149,13 @@ end
 local function send_ranks(job)
   local plan = job.plan
   job:send_terminal_size()
+  if mpi.is_offered(plan) then
+    job:send("mpi", {
+      name = ("distrun-%s-%d"):format(plan.id, plan.attempt),
+      process_mapping = mpi.process_mapping(plan.layout.node_of_rank),
+      app_sizes = plan.program.is_command and plan.layout.role_sizes or { #plan.ranks },
+    })
+  end
   job:send("program", {
     is_lua = not plan.program.is_command,
     arguments = plan.program.arguments,

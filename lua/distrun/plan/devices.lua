@@ -57,7 +57,11 @@ function rank_devices.assign(plan, node_ranks, inventory)
     end
   end
   if inventory.cpu_sets then
-    for i, cpus in ipairs(affinity.assign(options.bind, #node_ranks, inventory.cpu_sets)) do
+    local own = inventory.options and inventory.options.map_by or options.map_by
+    local assigned = own
+        and affinity.map(own, #node_ranks, inventory.cpu_sets, inventory.cpu_domains)
+      or affinity.assign(options.bind, #node_ranks, inventory.cpu_sets)
+    for i, cpus in ipairs(assigned) do
       node_ranks[i].cpus = cpus
     end
   end

@@ -21,7 +21,8 @@ local planner = {}
 ---@field label? string what errors call it; nil for the owner's node
 ---@field address? string at which the other nodes reach it
 ---@field cores integer
----@field cpu_sets? integer[][] its cores or NUMA nodes, if --bind asks for those
+---@field cpu_sets? integer[][] its cores, sockets or the like, if ranks are bound to those
+---@field cpu_domains? integer[][] the same for --map-by
 ---@field devices table<string, distrun.RoleDevices> by the name of the role that would use them
 ---@field interfaces table<string, string> by address
 ---@field variables table<string, string> those that plan/rank_variables.lua looks at
@@ -308,8 +309,9 @@ local function plan_world(world, index, discovery, attempt)
     return nil, err
   end
   local layout, own_node = make_layout(world, index, placed, discovery, attempt)
-  local world_size, is_external = #layout.node_of_rank, discovery.mode.has_external_ranks == true
-  err = backend.check_world(world.options.backend, world_size, layout.node_count, is_external)
+  local world_size = #layout.node_of_rank
+  local has_mpi = discovery.mode.has_external_ranks or world.options.pmi ~= "none"
+  err = backend.check_world(world.options.backend, world_size, layout.node_count, has_mpi)
     or check_named_ranks(world.options, world_size)
   if err then
     return nil, err

@@ -50,7 +50,8 @@ local launch_mode = { MODES = MODES }
 ---@param options distrun.JobOptions
 ---@return boolean
 function launch_mode.asks_for_ranks(options)
-  return (options.nproc or options.nproc_per_node or options.hosts or options.nnodes) ~= nil
+  local count = options.nproc or options.nproc_per_node or options.map_by and options.map_by.count
+  return (count or options.hosts or options.nnodes or options.is_named_mpirun) ~= nil
 end
 
 ---The first choice, where another launcher has started this process and the options ask for no ranks.

@@ -134,4 +134,38 @@ function parsers.host(value)
   return host and (host:match "^%[(.+)%]$" or host), "a host's name or address"
 end
 
+---@class distrun.Mapping
+---@field unit "slot"|"node"|"hwthread"|"core"|"socket"|"numa" consecutive ranks go to different ones
+---@field count? integer ranks for each unit, which then follow each other
+---@field cores? integer for each rank
+
+-- Open MPI 5 calls a socket a package.
+local UNITS =
+  { hwthread = "hwthread", core = "core", socket = "socket", package = "socket", numa = "numa" }
+
+---@type distrun.OptionParser
+function parsers.binding(value)
+  local unit = type(value) == "string" and value:lower():gsub(":overload%-allowed$", "")
+  return (unit == "auto" or unit == "none") and unit or UNITS[unit],
+    "one of auto, none, hwthread, core, socket, numa"
+end
+
+---Takes Open MPI's forms, like "socket", "node:PE=4" and "ppr:2:socket".
+---@type distrun.OptionParser
+function parsers.mapping(value)
+  local expected = "slot, node, core, socket or numa, perhaps after ppr:N: and before :PE=N"
+  local text = type(value) == "string" and value:lower():gsub("[:,]n?o?oversubscribe", "") or ""
+  local count, cores = text:match "^ppr:(%d+):", text:match ":pe=(%d+)$"
+  local unit = text:gsub("^ppr:%d+:", ""):gsub(":pe=%d+$", "")
+  local mapping = {
+    unit = (unit == "node" and unit)
+      or (unit == "slot" or unit == "" and value ~= "") and "slot"
+      or UNITS[unit],
+    count = validate.to_whole(count, 1, native.node_rank_limit),
+    cores = validate.to_whole(cores, 1, 2 ^ 20),
+  }
+  local is_valid = mapping.unit and (not count or mapping.count) and (not cores or mapping.cores)
+  return is_valid and mapping or nil, expected
+end
+
 return parsers

@@ -21,6 +21,8 @@ local options = {}
 ---@field time_limit? number
 ---@field stall_timeout? number
 ---@field observe? "calls"|"stacks"|"off"
+---@field pmi? "auto"|"none"
+---@field is_named_mpirun? boolean the command was called by that name, or as mpiexec
 ---@field checks? "before"|"behind"
 ---@field notice? number
 ---@field max_restarts? integer
@@ -29,6 +31,9 @@ local options = {}
 ---@field inject? distrun.Fault[]
 ---@field keep_going? boolean
 ---@field bind? string
+---@field map_by? distrun.Mapping
+---@field oversubscribe? boolean
+---@field report_bindings? boolean
 ---@field env? table<string, string|false>
 ---@field tag? boolean
 ---@field show? table<integer, true>
@@ -97,6 +102,8 @@ options.SCHEMA = {
   { name = "observe", value = "WHAT", parse = parsers.one_of("calls", "stacks", "off"), in_process = true,
     from_owner = true,
     help = "How much to see of Python ranks: calls (the default), stacks or off." },
+  { name = "pmi", value = "WHICH", parse = parsers.one_of("auto", "none"), from_owner = true,
+    help = "none keeps the ranks of a program from forming one MPI world." },
   { name = "checks", value = "WHEN", parse = parsers.one_of("before", "behind"), in_process = true, from_owner = true,
     help = "Compare the calls of Lua ranks before a library runs them (the default), or behind it." },
   { name = "notice", value = "T", parse = duration.parse, in_process = true, to_ranks = true, from_owner = true,
@@ -108,8 +115,14 @@ options.SCHEMA = {
     help = "From SIGTERM to SIGKILL (10s, and 30s for programs)." },
   { name = "keep_going", parse = parsers.switch, in_process = true, from_owner = true,
     help = "A dead rank does not stop the others." },
-  { name = "bind", value = "HOW", parse = parsers.one_of("auto", "none", "core", "numa"), from_owner = true,
-    help = "CPU binding within the inherited mask: auto, none, core or numa." },
+  { name = "bind", aliases = { "--bind-to" }, value = "HOW", parse = parsers.binding, from_owner = true,
+    help = "CPU binding within the inherited mask: auto, none, hwthread, core, socket or numa." },
+  { name = "map_by", value = "HOW", parse = parsers.mapping, to_owner = true,
+    help = "Deal ranks out by node, socket, numa or core, as mpirun does; also ppr:N:socket:PE=N." },
+  { name = "oversubscribe", parse = parsers.switch,
+    help = "Allow more ranks than the hosts have slots." },
+  { name = "report_bindings", parse = parsers.switch,
+    help = "Print where each rank runs, and then start the job." },
   { name = "env", aliases = { "-x" }, value = "K=V", parse = environment.parse, repeatable = true,
     help = "Set a variable in every rank; NAME or 'PREFIX*' passes on yours. Repeatable." },
   { name = "tag", parse = parsers.switch, in_process = true,
@@ -201,6 +214,9 @@ function options.parse(values, spell)
     end
   end
   add_counted_device(given, values.nproc_per_node)
+  if given.map_by and values.map_by:lower():find "[:,]oversubscribe" then
+    given.oversubscribe = true
+  end
   return given
 end
 

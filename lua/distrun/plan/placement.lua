@@ -19,6 +19,12 @@ local function hosts_of(options, discovery)
   return options.hosts or discovery.hosts or { { name = UNNAMED } }
 end
 
+---@param options distrun.JobOptions
+---@return boolean whether consecutive ranks go to different nodes
+local function is_by_node(options)
+  return options.map_by ~= nil and options.map_by.unit == "node" and not options.map_by.count
+end
+
 ---@param host distrun.Host
 ---@param discovery distrun.Discovery
 ---@return string
@@ -26,28 +32,46 @@ local function node_name_of(host, discovery)
   return host.name == UNNAMED and discovery.own_name or host.name
 end
 
----Slots are filled in order. The hosts that have no slots share the remaining ranks evenly.
+---Gives ranks to the hosts in turn.
+---@param counts integer[] for each host, which are changed
+---@param limits number[] for each host
+---@param total integer
+---@return integer left those for which there was no room
+local function deal(counts, limits, total)
+  local has_room = true
+  while total > 0 and has_room do
+    has_room = false
+    for i, limit in ipairs(limits) do
+      if total > 0 and counts[i] < limit then
+        counts[i], total, has_room = counts[i] + 1, total - 1, true
+      end
+    end
+  end
+  return total
+end
+
+---Slots are filled in order, unless the ranks are mapped by node. The hosts that have no slots share the
+---remaining ranks evenly.
 ---@param total integer
 ---@param hosts distrun.Host[]
 ---@param used table<string, integer> the slots that earlier roles have taken, by host
+---@param options distrun.JobOptions
 ---@return integer[]? counts for each host
 ---@return string? err
-local function spread(total, hosts, used)
-  local counts, left, unlimited = {}, total, {}
+local function spread(total, hosts, used, options)
+  local counts, limits, unlimited, left = {}, {}, {}, total
   for i, host in ipairs(hosts) do
     local free = math.max((host.slots or 0) - (used[host.name] or 0), 0)
-    counts[i] = math.min(free, left)
+    counts[i] = is_by_node(options) and 0 or math.min(free, left)
+    limits[i], unlimited[i] = host.slots and free or math.huge, math.huge
     left = left - counts[i]
-    if not host.slots then
-      unlimited[#unlimited + 1] = i
-    end
   end
-  if left > 0 and #unlimited == 0 then
-    return nil, ("%d ranks do not fit the %d free slots of the hosts"):format(total, total - left)
+  left = deal(counts, limits, left)
+  if left > 0 and not options.oversubscribe then
+    local err = "%d ranks do not fit the %d free slots of the hosts; --oversubscribe allows that"
+    return nil, err:format(total, total - left)
   end
-  for position, i in ipairs(unlimited) do
-    counts[i] = math.floor(left / #unlimited) + (position <= left % #unlimited and 1 or 0)
-  end
+  deal(counts, unlimited, left)
   return counts
 end
 
@@ -83,6 +107,10 @@ end
 function Placer:count_on_host(options, role, host)
   local inventory = self:inventory_of(host)
   local own_choice = inventory and inventory.options and inventory.options.nproc_per_node
+  local for_each_unit = options.map_by and options.map_by.count
+  if for_each_unit then
+    return for_each_unit * (inventory and inventory.cpu_domains and #inventory.cpu_domains or 1)
+  end
   local count = own_choice or options.nproc_per_node or options.nproc or host.slots or 1
   if count ~= "auto" then
     return count --[[@as integer]]
@@ -102,13 +130,14 @@ end
 ---@return string? err
 function Placer:count_ranks(options, role, hosts)
   local total = tonumber(options.nproc) --[[@as integer?]]
-  if total and not options.nproc_per_node then
-    return spread(total, hosts, self.used)
+  local is_mapped = options.map_by and options.map_by.count
+  if total and not options.nproc_per_node and not is_mapped then
+    return spread(total, hosts, self.used, options)
   end
   local counts, sum = {}, 0
   for i, host in ipairs(hosts) do
     counts[i] = self:count_on_host(options, role, host)
-    if total and #hosts > 1 then
+    if total and (#hosts > 1 or is_mapped or options.is_named_mpirun) then
       counts[i] = math.min(counts[i], total - sum)
     end
     sum = sum + counts[i]
@@ -144,6 +173,26 @@ function Placer:add_ranks(role, host, count)
   return nil
 end
 
+---@param role distrun.Role
+---@param hosts distrun.Host[]
+---@param counts integer[] for each host, which are used up
+---@param takes_turns boolean each host gets one rank at a time
+---@return string? err
+function Placer:add_role(role, hosts, counts, takes_turns)
+  repeat
+    local before = #self.node_names
+    for i, host in ipairs(hosts) do
+      local count = takes_turns and math.min(counts[i], 1) or counts[i]
+      local err = self:add_ranks(role, host, count)
+      if err then
+        return err
+      end
+      counts[i] = counts[i] - count
+    end
+  until #self.node_names == before
+  return nil
+end
+
 ---@param world distrun.World
 ---@param discovery distrun.Discovery
 ---@return distrun.PlacedRanks? placed
@@ -165,11 +214,9 @@ function placement.place(world, discovery)
     if not counts then
       return nil, programs.in_role(role, err --[[@as string]])
     end
-    for i, host in ipairs(hosts) do
-      err = placer:add_ranks(role, host, counts[i])
-      if err then
-        return nil, err
-      end
+    err = placer:add_role(role, hosts, counts, is_by_node(options))
+    if err then
+      return nil, err
     end
     role_sizes[index] = #placer.node_names - first
   end
@@ -186,7 +233,11 @@ local function depends_on_inventories(world, discovery)
   end
   for _, role in ipairs(programs.roles_of(world.program)) do
     local options = programs.options_of(world.options, role)
-    if options.nproc == "auto" or options.nproc_per_node == "auto" then
+    if
+      options.nproc == "auto"
+      or options.nproc_per_node == "auto"
+      or (options.map_by or {}).count
+    then
       return true
     end
   end

@@ -14,6 +14,7 @@ local programs = {}
 ---@field name string
 ---@field options distrun.JobOptions its own, which take precedence over the job's
 ---@field request? distrun.Request what its ranks run, if they are Lua
+---@field arguments? string[] its own command, in a world of several programs
 ---@field command? string the program that they run otherwise; only discovery sets it
 
 ---What the ranks of one world run.

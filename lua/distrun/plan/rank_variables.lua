@@ -1,5 +1,6 @@
 -- The environment variables that ranks get. Most have the names and meanings that torchrun gives them.
 local lazy = require "distrun.util.lazy"
+local mpi = require "distrun.plan.mpi"
 
 local fault = lazy "distrun.process.fault_injection"
 
@@ -14,6 +15,7 @@ rank_environment.INHERITED = {
   "CUDA_VISIBLE_DEVICES",
   "TMPDIR",
   "TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE",
+  unpack(mpi.INHERITED),
 }
 
 ---NCCL refuses two ranks of one host on the same GPU. So with --share-devices each rank poses as a
@@ -82,6 +84,9 @@ function rank_environment.of_node(plan, inventory, shares_devices)
   if shares_devices then
     add_all(variables, rank_environment.FOR_SHARED_DEVICES)
   end
+  if mpi.is_offered(plan) then
+    add_all(variables, mpi.variables_of_node(plan, inherited))
+  end
   add_all(variables, interface_variables(plan, inventory))
   add_all(variables, plan.options.env or {})
   return variables
@@ -104,6 +109,9 @@ function rank_environment.of_rank(plan, rank, span, options, shares_devices)
     ROLE_RANK = rank.rank - span.first,
     ROLE_WORLD_SIZE = span.count,
   }
+  if mpi.is_offered(plan) then
+    add_all(variables, mpi.variables_of_rank(plan, rank))
+  end
   -- Posing as a host gives up NVLink. A Lua rank with a GPU of its own does so only if it takes another.
   if options.share_devices and rank.device:find ":" then
     local is_needed = shares_devices or plan.program.is_command

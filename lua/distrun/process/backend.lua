@@ -163,7 +163,7 @@ function backend.name(kind)
   )
 end
 
----Whether mpirun, mpiexec or srun must start the ranks of this backend.
+---Whether the launcher must serve MPI to the ranks of this backend.
 ---@param name? string
 ---@return boolean
 function backend.needs_mpi_launcher(name)
@@ -174,14 +174,16 @@ end
 ---@param name? string
 ---@param world_size integer
 ---@param node_count integer
----@param is_external boolean another launcher has started the ranks
+---@param has_mpi boolean the launcher of the ranks serves MPI
 ---@return string? err
-function backend.check_world(name, world_size, node_count, is_external)
+function backend.check_world(name, world_size, node_count, has_mpi)
   if node_count > 1 and has_flag(name, "is_single_node") then
     local message = "backend %s stays on one node, but the job has %d; gloo and mpi cross them"
     return message:format(name, node_count)
-  elseif world_size > 1 and not is_external and backend.needs_mpi_launcher(name) then
-    return ("backend %s needs ranks that mpirun, mpiexec or srun has started"):format(name)
+  elseif world_size > 1 and not has_mpi and backend.needs_mpi_launcher(name) then
+    return ("backend %s must be chosen as the ranks are started, with --backend and without --pmi none"):format(
+      name
+    )
   end
   return nil
 end

@@ -36,20 +36,29 @@ local function numa_node_of(system, cpu)
   return read_list(system .. "/cpu/online") -- The kernel has no NUMA support.
 end
 
----Groups the allowed CPUs by core or by NUMA node. A CPU that the kernel says nothing about is a
+---@param system string
+---@param cpu integer
+---@return table<integer, true>
+local function socket_of(system, cpu)
+  return read_list(("%s/cpu/cpu%d/topology/core_siblings_list"):format(system, cpu))
+end
+
+local NEIGHBOURS = { core = core_of, socket = socket_of, numa = numa_node_of }
+
+---Groups the allowed CPUs by a unit. A CPU that the kernel says nothing about is a
 ---group of its own.
----@param unit string "core" or "numa"
+---@param unit string "hwthread", "core", "socket" or "numa"
 ---@param allowed integer[]
 ---@param system? string in place of /sys/devices/system
 ---@return integer[][]
 function topology.cpu_sets(unit, allowed, system)
-  local neighbours_of = unit == "core" and core_of or numa_node_of
+  local neighbours_of = NEIGHBOURS[unit]
   local sets, set_of = {}, {}
   for _, cpu in ipairs(allowed) do
     if not set_of[cpu] then
       sets[#sets + 1] = {}
       set_of[cpu] = sets[#sets]
-      for other in next, neighbours_of(system or "/sys/devices/system", cpu) do
+      for other in next, neighbours_of and neighbours_of(system or "/sys/devices/system", cpu) or {} do
         set_of[other] = set_of[other] or set_of[cpu]
       end
     end

@@ -73,16 +73,23 @@ function diagnosis.of_event(outcome, event)
   }
 end
 
----The ranks that stand apart in a stall: those that are awaited, or else those at an unusual line.
+---The ranks that stand apart in a stall: those that are awaited, those outside MPI while others are
+---inside, or else those at an unusual line.
 ---@param outcome distrun.Outcome
 ---@return integer[]
 function diagnosis.find_stalled(outcome)
   local statuses, places = {}, {}
   for _, rank in ipairs(outcome.ranks) do
     statuses[#statuses + 1] = rank.status
-    places[rank.rank] = rank.status and (rank.status.traceback or "")
+    places[rank.rank] = rank.status
+      and (rank.status.blocked_in or "") .. (rank.status.traceback or "")
   end
   local late = rank_status.find_late(statuses)
+  if #late == 0 and #rank_status.find_in_mpi(statuses) > 0 then
+    for _, status in ipairs(statuses) do
+      late[#late + 1] = not status.is_in_mpi and status.rank or nil
+    end
+  end
   if #late == 0 then
     local minority, usual = ranks.find_minority(places)
     late = usual and minority or {}

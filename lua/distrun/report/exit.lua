@@ -117,6 +117,14 @@ function exit.failure_of(exited, exception)
   return with_exception(failure, exception)
 end
 
+---@param failure distrun.Failure of a rank that has raised the exception before
+---@param exception distrun.Exception
+---@return distrun.Failure
+function exit.add_exception(failure, exception)
+  failure.message = ("%s, after %s"):format(failure.message, format_exception(exception))
+  return with_exception(failure, exception)
+end
+
 ---The failure of a rank that has raised an exception, but has not ended by itself.
 ---@param rank integer
 ---@param exception distrun.Exception

@@ -3,6 +3,7 @@ local codec = require "distrun.util.codec"
 local exit_status = require "distrun.util.exit_status"
 local lazy = require "distrun.util.lazy"
 
+local MpiState = lazy "distrun.report.mpi_state"
 local diagnosis = lazy "distrun.report.diagnosis"
 local duration = lazy "distrun.util.duration"
 local exit = lazy "distrun.report.exit"
@@ -48,6 +49,8 @@ local signal = lazy "distrun.process.signal"
 ---@field preempted string[] the nodes that SIGTERM has taken from a job which may restart
 ---@field has_job_error? boolean such as output that cannot be written, which no restart cures
 ---@field own_silence? distrun.Failure the freeze of the owner's node, which follows from no other failure
+---@field mpi? distrun.MpiState once a rank of a program has exited, or has called MPI
+---@field has_mpi_failure? boolean so the ranks must be stopped, though none need have exited
 ---@field is_overruled? boolean
 ---@field is_spawning? boolean the job is a singleton that is running a job of its own
 ---@field spawned? {description: table?, report: string?} how the latest such job has ended
@@ -97,6 +100,24 @@ end
 function Outcome:add_job_error(status, message)
   self.has_job_error = true
   self:add_failure({ kind = "error", ranks = {}, message = message }, status)
+end
+
+---Follows the ranks of a program in and out of MPI. Lua ranks have their own checks.
+---@return distrun.MpiState?
+function Outcome:get_mpi()
+  if not self.mpi and self.plan.program.is_command and #self.ranks > 1 then
+    self.mpi = MpiState.new(self.plan)
+  end
+  return self.mpi
+end
+
+---@param failure? distrun.Failure
+function Outcome:add_mpi_failure(failure)
+  if failure then
+    local rank = self.ranks[failure.ranks[1] + 1]
+    self.has_mpi_failure, rank.failure = true, rank.failure or failure
+    self:add_failure(failure, failure.exit_code or 1)
+  end
 end
 
 function Outcome:add_time_limit()
@@ -152,7 +173,20 @@ function RECORD.exited(outcome, event)
   elseif rank.stopped and rank.exception and not rank.exception.is_secondary then
     rank.failure = exit.unfinished(rank.rank, rank.exception)
     outcome:add_failure(rank.failure, 1, rank.raised_as)
+  elseif rank.exit_code == 0 and not rank.stopped and outcome:get_mpi() then
+    outcome:add_mpi_failure(outcome.mpi:take_exit(rank.rank))
   end
+end
+
+---@param outcome distrun.Outcome
+---@param event distrun.Event
+function RECORD.mpi_request(outcome, event)
+  local rank = outcome.ranks[event.rank + 1]
+  local failure = outcome:get_mpi() and outcome.mpi:take_request(event)
+  if failure and rank.exception and failure.ranks[1] == rank.rank then -- mpi4py aborts after one.
+    failure = exit.add_exception(failure, rank.exception)
+  end
+  outcome:add_mpi_failure(failure)
 end
 
 ---An exception that comes after the final status is the rank's answer to being stopped.

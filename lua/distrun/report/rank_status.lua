@@ -1,8 +1,11 @@
 -- Where a rank is, as its supervisor has found it, and the rows in which reports, notices and
 -- `distrun status` show that.
 local duration = require "distrun.util.duration"
+local lazy = require "distrun.util.lazy"
 local python_stack = require "distrun.report.python_stack"
 local ranks = require "distrun.util.ranks"
+
+local native_stack = lazy "distrun.report.native_stack"
 
 local rank_status = {}
 
@@ -33,19 +36,32 @@ local rank_status = {}
 ---@field rss? integer in bytes
 ---@field last_output? string
 ---@field silent_ms? integer
+---@field is_in_mpi? boolean `blocked_in` is a call of MPI
+---@field missing_stack? string why its native stack could not be taken
 
 ---@class distrun.Row
 ---@field text string
 ---@field traceback? string
 ---@field process? string the rank's host and pid, if it deserves a look
 
----Gives a Python rank's stack the form that a Lua rank's has.
+---Gives a program's stack the form that a Lua rank's has.
 ---@param message distrun.Event a rank_status
 ---@return distrun.RankStatus
 function rank_status.read(message)
+  setmetatable(message, nil) -- It gets fields that no message has.
   if message.python_stack then
     local stack = python_stack.describe(message.python_stack)
     message.script_location, message.traceback = stack.location, stack.traceback
+  end
+  if message.native_stack then
+    local stack = native_stack.describe(message.native_stack)
+    message.is_in_mpi, message.missing_stack = stack.is_in_mpi, stack.note
+    if not message.python_stack then
+      message.script_location, message.traceback = stack.location, stack.traceback
+    end
+    if stack.is_in_mpi or not message.python_stack then
+      message.blocked_in = stack.call
+    end
   end
   return message --[[@as distrun.RankStatus]]
 end
@@ -120,7 +136,9 @@ function rank_status.row(status)
     state = "blocked"
   end
   local row = { text = rank_status.describe(state, status) }
-  if status.traceback ~= tostring(status.script_location) .. ": in <module>" then
+  local outermost = (status.traceback or ""):match "^([^\n]*): in <module>$"
+    or (status.traceback or ""):match "^([^\n]*): in main$"
+  if not outermost or outermost ~= status.script_location then
     row.traceback = status.traceback
   end
   return row
@@ -189,6 +207,22 @@ function rank_status.find_late(statuses)
   return late
 end
 
+---@param statuses distrun.RankStatus[]
+---@return string notes
+function rank_status.format_missing_stacks(statuses)
+  local reasons, lines = {}, {}
+  for _, status in ipairs(statuses) do
+    reasons[status.rank] = status.missing_stack
+  end
+  for i, fold in ipairs(ranks.fold(reasons)) do
+    lines[i] = ("  note: there is no stack of %s, since %s\n"):format(
+      ranks.label(fold.ranks),
+      fold.text
+    )
+  end
+  return table.concat(lines)
+end
+
 ---The rows of a job that is running.
 ---@param statuses distrun.RankStatus[]
 ---@return string
@@ -200,7 +234,22 @@ function rank_status.format(statuses)
       rows[status.rank].process = rank_status.process(status.host, status.pid)
     end
   end
-  return rank_status.format_rows(rows)
+  return rank_status.format_rows(rows) .. rank_status.format_missing_stacks(statuses)
+end
+
+---The ranks that are in a call of MPI, with their stacks as one text.
+---@param statuses distrun.RankStatus[]
+---@return integer[] ranks
+---@return string stacks
+function rank_status.find_in_mpi(statuses)
+  local found, stacks = {}, {}
+  for _, status in ipairs(statuses) do
+    if status.is_in_mpi then
+      found[#found + 1] = status.rank
+      stacks[#found] = ("%d %s %s"):format(status.rank, status.blocked_in, status.traceback)
+    end
+  end
+  return found, table.concat(stacks, "\n")
 end
 
 ---Like "rank 2 is a straggler: ...".

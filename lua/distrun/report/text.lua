@@ -131,7 +131,8 @@ end
 ---@return distrun.Row
 local function describe_rank(rank, cause)
   local last, status = rank.last or {}, rank.status
-  local is_informative = status and (status.call or status.traceback or status.state == "stopped")
+  local is_informative = status
+    and (status.call or status.traceback or status.script_location or status.state == "stopped")
   if cause.kind == "mismatch" and rank.diagnosed_call then
     local location = rank.diagnosed_call.location
     local row = { text = rank.diagnosed_call.call .. (location and "  " .. location or "") }
@@ -203,7 +204,7 @@ local function format_bystanders(outcome)
   return table.concat(parts)
 end
 
----Says why the report knows less about some Python ranks than it could.
+---Says why the report knows less about some ranks than it could.
 ---@param outcome distrun.Outcome
 ---@return string
 local function format_limitations(outcome)
@@ -225,7 +226,11 @@ local function format_limitations(outcome)
   for i, fold in ipairs(ranks.fold(reasons)) do
     lines[i] = "  note: " .. fold.text:format(ranks.label(fold.ranks)) .. "\n"
   end
-  return table.concat(lines)
+  local statuses = {}
+  for _, rank in ipairs(outcome.ranks) do
+    statuses[#statuses + 1] = rank.status
+  end
+  return table.concat(lines) .. rank_status.format_missing_stacks(statuses)
 end
 
 ---Names the ranks that were killed because they had not ended in time, perhaps in mid-checkpoint.
@@ -311,6 +316,27 @@ function report_text.format_notice(statuses, plan)
     return ""
   end
   return ("distrun: still waiting: %s\n%s"):format(summary, rank_status.format(statuses))
+end
+
+---The notice about an MPI program that has written nothing, and whose ranks have stayed in their calls.
+---@param statuses distrun.RankStatus[]
+---@param notice number the seconds after which one is due
+---@return string
+function report_text.format_mpi_notice(statuses, notice)
+  local silence = math.huge
+  for _, status in ipairs(statuses) do
+    silence = math.min(silence, (status.silent_ms or math.huge) / 1000)
+  end
+  local waiting = rank_status.find_in_mpi(statuses)
+  if #waiting == 0 or silence < notice then
+    return ""
+  end
+  return ("distrun: still waiting: no rank has written output for %s, and %s %s in MPI\n%s"):format(
+    duration.format(silence < 10 and silence or math.floor(silence)),
+    ranks.label(waiting),
+    #waiting == 1 and "is" or "are",
+    rank_status.format(statuses)
+  )
 end
 
 ---A warning for a program that --inject could not reach, or else nothing.

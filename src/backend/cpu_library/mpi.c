@@ -99,12 +99,19 @@ static bool check(int result, const char *call, struct error *error) {
 }
 #define CALL(name, ...) check(mpi.name(__VA_ARGS__), #name, error)
 
-// Loads the library of the launcher's own family, which the launcher's variables reveal.
+// Loads the library of the launcher's own family, which the launcher's variables reveal. distrun
+// itself serves either family.
 static bool load(struct error *error) {
   static const char *const mpich_names[] = {"libmpich.so.12", NULL};
-  bool is_mpich = getenv("PMI_FD") && !getenv("OMPI_COMM_WORLD_SIZE");
+  static const char *const all_names[] = {"libmpi.so.40", "libmpich.so.12", "libmpi.so.12", NULL};
+  const char *job = getenv("PMIX_NAMESPACE");
+  bool is_ours = job ? strncmp(job, "distrun-", strlen("distrun-")) == 0 : !getenv("PMI_FD");
+  bool is_mpich = !is_ours && getenv("PMI_FD") && !getenv("OMPI_COMM_WORLD_SIZE");
   library.soname = is_mpich ? "libmpi.so.12" : "libmpi.so.40";
   library.other_sonames = is_mpich ? mpich_names : NULL;
+  if (is_ours && !getenv("OMPI_COMM_WORLD_SIZE")) {
+    library.other_sonames = all_names;
+  }
   return library_load(&library, error);
 }
 

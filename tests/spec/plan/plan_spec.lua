@@ -75,7 +75,7 @@ describe("the planner", function()
       hosts = { ["1"] = { options = { show = { [5] = true } } } }, blamed = "1" },
     ["cannot inject a fault in rank 2"] = { options = { nproc = 2, inject = { "rank=2,action=kill" } } },
     ["backend shm stays on one node"] = { options = { hosts = "a,b", backend = "shm" } },
-    ["backend mpi needs ranks that mpirun"] = { options = { nproc = 2, backend = "mpi" } },
+    ["backend mpi must be chosen"] = { options = { nproc = 2, backend = "mpi", pmi = "none" } },
   } do
     it("says " .. expected, function()
       local plan, err, blamed = plans.make(case)
