@@ -57,7 +57,12 @@ end
 function parts.offer()
   local without, with = { "--pmi=none" }, { "--pmi=auto" }
   local best = turns.best_of(40 * rounds, { without, with }, function(flag)
-    return { (select(2, run(nil, { build .. "/distrun", "--device=cpu", "-n8" }, flag, { "exec", "true" }))) }
+    return {
+      (select(
+        2,
+        run(nil, { build .. "/distrun", "--device=cpu", "-n8" }, flag, { "exec", "true" })
+      )),
+    }
   end)
   local text = "8 ranks of `true`: %.2f ms, and %.2f ms with `--pmi none`."
   print(text:format(best[with][1] * 1e3, best[without][1] * 1e3))
@@ -283,7 +288,8 @@ print(
     rounds
   )
 )
-local USUAL_PARTS = "start mpi offer reused rewritten crowded halves reshard nodes hub observe faults"
+local USUAL_PARTS =
+  "start mpi offer reused rewritten crowded halves reshard nodes hub observe faults"
 for name in (arg[4] and table.concat(arg, " ", 4) or USUAL_PARTS):gmatch "%S+" do
   print()
   assert(parts[name], "there is no part " .. name)()

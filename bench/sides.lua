@@ -17,7 +17,9 @@ local function under_distrun(build, program, options, env)
   return {
     env = env,
     command = function(ranks, bind)
-      return { build .. "/compat/mpirun", "--bind-to", bind }, words(options), { "-n", ranks, program }
+      return { build .. "/compat/mpirun", "--bind-to", bind },
+        words(options),
+        { "-n", ranks, program }
     end,
   }
 end

@@ -35,13 +35,14 @@ if(edit_LIBRARY MATCHES "\\.a$") # which does not bring what it needs
   endforeach()
 endif()
 
-# These two are loaded at first use, so the build needs only their headers.
+# These are loaded at first use, so the build needs only their headers.
 find_path(pmix_INCLUDE pmix_server.h PATHS /usr/lib/${CMAKE_LIBRARY_ARCHITECTURE}/pmix2/include)
 find_path(dw_INCLUDE elfutils/libdwfl.h)
-if(NOT pmix_INCLUDE OR NOT dw_INCLUDE)
-  message(FATAL_ERROR "Install libpmix-dev and libdw-dev, or use scripts/build.")
+find_path(hwloc_INCLUDE hwloc.h)
+if(NOT pmix_INCLUDE OR NOT dw_INCLUDE OR NOT hwloc_INCLUDE)
+  message(FATAL_ERROR "Install libpmix-dev, libhwloc-dev and libdw-dev, or use scripts/build.")
 endif()
-include_directories(SYSTEM ${pmix_INCLUDE} ${dw_INCLUDE})
+include_directories(SYSTEM ${pmix_INCLUDE} ${dw_INCLUDE} ${hwloc_INCLUDE})
 
 find_file(argparse_MODULE argparse.lua PATHS ${CMAKE_SYSTEM_PREFIX_PATH} ${CMAKE_PREFIX_PATH}
           PATH_SUFFIXES share/lua/5.1)

@@ -15,6 +15,7 @@
 #include "supervisor/job.h"
 #include "supervisor/mpi_world.h"
 #include "supervisor/rank_signals.h"
+#include "supervisor/topology_file.h"
 
 #define VALUE_LIMIT 1024
 #define LINE_LIMIT (64 * KIB)
@@ -86,6 +87,9 @@ static void serve_get(const struct pmi_client *client, const char *line) {
   const char *value = found ? *found + strlen(key) + 1 : NULL;
   if (strcmp(key, "PMI_process_mapping") == 0 && *mpi_world.process_mapping) {
     value = mpi_world.process_mapping;
+  } else if (strcmp(key, "PMI_hwloc_xmlfile") == 0 && job.announced == job.size &&
+             !client->rank->starter) {
+    value = topology_file_path(); // A starter's rank may see other CPUs, and not our descriptors.
   }
   if (value) {
     reply(client, "cmd=get_result rc=0 msg=success value=%s", value);

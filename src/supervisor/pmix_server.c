@@ -10,6 +10,7 @@
 #include "base/pmix_library.h"
 #include "supervisor/job.h"
 #include "supervisor/mpi_world.h"
+#include "supervisor/topology_file.h"
 
 struct upcall {
   const char *request; // of an mpi_request, or NULL for a fence
@@ -134,8 +135,7 @@ const char *pmix_server_host(void) {
   return name;
 }
 
-// Another launcher's variables would make libpmix that launcher's client. hwloc's probes take most
-// of the time of a start, and nothing here needs their results.
+// Another launcher's variables would make libpmix that launcher's client.
 static void prepare_variables(void) {
   for (char **entry = environ; *entry;) {
     char name[256];
@@ -145,8 +145,7 @@ static void prepare_variables(void) {
     entry = is_removed ? environ : entry + 1;
   }
   setenv("PMIX_MCA_gds", "hash", 1);
-  setenv("HWLOC_COMPONENTS", "no_os,stop", 1);
-  setenv("HWLOC_PLUGINS_PATH", "/dev/null", 1);
+  topology_file_skip_plugins();
 }
 
 #define TEXT_INFO(key, text)                                                                       \
@@ -169,11 +168,14 @@ static pmix_status_t init_server(void) {
                                             .fence_nb = on_fence,
                                             .spawn = on_spawn,
                                             .job_control = on_job_control};
-  pmix_info_t info[] = {TEXT_INFO(PMIX_SERVER_TMPDIR, folder),
-                        TEXT_INFO(PMIX_SYSTEM_TMPDIR, folder),
-                        TEXT_INFO(PMIX_SERVER_NSPACE, PMIX_SERVER_NAME),
-                        {PMIX_SERVER_RANK, 0, {PMIX_PROC_RANK, .data.rank = 0}},
-                        TEXT_INFO(PMIX_HOSTNAME, pmix_server_host())};
+  pmix_info_t info[] = {
+      TEXT_INFO(PMIX_SERVER_TMPDIR, folder),
+      TEXT_INFO(PMIX_SYSTEM_TMPDIR, folder),
+      TEXT_INFO(PMIX_SERVER_NSPACE, PMIX_SERVER_NAME),
+      {PMIX_SERVER_RANK, 0, {PMIX_PROC_RANK, .data.rank = 0}},
+      TEXT_INFO(PMIX_HOSTNAME, pmix_server_host()),
+      // The ranks then need not discover it themselves, unless each task sees other CPUs.
+      {PMIX_SERVER_SHARE_TOPOLOGY, 0, {PMIX_BOOL, .data.flag = !job.ranks[0].starter}}};
   sigset_t all;
   sigset_t before;
   sigfillset(&all);

@@ -12,7 +12,8 @@ local OF_PROGRAMS = {
   "^PATH$", "^LD_LIBRARY_PATH$", "^PYTHON", "^VIRTUAL_ENV$", "^CONDA_PREFIX$", "^LUA_",
   "^TORCH", "^PYTORCH_", "^TRITON_", "^HF_", "^HUGGINGFACE_", "^TRANSFORMERS_", "^TOKENIZERS_",
   "^CUDA_", "^CUBLAS_", "^CUDNN_", "^NVTE_", "^NVSHMEM_", "^HIP_",
-  "^OMP_", "^KMP_", "^MKL_", "^OPENBLAS_", "^DISTRUN_",
+  "^OMP_", "^KMP_", "^MKL_", "^OPENBLAS_", "^OMPI_MCA_", "^MPIR_CVAR_", "^MPICH_", "^I_MPI_",
+  "^DISTRUN_",
 }
 -- These describe one host or one process, or are credentials. They travel only with --env.
 -- stylua: ignore

@@ -263,17 +263,14 @@ local attempt = {}
 ---@param hooks distrun.AttemptHooks
 ---@return distrun.Outcome outcome that of the first world, with the others' and the job's cause
 function attempt.run(plan, hooks)
-  local self = setmetatable(
-    {
-      hooks = hooks,
-      jobs = {},
-      outcomes = {},
-      deadline = plan.deadline,
-      last_polled = 0,
-      mpi_stacks = {},
-    },
-    Attempt
-  )
+  local self = setmetatable({
+    hooks = hooks,
+    jobs = {},
+    outcomes = {},
+    deadline = plan.deadline,
+    last_polled = 0,
+    mpi_stacks = {},
+  }, Attempt)
   local ok, err = pcall(self.run, self, plan)
   if not ok then
     self:kill_and_wait()

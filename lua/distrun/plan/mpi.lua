@@ -8,9 +8,19 @@ local mpi = {}
 -- PMI-1's limit on a value. Without a mapping, MPICH compares the names of the hosts.
 local VALUE_LIMIT = 1024
 
+-- These make a rank that waits give up its core. MPICH would otherwise spin through its time slice.
+local FOR_YIELDING = {
+  OMPI_MCA_mpi_yield_when_idle = 1,
+  MPIR_CVAR_CH4_PROGRESS_THROTTLE = 1,
+  MPIR_CVAR_CH4_PROGRESS_THROTTLE_NO_PROGRESS_COUNT = 16,
+}
+
 ---Planning looks at these variables of each node, since the user's value wins over our default.
-mpi.INHERITED =
-  { "OMPI_MCA_mpi_yield_when_idle", "MPIR_CVAR_ENABLE_HEAVY_YIELD", "I_MPI_WAIT_MODE" }
+---@type string[]
+mpi.INHERITED = {}
+for name in next, FOR_YIELDING do
+  table.insert(mpi.INHERITED, name)
+end
 
 ---Whether the ranks are offered PMI-1 and PMIx. A program that runs alone is right to be a world of one.
 ---@param plan distrun.Plan
@@ -33,8 +43,8 @@ function mpi.variables_of_node(plan, inherited)
     OMPI_MCA_schizo = "ompi", -- Open MPI 4 would otherwise not look for PMIx, and run alone.
   }
   if #plan.own_ranks > plan.cores then -- A rank that spins keeps the core from the one that it awaits.
-    for _, name in ipairs(mpi.INHERITED) do
-      variables[name] = inherited[name] or 1
+    for name, value in next, FOR_YIELDING do
+      variables[name] = inherited[name] or value
     end
   end
   if plan.options.is_named_mpirun then -- Wrapper scripts read these.

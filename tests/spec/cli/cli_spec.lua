@@ -100,7 +100,7 @@ describe("wrong usage gets one line and status 2:", function()
     ["--env must be NAME=VALUE"] = { "--env", "=1", "-e", "" },
     ["--show must be ranks like 0,2-5"] = { "--show", "3-1", "-e", "" },
     ["cannot show rank 2: the last rank is 1"] = { "-n", "2", "--show", "2", "-e", "" },
-    ["--bind must be one of auto, none, core, numa"] = { "--bind", "socket", "-e", "" },
+    ["--bind must be one of auto, none, hwthread"] = { "--bind", "board", "-e", "" },
     ["backend hccl is not available: "] = { "-n", "2", "--backend", "hccl", "-e", "" },
     ["device npu is not available: "] = { "--device", "npu", "-e", "" },
     ["3 ranks do not fit one node of 2 ranks"] = { "-n", "3", "--nproc_per_node", "2", "-e", "" },
@@ -148,7 +148,7 @@ describe("exec", function()
   it("passes on no descriptor, ignored signal or raised limit of ours", function()
     local show = "ls /proc/self/fd; grep -E 'Sig(Ign|Blk)' /proc/self/status; ulimit -Sn"
     local run = helper.shell(
-      'ulimit -Sn 200; sh -c "$SHOW"; echo; $0 -n 2 --show 1 exec sh -c "$SHOW"',
+      'ulimit -Sn 200; sh -c "$SHOW"; echo; $0 -n 2 --show 1 --pmi none exec sh -c "$SHOW"',
       { env = { SHOW = show } }
     )
     local alone, as_rank = run.stdout:match "^(.-)\n\n(.*)\n$"

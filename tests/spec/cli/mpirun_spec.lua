@@ -74,6 +74,22 @@ describe("a mapping", function()
     end)
   end
 
+  it("with more ranks than cores has them yield, unless the user has said otherwise", function()
+    local function yields(count, variables)
+      local program = { arguments = { "a" }, title = "a", is_command = true }
+      local case = {
+        options = { nproc = count },
+        program = program,
+        hosts = { [""] = { variables = variables } },
+      }
+      return plans.make(case).variables.OMPI_MCA_mpi_yield_when_idle
+    end
+    assert.same(
+      { nil, 1, "0" },
+      { yields(2), yields(3), yields(3, { OMPI_MCA_mpi_yield_when_idle = "0" }) }
+    )
+  end)
+
   it("is put into PMI-1's words", function()
     assert.equal("(vector,(0,2,2))", mpi.process_mapping { 0, 0, 1, 1 })
     assert.equal("(vector,(0,1,3),(1,1,1))", mpi.process_mapping { 0, 0, 0, 1 })

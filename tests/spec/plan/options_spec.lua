@@ -67,6 +67,7 @@ describe("an option", function()
       stall_timeout = "5m",
       observe = "stacks",
       checks = "behind",
+      pmi = "none",
       inject = { "rank=1,call=2,action=delay,seconds=1s" },
     }
     for _, option in ipairs(job_options.SCHEMA) do
