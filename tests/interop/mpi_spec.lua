@@ -129,7 +129,8 @@ for _, program in ipairs(PROGRAMS) do
     } do
       it("ends at " .. fault .. ", and names the rank", function()
         for _, place in ipairs { "-n3", "--hosts=node1,node2:2" } do
-          helper.expect(run({ helper.binary, place, "exec" }, command, { fault }), expected[1], "job failed: " .. expected[2])
+          local job = run({ helper.binary, place, "exec" }, command, { fault })
+          helper.expect(job, expected[1], "job failed: " .. expected[2])
         end
       end)
     end
