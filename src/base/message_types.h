@@ -142,6 +142,7 @@
     F(BOOLEAN, inherits_input)                                                                     \
     F(BOOLEAN, gets_relayed_input)                                                                 \
     F(BOOLEAN, may_use_terminal) /* a stream that is shown on a terminal is a pseudo-terminal */   \
+    F(BOOLEAN, needs_terminal) /* so is standard output in any case, which C then flushes by line */\
     F(BOOLEAN, shows_stdout)                                                                       \
     F(BOOLEAN, shows_stderr)                                                                       \
     F(OPTIONAL_STRING, stdout_tag)                                                                 \

@@ -63,6 +63,9 @@ static const struct rank_slot *find_cut_link(const struct gate *gate, uint64_t s
 }
 
 static enum gate_stage stage_of(const struct gate *gate, int member) {
+  if (!gate->area) {
+    return GATE_RUNNING;
+  }
   if (gate->busy && atomic_load(&gate_rank(gate, member)->stopped_since)) {
     return GATE_UNKNOWN;
   }

@@ -9,7 +9,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/ptrace.h>
-#include <sys/uio.h>
+#include <sys/syscall.h>
 #include <sys/user.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -77,12 +77,14 @@ static void undo_interruption(pid_t pid) {
 #endif
 }
 
-// Where that cannot be undone, a process in a system call is left alone, unless it only sleeps.
+// A call that starts again has its whole timeout again, so the usual timed waits are left alone.
+// Where the interruption cannot be undone, so is every call but a sleep.
 static bool may_be_harmed(pid_t pid) {
-#ifdef __x86_64__
-  return false;
-#else
   long call = process_system_call(pid);
+#ifdef __x86_64__
+  return call == SYS_epoll_wait || call == SYS_epoll_pwait || call == SYS_rt_sigtimedwait ||
+         call == SYS_semtimedop || call == SYS_io_getevents;
+#else
   return call >= 0 && !process_call_is_sleep(call);
 #endif
 }
@@ -202,7 +204,11 @@ static bool append_stack(pid_t pid, struct buffer *text, struct error *error) {
 
 void native_stack_append(pid_t pid, bool is_ending, struct buffer *text) {
   struct error error;
-  if ((is_ending || !may_be_harmed(pid)) && !append_stack(pid, text, &error)) {
+  bool is_left_alone = !is_ending && may_be_harmed(pid);
+  if (is_left_alone) {
+    error_set(&error, "it is in a system call that a stop would disturb");
+  }
+  if (is_left_alone || !append_stack(pid, text, &error)) {
     buffer_append(text, "Note: ", strlen("Note: "));
     buffer_append(text, error.text, strlen(error.text));
   }

@@ -316,8 +316,8 @@ void output_resize(int rows, int columns) {
 int output_open(struct output *output, int standard, struct output_settings settings) {
   struct console *console = &consoles[standard - 1];
   int ends[2];
-  bool is_terminal = settings.may_use_terminal && settings.is_shown && console->terminal &&
-                     pseudo_terminal_open(ends);
+  bool is_on_terminal = settings.may_use_terminal && settings.is_shown && console->terminal;
+  bool is_terminal = (is_on_terminal || settings.needs_terminal) && pseudo_terminal_open(ends);
   if (!is_terminal && pipe2(ends, O_CLOEXEC) < 0) {
     return -1;
   }

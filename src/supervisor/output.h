@@ -30,7 +30,7 @@ struct output {
 };
 
 struct output_settings {
-  bool is_shown, may_use_terminal;
+  bool is_shown, may_use_terminal, needs_terminal;
   const char *tag;
   struct destination *log; // or NULL
 };

@@ -86,11 +86,13 @@ static bool open_streams(struct rank *rank, const struct message_start_rank *set
   } else if (settings->gets_relayed_input && (standard[0] = input_open_pipe()) < 0) {
     return false;
   }
-  struct output_settings streams[2] = {
-      {settings->shows_stdout, settings->may_use_terminal, settings->stdout_tag.data, logs[0]},
-      {settings->shows_stderr, settings->may_use_terminal, settings->stderr_tag.data, logs[1]}};
+  struct output_settings streams[2] = {{settings->shows_stdout, settings->may_use_terminal,
+                                        settings->needs_terminal, settings->stdout_tag.data,
+                                        logs[0]},
+                                       {settings->shows_stderr, settings->may_use_terminal, false,
+                                        settings->stderr_tag.data, logs[1]}};
   for (int i = 0; i < 2; i++) {
-    piped |= streams[i].log || !streams[i].is_shown || *streams[i].tag;
+    piped |= streams[i].log || streams[i].needs_terminal || !streams[i].is_shown || *streams[i].tag;
   }
   for (int i = 0; piped && i < 2; i++) {
     standard[i + 1] = output_open(&rank->outputs[i], i + 1, streams[i]);

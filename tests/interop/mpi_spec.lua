@@ -185,6 +185,13 @@ for _, program in ipairs(PROGRAMS) do
       assert.same({ 4, "rank 1 of 2: sum 3, 1 on the node, from 0, app 0" }, { #lines, lines[4] })
     end)
 
+    it("is a world of one under mpirun, also inside another world", function()
+      assert.same(
+        { "rank 0 of 1: sum 1, 1 on the node, from 0, app 0" },
+        results_of({ helper.binary, "-n2", "--show=1", "exec", MPIRUN, "-n", 1 }, command)
+      )
+    end)
+
     it("runs alone with --pmi none", function()
       local job = hosts.must(
         helper.join({ helper.binary, "-n2", "--pmi=none", "exec" }, command),

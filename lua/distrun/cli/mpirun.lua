@@ -1,5 +1,6 @@
 -- Command lines under the names mpirun and mpiexec. The flags of Open MPI and of MPICH's Hydra are
 -- translated into ours, and any other flag is left for our own parser.
+local native = require "distrun.native"
 local uv = require "luv"
 
 local mpirun = {}
@@ -48,6 +49,9 @@ end
 local function take_values(arguments, at, count)
   local values = { arguments[at]:match "=(.*)" }
   while #values < count do
+    if #values == 1 and values[1]:find "=" then -- Hydra also takes NAME=VALUE as one word.
+      return { values[1]:match "^(.-)=(.*)$" }, at
+    end
     at = at + 1
     if not arguments[at] then
       return nil, at
@@ -61,9 +65,10 @@ end
 ---@param arguments string[]
 ---@param at integer the flag's index
 ---@param words string[]
+---@param line distrun.CommandLine
 ---@return integer? last the index of its last word; nil if the flag is not mpirun's, or on an error
 ---@return string? err
-function mpirun.translate(arguments, at, words)
+function mpirun.translate(arguments, at, words, line)
   local name = arguments[at]:match "^%-%-?([^=]*)"
   local translation = TRANSLATIONS[name]
   local is_special = name == "wdir" or name == "wd" or name == "genvlist" or name == "envlist"
@@ -75,9 +80,11 @@ function mpirun.translate(arguments, at, words)
   if not values then
     return nil,
       ("option '%s' needs %s"):format(arguments[at], count == 1 and "a value" or "two values")
-  elseif name:find "^wd" then -- Ranks start in our own folder, on all hosts.
-    local _, err = uv.chdir(values[1])
-    return not err and last or nil, err and ("%s: %s"):format(arguments[at], err)
+  elseif name:find "^wd" then
+    line.folder = values[1]
+    return last
+  elseif name:find "^genv" or name:find "mca$" then
+    words = line.for_all_apps or words
   end
   for variable in (is_special and values[1] or ""):gmatch "[^,]+" do
     words[#words + 1] = "--env=" .. variable
@@ -104,6 +111,23 @@ function mpirun.split_apps(arguments)
   return apps
 end
 
+---Ranks start in our own folder, on all hosts.
+---@param apps distrun.CommandLine[]
+---@return string? err
+local function enter_folder(apps)
+  local folder = apps[1].folder
+  for _, app in ipairs(apps) do
+    if app.folder and app.folder ~= folder then
+      return "-wdir holds for all programs, so give it only once, before the first"
+    end
+  end
+  local _, err = uv.chdir(folder or ".")
+  if folder and not err then
+    native.set_variable("PWD", uv.cwd() or folder)
+  end
+  return folder and err and ("-wdir %s: %s"):format(folder, err)
+end
+
 ---Joins the command lines of the apps, and gives them mpirun's defaults. The ranks of several apps are
 ---roles of one world. The first app's options hold for all, but for its number of ranks and its hosts.
 ---@param apps distrun.CommandLine[]
@@ -111,6 +135,10 @@ end
 ---@return string? err
 function mpirun.join_apps(apps)
   local line, options = apps[1], apps[1].options
+  local err = enter_folder(apps)
+  if err then
+    return nil, err
+  end
   line.roles = #apps > 1 and {} or nil
   for index = 1, line.roles and #apps or 0 do
     local app = apps[index]

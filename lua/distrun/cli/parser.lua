@@ -16,6 +16,8 @@ local parser = {}
 ---@field rest string[] the script or program, and its own arguments
 ---@field is_named_torchrun? boolean
 ---@field is_named_mpirun? boolean
+---@field folder? string that of mpirun's -wdir
+---@field for_all_apps? string[] takes those of its words that belong to the first app's line
 ---@field roles? distrun.Role[] of several programs that form one world
 ---@field cluster? distrun.Cluster the nodes of its job, once this process is their owner
 
@@ -169,7 +171,7 @@ local function split(arguments, line)
   while arguments[at] do
     local word, translated, err = arguments[at], nil, nil
     if line.is_named_mpirun and word:find "^%-." then
-      translated, err = mpirun.translate(arguments, at, ours)
+      translated, err = mpirun.translate(arguments, at, ours, line)
     end
     if err then
       return nil, err
@@ -247,13 +249,13 @@ function parser.parse(arguments)
     end
     return parse_into(arguments, line)
   end
-  local apps = {}
-  for i, words in ipairs(mpirun.split_apps(arguments)) do
-    local err
-    apps[i], err = parse_into(
-      words,
-      { options = {}, flags = {}, rest = {}, command = "exec", is_named_mpirun = true }
-    )
+  local apps, parts, for_all = {}, mpirun.split_apps(arguments), {}
+  for i = #parts, 1, -1 do
+    local line, err =
+      { options = {}, flags = {}, rest = {}, command = "exec", is_named_mpirun = true }, nil
+    line.for_all_apps = i > 1 and for_all or nil
+    local words = i > 1 and parts[i] or table.move(parts[1], 1, #parts[1], #for_all + 1, for_all)
+    apps[i], err = parse_into(words, line)
     if err then
       return nil, err
     end

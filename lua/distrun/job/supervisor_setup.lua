@@ -139,6 +139,7 @@ local function send_start(job, rank)
   fields.arguments, fields.cpus = arguments_of(plan, rank), rank.cpus or {}
   fields.variables = environment.changes(rank.variables)
   fields.inherits_input, fields.gets_relayed_input = input == "inherited", input == "relayed"
+  fields.needs_terminal = plan.options.is_named_mpirun == true
   fields.may_use_terminal = plan.program.is_command == true
   fields.starter = plan.layout.pids
     and supervisor_setup.starter_name(plan.layout.pids[rank.rank + 1])

@@ -22,11 +22,13 @@ for name in next, FOR_YIELDING do
   table.insert(mpi.INHERITED, name)
 end
 
----Whether the ranks are offered PMI-1 and PMIx. A program that runs alone is right to be a world of one.
+---Whether the ranks are offered PMI-1 and PMIx. A program that runs alone is right to be a world of
+---one, and may then spawn processes by itself. But mpirun always makes a world.
 ---@param plan distrun.Plan
 ---@return boolean
 function mpi.is_offered(plan)
-  local is_possible = #plan.ranks > 1 and not plan.mode.has_external_ranks
+  local is_possible = (#plan.ranks > 1 or plan.options.is_named_mpirun == true)
+    and not plan.mode.has_external_ranks
   return is_possible
     and plan.options.pmi ~= "none"
     and (plan.program.is_command or plan.options.backend == "mpi")

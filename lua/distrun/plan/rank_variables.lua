@@ -73,7 +73,8 @@ function rank_environment.of_node(plan, inventory, shares_devices)
     TORCHELASTIC_MAX_RESTARTS = plan.options.max_restarts or 0,
     TORCHELASTIC_USE_AGENT_STORE = "False",
     TORCH_NCCL_ASYNC_ERROR_HANDLING = inherited.TORCH_NCCL_ASYNC_ERROR_HANDLING or 1,
-    OMP_NUM_THREADS = inherited.OMP_NUM_THREADS or #plan.own_ranks > 1 and 1,
+    OMP_NUM_THREADS = inherited.OMP_NUM_THREADS
+      or #plan.own_ranks > 1 and not plan.options.is_named_mpirun and 1,
     -- This tells a distrun that a Lua rank starts that these variables are not meant for it.
     DISTRUN_INSIDE_JOB = not plan.program.is_command and run_id,
   }

@@ -8,6 +8,9 @@ local SYSTEM_LIBRARIES = {
   "^libc[.-]", "^libm[.-]", "^ld%-", "^libpthread", "^libstdc%+%+", "^libgfortran", "^libgcc", "^%[vdso",
 }
 
+-- These calls of Open MPI end in a function of its own, and so leave no frame.
+local INNER_NAMES = { ompi_mpi_abort = "Abort", ompi_mpi_finalize = "Finalize" }
+
 ---@class distrun.NativeFrame
 ---@field name? string
 ---@field line? string like "ring.c:6"
@@ -39,7 +42,7 @@ end
 ---@return string?
 local function mpi_name_of(frame)
   local name = frame.name or ""
-  local call = name:match "^P?MPIX?_(%u[%l%d_]*)$"
+  local call = name:match "^P?MPIX?_(%u[%l%d_]*)$" or INNER_NAMES[name]
   if not call and frame.binary:find "^libmpi" then
     call = name:lower():match "^pmpi_(.-)_*$"
       or name:lower():match "^mpi_(.-)_*$"
@@ -86,7 +89,7 @@ function native_stack.describe(text)
   local first, mpi_call = find_users_frame(frames)
   local called = frames[first - 1]
   local stack = { note = text:match "^Note: (.*)", is_in_mpi = mpi_call ~= nil }
-  stack.call = mpi_call or called and called.name and called.name:gsub("^_+", "")
+  stack.call = mpi_call or called and (called.name or called.binary:match "^[^.]*"):gsub("^_+", "")
   local lines = {}
   for i = first, #frames do
     local frame = frames[i]

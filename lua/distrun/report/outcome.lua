@@ -8,6 +8,7 @@ local diagnosis = lazy "distrun.report.diagnosis"
 local duration = lazy "distrun.util.duration"
 local exit = lazy "distrun.report.exit"
 local lists = lazy "distrun.util.lists"
+local mpi = lazy "distrun.plan.mpi"
 local native = lazy "distrun.native"
 local rank_status = lazy "distrun.report.rank_status"
 local ranks = lazy "distrun.util.ranks"
@@ -105,7 +106,7 @@ end
 ---Follows the ranks of a program in and out of MPI. Lua ranks have their own checks.
 ---@return distrun.MpiState?
 function Outcome:get_mpi()
-  if not self.mpi and self.plan.program.is_command and #self.ranks > 1 then
+  if not self.mpi and self.plan.program.is_command and mpi.is_offered(self.plan) then
     self.mpi = MpiState.new(self.plan)
   end
   return self.mpi

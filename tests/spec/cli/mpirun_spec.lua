@@ -23,7 +23,9 @@ describe("mpirun", function()
   for _, case in ipairs {
     { "--allow-run-as-root --oversubscribe -np 2 printenv OMPI_COMM_WORLD_RANK", "0|1" },
     { "-n 2 --mca btl self,vader -genv A 1 -x B=2 sh -c echo~$OMPI_MCA_btl~$A$B", "self,vader 12|self,vader 12" },
-    { "-n 1 -wdir /usr pwd", "/usr" },
+    { "-n 1 -wdir /usr sh -c pwd~-P;printenv~PWD~OMPI_COMM_WORLD_SIZE", "/usr|/usr|1" },
+    { "-n 1 printenv A B : -n 1 -genv A=1 -genv B 2 true", "1|2" },
+    { "-n 2 sh -c test~-t~1&&echo~x$OMP_NUM_THREADS", "x|x" },
     { "-n 1 echo a : -n 2 -env A 1 sh -c echo~b$A$PMI_RANK$PMI_SIZE", "a|b113|b123" },
     { "HOSTS a:2,b:1 -x MINE sh -c echo~$RANK$GROUP_RANK$MINE", "00m|10m|21m" },
     { "HOSTS a,b -ppn 2 -n 3 -genvlist MINE,X sh -c echo~$RANK$GROUP_RANK$MINE", "00m|10m|21m" },
@@ -44,7 +46,8 @@ describe("mpirun", function()
     { "-H a:1 -n 2 true", 2, "--oversubscribe allows that" },
     { "-n 1 true : -n 1", 2, "each side of a ':' needs a program" },
     { "--mca a", 2, "'--mca' needs two values" },
-    { "-wdir /nowhere true", 2, "-wdir: ENOENT" },
+    { "-wdir /nowhere true", 2, "-wdir /nowhere: ENOENT" },
+    { "-wdir /usr true : -wdir /tmp true", 2, "give it only once" },
     { "--rank-by core true", 2, "unknown option '--rank-by'" },
   } do
     it("answers " .. case[1], function()

@@ -76,7 +76,9 @@ int main(void) {
   it("is taken without disturbing its system call", function()
     with_program(function(program)
       local job = helper.start({ "-n1", "exec", program }):expect "ready"
-      helper.expect(helper.run { "status", tostring(job.pid) }, 0)
+      helper.wait_until(function()
+        return helper.run({ "status", tostring(job.pid) }).stdout:find "that a stop would disturb"
+      end, "a status that leaves the rank alone", 5)
       helper.expect(job:finish(), 0)
     end)
   end)

@@ -28,8 +28,8 @@ static void keeps_its_fields(void **state) {
   message_write(
       MESSAGE(start_rank, .arguments = none, .variables = field_of_buffer(&variables),
               .cpus = field_of(((int[]){3, 70000}), 8), .starter = none, .inherits_input = false,
-              .gets_relayed_input = false, .may_use_terminal = false, .shows_stdout = true,
-              .shows_stderr = false, .stdout_tag = none, .stderr_tag = none,
+              .gets_relayed_input = false, .may_use_terminal = false, .needs_terminal = false,
+              .shows_stdout = true, .shows_stderr = false, .stdout_tag = none, .stderr_tag = none,
               .stdout_log = field_of_text("rank-0.log"), .stderr_log = none, .error_file = none),
       &frame);
   union message message;
