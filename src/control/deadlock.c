@@ -199,7 +199,8 @@ void deadlock_add_origins(struct failure *timeout, uint64_t since, const struct 
     // If we are blamed along with it, then it is only another member inside the same library call.
     bool is_fellow = control.self && failure_has(timeout, FAILURE_CULPRITS, control.self->rank) &&
                      failure_has(timeout, FAILURE_CULPRITS, rank_at(slot)->rank);
-    if (ends_chain && !is_fellow && rank_at(slot) != control.self) {
+    bool is_self = control.self && slot == control.slot;
+    if (ends_chain && !is_fellow && !is_self) {
       found = true;
       if (!is_waiting || !deadlock_add_stopped_origins(timeout)) {
         failure_add(timeout, FAILURE_ORIGINS, rank_at(slot)->rank);

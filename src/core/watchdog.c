@@ -63,9 +63,6 @@ static const struct rank_slot *find_cut_link(const struct gate *gate, uint64_t s
 }
 
 static enum gate_stage stage_of(const struct gate *gate, int member) {
-  if (!gate->area) {
-    return GATE_RUNNING;
-  }
   if (gate->busy && atomic_load(&gate_rank(gate, member)->stopped_since)) {
     return GATE_UNKNOWN;
   }
@@ -96,8 +93,7 @@ static void fail_for(struct request *request, enum member_status status) {
     return;
   }
   bool blamed = false;
-  enum gate_stage least =
-      status == MEMBER_LATE && gate->area ? find_least_stage(gate) : GATE_RUNNING;
+  enum gate_stage least = status == MEMBER_LATE ? find_least_stage(gate) : GATE_RUNNING;
   for (int member = gate->busy ? 0 : gate->arrived; member < gate->size; member++) {
     if (status_of(gate, member) == status && stage_of(gate, member) <= least) {
       failure_blame(failure, gate_rank(gate, member)->rank);
