@@ -215,9 +215,9 @@ describe("a job on several hosts", function()
     helper.expect(run, 1, "cannot start distrun on a", "no interface 'nope'", "lo (127.0.0.1)")
   end)
 
-  it("refuses shm, and mpi without its launcher", function()
+  it("refuses shm, and mpi without PMI", function()
     helper.expect(nodes.run_code(FOUR, "", "--backend=shm"), 2, "shm stays on one node")
-    assert.equal(2, nodes.run_code(FOUR, "", "--backend=mpi").code)
+    assert.equal(2, nodes.run_code(FOUR, "", "--backend=mpi", "--pmi=none").code)
   end)
 
   it("writes one trace", function()
