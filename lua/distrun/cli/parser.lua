@@ -251,10 +251,10 @@ function parser.parse(arguments)
   end
   local apps, parts, for_all = {}, mpirun.split_apps(arguments), {}
   for i = #parts, 1, -1 do
-    local line, err =
-      { options = {}, flags = {}, rest = {}, command = "exec", is_named_mpirun = true }, nil
+    local line = { options = {}, flags = {}, rest = {}, command = "exec", is_named_mpirun = true }
     line.for_all_apps = i > 1 and for_all or nil
     local words = i > 1 and parts[i] or table.move(parts[1], 1, #parts[1], #for_all + 1, for_all)
+    local err
     apps[i], err = parse_into(words, line)
     if err then
       return nil, err
