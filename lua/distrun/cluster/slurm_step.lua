@@ -10,6 +10,7 @@ local slurm_step = {}
 ---@field names string[] of its nodes
 ---@field component? integer of a heterogeneous job
 ---@field gpus? integer on each node, unless srun gives them all by itself
+---@field has_extra_gpus? boolean its one node has more than others of the job
 ---@field command string[] srun and its options
 ---@field hidden table<string, string> variables that are kept from srun, but that ranks may want
 
@@ -80,7 +81,7 @@ local function make_command(step)
     srun[#srun + 1] = "--het-group=" .. step.component
   end
   if step.gpus then
-    table.insert(srun, (count == 1 and "--gpus=" or "--gpus-per-node=") .. step.gpus)
+    table.insert(srun, (step.has_extra_gpus and "--gpus=" or "--gpus-per-node=") .. step.gpus)
     table.insert(srun, "--gpu-bind=none")
   end
   return table.move(srun, 1, #srun, #command + 1, command)
@@ -100,10 +101,16 @@ function slurm_step.plan(hosts)
   end
   for _, host in ipairs(hosts) do
     local component = host.component or 0
-    local kind = (gpus[host.name] or 0) > fewest[component] and host.name or component
+    local has_extra_gpus = (gpus[host.name] or 0) > fewest[component]
+    local kind = has_extra_gpus and host.name or component
     if not step_of_kind[kind] then
-      step_of_kind[kind] =
-        { names = {}, component = host.component, gpus = gpus[host.name], hidden = hidden }
+      step_of_kind[kind] = {
+        names = {},
+        component = host.component,
+        gpus = gpus[host.name],
+        hidden = hidden,
+        has_extra_gpus = has_extra_gpus,
+      }
       steps[#steps + 1] = step_of_kind[kind]
     end
     table.insert(step_of_kind[kind].names, host.name)
