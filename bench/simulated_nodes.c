@@ -249,7 +249,8 @@ static void set_hub_up(const int *hub_ends) {
                        .timeout_ms = 0, .stall_timeout_ms = 0, .observes_stacks = has_logs,
                        .observes_calls = has_logs, .has_checks_behind = false, .keep_going = false,
                        .is_singleton = false, .has_external_ranks = false, .pipes_output = false,
-                       .holds_lines = true, .has_timestamps = false, .trace_path = none));
+                       .holds_lines = true, .reports_output = false, .has_timestamps = false,
+                       .trace_path = none));
   buffer_free(&node_of_rank);
   buffer_free(&nodes);
   buffer_free(&ciphers);

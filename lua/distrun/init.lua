@@ -104,6 +104,13 @@ function dist.launch(spec)
   return (launch.run(spec))
 end
 
+---Starts roles as one job, and returns at once.
+---@param spec table as for `launch`
+---@return distrun.JobHandle
+function dist.start(spec)
+  return (launch.start(spec))
+end
+
 ---A function of a module that is loaded at its first call.
 ---@param module table
 ---@param name string

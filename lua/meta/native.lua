@@ -57,7 +57,7 @@
 ---@field await_checks fun(is_in_handler: boolean): boolean waits until all calls so far have been compared; false if the first node is lost
 ---@field process_ids fun(): pid: integer, user: integer
 ---@field repair_utf8 fun(text: string): string
----@field run fun(arguments: string[], changes: string[], timeout: number?): integer?, string, any
+---@field run fun(arguments: string[], changes: string[], timeout: number?, meanwhile: function?): integer?, string, any
 ---@field set_signal fun(number: integer, action: distrun.SignalAction)
 ---@field take_signal fun(): integer?
 ---@field raise_signal fun(number: integer)
@@ -69,6 +69,7 @@
 ---@field now fun(): number
 ---@field sleep fun(seconds: number)
 ---@field timed_write fun(descriptor: integer, bytes: string, deadline: number): err: string?, is_timeout: boolean?
+---@field wall_time fun(): number
 ---@field hostname fun(): string
 ---@field terminal_size fun(): distrun.TerminalSize?
 ---@field is_terminal fun(descriptor: integer): boolean

@@ -34,7 +34,8 @@
     F(VALUE, variables))                                                                           \
   M(JOIN_NODE, join_node, F(OPTIONAL_STRING, name) F(OPTIONAL_INTEGER, node_count))                \
   /* The answer to join_node, with the owner's options that hold for all nodes. */                 \
-  M(NODE_ADMITTED, node_admitted, F(VALUE, options))                                               \
+  M(NODE_ADMITTED, node_admitted,                                                                  \
+    F(VALUE, options) F(BOOLEAN, is_spare)) /* which waits for a restart, without a limit */       \
   M(QUERY_INVENTORY, query_inventory, F(VALUE, options) F(VALUE, roles) F(STRING, run_time))       \
   M(INVENTORY, inventory, F(VALUE, inventory))                                                     \
   M(FIND_PORT, find_port, F(OPTIONAL_INTEGER, port))                                               \
@@ -115,6 +116,7 @@
     F(BOOLEAN, has_external_ranks)                                                                 \
     F(BOOLEAN, pipes_output) /* even that of a single rank */                                      \
     F(BOOLEAN, holds_lines) /* output passes in whole lines */                                     \
+    F(BOOLEAN, reports_output) /* the owner also gets it as rank_output */                         \
     F(BOOLEAN, has_timestamps)                                                                     \
     F(OPTIONAL_STRING, trace_path))                                                                \
   /* The supervisor listens on the socket, and sends this message on to each client. */            \
@@ -236,6 +238,7 @@
     F(INTEGER, exit_code)                                                                          \
     F(OPTIONAL_INTEGER, signal)                                                                    \
     F(BOOLEAN, was_stopped) /* by the supervisor */                                                \
+    F(BOOLEAN, was_out_of_memory) /* its control group has counted such a kill */                  \
     F(BOOLEAN, outlasted_grace)                                                                    \
     F(OPTIONAL_STRING, stderr_tail)                                                                \
     F(OPTIONAL_STRING, error_file) /* what the rank has written to TORCHELASTIC_ERROR_FILE */      \
@@ -255,6 +258,7 @@
   /* What a rank has asked of its launcher: "init", "finalize", "abort" or "spawn". */             \
   M(MPI_REQUEST, mpi_request,                                                                      \
     F(INTEGER, rank) F(STRING, request) F(INTEGER, status) F(OPTIONAL_STRING, text))               \
+  M(RANK_OUTPUT, rank_output, F(INTEGER, rank) F(BOOLEAN, is_stderr) F(STRING, bytes))             \
   M(STRAGGLER, straggler, F(INTEGER, rank) F(INTEGER, percent))                                    \
   /* The job is ending: for the reason of a `stop`, or because a supervisor got the signal. */     \
   M(STOPPING, stopping, F(INTEGER, signal) F(OPTIONAL_STRING, reason) F(OPTIONAL_INTEGER, node))   \

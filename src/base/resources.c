@@ -85,6 +85,14 @@ static size_t quota_in_cores(const char *folder, bool unified) {
   return period > 0 ? size_max(1, (size_t)(quota / period)) : SIZE_MAX;
 }
 
+static size_t kills_in_group(const char *folder, bool unified) {
+  long long kills =
+      read_number(folder, unified ? "memory.events" : "memory.oom_control", "\noom_kill ");
+  return kills < 0 ? SIZE_MAX : (size_t)kills;
+}
+
+size_t resources_out_of_memory_kills(void) { return least_over_groups("memory", kills_in_group); }
+
 static size_t memory_left_in_group(const char *folder, bool unified) {
   long long limit = read_number(folder, unified ? "memory.max" : "memory.limit_in_bytes", "");
   if (limit < 0 || limit > LLONG_MAX / 2) {

@@ -25,3 +25,6 @@ size_t resources_limit(int resource);
 
 // For tests: makes this module read /proc and /sys below `root`.
 void resources_set_root(const char *root);
+// How many processes of our control group the kernel has killed for lack of memory. SIZE_MAX if
+// that cannot be read.
+size_t resources_out_of_memory_kills(void);

@@ -178,6 +178,12 @@ static enum ending collect(lua_State *L, pid_t pid, struct pollfd pipes[2],
     if (ready < 0 && !interrupt_handle(L)) {
       return RAISED;
     }
+    if (lua_isfunction(L, 4)) {
+      lua_pushvalue(L, 4);
+      if (lua_pcall(L, 0, 0, 0) != 0) {
+        return RAISED;
+      }
+    }
     for (int i = 0; ready > 0 && i < 2; i++) {
       read_ready(&pipes[i], &outputs[i]);
     }
@@ -188,8 +194,10 @@ static enum ending collect(lua_State *L, pid_t pid, struct pollfd pipes[2],
   }
 }
 
-// run(arguments, variables, [timeout]) gives the exit code, the output and the error output.
+// run(arguments, variables, [timeout], [a function to call meanwhile]) gives the exit code, the
+// output and the error output.
 static int run(lua_State *L) {
+  lua_settop(L, 4);
   uint64_t deadline = clock_add(clock_now(), clock_from_seconds(luaL_optnumber(L, 3, INFINITY)));
   char **arguments = push_array(L, 1);
   char **variables = push_array(L, 2);

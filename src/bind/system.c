@@ -11,6 +11,7 @@
 #include <sys/ioctl.h>
 #include <sys/random.h>
 #include <sys/utsname.h>
+#include <time.h>
 #include <unistd.h>
 
 #include "base/clock.h"
@@ -34,6 +35,15 @@ static int sleep_for(lua_State *L) {
     }
   }
   return 0;
+}
+
+// Gives the seconds since 1970, in whole milliseconds.
+static int wall_time(lua_State *L) {
+  struct timespec now;
+  clock_gettime(CLOCK_REALTIME, &now);
+  long milliseconds = now.tv_nsec / 1000000;
+  lua_pushnumber(L, (double)now.tv_sec + (double)milliseconds / 1000);
+  return 1;
 }
 
 static int hostname(lua_State *L) {
@@ -201,6 +211,7 @@ void bind_open_system(lua_State *L) {
   static const luaL_Reg functions[] = {
       {"now", now},
       {"sleep", sleep_for},
+      {"wall_time", wall_time},
       {"hostname", hostname},
       {"process_ids", process_ids},
       {"is_terminal", is_terminal},

@@ -30,6 +30,8 @@
 
 struct job job;
 
+#define OUTPUT_BACKLOG_LIMIT (8 * MIB)
+
 static uv_timer_t phase_timer;
 static int stop_signal;
 // A signal or the owner has ended the job, so a quick end matters more than the last of the output.
@@ -51,7 +53,11 @@ void job_report(const union message *message) {
   if (message->type == MESSAGE_EXCEPTION) {
     checker_note_exception(&message->exception);
   }
-  link_send(peers.is_spoke ? &peers.all->link : &job.owner, message);
+  struct link *link = peers.is_spoke ? &peers.all->link : &job.owner;
+  // A policy that cannot keep up misses output, and does not hold the ranks up.
+  if (message->type != MESSAGE_RANK_OUTPUT || link->pipe.write_queue_size < OUTPUT_BACKLOG_LIMIT) {
+    link_send(link, message);
+  }
 }
 
 static void finish(uv_timer_t *timer) {
@@ -342,6 +348,7 @@ void job_abandon(void) {
 // before it hears of the failures that follow from it.
 void job_end_rank(struct rank *rank, int wait_status) {
   struct buffer crash = {0};
+  output_read_now(&rank->outputs[0]);
   output_read_now(&rank->outputs[1]);
   pmi_server_finish(rank);
   python_finish(rank, &crash);

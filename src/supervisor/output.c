@@ -45,6 +45,7 @@ static LIST_HEAD(, output) outputs;
 static uv_timer_t prompt_timer, progress_timer;
 static bool holds_lines, has_timestamps, paused;
 static int terminal_rows, terminal_columns;
+static output_listener *listener;
 static struct link *diversion;
 static struct buffer diverted;
 // In a spoke, the link to the hub. Output on it is limited by credit. If the hub stopped reading
@@ -277,6 +278,9 @@ static bool read_some(struct output *output) {
     keep_tail(output, data, (size_t)bytes);
     output_log_add(&output->log, output->tag, data, (size_t)bytes);
   }
+  if (bytes > 0 && listener) {
+    listener(output->rank, output->console == &consoles[1], field_of(data, (size_t)bytes));
+  }
   if (bytes > 0 && (output->is_shown || output->is_interactive)) {
     show(output, data, (size_t)bytes);
   }
@@ -324,6 +328,7 @@ int output_open(struct output *output, int standard, struct output_settings sett
   bool is_filtered = settings.is_shown && settings.log;
   *output = (struct output){.descriptor = ends[0],
                             .open = true,
+                            .rank = settings.rank,
                             .is_terminal = is_terminal,
                             .is_shown = settings.is_shown,
                             .written_at = clock_now(),
@@ -342,6 +347,8 @@ int output_open(struct output *output, int standard, struct output_settings sett
   uv_poll_start(&output->poll, UV_READABLE, on_readable);
   return ends[1];
 }
+
+void output_set_listener(output_listener *function) { listener = function; }
 
 void output_set_interactive(struct output *output, bool is_interactive) {
   output_read_now(output);

@@ -14,6 +14,7 @@ struct output {
   uv_poll_t poll;
   int descriptor;
   bool open;
+  int rank;
   bool is_terminal;    // the descriptor is a pseudo-terminal
   bool is_shown;       // by the job's options
   bool is_interactive; // its rank is in a debugger, so it is shown in any case, and at once
@@ -33,6 +34,7 @@ struct output_settings {
   bool is_shown, may_use_terminal, needs_terminal;
   const char *tag;
   struct destination *log; // or NULL
+  int rank;
 };
 
 // With `whole_lines` off, bytes pass as they come.
@@ -40,6 +42,9 @@ void output_start(bool whole_lines, bool timestamps);
 // Returns what is to be the rank's descriptor `standard` (1 or 2), which the caller must close; or
 // -1 with errno set.
 int output_open(struct output *output, int standard, struct output_settings settings);
+// Has a function called with all that the ranks write, shown or not.
+typedef void output_listener(int rank, bool is_stderr, struct field bytes);
+void output_set_listener(output_listener *function);
 void output_set_interactive(struct output *output, bool is_interactive);
 // Takes the size of the user's terminal.
 void output_resize(int rows, int columns);

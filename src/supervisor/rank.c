@@ -88,9 +88,9 @@ static bool open_streams(struct rank *rank, const struct message_start_rank *set
   }
   struct output_settings streams[2] = {{settings->shows_stdout, settings->may_use_terminal,
                                         settings->needs_terminal, settings->stdout_tag.data,
-                                        logs[0]},
+                                        logs[0], rank->rank},
                                        {settings->shows_stderr, settings->may_use_terminal, false,
-                                        settings->stderr_tag.data, logs[1]}};
+                                        settings->stderr_tag.data, logs[1], rank->rank}};
   for (int i = 0; i < 2; i++) {
     piped |= streams[i].log || streams[i].needs_terminal || !streams[i].is_shown || *streams[i].tag;
   }

@@ -159,6 +159,8 @@ static long long sender_of(const union message *message) {
     return message->store_request.rank;
   case MESSAGE_UNRAISED_FAILURE:
     return message->unraised_failure.rank;
+  case MESSAGE_RANK_OUTPUT:
+    return message->rank_output.rank;
   case MESSAGE_MPI_REQUEST:
     return message->mpi_request.rank;
   case MESSAGE_AWAIT_CHECKS:

@@ -10,6 +10,7 @@
 #include "base/clock.h"
 #include "base/descendants.h"
 #include "base/process.h"
+#include "base/resources.h"
 #include "control/deadlock.h"
 #include "supervisor/job.h"
 #include "supervisor/native_stack.h"
@@ -42,7 +43,10 @@ static struct {
   uint64_t began, last_asked;
 } query;
 
+static size_t earlier_kills; // for lack of memory, in our control group
+
 void status_local_prepare(void) {
+  earlier_kills = resources_out_of_memory_kills();
   (void)gethostname(query.host, HOST_NAME_MAX);
   uv_timer_init(uv_default_loop(), &query.timer);
 }
@@ -82,7 +86,10 @@ void status_local_report_exit(struct rank *rank, int wait_status, struct field c
   job_report(MESSAGE(
       exited, .rank = rank->rank, .pid = rank->pid, .exit_code = process_exit_code(wait_status),
       .signal = WIFSIGNALED(wait_status) ? WTERMSIG(wait_status) : MESSAGE_NONE,
-      .was_stopped = rank->stopped_by_us, .outlasted_grace = rank->outlasted_grace,
+      .was_stopped = rank->stopped_by_us,
+      .was_out_of_memory = wait_status == SIGKILL && !rank->stopped_by_us &&
+                           resources_out_of_memory_kills() > earlier_kills,
+      .outlasted_grace = rank->outlasted_grace,
       .stderr_tail = field_of(stderr_tail->data, shows_stderr ? stderr_tail->length : 0),
       .error_file = field_of_buffer(&error_file), .has_python = python_has_started(rank),
       .python_stack = crash, .limitation = field_of_text(python_limitation(rank)),

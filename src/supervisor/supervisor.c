@@ -60,6 +60,10 @@ static void on_output_error(const struct destination *destination) {
   job_abort(destination->error == EPIPE ? 128 + SIGPIPE : 1, error.text, MESSAGE_NONE);
 }
 
+static void report_output(int rank, bool is_stderr, struct field bytes) {
+  job_report(MESSAGE(rank_output, .rank = rank, .is_stderr = is_stderr, .bytes = bytes));
+}
+
 static void reap(uv_signal_t *handle, int number) {
   int status;
   for (pid_t pid; (pid = waitpid(-1, &status, WNOHANG | WUNTRACED | WCONTINUED)) > 0;) {
@@ -117,6 +121,7 @@ static void begin_job(const struct message_job *settings) {
   PEERS_EACH(peer) { job.running += peer->running; }
   pipes_output = settings->pipes_output || peers.is_spoke;
   output_start(settings->holds_lines, settings->has_timestamps);
+  output_set_listener(settings->reports_output ? report_output : NULL);
   if (peers.is_spoke) {
     output_set_hub(&peers.all->link, peers.started_by_owner, peers.hub_has_terminal);
   }

@@ -10,8 +10,12 @@ local settings = require "distrun.process.settings"
 local spawn = require "distrun.api.spawn"
 local validate = require "distrun.util.validate"
 
+local JobHandle = lazy "distrun.api.job_handle"
+local Policy = lazy "distrun.job.policy"
 local closures = lazy "distrun.rank.closure"
+local failure = lazy "distrun.util.failure"
 local report_json = lazy "distrun.report.json"
+local tasks = lazy "distrun.util.tasks"
 
 local launch = {}
 
@@ -184,9 +188,33 @@ local function read_worlds(specs)
   return first
 end
 
+---@param chosen distrun.JobOptions
+---@param program distrun.Program
+---@param control {job: distrun.JobHandle?, hooks: distrun.Hooks?}
+---@param raises boolean a failed job raises its cause
+---@return table outcome
+local function run_job(chosen, program, control, raises)
+  local ok, outcome, err = failure.pass(spawn.plan_and_run, chosen, program, nil, control)
+  if not ok and not raises and failure.is(outcome) and outcome.hosts then
+    local described = report_json.describe_without_outcome(1, outcome.message, outcome.hosts)
+    described.results = {}
+    return described
+  elseif not ok then
+    error(outcome, 0)
+  elseif not outcome then
+    validate.fail("launch: %s", err)
+  elseif not outcome.ok and raises then
+    spawn.raise(outcome)
+  end
+  local described = report_json.describe(outcome)
+  described.results = outcome.plan.program.is_command and {} or outcome.results
+  return described
+end
+
+---Checks the description of a job.
 ---@param spec table the roles as a list, and the job's options by name
----@return table outcome what --report writes, and `results`
-function launch.run(spec)
+---@return fun(job: distrun.JobHandle?): table run runs the job, and gives or raises its outcome
+local function prepare(spec)
   validate.type("launch", "its argument", spec, "table")
   if identity.world_size > 1 then
     validate.fail(
@@ -200,24 +228,47 @@ function launch.run(spec)
       named[key] = value
     end
   end
-  local given = options.from_script("launch", named, { "check" })
+  local given = options.from_script("launch", named, { "check", "on" })
   validate.type("launch", "check", spec.check or false, "boolean")
   if given.nproc or given.nproc_per_node then
     validate.fail "launch: each role has its own nprocs"
   end
   local chosen = options.merge(settings.options, given)
   chosen.nproc, chosen.nproc_per_node = nil, nil
-  local outcome, err = spawn.plan_and_run(chosen, read_worlds(spec))
-  if not outcome then
-    validate.fail("launch: %s", err)
+  local program, raises, hooks, err = read_worlds(spec), spec.check ~= false, nil, nil
+  if spec.on ~= nil then
+    hooks, err = Policy.check_hooks(spec.on)
   end
-  ---@cast outcome distrun.Outcome
-  if not outcome.ok and spec.check ~= false then
-    spawn.raise(outcome)
+  if err then
+    validate.fail("launch: on: %s", err)
   end
-  local described = report_json.describe(outcome)
-  described.results = outcome.plan.program.is_command and {} or outcome.results
-  return described
+  return function(job)
+    return run_job(chosen, program, { job = job, hooks = hooks }, raises)
+  end
+end
+
+---@param spec table the roles as a list, and the job's options by name
+---@return table outcome what --report writes, and `results`
+function launch.run(spec)
+  return (prepare(spec)())
+end
+
+---Like `run`, but returns at once. The job goes on whenever the script waits in distrun.
+---@param spec table
+---@return distrun.JobHandle
+function launch.start(spec)
+  local run, job = prepare(spec), JobHandle.new()
+  tasks.start(function()
+    local ok, outcome = pcall(run, job)
+    function job.result()
+      if not ok then
+        error(outcome, 0)
+      end
+      return outcome
+    end
+  end)
+  tasks.step()
+  return job
 end
 
 return launch

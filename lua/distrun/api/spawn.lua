@@ -20,9 +20,11 @@ local world = require "distrun.api.world"
 local Owner = lazy "distrun.api.owner"
 local closures = lazy "distrun.rank.closure"
 local group = lazy "distrun.api.group"
+local job_signals = lazy "distrun.job.forward_signals"
 local owner_output = lazy "distrun.job.owner_output"
 local report_json = lazy "distrun.report.json"
 local signal = lazy "distrun.process.signal"
+local tasks = lazy "distrun.util.tasks"
 
 local spawn = {}
 
@@ -168,13 +170,20 @@ function spawn.run(owner, plan, run_settings)
     validate.fail("spawn: %s", err)
   end
   ---@cast outcome distrun.Outcome
-  if outcome.stopped_by and not signal.deliver(outcome.stopped_by) then
+  if not outcome.stopped_by then
+    return outcome
+  end
+  local is_handled, is_last = signal.has_handler(outcome.stopped_by), job_signals.is_idle()
+  if is_handled and is_last then -- The last of the script's jobs to end speaks for all.
+    signal.deliver(outcome.stopped_by)
+  elseif not is_handled then
     if not is_supervised and not outcome.ok then
       owner_output.print_report(outcome)
     end
     if owner.cluster then
       owner.cluster:shutdown { status = outcome.exit_code }
     end
+    tasks.wait_until(job_signals.is_idle)
     -- We exit and do not raise an error, since a pcall in the script must not swallow Ctrl-C.
     exit(outcome.ok and exit_status.of_signal(outcome.stopped_by) or outcome.exit_code)
   end
@@ -185,9 +194,10 @@ end
 ---@param chosen distrun.JobOptions
 ---@param program distrun.Program
 ---@param request? distrun.Request
+---@param control? {job: distrun.JobHandle?, hooks: distrun.Hooks?} if a policy may act on the job
 ---@return distrun.Outcome? outcome
 ---@return string? err
-function spawn.plan_and_run(chosen, program, request)
+function spawn.plan_and_run(chosen, program, request, control)
   local enclosing = {
     deadline = singleton.deadline,
     time_limit = singleton.time_limit,
@@ -196,13 +206,24 @@ function spawn.plan_and_run(chosen, program, request)
   if chosen.max_restarts == settings.options.max_restarts then
     enclosing.restarts = identity.attempt -- The script and its spawns share the command line's.
   end
-  local owner = Owner.new { options = chosen, program = program, enclosing = enclosing }
+  local owner = Owner.new {
+    options = chosen,
+    program = program,
+    enclosing = enclosing,
+    job = control and control.job,
+  }
   local ok, outcome, err = failure.pass(function()
-    local plan, plan_err = owner:plan()
+    local plan, plan_err = nil, control and owner:use_policy(control.hooks)
+    if not plan_err then
+      plan, plan_err = owner:plan()
+    end
     return plan and spawn.run(owner, plan, { request = request }), plan_err
   end)
   if owner.cluster then
     owner.cluster:shutdown { status = 0 }
+  end
+  if not ok and failure.is(outcome) and owner.cluster then
+    outcome.hosts = owner.cluster:blamed_hosts()
   end
   if not ok then
     error(outcome, 0)
@@ -219,7 +240,7 @@ local function in_new_processes(body, arguments, chosen)
   local closure, err = closures.try_pack(body, arguments)
   local outcome
   if closure then
-    outcome, err = spawn.plan_and_run(chosen, program, { closure = closure })
+    outcome, err = spawn.plan_and_run(chosen, program, { closure = closure }, {})
   end
   if not outcome then
     validate.fail("spawn: %s", err)

@@ -1,6 +1,7 @@
 -- Services of the operating system for scripts: sleeping, finding a free port, and running a program.
 local lazy = require "distrun.util.lazy"
 local native = require "distrun.native"
+local tasks = require "distrun.util.tasks"
 local validate = require "distrun.util.validate"
 
 local environment = lazy "distrun.util.environment"
@@ -13,7 +14,12 @@ local CANNOT_EXECUTE = 126 -- a shell's status for a program that exists but can
 
 ---@param time distrun.Duration
 function system.sleep(time)
-  native.sleep(validate.duration("sleep", "the time", time))
+  local seconds = validate.duration("sleep", "the time", time)
+  if tasks.exist() then
+    tasks.sleep(seconds)
+  else
+    native.sleep(seconds)
+  end
 end
 
 ---Finds a TCP port that is free now.
@@ -52,7 +58,12 @@ function system.run(argv, options)
     validate.fail("run: env must be %s", expected)
   end
   local changes = environment.changes(variables or {})
-  local code, stdout, stderr = native.run(arguments, changes, timeout > 0 and timeout or nil)
+  local code, stdout, stderr = native.run(
+    arguments,
+    changes,
+    timeout > 0 and timeout or nil,
+    tasks.exist() and tasks.step or nil
+  )
   if not code then
     -- The program did not start, and the other two results say why. Report that as a shell would.
     local reason, errno = stdout, stderr

@@ -219,7 +219,12 @@ local function run_to_end(body, line)
   end
   if line.cluster then
     if not ok and line.options.report then
-      report_files.write_startup_failure(line.options.report, result.status, err --[[@as string]])
+      report_files.write_startup_failure(
+        line.options.report,
+        result.status,
+        err --[[@as string]],
+        line.cluster:blamed_hosts()
+      )
     end
     line.cluster:shutdown(result)
   end

@@ -1,8 +1,4 @@
 -- How `ps` and `status` show running jobs.
-local lazy = require "distrun.util.lazy"
-
-local report_json = lazy "distrun.report.json"
-
 local jobs = {}
 
 local SHORT_ID = 8
@@ -12,19 +8,6 @@ local SHORT_ID = 8
 function jobs.fail(message)
   io.stderr:write("distrun: ", message, "\n")
   return 1
-end
-
----@param job distrun.RunningJob
----@return table for JSON
-function jobs.describe(job)
-  return {
-    job = job.id,
-    pid = job.pid,
-    world_size = job.world_size,
-    restarts = job.restarts,
-    seconds = math.floor(job.seconds * 1000) / 1000,
-    command = report_json.field(job.command),
-  }
 end
 
 ---@param running distrun.RunningJob[]

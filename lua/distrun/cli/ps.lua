@@ -18,7 +18,7 @@ return function(line)
   elseif line.flags.json then
     local described = {}
     for i, job in ipairs(running) do
-      described[i] = jobs.describe(job)
+      described[i] = status_client.describe_job(job)
     end
     print(json.encode(described, { indent = 2 }))
   else

@@ -151,7 +151,10 @@ end
 ---@return string? err
 function run.run_job(line, workload, mode)
   local owner = run.new_owner(line, workload.program, mode)
-  local plan, err = owner:plan(line.flags.dry_run)
+  local plan, err = nil, owner:use_policy()
+  if not err then
+    plan, err = owner:plan(line.flags.dry_run)
+  end
   if not plan then
     return nil, err
   elseif line.flags.dry_run then

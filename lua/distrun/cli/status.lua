@@ -6,7 +6,6 @@ local rank_status = require "distrun.report.rank_status"
 local status_client = require "distrun.job.status_client"
 
 local json = lazy "distrun.util.json"
-local report_json = lazy "distrun.report.json"
 
 ---A job is named by its owner's pid, or else by the start of its id.
 ---@param running distrun.RunningJob[]
@@ -25,34 +24,6 @@ local function select_jobs(running, name)
   return lists.filter(running, function(job)
     return job.id:sub(1, #name) == name
   end)
-end
-
----@param job distrun.RunningJob
----@param statuses distrun.RankStatus[]
----@return table for JSON
-local function describe(job, statuses)
-  local described, field = jobs.describe(job), report_json.field
-  described.ranks = {}
-  for i, rank in ipairs(statuses) do
-    described.ranks[i] = {
-      rank = rank.rank,
-      host = field(rank.host),
-      pid = field(rank.pid),
-      state = rank.state,
-      last_call = field(rank.call),
-      location = field(rank_status.location(rank)),
-      traceback = field(rank.traceback),
-      waited = rank.waited_ms / 1000,
-      waiting_for = rank.awaited,
-      calls = rank.calls,
-      cpu_percent = field(rank.cpu_percent),
-      rss = field(rank.rss),
-      last_output = field(rank.last_output),
-      silent_for = field(rank.silent_ms and rank.silent_ms / 1000),
-      straggler = rank.straggler_percent ~= nil,
-    }
-  end
-  return described
 end
 
 ---@param line distrun.CommandLine
@@ -82,7 +53,7 @@ return function(line)
     if not statuses then
       status = jobs.fail(query_err)
     elseif line.flags.json then
-      print(json.encode(describe(job, statuses), { indent = 2 }))
+      print(json.encode(status_client.describe(job, statuses), { indent = 2 }))
     else
       local summary = rank_status.summarise_wait(statuses)
       io.stdout:write(

@@ -92,6 +92,10 @@ function Agent:take_admission(admitted)
   self.agreed_options = self:choose_options(admitted.options)
   self.link:set_heartbeat(self.agreed_options.heartbeat or defaults.HEARTBEAT)
   self:renew_deadline()
+  if admitted.is_spare then
+    self.check_deadline = nil
+    io.stderr:write "distrun: the job has begun without this node, which waits for a restart\n"
+  end
 end
 
 ---@param query distrun.Message

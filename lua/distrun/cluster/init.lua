@@ -29,6 +29,9 @@ local report_files = lazy "distrun.report.files"
 ---@field options distrun.JobOptions
 ---@field own_name string the name of the owner's node
 ---@field hosts? distrun.Host[] for a job that names none
+---@field places? distrun.Host[] all that nodes of the user may take; an elastic job has only some as `hosts`
+---@field spare_nodes distrun.Node[] the nodes of the user that wait for a place
+---@field join_timeout? number in place of the options', while a host that does not join can be replaced
 ---@field host_of_name? table<string, distrun.Host> where the owner starts the nodes
 ---@field nodes table<string, distrun.Node> the others, by name
 ---@field listener? distrun.Listener
@@ -38,6 +41,7 @@ local report_files = lazy "distrun.report.files"
 ---@field supervisor_links table<string, distrun.Link|false> by token; false while one is awaited
 ---@field abandoned_remote_commands distrun.RemoteCommand[] those of dropped nodes that are still to be reaped
 ---@field blamed? string[] the nodes that the latest error was about
+---@field interruption? string why every wait for nodes is to fail
 ---@field has_waited? boolean
 ---@field last_report? string of the latest job that has failed
 local Cluster = {}
@@ -50,7 +54,7 @@ local NAMES_SHOWN = 20
 ---@param fields table `mode`, `options`, `own_name`, and those of the optional fields that are known
 ---@return distrun.Cluster
 function Cluster.new(fields)
-  fields.nodes = fields.nodes or {}
+  fields.nodes, fields.spare_nodes = fields.nodes or {}, {}
   fields.supervisor_links, fields.abandoned_remote_commands = {}, {}
   return setmetatable(fields, Cluster)
 end
@@ -103,43 +107,56 @@ function Cluster:address_of(name)
   return address
 end
 
----@param node distrun.Node
----@return boolean is_vacant its agent has not joined, or has gone since
-local function is_vacant(node)
-  return not node.link or node.link:is_broken()
+---@param name? string
+---@return boolean is_vacant the job has such a node, and its agent has not joined or has gone since
+function Cluster:is_vacant(name)
+  local node = self.nodes[name]
+  return node ~= nil and (not node.link or node.link:is_broken())
 end
 
 ---@return string? name of the first node that is vacant
 function Cluster:find_vacancy()
-  for _, host in ipairs(self.hosts or {}) do
-    local node = self.nodes[host.name]
-    if node and is_vacant(node) then
+  for _, host in ipairs(self.places or {}) do
+    if self:is_vacant(host.name) then
       return host.name
     end
   end
   return nil
 end
 
+---Gives the vacant places to the spares that have waited longest.
+function Cluster:seat_spares()
+  while self.spare_nodes[1] and self:find_vacancy() do
+    local name = self:find_vacancy() --[[@as string]]
+    self:drop(name)
+    self.nodes[name] = table.remove(self.spare_nodes, 1)
+  end
+end
+
+---@return string[]? hosts those that the latest error was about
+function Cluster:blamed_hosts()
+  local hosts = self.blamed and {}
+  for i, name in ipairs(self.blamed or {}) do
+    hosts[i] = self:host_of(name)
+  end
+  return hosts
+end
+
 ---@param join distrun.Message a join_node
----@return string? name
+---@return string? name nil, without an error, for a spare
 ---@return string? err
 function Cluster:assign_name(join)
-  if self.mode.name == "static" and join.node_count ~= #self.hosts then
-    return nil, ("node 0 has --nnodes %d, and this node another number"):format(#self.hosts)
+  if self.places and join.node_count ~= #self.places then
+    return nil, ("node 0 has --nnodes %d, and this node another number"):format(#self.places)
+  elseif self:is_vacant(join.name) then
+    return join.name
+  elseif join.name and self.options.rdzv_backend ~= "c10d" then -- c10d needs no numbers.
+    return nil, ("the job has its node %s already"):format(join.name)
   end
-  local name = join.name
-  local is_taken = not (self.nodes[name] and is_vacant(self.nodes[name]))
-  if not name or is_taken and self.options.rdzv_backend == "c10d" then -- c10d needs no numbers.
-    name = self:find_vacancy()
-  end
-  if not name then
-    return nil, "the job has all its nodes already"
-  end
-  local node = self.nodes[name]
-  if not node or not is_vacant(node) then
-    return nil, ("the job has its node %s already"):format(name)
-  end
-  return name
+  local name = self:find_vacancy()
+  return name,
+    not name and (self.options.max_restarts or 0) == 0 and "the job has all its nodes already"
+      or nil
 end
 
 ---@param link distrun.Link
@@ -154,19 +171,34 @@ function Cluster:on_join(link, hello, join)
   if join.kind == "join_node" then
     name, err = self:assign_name(join)
   end
-  if not name then
+  if err or join.kind ~= "join_node" then
     local text = ("distrun: %s\n"):format(err or "the job has begun without this process")
     return protocol.send_result(link, { status = exit_status.USAGE, text = text })
   end
-  local node = self.nodes[name]
+  local node = self.nodes[name] or {}
   if node.link then
     node.link:close()
+  elseif not name then
+    table.insert(self.spare_nodes, node)
   end
   node.link, node.host, node.address = link, hello.host, hello.address
   link:set_heartbeat(self.options.heartbeat or defaults.HEARTBEAT)
-  link:send("node_admitted", { options = job_options.select(self.options, "from_owner") })
+  link:send(
+    "node_admitted",
+    {
+      options = job_options.select(self.options, "from_owner"),
+      is_spare = not name or self.has_waited == true and self.options.min_nodes ~= nil,
+    }
+  )
   if not self.options.iface and (not self.address or net_address.is_loopback(self.address)) then
     self.address = link:ends()
+  end
+end
+
+function Cluster:check_interruption()
+  if self.interruption then
+    self.blamed = nil
+    failure.raise("error", "%s", self.interruption)
   end
 end
 
@@ -178,11 +210,14 @@ function Cluster:await(names, describe, is_ready)
   if #names == 0 then
     return
   end
-  local check_deadline = deadlines.for_setup(self.options, function()
+  local limits = self.join_timeout
+    and job_options.merge(self.options, { rdzv_conf = { timeout = self.join_timeout } })
+  local check_deadline = deadlines.for_setup(limits or self.options, function()
     self.blamed = names
     return describe(self:describe(names))
   end)
   local function is_done()
+    self:check_interruption()
     local missing, links = {}, {}
     for _, name in ipairs(names) do
       if not is_ready(name) then
@@ -328,7 +363,7 @@ function Cluster:drop(name)
     node.link:close()
     node.link = nil
   end
-  if self.mode.name == "ssh" then
+  if self.mode.name == "ssh" and node.remote_command then
     remote_start.finish(node.remote_command, 0)
   elseif node.remote_command then -- One srun serves several nodes, so it must go on until the job ends.
     table.insert(self.abandoned_remote_commands, node.remote_command)
@@ -336,14 +371,17 @@ function Cluster:drop(name)
   end
 end
 
----Lets a node go that has received SIGTERM, so that another can take its place in a restart.
+---Lets a node go, so that another can take its place in a restart.
 ---@param name string
-function Cluster:dismiss(name)
-  local link = self.nodes[name].link
+---@param reason string what has happened to the node
+function Cluster:dismiss(name, reason)
+  local link = self.nodes[name] and self.nodes[name].link
   if link then
     protocol.send_result(link, {
       status = exit_status.of_signal(native.signals.TERM),
-      text = "distrun: this node received SIGTERM and has left the job, which waits for another\n",
+      text = ("distrun: this node %s and has left the job, which goes on without it\n"):format(
+        reason
+      ),
     })
     self:drop(name)
   end
@@ -374,6 +412,9 @@ function Cluster:shutdown(result)
       -- Nobody watches an agent that the owner has started, so it ends quietly.
       protocol.send_result(node.link, self.mode.owner_starts_nodes and { status = 0 } or result)
     end
+  end
+  for _, node in ipairs(self.spare_nodes) do
+    protocol.send_result(node.link, result)
   end
   if self.listener then
     self.listener:close()

@@ -70,6 +70,7 @@ function static_rendezvous.new_cluster(options, listener)
     options = options,
     own_name = "0",
     hosts = hosts,
+    places = hosts,
     nodes = nodes,
     listener = listener,
   }
@@ -166,7 +167,11 @@ function static_rendezvous.try_to_own(options, endpoint, is_program)
   end
   if socket then
     local cluster = static_rendezvous.new_cluster(options, Listener.new(socket, endpoint))
-    cluster.shares_port = is_program and not endpoint.path and options.rdzv_backend ~= "c10d"
+    -- Nodes without fixed numbers may come at any time, and need the port for that.
+    local has_fixed_nodes = options.node_rank
+      and options.rdzv_backend ~= "c10d"
+      and not options.min_nodes
+    cluster.shares_port = is_program and not endpoint.path and has_fixed_nodes or false
     return cluster
   end
   return nil, duty == "must" and err or nil

@@ -7,6 +7,7 @@ local job_signals = require "distrun.job.forward_signals"
 local lazy = require "distrun.util.lazy"
 local logs = require "distrun.job.logs"
 local native = require "distrun.native"
+local tasks = require "distrun.util.tasks"
 
 local owner_output = lazy "distrun.job.owner_output"
 local rank_status = lazy "distrun.report.rank_status"
@@ -21,6 +22,10 @@ local report_text = lazy "distrun.report.text"
 ---@class distrun.AttemptHooks
 ---@field request? distrun.Request for Lua ranks
 ---@field watcher? distrun.Watcher
+---@field on_start? fun(attempt: distrun.Attempt) once its worlds run
+---@field on_output? fun(rank: distrun.RankPlan, event: distrun.Event)
+---@field on_notice? fun(event: table)
+---@field poll? fun() is called a few times a second
 ---@field start_nodes fun(plan: distrun.Plan, request: distrun.Request?): distrun.PeerLinks
 ---@field open_console fun(job: distrun.Job, outcome: distrun.Outcome, event: distrun.Event): any
 
@@ -32,12 +37,15 @@ local report_text = lazy "distrun.report.text"
 ---@field has_reached_limit? boolean
 ---@field first_failed? distrun.Outcome
 ---@field is_ending? boolean
+---@field next_poll number
 ---@field open_line? {index: integer, stream: file*} a line that a world has left unfinished
 ---@field mpi_stacks table<integer, string> of each world, as the latest look for a notice has found them
 ---@field last_polled integer the world whose link was read last
 ---@field restore_signals? fun()
 local Attempt = {}
 Attempt.__index = Attempt
+
+local POLL_INTERVAL = 0.2
 
 ---@param reason distrun.StopReason
 ---@param spared? integer the index of a world that is ending by itself
@@ -48,6 +56,14 @@ function Attempt:stop(reason, spared)
       job:stop(native.signals.TERM, reason)
     end
   end
+end
+
+---Ends the attempt at the request of a script or a policy.
+---@param reason string
+function Attempt:stop_for(reason)
+  self.outcomes[1]:add_failure({ kind = "stopped", ranks = {}, message = reason }, 1)
+  self.first_failed = self.first_failed or self.outcomes[1]
+  self:stop "unneeded"
 end
 
 ---Reads the worlds in turn, so that a busy one cannot starve the others. It stops the daemons once
@@ -74,7 +90,7 @@ function Attempt:poll_worlds(deadline)
     elseif not has_workers and not self.is_ending then
       self:stop "unneeded"
     end
-    native.wait_for_links(links, deadline)
+    tasks.wait(links, deadline)
   end
   return 1, { kind = "deadline" }
 end
@@ -83,7 +99,7 @@ end
 ---@return distrun.Event? event nil once all have ended
 function Attempt:next_event()
   local watcher = self.hooks.watcher
-  local deadline = watcher and watcher.deadline or math.huge
+  local deadline = math.min(watcher and watcher.deadline or math.huge, self.next_poll)
   -- A singleton's spawn has the same time limit, and can say where its ranks were. So we leave the
   -- limit to that spawn while it runs.
   if self.deadline and not self.has_reached_limit and not self.outcomes[1].is_spawning then
@@ -93,7 +109,7 @@ function Attempt:next_event()
     deadline =
       math.min(deadline, outcome.mpi and not self.is_ending and outcome.mpi:deadline() or math.huge)
   end
-  if #self.jobs > 1 then
+  if #self.jobs > 1 or tasks.exist() then
     return self:poll_worlds(deadline)
   end
   return 1, self.jobs[1]:next_event(deadline)
@@ -136,6 +152,25 @@ function Attempt:run_console(index, event)
   return { kind = "console_closed", console = console }
 end
 
+---Prints a notice, and tells the policy of it.
+---@param index integer
+---@param kind "wait"|"straggler"
+---@param culprits integer[]
+---@param text string which may be empty
+function Attempt:give_notice(index, kind, culprits, text)
+  self:print(text)
+  if text ~= "" and self.hooks.on_notice then
+    table.sort(culprits)
+    local hosts = self.outcomes[index]:hosts_of(culprits)
+    self.hooks.on_notice {
+      kind = kind,
+      ranks = culprits,
+      hosts = hosts,
+      message = text:match "^distrun: ([^\n]*)",
+    }
+  end
+end
+
 ---@param index integer
 function Attempt:print_notice(index)
   local statuses, plan = self.outcomes[index]:take_statuses(), self.jobs[index].plan
@@ -145,7 +180,7 @@ function Attempt:print_notice(index)
     text = report_text.format_mpi_notice(statuses, plan.options.notice or defaults.NOTICE)
   end
   self.mpi_stacks[index] = stacks
-  self:print(text)
+  self:give_notice(index, "wait", rank_status.find_late(statuses), text)
 end
 
 ---Acts on ranks that have not come to MPI_Init in time.
@@ -153,7 +188,7 @@ function Attempt:poll_mpi()
   for index, outcome in ipairs(self.outcomes) do
     if outcome.mpi and not self.is_ending then
       local notice, failure = outcome.mpi:poll()
-      self:print(notice or "")
+      self:give_notice(index, "wait", notice and outcome.mpi:list(false) or {}, notice or "")
       outcome:add_mpi_failure(failure)
       self:stop_if_unneeded(index, { kind = "deadline" })
     end
@@ -198,6 +233,10 @@ function Attempt:handle(index, event)
   elseif event.kind == "deadline" then
     self:poll_mpi()
   end
+  if native.now() >= self.next_poll then
+    self.next_poll = native.now() + POLL_INTERVAL
+    self.hooks.poll()
+  end
   if watcher then
     watcher:watch(job, event, outcome)
   end
@@ -206,7 +245,11 @@ function Attempt:handle(index, event)
   elseif event.kind == "status_done" and event.is_for_notice then
     self:print_notice(index)
   elseif event.kind == "straggler" then
-    self:print(("distrun: %s\n"):format(rank_status.describe_straggler(event.rank, event.percent)))
+    local text = ("distrun: %s\n"):format(rank_status.describe_straggler(event.rank, event.percent))
+    self:give_notice(index, "straggler", { event.rank }, text)
+  elseif event.kind == "rank_output" and self.hooks.on_output then
+    self.hooks.on_output(job.plan.ranks[event.rank + 1], event)
+    tasks.wait({}, 0) -- A flood of output must not keep the hooks from running.
   else
     outcome:record(event)
   end
@@ -237,6 +280,9 @@ function Attempt:run(plan)
     self.jobs[index] = self:start_world(world, index == 1 and self.hooks.request or nil)
   end
   self.restore_signals = job_signals.intercept(self.jobs)
+  if self.hooks.on_start then
+    self.hooks.on_start(self)
+  end
   while true do
     local index, event = self:next_event()
     if not event then
@@ -269,6 +315,7 @@ function attempt.run(plan, hooks)
     outcomes = {},
     deadline = plan.deadline,
     last_polled = 0,
+    next_poll = hooks.poll and 0 or math.huge,
     mpi_stacks = {},
   }, Attempt)
   local ok, err = pcall(self.run, self, plan)

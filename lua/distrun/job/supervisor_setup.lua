@@ -90,7 +90,9 @@ local function send_job(job)
     pipes_output = has_several_ranks
       or plan.program.is_console == true
       or options.timestamps == true
+      or plan.layout.reports_output == true
       or (options.stall_timeout or 0) > 0,
+    reports_output = plan.layout.reports_output == true,
     holds_lines = has_several_ranks,
     has_timestamps = options.timestamps == true and not singleton.has_timestamps,
     trace_path = options.trace,

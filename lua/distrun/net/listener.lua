@@ -5,6 +5,7 @@ local failure = require "distrun.util.failure"
 local native = require "distrun.native"
 local protocol = require "distrun.net.protocol"
 local secure_link = require "distrun.net.secure_link"
+local tasks = require "distrun.util.tasks"
 
 local POLL_INTERVAL = 0.05
 
@@ -97,6 +98,17 @@ function Listener:advance(link, connection, on_join)
   end
 end
 
+---Goes on with all handshakes, as far as that needs no waiting.
+---@param on_join distrun.OnJoin
+function Listener:poll(on_join)
+  for link in self.socket.accept, self.socket do
+    self.pending[link] = { deadline = native.now() + secure_link.HANDSHAKE_TIMEOUT, awaits = "key" }
+  end
+  for link, connection in next, self.pending do
+    self:advance(link, connection, on_join)
+  end
+end
+
 ---Admits callers until `is_done` says that all who are awaited have come. That function is called
 ---at least 20 times a second, and at once when one of the links that it gives can be read.
 ---@param is_done fun(): is_done: boolean, watched: distrun.Link[]
@@ -112,14 +124,8 @@ function Listener:admit_until(is_done, check_deadline, on_join)
     for link in next, self.pending do
       links[#links + 1] = link
     end
-    native.wait_for_links(links, math.min(check_deadline(), native.now() + POLL_INTERVAL))
-    for link in self.socket.accept, self.socket do
-      self.pending[link] =
-        { deadline = native.now() + secure_link.HANDSHAKE_TIMEOUT, awaits = "key" }
-    end
-    for link, connection in next, self.pending do
-      self:advance(link, connection, on_join)
-    end
+    tasks.wait(links, math.min(check_deadline(), native.now() + POLL_INTERVAL))
+    self:poll(on_join)
   end
 end
 

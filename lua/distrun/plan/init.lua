@@ -68,6 +68,7 @@ local planner = {}
 ---@field pids? table<integer, integer> of another launcher's processes, by rank + 1; an agent has only its node's
 ---@field master_addr? string
 ---@field master_port? integer
+---@field reports_output? boolean a policy wants the ranks' lines
 ---@field is_at_endpoint? boolean those two are where the nodes have met, which each has its own name for
 
 ---@class distrun.RankPlan

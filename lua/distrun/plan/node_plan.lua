@@ -24,7 +24,7 @@ end
 ---@return distrun.JobOptions
 function node_plan.pack_options(options)
   local packed = copy(options)
-  packed.hosts = nil
+  packed.hosts, packed.spares = nil, nil
   return packed
 end
 

@@ -35,10 +35,29 @@ function parsers.count_per_node(value)
     ("auto, or a number of ranks from 1 to %d, the limit on one node"):format(limit)
 end
 
+---Gives the MAX of MIN:MAX.
 ---@type distrun.OptionParser
 function parsers.node_count(value)
-  return validate.to_whole(tostring(value):match "^(%d+):%1$" or value, 1, ranks.WORLD_LIMIT),
-    ("a number from 1 to %d, since a job neither grows nor shrinks"):format(ranks.WORLD_LIMIT)
+  local least, most = tostring(value):match "^(%d+):(%d+)$"
+  local count = validate.to_whole(most or value, 1, ranks.WORLD_LIMIT)
+  return count and (not least or validate.to_whole(least, 1, count)) and count or nil,
+    ("a number from 1 to %d, or MIN:MAX"):format(ranks.WORLD_LIMIT)
+end
+
+---A script with a syntax error is refused here, before anything starts.
+---@type distrun.OptionParser
+function parsers.lua_file(value)
+  if not parsers.text(value) then
+    return nil, "a path"
+  end
+  local chunk, err = loadfile(value, "t")
+  return chunk and value, nil, err
+end
+
+---@type distrun.OptionParser
+function parsers.interval(value)
+  local seconds = duration.parse(value)
+  return seconds and seconds > 0 and seconds or nil, "a duration above 0"
 end
 
 ---@type distrun.OptionParser

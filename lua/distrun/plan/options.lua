@@ -26,6 +26,10 @@ local options = {}
 ---@field checks? "before"|"behind"
 ---@field notice? number
 ---@field max_restarts? integer
+---@field policy? string
+---@field tick_interval? number
+---@field spares? distrun.Host[]
+---@field min_nodes? integer
 ---@field report? string
 ---@field trace? string
 ---@field inject? distrun.Fault[]
@@ -111,6 +115,14 @@ options.SCHEMA = {
   { name = "max_restarts", value = "N", parse = parsers.count, needs_supervisor = true, is_torchruns = true,
     from_owner = true,
     help = "Start all ranks afresh after a failure, up to N times." },
+  { name = "policy", value = "FILE", parse = parsers.lua_file,
+    help = "A Lua file with hooks that decide what happens after a failure, and more." },
+  { name = "tick_interval", value = "T", parse = parsers.interval,
+    help = "How often a policy's tick hook runs (10s)." },
+  { name = "spares", value = "LIST", parse = parsers.hosts,
+    help = "Hosts that stand in for those that are lost, unreachable or excluded." },
+  { name = "min_nodes", value = "N", parse = parsers.node_count,
+    help = "Go on without such hosts once there is no spare, as long as N are left." },
   { name = "grace", value = "T", parse = duration.parse, in_process = true, from_owner = true,
     help = "From SIGTERM to SIGKILL (10s, and 30s for programs)." },
   { name = "keep_going", parse = parsers.switch, in_process = true, from_owner = true,
@@ -158,7 +170,7 @@ options.SCHEMA = {
   { name = "heartbeat", value = "T", parse = parsers.heartbeat, in_process = true, from_owner = true,
     help = "A node that is silent for this long is lost (30s)." },
   { name = "nnodes", value = "N", parse = parsers.node_count, is_torchruns = true, is_command_only = true,
-    help = "This is one of N distruns, one on each node, as with torchrun." },
+    help = "This is one of N distruns, one on each node, as with torchrun. MIN:MAX is elastic." },
   { name = "node_rank", value = "K", parse = parsers.count, is_torchruns = true, is_command_only = true,
     help = "Which of them. By default they are numbered as they come." },
   { name = "master_addr", value = "HOST", parse = parsers.host, is_torchruns = true,
@@ -214,6 +226,8 @@ function options.parse(values, spell)
     end
   end
   add_counted_device(given, values.nproc_per_node)
+  local least = tonumber(tostring(values.nnodes):match "^(%d+):")
+  given.min_nodes = least and least < given.nnodes and least or given.min_nodes
   if given.map_by and values.map_by:lower():find "[:,]oversubscribe" then
     given.oversubscribe = true
   end

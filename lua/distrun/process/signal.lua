@@ -16,6 +16,7 @@ local CATCHABLE = { "TERM", "INT", "HUP", "QUIT", "USR1", "USR2", "ALRM", "XCPU"
 local handlers = {} ---@type table<integer, fun(name: string)>
 local defaults = {} ---@type table<integer, distrun.SignalAction>
 local interceptors = {} ---@type table<integer, fun(number: integer)>
+local is_urgent = {} ---@type table<integer, boolean> its interceptor also runs between statements
 local running_handlers = 0
 
 ---Whether the caller is inside a handler of the script.
@@ -40,7 +41,7 @@ end
 ---@param number integer
 local function apply(number)
   if interceptors[number] then
-    native.set_signal(number, "waits")
+    native.set_signal(number, is_urgent[number] and "always" or "waits")
   elseif handlers[number] then
     native.set_signal(number, "always")
   else
@@ -80,6 +81,12 @@ function signal.has_handlers()
   return next(handlers) ~= nil
 end
 
+---@param number integer
+---@return boolean
+function signal.has_handler(number)
+  return handlers[number] ~= nil
+end
+
 ---Replaces the script's handler by one of distrun's, until `restore` is called.
 ---@param name string
 ---@param handler fun(name: string)
@@ -94,18 +101,19 @@ end
 
 ---Sends signals to these interceptors, and not to the script's handlers, until `restore` is called.
 ---@param by_name table<string, fun(number: integer)>
+---@param between_statements? boolean they run then too, and not only during waits
 ---@return fun() restore
-function signal.intercept(by_name)
+function signal.intercept(by_name, between_statements)
   local before = {}
   for name, interceptor in next, by_name do
     local number = native.signals[name]
     before[name] = interceptors[number]
-    interceptors[number] = interceptor
+    interceptors[number], is_urgent[number] = interceptor, between_statements == true
     apply(number)
   end
   return function()
     for name in next, by_name do
-      interceptors[native.signals[name]] = before[name]
+      interceptors[native.signals[name]], is_urgent[native.signals[name]] = before[name], false
       apply(native.signals[name])
     end
   end

@@ -53,6 +53,9 @@ local function fill_in(options, values)
   if options.nproc then
     values.nproc_per_node = nil
   end
+  if options.nnodes then
+    values.nnodes = nil
+  end
   local given, err = job_options.parse(values, variable_of)
   for name, value in next, given or {} do
     if options[name] == nil then

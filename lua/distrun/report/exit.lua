@@ -83,6 +83,8 @@ local function describe_signal(exited, crash)
   local text = "was killed by SIG" .. signal.name(exited.signal)
   if exited.signal == native.signals.KILL and (exited.traceback or crash) then
     return text .. ", as injected" -- Only --inject leaves a stack before that signal.
+  elseif exited.was_out_of_memory then
+    return text .. ", because its control group ran out of memory"
   elseif exited.signal == native.signals.KILL then
     return text .. ", which distrun did not send; check whether it ran out of memory (see dmesg)"
   elseif exited.signal == native.signals.ABRT then -- C++ says what it has not caught, and aborts.
@@ -106,6 +108,7 @@ function exit.failure_of(exited, exception)
     message = ("rank %d %s"):format(exited.rank, how),
     traceback = exited.traceback or stack.traceback,
     raised_at = stack.location,
+    out_of_memory = exited.was_out_of_memory or nil,
   }
   exception = exception or not exited.signal and read_error_file(exited.error_file) or nil
   if not exception then

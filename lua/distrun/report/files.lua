@@ -76,6 +76,17 @@ function report_files.begin(files)
     or files.trace and write(files.trace, "w", TRACE_START)
 end
 
+---Writes the report of a job that goes on after this attempt, and so has no exit status yet.
+---@param path string
+---@param outcome distrun.Outcome
+function report_files.write_progress(path, outcome)
+  if not is_stream(path) then
+    local description = report_json.describe(outcome)
+    description.exit_code = report_json.field(nil)
+    write_report(path, description)
+  end
+end
+
 ---@param files distrun.ReportFiles
 ---@param outcome distrun.Outcome
 ---@return string? err
@@ -89,8 +100,9 @@ end
 ---@param path string
 ---@param status integer
 ---@param message string
-function report_files.write_startup_failure(path, status, message)
-  write_report(path, report_json.describe_without_outcome(status, message))
+---@param hosts? string[] those that are to blame
+function report_files.write_startup_failure(path, status, message, hosts)
+  write_report(path, report_json.describe_without_outcome(status, message, hosts))
 end
 
 return report_files

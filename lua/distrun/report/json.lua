@@ -46,6 +46,34 @@ local function describe_rank(rank)
   }
 end
 
+---@param cause? distrun.Failure
+---@return table?
+function report_json.describe_cause(cause)
+  return cause
+    and {
+      kind = cause.kind,
+      ranks = cause.ranks,
+      role = cause.role,
+      message = cause.message,
+      traceback = cause.traceback,
+      hosts = cause.hosts or {},
+      exception = cause.exception
+        and { type = cause.exception.type, message = cause.exception.message },
+      out_of_memory = cause.out_of_memory == true,
+    }
+end
+
+---@param history? distrun.PastAttempt[]
+---@return table[]
+local function describe_attempts(history)
+  local attempts = {}
+  for i, past in ipairs(history or {}) do
+    local cause = report_json.describe_cause(past.cause)
+    attempts[i] = { started = past.started, ended = past.ended, hosts = past.hosts, cause = cause }
+  end
+  return attempts
+end
+
 ---A singleton that has spawned gets the ranks of its latest spawn.
 ---@param outcome distrun.Outcome
 ---@return table description
@@ -62,15 +90,8 @@ function report_json.describe(outcome)
     ok = outcome.ok,
     exit_code = outcome.exit_code,
     restarts = math.max(outcome.plan.attempt, spawned.restarts or 0),
-    cause = cause and {
-      kind = cause.kind,
-      ranks = cause.ranks,
-      role = cause.role,
-      message = cause.message,
-      traceback = cause.traceback,
-      hosts = cause.hosts or {},
-      exception = cause.exception,
-    },
+    cause = report_json.describe_cause(cause),
+    attempts = spawned.attempts or describe_attempts(outcome.history),
     ranks = spawned.ranks or ranks,
   }
 end
@@ -78,15 +99,18 @@ end
 ---The description of a job whose nodes never came together, or that has not ended.
 ---@param status? integer
 ---@param message string
+---@param hosts? string[] those that are to blame
 ---@return table description
-function report_json.describe_without_outcome(status, message)
-  local cause = { kind = "error", ranks = {}, hosts = {}, message = message }
+function report_json.describe_without_outcome(status, message, hosts)
+  local cause =
+    report_json.describe_cause { kind = "error", ranks = {}, hosts = hosts, message = message }
   return {
     version = VERSION,
     ok = false,
     exit_code = status or json.null,
     restarts = 0,
     cause = cause,
+    attempts = {},
     ranks = {},
   }
 end
@@ -99,17 +123,23 @@ local function prepare_for_json(fields, names)
   end
 end
 
+---@param parent table a description, or one of its attempts
+local function prepare_cause(parent)
+  local cause = parent.cause
+  if cause then
+    prepare_for_json(cause, NULLABLE_OF_CAUSE)
+    prepare_for_json(cause.exception or {}, { "type", "message" })
+    cause.exception = cause.exception or json.null
+  end
+  parent.cause = cause or json.null
+end
+
 ---@param description table which is changed
 ---@return string
 function report_json.encode(description)
-  if description.cause then
-    local cause = description.cause --[[@as table]]
-    local exception = cause.exception
-    prepare_for_json(cause, NULLABLE_OF_CAUSE)
-    prepare_for_json(exception or {}, { "type", "message" })
-    cause.exception = exception or json.null
-  else
-    description.cause = json.null
+  prepare_cause(description)
+  for _, attempt in ipairs(description.attempts) do
+    prepare_cause(attempt)
   end
   for _, rank in ipairs(description.ranks) do
     prepare_for_json(rank, NULLABLE_OF_RANK)

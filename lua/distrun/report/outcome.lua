@@ -48,6 +48,8 @@ local signal = lazy "distrun.process.signal"
 ---@field cause distrun.Failure nil if ok
 ---@field stopped_by? integer the signal that ended the job from outside
 ---@field preempted string[] the nodes that SIGTERM has taken from a job which may restart
+---@field lost string[] the nodes whose links have closed or fallen silent
+---@field history? distrun.PastAttempt[] all attempts of the job, with this one last
 ---@field has_job_error? boolean such as output that cannot be written, which no restart cures
 ---@field own_silence? distrun.Failure the freeze of the owner's node, which follows from no other failure
 ---@field mpi? distrun.MpiState once a rank of a program has exited, or has called MPI
@@ -73,7 +75,7 @@ local MAY_BE_DERIVED = { guard = true, peer_failed = true, peer_exited = true, i
 function Outcome.new(plan)
   local self = setmetatable({ plan = plan, time_limit = plan.time_limit, last_order = 0 }, Outcome)
   self.ranks, self.results, self.failures, self.statuses, self.others = {}, {}, {}, {}, {}
-  self.preempted = {}
+  self.preempted, self.lost = {}, {}
   for i, rank in ipairs(plan.ranks) do
     self.ranks[i] = { rank = rank.rank, host = rank.host, role = rank.role.name }
     self.results[i] = false
@@ -279,11 +281,16 @@ function RECORD.stopping(outcome, event)
     if name and not lists.index_of(outcome.preempted, name) then
       table.insert(outcome.preempted, name)
     end
-    if not name or #outcome.preempted == layout.node_count then -- A signal to all is meant for the job.
+    if not name or #outcome.preempted == layout.node_count and not outcome.plan.options.spares then -- A signal to all is meant for the job.
       outcome.stopped_by = outcome.stopped_by or event.signal
     end
     outcome:add_failure(
-      { kind = "signal", ranks = {}, message = message },
+      {
+        kind = "signal",
+        ranks = {},
+        message = message,
+        hosts = event.node and { layout.hosts[event.node + 1] },
+      },
       exit_status.of_signal(event.signal)
     )
   end
@@ -302,6 +309,7 @@ function RECORD.node_lost(outcome, event)
   if event.we_were_silent and not outcome.own_silence then
     outcome:add_own_silence()
   end
+  table.insert(outcome.lost, outcome.plan.layout.names[event.node + 1])
   local failure = { kind = "peer_failed", ranks = {} }
   for i, rank in ipairs(outcome.ranks) do
     if outcome.plan.ranks[i].node_rank == event.node and not rank.pid then
@@ -434,6 +442,14 @@ function Outcome:blame_time_limit()
   self:conclude()
 end
 
+---@param failure distrun.Failure what has ended the job after this attempt
+---@param exit_code integer
+function Outcome:replace_cause(failure, exit_code)
+  self.failures, self.blamed = {}, nil
+  self:add_failure(failure, exit_code)
+  self:conclude()
+end
+
 ---Makes the outcome a failure of the job as a whole, whatever its ranks have done.
 ---@param status integer
 ---@param message string
@@ -474,6 +490,7 @@ function Outcome:include(others, blamed)
     other:conclude()
     self.stopped_by = self.stopped_by or other.stopped_by
     table.move(other.preempted, 1, #other.preempted, #self.preempted + 1, self.preempted)
+    table.move(other.lost, 1, #other.lost, #self.lost + 1, self.lost)
     self.has_job_error = self.has_job_error or other.has_job_error
     if not blamed and not other.ok and not self:has_failed() then
       blamed = other
@@ -484,7 +501,7 @@ function Outcome:include(others, blamed)
     self.ok, self.exit_code, self.cause = false, blamed.exit_code, blamed.cause
   end
   if self.cause then
-    self.cause.hosts = (self.blamed or self):hosts_of(self.cause.ranks)
+    self.cause.hosts = self.cause.hosts or (self.blamed or self):hosts_of(self.cause.ranks)
   end
   if self.plan.program.roles and self.cause and self.cause.ranks[1] then
     local culprit = (self.blamed or self).ranks[self.cause.ranks[1] + 1]

@@ -12,6 +12,7 @@ local failure = {}
 local DEEPEST_WHOLE_STACK = 60
 
 ---@class distrun.Failure
+---@field out_of_memory? boolean the kernel has killed the rank for that
 ---@field kind string
 ---@field ranks integer[] the culprits, which are the world ranks that caused the failure
 ---@field origins? integer[] for a timeout: the ranks that hold the culprits up, or else the culprits

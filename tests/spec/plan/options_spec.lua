@@ -25,7 +25,7 @@ describe("an option", function()
   for expected, values in pairs {
     ["nproc must be auto, or a number of ranks from 1"] = { nproc = 0 },
     ["nproc_per_node must be auto, or a number of ranks from 1 to 1024"] = { nproc_per_node = 1025 },
-    ["since a job neither grows nor shrinks"] = { nnodes = "2:4" },
+    ["nnodes must be a number from 1"] = { nnodes = "4:2" },
     ["heartbeat must be a duration of at least 100ms, not '10ms'"] = { heartbeat = "10ms" },
     ["keep_going must be true or false, not 'yes'"] = { keep_going = "yes" },
     ["bind must be one of auto, none, hwthread, core, socket, numa, not 'board'"] = { bind = "board" },

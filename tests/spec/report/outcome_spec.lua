@@ -66,7 +66,8 @@ describe("an outcome", function()
       local outcome = conclude(case)
       assert.same(case.cause, outcome.cause and { outcome.cause.kind, outcome.cause.ranks })
       assert.same({ case.status, case.cause == nil }, { outcome.exit_code, outcome.ok })
-      assert.equal(case.restarts == true, restart.is_wanted(outcome))
+      local restarts = not outcome.ok and restart.is_possible(outcome) and restart.default_action(outcome) == "restart"
+      assert.equal(case.restarts == true, restarts)
     end)
   end
 

@@ -1,0 +1,106 @@
+-- The hosts of a job whose owner starts the nodes, as they change between attempts. A spare takes the
+-- place of the host that it replaces, so all other ranks keep their numbers.
+local lists = require "distrun.util.lists"
+local programs = require "distrun.plan.program"
+
+---@class distrun.HostPool
+---@field cluster distrun.Cluster
+---@field lists distrun.Host[][] the job's own and those of its roles, which are changed in place
+---@field spares distrun.Host[] those that are still unused
+---@field least number the fewest hosts with which the job goes on
+local HostPool = {}
+HostPool.__index = HostPool
+
+---@param hosts distrun.Host[]
+---@param names string[]
+---@return distrun.Host[] copy
+local function without(hosts, names)
+  return lists.filter(hosts, function(host)
+    return not lists.index_of(names, host.name)
+  end)
+end
+
+---A spare that is also among the job's hosts, as in an allocation, is held back.
+---@param options distrun.JobOptions whose hosts are replaced by a copy
+---@param program distrun.Program
+---@param cluster distrun.Cluster
+---@return distrun.HostPool
+function HostPool.new(options, program, cluster)
+  local spares = without(options.spares or {}, {})
+  local self =
+    { cluster = cluster, lists = {}, spares = spares, least = options.min_nodes or math.huge }
+  local holders = { options, cluster }
+  for _, world in ipairs(programs.worlds_of(options, program)) do
+    for _, role in ipairs(world.program.roles or {}) do
+      holders[#holders + 1] = role.options
+    end
+  end
+  for _, holder in ipairs(holders) do
+    if holder.hosts then
+      holder.hosts = without(holder.hosts, lists.pluck(spares, "name"))
+      table.insert(self.lists, holder.hosts)
+    end
+  end
+  for _, spare in ipairs(spares) do
+    cluster.host_of_name[spare.name] = cluster.host_of_name[spare.name] or spare
+  end
+  return setmetatable(self, HostPool)
+end
+
+---@return string[]
+function HostPool:names()
+  local names, is_listed = {}, {}
+  for _, hosts in ipairs(self.lists) do
+    for _, host in ipairs(hosts) do
+      names[#names + 1] = not is_listed[host.name] and host.name or nil
+      is_listed[host.name] = true
+    end
+  end
+  return names
+end
+
+---@return boolean whether the job could go on without one more host
+function HostPool:has_room()
+  return #self.spares > 0 or #self:names() > self.least
+end
+
+---@return string? err
+function HostPool:check()
+  for _, hosts in ipairs(self.lists) do
+    if #hosts == 0 then
+      return "no host is left for the ranks"
+    end
+  end
+  return nil
+end
+
+---Takes a host out of the job, or out of the spares.
+---@param name string
+---@return boolean is_gone false if the job cannot do without it
+function HostPool:remove(name)
+  self.spares = without(self.spares, { name })
+  if not lists.index_of(self:names(), name) then
+    return true
+  elseif not self:has_room() then
+    return false
+  end
+  local spare = table.remove(self.spares, 1)
+  for _, hosts in ipairs(self.lists) do
+    local index = lists.index_of(lists.pluck(hosts, "name"), name)
+    if index and spare then
+      hosts[index] = { name = spare.name, slots = spare.slots or hosts[index].slots }
+    elseif index then
+      table.remove(hosts, index)
+    end
+  end
+  if self.cluster.nodes[name] then
+    self.cluster:drop(name)
+  end
+  io.stderr:write(
+    spare and ("distrun: %s takes the place of %s\n"):format(spare.name, name)
+      or ("distrun: the job goes on without %s\n"):format(name)
+  )
+  return true
+end
+
+return HostPool
