@@ -115,14 +115,19 @@ describe("launches", function()
       local before = count_messages()
       for _ = 1, 100 do dist.all_reduce(t) end
       dist.synchronize()
-      print(math.floor((count_messages() - before) / 100 + 0.5))]]
+      print(math.floor((count_messages() - before) / 100 + 0.5))
+      dist.store:add("counted", 1) -- The socket closes once either rank ends.
+      repeat dist.sleep(0.01) until dist.store:add("counted", 0) == 2]]
     for checks, each in pairs { before = "2\n", behind = "0\n" } do -- The other follows the call.
       local start, jobs = nodes.meeting(2), {}
       for node = 0, 1 do
         local env = doubles.env(2, nil, { CUDA_VISIBLE_DEVICES = node })
         jobs[node] = start(node, { "--checks", checks, "-e", code }, { env = env })
       end
-      assert.same({ each, each }, { jobs[0]:finish().stdout, jobs[1]:finish().stdout })
+      assert.same(
+        { each, each },
+        { helper.expect(jobs[0]:finish(), 0).stdout, jobs[1]:finish().stdout }
+      )
     end
   end)
 end)
