@@ -3,7 +3,7 @@
 
 _distrun() {
   local current=${COMP_WORDS[COMP_CWORD]} previous=${COMP_WORDS[COMP_CWORD - 1]}
-  local commands="exec test bench check repl info ps status" command='' choices='' help word
+  local commands="exec test bench check repl info ps status top" command='' choices='' help word
   [ "$current" != = ] || current=''
   [ "$previous" != = ] || previous=${COMP_WORDS[COMP_CWORD - 2]}
   for word in "${COMP_WORDS[@]:1:COMP_CWORD-1}"; do

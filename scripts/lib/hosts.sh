@@ -112,7 +112,7 @@ SelectTypeParameters=CR_CPU
 GresTypes=gpu
 MpiDefault=none
 MailProg=/bin/true
-SchedulerParameters=batch_sched_delay=0,sched_min_interval=0
+SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,bf_interval=1
 NodeName=$(nodes | paste -sd,) CPUs=4 Gres=gpu:4
 PartitionName=all Nodes=ALL Default=YES
 END

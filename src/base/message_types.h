@@ -172,8 +172,9 @@
   M(RELAY_INPUT, relay_input, F(OPTIONAL_INTEGER, rank))                                           \
   M(SUSPEND, suspend, F(BOOLEAN, is_suspended))                                                    \
   M(CONSOLE, console, F(BOOLEAN, takes_output) F(BOOLEAN, pauses_clocks))                          \
-  /* Also from `distrun status`, and between supervisors. A final query ends the job. */           \
-  M(QUERY_STATUS, query_status, F(BOOLEAN, is_final))
+  /* Also from `distrun status`, and between supervisors. A final query ends the job, and */       \
+  /* a brief one asks no rank for its stack. */                                                    \
+  M(QUERY_STATUS, query_status, F(BOOLEAN, is_final) F(BOOLEAN, is_brief))
 
 // Where a rank is: its last collective call, and the innermost frame of its script.
 #define RANK_LOCATION_FIELDS(F)                                                                    \

@@ -244,7 +244,7 @@ void job_request_notice(void) {
   if (peers.is_spoke) {
     peer_broadcast(MESSAGE(notice_due));
   } else {
-    status_cluster_query(&job.owner, false, on_notice_status);
+    status_cluster_query(&job.owner, STATUS_FULL, on_notice_status);
   }
 }
 
@@ -261,7 +261,7 @@ static void query_final_status(void) {
   }
   enter(QUERYING_STATUS, NULL, 0);
   if (control.shared && (job.running > 0 || (has_failed_rank && checker_is_on()))) {
-    status_cluster_query(&job.owner, true, on_final_status);
+    status_cluster_query(&job.owner, STATUS_FINAL, on_final_status);
   } else {
     job_kill();
   }

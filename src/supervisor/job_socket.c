@@ -15,7 +15,7 @@ static struct shared_frame *description;
 
 static void on_message(struct link *link, const union message *message) {
   if (message->type == MESSAGE_QUERY_STATUS) {
-    status_cluster_query(link, false, status_cluster_send_done);
+    status_cluster_query(link, status_cluster_depth_of(message), status_cluster_send_done);
   } else if (message->type == MESSAGE_ATTACH) {
     external_rank_attach(link, message->attach.rank);
   }

@@ -13,7 +13,7 @@
 
 struct query {
   struct link *link; // NULL once the query has been cancelled
-  bool is_final;
+  enum status_depth depth;
   status_done *done;
   STAILQ_ENTRY(query) next;
 };
@@ -32,7 +32,7 @@ static void end_first_query(uv_timer_t *handle) {
   if (query->link && peers.is_spoke) { // The hub's answer had this node's ranks too.
     query->done(query->link);
   } else if (query->link) {
-    status_local_query(query->link, query->is_final, query->done);
+    status_local_query(query->link, query->depth, query->done);
   }
   free(query);
 }
@@ -46,7 +46,9 @@ void status_cluster_check_complete(void) {
 }
 
 static void begin_first_query(void) {
-  peer_broadcast(MESSAGE(query_status, .is_final = STAILQ_FIRST(&queries)->is_final));
+  enum status_depth depth = STAILQ_FIRST(&queries)->depth;
+  peer_broadcast(
+      MESSAGE(query_status, .is_final = depth == STATUS_FINAL, .is_brief = depth == STATUS_BRIEF));
   PEERS_EACH(peer) { peer->open_queries++; }
   int ranks_per_node = control.shared->world_size / control.shared->node_count;
   uint64_t timeout = TIMEOUT_MS + (TIMEOUT_PER_RANK_MS +
@@ -57,16 +59,20 @@ static void begin_first_query(void) {
   status_cluster_check_complete();
 }
 
-void status_cluster_query(struct link *link, bool is_final, status_done *done) {
+enum status_depth status_cluster_depth_of(const union message *query_status) {
+  return query_status->query_status.is_brief ? STATUS_BRIEF : STATUS_FULL;
+}
+
+void status_cluster_query(struct link *link, enum status_depth depth, status_done *done) {
   if (!peer_any_is_open()) {
-    status_local_query(link, is_final, done);
+    status_local_query(link, depth, done);
     return;
   }
   if (!timer.loop) {
     uv_timer_init(uv_default_loop(), &timer);
   }
   struct query *query = memory_zeroed(1, sizeof *query);
-  *query = (struct query){.link = link, .is_final = is_final, .done = done};
+  *query = (struct query){.link = link, .depth = depth, .done = done};
   STAILQ_INSERT_TAIL(&queries, query, next);
   if (STAILQ_FIRST(&queries) == query) {
     begin_first_query();
@@ -93,9 +99,12 @@ void status_cluster_send_done(struct link *link) {
 void status_cluster_receive(struct peer *peer, const union message *message) {
   const struct query *query = STAILQ_FIRST(&queries);
   if (message->type == MESSAGE_QUERY_STATUS && peers.is_spoke) {
-    status_local_query(&peer->link, message->query_status.is_final, status_cluster_send_done);
+    status_local_query(&peer->link,
+                       message->query_status.is_final ? STATUS_FINAL
+                                                      : status_cluster_depth_of(message),
+                       status_cluster_send_done);
   } else if (message->type == MESSAGE_QUERY_STATUS) {
-    status_cluster_query(&peer->link, false, status_cluster_send_done);
+    status_cluster_query(&peer->link, status_cluster_depth_of(message), status_cluster_send_done);
   } else if (message->type == MESSAGE_STATUS_DONE && peer->open_queries > 0) {
     peer->open_queries--;
     status_cluster_check_complete();

@@ -5,7 +5,9 @@
 #include "supervisor/status_local.h"
 
 // Like status_local_query. The ranks of a node that does not answer in time are left out.
-void status_cluster_query(struct link *link, bool is_final, status_done *done);
+void status_cluster_query(struct link *link, enum status_depth depth, status_done *done);
+// The depth of a query_status from a client or a spoke, neither of which may end the job.
+enum status_depth status_cluster_depth_of(const union message *query_status);
 // A status_done callback that only sends the message of that name.
 void status_cluster_send_done(struct link *link);
 // Takes a query_status, rank_status or status_done message.

@@ -238,7 +238,32 @@ static void collect_answers(uv_timer_t *timer) {
   }
 }
 
-void status_local_query(struct link *link, bool is_final, status_done *done) {
+static void begin_query(void) {
+  query.request_id++;
+  query.began = clock_now();
+  query.last_asked = 0;
+  for (int i = 0; i < control.shared->size; i++) {
+    job.ranks[i].found_stopped = atomic_load(&control.shared->ranks[i].stopped_since) != 0;
+    job.ranks[i].found_asleep = false;
+  }
+}
+
+static void answer_briefly(struct link *link, status_done *done) {
+  if (LIST_EMPTY(&query.clients) && !query.is_final) {
+    begin_query(); // So that no stack of an earlier query passes for a new one.
+  }
+  for (int i = 0; i < control.shared->size && job.ranks[i].has_started; i++) {
+    send_status(link, &job.ranks[i]);
+  }
+  done(link);
+}
+
+void status_local_query(struct link *link, enum status_depth depth, status_done *done) {
+  if (depth == STATUS_BRIEF) {
+    answer_briefly(link, done);
+    return;
+  }
+  bool is_final = depth == STATUS_FINAL;
   bool joins_running_query = !LIST_EMPTY(&query.clients) && (query.is_final || !is_final);
   struct client *client = memory_zeroed(1, sizeof *client);
   *client = (struct client){.link = link, .done = done};
@@ -247,13 +272,7 @@ void status_local_query(struct link *link, bool is_final, status_done *done) {
     return;
   }
   query.is_final = is_final;
-  query.request_id++;
-  query.began = clock_now();
-  query.last_asked = 0;
-  for (int i = 0; i < control.shared->size; i++) {
-    job.ranks[i].found_stopped = atomic_load(&control.shared->ranks[i].stopped_since) != 0;
-    job.ranks[i].found_asleep = false;
-  }
+  begin_query();
   uv_timer_start(&query.timer, collect_answers, 0, 1);
 }
 

@@ -8,9 +8,15 @@ typedef void status_done(struct link *link);
 
 void status_local_prepare(void);
 
-// A final query wakes ranks that are stopped or asleep, so that they answer. Each rank that has
-// answered it then stays where it is until status_local_release.
-void status_local_query(struct link *link, bool is_final, status_done *done);
+enum status_depth {
+  STATUS_BRIEF, // what is known without disturbing any rank
+  STATUS_FULL,
+  // This wakes ranks that are stopped or asleep, so that they answer. Each rank that has answered
+  // then stays where it is until status_local_release.
+  STATUS_FINAL,
+};
+
+void status_local_query(struct link *link, enum status_depth depth, status_done *done);
 void status_local_release(void);
 // Forgets the queries of a link.
 void status_local_cancel(const struct link *link);

@@ -85,7 +85,9 @@ function Attempts:add_policy_hooks(hooks, plan)
   end
   local policy = job.policy
   function hooks.on_notice(event)
-    return policy and policy:notify("notice", event)
+    if policy then
+      policy:notify("notice", event)
+    end
   end
   if not policy or not policy:has "output" then
     return nil

@@ -53,10 +53,11 @@ end
 ---@return table? status that of `distrun status --json`; nil while no attempt runs
 function JobHandle:status()
   local job = self.attempt and status_client.connect(self.attempt.jobs[1].plan)
-  local statuses = job and status_client.query(job)
-  if job then
-    job.link:close()
+  if not job then
+    return nil
   end
+  local statuses = status_client.query(job)
+  job.link:close()
   return statuses and status_client.describe(job, statuses)
 end
 
@@ -77,6 +78,7 @@ end
 function JobHandle:end_attempt(action, reason)
   reason = reason == nil and ("its script asked it to " .. action) or reason
   validate.type(action, "the reason", reason, "string")
+  ---@cast reason string
   local earlier = self.request
   if not earlier or action == "stop" and earlier.action ~= "stop" then
     self.request = { action = action, reason = reason }

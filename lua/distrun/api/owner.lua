@@ -242,7 +242,7 @@ function Owner:exclude(host)
   local is_found = false
   for name, node in next, cluster and cluster.places and cluster.nodes or {} do
     if node.host == host then
-      cluster:dismiss(name, "was excluded by the job's policy")
+      assert(cluster):dismiss(name, "was excluded by the job's policy")
       is_found = true
     end
   end

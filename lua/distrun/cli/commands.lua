@@ -9,6 +9,7 @@ local ps = lazy "distrun.cli.ps"
 local repl = lazy "distrun.cli.repl"
 local status = lazy "distrun.cli.status"
 local test = lazy "distrun.cli.test"
+local top = lazy "distrun.cli.top"
 
 ---Gives the exit status, or nil and what is wrong with how the command was called.
 ---@alias distrun.CommandFunction fun(line: distrun.CommandLine): integer?, string?
@@ -100,6 +101,12 @@ local commands = {
     usage = "status [JOB] [--json]",
     summary = "where their ranks are now",
     run = status,
+  },
+  {
+    name = "top",
+    usage = "top [JOB]",
+    summary = "a live view of a job's ranks, by host",
+    run = top,
   },
 }
 

@@ -1,4 +1,6 @@
--- How `ps` and `status` show running jobs.
+-- How `ps`, `status` and `top` name and show running jobs.
+local lists = require "distrun.util.lists"
+
 local jobs = {}
 
 local SHORT_ID = 8
@@ -23,6 +25,32 @@ function jobs.format_table(running)
       row:format(job.id:sub(1, SHORT_ID), job.pid, job.world_size, job.restarts, time, command)
   end
   return table.concat(lines)
+end
+
+---A job is named by its owner's pid, or else by the start of its id.
+---@param running distrun.RunningJob[]
+---@param name? string
+---@return distrun.RunningJob[]
+function jobs.select(running, name)
+  if not name then
+    return running
+  end
+  local by_pid = lists.filter(running, function(job)
+    return tostring(job.pid) == name
+  end)
+  if #by_pid > 0 then
+    return by_pid
+  end
+  return lists.filter(running, function(job)
+    return job.id:sub(1, #name) == name
+  end)
+end
+
+---@param name? string
+---@return string
+function jobs.describe_absence(name)
+  return name and ("no running job is called '%s'; see distrun ps"):format(name)
+    or "no job of ranks is running"
 end
 
 return jobs

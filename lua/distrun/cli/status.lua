@@ -1,30 +1,10 @@
 -- distrun status: where each rank of a running job is now.
 local jobs = require "distrun.cli.job_table"
 local lazy = require "distrun.util.lazy"
-local lists = require "distrun.util.lists"
 local rank_status = require "distrun.report.rank_status"
 local status_client = require "distrun.job.status_client"
 
 local json = lazy "distrun.util.json"
-
----A job is named by its owner's pid, or else by the start of its id.
----@param running distrun.RunningJob[]
----@param name? string
----@return distrun.RunningJob[]
-local function select_jobs(running, name)
-  if not name then
-    return running
-  end
-  local by_pid = lists.filter(running, function(job)
-    return tostring(job.pid) == name
-  end)
-  if #by_pid > 0 then
-    return by_pid
-  end
-  return lists.filter(running, function(job)
-    return job.id:sub(1, #name) == name
-  end)
-end
 
 ---@param line distrun.CommandLine
 ---@return integer? status
@@ -35,14 +15,11 @@ return function(line)
     return nil, ("status takes one job, but also got '%s'"):format(line.rest[2])
   end
   local running, err = status_client.list()
-  local chosen = running and select_jobs(running, name)
+  local chosen = running and jobs.select(running, name)
   if not chosen then
     return jobs.fail(err)
   elseif #chosen == 0 then
-    return jobs.fail(
-      name and ("no running job is called '%s'; see distrun ps"):format(name)
-        or "no job of ranks is running"
-    )
+    return jobs.fail(jobs.describe_absence(name))
   elseif #chosen > 1 and line.flags.json then
     return nil,
       "several jobs are running; name one of them\n" .. jobs.format_table(chosen):sub(1, -2)

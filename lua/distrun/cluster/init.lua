@@ -183,13 +183,10 @@ function Cluster:on_join(link, hello, join)
   end
   node.link, node.host, node.address = link, hello.host, hello.address
   link:set_heartbeat(self.options.heartbeat or defaults.HEARTBEAT)
-  link:send(
-    "node_admitted",
-    {
-      options = job_options.select(self.options, "from_owner"),
-      is_spare = not name or self.has_waited == true and self.options.min_nodes ~= nil,
-    }
-  )
+  link:send("node_admitted", {
+    options = job_options.select(self.options, "from_owner"),
+    is_spare = not name or self.has_waited == true and self.options.min_nodes ~= nil,
+  })
   if not self.options.iface and (not self.address or net_address.is_loopback(self.address)) then
     self.address = link:ends()
   end

@@ -66,7 +66,7 @@ end
 ---@return string? err
 local function load_file(path)
   local chunk, err = loadfile(path, "t")
-  local ok, hooks = chunk ~= nil, err
+  local ok, hooks = chunk ~= nil, err ---@type boolean, any
   if chunk then
     local task = tasks.start(function()
       ok, hooks = pcall(chunk)
@@ -100,7 +100,7 @@ function Policy.new(options, job, own)
     end
   end
   all[#all + 1] = own
-  return setmetatable({
+  local self = setmetatable({
     hooks = all,
     job = job,
     queue = {},
@@ -110,6 +110,7 @@ function Policy.new(options, job, own)
     answer_timeout = (options.timeout or 0) > 0 and options.timeout or defaults.TIMEOUT,
     is_reported = {},
   }, Policy)
+  return self
 end
 
 ---@param name string

@@ -109,11 +109,12 @@ function status_client.list()
 end
 
 ---@param job distrun.RunningJob
+---@param is_brief? boolean ask no rank for its stack
 ---@return distrun.RankStatus[]? statuses
 ---@return string? err
-function status_client.query(job)
+function status_client.query(job, is_brief)
   local statuses = {}
-  job.link:send("query_status", { is_final = false })
+  job.link:send("query_status", { is_final = false, is_brief = is_brief == true })
   local _, reason = protocol.wait_for(job.link, native.now() + QUERY_TIMEOUT, function(message)
     if message and message.kind == "rank_status" then
       statuses[#statuses + 1] = rank_status.read(message)

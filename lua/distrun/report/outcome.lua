@@ -281,18 +281,17 @@ function RECORD.stopping(outcome, event)
     if name and not lists.index_of(outcome.preempted, name) then
       table.insert(outcome.preempted, name)
     end
-    if not name or #outcome.preempted == layout.node_count and not outcome.plan.options.spares then -- A signal to all is meant for the job.
+    -- A signal to all nodes is meant for the job, unless the job has further hosts.
+    local is_for_job = #outcome.preempted == layout.node_count and not outcome.plan.options.spares
+    if not name or is_for_job then
       outcome.stopped_by = outcome.stopped_by or event.signal
     end
-    outcome:add_failure(
-      {
-        kind = "signal",
-        ranks = {},
-        message = message,
-        hosts = event.node and { layout.hosts[event.node + 1] },
-      },
-      exit_status.of_signal(event.signal)
-    )
+    outcome:add_failure({
+      kind = "signal",
+      ranks = {},
+      message = message,
+      hosts = event.node and { layout.hosts[event.node + 1] },
+    }, exit_status.of_signal(event.signal))
   end
 end
 

@@ -120,6 +120,7 @@ end
 ---@param links distrun.Link[]
 ---@param deadline number
 function tasks.wait(links, deadline)
+  ---@diagnostic disable-next-line: deprecated (LuaJIT 2.1 has this function of Lua 5.3.)
   if current and current.thread == coroutine.running() and coroutine.isyieldable() then
     current.links, current.deadline = links, deadline
     coroutine.yield()

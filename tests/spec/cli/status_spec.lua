@@ -91,7 +91,7 @@ describe("a running job", function()
   it("outlives visitors that leave early or talk nonsense", function()
     local name = require("distrun.job.supervisor_setup").socket_name(listed(job.pid).job, 0)
     local messages = {
-      query_status = { is_final = true },
+      query_status = { is_final = true, is_brief = false },
       kill = { is_grace_over = false },
       stop = { signal = 9 },
       signal = { number = 9, rank = 1 },

@@ -203,7 +203,7 @@ describe("hosts", function()
         "exec",
         "sh",
         "-c",
-        LOSES_RANK_1 .. " || sleep 100"
+        LOSES_RANK_1 .. " || exec sleep 100"
       )
     )
     assert.equal("abc adc", hosts_of(helper.expect(job, 0, "d takes the place of unreachable")))
