@@ -192,7 +192,7 @@ static bool read_some(struct pmi_client *client) {
     return false;
   }
   unread->length += bytes > 0 ? (size_t)bytes : 0;
-  for (char *end; (end = memchr(unread->data, '\n', unread->length));) {
+  for (char *end; unread->length > 0 && (end = memchr(unread->data, '\n', unread->length));) {
     *end = '\0';
     serve(client, unread->data);
     buffer_drop_front(unread, (size_t)(end + 1 - unread->data));

@@ -153,10 +153,11 @@ it("a requeued job saves, and keeps the logs of its first run", function()
     submit("-N2 --requeue", "distrun --nproc-per-node 1 --log-dir /run/hosts/requeue " .. program)
   await(read, "run 0", 2)
   hosts.must { "scontrol", "requeue", id }
+  -- Slurm holds a requeued job for two minutes, from whenever it has finished cleaning up.
   helper.wait_until(function()
-    return hosts.must { "squeue", "--noheader", "--format=%t", "--jobs", id } == "PD\n"
-  end, "the requeue")
-  hosts.must { "scontrol", "update", "jobid=" .. id, "starttime=now" }
+    hosts.run { "scontrol", "update", "jobid=" .. id, "starttime=now" }
+    return read():find "run 1"
+  end, "the second run")
   await(read, "run 1", 2)
   await(read, "run 1\nstatus 0")
   local logs = hosts.must(
