@@ -1,6 +1,8 @@
 // A call that waits at a gate fails when a member will never arrive, or when its time is up.
 #include "core/watchdog.h"
 
+#include "core/group.h"
+
 #include "base/clock.h"
 #include "world.h"
 
@@ -14,6 +16,7 @@ static const int ranks[MEMBERS] = {4, 2, 5};
 // Member 0 waits in `request`, at the gate of `queue`. `peers[i]` is the view of member i, from 1.
 static struct request request;
 static struct call_queue queue;
+static struct group group;
 static struct gate peers[MEMBERS];
 
 static void begin_waiting(void) {
@@ -24,8 +27,11 @@ static void begin_waiting(void) {
   gate_detach(&queue.gate, GATE_DROPPED); // frees the failure of the test before
   world_attach(&queue.gate, key, ranks, MEMBERS, 0);
   world_begin_call(&queue.gate, 8);
-  request = (struct request){
-      .queue = &queue, .timeout = TIMEOUT, .timeout_pauses = true, .waiting_since = BEGAN};
+  request = (struct request){.group = &group,
+                             .queue = &queue,
+                             .timeout = TIMEOUT,
+                             .timeout_pauses = true,
+                             .waiting_since = BEGAN};
 }
 
 // Runs the watchdog at the time `now`, and returns whether the call has failed.
