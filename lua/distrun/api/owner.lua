@@ -167,8 +167,8 @@ function Owner:plan_with_spares(is_dry_run)
     return self:discover_and_plan(is_dry_run)
   end
   while not pool:check() do
-    local patience = math.max(self.options.heartbeat or defaults.HEARTBEAT, SHORTEST_JOIN_TIMEOUT)
-    cluster.join_timeout, cluster.blamed = pool:has_room() and patience or nil, nil
+    local timeout = math.max(self.options.heartbeat or defaults.HEARTBEAT, SHORTEST_JOIN_TIMEOUT)
+    cluster.join_timeout, cluster.blamed = pool:has_room() and timeout or nil, nil
     local ok, plan, err = pcall(self.discover_and_plan, self, is_dry_run)
     cluster.join_timeout = nil
     if ok then
