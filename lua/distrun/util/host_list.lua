@@ -63,7 +63,7 @@ end
 ---@return string[]
 local function expand(name)
   local user, address = name:match "^([%w_.@-]-)%[(%x*:[%x:.]*)%]$"
-  if address then
+  if address and (user == "" or user:find "^[%w_][%w_.@-]*@$") then
     return { user .. address }
   elseif #name > 4096 or not name:gsub("%[[^][]*%]", "0"):find "^[%w_][%w_.@-]*$" then
     reject("%s is not a host name", validate.describe(name))
