@@ -12,6 +12,11 @@ def is_our_archive(path):  # type: (str) -> bool
     return len(parts) == 5 and parts[:2] == ["", "proc"] and parts[3] == "fd"
 
 
+if sys.version_info >= (3, 8) and "DISTRUN_STANDBY" in os.environ:
+    import distrun_standby
+
+    distrun_standby.start()
+
 if sys.version_info >= (3, 8) and "DISTRUN_OBSERVER" in os.environ:
     try:
         import distrun_observer

@@ -28,6 +28,7 @@
 ---@field connect fun(hosts: string[], port: integer, deadline: number): link: distrun.Link?, reason: string?
 ---@field open_link fun(descriptor: integer, copies: boolean?): distrun.Link
 ---@field connect_link fun(name: string): link: distrun.Link?, reason: string?
+---@field start_starter fun(without_input: boolean, listeners: distrun.Link[]): distrun.Link?, any
 ---@field serve_as_starter fun(connection: distrun.Link, spared_pid: integer?)
 ---@field wait_for_links fun(links: distrun.Link[], deadline: number)
 ---@field start_supervisor fun(without_input: boolean, peers: distrun.Link[]): link: distrun.Link?, pid_or_reason: any

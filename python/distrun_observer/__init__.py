@@ -145,6 +145,15 @@ class ImportWatcher:
         return spec  # type: ignore[no-any-return]
 
 
+def watch_import(watched: str, file: str) -> None:
+    if watched in sys.modules:  # This process has been a standby.
+        from importlib import import_module
+
+        import_module(file, __name__).watch(sys.modules[watched])
+    else:
+        sys.meta_path.insert(0, ImportWatcher(watched, file))
+
+
 def start() -> None:
     global dump_descriptor
     dump_descriptor = connect(SOCKET + "-dump").detach()
@@ -155,6 +164,6 @@ def start() -> None:
     faulthandler.register(definitions.STACK_SIGNAL, dump_descriptor, all_threads=False)
     os.register_at_fork(before=before_fork, after_in_child=after_fork)
     watch_exceptions()
-    sys.meta_path.insert(0, ImportWatcher("pdb", ".debugger"))
+    watch_import("pdb", ".debugger")
     if LOG_OFFSET != "0":
-        sys.meta_path.insert(0, ImportWatcher(C10D, ".torch_world"))
+        watch_import(C10D, ".torch_world")

@@ -10,7 +10,9 @@ import contextlib
 import functools
 import os
 import signal
+import socket
 import sys
+import time
 import warnings
 from datetime import timedelta
 from typing import Any, NoReturn
@@ -76,6 +78,20 @@ def start_server(c10d: Any, host: str, port: int, settings: dict[str, Any]) -> b
         return answer.read(1) == b"1"
 
 
+def await_server(host: str, port: int, seconds: float) -> None:
+    """PyTorch's client sleeps for half a second or more if it calls before the server listens."""
+    deadline, pause = time.monotonic() + seconds, 0.002
+    while time.monotonic() < deadline:
+        try:
+            socket.create_connection((host, port), timeout=1).close()
+            return
+        except ConnectionRefusedError:
+            time.sleep(pause)
+            pause = min(pause * 1.2, 0.25)
+        except OSError:  # PyTorch will say what is wrong.
+            return
+
+
 def watch() -> None:
     rendezvous = sys.modules.get("torch.distributed.rendezvous")
     original = getattr(rendezvous, "_create_c10d_store", None)
@@ -99,6 +115,8 @@ def watch() -> None:
         if rank == 0 and not has_server:
             settings = {"use_libuv": more[0]} if more else named
             has_server = start_server(c10d, hostname, port, settings)
+        if rank > 0:
+            await_server(hostname, port, min(timeout.total_seconds() / 10, 10))
         if rank == 0 and not has_server:
             store = original(hostname, port, rank, world_size, timeout, *more, **named)
         else:

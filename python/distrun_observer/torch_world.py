@@ -77,6 +77,16 @@ def log_setup(original: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
+def replace(name: str, original: Any, wrapper: Any) -> None:
+    """In a standby, other modules of PyTorch have already taken the function from c10d."""
+    for module_name, module in list(sys.modules.items()):
+        if (
+            module_name.startswith("torch.")
+            and getattr(module, "__dict__", {}).get(name) is original
+        ):
+            vars(module)[name] = wrapper
+
+
 def watch(c10d: ModuleType) -> None:
     """init_process_group and destroy_process_group both end in this private function of c10d."""
     torch_store.watch()
@@ -93,7 +103,7 @@ def watch(c10d: ModuleType) -> None:
     vars(c10d)["_update_default_pg"] = update_default_pg
     for name in ("init_process_group", "_new_process_group_helper"):
         if name in vars(c10d):
-            vars(c10d)[name] = log_setup(vars(c10d)[name])
+            replace(name, vars(c10d)[name], log_setup(vars(c10d)[name]))
 
 
 def describe_device_progress() -> str:

@@ -46,13 +46,17 @@ static pid_t next_process(DIR *processes) {
   return 0;
 }
 
-bool descendants_kill(pid_t spared) {
+bool descendants_kill(const pid_t *spared, size_t spared_count) {
   DIR *processes = opendir("/proc");
   bool killed = false;
   pid_t self = getpid();
   for (pid_t pid; (pid = next_process(processes));) {
+    bool is_spared = false;
+    for (size_t i = 0; i < spared_count; i++) {
+      is_spared |= pid == spared[i];
+    }
     // A child's id cannot be reused before we reap it, so this never hits a stranger.
-    killed |= pid != spared && relations_of(pid).parent == self && kill(pid, SIGKILL) == 0;
+    killed |= !is_spared && relations_of(pid).parent == self && kill(pid, SIGKILL) == 0;
   }
   return killed;
 }
@@ -92,3 +96,4 @@ pid_t descendants_find_worker(pid_t pid) {
 }
 
 bool descendants_is_alive(pid_t pid) { return relations_of(pid).is_alive; }
+pid_t descendants_parent_of(pid_t pid) { return relations_of(pid).parent; }

@@ -5,9 +5,9 @@
 
 #include "base/common.h"
 
-// Kills our children but for `spared`, which may be 0. Their children then become ours, so call it
+// Kills our children but for those that are spared. Their children then become ours, so call it
 // again after reaping. Returns false if there was none to kill.
-bool descendants_kill(pid_t spared);
+bool descendants_kill(const pid_t *spared, size_t spared_count);
 
 // Appends the pid_t of each living process of a group to `members`. If `leader_of_helpers` is not
 // 0, that process counts as a member, and its descendants do not.
@@ -16,3 +16,5 @@ void descendants_list_group(pid_t group, pid_t leader_of_helpers, struct buffer 
 // work.
 pid_t descendants_find_worker(pid_t pid);
 bool descendants_is_alive(pid_t pid);
+// Returns 0 if the process is gone.
+pid_t descendants_parent_of(pid_t pid);

@@ -11,6 +11,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/descendants.h"
 #include "base/process.h"
 
 static void *open_file(const struct library *library, const char *path) {
@@ -118,18 +119,6 @@ static void load_bundled_libraries(void) {
   free(entries);
 }
 
-// Returns the id of a process's parent, or 0 if that is not known.
-static pid_t parent_of(pid_t pid) {
-  char text[256];
-  process_read_file(pid, "stat", text, sizeof text);
-  // The line starts with "PID (NAME) STATE PARENT", and STATE is one letter.
-  const char *name_end = strrchr(text, ')');
-  if (!name_end || strlen(name_end) <= 4) {
-    return 0;
-  }
-  return (pid_t)strtol(name_end + 4, NULL, 10);
-}
-
 static void *open_from_default_paths(const struct library *library) {
   char path[PATH_MAX];
   if (library->is_ours && (find_near(getpid(), ".", library->soname, path) ||
@@ -138,7 +127,7 @@ static void *open_from_default_paths(const struct library *library) {
     return open_file(library, path);
   }
   if (library->prefers_launcher_copy) {
-    for (pid_t pid = getppid(); pid > 1; pid = parent_of(pid)) {
+    for (pid_t pid = getppid(); pid > 1; pid = descendants_parent_of(pid)) {
       if (find_near(pid, "../lib", library->soname, path)) {
         return open_file(library, path);
       }

@@ -8,12 +8,14 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/prctl.h>
+#include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include "base/descendants.h"
 #include "base/local_socket.h"
 #include "base/resources.h"
+#include "base/standby.h"
 
 #define LENT_LIMIT 8
 
@@ -98,30 +100,35 @@ static bool keep_own_cpus(struct request *request) {
   return CPU_COUNT_S(sizeof own, request->cpus) > 0;
 }
 
-// Returns the child's id, or minus an errno.
-static int start_child(int connection, struct request *request) {
-  char *text = memory_zeroed(request->text_bytes + 1, 1);
-  pid_t child = -1;
-  if (local_socket_receive(connection, text, request->text_bytes, NULL)) {
-    char *rest = text + strlen(text) + 1;
-    char **arguments = take_list(&rest, request->argument_count);
-    char **changes = take_list(&rest, request->change_count);
-    child = process_start(&(struct process_options){
-        .program = text,
-        .arguments = arguments,
-        .changes = {changes},
+struct child {
+  pid_t pid; // or minus an errno
+  struct request request;
+  char *text;
+  char **arguments, **changes;
+  struct process_options options;
+};
+
+static void start_child(int connection, struct child *child) {
+  struct request *request = &child->request;
+  child->text = memory_zeroed(request->text_bytes + 1, 1);
+  child->pid = -1;
+  if (local_socket_receive(connection, child->text, request->text_bytes, NULL)) {
+    char *rest = child->text + strlen(child->text) + 1;
+    child->arguments = take_list(&rest, request->argument_count);
+    child->changes = take_list(&rest, request->change_count);
+    child->options = (struct process_options){
+        .program = child->text,
+        .arguments = child->arguments,
+        .changes = {child->changes},
         .standard = {request->standard[0], request->standard[1], request->standard[2]},
         .kept = request->kept,
         .group = PROCESS_NEW_SESSION,
         .death_signal = SIGKILL,
         .cpus = request->has_cpus && keep_own_cpus(request) ? request->cpus : NULL,
-        .cpus_bytes = sizeof request->cpus});
-    free(arguments);
-    free(changes);
+        .cpus_bytes = sizeof request->cpus};
+    child->pid = standby_start_rank(&child->options);
   }
-  int answer = child < 0 ? -errno : child;
-  free(text);
-  return answer;
+  child->pid = child->pid < 0 ? -errno : child->pid;
 }
 
 // The other side must see the end of a pipe or a link when the child closes it.
@@ -131,31 +138,30 @@ static bool is_childs_alone(const struct request *request, int descriptor) {
          descriptor == request->kept[1] || descriptor == request->kept[2];
 }
 
-// Answers requests up to the one that starts the child. Returns the child's id, or a number
-// below 1.
-static pid_t answer_requests(int connection, int lent[LENT_LIMIT]) {
-  struct request request;
+// Answers requests up to the one that starts the child.
+static void answer_requests(int connection, int lent[LENT_LIMIT], struct child *child) {
+  struct request *request = &child->request;
   int count = 0;
-  for (int passed; local_socket_receive(connection, &request, sizeof request, &passed);) {
+  for (int passed; local_socket_receive(connection, request, sizeof *request, &passed);) {
     int answer = -EMFILE;
-    if (!request.lends) {
-      answer = start_child(connection, &request);
+    if (!request->lends) {
+      start_child(connection, child);
+      answer = child->pid;
     } else if (passed >= 0 && count < LENT_LIMIT) {
       answer = lent[count++] = passed;
     }
     local_socket_send(connection, &answer, sizeof answer, -1);
-    if (request.lends) {
+    if (request->lends) {
       continue;
     }
     for (int i = 0; i < count; i++) {
-      if (is_childs_alone(&request, lent[i])) {
+      if (is_childs_alone(request, lent[i])) {
         close(lent[i]);
         lent[i] = 0;
       }
     }
-    return answer;
+    return;
   }
-  return 0;
 }
 
 static void on_signal(int number) {
@@ -169,9 +175,13 @@ static void send_event(int connection, struct starter_event event) {
 }
 
 // The other side sends nothing more, so the connection can be read only once it has closed.
-static void relay_events(int connection, pid_t child) {
+static void relay_events(int connection, const struct child *child) {
   struct pollfd watched[] = {{connection, POLLIN, 0}, {signal_pipe[0], POLLIN, 0}};
-  while (poll(watched, LENGTH(watched), -1) < 0 || !watched[0].revents) {
+  int pause = standby_poll(&child->options);
+  for (int ready; (ready = poll(watched, LENGTH(watched), pause)) <= 0 || !watched[0].revents;) {
+    if (ready == 0) {
+      pause = standby_poll(&child->options);
+    }
     for (int number; read(signal_pipe[0], &number, sizeof number) == sizeof number;) {
       if (number != SIGCHLD) {
         send_event(connection, (struct starter_event){.signal = number});
@@ -179,8 +189,10 @@ static void relay_events(int connection, pid_t child) {
     }
     int status;
     for (pid_t pid; (pid = waitpid(-1, &status, WNOHANG | WUNTRACED | WCONTINUED)) > 0;) {
-      if (pid == child) {
+      if (pid == child->pid) {
         send_event(connection, (struct starter_event){.wait_status = status});
+      } else if (WIFEXITED(status) || WIFSIGNALED(status)) {
+        standby_note_exit(pid);
       }
     }
   }
@@ -206,13 +218,17 @@ void starter_serve(int connection, pid_t spared) {
   int lent[LENT_LIMIT] = {0};
   prctl(PR_SET_CHILD_SUBREAPER, 1);
   catch_signals(before);
-  pid_t child = answer_requests(connection, lent);
-  if (child > 0) {
-    relay_events(connection, child);
+  struct child child = {0};
+  answer_requests(connection, lent, &child);
+  if (child.pid > 0) {
+    relay_events(connection, &child);
   }
-  while (descendants_kill(spared)) {
-    waitpid(-1, NULL, 0);
+  while (descendants_kill((pid_t[]){spared, standby_keep()}, 2)) {
+    standby_note_exit(waitpid(-1, NULL, 0));
   }
+  free(child.text);
+  free(child.arguments);
+  free(child.changes);
   for (size_t i = 0; i < LENGTH(watched_signals); i++) {
     sigaction(watched_signals[i], &before[i], NULL);
   }
@@ -221,4 +237,25 @@ void starter_serve(int connection, pid_t spared) {
       close(lent[i]);
     }
   }
+}
+
+_Noreturn void starter_run(int link, int listener) {
+  struct pollfd watched[] = {{link, POLLIN, 0}, {listener, POLLIN, 0}};
+  (void)fcntl(listener, F_SETFD, FD_CLOEXEC);
+  // A caller takes the last process that has listened for its peer, and needs that to be us.
+  (void)listen(listener, SOMAXCONN);
+  local_socket_send(link, "", 1, -1);
+  while (poll(watched, LENGTH(watched), -1) < 0 || !watched[0].revents) {
+    int connection = accept4(listener, NULL, NULL, SOCK_CLOEXEC);
+    if (connection >= 0 && local_socket_is_same_user(connection)) {
+      starter_serve(connection, 0);
+    }
+    if (connection >= 0) {
+      close(connection);
+    }
+  }
+  while (descendants_kill(NULL, 0)) {
+    waitpid(-1, NULL, 0);
+  }
+  _exit(0);
 }

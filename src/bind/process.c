@@ -73,27 +73,38 @@ static int start_linked(lua_State *L, const int pair[2], const struct process_op
   return results;
 }
 
-// start_supervisor(without_input, peer links) gives a link to a new supervisor, and its id.
-static int start_supervisor(lua_State *L) {
+// Starts this binary in the part that the variable selects. The arguments are `without_input`, and
+// links that the process inherits. The variable holds its end of a new link, and the first of
+// those.
+static int start_part(lua_State *L, const char *variable, char *title, int death_signal) {
   int *kept = push_descriptors(L, 2);
   int pair[2];
   if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, pair) < 0) {
     return push_error(L);
   }
-  char marker[64];
+  char marker[80];
   kept[0] = pair[1];
-  text_format(marker, sizeof marker, SUPERVISOR_VARIABLE "=%d", pair[1]);
+  text_format(marker, sizeof marker, "%s=%d,%d", variable, pair[1], kept[1]);
   return start_linked(
       L, pair,
       &(struct process_options){.program = PROCESS_SELF,
-                                .arguments = (char *[]){"distrun", "(supervisor)", NULL},
+                                .arguments = (char *[]){"distrun", title, NULL},
                                 .changes = {(char *[]){marker, NULL}},
                                 .standard = {lua_toboolean(L, 1) ? PROCESS_NO_INPUT : STDIN_FILENO,
                                              STDOUT_FILENO, STDERR_FILENO},
                                 .kept = kept,
                                 .group = PROCESS_NEW_SESSION,
-                                .death_signal = SIGHUP});
+                                .death_signal = death_signal});
 }
+
+// start_supervisor(without_input, peer links) gives a link to a new supervisor, and its id.
+static int start_supervisor(lua_State *L) {
+  return start_part(L, SUPERVISOR_VARIABLE, "(supervisor)", SIGHUP);
+}
+
+// start_starter(without_input, {listener}) does the same for a starter. That gets no signal when we
+// die, since it must first end its descendants.
+static int start_starter(lua_State *L) { return start_part(L, STARTER_VARIABLE, "(starter)", 0); }
 
 // Gives a link to the standard input of a new process, and its id. The process has a session of its
 // own, and so no terminal on which it could ask for a password.
@@ -289,6 +300,7 @@ void bind_open_process(lua_State *L) {
       {"start_supervisor", start_supervisor},
       {"start_program", start_program},
       {"start_self", start_self},
+      {"start_starter", start_starter},
       {"serve_as_starter", serve_as_starter},
       {"wait_for_child", wait_for_child},
       {"run", run},

@@ -1,4 +1,4 @@
-// The entry point. One binary is the command, the supervisor and each Lua rank.
+// The entry point. One binary is the command, the supervisor, a starter and each Lua rank.
 #include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "backend/backend.h"
+#include "base/starter.h"
 #include "bind/interrupt.h"
 #include "compute/kernels/kernels.h"
 #include "control/mailbox.h"
@@ -48,6 +49,9 @@ int main(int argc, char **argv) {
   if (take_variable(SUPERVISOR_VARIABLE, numbers, 1)) {
     interrupt_survive_broken_pipes(false);
     supervisor_run(numbers[0]);
+  }
+  if (take_variable(STARTER_VARIABLE, numbers, 2)) {
+    starter_run(numbers[0], numbers[1]);
   }
   interrupt_survive_broken_pipes(true);
   struct error error;

@@ -255,7 +255,7 @@ void checker_receive(const struct peer *peer, const union message *message) {
 }
 
 void checker_note_exception(const struct message_exception *exception) {
-  if (checker_is_on() && control_find_slot(exception->rank) >= 0) {
+  if (checker_is_on()) {
     struct checked_rank *rank = &checker.ranks[exception->rank];
     rank->raised_at = exception->exception_type.length > 0 ? clock_now() : 0;
     rank->has_lost_peer = exception->has_lost_peer;

@@ -22,6 +22,8 @@
 
 // After a failure, the other ranks get this long to run into it and report where they are.
 #define PEER_FAILURES_MS 200
+// Once all of them have, they get only this long to print their errors.
+#define VICTIMS_MS 30
 // How long a node that does not answer may hold up the last comparison of the calls.
 #define CHECK_MS 1000
 // How long we wait for killed processes. An interrupted job also waits no longer than this for the
@@ -36,7 +38,8 @@ static uv_timer_t phase_timer;
 static int stop_signal;
 // A signal or the owner has ended the job, so a quick end matters more than the last of the output.
 static bool is_interrupted;
-static bool has_failed_rank, is_grace_over;
+static bool has_failed_rank, has_other_exit, is_grace_over;
+static int running_victims;     // the ranks that have raised an error about a lost peer
 static uint64_t stopping_since; // by the loop's clock, in milliseconds
 
 void job_prepare(void) { uv_timer_init(uv_default_loop(), &phase_timer); }
@@ -49,9 +52,20 @@ static void enter(enum phase phase, uv_timer_cb on_time_up, uint64_t millisecond
   }
 }
 
+static void end_within(uint64_t milliseconds);
+
+static void end_if_only_victims_run(void) {
+  if (has_failed_rank && has_other_exit && !job.keep_going && running_victims >= job.running) {
+    end_within(VICTIMS_MS);
+  }
+}
+
 void job_report(const union message *message) {
-  if (message->type == MESSAGE_EXCEPTION) {
+  if (message->type == MESSAGE_EXCEPTION && control_find_slot(message->exception.rank) >= 0) {
+    running_victims -= checker_has_lost_peer((int)message->exception.rank);
     checker_note_exception(&message->exception);
+    running_victims += checker_has_lost_peer((int)message->exception.rank);
+    end_if_only_victims_run();
   }
   struct link *link = peers.is_spoke ? &peers.all->link : &job.owner;
   // A policy that cannot keep up misses output, and does not hold the ranks up.
@@ -96,6 +110,7 @@ static void flush_output(uv_timer_t *timer) {
 }
 
 static void await_spokes(uv_timer_t *timer) {
+  rank_starter_finish_all(LINGER_MS);
   pmi_server_stop();
   pmix_server_stop();
   enter(AWAITING_SPOKES, is_interrupted ? flush_output : NULL, LINGER_MS);
@@ -130,7 +145,7 @@ void job_advance(void) {
   siginfo_t child;
   end_ranks_behind_wrappers();
   if (job.phase == KILLING && !rank_starter_awaits_any() &&
-      (waitid(P_ALL, 0, &child, WEXITED | WNOHANG | WNOWAIT) < 0 || !descendants_kill(0))) {
+      (waitid(P_ALL, 0, &child, WEXITED | WNOHANG | WNOWAIT) < 0 || !descendants_kill(NULL, 0))) {
     await_spokes(NULL);
   } else if (job.phase == AWAITING_SPOKES && (peers.is_spoke || !peer_any_is_open())) {
     flush_output(NULL);
@@ -303,12 +318,13 @@ void job_note_failure(void) {
 // A rank that has only lost a peer is a victim. The peer may still be in its exit handlers, or may
 // not even have finished raising its exception, so it gets the grace period.
 void job_note_exit(int rank, bool has_failed) {
-  static bool has_other_exit;
+  running_victims -= checker_has_lost_peer(rank);
   bool is_victim = has_failed && checker_has_lost_peer(rank);
   has_failed_rank |= has_failed;
   has_other_exit |= !is_victim;
   if (has_failed_rank && has_other_exit) {
     job_note_failure();
+    end_if_only_victims_run();
   } else if (is_victim && !job.keep_going) {
     end_within(size_max(job.grace_ms, PEER_FAILURES_MS));
   }

@@ -31,6 +31,7 @@ struct process {
   struct python_rank *owner; // NULL until python_started
   char *folder;
   bool is_logger, is_signalled;
+  bool has_lost_peer; // It is ending with an exception that says so, and that has its stack.
   bool was_woken; // The signal may have cut a system call short, so that the process has moved on.
   uint32_t asked, answered; // ids of requests for its stack
   uint64_t asked_at, dumped_at;
@@ -166,7 +167,7 @@ static bool is_ending_after_child(const struct python_rank *python) {
 
 // A wrapper in Python raises an error of its own when its child has failed. The child's is the
 // cause.
-static void take_exception(const struct process *process, union message message) {
+static void take_exception(struct process *process, union message message) {
   struct python_rank *python = process->owner;
   bool follows_child = is_ending_after_child(python) && python->raised_pid == python->ended_pid;
   if (process != main_process(python) || follows_child) {
@@ -175,6 +176,7 @@ static void take_exception(const struct process *process, union message message)
   struct buffer stack = {0};
   append_stack(process, message.exception.python_stack, &stack);
   python->raised_pid = process->pid;
+  process->has_lost_peer = message.exception.has_lost_peer;
   message.exception.rank = python->rank->rank;
   message.exception.python_stack = field_of_buffer(&stack);
   job_report(&message);
@@ -379,6 +381,9 @@ static bool signal_for_stack(struct process *process, bool is_final) {
 
 static bool collect_stack(struct process *process, uint32_t request_id, bool is_final) {
   uint64_t now = clock_now();
+  if (is_final && process->has_lost_peer) {
+    return true;
+  }
   if (process->asked != request_id) {
     process->asked = request_id;
     process->asked_at = now;

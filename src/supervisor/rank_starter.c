@@ -3,9 +3,11 @@
 #include "supervisor/rank_starter.h"
 
 #include <errno.h>
+#include <poll.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include "base/clock.h"
 #include "base/local_socket.h"
 #include "base/starter.h"
 #include "supervisor/job.h"
@@ -72,4 +74,20 @@ bool rank_starter_awaits_any(void) {
     }
   }
   return false;
+}
+
+void rank_starter_finish_all(uint64_t milliseconds) {
+  for (int i = 0; i < job.announced; i++) {
+    if (job.ranks[i].starter && job.ranks[i].has_started) {
+      uv_poll_stop(&job.ranks[i].exit_poll);
+      shutdown(job.ranks[i].starter, SHUT_WR);
+    }
+  }
+  uint64_t deadline = clock_now() + milliseconds * CLOCK_MILLISECOND;
+  for (int i = 0; i < job.announced; i++) {
+    struct pollfd closed = {job.ranks[i].starter, POLLRDHUP, 0};
+    while (job.ranks[i].starter && job.ranks[i].has_started && clock_now() < deadline &&
+           poll(&closed, 1, 10) <= 0) {
+    }
+  }
 }

@@ -18,3 +18,6 @@ int rank_starter_lend(const struct rank *rank, int descriptor);
 pid_t rank_starter_start(struct rank *rank, const struct process_options *options);
 // Whether a starter has yet to report the end of its rank.
 bool rank_starter_awaits_any(void);
+// Has the starters kill what their ranks have left behind, and waits up to that long for it. Such a
+// process may hold a port or a GPU that the next attempt needs.
+void rank_starter_finish_all(uint64_t milliseconds);

@@ -1,20 +1,21 @@
 -- Running a job to its end, through its attempts. Between them, its policy decides what happens next.
 local attempt = require "distrun.job.attempt"
 local lazy = require "distrun.util.lazy"
+local lists = require "distrun.util.lists"
 local native = require "distrun.native"
 local restart = require "distrun.job.restart"
 
 local OutputLines = lazy "distrun.job.output_lines"
 local agent_rpc = lazy "distrun.cluster.agent_rpc"
 local breakpoint = lazy "distrun.api.breakpoint"
-local exit_status = lazy "distrun.util.exit_status"
+local exit = lazy "distrun.report.exit"
 local job_signals = lazy "distrun.job.forward_signals"
 local late_nodes = lazy "distrun.cluster.late_nodes"
 local owner_output = lazy "distrun.job.owner_output"
 local report_files = lazy "distrun.report.files"
 local report_json = lazy "distrun.report.json"
 local report_text = lazy "distrun.report.text"
-local signal = lazy "distrun.process.signal"
+local starters = lazy "distrun.job.starters"
 local tasks = lazy "distrun.util.tasks"
 
 ---@class distrun.PastAttempt
@@ -37,20 +38,9 @@ local NO_ANSWER = { exclude = {}, env = {} }
 ---@param plan distrun.Plan
 ---@return string[]
 local function hosts_of(plan)
-  local hosts, is_listed = {}, {}
-  for _, world in ipairs { plan, unpack(plan.others) } do
-    for _, host in ipairs(world.layout.hosts) do
-      hosts[#hosts + 1] = not is_listed[host] and host or nil
-      is_listed[host] = true
-    end
-  end
-  return hosts
-end
-
----@param plan distrun.Plan
----@return boolean
-local function has_restarts(plan)
-  return plan.attempt < (plan.options.max_restarts or 0)
+  return lists.union(lists.map({ plan, unpack(plan.others) }, function(world)
+    return world.layout.hosts
+  end))
 end
 
 ---Whether the job is to end at once, while no attempt runs.
@@ -117,7 +107,7 @@ function Attempts:run_one(plan)
   end
   if job and cluster and cluster.places and not cluster.shares_port then
     function hooks.poll()
-      if late_nodes.poll(cluster) and has_restarts(plan) and not job.request then
+      if late_nodes.poll(cluster) and plan.has_restarts and not job.request then
         job:restart "a node has arrived"
       end
     end
@@ -166,7 +156,7 @@ function Attempts:decide(outcome)
   local action = job.request and job.request.action
     or answer.action
     or restart.default_action(outcome)
-  if action == "stop" or not has_restarts(outcome.plan) then
+  if action == "stop" or not outcome.plan.has_restarts then
     return nil
   end
   job.request = nil
@@ -179,15 +169,11 @@ function Attempts:blame_interruption(outcome)
   local request = self.job and self.job.request
   if self.stopped_by then
     outcome.stopped_by = self.stopped_by
-    local message = "distrun received SIG" .. signal.name(self.stopped_by)
-    outcome:replace_cause(
-      { kind = "signal", ranks = {}, message = message },
-      exit_status.of_signal(self.stopped_by)
-    )
+    outcome:replace_cause(exit.interruption(self.stopped_by))
   elseif request and request.action == "stop" then
     outcome:replace_cause({ kind = "stopped", ranks = {}, message = request.reason }, 1)
   else
-    outcome:blame_time_limit()
+    outcome:replace_cause(exit.time_limit(outcome.time_limit))
   end
 end
 
@@ -235,10 +221,13 @@ function Attempts:run(first)
   local outcome
   while plan do
     if self.stopped_by then -- It has come before the first attempt, which then ends at once.
-      self.job:stop("distrun received SIG" .. signal.name(self.stopped_by))
+      self.job:stop(exit.interruption(self.stopped_by).message)
     end
     outcome = self:run_one(plan)
     plan = not outcome.ok and self:plan_restart(outcome) or nil
+  end
+  for _, id in ipairs(self.owner.options.standby and self.owner.attempt.ids or {}) do
+    starters.stop(id)
   end
   local policy = self.job and self.job.policy
   if outcome and policy then
@@ -269,7 +258,7 @@ function attempts.run(owner, plan, settings)
   local restore_signals = job_signals.intercept({}, function(number)
     self.stopped_by = self.stopped_by or number
     if not job.attempt and owner.cluster then
-      owner.cluster.interruption = "distrun received SIG" .. signal.name(number)
+      owner.cluster.interruption = exit.interruption(number).message
     end
   end)
   local ok, outcome, err = pcall(self.run, self, plan)

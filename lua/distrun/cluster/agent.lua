@@ -24,6 +24,7 @@ local report_text = require "distrun.report.text"
 local script = require "distrun.rank.script"
 local secure_link = require "distrun.net.secure_link"
 local signal = require "distrun.process.signal"
+local starters = require "distrun.job.starters"
 local validate = require "distrun.util.validate"
 
 ---What a command line runs, for the layers that do not know the commands.
@@ -309,6 +310,7 @@ function agent.run(settings)
   self:join()
   self:renew_deadline()
   local result, err = self:serve()
+  starters.stop()
   local status = result and validate.to_whole(result.status, 0, 255) or 1
   if result and result.text and self.prints_report then
     local deadline = status == exit_status.TIME_LIMIT and native.now() or nil

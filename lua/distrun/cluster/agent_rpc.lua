@@ -164,11 +164,16 @@ function agent_rpc.start_nodes(cluster, plan, request)
   cluster:await(others, function(nodes)
     return nodes .. " to start"
   end, function(name)
-    if cluster.supervisor_links[tokens[name]] then
+    local link, token = assert(cluster.nodes[name].link), tokens[name]
+    if cluster.supervisor_links[token] then
       return true
+    elseif not plan.has_restarts then
+      poll_agent(cluster, name)
+    elseif protocol.has_closed(link) then
+      -- The hub finds this link closed too, and so the attempt fails as for any node that is lost.
+      cluster.supervisor_links[token] = link
     end
-    poll_agent(cluster, name)
-    return false
+    return cluster.supervisor_links[token]
   end)
   local links = {}
   for index, name in ipairs(names) do

@@ -49,14 +49,9 @@ end
 
 ---@return string[]
 function HostPool:names()
-  local names, is_listed = {}, {}
-  for _, hosts in ipairs(self.lists) do
-    for _, host in ipairs(hosts) do
-      names[#names + 1] = not is_listed[host.name] and host.name or nil
-      is_listed[host.name] = true
-    end
-  end
-  return names
+  return lists.union(lists.map(self.lists, function(hosts)
+    return lists.pluck(hosts, "name")
+  end))
 end
 
 ---@return boolean whether the job could go on without one more host

@@ -4,9 +4,11 @@ local environment = require "distrun.util.environment"
 local lazy = require "distrun.util.lazy"
 local mpi = require "distrun.plan.mpi"
 local native = require "distrun.native"
+local programs = require "distrun.plan.program"
 local rank_streams = require "distrun.plan.rank_streams"
 local singleton = require "distrun.process.singleton"
 
+local starters = lazy "distrun.job.starters"
 local uv = lazy "luv"
 
 local supervisor_setup = {}
@@ -143,8 +145,11 @@ local function send_start(job, rank)
   fields.inherits_input, fields.gets_relayed_input = input == "inherited", input == "relayed"
   fields.needs_terminal = plan.options.is_named_mpirun == true
   fields.may_use_terminal = plan.program.is_command == true
-  fields.starter = plan.layout.pids
-    and supervisor_setup.starter_name(plan.layout.pids[rank.rank + 1])
+  if plan.layout.pids then
+    fields.starter = supervisor_setup.starter_name(plan.layout.pids[rank.rank + 1])
+  elseif programs.has_standbys(plan.options, plan.program) then
+    fields.starter = starters.provide(job, rank)
+  end
   job:send("start_rank", fields)
 end
 

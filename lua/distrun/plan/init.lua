@@ -90,6 +90,7 @@ local planner = {}
 ---@field options distrun.JobOptions
 ---@field layout distrun.Layout
 ---@field id string
+---@field has_restarts boolean a further attempt may follow this one
 ---@field attempt integer
 ---@field started number
 ---@field deadline? number
@@ -169,6 +170,7 @@ local function new_plan(world, mode, layout, node, attempt)
     layout = layout,
     id = layout.id,
     attempt = layout.attempt,
+    has_restarts = layout.attempt < (world.options.max_restarts or 0),
     started = attempt.started,
     deadline = attempt.deadline,
     time_limit = attempt.time_limit,

@@ -26,6 +26,7 @@ local options = {}
 ---@field checks? "before"|"behind"
 ---@field notice? number
 ---@field max_restarts? integer
+---@field standby? boolean
 ---@field policy? string
 ---@field tick_interval? number
 ---@field spares? distrun.Host[]
@@ -115,6 +116,8 @@ options.SCHEMA = {
   { name = "max_restarts", value = "N", parse = parsers.count, needs_supervisor = true, is_torchruns = true,
     from_owner = true,
     help = "Start all ranks afresh after a failure, up to N times." },
+  { name = "standby", parse = parsers.switch, from_owner = true,
+    help = "Keep each Python rank of the next attempt waiting, with PyTorch loaded." },
   { name = "policy", value = "FILE", parse = parsers.lua_file,
     help = "A Lua file with hooks that decide what happens after a failure, and more." },
   { name = "tick_interval", value = "T", parse = parsers.interval,

@@ -88,11 +88,41 @@ function programs.named_hosts(options, program)
   return hosts
 end
 
+---A wrapper cannot be started ahead of time, since it might do anything before it runs Python.
+---@param options distrun.JobOptions
+---@param program distrun.Program
+---@return boolean
+function programs.has_standbys(options, program)
+  return options.standby == true
+    and program.is_command == true
+    and ("/" .. program.arguments[1]):find "/python[%d.]*t?$" ~= nil
+end
+
+---@param options distrun.JobOptions
+---@param program distrun.Program
+---@return string? err
+local function check_standby(options, program)
+  if (options.max_restarts or 0) == 0 then
+    return "--standby is for restarts, so it needs --max-restarts"
+  elseif options.observe == "off" then
+    return "--standby cannot work with --observe off"
+  end
+  for _, world in ipairs(programs.worlds_of(options, program)) do
+    if programs.has_standbys(options, world.program) then
+      return nil
+    end
+  end
+  return "--standby needs a Python script, or a command that starts with python and no wrapper"
+end
+
 ---@param options distrun.JobOptions
 ---@param program distrun.Program
 ---@return string? err
 function programs.check_options(options, program)
-  if not program.is_command then
+  local err = options.standby and check_standby(options, program)
+  if err then
+    return err
+  elseif not program.is_command then
     return options.virtual_local_rank
         and "--virtual-local-rank is for programs; a Lua rank has its own device already"
       or nil

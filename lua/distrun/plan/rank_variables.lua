@@ -1,6 +1,7 @@
 -- The environment variables that ranks get. Most have the names and meanings that torchrun gives them.
 local lazy = require "distrun.util.lazy"
 local mpi = require "distrun.plan.mpi"
+local programs = require "distrun.plan.program"
 
 local fault = lazy "distrun.process.fault_injection"
 
@@ -81,6 +82,9 @@ function rank_environment.of_node(plan, inventory, shares_devices)
   if plan.program.is_command then
     variables.TORCHELASTIC_SIGNALS_TO_HANDLE = plan.options.signals_to_handle
       or "SIGTERM,SIGINT,SIGHUP,SIGQUIT"
+  end
+  if programs.has_standbys(plan.options, plan.program) then -- src/base/standby.c reads this.
+    variables.DISTRUN_STANDBY = plan.has_restarts and "wanted"
   end
   if shares_devices then
     add_all(variables, rank_environment.FOR_SHARED_DEVICES)

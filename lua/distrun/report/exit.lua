@@ -1,4 +1,7 @@
--- The failure of a rank that has ended with a status other than 0, or that an exception is ending.
+-- The failure of a rank that has ended with a status other than 0, or that an exception is ending, and
+-- that of a job which is ended from outside.
+local duration = require "distrun.util.duration"
+local exit_status = require "distrun.util.exit_status"
 local json = require "distrun.util.json"
 local native = require "distrun.native"
 local python_stack = require "distrun.report.python_stack"
@@ -137,6 +140,22 @@ function exit.unfinished(rank, exception)
   local summary = ("rank %d raised an error, and did not exit: %s"):format(rank, message)
   local failure = { kind = "error", ranks = { rank }, message = message, summary = summary }
   return with_exception(failure, exception)
+end
+
+---@param seconds number
+---@return distrun.Failure failure
+---@return integer exit_code
+function exit.time_limit(seconds)
+  local message = "it reached its time limit of " .. duration.format(seconds)
+  return { kind = "time_limit", ranks = {}, message = message }, exit_status.TIME_LIMIT
+end
+
+---@param number integer a signal to distrun
+---@return distrun.Failure failure
+---@return integer exit_code
+function exit.interruption(number)
+  local message = "distrun received SIG" .. signal.name(number)
+  return { kind = "signal", ranks = {}, message = message }, exit_status.of_signal(number)
 end
 
 return exit

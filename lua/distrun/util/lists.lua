@@ -41,4 +41,33 @@ function lists.pluck(list, field)
   return values
 end
 
+---A new list of the items of some lists, each only where it first occurs.
+---@generic T
+---@param sources T[][]
+---@return T[]
+function lists.union(sources)
+  local items, is_listed = {}, {}
+  for _, list in ipairs(sources) do
+    for _, item in ipairs(list) do
+      if not is_listed[item] then
+        items[#items + 1], is_listed[item] = item, true
+      end
+    end
+  end
+  return items
+end
+
+---A new list of what a function gives for each item.
+---@generic T, U
+---@param list T[]
+---@param convert fun(item: T): U
+---@return U[]
+function lists.map(list, convert)
+  local results = {}
+  for _, item in ipairs(list) do
+    results[#results + 1] = convert(item)
+  end
+  return results
+end
+
 return lists

@@ -209,6 +209,18 @@ describe("hosts", function()
     assert.equal("abc adc", hosts_of(helper.expect(job, 0, "d takes the place of unreachable")))
   end)
 
+  it("that die between the plan and the start are lost like any other", function()
+    local job = run [[
+      io.open("ssh", "w"):write("echo $$ >$1.pid; exec " .. on_hosts({}).ssh .. ' "$@"'):close()
+      local function kill_b(_, event)
+        if event.attempt == 0 then os.execute "kill -KILL -$(cat b.pid)" end
+      end
+      local outcome = dist.launch { hosts = "a,b", spares = "c", ssh = "sh ssh", iface = "lo", max_restarts = 1,
+        sh("[ $TORCHELASTIC_RESTART_COUNT = 1 ] || exec sleep 100", { nprocs = 2 }), on = { start = kill_b } }
+      print(outcome.attempts[1].cause.hosts[1], table.concat(outcome.attempts[2].hosts))]]
+    assert.equal("b\tac\n", helper.expect(job, 0).stdout)
+  end)
+
   it("can be excluded, down to --min-nodes", function()
     local policy = "return { start = function(_, e) return { exclude = e.hosts[1] } end }"
     local job =

@@ -1,0 +1,153 @@
+"""The Python side of --standby; src/base/standby.h has the other.
+
+A rank lists the modules of PyTorch that it imports. Its standby has the same command, but imports
+those modules first and waits. Once it is given the next attempt's streams and variables, Python goes
+on to run the program.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from _socket import socket
+    from typing import Any
+
+VARIABLE = "DISTRUN_STANDBY"
+POLL_SECONDS = 0.5
+# Slurm may send its warning to every process of a job.
+WARNING_SIGNALS = ("SIGUSR1", "SIGUSR2")
+
+
+def encode(text: str) -> str:
+    return os.fsencode(text).hex()
+
+
+def decode(text: str) -> str:
+    return os.fsdecode(bytes.fromhex(text))
+
+
+class ImportRecorder:
+    """Writes a line for each module. Before `torch`, each variable that the program has set gets one."""
+
+    def __init__(self, path: str) -> None:
+        self.path, self.pid, self.variables = path, os.getpid(), dict(os.environ)
+        self.write("\n")
+
+    def write(self, text: str) -> None:
+        try:
+            with open(self.path, "a", encoding="utf-8") as file:
+                file.write(text)
+        except OSError:  # The standby then loads less.
+            pass
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> None:
+        if name.partition(".")[0] != "torch" or os.getpid() != self.pid:
+            return
+        changed = os.environ.items() - self.variables.items() if name == "torch" else ()
+        self.write(
+            "".join(f"{encode(key)}={encode(text)}\n" for key, text in changed) + name + "\n"
+        )
+
+
+def load(name: str, variables: dict[str, str]) -> None:
+    """The variables hold only for the import, since the program will set them again."""
+    before = {key: os.environ.get(key) for key in variables}
+    os.environ.update(variables)
+    try:
+        __import__(name)
+    except ImportError:  # The rank may have looked for a module that does not exist.
+        if name == "torch":
+            raise
+    for key, text in before.items():
+        set_variable(key, text)
+
+
+def set_variable(name: str, text: str | None) -> None:
+    if text is None:
+        os.environ.pop(name, None)
+    else:
+        os.environ[name] = text
+
+
+def load_until_called(path: str, starter: socket) -> None:
+    from select import select
+
+    with open(path, encoding="utf-8") as file:
+        line, variables = "", {}
+        while True:
+            line += file.readline()
+            if select([starter], [], [], 0 if line.endswith("\n") else POLL_SECONDS)[0]:
+                return
+            if line.endswith("\n"):
+                name, equals, text = line[:-1].partition("=")
+                if equals:
+                    variables[decode(name)] = decode(text)
+                elif name:
+                    load(name, variables)
+                line = ""
+
+
+def receive_attempt(starter: socket) -> tuple[list[int], list[str]]:
+    """Gives the rank's descriptors, and the changes to its variables."""
+    from _socket import CMSG_SPACE
+
+    descriptors, text = [], b""
+    while True:
+        try:
+            data, passed, _, _ = starter.recvmsg(65536, CMSG_SPACE(4))
+        except ConnectionResetError:  # The starter has closed its end without reading our byte.
+            data = b""
+        if not data:
+            return descriptors, os.fsdecode(text[len(descriptors) :]).split("\0")[:-1]
+        descriptors += [int.from_bytes(each[2], sys.byteorder) for each in passed]
+        text += data
+
+
+def take_descriptors(descriptors: list[int]) -> None:
+    for standard in range(3):
+        os.dup2(descriptors[standard], standard)
+        os.close(descriptors[standard])
+    output: Any = sys.stdout
+    if os.isatty(1) and not output.write_through:
+        output.reconfigure(line_buffering=True)
+    if len(descriptors) > 3:
+        os.environ["PMI_FD"] = str(descriptors[3])
+
+
+def stand_by(path: str, descriptor: int) -> None:
+    import _signal
+    from _socket import socket
+
+    starter = socket(fileno=descriptor)
+    os.set_inheritable(descriptor, False)
+    warnings = [getattr(_signal, name) for name in WARNING_SIGNALS]
+    handlers = [_signal.signal(number, _signal.SIG_IGN) for number in warnings]
+    position = sys.path.index(os.environ["PYTHONPATH"].partition(":")[0])
+    del sys.path[position]  # That is our archive, which ends with the running attempt.
+    starter.send(b"1")
+    load_until_called(path, starter)
+    descriptors, changes = receive_attempt(starter)
+    starter.close()
+    for change in changes:
+        name, equals, text = change.partition("=")
+        set_variable(name, text if equals else None)
+    take_descriptors(descriptors)
+    sys.path.insert(position, os.environ["PYTHONPATH"].partition(":")[0])
+    for number, handler in zip(warnings, handlers):
+        _signal.signal(number, handler)
+
+
+def start() -> None:
+    starter, imports, descriptor = map(int, os.environ[VARIABLE].split(","))
+    path = f"/proc/{starter}/fd/{imports}"
+    if os.getppid() == starter:  # Otherwise a wrapper has started this process.
+        if descriptor >= 0:
+            try:
+                stand_by(path, descriptor)
+            except BaseException:  # Python would print the error, and then run the program.
+                os._exit(1)
+        sys.meta_path.insert(0, ImportRecorder(path))
+    os.environ.pop(VARIABLE, None)
