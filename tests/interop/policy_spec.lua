@@ -109,3 +109,31 @@ it(
     hosts.expect_nothing_left()
   end
 )
+
+it("elastic training shrinks, and grows again", function()
+  helper.in_folder(function(folder)
+    local function start(node)
+      local flags = "--nnodes=1:2 --max-restarts=2 --rdzv-backend=c10d --rdzv-endpoint=node1:29411"
+      local program = { "-u", "tests/interop/resume.py", folder .. "/state.pt", 30, 2 }
+      return hosts.start(
+        helper.join(
+          { "on-host", node, helper.binary, "--report", ("%s/%s.json"):format(folder, node) },
+          helper.words(flags),
+          { "exec", hosts.python },
+          program
+        )
+      )
+    end
+    local first, second = start "node1", start("node2"):expect "trains"
+    second:signal("sigkill"):finish(5)
+    first:expect("trains", 2)
+    local third = start "node3"
+    local weights = helper.expect(first:finish(), 0).stdout:match "weights [^\n]*"
+    assert.equal(assert(weights), helper.expect(third:finish(), 0).stdout:match "weights [^\n]*")
+    local used = {}
+    for i, attempt in ipairs(dist.json.decode(helper.read(folder .. "/node1.json")).attempts) do
+      used[i] = table.concat(attempt.hosts, " ")
+    end
+    assert.same({ "node1 node2", "node1", "node1 node3" }, used)
+  end)
+end)

@@ -62,15 +62,22 @@ local FAULTS = {
   stale_error = { "signal", "rank 1 was killed by SIGSEGV\n" },
 }
 
--- Each job takes seconds to import PyTorch. So the usual run has each fault in two of the four
--- settings, which between them have both versions and both layouts.
+-- Each job takes seconds to import PyTorch. So the usual run has every fault in one setting, and one of
+-- each kind with the other version and layout. DISTRUN_TEST_ALL_SETTINGS runs every fault in all four.
 local SETTINGS = {
   { "the latest PyTorch on one node", hosts.python, ONE_NODE },
   { "PyTorch 2.4 on two nodes", OLD_PYTHON, TWO_NODES },
 }
+local SAMPLE =
+  "count dtensor crossed_groups fewer_batches worker_hangs stall slow_cleanup slow_exit crash"
 if os.getenv "DISTRUN_TEST_ALL_SETTINGS" then
   SETTINGS[3] = { "the latest PyTorch on two nodes", hosts.python, TWO_NODES }
   SETTINGS[4] = { "PyTorch 2.4 on one node", OLD_PYTHON, ONE_NODE }
+else
+  SETTINGS[2].faults = {}
+  for name in SAMPLE:gmatch "%S+" do
+    SETTINGS[2].faults[name] = assert(FAULTS[name])
+  end
 end
 
 local function find_marked_line(fault)
@@ -126,7 +133,7 @@ for _, setting in ipairs(SETTINGS) do
   local title, python, layout = unpack(setting)
 
   describe(title, function()
-    for name, fault in pairs(FAULTS) do
+    for name, fault in pairs(setting.faults or FAULTS) do
       if fault.needs_new_torch and python == OLD_PYTHON then
         pending("names " .. name .. ", which needs a later PyTorch or Python")
       else
@@ -177,6 +184,25 @@ describe("a PyTorch program", function()
         run(hosts.python, DISTRUN, ONE_NODE, { "--timeout=4", "../../gpu_faults.py", fault })
       assert.same({ kind, { 1 } }, { job.report.cause.kind, job.report.cause.ranks }, job.stderr)
     end
+  end)
+
+  it("is observed in a standby too", function()
+    local code = [[
+import os, sys, time
+is_ready = "torch.distributed" in sys.modules
+import torch, torch.distributed as dist
+dist.init_process_group("gloo")
+if not is_ready:  # The starter's other child is the standby.
+    def has_standby_with_torch():
+        children = open("/proc/{0}/task/{0}/children".format(os.getppid())).read().split()
+        return sum("libtorch" in open(f"/proc/{child}/maps").read() for child in children) == 2
+    while not has_standby_with_torch():
+        time.sleep(0.1)
+    dist.barrier(), sys.exit(3)
+dist.all_reduce(torch.ones(1 + (dist.get_rank() == 1)))]]
+    local flags = { "--standby", "--max-restarts=1", "exec", hosts.python, "-c", code }
+    local cause = run(nil, DISTRUN, TWO_NODES, flags).report.cause
+    assert.same({ "mismatch", { 1 } }, { cause.kind, cause.ranks })
   end)
 
   it("has the host and the exception of its cause", function()

@@ -186,3 +186,31 @@ time.sleep(1)']]
     )
   end)
 end
+
+describe("in an allocation, a node that is", function()
+  local PROGRAM_OF_TWO_ATTEMPTS = [[ --max-restarts 1 --nproc-per-node 1 exec sh -c '
+    [ $TORCHELASTIC_RESTART_COUNT = 0 ] || exec echo rank $RANK $(uname -n)
+    [ $RANK = 0 ] || %s; exec sleep 100']]
+  local KILL_NODE = [[kill -KILL $(ps -o ppid= $PPID) $PPID]]
+  local POLICY =
+    [[echo 'return { failure = function(_, e) return { exclude = e.cause.hosts } end }' >/run/hosts/policy.lua
+    distrun --policy /run/hosts/policy.lua ]]
+
+  for title, case in pairs {
+    ["lost gives its place to a spare"] = { "distrun --spares node3", KILL_NODE },
+    ["excluded gives its place to a spare"] = { POLICY .. "--spares node3", "exit 3" },
+    ["lost is left out with --min-nodes"] = {
+      "distrun --min-nodes 2",
+      "[ $RANK = 2 ] || " .. KILL_NODE,
+    },
+  } do
+    it(title, function()
+      local script = case[1] .. PROGRAM_OF_TWO_ATTEMPTS:format(case[2])
+      local output = await(select(2, submit("-N3", script)), "\nstatus %d")
+      assert.equal(2, helper.count(output, "rank %d node"), output)
+      for _, line in ipairs { "rank 0 node1", "rank 1 node3", "status 0" } do
+        assert.matches(line, output)
+      end
+    end)
+  end
+end)
