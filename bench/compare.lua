@@ -275,6 +275,10 @@ function parts.faults()
   pytorch.compare_faults(build .. "/distrun", arg[2] .. "/torch/bin/python")
 end
 
+function parts.restart()
+  pytorch.compare_restarts(build .. "/distrun", arg[2] .. "/torch/bin/python", rounds)
+end
+
 local versions = {}
 for _, peer in ipairs(sides.peers) do
   local product = peer.name == "Gloo" and "PyTorch" or peer.name:match "^(.-) ?%d?$"
@@ -289,7 +293,7 @@ print(
   )
 )
 local USUAL_PARTS =
-  "start mpi offer reused rewritten crowded halves reshard nodes hub observe faults"
+  "start mpi offer reused rewritten crowded halves reshard nodes hub observe faults restart"
 for name in (arg[4] and table.concat(arg, " ", 4) or USUAL_PARTS):gmatch "%S+" do
   print()
   assert(parts[name], "there is no part " .. name)()

@@ -1,4 +1,5 @@
--- The parts of scripts/compare about PyTorch ranks: what observing them costs, and how soon it tells.
+-- The parts of scripts/compare about PyTorch ranks: what observing them costs, how soon it tells, and
+-- how soon they restart.
 local dist = require "distrun"
 local turns = require "turns"
 local uv = require "luv"
@@ -8,6 +9,7 @@ local pytorch = {}
 local here = arg[0]:match "^(.*)/"
 -- How long torchrun gets to end a faulty job, whose start takes a few seconds of that.
 local TORCHRUN_SECONDS = 30
+local HANG_TIMEOUT, STANDBY_LOAD_SECONDS = 3, 6
 -- Those of tests/interop/pytorch/faults.py that print when they begin.
 local FAULTS = {
   { "skipped_call", "A rank skips a call" },
@@ -81,6 +83,32 @@ function pytorch.compare_faults(distrun, python)
       name,
     }
     print(("| %s | %s | %s |"):format(title, ours, theirs))
+  end
+end
+
+---@param distrun string
+---@param python string
+---@param rounds integer
+function pytorch.compare_restarts(distrun, python, rounds)
+  local env = { GLOO_SOCKET_IFNAME = "lo", PYTHON_EXEC = python }
+  local launchers = {
+    { python, "-m", "torch.distributed.run", "--master-addr=127.0.0.1" },
+    { distrun, "--timeout=" .. HANG_TIMEOUT },
+    { distrun, "--timeout=" .. HANG_TIMEOUT, "--standby" },
+  }
+  print "| Fault | torchrun | distrun | With `--standby` |\n|---|--:|--:|--:|"
+  for _, fault in ipairs { { "kill", "A rank is killed" }, { "hang", "A rank hangs" } } do
+    local best = turns.best_of(rounds, launchers, function(launcher)
+      local job = { "--nproc-per-node=2", "--max-restarts=1", "--master-port=" .. dist.free_port() }
+      -- Under torchrun only PyTorch's own timeout finds a hang.
+      local timeout = launcher == launchers[1] and HANG_TIMEOUT or 1800
+      local training = launcher == launchers[3] and STANDBY_LOAD_SECONDS or 1
+      local program = { here .. "/torch_restart.py", fault[1], timeout, training }
+      local times = turns.read_times(turns.run(env, launcher, job, program), 2)
+      return { times[2] - times[1] }
+    end)
+    local row = "| %s | %.2f s | %.2f s | %.2f s |"
+    print(row:format(fault[2], best[launchers[1]][1], best[launchers[2]][1], best[launchers[3]][1]))
   end
 end
 
