@@ -31,6 +31,8 @@
 ---@field tensor_field fun(tensor: distrun.Tensor, key: any): any
 ---@field describe_dtype fun(name: string): name: string?, bytes: integer, is_real: boolean
 ---@field copy_rows fun(count: integer, width: integer, ...: distrun.Tensor|integer)
+---@field multiply_matrices fun(target: distrun.Tensor, left: distrun.Tensor, right: distrun.Tensor): boolean
+---@field read_gpu_health fun(pci: string): distrun.GpuHealth?, string?
 ---@field count_differences fun(actual: distrun.Tensor, expected: distrun.Tensor, rtol: number): integer
 ---@field time_calls fun(settings: table, call: function, ...: any): distrun.Timing
 ---@field seed fun(seed: number|ffi.cdata*)

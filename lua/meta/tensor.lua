@@ -30,6 +30,7 @@
 ---@field sum fun(self: distrun.Tensor): distrun.Element
 ---@field min fun(self: distrun.Tensor): distrun.Element
 ---@field max fun(self: distrun.Tensor): distrun.Element
+---@field matmul fun(self: distrun.Tensor, other: distrun.Tensor): distrun.Tensor
 ---@field equal fun(self: distrun.Tensor, other: distrun.Tensor): boolean
 ---@field allclose fun(self: distrun.Tensor, other: distrun.Tensor, options?: {rtol: number?, atol: number?}): boolean
 ---@field ptr fun(self: distrun.Tensor): ffi.cdata*

@@ -54,12 +54,12 @@ unpack_wheel() {
   rm -r "$folder/wheel"
 }
 
-# The headers of HIP, Level Zero, AscendCL, HCCL and oneCCL, and the real libraries of those that
+# The headers of NVML, HIP, Level Zero, AscendCL, HCCL and oneCCL, and the real libraries of those that
 # can be had. They are only unpacked, so that no other job on this machine finds them.
 need_vendors() {
-  local folder=$root/build/tools/vendors ccl=2022.2.0
+  local folder=$root/build/tools/vendors ccl=2022.2.0 nvml=13.4.92
   need_packages unzip libfabric1
-  [ "$(uname -m)" = x86_64 ] && [ ! -e "$folder/$ccl" ] || return 0
+  [ "$(uname -m)" = x86_64 ] && [ ! -e "$folder/$ccl-$nvml" ] || return 0
   say "Fetching the vendors' headers and oneCCL"
   rm -rf "$folder"
   mkdir -p "$folder"
@@ -75,6 +75,7 @@ need_vendors() {
   unpack_wheel "$folder" "oneccl-cpu==$ccl" '*/libccl.so.1'
   unpack_wheel "$folder" "oneccl-cpu-devel==$ccl" '*/include/oneapi/*'
   unpack_wheel "$folder" torch-npu==2.14.0 'torch_npu/include/third_party/acl/*' 'torch_npu/include/third_party/hccl/*'
+  unpack_wheel "$folder" "nvidia-nvml-dev==$nvml" '*/nvml.h'
   cp -r "$folder"/*.data/data/* "$folder"
-  touch "$folder/$ccl"
+  touch "$folder/$ccl-$nvml"
 }

@@ -29,6 +29,12 @@ struct launch {
   TAILQ_ENTRY(launch) unlaunched; // see backend/launch_order.h
 };
 
+// A benchmark runs a transfer `count` times under the device's timer. Run i has its input and
+// output `stride` * (i % `positions`) bytes further on.
+struct repetition {
+  size_t count, stride, positions;
+};
+
 // The input and the output either do not overlap, or overlap as in the pattern's in-place form:
 // they are equal, or the shorter is this member's own part of the longer. A member that receives no
 // data has no output.
@@ -38,13 +44,13 @@ struct transfer {
   enum op op;
   int root;
   struct span input, output;
-  size_t part;                // the bytes for or from each member, if the parts are even
-  const struct piece *pieces; // one for each member if they are uneven, and otherwise NULL
-  const struct call *call;    // to compare at the gate before any data moves; or NULL
-  size_t repeats;             // how often a benchmark runs it under the device's timer; or 0
-  bool is_encrypted;          // it moves large objects between nodes; see backend/select.h
-  struct launch *launch;      // the request's
-  alignas(8) char state[128]; // private to the backend
+  size_t part;                         // the bytes for or from each member, if the parts are even
+  const struct piece *pieces;          // one for each member if they are uneven, and otherwise NULL
+  const struct call *call;             // to compare at the gate before any data moves; or NULL
+  const struct repetition *repetition; // or NULL
+  bool is_encrypted;                   // it moves large objects between nodes; see backend/select.h
+  struct launch *launch;               // the request's
+  alignas(8) char state[128];          // private to the backend
 };
 
 #define BACKEND_THRESHOLD_LIMIT 8

@@ -33,6 +33,8 @@ void bind_open_editor(lua_State *L);
 void bind_open_json(lua_State *L);
 void bind_open_supervisor_link(lua_State *L);
 void bind_open_checks(lua_State *L);
+void bind_open_matmul(lua_State *L);
+void bind_open_gpu_health(lua_State *L);
 void bind_open_instrument(lua_State *L);
 
 // Pushes require(module)[name].

@@ -23,6 +23,10 @@ struct loop {
   const struct tensor *pristine;
   bool uses_device_timer; // the device's events time the call, and not the CPU's clock
   bool synchronizes;
+  // These views of larger tensors move on by `stride` bytes after each call, through `positions`.
+  struct tensor *input, *output;
+  char *input_start, *output_start;
+  size_t stride, positions;
 };
 
 // Returns a userdata of the settings, or NULL. The settings table keeps that userdata alive.
@@ -39,6 +43,22 @@ static double read_number(lua_State *L, const char *key) {
   double number = lua_isnumber(L, -1) ? lua_tonumber(L, -1) : lua_toboolean(L, -1);
   lua_pop(L, 1);
   return number;
+}
+
+// Returns the start of a view, behind whose end its storage must have `bytes` more.
+static char *check_room(lua_State *L, const struct tensor *view, size_t bytes) {
+  const struct allocation *whole = view && view->storage ? &view->storage->allocation : NULL;
+  if (!whole || (size_t)(view->data - whole->data) + tensor_bytes(view) + bytes > whole->bytes) {
+    bind_raise(L, "bench: the buffers have no room to rotate");
+  }
+  return view->data;
+}
+
+static void move_views(const struct loop *loop, size_t call_number) {
+  if (loop->positions > 1) {
+    loop->input->data = loop->input_start + loop->stride * (call_number % loop->positions);
+    loop->output->data = loop->output_start + loop->stride * (call_number % loop->positions);
+  }
 }
 
 static struct loop read_loop(lua_State *L) {
@@ -59,7 +79,16 @@ static struct loop read_loop(lua_State *L) {
   const struct accelerator *accelerator = data ? data->storage->device->accelerator : NULL;
   loop.uses_device_timer =
       read_number(L, "on_device") != 0 && accelerator && !accelerator->is_staged;
-  lua_pop(L, 3);
+  lua_getfield(L, SETTINGS, "out");
+  loop.positions = size_max((size_t)read_number(L, "positions"), 1);
+  if (loop.positions > 1) {
+    loop.input = data;
+    loop.output = bind_test_tensor(L, -1);
+    loop.stride = (size_t)read_number(L, "stride");
+    loop.input_start = check_room(L, loop.input, loop.stride * (loop.positions - 1));
+    loop.output_start = check_room(L, loop.output, loop.stride * (loop.positions - 1));
+  }
+  lua_pop(L, 4);
   return loop;
 }
 
@@ -80,7 +109,9 @@ static void call(const struct loop *loop) {
 // Returns the seconds that the device takes for `repeats` runs of the call. The runs pass the gate
 // together, as one call.
 static double call_on_device(const struct loop *loop, size_t repeats) {
-  work_repeat_next(repeats);
+  static struct repetition repetition;
+  repetition = (struct repetition){repeats, loop->stride, loop->positions};
+  work_repeat_next(&repetition);
   call(loop);
   struct error error;
   double seconds = 0;
@@ -98,6 +129,7 @@ static double run_batch(const struct loop *loop, size_t calls) {
   }
   uint64_t start = clock_now();
   for (size_t i = 0; i < calls; i++) {
+    move_views(loop, i);
     call(loop);
   }
   return seconds_since(start);
@@ -110,6 +142,7 @@ static double run_sampled(const struct loop *loop, size_t calls, double *samples
   double total = 0;
   for (size_t i = 0; i < calls; i++) {
     struct error error;
+    move_views(loop, i);
     if (loop->rewritten) {
       if (!tensor_copy(loop->rewritten, loop->pristine, &error)) {
         bind_raise(loop->L, "bench: %s", error.text);
@@ -151,6 +184,7 @@ static int time_calls(lua_State *L) {
   double seconds =
       is_sampled ? run_sampled(&loop, calls, samples, stride, &on_host) : run_batch(&loop, calls);
   double elapsed = seconds_since(start);
+  move_views(&loop, 0);
   lua_newtable(L);
   bind_set_number(L, "seconds", seconds);
   lua_pushboolean(L, loop.uses_device_timer);

@@ -14,9 +14,9 @@
 
 #define HANDLER_RAISED "a signal handler raised an error"
 
-static size_t next_repeats;
+static const struct repetition *next_repetition;
 
-void work_repeat_next(size_t repeats) { next_repeats = repeats; }
+void work_repeat_next(const struct repetition *repetition) { next_repetition = repetition; }
 
 void work_begin(lua_State *L, struct work *work, struct group_handle *handle, int timeout,
                 const char *call) {
@@ -29,14 +29,14 @@ void work_begin(lua_State *L, struct work *work, struct group_handle *handle, in
 struct request *work_add(lua_State *L, struct work *work, enum call_name name, int peer,
                          bool receiving, const char *call) {
   struct group *group = work->group;
-  size_t repeats = next_repeats;
-  next_repeats = 0;
+  const struct repetition *repetition = next_repetition;
+  next_repetition = NULL;
   bind_check_allowed(L, group, peer, call);
   struct request *request = &work->requests[work->request_count++];
   request_clear(request);
   request->call.name = (uint8_t)name;
   request->group = group;
-  request->repeats = repeats;
+  request->repetition = repetition;
   request->receiving = receiving;
   request->queue = peer < 0 ? &group->collectives : group_channel(group, peer, receiving);
   request->timeout = work->timeout;

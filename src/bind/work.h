@@ -50,8 +50,8 @@ void work_begin(lua_State *L, struct work *work, struct group_handle *handle, in
 struct request *work_add(lua_State *L, struct work *work, enum call_name name, int peer,
                          bool receiving, const char *call);
 
-// Sets `repeats` (see struct transfer) in the next request that any work adds.
-void work_repeat_next(size_t repeats);
+// Sets the repetition of the next request that any work adds. It must outlive that request.
+void work_repeat_next(const struct repetition *repetition);
 
 // Saves the group's name and the script's line in the work, for use after the call has returned.
 void work_save_origin(lua_State *L, struct work *work);

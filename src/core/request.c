@@ -86,7 +86,7 @@ static void start_data(struct request *request, const struct call *to_compare) {
   transfer->pieces = transfer->pattern == PATTERN_BROADCAST ? NULL : request->pieces;
   transfer->is_encrypted = gate->is_multi_node && size_exchange_has_large_objects(request);
   transfer->call = to_compare;
-  transfer->repeats = request->repeats;
+  transfer->repetition = request->repetition;
   transfer->launch = &request->launch;
   request->stage = STAGE_DATA;
   request->backend =

@@ -29,8 +29,8 @@ struct request {
   size_t *receive_rows;
   uint64_t timeout; // CLOCK_NEVER for none
   bool timeout_pauses;
-  size_t repeats;        // see struct transfer
-  uint32_t log_location; // the id of the script's line, if the gate has a log_stream
+  const struct repetition *repetition; // see struct transfer
+  uint32_t log_location;               // the id of the script's line, if the gate has a log_stream
 
   enum request_stage stage;
   const struct backend *backend; // the backend that runs the current stage

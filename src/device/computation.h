@@ -34,6 +34,15 @@ struct rows {
   size_t target_pitch, source_pitch;
 };
 
+// target = left x right, in row-major order. `left` has `rows` x `inner` elements, and `right` has
+// `inner` x `columns`. No length is 0, and the target overlaps neither.
+struct product {
+  enum dtype dtype;
+  void *target;
+  const void *left, *right;
+  int rows, inner, columns;
+};
+
 SPECIALISED bool computation_gives_result(const struct computation *job) {
   return job->kind == COMPUTE_SUMMARISE || job->kind == COMPUTE_COMPARE;
 }

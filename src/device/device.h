@@ -39,6 +39,8 @@ struct device {
   bool (*copy_rows)(const struct rows *rows, struct error *error); // optional
   bool (*compute)(const struct computation *computation, struct scalar *result,
                   struct error *error);
+  // Optional. The CPU's takes f32 and f64, and an accelerator's also takes f16 and bf16.
+  bool (*multiply)(const struct product *product, struct error *error);
 };
 
 extern const struct device device_cpu, device_cuda, device_rocm, device_npu, device_xpu;

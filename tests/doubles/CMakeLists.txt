@@ -17,6 +17,8 @@ endfunction()
 add_double(cuda cuda.c SOVERSION 1)
 target_compile_options(cuda_double PRIVATE -fno-strict-aliasing) # for the lanes of the kernels' vectors
 add_double(nccl nccl.c SOVERSION 2)
+add_double(cublas cublas.c SOVERSION 12)
+add_double(nvidia-ml nvml.c SOVERSION 1)
 add_double(amdhip64 hip.c SOVERSION 6)
 add_double(rccl nccl.c SOVERSION 1 COMPILE_DEFINITIONS DOUBLE_RCCL EXPORT_COMPILE_COMMANDS OFF)
 add_double(ascendcl acl.c)

@@ -5,6 +5,7 @@
 // As in NCCL, the first use of each algorithm and each peer waits on the host until the others do
 // the same, or until an abort. The fault "first_use" is looked up then. A non-blocking communicator
 // makes that wait, and its launch, while it is being polled.
+#include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -151,6 +152,18 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId *id) {
   return ncclSuccess;
 }
 
+// The fault "sockets=1" stands for a library that has found no InfiniBand.
+static void log_network(void) {
+  const char *level = getenv("NCCL_DEBUG");
+  const char *path = getenv("NCCL_DEBUG_FILE");
+  FILE *log = level && strcmp(level, "INFO") == 0 && path ? fopen(path, "we") : NULL;
+  if (log) {
+    (void)fprintf(log, "host:1:1 [0] NCCL INFO Using network %s\n",
+                  double_fault("sockets") > 0 ? "Socket" : "IB");
+    (void)fclose(log);
+  }
+}
+
 // The fault "ncclCommInitRank" applies to both ways to make a communicator.
 static ncclResult_t init(ncclComm_t *made, int size, ncclUniqueId id, int rank, bool is_blocking) {
   int injected = double_fault("ncclCommInitRank");
@@ -158,6 +171,7 @@ static ncclResult_t init(ncclComm_t *made, int size, ncclUniqueId id, int rank, 
     return injected >= 0 ? (ncclResult_t)injected : CUDA_ERROR;
   }
   RULE(strcmp(runtime_vendor(), VENDOR) == 0, "the library for " VENDOR " on %s", runtime_vendor());
+  log_network();
   struct fabric_id where;
   memcpy(&where, &id, sizeof where);
   const char *blocking = getenv("NCCL_COMM_BLOCKING");

@@ -12,7 +12,7 @@ end
 
 describe("our declarations", function()
   local ASCEND = VENDORS .. "/torch_npu/include"
-  local FOLDERS = { "usr/include", "include" }
+  local FOLDERS = { "usr/include", "include", "nvidia/cu13/include" }
 
   local function compile(name, change)
     local command =
@@ -34,6 +34,7 @@ describe("our declarations", function()
     ["hip.c"] = "hipInit",
     ["level_zero.c"] = "zeInit",
     ["ascend.cc"] = "aclInit",
+    ["nvml.c"] = "nvmlInit_v2",
     ["oneccl.cc"] = "onecclGetVersion",
   } do
     it("pass " .. name .. ", which a wrong one does not", function()

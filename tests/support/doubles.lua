@@ -6,7 +6,12 @@ local doubles = {}
 doubles.folder = helper.build .. "/tests/doubles"
 
 local LIBRARIES = {
-  cuda = { CUDA = "libcuda.so.1", NCCL = "libnccl.so.2" },
+  cuda = {
+    CUDA = "libcuda.so.1",
+    NCCL = "libnccl.so.2",
+    CUBLAS = "libcublas.so.12",
+    NVML = "libnvidia-ml.so.1",
+  },
   rocm = { HIP = "libamdhip64.so.6", RCCL = "librccl.so.1" },
   npu = { ACL = "libascendcl.so", HCCL = "libhccl.so" },
   xpu = { ZE = "libze_loader.so.1" },

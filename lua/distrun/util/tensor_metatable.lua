@@ -1,13 +1,22 @@
 -- Completes the tensor type, and returns its constructors. The constructors and methods are written
 -- in C. This file adds access to fields such as `shape`, and `tostring`.
+local lazy = require "distrun.util.lazy"
 local native = require "distrun.native"
 local validate = require "distrun.util.validate"
+
+local matmul = lazy "distrun.util.matmul"
 
 local methods = native.tensor_methods
 local metatable = native.tensor_metatable
 local field = native.tensor_field
 
 local SHOWN_ELEMENTS = 8
+
+---@param ... any
+---@return distrun.Tensor
+function methods.matmul(...)
+  return (matmul(...))
+end
 
 ---@param tensor distrun.Tensor
 ---@param key any

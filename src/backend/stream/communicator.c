@@ -87,7 +87,11 @@ static bool enqueue_timed(struct communicator *self, struct error *error) {
                               .count = 1,         .dtype = DTYPE_I32, .op = OP_SUM};
   ok = ok && self->adapter->enqueue(self->handle, &meeting, self->stream, error) &&
        streams_mark_timer(false, self->stream, error);
-  for (size_t i = 0; ok && i < self->repeats; i++) {
+  struct operation first = self->operation;
+  for (size_t i = 0; ok && i < self->repetition.count; i++) {
+    size_t shift = self->repetition.stride * (i % self->repetition.positions);
+    self->operation.input = first.input ? (const char *)first.input + shift : NULL;
+    self->operation.output = first.output ? (char *)first.output + shift : NULL;
     ok = enqueue_once(self, error);
   }
   return ok && streams_mark_timer(true, self->stream, error);
@@ -117,7 +121,7 @@ static bool run_enqueue(void *argument, struct error *error) {
     return false;
   }
   communicator_enter_library();
-  bool ok = self->repeats > 0 ? enqueue_timed(self, error) : enqueue_once(self, error);
+  bool ok = self->repetition.count > 0 ? enqueue_timed(self, error) : enqueue_once(self, error);
   communicator_leave_library();
   if (!streams_record(&launch->finished, self->stream, ok ? error : &(struct error){0})) {
     streams_give_back_event(&launch->finished);
@@ -139,7 +143,7 @@ void communicator_enqueue(struct communicator *self, struct gate *gate,
                                                  .receive_bytes = transfer->output.bytes};
   }
   self->launch = transfer->launch;
-  self->repeats = transfer->repeats;
+  self->repetition = transfer->repetition ? *transfer->repetition : (struct repetition){0};
   self->is_unchecked = gate->is_unchecked;
   blocking_call_offer(&self->blocking_call, run_enqueue, self, gate);
 }

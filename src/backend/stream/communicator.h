@@ -20,7 +20,7 @@ struct communicator {
   struct operation operation;
   struct piece *pieces;
   struct launch *launch;
-  size_t repeats;
+  struct repetition repetition;
   bool exchanges;
   bool is_unchecked;
   void *stream;

@@ -284,7 +284,7 @@ void stream_start(const struct stream_adapter *adapter, struct gate *gate,
     memcpy(gate_next_payload(gate), &transfer->input.data, sizeof transfer->input.data);
     gate_publish(gate, 0, transfer->call);
   } else if (communicator_of(gate)->is_connected && gate_may_skip(gate) && transfer->call &&
-             transfer->repeats == 0) {
+             !transfer->repetition) {
     phases_start(transfer, unchecked_phases, LENGTH(unchecked_phases));
   } else {
     phases_start(transfer, phases, LENGTH(phases));

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include "compute/kernels/kernels.h"
+#include "device/cpu/blas.h"
 #include "device/cpu/heap.h"
 #include "device/device.h"
 
@@ -142,4 +143,5 @@ const struct device device_cpu = {
     .download = cpu_copy,
     .copy = cpu_copy,
     .compute = cpu_compute,
+    .multiply = blas_multiply,
 };

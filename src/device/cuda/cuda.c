@@ -1,6 +1,7 @@
 // NVIDIA GPUs as a device, on the driver API.
 #include "device/accelerator.h"
 #include "device/cuda/compute.h"
+#include "device/cuda/cublas.h"
 #include "device/cuda/driver.h"
 
 static bool is_installed(struct error *error) {
@@ -131,4 +132,5 @@ const struct device device_cuda = {
     ACCELERATOR_MEMORY,
     .copy_rows = cuda_copy_rows,
     .compute = cuda_compute,
+    .multiply = cublas_multiply,
 };

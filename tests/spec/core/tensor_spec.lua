@@ -195,3 +195,41 @@ describe("misuse of a tensor blames the caller's line:", function()
     end)
   end
 end)
+
+for device, env in pairs {
+  cpu = {},
+  cuda = require("support.doubles").env(1),
+  rocm = require("support.doubles").env_for("rocm", 1),
+} do
+  it("matmul follows torch's rules on " .. device, function()
+    helper.on_ranks(1, function()
+      for _, dtype in ipairs { "f32", "f64", "f16", "bf16" } do
+        local function count(shape)
+          return dist.arange(dist.empty(shape):numel(), { dtype = dtype }):view(shape)
+        end
+        local function expect(a, b, values)
+          local product = count(a):matmul(count(b))
+          assert(product:equal(dist.tensor(values, { dtype = dtype })), tostring(product))
+          assert(product.dtype == dtype and product.device == dist.device())
+        end
+        expect({ 2, 3 }, { 3, 2 }, { { 10, 13 }, { 28, 40 } })
+        expect({ 2, 3 }, { 3 }, { 5, 14 })
+        expect({ 2 }, { 2, 3 }, { 3, 4, 5 })
+        expect({ 3 }, { 3 }, 5)
+        expect({ 2, 0 }, { 0, 1 }, { { 0 }, { 0 } })
+        expect({ 2, 1, 1, 2 }, { 2, 2, 1 }, { { { { 1 } }, { { 3 } } }, { { { 3 } }, { { 13 } } } })
+      end
+      local _, err = pcall(dist.ones(2).matmul, dist.ones { 2, 3 }, dist.ones { 2, 3 })
+      assert(err:find "the shapes {2, 3} and {2, 3} cannot be multiplied", err)
+    end, { env = env })
+  end)
+end
+
+it("matmul names the package that it lacks", function()
+  local code = { "-e", "dist.ones(2):matmul(dist.ones(2))" }
+  helper.expect(
+    helper.run(code, { env = { DISTRUN_BLAS_LIBRARY = "/no/such" } }),
+    1,
+    "libopenblas0"
+  )
+end)

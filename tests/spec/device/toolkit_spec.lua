@@ -26,6 +26,10 @@ describe("the CUDA toolkit #unsanitized", function()
     helper.expect(shell(COMPILE .. " <tests/toolkit/declarations.c", "/include/nccl.h"), 0)
   end)
 
+  it("has those of cuBLAS", function()
+    helper.expect(shell(COMPILE .. " -lcublas <tests/toolkit/cublas.c", "/include/cublas_v2.h"), 0)
+  end)
+
   it("would refuse a wrong declaration", function()
     local wrong = [[sed 's/^CUDA_FUNCTIONS(X)/X(cuInit, (long))/' tests/toolkit/declarations.c | ]]
     helper.expect(shell(wrong .. COMPILE, "/include/nccl.h"), 1, "incompatible")
