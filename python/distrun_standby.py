@@ -21,16 +21,8 @@ POLL_SECONDS = 0.5
 WARNING_SIGNALS = ("SIGUSR1", "SIGUSR2")
 
 
-def encode(text: str) -> str:
-    return os.fsencode(text).hex()
-
-
-def decode(text: str) -> str:
-    return os.fsdecode(bytes.fromhex(text))
-
-
 class ImportRecorder:
-    """Writes a line for each module. Before `torch`, each variable that the program has set gets one."""
+    """Writes a line for each module. That of `torch` also has what the program has set up for it."""
 
     def __init__(self, path: str) -> None:
         self.path, self.pid, self.variables = path, os.getpid(), dict(os.environ)
@@ -46,22 +38,26 @@ class ImportRecorder:
     def find_spec(self, name: str, path: Any, target: Any = None) -> None:
         if name.partition(".")[0] != "torch" or os.getpid() != self.pid:
             return
-        changed = os.environ.items() - self.variables.items() if name == "torch" else ()
-        self.write(
-            "".join(f"{encode(key)}={encode(text)}\n" for key, text in changed) + name + "\n"
-        )
+        setup = ""
+        if name == "torch":
+            names = {key for key, _ in os.environ.items() ^ self.variables.items()}
+            setup = ascii(({key: os.environ.get(key) for key in names}, list(map(str, sys.path))))
+        self.write(f"{name} {setup}\n")
 
 
-def load(name: str, variables: dict[str, str]) -> None:
-    """The variables hold only for the import, since the program will set them again."""
-    before = {key: os.environ.get(key) for key in variables}
-    os.environ.update(variables)
+def load(name: str, variables: dict[str, str | None], path: list[str]) -> None:
+    """The variables and the path hold only for the import, since the program will set them again."""
+    own_path, own_variables = sys.path[:], {key: os.environ.get(key) for key in variables}
+    sys.path[:] = path
+    for key, text in variables.items():
+        set_variable(key, text)
     try:
         __import__(name)
     except ImportError:  # The rank may have looked for a module that does not exist.
         if name == "torch":
             raise
-    for key, text in before.items():
+    sys.path[:] = own_path + [entry for entry in sys.path if entry not in path + own_path]
+    for key, text in own_variables.items():
         set_variable(key, text)
 
 
@@ -73,20 +69,21 @@ def set_variable(name: str, text: str | None) -> None:
 
 
 def load_until_called(path: str, starter: socket) -> None:
+    from ast import literal_eval
     from select import select
 
+    setup: tuple[dict[str, str | None], list[str]]
     with open(path, encoding="utf-8") as file:
-        line, variables = "", {}
+        line, setup = "", ({}, sys.path[:])
         while True:
             line += file.readline()
             if select([starter], [], [], 0 if line.endswith("\n") else POLL_SECONDS)[0]:
                 return
             if line.endswith("\n"):
-                name, equals, text = line[:-1].partition("=")
-                if equals:
-                    variables[decode(name)] = decode(text)
-                elif name:
-                    load(name, variables)
+                name, _, text = line[:-1].partition(" ")
+                setup = literal_eval(text) if text else setup
+                if name:
+                    load(name, *setup)
                 line = ""
 
 

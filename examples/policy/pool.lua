@@ -3,7 +3,7 @@
 local dist = require "distrun"
 
 local next_rate, command = arg[2]:gmatch "[^,]+", { unpack(arg, 3) }
-local running = {}
+local running, has_failed = {}, false
 
 local function start_next(host)
   local rate = next_rate()
@@ -20,7 +20,12 @@ while next(running) do
     if trial.job:done() then
       local outcome = trial.job:wait()
       print(("rate %s: %s"):format(trial.rate, outcome.ok and "ok" or outcome.cause.message))
-      start_next(host)
+      has_failed = has_failed or not outcome.ok
+      running[host] = nil
+      if outcome.ranks[1] then -- A host that cannot be reached has no ranks, and gets no more trials.
+        start_next(host)
+      end
     end
   end
 end
+os.exit(has_failed and 1 or 0)

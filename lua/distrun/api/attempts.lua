@@ -114,7 +114,8 @@ function Attempts:run_one(plan)
   end
   local lines = job and self:add_policy_hooks(hooks, plan)
   local began = native.wall_time()
-  local outcome = attempt.run(plan, hooks)
+  local outcome = job and job.request and attempt.cancel(plan, job.request.reason)
+    or attempt.run(plan, hooks)
   if job then
     job.attempt = nil
   end

@@ -235,7 +235,11 @@ end
 ---@return string? err
 function Owner:exclude(host)
   local cluster = self.cluster
-  if self.pool then
+  if self.pool and not self.pool:knows(host) then
+    io.stderr:write(
+      ("distrun: warning: the policy excludes %s, which is no host of the job\n"):format(host)
+    )
+  elseif self.pool then
     local err = "the job cannot do without %s; see --spares and --min-nodes"
     return not self.pool:remove(host) and err:format(host) or nil
   end

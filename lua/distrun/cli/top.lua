@@ -60,7 +60,7 @@ end
 
 function Top:draw()
   local job = self.job
-  local heading = ("job %s, %d ranks, %d restarts%s (q quits): %s"):format(
+  local heading = ("job %s, %d ranks, restarts: %d%s (q quits): %s"):format(
     job.id:sub(1, 8),
     job.world_size,
     job.restarts,

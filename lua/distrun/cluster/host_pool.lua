@@ -61,12 +61,22 @@ end
 
 ---@return string? err
 function HostPool:check()
+  local count = #self:names()
+  if count < self.least and self.least < math.huge then
+    return ("--min-nodes is %d, but the job has only %d hosts"):format(self.least, count)
+  end
   for _, hosts in ipairs(self.lists) do
     if #hosts == 0 then
       return "no host is left for the ranks"
     end
   end
   return nil
+end
+
+---@param name string
+---@return boolean whether it is, or has been, a host or a spare of the job
+function HostPool:knows(name)
+  return self.cluster.host_of_name[name] ~= nil
 end
 
 ---Takes a host out of the job, or out of the spares.
@@ -79,10 +89,11 @@ function HostPool:remove(name)
   elseif not self:has_room() then
     return false
   end
-  local spare = table.remove(self.spares, 1)
+  local spare, has_other_slots = table.remove(self.spares, 1), false
   for _, hosts in ipairs(self.lists) do
     local index = lists.index_of(lists.pluck(hosts, "name"), name)
     if index and spare then
+      has_other_slots = has_other_slots or (spare.slots or hosts[index].slots) ~= hosts[index].slots
       hosts[index] = { name = spare.name, slots = spare.slots or hosts[index].slots }
     elseif index then
       table.remove(hosts, index)
@@ -95,6 +106,9 @@ function HostPool:remove(name)
     spare and ("distrun: %s takes the place of %s\n"):format(spare.name, name)
       or ("distrun: the job goes on without %s\n"):format(name)
   )
+  if has_other_slots then
+    io.stderr:write "distrun: warning: it has other slots, so ranks may get other numbers\n"
+  end
   return true
 end
 

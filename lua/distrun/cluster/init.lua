@@ -142,12 +142,19 @@ function Cluster:blamed_hosts()
   return hosts
 end
 
+---@return boolean whether a node that the user starts now has missed the first attempt
+function Cluster:is_elastic_and_running()
+  return self.places ~= nil and self.has_waited == true and self.options.min_nodes ~= nil
+end
+
 ---@param join distrun.Message a join_node
 ---@return string? name nil, without an error, for a spare
 ---@return string? err
 function Cluster:assign_name(join)
   if self.places and join.node_count ~= #self.places then
     return nil, ("node 0 has --nnodes %d, and this node another number"):format(#self.places)
+  elseif self:is_elastic_and_running() and (self.options.max_restarts or 0) == 0 then
+    return nil, "the job has begun without this node, and has no --max-restarts to take it in"
   elseif self:is_vacant(join.name) then
     return join.name
   elseif join.name and self.options.rdzv_backend ~= "c10d" then -- c10d needs no numbers.
@@ -185,7 +192,7 @@ function Cluster:on_join(link, hello, join)
   link:set_heartbeat(self.options.heartbeat or defaults.HEARTBEAT)
   link:send("node_admitted", {
     options = job_options.select(self.options, "from_owner"),
-    is_spare = not name or self.has_waited == true and self.options.min_nodes ~= nil,
+    is_spare = not name or self:is_elastic_and_running(),
   })
   if not self.options.iface and (not self.address or net_address.is_loopback(self.address)) then
     self.address = link:ends()

@@ -333,4 +333,14 @@ function attempt.run(plan, hooks)
   return outcome:conclude():include({ unpack(self.outcomes, 2) }, self.first_failed)
 end
 
+---The outcome of an attempt that was ended before any of its ranks started.
+---@param plan distrun.Plan
+---@param reason string
+---@return distrun.Outcome
+function attempt.cancel(plan, reason)
+  local outcome = Outcome.new(plan)
+  outcome:replace_cause({ kind = "stopped", ranks = {}, message = reason }, 1)
+  return outcome:include {}
+end
+
 return attempt

@@ -11,11 +11,14 @@ describe("top", function()
       dist.sleep(dist.rank() == 2 and 100 or 0) dist.barrier()]]
     local job = helper.start(nodes.on("a:2,b", "--max-restarts=1", "-e", code)):expect("ready", 3)
     terminal({ "top", job.pid }, function(screen)
-      screen:shows("3 ranks, 0 restarts.*\n%S+ +1 +%a+ +[1-9]%d+ +%d+%% +[%d.]+ MiB  barrier", true)
+      screen:shows(
+        "3 ranks, restarts: 0.*\n%S+ +1 +%a+ +[1-9]%d+ +%d+%% +[%d.]+ MiB  barrier",
+        true
+      )
       local status =
         require("distrun").json.decode(helper.run({ "status", "--json", tostring(job.pid) }).stdout)
       require("luv").kill(status.ranks[1].pid, "sigkill")
-      screen:shows("1 restarts.* 0 +waiting .* 2 +awaited ", true)
+      screen:shows("restarts: 1.* 0 +waiting .* 2 +awaited ", true)
       job:signal("sigterm"):finish()
       screen:shows("The job has ended.", true):ends_with(0)
     end)

@@ -108,6 +108,11 @@ describe("a policy", function()
     )
   end)
 
+  it("that stops the job in its start hook keeps the ranks from starting", function()
+    local job = with_policy("return { start = function(job) job:stop 'not today' end }", FAILS_ONCE)
+    assert.equal("", helper.expect(job, 1, "job stopped: not today").stdout)
+  end)
+
   it("can decline a restart, and cannot exceed --max-restarts", function()
     assert.equal(
       "ran\n",
@@ -211,7 +216,8 @@ describe("hosts", function()
 
   it("that die between the plan and the start are lost like any other", function()
     local job = run [[
-      io.open("ssh", "w"):write("echo $$ >$1.pid; exec " .. on_hosts({}).ssh .. ' "$@"'):close()
+      local ssh = io.open("ssh", "w")
+      ssh:write("echo $$ >$1.pid; exec ", on_hosts({}).ssh, ' "$@"') ssh:close()
       local function kill_b(_, event)
         if event.attempt == 0 then os.execute "kill -KILL -$(cat b.pid)" end
       end
@@ -219,6 +225,14 @@ describe("hosts", function()
         sh("[ $TORCHELASTIC_RESTART_COUNT = 1 ] || exec sleep 100", { nprocs = 2 }), on = { start = kill_b } }
       print(outcome.attempts[1].cause.hosts[1], table.concat(outcome.attempts[2].hosts))]]
     assert.equal("b\tac\n", helper.expect(job, 0).stdout)
+  end)
+
+  it("that are all there start quietly, unless they are fewer than --min-nodes", function()
+    assert.equal(
+      "",
+      helper.expect(helper.run(nodes.on("a,b", "--min-nodes=1", "exec", "true")), 0).stderr
+    )
+    helper.expect(helper.run(nodes.on("a,b", "--min-nodes=3", "exec", "true")), 2, "only 2 hosts")
   end)
 
   it("can be excluded, down to --min-nodes", function()

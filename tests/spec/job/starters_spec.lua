@@ -61,6 +61,24 @@ it("a standby gets the input, reads the script anew, and is observed", function(
   end)
 end)
 
+it(
+  "a standby imports with the script's path, and without the variables that it has removed",
+  function()
+    with_torch(function(start, folder)
+      helper.shell(
+        "cp -r lib own && echo 'THREADS = \"own\", THREADS' >>own/torch/__init__.py",
+        { cwd = folder }
+      )
+      local program = PROGRAM:gsub(
+        'os.environ%["THREADS"%] = "7"',
+        'del os.environ["THREADS"]; sys.path.insert(0, "own")'
+      )
+      local job = start({ "-n1", "--max-restarts=1", "-x", "THREADS=3", "train.py" }, program)
+      assert.matches("1 True ('own', None)", helper.expect(job:finish(), 0).stdout, 1, true)
+    end)
+  end
+)
+
 it("an attempt whose variables differ starts afresh", function()
   with_torch(function(start, folder)
     helper.write(
