@@ -13,6 +13,11 @@ targets.hosts = {
     for _, host in ipairs(list or {}) do -- a name goes to ssh as an argument
       assert(host.name:find "^[%w_:][%w_.@:-]*$" and (host.slots or 1) >= 1, host.name)
     end
+    local host_list = require "distrun.util.host_list"
+    for i = 1, math.min(#(list or {}), 3) do -- an entry that is written again means the same
+      local again = assert(host_list.parse(host_list.format_entry(list[i]), true))[1]
+      assert(again.name == list[i].name and again.slots == list[i].slots, again.name)
+    end
     require("distrun.net.address").split_endpoint(text)
   end,
 }

@@ -50,7 +50,23 @@ describe("the example", function()
     )
     assert.same(
       { "rate 1: ok", "rate 2: rank 0 exited with status 1", "rate 3: ok" },
-      helper.sorted_lines(helper.expect(job, 0).stdout)
+      helper.sorted_lines(helper.expect(job, 1).stdout)
+    )
+  end)
+
+  it("check_then_train leaves out a host that is dead", function()
+    local ssh = { "--ssh", require("support.nodes").ssh, "--iface=lo" }
+    local arguments = {
+      "examples/policy/check_then_train.lua",
+      "a:1,unreachable:1,b:1",
+      2,
+      1,
+      "printenv",
+      "WORLD_SIZE",
+    }
+    assert.matches(
+      "^unreachable: cannot start[^\n]*\n2\n2\n$",
+      helper.expect(helper.run(helper.join(ssh, arguments)), 0).stdout
     )
   end)
 

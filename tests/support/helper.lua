@@ -9,7 +9,7 @@ helper.binary = uv.exepath()
 helper.build = helper.binary:match "^(.*)/"
 helper.root = uv.cwd()
 
-local DEADLINE = 120
+local DEADLINE = tonumber(os.getenv "DISTRUN_TEST_DEADLINE") or 120
 local runs = 0
 
 function helper.read(path)

@@ -190,14 +190,14 @@ function spawn.run(owner, plan, run_settings)
   return outcome
 end
 
----Plans a job of this script and runs it. It then ends the agents that the job has needed.
+---Calls `body` with the owner of a job of this script. It then ends the agents that the job has needed.
 ---@param chosen distrun.JobOptions
 ---@param program distrun.Program
----@param request? distrun.Request
----@param control? {job: distrun.JobHandle?, hooks: distrun.Hooks?} if a policy may act on the job
----@return distrun.Outcome? outcome
+---@param job? distrun.JobHandle
+---@param body fun(owner: distrun.Owner): any, string?
+---@return any result
 ---@return string? err
-function spawn.plan_and_run(chosen, program, request, control)
+function spawn.with_owner(chosen, program, job, body)
   local enclosing = {
     deadline = singleton.deadline,
     time_limit = singleton.time_limit,
@@ -210,15 +210,9 @@ function spawn.plan_and_run(chosen, program, request, control)
     options = chosen,
     program = program,
     enclosing = enclosing,
-    job = control and control.job,
+    job = job,
   }
-  local ok, outcome, err = failure.pass(function()
-    local plan, plan_err = nil, control and owner:use_policy(control.hooks)
-    if not plan_err then
-      plan, plan_err = owner:plan()
-    end
-    return plan and spawn.run(owner, plan, { request = request }), plan_err
-  end)
+  local ok, outcome, err = failure.pass(body, owner)
   if owner.cluster then
     owner.cluster:shutdown { status = 0 }
   end
@@ -229,6 +223,23 @@ function spawn.plan_and_run(chosen, program, request, control)
     error(outcome, 0)
   end
   return outcome, err
+end
+
+---Plans a job of this script and runs it.
+---@param chosen distrun.JobOptions
+---@param program distrun.Program
+---@param request? distrun.Request
+---@param control? {job: distrun.JobHandle?, hooks: distrun.Hooks?} if a policy may act on the job
+---@return distrun.Outcome? outcome
+---@return string? err
+function spawn.plan_and_run(chosen, program, request, control)
+  return spawn.with_owner(chosen, program, control and control.job, function(owner)
+    local plan, err = nil, control and owner:use_policy(control.hooks)
+    if not err then
+      plan, err = owner:plan()
+    end
+    return plan and spawn.run(owner, plan, { request = request }), err
+  end)
 end
 
 ---@param body function

@@ -35,19 +35,6 @@ local function describe()
 end
 
 ---@param session distrun.CheckSession
----@param rank integer
----@return integer[] ranks all the ranks on the node of `rank`
-local function ranks_on_same_node(session, rank)
-  local found = {}
-  for _, each in ipairs(session.ranks) do
-    if each.node == session.ranks[rank + 1].node then
-      found[#found + 1] = each.rank
-    end
-  end
-  return found
-end
-
----@param session distrun.CheckSession
 return function(session)
   local by_fact = {}
   for rank, facts in pairs(session:step("config", "comparing the hosts", describe)) do
@@ -59,12 +46,13 @@ return function(session)
   for name, values in pairs(by_fact) do
     local minority, usual = ranks.find_minority(values)
     for _, rank in ipairs(minority) do
-      local concerned = { rank }
-      if name ~= "device model" then -- the other facts are about the whole host
-        concerned = ranks_on_same_node(session, rank)
-      end
       local others = usual and "most have " .. usual or "no value is the most common"
-      session:add_finding(concerned, "config", "the %s is %s, where %s", name, values[rank], others)
+      local message = ("the %s is %s, where %s"):format(name, values[rank], others)
+      if name == "device model" then
+        session:add_finding({ rank }, "config", "%s", message)
+      else
+        session:add_host_finding(rank, "config", nil, "%s", message)
+      end
     end
   end
 end

@@ -1,9 +1,12 @@
 -- Draws the links of a check as SVG. Each pair of ranks has a cell, coloured by the pair's bandwidth.
 local svg = require "distrun.util.svg"
 
+local heat_map = {}
+
 local SIDE, LEFT, TOP = 560, 150, 84 -- the largest size and the position of the map, in pixels
 local LEGEND_STEPS = 40
-local FINDING_COLOUR = "#cf222e"
+-- With more ranks than this, a cell stands for several, and shows the slowest of their links.
+local MOST_CELLS = 128
 -- The colours from slow to fast, as red, green and blue. Each is darker than the one before.
 local RAMP = { { 255, 236, 179 }, { 127, 205, 187 }, { 44, 127, 184 }, { 21, 52, 120 } }
 
@@ -30,8 +33,8 @@ local function format_bandwidth(gbps)
   return ("%.0f"):format(gbps)
 end
 
----Labels the rows and columns. Where the cells are small, only some ranks get a label, but the row of
----a rank with a finding always does.
+---Labels the rows and columns. Where the cells are small, only some ranks get a label, and those with
+---a finding come first.
 ---@param drawing distrun.Drawing
 ---@param report distrun.CheckReport
 ---@param cell number the side of a cell
@@ -43,12 +46,18 @@ local function label_ranks(drawing, report, cell)
       has_finding[rank] = true
     end
   end
+  local last_label = -math.huge
   for i, each in ipairs(report.ranks) do
     local middle = (i - 0.5) * cell
-    local fill = has_finding[each.rank] and FINDING_COLOUR or svg.MUTED
-    if each.rank % every == 0 or has_finding[each.rank] then
+    local fill = has_finding[each.rank] and svg.ALERT or svg.MUTED
+    local is_wanted = has_finding[each.rank] or each.rank % every == 0
+    for later = each.rank + 1, has_finding[each.rank] and 0 or each.rank + every - 1 do
+      is_wanted = is_wanted and not has_finding[later]
+    end
+    if is_wanted and middle - last_label >= 12 then
       local label = ("%s: %d"):format((each.host or ""):sub(1, 16), each.rank)
       drawing:text(LEFT - 8, TOP + middle + 4, label, { text_anchor = "end", fill = fill })
+      last_label = middle
     end
     if each.rank % (2 * every) == 0 or cell >= 32 then
       drawing:text(
@@ -76,19 +85,35 @@ local function draw_link(drawing, link, cell, most)
       width = cell,
       height = cell,
       fill = colour(link.gbps / most),
-      stroke = "white",
-      stroke_width = cell >= 12 and 1 or 0,
+      stroke = cell >= 12 and svg.PAPER or nil,
     })
     if cell >= 34 then
-      local style = { text_anchor = "middle", fill = link.gbps > most / 2 and "white" or svg.INK }
+      local style = { text_anchor = "middle", fill = link.gbps > most / 2 and "#fff" or "#000" }
       drawing:text(x + cell / 2, y + cell / 2 + 4, format_bandwidth(link.gbps), style)
     end
   end
 end
 
+---@param links {ranks: integer[], gbps: number}[]
+---@param block integer how many ranks a cell stands for
+---@return {ranks: integer[], gbps: number}[] links between cells
+local function merge_links(links, block)
+  local merged, by_cells = {}, {}
+  for _, link in ipairs(links) do
+    local a, b = math.floor(link.ranks[1] / block), math.floor(link.ranks[2] / block)
+    local key = a .. " " .. b
+    if not by_cells[key] then
+      merged[#merged + 1] = { ranks = { a, b }, gbps = math.huge }
+      by_cells[key] = merged[#merged]
+    end
+    by_cells[key].gbps = math.min(by_cells[key].gbps, math.max(link.gbps, 0))
+  end
+  return merged
+end
+
 ---@param report distrun.CheckReport
 ---@return string svg
-return function(report)
+function heat_map.draw(report)
   local drawing = svg.new()
   local cell = math.min(SIDE / math.max(#report.ranks, 1), 70)
   local side = math.max(cell * #report.ranks, 140)
@@ -102,7 +127,10 @@ return function(report)
     "Bandwidth between ranks, in GB/s",
     { font_size = 17, font_weight = "bold", fill = svg.INK }
   )
-  drawing:text(24, 50, "Grey is not measured. Ranks with findings are red.")
+  local block = math.max(math.ceil(#report.ranks / MOST_CELLS), 1)
+  local note = block > 1
+    and (" A cell has the slowest link between %d ranks and %d."):format(block, block)
+  drawing:text(24, 50, "Grey is not measured. Ranks with findings are red." .. (note or ""))
   drawing:add("rect", {
     x = LEFT,
     y = TOP,
@@ -110,8 +138,8 @@ return function(report)
     height = cell * #report.ranks,
     fill = svg.GRID,
   })
-  for _, link in ipairs(report.links) do
-    draw_link(drawing, link, cell, most)
+  for _, link in ipairs(merge_links(report.links, block)) do
+    draw_link(drawing, link, cell * block, most)
   end
   label_ranks(drawing, report, cell)
   for step = 0, LEGEND_STEPS - 1 do
@@ -124,5 +152,7 @@ return function(report)
   end
   drawing:text(LEFT + side + 44, TOP + 10, report.links[1] and ("%.3g"):format(most) or "")
   drawing:text(LEFT + side + 44, TOP + side, "0")
-  return drawing:finish(LEFT + side + 100, TOP + side + 24)
+  return drawing:finish(math.max(LEFT + side + 100, 460), TOP + side + 24)
 end
+
+return heat_map

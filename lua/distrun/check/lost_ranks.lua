@@ -47,16 +47,24 @@ local function fallback_report(step, world_size)
       table.insert(findings, { ranks = { rank }, test = step.test, is_lost = true })
     end
   end
-  return { ok = false, findings = findings, ranks = {}, links = {}, survivors = {} }
+  return {
+    ok = false,
+    findings = findings,
+    ranks = {},
+    links = {},
+    scale = {},
+    skipped = {},
+    survivors = {},
+  }
 end
 
 ---@param report? distrun.CheckReport nil if no rank has sent one
 ---@param step {test: string, findings: distrun.Finding[]} the latest step that the ranks began
----@param outcome distrun.Outcome
+---@param ends distrun.RankOutcome[]
 ---@return distrun.CheckReport
-return function(report, step, outcome)
-  report = report or fallback_report(step, #outcome.ranks)
-  for i, rank in ipairs(outcome.ranks) do
+return function(report, step, ends)
+  report = report or fallback_report(step, #ends)
+  for i, rank in ipairs(ends) do
     report.ranks[i] = report.ranks[i] or { rank = rank.rank }
     report.ranks[i].host = rank.host
   end
@@ -64,7 +72,7 @@ return function(report, step, outcome)
   local without_stuck_ranks = {}
   local has_other_cause = false
   for _, finding in ipairs(report.findings) do
-    local lost = finding.is_lost and outcome.ranks[finding.ranks[1] + 1]
+    local lost = finding.is_lost and ends[finding.ranks[1] + 1]
     if lost then
       finding.host = lost.host
       finding.message = describe_end(lost)

@@ -2,9 +2,13 @@
 -- as the memory of the other devices.
 local dist = require "distrun"
 local lists = require "distrun.util.lists"
+local uv = require "luv"
 
 local COPIES = 5
-local RETRIES = 3
+-- The full level fills this share of an accelerator's memory, or of what a host has free.
+local FULL_SHARE = { cpu = 0.6, accelerator = 0.9 }
+local BLOCK_BYTES = 2 ^ 24
+local BLOCKS_PER_STEP = { cpu = 32, accelerator = 1024 }
 local U32 = { dtype = "u32" }
 -- Word i holds i times this factor. The factor is odd, so all words differ, and it is large, so they
 -- differ in their high bits too.
@@ -35,51 +39,103 @@ local function measure(bytes)
 end
 
 ---@param session distrun.CheckSession
+---@param rank integer
+local function blame_contents(session, rank)
+  session:add_finding({ rank }, "memory", "its memory does not hold a pattern")
+  session:exclude(rank)
+end
+
+---How much this rank should fill. Ranks that share a device divide it.
+---@param session distrun.CheckSession
+---@return number bytes
+local function choose_full_size(session)
+  local own = session.ranks[dist.rank() + 1]
+  local sharers = lists.filter(session.ranks, function(each)
+    return each.node == own.node and each.device == own.device
+  end)
+  if dist.device_type() ~= "cpu" then
+    return FULL_SHARE.accelerator * dist.device_info().memory / #sharers
+  end
+  local limit = uv.get_constrained_memory()
+  return FULL_SHARE.cpu
+    * math.min(uv.get_free_memory(), limit > 0 and limit or math.huge)
+    / #sharers
+end
+
+---Fills most of the memory with blocks that all differ, so that two addresses of one cell show too. Only
+---then is each block read, inverted, and read again.
+---@param session distrun.CheckSession
+local function test_capacity(session)
+  local count, per_step = 0, BLOCKS_PER_STEP[dist.device_type() == "cpu" and "cpu" or "accelerator"]
+  local wanted = session:step("memory", "measuring memory", function()
+    return { blocks = math.floor((session.options.fill or choose_full_size(session)) / BLOCK_BYTES) }
+  end)
+  for _, answer in pairs(wanted) do
+    count = math.max(count, answer.blocks)
+  end
+  local blocks, pattern, expected = {}, nil, nil
+  local function is_intact(index, sign)
+    return blocks[index]:equal(expected:copy(pattern):add(index):mul(sign):add(math.min(sign, 0)))
+  end
+  local passes = {
+    function(index) -- Another process may hold some of the memory, which the hardware test reports.
+      pattern = pattern or dist.arange(BLOCK_BYTES / 4, U32):mul(PATTERN_FACTOR)
+      expected = expected or pattern:clone()
+      if #blocks == index - 1 and index <= wanted[dist.rank()].blocks then
+        local ok, block = pcall(pattern.clone, pattern)
+        blocks[index] = ok and block:add(index) or nil
+      end
+      return true
+    end,
+    function(index)
+      return not blocks[index] or is_intact(index, 1) and blocks[index]:mul(-1):add(-1)
+    end,
+    function(index)
+      return not blocks[index] or is_intact(index, -1)
+    end,
+  }
+  for number, pass in ipairs(passes) do
+    for first = 1, count, per_step do
+      local title = ("all memory, pass %d of 3, %d%%"):format(number, 100 * first / count)
+      local answers = session:step("memory", title, function()
+        for index = first, math.min(first + per_step - 1, count) do
+          if not pass(index) then
+            return { is_wrong = true }
+          end
+        end
+        return { bytes = #blocks * BLOCK_BYTES }
+      end)
+      for rank, answer in pairs(answers) do
+        session.ranks[rank + 1].memory_tested = answer.bytes
+        if answer.is_wrong then
+          blame_contents(session, rank)
+        end
+      end
+    end
+  end
+  for _, block in ipairs(lists.union { blocks, { pattern, expected } }) do
+    block:free()
+  end
+  dist.empty_cache()
+end
+
+---@param session distrun.CheckSession
 return function(session)
   local bytes = session.options.memory --[[@as integer]]
-  local best = {} ---@type table<integer, number> each rank's best time
-
-  ---@param title string
-  ---@param ranks integer[] the ranks that measure
-  local function test(title, ranks)
-    local answers = session:step("memory", title, function()
-      if lists.index_of(ranks, dist.rank()) then
-        return measure(bytes)
-      end
-      return nil
-    end)
-    for rank, answer in pairs(answers) do
-      if answer.seconds then
-        best[rank] = math.min(answer.seconds, best[rank] or math.huge)
-        session.ranks[rank + 1].memory_gbps = bytes / best[rank] / 1e9
-      end
-      if answer.is_wrong then
-        session:add_finding({ rank }, "memory", "its memory does not hold a pattern")
-        session:exclude(rank)
-      end
+  local best, slow, typical = session:time_each_rank("memory", function()
+    return measure(bytes)
+  end, function(rank, answer)
+    if answer.is_wrong then
+      blame_contents(session, rank)
     end
+  end)
+  for rank, seconds in pairs(best) do
+    session.ranks[rank + 1].memory_gbps = bytes / seconds / 1e9
   end
-
-  test("testing memory", session:copy_active())
-  local times = {}
-  for _, seconds in pairs(best) do
-    times[#times + 1] = seconds
-  end
-  local typical = session.typical_time(times) or 0
-  local function find_slow_ranks()
-    return lists.filter(session.active, function(rank)
-      return best[rank] and session:is_slow(best[rank], typical)
-    end)
-  end
-
-  for _ = 1, RETRIES do
-    local slow = find_slow_ranks()
-    if #slow == 0 then
-      return
-    end
-    test("testing memory again", slow)
-  end
-  for _, rank in ipairs(find_slow_ranks()) do
+  for _, rank in ipairs(slow) do
     session:add_slow_finding({ rank }, "memory", "its memory copies", bytes, best[rank], typical)
+  end
+  if session.options.level == "full" then
+    test_capacity(session)
   end
 end

@@ -13,6 +13,8 @@ local tolerant_gather = require "distrun.check.tolerant_gather"
 ---@field ranks distrun.CheckedRank[]
 ---@field findings distrun.Finding[]
 ---@field links {ranks: integer[], gbps: number}[]
+---@field scale distrun.ScaleResult[]
+---@field skipped {test: string, reason: string}[]
 ---@field is_abandoned? boolean this rank answered too late, and the other ranks went on without it
 local Session = {}
 Session.__index = Session
@@ -23,6 +25,8 @@ local MARGIN_SECONDS = { cpu = 3e-3, accelerator = 1e-4 }
 -- A rank may answer a step this many timeouts after the first rank. It needs more than one, because
 -- it may first have to wait for a hung partner.
 local TIMEOUTS_PER_STEP = 2.5
+
+local RETRIES = 3
 
 local sessions_started = 0
 
@@ -49,6 +53,8 @@ function Session.start(options)
     ranks = {},
     findings = {},
     links = {},
+    scale = {},
+    skipped = {},
   }, Session)
   for rank = 0, dist.world_size() - 1 do
     self.active[rank + 1] = rank
@@ -76,13 +82,11 @@ end
 ---@param ... any
 ---@return distrun.Finding
 function Session:add_finding(ranks, test, format, ...)
-  local hosts = {}
-  for _, rank in ipairs(ranks) do
-    local host = self.ranks[rank + 1].host
-    if host and not lists.index_of(hosts, host) then
-      hosts[#hosts + 1] = host
-    end
-  end
+  local hosts = lists.union {
+    lists.map(ranks, function(rank)
+      return self.ranks[rank + 1].host
+    end),
+  }
   local finding =
     { ranks = ranks, host = table.concat(hosts, ","), test = test, message = format:format(...) }
   local first = self.ranks[ranks[1] + 1]
@@ -91,6 +95,32 @@ function Session:add_finding(ranks, test, format, ...)
   end
   table.insert(self.findings, finding)
   return finding
+end
+
+---Adds a finding about all the ranks of a node.
+---@param rank integer one of them
+---@param test string
+---@param device? string the part of the host that is at fault
+---@param format string
+---@param ... any
+function Session:add_host_finding(rank, test, device, format, ...)
+  local on_node = lists.filter(self.ranks, function(each)
+    return each.node == self.ranks[rank + 1].node
+  end)
+  local finding = self:add_finding(lists.pluck(on_node, "rank"), test, format, ...)
+  finding.device = device or finding.device
+end
+
+---Records that a test could not run, or not in full.
+---@param test string
+---@param reason string
+function Session:skip(test, reason)
+  for _, each in ipairs(self.skipped) do
+    if each.test == test and each.reason == reason then
+      return
+    end
+  end
+  table.insert(self.skipped, { test = test, reason = reason })
 end
 
 ---Adds a finding that compares a bandwidth with the typical one.
@@ -155,13 +185,14 @@ end
 ---@param test string
 ---@param title string
 ---@param body fun(): table?
+---@param extra_seconds? number that the body may take on top of the usual time
 ---@return table<integer, table> answers by rank
-function Session:step(test, title, body)
+function Session:step(test, title, body, extra_seconds)
   if self.is_abandoned then
     return {}
   end
   if self.options.on_step and dist.rank() == self.active[1] then
-    self.options.on_step(title, test, self.findings)
+    self.options.on_step(title, test, self.findings, extra_seconds)
   end
   self.steps = self.steps + 1
   local name = ("%s step %d"):format(self.name, self.steps)
@@ -170,7 +201,7 @@ function Session:step(test, title, body)
   if self:is_active(dist.rank()) then
     own_answer = run_body(name, body)
   end
-  local seconds = TIMEOUTS_PER_STEP * self.options.timeout
+  local seconds = TIMEOUTS_PER_STEP * self.options.timeout + (extra_seconds or 0)
   local answers = tolerant_gather.all_gather(name, members, own_answer, seconds)
   for _, rank in ipairs(members) do
     if not answers[rank] then
@@ -206,6 +237,37 @@ function Session:is_slow(seconds, typical)
   return seconds > math.max(typical * self.options.slowdown, typical + margin)
 end
 
+---Times something on each rank by itself, and again on the ranks that seem slow.
+---@param test string
+---@param measure fun(): table gives `seconds`, unless it could not run
+---@param take_answer fun(rank: integer, answer: table)
+---@return table<integer, number> best each rank's best time
+---@return integer[] slow the ranks that have stayed slow
+---@return number typical
+function Session:time_each_rank(test, measure, take_answer)
+  local best, ranks, typical = {}, self:copy_active(), nil
+  for try = 0, RETRIES do
+    local answers = self:step(test, "testing " .. test .. (try > 0 and " again" or ""), function()
+      return lists.index_of(ranks, dist.rank()) and measure() or nil
+    end)
+    local times = {}
+    for rank, answer in pairs(answers) do
+      best[rank] = answer.seconds and math.min(answer.seconds, best[rank] or math.huge)
+        or best[rank]
+      times[#times + 1] = answer.seconds
+      take_answer(rank, answer)
+    end
+    typical = typical or Session.typical_time(times) or 0
+    ranks = lists.filter(self.active, function(rank)
+      return best[rank] and self:is_slow(best[rank], typical)
+    end)
+    if #ranks == 0 then
+      break
+    end
+  end
+  return best, ranks, assert(typical)
+end
+
 ---@return distrun.CheckReport? report nil if this rank was abandoned, and so has missed some steps
 function Session:report()
   if self.is_abandoned then
@@ -216,6 +278,9 @@ function Session:report()
     findings = self.findings,
     ranks = self.ranks,
     links = self.links,
+    scale = self.scale,
+    skipped = self.skipped,
+    message_bytes = self.options.message,
     survivors = self.active,
   }
 end

@@ -1,11 +1,11 @@
--- Option parsing, help and progress for the commands that have options of their own: bench and check.
+-- Option parsing, help and progress for the commands that have options of their own.
 local native = require "distrun.native"
 local validate = require "distrun.util.validate"
 
 local subcommand = {}
 
 ---An option is a list of its flags, the name of its value in the help, its parser, and its help text.
----A switch takes no value, so it has nil for the second and the third:
+---A value in brackets may be left out. A switch takes no value, so it has nil for the second and the third:
 ---  { "-r --root", "RANK", subcommand.whole_from(0), "The root." }
 ---  { "--in-place", nil, nil, "The result replaces the input." }
 ---@alias distrun.CommandOption {[1]: string, [2]: string?, [3]: distrun.OptionParser?, [4]: string}
@@ -50,11 +50,14 @@ local function parse_values(options, given)
   for _, option in ipairs(options) do
     local flags, _, parse = unpack(option, 1, 3)
     local value = given[flags]
-    if value and parse then
-      local expected
-      value, expected = parse(value)
+    if type(value) == "table" then -- Its value may be left out.
+      value = value[1] or true
+    end
+    if type(value) == "string" and parse then
+      local text, expected = value, nil
+      value, expected = parse(text)
       if not value then
-        local shown = validate.describe(given[flags])
+        local shown = validate.describe(text)
         return nil, ("%s must be %s, not %s"):format(flags:match "%S+", expected, shown)
       end
     end
@@ -77,7 +80,7 @@ function subcommand.parse(line, options, heading)
   for _, option in ipairs(options) do
     local flags, value_name = option[1], option[2]
     if value_name then
-      parser:option(flags):target(flags)
+      parser:option(flags):target(flags):args(value_name:find "^%[" and "?" or 1)
     else
       parser:flag(flags):target(flags)
     end

@@ -18,6 +18,7 @@ local read_only = require "distrun.util.read_only"
 ---@field attempt integer how often the job has been restarted
 ---@field launcher? string who has started this rank; nil in a script that runs by itself
 ---@field is_external? boolean a launcher other than distrun has started this process
+---@field is_unauthenticated? boolean its owner may be a stranger, whose code it must not run
 ---@field roles? distrun.RoleSpan[] the roles of this world, if distrun has planned it
 local identity = {
   rank = 0,

@@ -110,6 +110,7 @@ local function apply_context(context)
   script.use_search_paths(context.search_paths)
   identity.update { attempt = context.attempt, launcher = context.launcher }
   if context.is_unauthenticated then
+    identity.update { is_unauthenticated = true }
     codec.use_safe_decoder()
   end
   serve.apply_options()

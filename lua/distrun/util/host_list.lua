@@ -5,6 +5,7 @@ local ranks = require "distrun.util.ranks"
 local validate = require "distrun.util.validate"
 
 local file = lazy "distrun.util.file"
+local lists = lazy "distrun.util.lists"
 
 local host_list = {}
 
@@ -12,6 +13,7 @@ local host_list = {}
 ---@field name string
 ---@field slots? integer how many ranks the host takes; nil means any number
 ---@field port? integer of its sshd
+---@field entries? string[] what a host file says of it, a line each
 ---@field component? integer of a heterogeneous Slurm job
 
 local LIMIT = ranks.WORLD_LIMIT
@@ -94,10 +96,35 @@ local function parse_slots(text)
   return slots --[[@as integer]]
 end
 
+---@param name string
+---@return string name with brackets around an IPv6 address
+local function bracket_address(name)
+  return name:find ":" and name:gsub("[^@]*$", "[%0]", 1) or name
+end
+
+---The opposite of `expand_group`.
+---@param numbers string[] which are sorted
+---@return string
+local function fold_numbers(numbers)
+  table.sort(numbers, function(a, b)
+    return #a < #b or #a == #b and a < b
+  end)
+  local runs, first = {}, numbers[1]
+  for i, number in ipairs(numbers) do
+    if numbers[i + 1] ~= ("%0" .. #first .. "d"):format(number + 1) then
+      runs[#runs + 1] = first == number and number or first .. "-" .. number
+      first = numbers[i + 1]
+    end
+  end
+  return table.concat(runs, ",")
+end
+
 ---Adds the hosts of one item. A repeated name adds to that host's slots, so "a,a" equals "a:2".
 ---@param list distrun.Host[]|table<string, distrun.Host> the hosts in order, and also by name
----@param item table<string, string> its settings, and as `text` a name that may end in ":slots"
-local function add_item(list, item)
+---@param item table<string, string> its settings, as `text` a name that may end in ":slots", and as `rest`
+---the words after that
+---@param is_file? boolean
+local function add_item(list, item, is_file)
   if item.text:find "^%x*:%x*:[%x:]*$" then
     reject("%s needs brackets, if it is an IPv6 address", validate.describe(item.text))
   elseif item.slots == "0" then -- That is how people take a host out.
@@ -112,7 +139,8 @@ local function add_item(list, item)
   if item.port and not port then
     reject("%s is not a port", validate.describe(item.port))
   end
-  for _, each in ipairs(expand((item.user and item.user .. "@" or "") .. (name or item.text))) do
+  local user = item.user and item.user .. "@" or ""
+  for _, each in ipairs(expand(user .. (name or item.text))) do
     if list[each] then
       list[each].slots = (list[each].slots or 1) + (slots or 1)
     elseif #list == LIMIT then
@@ -120,6 +148,11 @@ local function add_item(list, item)
     else
       list[each] = { name = each, slots = slots, port = port }
       list[#list + 1] = list[each]
+    end
+    if is_file then
+      local host = bracket_address(each:sub(#user + 1))
+      list[each].entries = list[each].entries or {}
+      table.insert(list[each].entries, host .. (count and ":" .. count or "") .. item.rest)
     end
   end
 end
@@ -134,19 +167,22 @@ end
 
 ---@param list table
 ---@param line string items separated by commas or spaces; a count or settings may follow each item
-local function add_line(list, line)
+---@param is_file? boolean
+local function add_line(list, line, is_file)
   local items = {}
   line = drop_grid_engine_columns(line):gsub("%[[^][]*%]", function(group)
     return (group:gsub(",", HIDDEN_COMMA))
   end)
-  line = line:gsub("%f[%s]%s+=", "="):gsub("=%s+", "="):gsub("binding=%S+", "binding=")
+  line = line:gsub("%f[%s]%s+=", "="):gsub("=%s+", "="):gsub("binding=%S+", function(binding)
+    return (binding:gsub(",", HIDDEN_COMMA))
+  end)
   for gap, word in line:gmatch "([,%s]*)([^,%s]+)" do
     local key, value = word:match "^([%a_-]+)=(.*)$"
     if items[1] and word:find "^%d+$" and not gap:find "," then
       key, value = "slots", word
     end
     if not key then
-      items[#items + 1] = { text = word:gsub(HIDDEN_COMMA, ",") }
+      items[#items + 1] = { rest = "", text = word:gsub(HIDDEN_COMMA, ",") }
     elseif not items[1] then
       reject("%s needs a host before it", validate.describe(word))
     elseif SETTINGS[key] == nil then
@@ -154,9 +190,12 @@ local function add_line(list, line)
     elseif SETTINGS[key] then
       items[#items][SETTINGS[key]] = value
     end
+    if key then
+      items[#items].rest = items[#items].rest .. " " .. word:gsub(HIDDEN_COMMA, ",")
+    end
   end
   for _, item in ipairs(items) do
-    add_item(list, item)
+    add_item(list, item, is_file)
   end
 end
 
@@ -168,7 +207,7 @@ function host_list.parse(text, is_file)
   local list, line_number = {}, 0
   for line in (text:gsub("\r\n?", "\n") .. "\n"):gmatch "(.-)\n" do
     line_number = line_number + 1
-    local ok, raised = pcall(add_line, list, line:match "^[^#]*")
+    local ok, raised = pcall(add_line, list, line:match "^[^#]*", is_file)
     if not ok then
       local err = type(raised) == "table" and raised.syntax_error
       if not err then
@@ -199,6 +238,37 @@ function host_list.read(path)
     return nil, path .. ": " .. err
   end
   return list
+end
+
+---A host as lines of a host file: those that it came from, if it came from one.
+---@param host distrun.Host
+---@return string
+function host_list.format_entry(host)
+  return host.entries and table.concat(host.entries, "\n")
+    or bracket_address(host.name)
+      .. (host.slots and " slots=" .. host.slots or "")
+      .. (host.port and " port=" .. host.port or "")
+end
+
+---Joins names that differ in their last number, like "gpu7,node[01-03,09]".
+---@param names string[]
+---@return string
+function host_list.fold(names)
+  local groups, group_of_shape = {}, {}
+  for _, name in ipairs(lists.union { names }) do
+    local prefix, digits, suffix = name:match "^(.-)(%d+)(%D*)$"
+    local shape = digits and #digits <= 15 and prefix .. "[]" .. suffix or name
+    if not group_of_shape[shape] then
+      groups[#groups + 1] = { name = name, prefix = prefix, suffix = suffix }
+      group_of_shape[shape] = groups[#groups]
+    end
+    table.insert(group_of_shape[shape], digits or "")
+  end
+  for i, group in ipairs(groups) do
+    groups[i] = #group == 1 and group.name
+      or ("%s[%s]%s"):format(group.prefix, fold_numbers(group), group.suffix)
+  end
+  return table.concat(groups, ",")
 end
 
 return host_list

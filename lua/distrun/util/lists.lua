@@ -57,6 +57,17 @@ function lists.union(sources)
   return items
 end
 
+---@generic K
+---@param map table<K, any>
+---@return K[] keys in the order of `pairs`, which distrun makes a sorted one
+function lists.keys(map)
+  local keys = {}
+  for key in pairs(map) do
+    keys[#keys + 1] = key
+  end
+  return keys
+end
+
 ---A new list of what a function gives for each item.
 ---@generic T, U
 ---@param list T[]

@@ -6,6 +6,8 @@ local svg = {}
 svg.INK = "#1f2328" -- the colour of titles
 svg.MUTED = "#59636e" -- the colour of labels and axes
 svg.GRID = "#e3e7eb"
+svg.PAPER = "white"
+svg.ALERT = "#cf222e"
 
 local ENTITIES = { ["&"] = "&amp;", ["<"] = "&lt;", [">"] = "&gt;", ['"'] = "&quot;" }
 

@@ -165,6 +165,134 @@ describe("check", function()
     end)
   end)
 
+  it("keeps each healthy host's entry as it was given", function()
+    helper.in_folder(function(folder)
+      local text = "a slots=4 max_slots=8\nunreachable\nb:3\nc\nc\nd[1-2] 1\ne\n"
+      local flags = { "--hostfile", helper.write(folder .. "/hosts", text), "--nproc-per-node=1" }
+      local files = { "check", "--rounds=1", "--slowdown=1e6", "--healthy", folder .. "/good" }
+      helper.expect(helper.run(helper.join({ "--ssh", nodes.ssh, "--iface=lo" }, flags, files)), 3)
+      assert.equal(
+        "a slots=4 max_slots=8\nb:3\nc\nc\nd1 1\nd2 1\ne\n",
+        helper.read(folder .. "/good")
+      )
+    end)
+  end)
+
+  it("names a device whose products are wrong or slow", function()
+    for fault, message in pairs {
+      ["wrong_product=1"] = "products are wrong",
+      ["slow_product=50000"] = "GFLOP/s, against a typical",
+    } do
+      local run = helper.run(
+        helper.words "check --memory=64K --message=4K",
+        { env = doubles.env(3, "one_model=1 " .. fault .. "@1") }
+      )
+      assert.matches(
+        "rank 1 [^\n]*cuda:1[^\n]*: compute: [^\n]*" .. message,
+        helper.expect(run, 3).stdout
+      )
+    end
+  end)
+
+  it("says which test it could not run", function()
+    helper.expect(
+      check({ "-n1" }, { DISTRUN_BLAS_LIBRARY = "/no/such" }),
+      0,
+      "compute was not tested in full"
+    )
+  end)
+
+  it("times the world and each rail", function()
+    local report = check(nodes.on("a:2,b:2", "-n4")).report
+    assert.same(
+      { "world", "rail 0", "rail 1" },
+      require("distrun.util.lists").pluck(report.scale, "name")
+    )
+    assert.same({ 4, 2 }, { report.scale[1].size, report.scale[3].size })
+  end)
+
+  it("finds a bit that flips while the full level holds the memory", function()
+    local code = [[
+      local methods, clone, block = require("distrun.native").tensor_methods, dist.ones(1).clone
+      function methods.clone(...) block = clone(...) return block end
+      for _, pass in ipairs { "pass 0", "pass 2", "pass 3" } do
+        local session = require("distrun.check.session").start {
+          level = "full", fill = 2 ^ 26, memory = 64, timeout = 5, slowdown = 3,
+          on_step = function(title) return title:find(pass) and block:set(5, block:get(5) + 1) end }
+        require "distrun.check.memory"(session)
+        print(session.ranks[1].memory_tested or session.findings[1].message)
+      end]]
+    assert.equal(
+      "67108864\n" .. ("its memory does not hold a pattern\n"):rep(2),
+      helper.expect(helper.run_code(1, code), 0).stdout
+    )
+  end)
+
+  it("runs a site's tests, and names a host whose Python fails or differs", function()
+    helper.in_folder(function(folder)
+      local script = [[return { fine = function() end,
+        scratch = function() assert(require("distrun").node_rank() ~= 1, "not mounted") end }]]
+      local python = helper.write(
+        folder .. "/python",
+        [[#!/bin/sh
+        [ $GROUP_RANK = 0 ] && echo "No module named 'torch'" >&2 && exit 1
+        echo found PyTorch 2.$((GROUP_RANK / 3))]]
+      )
+      helper.shell("chmod +x " .. python)
+      local flags = {
+        "check",
+        "--rounds=1",
+        "--slowdown=1e6",
+        "--python",
+        python,
+        "--script",
+        helper.write(folder .. "/site.lua", script),
+      }
+      local run =
+        helper.expect(helper.run(helper.join(nodes.on "a:1,b:2,c:1,d:1", { "-n5" }, flags)), 3)
+      assert.matches(
+        "^rank 0 on a: environment: %S+ cannot import torch: No module named 'torch'\n"
+          .. "rank 4 on d: environment: it has PyTorch 2.1, where most have PyTorch 2.0\n"
+          .. "ranks 1%-2 on b: scratch: %S+site.lua:2: not mounted\n3 findings",
+        run.stdout
+      )
+      helper.write(folder .. "/site.lua", "return 1")
+      helper.expect(helper.run(flags), 2, "site.lua: it must give a table")
+    end)
+  end)
+
+  it("sends no code to nodes that may be a stranger's", function()
+    helper.expect(nodes.meeting(2)(0, { "check", "--python" }):finish(), 2, "set DISTRUN_SECRET")
+  end)
+
+  it("finds what all hosts have lost since a baseline", function()
+    helper.in_folder(function(folder)
+      local report, path = check({ "-n2" }).report, folder .. "/earlier.json"
+      local flags = {
+        "-n2",
+        "check",
+        "--slowdown=1e4",
+        "--baseline",
+        helper.write(path, dist.json.encode(report)),
+      }
+      assert.matches(
+        "^compared with %S+: compute, links within a host, memory, the whole world\nno findings",
+        helper.expect(helper.run(flags), 0).stdout
+      )
+      report.links[1].gbps = 1e9
+      helper.write(path, dist.json.encode(report))
+      assert.matches(
+        "^all hosts: baseline: links within a host: ",
+        helper.expect(helper.run(flags), 3).stdout
+      )
+      report.links[1].gbps = "fast"
+      helper.write(path, dist.json.encode(report))
+      helper.expect(helper.run(flags), 2, "is damaged: links[0].gbps is not a number")
+      flags[#flags] = "tests/release/formats/check-1.json"
+      assert.matches("compared with", helper.expect(helper.run(flags), 0).stdout)
+    end)
+  end)
+
   it("has a dry run", function()
     assert.matches(
       "^3 ranks of check",

@@ -97,3 +97,13 @@ describe("a host file", function()
     end)
   end)
 end)
+
+for names, folded in pairs {
+  ["n3 n1 n2 n10 n9"] = "n[1-3,9-10]",
+  ["a n08 n09 n10 n8 a"] = "a,n[8,08-10]",
+  ["r1n1.x r2n1.x r1n2.x"] = "r1n[1-2].x,r2n1.x",
+} do
+  it("names fold into " .. folded, function()
+    assert.equal(folded, require("distrun.util.host_list").fold(helper.words(names)))
+  end)
+end
