@@ -9,6 +9,7 @@ local job_signals = {}
 ---@class distrun.SignalTarget
 ---@field jobs distrun.Job[]
 ---@field on_stop? fun(number: integer)
+---@field is_awaited boolean the script itself runs these jobs, and not a task
 
 local targets = {} ---@type table<distrun.SignalTarget, true>
 local restore_signals ---@type fun()?
@@ -36,13 +37,15 @@ local function stop(number)
     end
   end)
   was_interrupted = was_interrupted or is_interrupt
+  local is_awaited = false
   for target in next, targets do
+    is_awaited = is_awaited or target.is_awaited
     if target.on_stop then
       target.on_stop(number)
     end
   end
   -- A script that has started jobs may be computing, and may never wait for them.
-  if tasks.exist() and tasks.is_script_busy() then
+  if tasks.exist() and tasks.is_script_busy() and not is_awaited then
     tasks.wait_until(job_signals.is_idle)
   end
 end
@@ -83,7 +86,7 @@ end
 ---@param on_stop? fun(number: integer)
 ---@return fun() restore
 function job_signals.intercept(jobs, on_stop)
-  local target = { jobs = jobs, on_stop = on_stop }
+  local target = { jobs = jobs, on_stop = on_stop, is_awaited = not tasks.current() }
   local interceptors = {
     INT = stop,
     TERM = stop,

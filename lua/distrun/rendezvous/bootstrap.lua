@@ -164,7 +164,7 @@ local function choose(launcher, options)
     return at_endpoint(endpoints.on_this_host(native.random_id()))
   elseif is_one_node and launcher.name ~= "env" then
     return at_endpoint(
-      endpoints.on_this_host(detect.launch_id() .. (os.getenv "SLURM_JOB_ID" or ""))
+      endpoints.on_this_host(detect.launch_id(true) .. (os.getenv "SLURM_JOB_ID" or ""))
     )
   elseif launcher.name == "openmpi" then
     return via_kvs(read_once(share_by_pmix), { iface = options.iface })

@@ -29,11 +29,12 @@ local function number(name)
 end
 
 ---A rank puts this in DISTRUN_INSIDE_JOB, so that a distrun which it starts is a new job.
+---@param is_for_all_ranks? boolean leave out what may differ between the ranks of the launch
 ---@return string
-function detect.launch_id()
+function detect.launch_id(is_for_all_ranks)
   local values = {}
   for i, name in ipairs(LAUNCH_VARIABLES) do
-    values[i] = os.getenv(name) or ""
+    values[i] = not (is_for_all_ranks and name == "PMI_FD") and os.getenv(name) or ""
   end
   return table.concat(values, "/")
 end

@@ -178,6 +178,15 @@ describe("a policy", function()
     assert.equal(20000, helper.count(helper.expect(job, 0).stdout, "\n"))
   end)
 
+  it("does not make distrun miss a signal that comes while it writes", function()
+    local code = PRELUDE
+      .. [[
+      local output, uv = require "distrun.job.owner_output", require "luv"
+      function output.write() uv.kill(uv.os_getpid(), "sigterm") require("distrun.native").sleep(0.01) end
+      dist.launch { max_restarts = 1, sh "false", on = { failure = function() return { delay = "1h" } end } }]]
+    helper.expect(helper.run_code(nil, code), 143)
+  end)
+
   it("that delays a restart does not outlast a signal", function()
     local code = PRELUDE
       .. [[dist.launch { max_restarts = 1, sh "false", on = { failure = function() return { delay = "1h" } end } }]]

@@ -212,3 +212,8 @@ describe("a process of another launcher", function()
     helper.expect(jobs[1]:finish(5), 1)
   end)
 end)
+
+it("distrun can be the launcher of distrun's ranks", function()
+  local job = helper.run { "-n2", "exec", helper.binary, "-e", "print(dist.all_reduce(1))" }
+  assert.equal("2\n2\n", helper.expect(job, 0).stdout)
+end)
