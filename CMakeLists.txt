@@ -87,7 +87,10 @@ add_custom_target(man ALL DEPENDS distrun.1)
 file(RELATIVE_PATH binary_from_compat ${CMAKE_INSTALL_FULL_DATADIR}/distrun/compat
      ${CMAKE_INSTALL_FULL_BINDIR}/distrun)
 file(MAKE_DIRECTORY ${CMAKE_BINARY_DIR}/compat ${CMAKE_BINARY_DIR}/installed_compat)
-foreach(name torchrun mpirun mpiexec)
+set(nccl_tests all_gather all_reduce alltoall alltoallv broadcast gather hypercube reduce reduce_scatter
+               scatter sendrecv)
+list(TRANSFORM nccl_tests APPEND _perf)
+foreach(name torchrun mpirun mpiexec osu_latency osu_bw ${nccl_tests})
   file(CREATE_LINK ../distrun ${CMAKE_BINARY_DIR}/compat/${name} SYMBOLIC)
   file(CREATE_LINK ${binary_from_compat} ${CMAKE_BINARY_DIR}/installed_compat/${name} SYMBOLIC)
 endforeach()

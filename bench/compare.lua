@@ -251,6 +251,17 @@ function parts.nodes()
   io.write((run(nil, { here .. "/../scripts/simulate-hosts", 32 }, command)))
 end
 
+function parts.gate()
+  io.write(
+    (
+      run(
+        nil,
+        { here .. "/../scripts/simulate-hosts", 2, build .. "/distrun", here .. "/gate.lua" }
+      )
+    )
+  )
+end
+
 function parts.hub()
   print "| 1,024 simulated nodes of 8 ranks | The hub's share of a core | From the fault to the culprit |"
   print "|---|--:|--:|"
@@ -293,7 +304,7 @@ print(
   )
 )
 local USUAL_PARTS =
-  "start mpi offer reused rewritten crowded halves reshard nodes hub observe faults restart"
+  "start mpi offer reused rewritten crowded halves reshard nodes gate hub observe faults restart"
 for name in (arg[4] and table.concat(arg, " ", 4) or USUAL_PARTS):gmatch "%S+" do
   print()
   assert(parts[name], "there is no part " .. name)()

@@ -5,7 +5,7 @@ local dist = require "distrun"
 -- A layer may import itself and the layers after it. Those in one inner list do not import each other.
 -- stylua: ignore
 local LUA_LAYERS = {
-  { "main" }, { "cli" }, { "bench", "check", "test", "repl" }, { "init" }, { "api" }, { "rendezvous" },
+  { "main" }, { "cli" }, { "page" }, { "bench", "check", "test", "repl" }, { "init" }, { "api" }, { "rendezvous" },
   { "cluster" }, { "job" }, { "rank" }, { "report" }, { "plan" }, { "process" }, { "net" }, { "util" },
   { "native", "manual" },
 }

@@ -3,11 +3,11 @@
 
 _distrun() {
   local current=${COMP_WORDS[COMP_CWORD]} previous=${COMP_WORDS[COMP_CWORD - 1]}
-  local commands="exec test bench check repl info ps status top" command='' choices='' help word
+  local commands="exec test bench check each report repl info ps status top" command='' choices='' help word
   [ "$current" != = ] || current=''
   [ "$previous" != = ] || previous=${COMP_WORDS[COMP_CWORD - 2]}
   for word in "${COMP_WORDS[@]:1:COMP_CWORD-1}"; do
-    [[ -n $command || $word != *.lua && $word != *.py && $word != exec ]] || return 0 # the other words are the script's
+    [[ -n $command || $word != *.lua && $word != *.py && $word != exec && $word != each ]] || return 0 # the other words are the script's
     [[ -n $command || " $commands " != *" $word "* ]] || command=$word
   done
   help=$("$1" --help && "$1" ${command:+"$command"} --help) 2>/dev/null

@@ -239,9 +239,25 @@ local function overlap()
 end
 
 local function command(pattern, ...)
-  local ranks = ... == "check" and timed_ranks or 2 -- Ranks that share a GPU would be found slow.
-  local output = run(job(ranks, ...))
+  local output = run(job(2, ...))
   return assert(output:match(pattern), output)
+end
+
+-- Ranks that share a GPU would be found slow.
+local function check_cluster(...)
+  local output, notes = run(job(timed_ranks, "check", ...))
+  local missing = notes:match "note: ([^\n]*)"
+  return not missing and assert(output:match "[^\n]*among[^\n]*", output) or nil, missing
+end
+
+local function matmul()
+  local code = [[
+    for _, dtype in ipairs { "f32", "f64", "f16", "bf16" } do
+      local a = dist.arange(6, { dtype = dtype })
+      assert(a:view { 2, 3 }:matmul(a:view { 3, 2 }):equal(dist.tensor { { 10, 13 }, { 28, 40 } }), dtype)
+    end]]
+  run(job(1, "-e", code))
+  return "4 dtypes"
 end
 
 local python = os.getenv "PYTHON_EXEC" or "python3"
@@ -314,7 +330,20 @@ check(
   "-e1M",
   "-f32"
 )
-check("check", 60, command, "[^\n]*among[^\n]*", "check")
+check(
+  "a line of nccl-tests",
+  40,
+  command,
+  "Avg bus bandwidth[^\n]*",
+  "bench",
+  "all_reduce_perf",
+  "-b8",
+  "-e8M",
+  "-f32"
+)
+check("matmul on cuBLAS", 40, matmul)
+check("check, with NVML and cuBLAS", 60, check_cluster)
+check("check of most of the memory", 90, check_cluster, "--level=full")
 check("groups and async work, 2 ranks", 60, conforms, 2, nil, "random", 1, 100)
 check("the same, with checks behind", 60, function()
   return assert(run(job(2, "--checks=behind", conformance, "random", 3, 100)):match "%d+ calls")

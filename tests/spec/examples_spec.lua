@@ -73,6 +73,7 @@ describe("the example", function()
   it("list is whole here", function()
     local specs = helper.read "tests/support/examples.lua"
       .. helper.read "tests/spec/examples_spec.lua"
+      .. helper.read "tests/interop/page_spec.lua"
     for name in helper.shell("ls examples/*.lua").stdout:gmatch "examples(%S+)" do
       assert.matches(name .. '"', specs, 1, true)
     end

@@ -15,6 +15,13 @@ local cases = {}
 ---@field root? integer
 ---@field in_place? boolean
 ---@field rewrite? boolean the input is written again before each call
+---@field rotate? distrun.Size the calls move through buffers of this size
+---@field split? "rail"|"node"|distrun.RankMask groups that all run at once
+---@field cycles? integer how often the sweep runs; 0 is for ever
+---@field average? "max"|"mean"|"min"|"first" of the ranks' times
+---@field window? integer
+---@field large? distrun.RunLength|{from: integer} how much to run from that many bytes on
+---@field has_both_placements? boolean each size has a case out of place, and then one in place
 ---@field group? distrun.Group
 ---@field warmup? integer
 ---@field iters? integer
@@ -31,12 +38,21 @@ local cases = {}
 ---@field root integer -1 unless the collective has a root
 ---@field in_place boolean
 ---@field rewrite boolean
+---@field rotate? integer
+---@field split? string
+---@field window? integer the messages of a stream that are in flight
+---@field is_second_placement? boolean
 
 ---@class distrun.OpTraits
 ---@field reduces? boolean
 ---@field rooted? boolean
 ---@field parts? "input"|"output"|"both" which tensors consist of one part for each rank
 ---@field has_in_place? boolean the collective has both an in-place and an out-of-place form
+
+---Ranks share a group if this operation on their numbers gives the same.
+---@class distrun.RankMask
+---@field operator "AND"|"OR"|"MOD"|"DIV"
+---@field operand integer
 
 cases.OPTIONS = {
   "ops",
@@ -46,6 +62,9 @@ cases.OPTIONS = {
   "root",
   "in_place",
   "rewrite",
+  "rotate",
+  "split",
+  "cycles",
   "group",
   "warmup",
   "iters",
@@ -66,6 +85,8 @@ cases.NAMES = {
   "send",
   "barrier",
 }
+-- "all" does not stand for these.
+cases.FURTHER_NAMES = { "all_to_allv", "hypercube", "ping_pong", "stream" }
 
 ---@type table<string, distrun.OpTraits>
 cases.TRAITS = {
@@ -80,6 +101,10 @@ cases.TRAITS = {
   sendrecv = {},
   send = {},
   barrier = {},
+  all_to_allv = { parts = "both" },
+  hypercube = { parts = "output", has_in_place = true },
+  ping_pong = {},
+  stream = {},
 }
 
 local ALIASES = {
@@ -87,24 +112,35 @@ local ALIASES = {
   allgather = "all_gather",
   reducescatter = "reduce_scatter",
   alltoall = "all_to_all",
+  alltoallv = "all_to_allv",
+  bcast = "broadcast",
   recv = "send",
 }
 local REDUCTIONS = { "sum", "prod", "min", "max", "avg" }
+local MASK_OPERATORS = {
+  AND = bit.band,
+  OR = bit.bor,
+  MOD = math.fmod,
+  DIV = function(rank, divisor)
+    return math.floor(rank / divisor)
+  end,
+}
 local SWEEP_LIMIT = 10000
 local PART_ALIGNMENT = 16 -- bytes
 
----The ratio of bus bandwidth to algorithm bandwidth (busbw / algbw).
----@param op string
+---The bytes over whose time a case's two bandwidths are reckoned.
+---@param case distrun.BenchCase
 ---@param ranks integer
----@return number
-function cases.bus_factor(op, ranks)
-  local share = (ranks - 1) / ranks
-  if op == "all_reduce" then
-    return 2 * share
-  elseif cases.TRAITS[op].parts then
-    return share
+---@return number for_busbw
+---@return number for_algbw
+function cases.bus_bytes(case, ranks)
+  local shared = case.bytes * (ranks - 1) / ranks
+  if case.op == "all_reduce" then
+    return 2 * shared, case.bytes
+  elseif case.op == "hypercube" then
+    return shared, shared
   end
-  return 1
+  return cases.TRAITS[case.op].parts and shared or case.bytes, case.bytes
 end
 
 ---Lists sizes from `least` up to `most`, each `factor` times the one before.
@@ -169,7 +205,7 @@ local function read_names(what, value, known, resolve_alias)
       for _, each in ipairs(known) do
         add(each)
       end
-    elseif lists.index_of(known, name) then
+    elseif lists.index_of(known, name) or known == cases.NAMES and cases.TRAITS[name] then
       add(name)
     else
       return nil, validate.unknown(what, name, known)
@@ -243,11 +279,52 @@ function cases.name(case)
   end
   if case.in_place then
     table.insert(words, "in place")
+  elseif case.is_second_placement then
+    table.insert(words, "again")
   end
   if case.rewrite then
     table.insert(words, "rewritten")
   end
+  if case.rotate then
+    table.insert(words, "rotated")
+  end
+  if case.split then
+    table.insert(words, "split by " .. case.split)
+  end
   return table.concat(words, " ")
+end
+
+---@param split string|distrun.RankMask
+---@return string
+local function name_split(split)
+  return type(split) == "table" and split.operator .. " " .. split.operand or split --[[@as string]]
+end
+
+---Divides ranks into the groups of a split.
+---@param split? string|distrun.RankMask
+---@param nodes integer[] the node of each rank
+---@return integer[]? colors each rank's group, from 0
+---@return integer|string size_or_err the ranks of each group
+function cases.split(split, nodes)
+  if split and type(split) ~= "table" and split ~= "rail" and split ~= "node" then
+    return nil, validate.unknown("split", split, { "rail", "node" })
+  end
+  local colors, seen_on_node, sizes = {}, {}, {}
+  for i, node in ipairs(nodes) do
+    seen_on_node[node] = (seen_on_node[node] or -1) + 1
+    colors[i] = split == "rail" and seen_on_node[node] or split == "node" and node or 0
+    if type(split) == "table" then
+      colors[i] = MASK_OPERATORS[split.operator](i - 1, split.operand)
+    end
+    sizes[colors[i]] = (sizes[colors[i]] or 0) + 1
+  end
+  for _, count in next, sizes do
+    if count ~= sizes[colors[1]] then
+      return nil,
+        ("the split by %s gives groups of different sizes"):format(name_split(assert(split)))
+    end
+  end
+  return colors, sizes[colors[1]]
 end
 
 ---The values that the cases combine.
@@ -257,6 +334,7 @@ end
 ---@field redops string[]
 ---@field sizes integer[]
 ---@field root integer
+---@field rotate integer
 
 ---@param options distrun.BenchOptions
 ---@param ranks integer
@@ -276,13 +354,18 @@ local function read_choices(options, ranks)
   local redops, redops_err = read_names("op", options.op or "sum", REDUCTIONS)
   local sizes, sizes_err = read_sizes(options.sizes or cases.sweep(8, "64M", 2))
   local root = validate.to_whole(options.root or 0, 0, ranks - 1)
-  local err = ops_err or dtypes_err or redops_err or sizes_err
+  local rotate, expected = size.parse(options.rotate or 0)
+  local err = ops_err
+    or dtypes_err
+    or redops_err
+    or sizes_err
+    or expected and "rotate must be " .. expected
   if err then
     return nil, err
   elseif not root then
     return nil, ("root must be a rank from 0 to %d"):format(ranks - 1)
   end
-  return { ops = ops, dtypes = dtypes, redops = redops, sizes = sizes, root = root }
+  return { ops = ops, dtypes = dtypes, redops = redops, sizes = sizes, root = root, rotate = rotate }
 end
 
 ---Lists every combination of the options' values. Combinations that cannot run, such as the average of
@@ -300,8 +383,11 @@ function cases.list(options, ranks)
   local function add_sizes(op, dtype, redop)
     local traits = cases.TRAITS[op]
     local _, element_bytes, is_real = native.describe_dtype(dtype)
-    if op == "send" and ranks < 2 then
-      err = "send needs at least 2 ranks"
+    if (op == "send" or op == "ping_pong" or op == "stream") and ranks < 2 then
+      err = op .. " needs at least 2 ranks"
+      return
+    elseif op == "hypercube" and bit.band(ranks, ranks - 1) ~= 0 then
+      err = ("hypercube needs a power of 2 of ranks, not %d"):format(ranks)
       return
     elseif redop == "avg" and not is_real then
       err = "avg is not defined for " .. dtype
@@ -309,20 +395,27 @@ function cases.list(options, ranks)
     end
     for _, wanted in ipairs(choices.sizes) do
       local count, bytes = round_size(op, wanted, element_bytes, ranks)
-      local case = {
-        op = op,
-        bytes = bytes,
-        count = count,
-        dtype = dtype,
-        redop = redop,
-        root = traits.rooted and choices.root or -1,
-        in_place = options.in_place and traits.has_in_place or false,
-        rewrite = options.rewrite and op ~= "barrier" or false,
-      }
-      local key = cases.name(case) .. bytes
-      if not is_listed[key] then -- several sizes may round to the same one
-        is_listed[key] = true
-        list[#list + 1] = case
+      for placement = 1, options.has_both_placements and 2 or 1 do
+        local case = {
+          op = op,
+          bytes = bytes,
+          count = count,
+          dtype = dtype,
+          redop = redop,
+          root = traits.rooted and choices.root or -1,
+          in_place = (options.in_place or placement == 2) and traits.has_in_place or false,
+          rewrite = options.rewrite and op ~= "barrier" or false,
+          rotate = choices.rotate > 0 and op ~= "barrier" and choices.rotate or nil,
+          split = options.split and name_split(options.split),
+          window = options.window,
+          is_second_placement = placement == 2 or nil,
+        }
+        local key = cases.name(case) .. bytes
+        -- Several sizes may round to the same one. The table of nccl-tests has a row for each even so.
+        if not is_listed[key] or options.has_both_placements then
+          is_listed[key] = true
+          list[#list + 1] = case
+        end
       end
     end
   end

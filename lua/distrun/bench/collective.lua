@@ -1,6 +1,7 @@
 -- Measures one case of a collective, and checks the collective's result outside the timed part.
 local cases = require "distrun.bench.cases"
 local constructors = require "distrun.util.tensor_metatable"
+local exchanges = require "distrun.bench.exchanges"
 local fast_path = require "distrun.api.fast_path"
 local lazy = require "distrun.util.lazy"
 local measure = require "distrun.bench.measure"
@@ -21,30 +22,62 @@ local dist = lazy "distrun"
 ---@field wrong integer how many elements were wrong, over all ranks
 ---@field slowest_rank integer
 ---@field gate_us? number
+---@field repeats? integer how often it was measured again, because it was slower than its baseline
+---@field cycles? integer of which this is the slowest
+---@field baseline_us? number
+---@field baseline_busbw? number
+---@field is_regression? boolean
 ---@field used_library? boolean whether any rank entered the backend's library; nil on shm, which has none
 
 -- The relative error that an average may have. Its division rounds, and NCCL rounds at each step.
 local AVG_TOLERANCE = { bf16 = 2 ^ -4, f16 = 2 ^ -7, f32 = 2 ^ -20, f64 = 2 ^ -49 }
 
+-- A rotation has at most this many positions, each of which is used once before the timing.
+local POSITION_LIMIT = 256
+
 ---Allocates the tensors of a case. In place, one of them is the other, or a view of a part of it.
 ---@param case distrun.BenchCase
 ---@param group distrun.Group
+---@param positions integer each tensor is the first of that many in its memory, `case.bytes` apart
 ---@return distrun.Tensor input
 ---@return distrun.Tensor output
-local function allocate(case, group)
+local function allocate(case, group, positions)
   local parts = cases.TRAITS[case.op].parts
-  local options = { dtype = case.dtype }
-  local whole = constructors.empty(case.count * (parts and group:size() or 1), options)
+  local stride = case.count * (parts and group:size() or 1)
+  local function new_tensor(count)
+    local memory = constructors.zeros(count + (positions - 1) * stride, { dtype = case.dtype })
+    local tensor = memory:narrow(1, count)
+    memory:free()
+    return tensor
+  end
+  local whole = new_tensor(stride)
   local other = whole
   if case.in_place and parts then
     other = whole:narrow(group:rank() * case.count + 1, case.count)
   elseif not case.in_place and case.op ~= "broadcast" then
-    other = constructors.empty(parts == "both" and whole:numel() or case.count, options)
+    other = new_tensor(parts == "both" and stride or case.count)
   end
   if parts == "output" then
     return other, whole
   end
   return whole, other
+end
+
+---The elements that one member sends to another. In an all_to_allv they grow with the distance round
+---the ring, so that each member still sends and receives as much as in an all_to_all.
+---@param case distrun.BenchCase
+---@param ranks integer
+---@param from integer
+---@param to integer
+---@return integer
+local function count_between(case, ranks, from, to)
+  if case.op ~= "all_to_allv" then
+    return case.count
+  end
+  local function total_below(distance)
+    return math.floor(case.count * distance * (distance + 1) / (ranks + 1))
+  end
+  return total_below((to - from) % ranks + 1) - total_below((to - from) % ranks)
 end
 
 ---The rank from which this rank receives in a send or a sendrecv. A sendrecv passes data round a ring,
@@ -53,7 +86,9 @@ end
 ---@param group distrun.Group
 ---@return integer? sender nil if this rank receives nothing
 local function find_sender(case, group)
-  if case.op == "sendrecv" or group:rank() % 2 == 1 then
+  if case.op == "ping_pong" then
+    return exchanges.find_partner(group)
+  elseif case.op == "sendrecv" or group:rank() % 2 == 1 then
     return (group:rank() - 1) % group:size()
   end
   return nil
@@ -65,7 +100,7 @@ end
 local function has_output(case, group)
   if case.op == "reduce" or case.op == "gather" then
     return group:rank() == case.root
-  elseif case.op == "send" then
+  elseif case.op == "send" or case.op == "ping_pong" or case.op == "stream" then
     return find_sender(case, group) ~= nil
   end
   return true
@@ -92,9 +127,16 @@ local function make_expected(case, group, output)
     local source = traits.rooted and case.root or assert(find_sender(case, group))
     return pattern.fill(expected, pattern.input("none", source, ranks), offset)
   end
+  local filled = 0
   for member = 0, ranks - 1 do
-    local part = expected:narrow(member * case.count + 1, case.count)
-    pattern.fill(part, pattern.input("none", member, ranks), offset)
+    if case.op == "all_to_allv" then
+      offset = 0
+      for earlier = 0, group:rank() - 1 do
+        offset = offset + count_between(case, ranks, member, earlier)
+      end
+    end
+    local part = expected:narrow(filled + 1, count_between(case, ranks, member, group:rank()))
+    filled = filled + pattern.fill(part, pattern.input("none", member, ranks), offset):numel()
   end
   return expected
 end
@@ -110,7 +152,9 @@ end
 local function make_call(case, group, input, output)
   local op, rank, ranks = case.op, group:rank(), group:size()
   local call = fast_path.full_path[op] or native.group_methods[op]
-  if op == "sendrecv" then
+  if exchanges[op] then
+    return (exchanges[op](case, group, input, output))
+  elseif op == "sendrecv" then
     return call, group, input, (rank + 1) % ranks, output, find_sender(case, group)
   elseif op == "send" and rank % 2 == 1 then
     return native.group_methods.recv, group, output, rank - 1
@@ -120,6 +164,13 @@ local function make_call(case, group, input, output)
     return group.rank, group -- the last of an odd number has no partner, and times a trivial call
   end
   local options = {}
+  if op == "all_to_allv" then
+    call, options.send_counts, options.recv_counts = fast_path.full_path.all_to_all, {}, {}
+    for member = 0, ranks - 1 do
+      options.send_counts[member + 1] = count_between(case, ranks, rank, member)
+      options.recv_counts[member + 1] = count_between(case, ranks, member, rank)
+    end
+  end
   if case.redop ~= "none" then
     options.op = case.redop
   end
@@ -163,7 +214,10 @@ end
 ---@return integer wrong how many elements were wrong on this rank
 ---@return boolean used_library whether the collective entered a library on this rank
 local function run_on_tensors(case, group, length)
-  local input, output = allocate(case, group)
+  local positions =
+    math.min((case.rotate or 0) / case.bytes, length.iters or math.huge, POSITION_LIMIT)
+  positions = math.max(math.floor(positions), 1)
+  local input, output = allocate(case, group, positions)
   local expected = make_expected(case, group, output)
   local function reset_tensors()
     output:fill(0)
@@ -190,8 +244,18 @@ local function run_on_tensors(case, group, length)
     data = input,
     out = output,
     op_or_root = fast_path.OPS[case.redop] or math.max(case.root, 0),
-    on_device = input.device ~= "cpu" and not case.op:find "^send",
+    on_device = input.device ~= "cpu" and not case.op:find "^send" and not exchanges[case.op],
+    positions = positions,
+    stride = case.bytes,
   }
+  if positions > 1 then
+    settings.calls = positions
+    native.time_calls(settings, make_call(case, group, input, output))
+  end
+  if exchanges[case.op] then
+    local _, messages = exchanges[case.op](case, group, input, output)
+    length = setmetatable({ parts = messages }, { __index = length })
+  end
   if case.rewrite then
     settings.pristine = input:clone()
   end
@@ -232,7 +296,5 @@ return function(case, group, length)
   if dist.backend() ~= "shm" then
     row.used_library = used_library
   end
-  row.algbw = case.bytes / math.max(row.time_us, 1e-6) / 1e3
-  row.busbw = row.algbw * cases.bus_factor(case.op, group:size())
   return row
 end

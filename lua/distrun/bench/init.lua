@@ -6,8 +6,8 @@ local native = require "distrun.native"
 local report = require "distrun.bench.report"
 local validate = require "distrun.util.validate"
 
-local collective = lazy "distrun.bench.collective"
 local dist = lazy "distrun"
+local sweep = lazy "distrun.bench.sweep"
 
 local bench = {}
 
@@ -43,21 +43,8 @@ function bench.run(options)
   local call = "bench.run"
   options = validate.options(call, options, cases.OPTIONS)
   local group = check_group(call, options.group)
-  local on_start = options.on_start or function(_) end
-  local on_row = options.on_row or function(_) end
-  validate.type(call, "on_row", on_row, "function")
-  local length = measure.read_run_length(call, options)
-  local list, err = cases.list(options, group:size())
-  if not list then
-    validate.fail("%s: %s", call, err)
-  end
-  ---@cast list distrun.BenchCase[]
-  local rows = {}
-  for i, case in ipairs(list) do
-    on_start(case)
-    rows[i] = collective(case, group, length)
-    on_row(rows[i])
-  end
+  validate.type(call, "on_row", options.on_row or print, "function")
+  local rows = sweep.run(call, group, options)
   return report.new(report.describe_system(group), rows, group:rank() == 0)
 end
 

@@ -10,6 +10,8 @@ local measure = {}
 ---@field warmup? integer the calls before the timed ones
 ---@field iters? integer the timed calls
 ---@field duration? number the seconds that the timed calls should take, unless `iters` is given
+---@field average? "max"|"mean"|"min"|"first" which of the ranks' mean times counts
+---@field parts? integer a call consists of this many, and the times are those of one
 
 ---One rank's times for a series of calls, from bind/timing.c.
 ---@class distrun.Timing
@@ -45,6 +47,21 @@ function measure.read_run_length(call, options)
     iters = options.iters and validate.whole(call, "iters", options.iters, 1, 2 ^ 40),
     duration = options.duration and validate.duration(call, "duration", options.duration),
   }
+end
+
+---@param times number[]
+---@param kind? string as in distrun.RunLength
+---@return number
+function measure.average(times, kind)
+  local result = times[1]
+  for i = 2, kind == "first" and 1 or #times do
+    if kind == "mean" then
+      result = result + (times[i] - result) / i
+    else
+      result = (kind == "min" and math.min or math.max)(result, times[i])
+    end
+  end
+  return result
 end
 
 ---Estimates how many calls take `seconds`. It doubles their number until they take an eighth of that
@@ -98,17 +115,18 @@ end
 
 ---@param timings distrun.Timing[] by rank
 ---@param iters integer
+---@param length distrun.RunLength
 ---@return distrun.BenchStats
-local function summarise(timings, iters)
-  local samples = merge_samples(timings)
+local function summarise(timings, iters, length)
+  local samples, scale = merge_samples(timings), 1e6 / (length.parts or 1)
   local per_rank = {}
   for i, timing in ipairs(timings) do
-    per_rank[i] = timing.seconds / iters * 1e6
+    per_rank[i] = timing.seconds / iters * scale
   end
   return {
-    time_us = math.max(unpack(per_rank)),
-    p50_us = samples[math.ceil(#samples * 0.5)] * 1e6,
-    p99_us = samples[math.ceil(#samples * 0.99)] * 1e6,
+    time_us = measure.average(per_rank, length.average),
+    p50_us = samples[math.ceil(#samples * 0.5)] * scale,
+    p99_us = samples[math.ceil(#samples * 0.99)] * scale,
     samples = #samples,
     iters = iters,
     per_rank = per_rank,
@@ -140,7 +158,7 @@ function measure.run(group, length, time_singly, time_batch)
   local timings = group:gather_object(own)
   local stats
   if timings then -- on rank 0
-    stats = summarise(timings, iters)
+    stats = summarise(timings, iters, length)
     if gate_us > 0 then -- without an accelerator, both times come from the same clock
       stats.gate_us = gate_us
     end

@@ -1,5 +1,6 @@
 -- Draws a benchmark as SVG: one panel for bandwidth and one for latency, each over the size.
 local bench_table = require "distrun.bench.table"
+local lists = require "distrun.util.lists"
 local size = require "distrun.util.size"
 local svg = require "distrun.util.svg"
 
@@ -21,6 +22,12 @@ local COLOURS = {
   "#b2182b",
 }
 local DASHES = { "none", "6 3", "2 3" }
+local DASHES_OF_EARLIER = { "5 4", "1.5 3", "9 3 1.5 3" }
+
+---A run that is drawn with dashes, in the colours of the same series of the latest run.
+---@class distrun.EarlierRun
+---@field label string
+---@field rows distrun.BenchRow[]
 
 ---One line of the plot.
 ---@class distrun.Series
@@ -28,6 +35,7 @@ local DASHES = { "none", "6 3", "2 3" }
 ---@field rows distrun.BenchRow[] sorted by size
 ---@field colour string
 ---@field dash string
+---@field is_earlier? boolean
 
 ---@class distrun.Axis
 ---@field position fun(value: number): number where a value lies on the axis, from 0 to 1
@@ -41,19 +49,17 @@ local function name_series(row, shows_dtype)
   if shows_dtype and row.bytes > 0 then
     name = name .. " " .. row.dtype
   end
-  if row.redop ~= "none" and row.redop ~= "sum" then
+  if row.redop and row.redop ~= "none" and row.redop ~= "sum" then
     name = name .. " " .. row.redop
   end
-  return name
+  return name .. (row.is_second_placement and ", in place" or "")
 end
 
 ---@param rows distrun.BenchRow[]
----@return distrun.Series[]
-local function make_series(rows)
-  local has_several_dtypes = false
-  for _, row in ipairs(rows) do
-    has_several_dtypes = has_several_dtypes or row.dtype ~= rows[1].dtype
-  end
+---@param has_several_dtypes boolean
+---@return distrun.Series[] list
+---@return table<string, distrun.Series> by_name
+local function make_series(rows, has_several_dtypes)
   local list, by_name = {}, {}
   for _, row in ipairs(rows) do
     local name = name_series(row, has_several_dtypes)
@@ -70,7 +76,29 @@ local function make_series(rows)
       return a.bytes < b.bytes
     end)
   end
-  return list
+  return list, by_name
+end
+
+---@param rows distrun.BenchRow[]
+---@param earlier distrun.EarlierRun[]
+---@return distrun.Series[] list with the latest run's last, so that they are drawn on top
+---@return distrun.Series[] legend
+---@return distrun.BenchRow[] all_rows
+local function list_all_series(rows, earlier)
+  local has_several_dtypes = #lists.union { lists.pluck(rows, "dtype") } > 1
+  local latest, by_name = make_series(rows, has_several_dtypes)
+  local list, legend, all = {}, lists.union { latest }, { rows }
+  for i, run in ipairs(earlier) do
+    local dash = DASHES_OF_EARLIER[(i - 1) % #DASHES_OF_EARLIER + 1]
+    for _, series in ipairs((make_series(run.rows, has_several_dtypes))) do
+      series.colour, series.dash = (by_name[series.name] or {}).colour or svg.MUTED, dash
+      series.is_earlier = true
+      list[#list + 1] = series
+    end
+    legend[#legend + 1], all[#all + 1] =
+      { name = run.label, colour = svg.MUTED, dash = dash }, run.rows
+  end
+  return lists.union { list, latest }, legend, lists.union(all)
 end
 
 ---The range of a field's values above 0. It is 1 to 1 if there are no such values.
@@ -197,10 +225,13 @@ local function draw_panel(drawing, left, title, axes, list, field)
     for _, row in ipairs(series.rows) do
       if row.bytes > 0 then
         points[#points + 1] = ("%.1f,%.1f"):format(x_of(row.bytes), y_of(row[field]))
-        drawing:add(
-          "circle",
-          { cx = x_of(row.bytes), cy = y_of(row[field]), r = 2.5, fill = series.colour }
-        )
+        local dot = { cx = x_of(row.bytes), cy = y_of(row[field]), r = 2.5, fill = series.colour }
+        if series.is_earlier then
+          dot.r = 1.5
+        elseif row.is_regression then
+          dot.r, dot.stroke, dot.stroke_width = 4, svg.ALERT, 2.5
+        end
+        drawing:add("circle", dot)
       elseif field == "time_us" then -- a barrier has no size, so its time is a level line
         points = { ("%d,%.1f %d,%.1f"):format(left, y_of(row.time_us), right, y_of(row.time_us)) }
       end
@@ -209,7 +240,7 @@ local function draw_panel(drawing, left, title, axes, list, field)
       points = table.concat(points, " "),
       fill = "none",
       stroke = series.colour,
-      stroke_width = 1.8,
+      stroke_width = series.is_earlier and 1.2 or 1.8,
       stroke_dasharray = series.dash,
       stroke_linejoin = "round",
     })
@@ -249,6 +280,7 @@ local function make_subtitle(system, rows, list)
   local facts = {
     "distrun " .. system.distrun,
     #system.hosts == 1 and system.hosts[1] or #system.hosts .. " hosts",
+    system.date and (system.date:gsub("T(%d+:%d+).*", " %1 UTC")),
   }
   local first = rows[1]
   if first and not list[1].name:find(first.dtype, 1, true) then -- the legend does not show it
@@ -259,6 +291,8 @@ local function make_subtitle(system, rows, list)
   end
   if first and first.rewrite then
     table.insert(facts, "input rewritten before each call")
+  elseif first and first.rotate then
+    table.insert(facts, "buffers rotated")
   else
     table.insert(facts, "input reused")
   end
@@ -267,25 +301,26 @@ end
 
 ---@param system distrun.BenchSystem
 ---@param rows distrun.BenchRow[]
+---@param earlier distrun.EarlierRun[]
 ---@return string svg
-return function(system, rows)
+return function(system, rows, earlier)
   local drawing = svg.new()
-  local list = make_series(rows)
+  local list, legend, all = list_all_series(rows, earlier)
   local title = bench_table.describe_system(system)
   drawing:text(LEFT, 32, title, { fill = svg.INK, font_size = 18, font_weight = "bold" })
-  drawing:text(LEFT, 52, make_subtitle(system, rows, list))
-  local least_bytes, most_bytes = range_of(rows, "bytes")
+  drawing:text(LEFT, 52, make_subtitle(system, rows, legend))
+  local least_bytes, most_bytes = range_of(all, "bytes")
   local size_axis = logarithmic_axis(least_bytes, most_bytes, 2, size.format)
 
   local field, name = "busbw", "Bus bandwidth (GB/s)"
   if system.world_size == 1 then -- the bus bandwidth of one rank means nothing
     field, name = "algbw", "Algorithm bandwidth (GB/s)"
   end
-  local _, most_bandwidth = range_of(rows, field)
+  local _, most_bandwidth = range_of(all, field)
   draw_panel(drawing, LEFT, name, { x = size_axis, y = linear_axis(most_bandwidth) }, list, field)
 
-  local least_time, most_time = range_of(rows, "time_us")
+  local least_time, most_time = range_of(all, "time_us")
   local time_axes = { x = size_axis, y = logarithmic_axis(least_time, most_time, 10, label_time) }
   draw_panel(drawing, RIGHT_PANEL_LEFT, "Time of a call", time_axes, list, "time_us")
-  return drawing:finish(WIDTH, draw_legend(drawing, list))
+  return drawing:finish(WIDTH, draw_legend(drawing, legend))
 end

@@ -5,10 +5,10 @@ local lazy = require "distrun.util.lazy"
 local settings = require "distrun.process.settings"
 local supervisor_link = require "distrun.process.supervisor_link"
 
-local bench = lazy "distrun.bench"
 local bench_report = lazy "distrun.bench.report"
 local dist = lazy "distrun"
 local fault = lazy "distrun.process.fault_injection"
+local sweep = lazy "distrun.bench.sweep"
 
 local rank = {}
 
@@ -23,14 +23,15 @@ local function notifier(topic)
 end
 
 ---@param options distrun.BenchOptions
-function rank.run(options)
+---@param limits table<integer, number>
+function rank.run(options, limits)
   options.on_start, options.on_row = notifier "start", notifier "row"
   -- Injected faults count calls from the first one that is measured, so they are armed only after
   -- the system has been described.
   fault.arm {}
   notifier "system"(bench_report.describe_system(dist.world()))
   fault.arm(fault.select(settings.options.inject, identity.rank, identity.attempt))
-  bench.run(options)
+  sweep.run("bench", dist.world(), options, limits, notifier "cycle")
 end
 
 return rank

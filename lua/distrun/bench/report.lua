@@ -16,11 +16,19 @@ local report = {}
 
 report.DEFAULT_TOLERANCE = 0.05
 
+---@class distrun.BenchRank
+---@field host string
+---@field node integer
+---@field pid integer
+---@field device string like "cuda:1"
+---@field pci? string
+
 ---@class distrun.BenchSystem
 ---@field distrun string
 ---@field date string
 ---@field world_size integer the size of the group
 ---@field hosts string[]
+---@field ranks distrun.BenchRank[]
 ---@field backend string
 ---@field backend_version? string
 ---@field device string the device type
@@ -31,6 +39,8 @@ report.DEFAULT_TOLERANCE = 0.05
 ---@field version integer
 ---@field system distrun.BenchSystem
 ---@field rows distrun.BenchRow[]
+---@field baseline? distrun.BaselineRecord
+---@field min_busbw? number the gate that it was held to
 ---@field complete boolean false if the run was cut short
 ---@field private is_writer boolean only this rank prints and saves
 ---@field private saved table<string, string> on the other ranks, the JSON of each `save` by its path.
@@ -42,19 +52,21 @@ Report.__index = Report
 ---@param group distrun.Group
 ---@return distrun.BenchSystem
 function report.describe_system(group)
-  local hosts = {}
-  for _, host in ipairs(group:all_gather_object(native.repair_utf8(dist.hostname()))) do
-    if not lists.index_of(hosts, host) then
-      hosts[#hosts + 1] = host
-    end
-  end
+  local ranks = group:gather_object {
+    host = native.repair_utf8(dist.hostname()),
+    node = dist.node_rank(),
+    pid = native.process_ids(),
+    device = dist.device(),
+    pci = dist.device_info().pci,
+  }
   local system
-  if group:rank() == 0 then
+  if ranks then
     system = {
       distrun = dist.version,
       date = os.date "!%Y-%m-%dT%H:%M:%SZ",
       world_size = group:size(),
-      hosts = hosts,
+      hosts = lists.union { lists.pluck(ranks, "host") },
+      ranks = ranks,
       backend = dist.backend(),
       backend_version = native.probe_backend(
         backend.library_name(dist.backend(), dist.device_type())
@@ -87,13 +99,19 @@ end
 ---@return string
 function Report:render(form)
   if form == "json" then
-    local fields =
-      { version = self.version, system = self.system, rows = self.rows, complete = self.complete }
+    local fields = {
+      version = self.version,
+      system = self.system,
+      rows = self.rows,
+      complete = self.complete,
+      baseline = self.baseline,
+      min_busbw = self.min_busbw,
+    }
     return json.encode(fields, { indent = 2 }) .. "\n"
   elseif form == "csv" then
     return bench_table.csv(self.rows)
   end
-  return plot(self.system, self.rows)
+  return plot(self.system, self.rows, { baseline.as_series(self.rows) })
 end
 
 ---@param call string
@@ -148,11 +166,11 @@ function Report:compare(path, options)
   if not tolerance then
     validate.fail("compare: tolerance must be %s", expected)
   end
-  local earlier, err = baseline.read(path, self.system, self.rows, self.saved[path])
-  if not earlier then
+  local comparison, err = baseline.read(path, self.rows, self.system, self.saved[path])
+  if not comparison then
     validate.fail("compare: %s", err)
   end
-  local regressions = baseline.compare(self.rows, assert(earlier), assert(tolerance))
+  local regressions = assert(comparison):list_regressions(self.rows, assert(tolerance))
   return #regressions == 0, regressions
 end
 

@@ -34,6 +34,12 @@ local NO_LIBRARY_NOTE = "# * This row did not use the backend's library. distrun
   .. "#   that is small or stays on one node.\n"
 local LEAST_FOR_P99 = 100 -- with fewer samples, the table shows no 99th percentile
 
+---How a table is printed. Other programs' tables have the same three functions.
+---@class distrun.TableFormat
+---@field heading fun(system: distrun.BenchSystem): string
+---@field row fun(row: distrun.BenchRow, previous: distrun.BenchRow?): string
+---@field footer fun(rows: distrun.BenchRow[]): string
+
 ---@param system distrun.BenchSystem
 ---@return string
 function bench_table.describe_system(system)
@@ -67,6 +73,12 @@ local function show_time(microseconds)
   return ("%.0f"):format(microseconds)
 end
 
+---@param gbps number
+---@return string
+local function show_bandwidth(gbps)
+  return (gbps > 0 and gbps < 0.1 and "%.5f" or "%.2f"):format(gbps)
+end
+
 ---The comment lines above the rows of one collective.
 ---@param row distrun.BenchRow the first of those rows
 ---@return string
@@ -77,6 +89,9 @@ local function collective_heading(row)
   end
   if row.rewrite then
     title = title .. ", input rewritten"
+  end
+  if row.split then
+    title = title .. ", in groups by " .. row.split
   end
   local names = COLUMNS:format(unpack(COLUMN_NAMES))
   local units = COLUMNS:format(unpack(COLUMN_UNITS))
@@ -99,8 +114,8 @@ function bench_table.row(row, previous)
     row.redop,
     row.root,
     show_time(row.time_us),
-    ("%.2f"):format(row.algbw),
-    ("%.2f"):format(row.busbw),
+    show_bandwidth(row.algbw),
+    show_bandwidth(row.busbw),
     row.wrong,
     show_time(row.p50_us),
     row.samples >= LEAST_FOR_P99 and show_time(row.p99_us) or "-",
@@ -119,22 +134,27 @@ function bench_table.row(row, previous)
 end
 
 ---@param rows distrun.BenchRow[]
+---@return integer wrong
+---@return number busbw the mean
+function bench_table.sum_up(rows)
+  local wrong, busbw, counted = 0, 0, 0
+  for _, row in ipairs(rows) do
+    wrong, busbw = wrong + row.wrong, busbw + row.busbw
+    counted = counted + (row.bytes > 0 and 1 or 0) -- a barrier has no bandwidth
+  end
+  return wrong, busbw / math.max(counted, 1)
+end
+
+---@param rows distrun.BenchRow[]
 ---@return string
 function bench_table.footer(rows)
-  local wrong, busbw, counted = 0, 0, 0
+  local wrong, busbw = bench_table.sum_up(rows)
   local note = ""
   for _, row in ipairs(rows) do
-    wrong = wrong + row.wrong
-    busbw = busbw + row.busbw
-    if row.used_library == false then
-      note = NO_LIBRARY_NOTE
-    end
-    if row.bytes > 0 then -- a barrier has no bandwidth
-      counted = counted + 1
-    end
+    note = row.used_library == false and NO_LIBRARY_NOTE or note
   end
   local footer = "#\n%s# Out of bounds values : %d %s\n# Avg bus bandwidth    : %.3f\n"
-  return footer:format(note, wrong, wrong == 0 and "OK" or "FAILED", busbw / math.max(counted, 1))
+  return footer:format(note, wrong, wrong == 0 and "OK" or "FAILED", busbw)
 end
 
 ---No value can contain a comma or a quote, so nothing needs escaping.

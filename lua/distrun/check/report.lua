@@ -5,6 +5,7 @@ local host_list = require "distrun.util.host_list"
 local json = require "distrun.util.json"
 local lists = require "distrun.util.lists"
 local native = require "distrun.native"
+local plural = require "distrun.util.plural"
 local ranks = require "distrun.util.ranks"
 local shape = require "distrun.util.shape"
 
@@ -63,13 +64,6 @@ function check_report.read(path)
   data, err = json.try_decode(text)
   err = err or check_report.validate(data)
   return not err and data or nil, err and path .. " " .. err
-end
-
----@param number integer
----@param noun string
----@return string
-local function plural(number, noun)
-  return ("%s %s%s"):format(number == 0 and "no" or number, noun, number == 1 and "" or "s")
 end
 
 ---@param report distrun.CheckReport

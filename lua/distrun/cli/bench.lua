@@ -1,53 +1,64 @@
 -- distrun bench: measures collectives on fresh ranks, shows the rows as they come, and judges them.
 local baseline = require "distrun.bench.baseline"
+local bench_options = require "distrun.cli.bench_options"
+local bench_programs = require "distrun.cli.bench_programs"
+local bench_report = require "distrun.bench.report"
+local bench_table = require "distrun.bench.table"
 local cases = require "distrun.bench.cases"
-local format = require "distrun.bench.table"
-local lazy = require "distrun.util.lazy"
+local file = require "distrun.util.file"
+local gates = require "distrun.bench.gates"
+local lists = require "distrun.util.lists"
 local native = require "distrun.native"
+local owner_output = require "distrun.job.owner_output"
 local run = require "distrun.cli.run"
 local subcommand = require "distrun.cli.command_options"
+local sweep = require "distrun.bench.sweep"
 
-local bench_options = lazy "distrun.cli.bench_options"
-local bench_report = lazy "distrun.bench.report"
-local file = lazy "distrun.util.file"
-local owner_output = lazy "distrun.job.owner_output"
-
-local WRONG_DATA, GATE_FAILED = 1, 3
-local FAILURE_MESSAGES = {
-  [0] = "the benchmark could not be saved",
-  [WRONG_DATA] = "the benchmark got wrong data",
-  [GATE_FAILED] = "the benchmark missed a gate",
-}
 local FORMS = { { "json", "json" }, { "csv", "csv" }, { "plot", "svg" } }
 
----Shows the rows of a running benchmark.
----@class distrun.BenchWatcher: distrun.Watcher
+---The owner's side of a running benchmark.
+---@class distrun.Bench: distrun.Watcher
+---@field request distrun.BenchRequest
+---@field list distrun.BenchCase[]
+---@field format distrun.TableFormat
+---@field comparison? distrun.Comparison
+---@field limits table<integer, number>
 ---@field system? distrun.BenchSystem
----@field rows distrun.BenchRow[]
----@field total integer
+---@field rows distrun.BenchRow[] of the cycle that is running
+---@field kept distrun.BenchRow[] of the cycles that have ended
 ---@field out file*
-local Watcher = {}
-Watcher.__index = Watcher
+local Bench = {}
+Bench.__index = Bench
 
 local show_progress = subcommand.show_progress
 
+---@param rows distrun.BenchRow[]
+function Bench:end_cycle(rows)
+  for i, row in ipairs(rows) do
+    self.kept[i] = sweep.keep_slowest(self.kept[i], row)
+  end
+  self.rows = {}
+end
+
 ---@param _ distrun.Job
 ---@param event distrun.Event
-function Watcher:watch(_, event)
+function Bench:watch(_, event)
   if event.kind ~= "rank_event" then
     return show_progress ""
   end
   local topic, value = event.topic, event.value
   show_progress(
-    topic == "start" and ("%d of %d: %s "):format(#self.rows + 1, self.total, cases.name(value))
+    topic == "start" and ("%d of %d: %s "):format(#self.rows + 1, #self.list, cases.name(value))
       or ""
   )
   if topic == "system" then
-    self.system, self.rows = value, {}
-    self.out:write(format.heading(value))
+    self.system, self.rows, self.kept = value, {}, {}
+    self.out:write(self.format.heading(value))
   elseif topic == "row" then
-    self.out:write(format.row(value, self.rows[#self.rows]))
+    self.out:write(self.format.row(value, self.rows[#self.rows]))
     table.insert(self.rows, value)
+  elseif topic == "cycle" then
+    self:end_cycle(value)
   end
   self.out:flush()
 end
@@ -80,134 +91,116 @@ local function make_plan(owner)
   return plan
 end
 
----@param rows distrun.BenchRow[]
----@param request distrun.BenchRequest
----@param earlier? table<string, distrun.BenchRow>
----@return integer status
-local function judge(rows, request, earlier)
-  local status = 0
-  local function flag(own_status, message)
-    io.stderr:write("distrun: ", message, "\n")
-    if status ~= WRONG_DATA then
-      status = own_status
-    end
+---Prints the end of the table, and writes the files.
+---@param report distrun.BenchReport
+---@return string[] errors
+function Bench:publish(report)
+  self.out:write(self.format.footer(report.rows))
+  if not report.complete then
+    self.out:write(("# Cut short after %d of %d rows\n"):format(#report.rows, #self.list))
   end
-  for _, row in ipairs(rows) do
-    if row.wrong > 0 then
-      flag(
-        WRONG_DATA,
-        ("%s gave %d wrong element%s"):format(
-          cases.name(row),
-          row.wrong,
-          row.wrong == 1 and "" or "s"
-        )
-      )
-    end
-    if row.bytes > 0 and row.busbw < (request.min_busbw or 0) then
-      flag(
-        GATE_FAILED,
-        ("%s has a busbw of %.4g GB/s, below %g"):format(
-          cases.name(row),
-          row.busbw,
-          request.min_busbw
-        )
-      )
-    end
+  if report.baseline then
+    self.out:write(gates.describe_comparison(report))
   end
-  if earlier then
-    local regressions, compared = baseline.compare(rows, earlier, request.tolerance)
-    for _, regression in ipairs(regressions) do
-      flag(GATE_FAILED, regression.message)
-    end
-    if compared < #rows then
-      io.stderr:write(
-        ("distrun: warning: the baseline has only %d of the %d rows\n"):format(compared, #rows)
-      )
-    end
-  end
-  return status
+  self.out:flush()
+  return lists.map(FORMS, function(form)
+    local path = self.request[form[1]]
+    return path and file.write(path, report:render(form[2]))
+  end)
 end
 
----@param watcher distrun.BenchWatcher
----@param request distrun.BenchRequest
----@return boolean saved
-local function save(watcher, request)
-  local report, saved = bench_report.new(assert(watcher.system), watcher.rows, true), true
-  report.complete = #watcher.rows == watcher.total
-  watcher.out:write(format.footer(watcher.rows))
-  if not report.complete then
-    watcher.out:write(("# Cut short after %d of %d rows\n"):format(#watcher.rows, watcher.total))
+---@param outcome distrun.Outcome
+function Bench:conclude(outcome)
+  self:end_cycle(self.rows)
+  if not self.kept[1] then
+    return
   end
-  watcher.out:flush()
-  for _, form in ipairs(FORMS) do
-    local path = request[form[1]]
-    local err = path and file.write(path, report:render(form[2]))
-    if err then
-      saved = false
-      io.stderr:write("distrun: ", err, "\n")
+  local report = bench_report.new(assert(self.system), self.kept, true)
+  report.complete = #self.kept == #self.list
+  local status, messages = gates.judge(report, self.request, outcome.ok and self.comparison or nil)
+  messages = lists.union { messages, self:publish(report) }
+  for _, message in ipairs(messages) do
+    io.stderr:write("distrun: ", message, "\n")
+  end
+  if outcome.ok and messages[1] then
+    outcome:overrule(status ~= 0 and status or 1, table.concat(messages, "\n"))
+  end
+end
+
+---@param plan distrun.Plan
+---@param size integer of each group
+---@return string? err
+function Bench:read_baseline(plan, size)
+  local ranks = lists.map(plan.ranks, function(rank)
+    return { node = rank.node_rank }
+  end)
+  local system, err = { world_size = #plan.ranks, backend = plan.backend, ranks = ranks }, nil
+  self.comparison, err = baseline.read(self.request.baseline, self.list, system)
+  if self.comparison then
+    self.limits = self.comparison:list_limits(self.list, size, self.request.tolerance)
+    for _, warning in ipairs(self.comparison.warnings) do
+      io.stderr:write("distrun: warning: the baseline differs: ", warning, "\n")
     end
   end
-  return saved
+  return err
 end
 
 ---Checks all that can be wrong with the request, before any time is spent on it.
----@param request distrun.BenchRequest
 ---@param plan distrun.Plan
----@return distrun.BenchCase[]? list
----@return table<string, distrun.BenchRow>|string? earlier_or_err
-local function prepare(request, plan)
-  local list, err = cases.list(request.options, #plan.ranks)
+---@return string? err
+function Bench:prepare(plan)
+  local request = self.request
+  if #plan.ranks ~= (request.required_ranks or #plan.ranks) then
+    return ("this benchmark needs exactly %d ranks, not %d"):format(
+      request.required_ranks,
+      #plan.ranks
+    )
+  end
+  local colors, size = cases.split(request.options.split, lists.pluck(plan.ranks, "node_rank"))
+  if not colors then
+    return size --[[@as string]]
+  end
+  ---@cast size integer
+  local list, err = cases.list(request.options, size)
   if list and request.min_busbw and #list == 1 and list[1].bytes == 0 then
     err = "--min-busbw would check nothing, since a barrier has no bandwidth"
   end
   for _, form in ipairs(FORMS) do
-    err = err or request[form[1]] and file.check_writable(request[form[1]])
+    local path = request[form[1]]
+    err = err or path and file.check_writable(path)
+    self.out = path == "/dev/stdout" and io.stderr or self.out
   end
-  if err or not request.baseline then
-    return not err and list or nil, err
-  end
-  local earlier, read_err = baseline.read(
-    request.baseline,
-    { world_size = #plan.ranks, backend = plan.backend },
-    assert(list)
-  )
-  return earlier and list, earlier or read_err
+  self.list = list or {}
+  self.format = request.make_format and request.make_format(colors) or bench_table
+  return err or request.baseline and self:read_baseline(plan, size)
 end
 
 ---@param line distrun.CommandLine
 ---@return integer? status
 ---@return string? err
 return function(line)
-  local request, err = bench_options(line)
+  local request, err = (bench_programs.find(line.rest[1]) or bench_options).parse(
+    line,
+    line.rest[1]
+  )
   if not request then
     return not err and 0 or nil, err
   end
+  local self =
+    setmetatable({ request = request, rows = {}, kept = {}, limits = {}, out = io.stdout }, Bench)
   local owner = run.new_owner(line, { arguments = { "distrun", "bench" }, title = "bench" })
   local plan, plan_err = make_plan(owner)
-  if not plan then
-    return nil, plan_err
+  err = plan_err or self:prepare(assert(plan))
+  if err then
+    return nil, err
   end
-  local list, earlier = prepare(request, plan)
-  if not list then
-    return nil, earlier --[[@as string]]
-  end
-  local takes_stdout = request.json == "/dev/stdout"
-    or request.csv == "/dev/stdout"
-    or request.plot == "/dev/stdout"
-  local watcher = setmetatable(
-    { rows = {}, total = #list, out = takes_stdout and io.stderr or io.stdout },
-    Watcher
-  )
-  local function conclude(outcome)
-    local saved = not watcher.rows[1] or save(watcher, request)
-    local status = outcome.ok and judge(watcher.rows, request, earlier --[[@as table]]) or 0
-    if outcome.ok and (status ~= 0 or not saved) then
-      outcome:overrule(status ~= 0 and status or 1, FAILURE_MESSAGES[status])
-    end
-  end
-  local call = { "distrun.bench.rank", "run", request.options }
-  local outcome, run_err =
-    owner:run(plan, { request = { call = call }, watcher = watcher, judge = conclude })
+  local outcome, run_err = owner:run(assert(plan), {
+    request = { call = { "distrun.bench.rank", "run", request.options, self.limits } },
+    watcher = self,
+    judge = function(outcome)
+      self:conclude(outcome)
+    end,
+  })
   if not outcome then
     return nil, run_err
   elseif

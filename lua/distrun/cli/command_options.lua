@@ -8,7 +8,7 @@ local subcommand = {}
 ---A value in brackets may be left out. A switch takes no value, so it has nil for the second and the third:
 ---  { "-r --root", "RANK", subcommand.whole_from(0), "The root." }
 ---  { "--in-place", nil, nil, "The result replaces the input." }
----@alias distrun.CommandOption {[1]: string, [2]: string?, [3]: distrun.OptionParser?, [4]: string}
+---@alias distrun.CommandOption {[1]: string, [2]: string?, [3]: distrun.OptionParser?, [4]: string?}
 
 ---Makes a parser for whole numbers of at least `least`.
 ---@param least integer
@@ -17,6 +17,11 @@ function subcommand.whole_from(least)
   return function(text)
     return validate.to_whole(text, least, 2 ^ 40), "a whole number from " .. least
   end
+end
+
+---@type distrun.OptionParser
+function subcommand.text(text)
+  return text:match ".+", "some text"
 end
 
 ---Parses the path of an output file. "-" means standard output.
@@ -36,7 +41,9 @@ local function print_help(options, heading)
     local flags, value_name, _, help = unpack(option, 1, 4)
     -- After a short flag, only the first long flag is shown. The others are aliases.
     local shown = (flags:match "^%-%a %S+" or flags):gsub(" ", ", ")
-    print(("   %-24s%s"):format(shown .. " " .. (value_name or ""), help))
+    if help then -- An option without any is known only so that it can be refused with a reason.
+      print(("   %-23s %s"):format(shown .. " " .. (value_name or ""), help))
+    end
   end
 end
 
@@ -61,7 +68,7 @@ local function parse_values(options, given)
         return nil, ("%s must be %s, not %s"):format(flags:match "%S+", expected, shown)
       end
     end
-    local name = flags:match("%-%-(%S+)"):gsub("%-", "_")
+    local name = (flags:match "%-%-(%S+)" or flags:sub(2)):gsub("%-", "_")
     values[name] = value
   end
   return values

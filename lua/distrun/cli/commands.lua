@@ -4,9 +4,11 @@ local lazy = require "distrun.util.lazy"
 local backend = lazy "distrun.process.backend"
 local bench = lazy "distrun.cli.bench"
 local check = lazy "distrun.cli.check"
+local each = lazy "distrun.cli.each"
 local info = lazy "distrun.cli.info"
 local ps = lazy "distrun.cli.ps"
 local repl = lazy "distrun.cli.repl"
+local report = lazy "distrun.cli.report"
 local status = lazy "distrun.cli.status"
 local test = lazy "distrun.cli.test"
 local top = lazy "distrun.cli.top"
@@ -24,6 +26,8 @@ local top = lazy "distrun.cli.top"
 ---@field default_ranks? integer|"auto" for --dry-run
 ---@field sends_code? boolean its ranks run code that the owner sends them
 ---@field needs_terminal? boolean
+---@field takes_program? boolean its first argument begins a command line of another program
+---@field yields_to_script? boolean a file of its name runs as a script instead
 ---@field runs_in_place? fun(options: distrun.JobOptions): boolean it can use another launcher's processes as ranks
 
 ---A test needs fresh ranks after a failure, and a check must outlive a dead rank. So both start their
@@ -40,6 +44,7 @@ local commands = {
     name = "exec",
     usage = "[options] exec PROGRAM [args...]\n       distrun [options] train.py [args...]",
     summary = "any program as ranks, with torchrun's environment",
+    takes_program = true,
   },
   {
     name = "test",
@@ -75,6 +80,24 @@ local commands = {
     runs_in_place = needs_launchers_processes,
   },
   {
+    name = "each",
+    usage = "[options] each COMMAND...",
+    summary = "runs a command once on each host, and folds equal output",
+    run = each,
+    rank_module = "distrun.rank.command",
+    sends_code = true,
+    takes_program = true,
+    yields_to_script = true,
+  },
+  {
+    name = "report",
+    usage = "report FILE.json... -o PAGE.html",
+    summary = "joins reports of jobs, benchmarks and checks into one page",
+    run = report,
+    own_options = {},
+    yields_to_script = true,
+  },
+  {
     name = "repl",
     usage = "[options] repl",
     summary = "evaluates what you type on all ranks",
@@ -107,6 +130,7 @@ local commands = {
     usage = "top [JOB]",
     summary = "a live view of a job's ranks, by host",
     run = top,
+    yields_to_script = true,
   },
 }
 

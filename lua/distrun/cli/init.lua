@@ -1,4 +1,5 @@
 -- The distrun command: it parses its line, finds this process's part in the job, and runs a command.
+local bench_programs = require "distrun.cli.bench_programs"
 local commands = require "distrun.cli.commands"
 local detect = require "distrun.rendezvous.detect_launcher"
 local exit_status = require "distrun.util.exit_status"
@@ -144,7 +145,8 @@ local function warn_of_copies(launcher, line)
   end
   local warning = "distrun: warning: each of the %d processes of the launcher (%s) starts a job of its "
     .. "own; for one job, leave out -n and --nproc-per-node, or else give --launcher none%s\n"
-  local hint = line.command == "bench" and "; the -n of nccl-tests is --iters here" or ""
+  local hint = line.command == "bench" and "; bench all_reduce_perf takes the -n of nccl-tests"
+    or ""
   io.stderr:write(warning:format(launcher.world_size, launcher.name, hint))
 end
 
@@ -266,9 +268,14 @@ local function dispatch(arguments)
     return 0
   elseif #arguments == 0 and native.is_terminal(0) and not line.command then
     line.command = "repl"
-  elseif #arguments == 0 then
+  elseif #arguments == 0 and not line.is_named_bench then
     io.stderr:write(parser.help())
     return exit_status.USAGE
+  end
+  local program = line.command == "bench" and bench_programs.find(line.rest[1])
+  err = program and program.complete(line, line.rest[1])
+  if err or line.has_helped then
+    return not err and 0 or nil, err
   end
   local command = command_of(line)
   local has_job = not command or command.rank_module

@@ -1,4 +1,5 @@
 -- Parsing the command line.
+local bench_programs = require "distrun.cli.bench_programs"
 local commands = require "distrun.cli.commands"
 local lazy = require "distrun.util.lazy"
 local native = require "distrun.native"
@@ -6,6 +7,7 @@ local native = require "distrun.native"
 local job_options = lazy "distrun.plan.options"
 local lists = lazy "distrun.util.lists"
 local mpirun = lazy "distrun.cli.mpirun"
+local uv = lazy "luv"
 
 local parser = {}
 
@@ -16,6 +18,8 @@ local parser = {}
 ---@field rest string[] the script or program, and its own arguments
 ---@field is_named_torchrun? boolean
 ---@field is_named_mpirun? boolean
+---@field is_named_bench? boolean it was called by the name of another benchmark
+---@field has_helped? boolean the help is printed, and nothing is to run
 ---@field folder? string that of mpirun's -wdir
 ---@field for_all_apps? string[] takes those of its words that belong to the first app's line
 ---@field roles? distrun.Role[] of several programs that form one world
@@ -65,7 +69,7 @@ local function build(command)
   built:flag("-m --module", "Run a Python module, as torchrun does.")
   built:flag("--run-path", "Run a Python script, whatever its name.")
   built:flag("--dry-run", "Print where each rank would run, and start nothing.")
-  if command and command ~= "exec" then
+  if command and not commands[command].takes_program then
     built:flag("--json", "Print JSON.")
   end
   built:flag("--version", "Print the version.")
@@ -146,11 +150,14 @@ end
 ---Whether a word after the name of a command with options of its own is left to that command.
 ---@param command? string
 ---@param word string
+---@param first? string the command's first argument
 ---@return boolean
-local function is_commands_own(command, word)
+local function is_commands_own(command, word, first)
   local flag = word:match("^[^=]*"):gsub("_", "-")
   local own_options = command and commands[command].own_options
-  if not own_options or word:find "^%-n%d*$" or flag == "--dry-run" then
+  if command == "bench" and bench_programs.find(first) and word:find "^%-%a" then
+    return true
+  elseif not own_options or word:find "^%-n%d*$" or flag == "--dry-run" then
     return false
   end
   for _, option in ipairs(job_options.SCHEMA) do
@@ -159,6 +166,13 @@ local function is_commands_own(command, word)
     end
   end
   return true
+end
+
+---Scripts may have had these names before the commands did.
+---@param name string a command's
+---@return boolean
+local function is_script_instead(name)
+  return commands[name].yields_to_script == true and (uv.fs_stat(name) or {}).type == "file"
 end
 
 ---Finds where the script's own arguments begin, which argparse cannot.
@@ -180,9 +194,9 @@ local function split(arguments, line)
     elseif word == "--" then
       at = at + 1
       break
-    elseif commands[word] and not command then
+    elseif commands[word] and not command and not is_script_instead(word) then
       command = word
-    elseif word:find "^%-." and not is_commands_own(command, word) then
+    elseif word:find "^%-." and not is_commands_own(command, word, rest[1]) then
       local option, last = read_option(arguments, at, line.is_named_torchrun)
       if not option then
         return nil, last --[[@as string]]
@@ -190,7 +204,7 @@ local function split(arguments, line)
         command = command or "exec"
       end
       ours[#ours + 1], at = option, last --[[@as integer]]
-    elseif command and command ~= "exec" then -- A command's options may follow its arguments.
+    elseif command and not commands[command].takes_program then -- A command's options may follow its arguments.
       rest[#rest + 1] = word
     else
       break
@@ -246,6 +260,8 @@ function parser.parse(arguments)
     local line = { options = {}, flags = {}, rest = {} }
     if name == "torchrun" then
       line.command, line.is_named_torchrun = "exec", true
+    elseif bench_programs.find(name) then
+      line.command, line.is_named_bench, line.rest[1] = "bench", true, name
     end
     return parse_into(arguments, line)
   end

@@ -12,7 +12,9 @@ local shape = {}
 ---@param path? string
 ---@return string? err like "rows[2].bytes is not a number"
 function shape.check(value, expected, path)
-  if type(expected) == "string" then
+  if type(value) == "number" and math.abs(value) > 2 ^ 53 then
+    return ("%s is out of range"):format(path or "it")
+  elseif type(expected) == "string" then
     return type(value) ~= expected and ("%s is not a %s"):format(path, expected) or nil
   elseif type(value) ~= "table" or expected[1] and next(value) and value[1] == nil then
     return ("%s is not %s"):format(path or "it", expected[1] and "a list" or "an object")

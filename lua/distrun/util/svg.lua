@@ -1,5 +1,5 @@
 -- Builds SVG documents, for the plots of `distrun bench` and `distrun check`.
-local native = require "distrun.native"
+local markup = require "distrun.util.markup"
 
 local svg = {}
 
@@ -9,8 +9,6 @@ svg.GRID = "#e3e7eb"
 svg.PAPER = "white"
 svg.ALERT = "#cf222e"
 
-local ENTITIES = { ["&"] = "&amp;", ["<"] = "&lt;", [">"] = "&gt;", ['"'] = "&quot;" }
-
 ---Makes a value safe as XML text or as an attribute. A number is rounded to two decimals.
 ---@param value string|number
 ---@return string
@@ -18,7 +16,7 @@ local function escape(value)
   if type(value) == "number" then
     value = ("%.6g"):format(math.floor(value * 100 + 0.5) / 100)
   end
-  return (native.repair_utf8(value):gsub("%c", " "):gsub('[&<>"]', ENTITIES))
+  return markup.escape((value:gsub("%c", " ")))
 end
 
 ---@class distrun.Drawing

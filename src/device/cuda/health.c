@@ -4,6 +4,9 @@
 #include "base/library.h"
 #include "device/cuda/nvml_api.h"
 
+// Each generation of GPUs has more links. NVML refuses the number of one that does not exist.
+#define NVLINK_LIMIT 72
+
 static struct { NVML_FUNCTIONS(LIBRARY_POINTER) } nvml;
 
 #define LIBRARY_TABLE nvml
@@ -57,7 +60,7 @@ static const char *describe_throttling(unsigned long long reasons) {
 }
 
 static void read_nvlinks(struct gpu_health *health) {
-  for (unsigned link = 0; link < NVML_NVLINK_MAX_LINKS; link++) {
+  for (unsigned link = 0; link < NVLINK_LIMIT; link++) {
     unsigned is_active;
     unsigned long long count;
     if (!note(health, nvml.nvmlDeviceGetNvLinkState(gpu, link, &is_active)) || !is_active) {

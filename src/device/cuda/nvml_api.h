@@ -11,7 +11,6 @@
   X(NVML_MEMORY_ERROR_TYPE_UNCORRECTED, 1)                                                         \
   X(NVML_VOLATILE_ECC, 0)                                                                          \
   X(NVML_NVLINK_ERROR_DL_RECOVERY, 1)                                                              \
-  X(NVML_NVLINK_MAX_LINKS, 18)                                                                     \
   X(nvmlEventTypeXidCriticalError, 0x08)                                                           \
   X(nvmlClocksThrottleReasonHwSlowdown, 0x08)                                                      \
   X(nvmlClocksThrottleReasonSwThermalSlowdown, 0x20)                                               \

@@ -181,6 +181,55 @@ describe("distrun bench", function()
     end)
   end)
 
+  it("measures a suspect row again, and records the comparison even on a pass", function()
+    helper.in_folder(function(folder)
+      local COMMAND = "barrier -n 2 -w 0 --iters 1 "
+      local report = run(COMMAND).report
+      report.rows[1].time_us = 1e5
+      local path = helper.write(folder .. "/base.json", dist.json.encode(report))
+      local job =
+        run(COMMAND .. "--inject rank=1,call=2,action=delay,seconds=0.3 --baseline " .. path)
+      helper.expect(job, 0, "1 rows compared by time, 1 measured again, 0 slower by over 5%")
+      local row = job.report.rows[1]
+      assert.same(
+        { 1e5, false, 0 },
+        { row.baseline_us, row.is_regression, job.report.baseline.regressions }
+      )
+    end)
+  end)
+
+  it("warns of another layout, and goes on by bus bandwidth without a host", function()
+    helper.in_folder(function(folder)
+      local function on(hosts, flags)
+        return run(
+          table.concat(nodes.on(hosts), " ") .. " all_gather -b 1K -e 1K --iters 1 " .. flags
+        )
+      end
+      local path = helper.write(folder .. "/base.json", on("a:1,b:1,c:1", "").stdout)
+      local gate = "--tolerance 1e9% --baseline " .. path
+      helper.expect(
+        on("a:2,b:1", "-n 3 " .. gate),
+        0,
+        "it had 3 ranks on 3 node(s), and this run has 3 on 2"
+      )
+      local report = helper.expect(on("a:1,b:1", gate), 0, "so bus bandwidths are compared").report
+      assert.same({ "busbw", 1024 }, { report.baseline.by, report.rows[1].bytes })
+      assert.is_near(
+        dist.json.decode(helper.read(path)).rows[1].busbw,
+        report.rows[1].baseline_busbw,
+        1e-9
+      )
+    end)
+  end)
+
+  it("runs in all rails at once, and keeps the slowest of its cycles", function()
+    local flags = " -n 4 alltoallv -b 1K -e 1K --iters 2 --split rail --cycles 3"
+    local job = helper.expect(run(table.concat(nodes.on "a:2,b:2", " ") .. flags), 0)
+    local row = job.report.rows[1]
+    assert.same({ 1, 3, 128, "rail" }, { #job.report.rows, row.cycles, row.count, row.split })
+    assert.equal(3, helper.count(job.stderr, " f32 "))
+  end)
+
   it("reads a baseline of format version 1", function()
     helper.expect(
       run "-n 2 -b 1K -e 1K --iters 1 --tolerance 1e9% --baseline tests/release/formats/bench-1.json",
@@ -260,6 +309,18 @@ describe("distrun.bench", function()
       assert.is_nil(helper.read(folder .. "/2.json"))
       assert.matches("&lt;a&gt; &amp; &quot;b&quot; ?", helper.read(folder .. "/a.svg"), 1, true)
     end)
+  end)
+
+  helper.it_on(1, "moves each call of a rotation further on", function()
+    local memory = dist.zeros(6)
+    local view = memory:narrow(1, 2)
+    native.time_calls(
+      { calls = 4, data = view, out = view, positions = 3, stride = 8 },
+      view.add,
+      view,
+      1
+    )
+    assert.same({ { 2, 2, 1, 1, 1, 1 }, { 2, 2 } }, { memory:tolist(), view:tolist() })
   end)
 
   helper.it_on(
