@@ -1,11 +1,13 @@
 -- A nightly acceptance run: it checks the hosts, measures the healthy ones, and writes one page. The first
 -- good night becomes the baseline of the later ones.
 --   distrun nightly.lua 'node[1-64]' results [options of distrun bench]
+-- The benchmark is a distrun of its own, so an option such as --ssh goes before the script and after it.
 local check = require "distrun.check"
 local dist = require "distrun"
 local uv = require "luv"
 
 local hosts, folder, distrun = arg[1], arg[2], uv.exepath()
+assert(folder, "usage: distrun nightly.lua HOSTS FOLDER [options of distrun bench]")
 local function path(name)
   return folder .. "/" .. name
 end

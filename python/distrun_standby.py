@@ -1,8 +1,8 @@
 """The Python side of --standby; src/base/standby.h has the other.
 
 A rank lists the modules of PyTorch that it imports. Its standby has the same command, but imports
-those modules first and waits. Once it is given the next attempt's streams and variables, Python goes
-on to run the program.
+those modules first and waits. Once it is given the next attempt's streams and variables, Python
+goes on to run the program.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ WARNING_SIGNALS = ("SIGUSR1", "SIGUSR2")
 
 
 class ImportRecorder:
-    """Writes a line for each module. That of `torch` also has what the program has set up for it."""
+    """Writes a line for each module. That of `torch` also has what the program has set up."""
 
     def __init__(self, path: str) -> None:
         self.path, self.pid, self.variables = path, os.getpid(), dict(os.environ)
@@ -46,7 +46,7 @@ class ImportRecorder:
 
 
 def load(name: str, variables: dict[str, str | None], path: list[str]) -> None:
-    """The variables and the path hold only for the import, since the program will set them again."""
+    """The variables and the path hold only for the import, since the program sets them again."""
     own_path, own_variables = sys.path[:], {key: os.environ.get(key) for key in variables}
     sys.path[:] = path
     for key, text in variables.items():

@@ -30,13 +30,14 @@ end
 
 ---@param report distrun.BenchReport
 ---@param request distrun.BenchRequest
+---@param mean number the bus bandwidth over all cycles
 ---@param comparison? distrun.Comparison
 ---@return integer status
 ---@return string[] messages
-function gates.judge(report, request, comparison)
+function gates.judge(report, request, mean, comparison)
   local messages = {}
   report.min_busbw = request.min_busbw
-  local wrong, mean = bench_table.sum_up(report.rows)
+  local wrong = bench_table.sum_up(report.rows)
   for _, row in ipairs(report.rows) do
     if row.wrong > 0 then
       local text = "%s gave %d wrong element%s"

@@ -91,8 +91,8 @@ return function(program, values, colors)
       .. (has_timestamps and os.date "  %Y-%m-%d %H:%M:%S\n" or "\n")
   end
 
-  function format.footer(rows)
-    local wrong, busbw = bench_table.sum_up(rows)
+  function format.footer(rows, busbw)
+    local wrong = bench_table.sum_up(rows)
     local least = values.least_mean_busbw
     local verdict = least and (busbw < least and "FAILED" or "OK") or ""
     return ("# Out of bounds values : %d %s\n"):format(wrong, wrong == 0 and "OK" or "FAILED")

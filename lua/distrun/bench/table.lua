@@ -38,7 +38,7 @@ local LEAST_FOR_P99 = 100 -- with fewer samples, the table shows no 99th percent
 ---@class distrun.TableFormat
 ---@field heading fun(system: distrun.BenchSystem): string
 ---@field row fun(row: distrun.BenchRow, previous: distrun.BenchRow?): string
----@field footer fun(rows: distrun.BenchRow[]): string
+---@field footer fun(rows: distrun.BenchRow[], mean_busbw: number): string
 
 ---@param system distrun.BenchSystem
 ---@return string
@@ -146,15 +146,16 @@ function bench_table.sum_up(rows)
 end
 
 ---@param rows distrun.BenchRow[]
+---@param mean? number the bus bandwidth, if it is not that of these rows
 ---@return string
-function bench_table.footer(rows)
+function bench_table.footer(rows, mean)
   local wrong, busbw = bench_table.sum_up(rows)
   local note = ""
   for _, row in ipairs(rows) do
     note = row.used_library == false and NO_LIBRARY_NOTE or note
   end
   local footer = "#\n%s# Out of bounds values : %d %s\n# Avg bus bandwidth    : %.3f\n"
-  return footer:format(note, wrong, wrong == 0 and "OK" or "FAILED", busbw)
+  return footer:format(note, wrong, wrong == 0 and "OK" or "FAILED", mean or busbw)
 end
 
 ---No value can contain a comma or a quote, so nothing needs escaping.

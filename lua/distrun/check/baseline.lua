@@ -84,6 +84,9 @@ function baseline.compare(report, earlier, path, slowdown)
       end
     end
   end
+  if not report.baseline.compared[1] then
+    add_finding("%s has no figure to compare with", path)
+  end
   local old_network = find_network(earlier)
   if find_network(report) == "Socket" and (old_network or "Socket") ~= "Socket" then
     add_finding("NCCL uses TCP sockets, and used %s in the baseline", old_network)

@@ -50,6 +50,12 @@ function Hardware:judge_gpus(answers)
     if answer.narrow_link then
       self:add_once(rank, "its PCIe link is " .. answer.narrow_link)
     end
+    if answer.host and answer.host.missing then
+      self.session:skip(
+        "hardware",
+        "the network's state is not read without " .. answer.host.missing
+      )
+    end
     if answer.gpu_error then
       self.session:skip("hardware", "the GPUs' state is not read: " .. answer.gpu_error)
     end

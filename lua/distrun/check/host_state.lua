@@ -15,6 +15,7 @@ local host_state = {}
 ---@field narrow_links table<string, string> by adapter, what `describe_narrow_link` gives
 ---@field mtus table<string, string> of the interfaces that are up
 ---@field locked_memory? number the bytes that a rank may lock; nil for any amount
+---@field missing? string the folder of sysfs, if it is not there
 
 local ERROR_COUNTERS = {
   "excessive_buffer_overrun_errors",
@@ -93,6 +94,7 @@ end
 ---@return distrun.HostState
 function host_state.read()
   local state = { ports = {}, narrow_links = {}, mtus = {}, locked_memory = read_locked_memory() }
+  state.missing = not uv.fs_stat(in_sysfs "/class") and in_sysfs "/class" or nil
   for adapter in each_entry(in_sysfs "/class/infiniband") do
     local folder = in_sysfs("/class/infiniband/" .. adapter)
     state.narrow_links[adapter] = describe_narrow_link(folder .. "/device")

@@ -4,6 +4,7 @@ local host_list = require "distrun.util.host_list"
 local identity = require "distrun.process.identity"
 local job_options = require "distrun.plan.options"
 local lists = require "distrun.util.lists"
+local read_options = require "distrun.check.options"
 local settings = require "distrun.process.settings"
 local spawn = require "distrun.api.spawn"
 local validate = require "distrun.util.validate"
@@ -41,6 +42,14 @@ return function(options)
     validate.fail("%s: %s", CALL, err)
   end
   ---@cast job distrun.CheckJob
+  -- A bad option must be an error here, since on the ranks it would be a finding about their hosts.
+  local own = {}
+  for name, value in next, job.own do
+    own[name] = name ~= "script" and value or nil
+  end
+  if read_options(CALL, own, "cpu").slowdown <= 1 then
+    validate.fail("%s: slowdown must be above 1", CALL)
+  end
   local program = { arguments = { "distrun", "check" }, title = "check" }
   local report = spawn.with_owner(chosen, program, nil, function(owner)
     return run(job, owner)

@@ -3,11 +3,10 @@
 -- point. So the ranks share their results through the store, and use collectives only to test them.
 local Hardware = require "distrun.check.hardware"
 local Session = require "distrun.check.session"
-local defaults = require "distrun.check.defaults"
 local dist = require "distrun"
 local lazy = require "distrun.util.lazy"
+local read_options = require "distrun.check.options"
 local site_tests = require "distrun.check.site_tests"
-local size = require "distrun.util.size"
 local test_collectives = require "distrun.check.collectives"
 local test_compute = require "distrun.check.compute"
 local test_config = require "distrun.check.config"
@@ -16,7 +15,6 @@ local test_links = require "distrun.check.links"
 local test_memory = require "distrun.check.memory"
 local test_scale = require "distrun.check.scale"
 local transport = require "distrun.check.transport"
-local validate = require "distrun.util.validate"
 
 local check_hosts = lazy "distrun.check.hosts"
 
@@ -72,56 +70,16 @@ local check = {}
 
 -- Between nodes, a smaller message would travel with the gate's own traffic, and not over the link.
 local LEAST_ON_A_NETWORK = 2 ^ 16
-local ENDLESS_SECONDS = 1e6
-local FULL_ROUNDS = 127
--- stylua: ignore
-local OPTIONS = {
-  "timeout", "rounds", "slowdown", "memory", "message", "level", "fill", "python", "tests", "host", "on_step",
-}
-
----Checks the options, and fills in the defaults for this rank's kind of device.
----@param given table
----@return distrun.CheckOptions
-local function read_options(given)
-  local options, usual = {}, defaults.for_device(dist.device_type())
-  for _, name in ipairs(OPTIONS) do
-    options[name] = given[name] or usual[name]
-  end
-  options.level = options.level or "quick"
-  validate.name("check.run", "level", options.level, { "quick", "full" })
-  options.rounds = given.rounds or options.level == "full" and FULL_ROUNDS or options.rounds
-  options.python = options.python == true and (os.getenv "PYTHON_EXEC" or "python3")
-    or options.python
-  validate.type("check.run", "python", options.python or "", "string")
-  local err = options.tests and site_tests.validate(options.tests)
-  if err then
-    validate.fail("check.run: tests: %s", err)
-  end
-  options.timeout = validate.duration("check.run", "timeout", options.timeout)
-  if options.timeout == 0 then
-    options.timeout = ENDLESS_SECONDS
-  end
-  validate.whole("check.run", "rounds", options.rounds, 1, 2 ^ 53)
-  validate.type("check.run", "slowdown", options.slowdown, "number")
-  for _, name in ipairs { "memory", "message", options.fill and "fill" } do
-    local bytes, expected = size.parse(options[name])
-    if not bytes then
-      validate.fail("check.run: %s must be %s", name, expected)
-    end
-    options[name] = math.max(assert(bytes), 64)
-  end
-  if dist.node_count() > 1 and dist.device_type() == "cpu" then
-    options.message = math.max(options.message --[[@as integer]], LEAST_ON_A_NETWORK)
-  end
-  return options
-end
 
 ---Runs the check. All ranks must call this function. It returns nil on a rank that answered so late
 ---that the other ranks went on without it.
 ---@param options? distrun.CheckOptions
 ---@return distrun.CheckReport?
 function check.run(options)
-  options = read_options(validate.options("check.run", options, OPTIONS))
+  options = read_options("check.run", options, dist.device_type())
+  if dist.node_count() > 1 and dist.device_type() == "cpu" then
+    options.message = math.max(options.message --[[@as integer]], LEAST_ON_A_NETWORK)
+  end
   transport.watch()
   local session = Session.start(options)
   test_config(session)

@@ -27,6 +27,8 @@ local FORMS = { { "json", "json" }, { "csv", "csv" }, { "plot", "svg" } }
 ---@field rows distrun.BenchRow[] of the cycle that is running
 ---@field kept distrun.BenchRow[] of the cycles that have ended
 ---@field out file*
+---@field mean_busbw number of all the rows that were printed
+---@field counted integer those rows
 local Bench = {}
 Bench.__index = Bench
 
@@ -57,6 +59,10 @@ function Bench:watch(_, event)
   elseif topic == "row" then
     self.out:write(self.format.row(value, self.rows[#self.rows]))
     table.insert(self.rows, value)
+    if value.bytes > 0 then -- A barrier has no bandwidth.
+      self.counted = self.counted + 1
+      self.mean_busbw = self.mean_busbw + (value.busbw - self.mean_busbw) / self.counted
+    end
   elseif topic == "cycle" then
     self:end_cycle(value)
   end
@@ -95,7 +101,7 @@ end
 ---@param report distrun.BenchReport
 ---@return string[] errors
 function Bench:publish(report)
-  self.out:write(self.format.footer(report.rows))
+  self.out:write(self.format.footer(report.rows, self.mean_busbw))
   if not report.complete then
     self.out:write(("# Cut short after %d of %d rows\n"):format(#report.rows, #self.list))
   end
@@ -117,7 +123,10 @@ function Bench:conclude(outcome)
   end
   local report = bench_report.new(assert(self.system), self.kept, true)
   report.complete = #self.kept == #self.list
-  local status, messages = gates.judge(report, self.request, outcome.ok and self.comparison or nil)
+  -- A run of endless cycles can end only by an interrupt.
+  local has_all_rows = outcome.ok or report.complete and outcome.stopped_by == native.signals.INT
+  local status, messages =
+    gates.judge(report, self.request, self.mean_busbw, has_all_rows and self.comparison or nil)
   messages = lists.union { messages, self:publish(report) }
   for _, message in ipairs(messages) do
     io.stderr:write("distrun: ", message, "\n")
@@ -188,6 +197,7 @@ return function(line)
   end
   local self =
     setmetatable({ request = request, rows = {}, kept = {}, limits = {}, out = io.stdout }, Bench)
+  self.mean_busbw, self.counted = 0, 0
   local owner = run.new_owner(line, { arguments = { "distrun", "bench" }, title = "bench" })
   local plan, plan_err = make_plan(owner)
   err = plan_err or self:prepare(assert(plan))

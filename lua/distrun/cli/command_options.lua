@@ -74,6 +74,22 @@ local function parse_values(options, given)
   return values
 end
 
+---argparse would take a negative number for a flag, and hide what is wrong with it.
+---@param words string[]
+---@return string[]
+local function join_negative_values(words)
+  local joined = {}
+  for _, word in ipairs(words) do
+    local flag = word:find "^%-%d" and (joined[#joined] or ""):match "^%-%-?%a[%w_-]*$"
+    if flag then
+      joined[#joined] = flag .. (#flag > 2 and "=" or "") .. word
+    else
+      table.insert(joined, word)
+    end
+  end
+  return joined
+end
+
 ---Parses the words after the command's name. After --help, it prints the help and returns only nil.
 ---@param line distrun.CommandLine
 ---@param options distrun.CommandOption[]
@@ -93,7 +109,7 @@ function subcommand.parse(line, options, heading)
     end
   end
   parser:flag "-h --help"
-  local ok, given = parser:pparse(line.rest)
+  local ok, given = parser:pparse(join_negative_values(line.rest))
   if not ok then
     local one_line = given:gsub("\n", "; "):gsub("; D", "; d") -- "Did you mean" joins the sentence
     return nil, ("%s (see distrun %s --help)"):format(one_line, line.command)

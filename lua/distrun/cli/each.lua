@@ -37,7 +37,9 @@ local function describe(rank, result, program)
     status = result.code,
     stdout = result.stdout,
     stderr = result.stderr,
-    problem = result.code ~= 0 and "exited with status " .. result.code or nil,
+    problem = result.is_timed_out and "did not end within the timeout"
+      or result.code ~= 0 and "exited with status " .. result.code
+      or nil,
   }
 end
 

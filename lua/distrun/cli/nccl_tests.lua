@@ -117,7 +117,7 @@ local function count_ranks(line, values)
   elseif count then
     return nil
   elseif factor > 1 and launcher and launcher.world_size > 1 and not detect.slurm_step() then
-    return ("under %s, -g and -t must be 1; start a process for each GPU"):format(launcher.name)
+    return "under another launcher, -g and -t must be 1; start a process for each GPU"
   elseif factor > 1 then
     options.nproc_per_node = factor
   elseif not launcher and not options.hosts and (values.ngpus or line.is_named_bench) then

@@ -8,14 +8,17 @@ local command = {}
 ---@field code? integer nil if it could not start
 ---@field stdout string or else why not
 ---@field stderr string
+---@field is_timed_out boolean
 
 ---@param words string[]
 ---@param timeout? number
 ---@return distrun.CommandResult
 function command.run(words, timeout)
   assert(not identity.is_unauthenticated, "an owner without the job's secret has sent a command")
+  local started = native.now()
   local code, stdout, stderr = native.run(words, {}, timeout)
-  return { code = code, stdout = stdout, stderr = stderr }
+  local is_timed_out = code ~= 0 and native.now() - started >= (timeout or math.huge)
+  return { code = code, stdout = stdout, stderr = stderr, is_timed_out = is_timed_out }
 end
 
 return command

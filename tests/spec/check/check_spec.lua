@@ -261,6 +261,27 @@ describe("check", function()
     end)
   end)
 
+  it("blames only the rank that fails or hangs in a site's test", function()
+    helper.in_folder(function(folder)
+      local script = [[local dist = require "distrun"
+        return { a = function() if dist.rank() == 1 then error { code = 1 } end dist.barrier() end,
+          b = function() if dist.rank() == 2 then dist.sleep(60) end end }]]
+      local path = helper.write(folder .. "/site.lua", script)
+      local flags = { "check", "-n3", "--timeout=1", "--slowdown=1e6", "--script", path }
+      assert.matches(
+        "^rank 1 [^\n]*a: raised {[^\n]*code[^\n]*}\nrank 2 [^\n]*b: has died[^\n]*\n2 findings",
+        helper.expect(helper.run(flags), 3).stdout
+      )
+    end)
+  end)
+
+  it("refuses a script's bad option before it blames any host", function()
+    for options, text in pairs { ["level = 'x'"] = "unknown level", ["slowdown = 0.5"] = "above 1" } do
+      local code = ("require 'distrun.check'.hosts { %s }"):format(options)
+      helper.expect(helper.run { "-e", code }, 1, text)
+    end
+  end)
+
   it("sends no code to nodes that may be a stranger's", function()
     helper.expect(nodes.meeting(2)(0, { "check", "--python" }):finish(), 2, "set DISTRUN_SECRET")
   end)
@@ -285,6 +306,8 @@ describe("check", function()
         "^all hosts: baseline: links within a host: ",
         helper.expect(helper.run(flags), 3).stdout
       )
+      helper.write(path, '{"format": 1, "ok": false, "findings": [], "ranks": [], "links": []}')
+      assert.matches("no figure to compare with", helper.expect(helper.run(flags), 3).stdout)
       report.links[1].gbps = "fast"
       helper.write(path, dist.json.encode(report))
       helper.expect(helper.run(flags), 2, "is damaged: links[0].gbps is not a number")

@@ -32,6 +32,18 @@ describe("a line of nccl-tests", function()
     )
   end)
 
+  it("averages the bus bandwidth of the rows of all cycles", function()
+    local run, sum = shell "distrun -n 2 bench all_reduce_perf -b 64K -e 64K -N 20", 0
+    for _, row in ipairs(read_rows(run)) do
+      sum = sum + row[8] + row[12]
+    end
+    assert.near(sum / 40, tonumber(run.stdout:match "Avg bus bandwidth +: (%S+)"), 0.006)
+  end)
+
+  it("says what is wrong with a negative value", function()
+    helper.expect(shell "broadcast_perf -r -1", 2, "-r must be a whole number from 0")
+  end)
+
   for name, env in pairs { shm = {}, nccl = doubles.env(4) } do
     it(
       "gets right results from each program on " .. name .. ", with its buffers rotated",

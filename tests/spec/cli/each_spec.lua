@@ -28,7 +28,7 @@ describe("each", function()
     helper.expect(
       helper.run(nodes.on("a", "--timeout=2", "each", "sleep", "100")),
       124,
-      "a: exited with status 124"
+      "a: did not end within the timeout"
     )
     helper.expect(helper.run(nodes.on("a", "each", "/no/such", "x")), 127, "a: cannot run /no/such")
   end)
