@@ -21,7 +21,7 @@ add_compile_definitions(_GNU_SOURCE DISTRUN_VERSION="${PROJECT_VERSION}")
 # A fused multiply-add would round differently from one kernel set to the next. TAILQ_LAST and
 # TAILQ_PREV of <sys/queue.h> read one struct as another, which GCC miscompiles under strict aliasing.
 add_compile_options(-Wall -Wextra -Wshadow $<$<COMPILE_LANGUAGE:C>:-Wstrict-prototypes>
-                    -Wno-unused-parameter -Wno-missing-field-initializers -ffp-contract=off -fno-strict-aliasing)
+                    -Wno-unused-parameter -Wno-missing-field-initializers -ffp-contract=off -fno-math-errno -fno-strict-aliasing)
 include_directories(src)
 if(DISTRUN_WERROR)
   add_compile_options(-Werror)

@@ -98,9 +98,9 @@ static void answer_waits_query(int node) {
   for (int rank = node * RANKS_PER_NODE; are_blocked && rank < (node + 1) * RANKS_PER_NODE;
        rank++) {
     if (!is_odd(rank)) {
-      send_message(node, MESSAGE(rank_wait, .rank = rank, .version = 2 * step + 1, .passes = 0,
-                                 .awaited = field_of_text(NULL), .is_multi_node = true, .key = KEY,
-                                 .sync_seq = step));
+      send_message(node, MESSAGE(rank_wait, .rank = rank, .is_any = false, .version = 2 * step + 1,
+                                 .passes = 0, .awaited = field_of_text(NULL), .is_multi_node = true,
+                                 .key = KEY, .sync_seq = step));
     }
   }
   send_message(node, MESSAGE(waits_done, .has_waits = are_blocked));

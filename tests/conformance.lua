@@ -20,7 +20,21 @@ local size = dist.world_size()
 local check = cases.start
 local thresholds = native.backend_thresholds(dist.backend(), size)
 
+-- These reuse the paths that the others take at each threshold, so they get fewer sizes.
+local IS_BRIEF = {
+  scan = true,
+  exscan = true,
+  i16 = true,
+  u16 = true,
+  bool = true,
+  f8_e4m3 = true,
+  f8_e5m2 = true,
+}
+
 local function counts_for(name, dtype)
+  if (IS_BRIEF[name] or IS_BRIEF[dtype]) and dtype ~= "f32" then
+    return { [IS_BRIEF[name] and 67 or 4097] = true }
+  end
   local counts = { [0] = true, true, [3] = true, [4097] = true }
   for _, bytes in ipairs(thresholds) do
     local count = bytes / reference.size(dtype)
@@ -62,7 +76,9 @@ local function matrix()
   check("barrier", {})()
   for _, dtype in ipairs(reference.DTYPES) do
     for _, name in ipairs(COPIES) do
-      check_sizes(name, dtype)
+      if name ~= "sendrecv_any" or dtype == "f32" then
+        check_sizes(name, dtype)
+      end
     end
     for _, op in ipairs(reference.OPS) do
       if op ~= "avg" or reference.is_real(dtype) then

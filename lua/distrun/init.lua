@@ -20,6 +20,7 @@ local mesh = lazy "distrun.api.mesh"
 local placement = lazy "distrun.api.mesh.placement"
 local signal = lazy "distrun.process.signal"
 local spawn = lazy "distrun.api.spawn"
+local wait_any = lazy "distrun.api.wait_any"
 
 require "distrun.api.fast_path"
 
@@ -28,6 +29,8 @@ require "distrun.api.fast_path"
 ---@field store distrun.Store
 local dist = {
   version = native.version,
+  ANY = "any",
+  NONE = "none",
 
   device_type = device.type,
   device_count = device.count,
@@ -109,6 +112,15 @@ end
 ---@return distrun.JobHandle
 function dist.start(spec)
   return (launch.start(spec))
+end
+
+---Waits until one of these works or jobs is done.
+---@param list (distrun.Work|distrun.JobHandle)[]
+---@param options? {timeout: distrun.Duration?}
+---@return distrun.Work|distrun.JobHandle first
+---@return integer index
+function dist.wait_any(list, options)
+  return wait_any(list, options)
 end
 
 ---A function of a module that is loaded at its first call.

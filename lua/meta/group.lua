@@ -8,10 +8,15 @@
 ---@field counts? integer[]
 ---@field send_counts? integer[]
 ---@field recv_counts? integer[]
+---@field tag? integer
 ---@field async? boolean
 ---@field timeout? distrun.Duration
 
+---A rank, dist.NONE, or for a sender dist.ANY.
+---@alias distrun.Peer integer|"none"|"any"
+
 ---@class distrun.Work
+---@field cancel fun(self: distrun.Work): boolean
 ---@field wait fun(self: distrun.Work): any, integer[]?
 ---@field done fun(self: distrun.Work): boolean
 

@@ -45,7 +45,9 @@
 ---@field renew_group fun(group: distrun.Group, epoch: integer?)
 ---@field fail_group fun(group: distrun.Group)
 ---@field arrived_ranks fun(group: distrun.Group): integer[]
----@field exchange fun(group: distrun.Group, call: string, bytes: string?, target: integer, ...: any): string[]
+---@field exchange fun(group: distrun.Group, call: string, bytes: string?, target: distrun.Peer, ...: any): any, integer?
+---@field wait_for_works fun(works: distrun.Work[], seconds: number?): integer?
+---@field keep_extremes fun(tensor: distrun.Tensor, other: distrun.Tensor, which: string)
 ---@field placement fun(): rank: integer, size: integer, local_rank: integer, node: integer, nodes: integer, node_ranks: integer[]
 ---@field set_timeout fun(seconds: number)
 ---@field set_collectives_banned fun(restricted: boolean)

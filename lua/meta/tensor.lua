@@ -20,16 +20,29 @@
 ---@field tolist fun(self: distrun.Tensor): any
 ---@field bytes fun(self: distrun.Tensor): string
 ---@field fill fun(self: distrun.Tensor, value: distrun.Element): distrun.Tensor
----@field add fun(self: distrun.Tensor, other: distrun.Tensor|distrun.Element): distrun.Tensor
+---@field add fun(self: distrun.Tensor, other: distrun.Tensor|distrun.Element, options?: {alpha: number}): distrun.Tensor
+---@field sub fun(self: distrun.Tensor, other: distrun.Tensor|distrun.Element, options?: {alpha: number}): distrun.Tensor
+---@field div fun(self: distrun.Tensor, other: distrun.Tensor|number): distrun.Tensor
+---@field abs fun(self: distrun.Tensor): distrun.Tensor
+---@field sqrt fun(self: distrun.Tensor): distrun.Tensor
 ---@field mul fun(self: distrun.Tensor, other: distrun.Tensor|distrun.Element): distrun.Tensor
 ---@field copy fun(self: distrun.Tensor, source: distrun.Tensor): distrun.Tensor
----@field clone fun(self: distrun.Tensor): distrun.Tensor
+---@field clone fun(self: distrun.Tensor, options?: distrun.TensorOptions): distrun.Tensor
 ---@field to fun(self: distrun.Tensor, device_or_dtype: string): distrun.Tensor
 ---@field view fun(self: distrun.Tensor, shape: distrun.Shape): distrun.Tensor
----@field narrow fun(self: distrun.Tensor, first: integer, count: integer): distrun.Tensor
----@field sum fun(self: distrun.Tensor): distrun.Element
----@field min fun(self: distrun.Tensor): distrun.Element
----@field max fun(self: distrun.Tensor): distrun.Element
+---@field narrow fun(self: distrun.Tensor, dim_or_first: integer, first_or_count: integer, count?: integer): distrun.Tensor
+---@field select fun(self: distrun.Tensor, dim: integer, index: integer): distrun.Tensor
+---@field assign fun(self: distrun.Tensor, dim: integer, first: integer, part: distrun.Tensor): distrun.Tensor
+---@field sum fun(self: distrun.Tensor, options?: {dim: integer}): any
+---@field mean fun(self: distrun.Tensor, options?: {dim: integer}): any
+---@field min fun(self: distrun.Tensor, options?: {dim: integer}): any
+---@field max fun(self: distrun.Tensor, options?: {dim: integer}): any
+---@field argmin fun(self: distrun.Tensor): integer
+---@field argmax fun(self: distrun.Tensor): integer
+---@field dot fun(self: distrun.Tensor, other: distrun.Tensor): distrun.Element
+---@field norm fun(self: distrun.Tensor): number
+---@field sort fun(self: distrun.Tensor, options?: {dim: integer?, descending: boolean?}): distrun.Tensor, distrun.Tensor
+---@field data fun(self: distrun.Tensor): ffi.cdata*
 ---@field matmul fun(self: distrun.Tensor, other: distrun.Tensor): distrun.Tensor
 ---@field equal fun(self: distrun.Tensor, other: distrun.Tensor): boolean
 ---@field allclose fun(self: distrun.Tensor, other: distrun.Tensor, options?: {rtol: number?, atol: number?}): boolean

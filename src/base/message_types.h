@@ -276,6 +276,8 @@
 
 // Between a rank and the job's store, which the hub keeps. These are the operations of a request:
 //   set, add   Change the value of a key.
+//   has, delete  Answer with a value if the key is set, or was.
+//   compare_set  Sets the key, and answers with a value, if it holds `expected`. That may be none.
 //   get        Reads a value, as soon as the key is set.
 //   wait       The same, but it fails once a rank has ended and all others are in a wait.
 //   next       Asks for the next piece of the value that the get or wait with this id is reading.
@@ -286,7 +288,8 @@
     F(INTEGER, rank)                                                                               \
     F(INTEGER, request_id)                                                                         \
     F(STRING, operation)                                                                           \
-    F(STRING, key)                                                                                 \
+    F(STRING, key) \
+    F(OPTIONAL_STRING, expected) \
     F(OPTIONAL_STRING, value))                                                                     \
   /* A set gets no value, and neither does an add to something that is not a number. */            \
   M(STORE_REPLY, store_reply,                                                                      \
@@ -320,7 +323,8 @@
     F(INTEGER, rank)                                                                               \
     F(INTEGER, version) /* 0 for a rank that has just timed out on the awaited rank */             \
     F(INTEGER, passes)                                                                             \
-    F(INTEGERS, awaited)                                                                           \
+    F(INTEGERS, awaited) \
+    F(BOOLEAN, is_any) \
     F(BOOLEAN, is_multi_node)                                                                      \
     F(INTEGER, key)                                                                                \
     F(OPTIONAL_INTEGER, sync_seq)) /* only for a group's gate on several nodes */                  \

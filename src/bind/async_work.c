@@ -3,7 +3,9 @@
 // and the environment table of its userdata holds the values that were on the stack of its call.
 #include "bind/async_work.h"
 
+#include "base/clock.h"
 #include "bind/instrument.h"
+#include "bind/results.h"
 #include "core/engine.h"
 
 static int metatable;
@@ -21,12 +23,32 @@ struct work *async_work_push(lua_State *L) {
 }
 
 static bool is_done(const struct work *work) {
-  return atomic_load(&work->requests[0].done) &&
-         atomic_load(&work->requests[work->request_count - 1].done);
+  return work->request_count == 0 || (atomic_load(&work->requests[0].done) &&
+                                      atomic_load(&work->requests[work->request_count - 1].done));
+}
+
+// Pops the results into the table at `outcome`.
+static void store_results(lua_State *L, int outcome, int count) {
+  lua_pushinteger(L, count);
+  lua_setfield(L, outcome, "n");
+  for (int i = count; i > 0; i--) {
+    lua_rawseti(L, outcome, i);
+  }
+}
+
+static int load_results(lua_State *L, int outcome) {
+  lua_getfield(L, outcome, "n");
+  int count = (int)lua_tointeger(L, -1);
+  lua_pop(L, 1);
+  for (int i = 1; i <= count; i++) {
+    lua_rawgeti(L, outcome, i);
+  }
+  return count;
 }
 
 // Completes the work at `index`, whose requests must be done. Afterwards its environment table
-// holds only the outcome: the field `error`, or the results as a list.
+// holds only the outcome: the field `error`, or the results as a list with their count `n`.
+// The function `finish` may make tensors, and so get here again. So it is only called by `wait`.
 static void complete(lua_State *L, int index) {
   struct work *work = lua_touserdata(L, index);
   if (!work->is_retaining) {
@@ -34,21 +56,21 @@ static void complete(lua_State *L, int index) {
   }
   int top = lua_gettop(L);
   lua_getfenv(L, index);
-  lua_rawgeti(L, -1, work->result);
+  lua_rawgeti(L, top + 1, work->result);
   int result = lua_gettop(L);
   lua_createtable(L, 2, 1);
   int outcome = lua_gettop(L);
   const struct request *failed = work_failed_request(work);
-  if (instrument_is_on) {
+  if (instrument_is_on && work->request_count > 0) {
     instrument_after(work, failed ? failed->failure : NULL);
   }
   if (failed) {
     work_push_failure(L, work, failed);
     lua_setfield(L, outcome, "error");
   } else {
-    for (int i = work_push_results(L, work, result, work->group->size); i > 0; i--) {
-      lua_rawseti(L, outcome, i);
-    }
+    store_results(L, outcome, results_push(L, work, result, work->group->size));
+    lua_rawgeti(L, top + 1, work->finish);
+    lua_setfield(L, outcome, "finish");
   }
   lua_setfenv(L, index);
   work_free_failures(work);
@@ -75,7 +97,9 @@ RARE void async_work_complete_finished(lua_State *L, const struct group *recover
 }
 
 int async_work_start(lua_State *L, struct work *work) {
-  work_record_call(L, work);
+  if (work->request_count > 0) {
+    work_record_call(L, work);
+  }
   if (pending_count >= 2 * pending_after_sweep + 1024) {
     async_work_complete_finished(L, NULL);
   }
@@ -135,12 +159,71 @@ static int wait_method(lua_State *L) {
   if (!lua_isnil(L, -1)) {
     return lua_error(L);
   }
-  lua_rawgeti(L, 2, 1);
-  if (!work->returns_rows) {
-    return 1;
+  lua_getfield(L, 2, "finish");
+  if (!lua_isnil(L, -1)) {
+    lua_call(L, load_results(L, 2), LUA_MULTRET);
+    store_results(L, 2, lua_gettop(L) - 3);
+    lua_pushnil(L);
+    lua_setfield(L, 2, "finish");
   }
-  lua_rawgeti(L, 2, 2);
-  return 2;
+  return load_results(L, 2);
+}
+
+// A send or a receive is withdrawn. A collective cannot be, so it fails for all members.
+static int cancel_method(lua_State *L) {
+  struct work *work = check_work(L, "cancel");
+  if (lua_gettop(L) > 1) {
+    bind_raise(L, "cancel: it takes no arguments");
+  }
+  bool was_pending = !is_done(work);
+  for (int i = 0; was_pending && i < work->request_count; i++) {
+    if (call_is_send(&work->requests[i].call)) {
+      engine_withdraw(&work->requests[i]);
+    } else {
+      engine_cancel(&work->requests[i], "its work was cancelled");
+    }
+  }
+  // The half of a sendrecv that has matched must end by itself, and not with the other's failure.
+  work->is_cancelled = true;
+  if (was_pending && !work_wait(L, work)) {
+    return lua_error(L);
+  }
+  const struct request *failed = was_pending ? work_failed_request(work) : NULL;
+  bool is_cancelled = failed && failed->failure->kind == FAILURE_INTERRUPTED &&
+                      failure_has(failed->failure, FAILURE_CULPRITS, control.self->rank);
+  if (was_pending) {
+    complete(L, 1);
+    control.self->last_call.inside = false;
+  }
+  lua_pushboolean(L, is_cancelled);
+  return 1;
+}
+
+// wait_for_works(list, seconds) returns the index of the first work that is decided, or nothing
+// once the seconds have passed. Without `seconds` it waits for ever.
+static int wait_for_works(lua_State *L) {
+  size_t count = lua_objlen(L, 1);
+  uint64_t deadline = lua_isnoneornil(L, 2)
+                          ? CLOCK_NEVER
+                          : clock_add(clock_now(), clock_from_seconds(luaL_checknumber(L, 2)));
+  struct work **works = (struct work **)lua_newuserdata(L, count * sizeof(struct work *));
+  for (size_t i = 0; i < count; i++) {
+    lua_rawgeti(L, 1, (int)i + 1);
+    works[i] = bind_test(L, -1, BIND_WORK, sizeof **works);
+    luaL_argcheck(L, works[i], 1, "not a list of works");
+    lua_pop(L, 1);
+  }
+  bind_check_allowed(L, NULL, -1, "wait_any");
+  if (count > 0 && !work_wait_for_any(L, works, count, deadline)) {
+    return lua_error(L);
+  }
+  for (size_t i = 0; i < count; i++) {
+    if (work_is_decided(works[i])) {
+      lua_pushnumber(L, (double)i + 1);
+      return 1;
+    }
+  }
+  return 0;
 }
 
 static int done_method(lua_State *L) {
@@ -166,6 +249,7 @@ static int finalise(lua_State *L) {
 }
 
 void bind_open_async_work(lua_State *L) {
+  luaL_register(L, NULL, (luaL_Reg[]){{"wait_for_works", wait_for_works}, {0}});
   lua_newtable(L);
   lua_pushvalue(L, -1);
   lua_setfield(L, -3, "pending_work");
@@ -173,7 +257,9 @@ void bind_open_async_work(lua_State *L) {
   lua_newtable(L);
   luaL_register(L, NULL, (luaL_Reg[]){{"__gc", finalise}, {0}});
   bind_push_section(L, "__index");
-  luaL_register(L, NULL, (luaL_Reg[]){{"wait", wait_method}, {"done", done_method}, {0}});
+  luaL_register(
+      L, NULL,
+      (luaL_Reg[]){{"wait", wait_method}, {"done", done_method}, {"cancel", cancel_method}, {0}});
   lua_pop(L, 1);
   lua_pushvalue(L, -1);
   lua_setfield(L, -3, "work_metatable");

@@ -177,7 +177,9 @@ int bind_open(lua_State *L) {
       bind_open_json,          bind_open_device,          bind_open_instrument,
       bind_open_checks,        bind_open_supervisor_link, bind_open_fast_path,
       bind_open_timing,        bind_open_editor,          bind_open_network,
-      bind_open_external_rank, bind_open_matmul,          bind_open_gpu_health,
+      bind_open_external_rank, bind_open_matmul,          bind_open_tensor_arithmetic,
+      bind_open_tensor_parts,  bind_open_tensor_sort,     bind_open_tensor_summaries,
+      bind_open_gpu_health,
   };
   lua_createtable(L, 0, 64);
   int module = lua_gettop(L);

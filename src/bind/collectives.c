@@ -43,18 +43,6 @@ static void read_op(const struct invocation *call, struct request *request) {
   }
 }
 
-static bool read_async(const struct invocation *call) {
-  int at = call->options.at[OPTION_ASYNC];
-  if (!at) {
-    return false;
-  }
-  if (!lua_isboolean(call->L, at)) {
-    bind_raise(call->L, "%s: async must be true or false, not %s", call->name,
-               bind_describe(call->L, at));
-  }
-  return lua_toboolean(call->L, at);
-}
-
 static void describe_data(struct request *request, const struct tensor *tensor) {
   request->call.dtype = (uint8_t)tensor->layout.dtype;
   request->call.count = tensor->count;
@@ -159,25 +147,29 @@ static void prepare_barrier(struct invocation *call, struct request *request) {
   }
 }
 
+// Also takes a number, as a tensor of one f64.
+static inline struct tensor *read_data_or_number(const struct invocation *call,
+                                                 struct request *request) {
+  struct work *work = call->work;
+  if (lua_type(call->L, call->first) != LUA_TNUMBER) {
+    return read_data(call, request, call->first);
+  }
+  if (call->options.at[OPTION_OUT]) {
+    bind_raise(call->L, "%s: the result for a number is no tensor, so out cannot be used",
+               call->name);
+  }
+  work->number = lua_tonumber(call->L, call->first);
+  work->returns_number = true;
+  tensor_wrap(&work->scalar, &work->scalar_storage, &device_cpu,
+              &(struct layout){.dtype = DTYPE_F64}, &work->number);
+  describe_data(request, &work->scalar);
+  return &work->scalar;
+}
+
 HOT static void prepare_reduce(struct invocation *call, struct request *request) {
   struct work *work = call->work;
-  bool receives = request->call.name == CALL_ALL_REDUCE || read_root(call, request);
-  struct tensor *input = bind_test_tensor(call->L, call->first);
-  if (input && input->storage) {
-    describe_data(request, input);
-  } else if (lua_type(call->L, call->first) == LUA_TNUMBER) {
-    input = &work->scalar;
-    if (call->options.at[OPTION_OUT]) {
-      bind_raise(call->L, "%s: a number is reduced to a number, so out cannot be used", call->name);
-    }
-    work->number = lua_tonumber(call->L, call->first);
-    work->returns_number = true;
-    tensor_wrap(input, &work->scalar_storage, &device_cpu, &(struct layout){.dtype = DTYPE_F64},
-                &work->number);
-    describe_data(request, input);
-  } else {
-    bind_raise_bad_tensor(call->L, call->first, call->name, "the data");
-  }
+  bool receives = request->call.name != CALL_REDUCE || read_root(call, request);
+  struct tensor *input = read_data_or_number(call, request);
   read_op(call, request);
   request->input = input;
   request->output = input;
@@ -191,8 +183,19 @@ HOT static void prepare_reduce(struct invocation *call, struct request *request)
   }
 }
 
+static void prepare_scan(struct invocation *call, struct request *request) {
+  prepare_reduce(call, request);
+  if (request->call.op == OP_AVG) {
+    bind_raise(call->L, "%s: avg is not defined for a prefix; use sum", call->name);
+  }
+  call->work->prefix = request->output;
+  call->work->rank = call->group->rank;
+  struct layout all = {request->call.dtype, 2, {(size_t)call->group->size, request->input->count}};
+  request->output = bind_push_tensor(call->L, request->device, &all, call->name);
+}
+
 static void prepare_broadcast(struct invocation *call, struct request *request) {
-  struct tensor *tensor = read_data(call, request, call->first);
+  struct tensor *tensor = read_data_or_number(call, request);
   if (read_root(call, request)) {
     request->input = tensor;
   } else {
@@ -203,7 +206,9 @@ static void prepare_broadcast(struct invocation *call, struct request *request) 
 
 static void prepare_gather(struct invocation *call, struct request *request) {
   bool receives = request->call.name == CALL_ALL_GATHER || read_root(call, request);
-  const struct tensor *input = read_data(call, request, call->first);
+  const struct tensor *input = read_data_or_number(call, request);
+  call->work->returns_list = call->work->returns_number && receives;
+  call->work->returns_number = false;
   request->input = input;
   size_t rows = layout_rows(&input->layout);
   size_t total = size_min(rows, BIND_WHOLE_LIMIT) * (size_t)call->group->size;
@@ -290,8 +295,17 @@ static void prepare_all_to_all(struct invocation *call, struct request *request)
   copy_if_overlapping(call, request, request->output, NEVER_IN_PLACE);
 }
 
+// Returns NULL if the peer is dist.NONE.
 static struct request *add_send(struct invocation *call, int at, bool receiving) {
-  int peer = check_member(call, at + 1, receiving ? "the sender" : "the receiver");
+  int peer = work_check_peer(call->L, call->work, at + 1, receiving, call->name);
+  work_read_tag(call->L, call->work, call->options.at[OPTION_TAG], call->name);
+  call->work->result = at;
+  if (peer == WORK_NO_PEER) {
+    if (!lua_isnil(call->L, at)) {
+      bind_check_tensor(call->L, at, call->name, "the data");
+    }
+    return NULL;
+  }
   struct request *request = work_add(call->L, call->work, CALL_SEND, peer, receiving, call->name);
   struct tensor *tensor = read_data(call, request, at);
   if (receiving) {
@@ -299,7 +313,6 @@ static struct request *add_send(struct invocation *call, int at, bool receiving)
   } else {
     request->input = tensor;
   }
-  call->work->result = at;
   return request;
 }
 
@@ -314,7 +327,9 @@ static void prepare_recv(struct invocation *call, struct request *none) {
 static void prepare_sendrecv(struct invocation *call, struct request *none) {
   struct request *send = add_send(call, call->first, false);
   const struct request *receive = add_send(call, call->first + 2, true);
-  copy_if_overlapping(call, send, receive->output, NEVER_IN_PLACE);
+  if (send && receive) {
+    copy_if_overlapping(call, send, receive->output, NEVER_IN_PLACE);
+  }
 }
 
 static const struct collective collectives[] = {
@@ -328,9 +343,11 @@ static const struct collective collectives[] = {
     {"reduce_scatter", CALL_REDUCE_SCATTER, 1, ALLOW(OP) | ALLOW(OUT), prepare_reduce_scatter},
     {"all_to_all", CALL_ALL_TO_ALL, 1, ALLOW(OUT) | ALLOW(SEND_COUNTS) | ALLOW(RECV_COUNTS),
      prepare_all_to_all},
-    {"send", CALL_SEND, 2, 0, prepare_send},
-    {"recv", CALL_SEND, 2, 0, prepare_recv},
-    {"sendrecv", CALL_SEND, 4, 0, prepare_sendrecv},
+    {"scan", CALL_SCAN, 1, ALLOW(OP) | ALLOW(OUT), prepare_scan},
+    {"exscan", CALL_EXSCAN, 1, ALLOW(OP) | ALLOW(OUT), prepare_scan},
+    {"send", CALL_SEND, 2, ALLOW(TAG), prepare_send},
+    {"recv", CALL_SEND, 2, ALLOW(TAG), prepare_recv},
+    {"sendrecv", CALL_SEND, 4, ALLOW(TAG), prepare_sendrecv},
 };
 
 static bool is_off_cpu(const struct request *request) {
@@ -350,7 +367,8 @@ static inline int invoke(lua_State *L, bool is_method) {
   options_read(L, options_at, collective->options | ALLOW(ASYNC) | ALLOW(TIMEOUT), name,
                &call.options);
   struct work blocking;
-  if (read_async(&call)) {
+  if (call.options.at[OPTION_ASYNC] &&
+      options_boolean(L, call.options.at[OPTION_ASYNC], name, "async")) {
     call.work = async_work_push(L);
   } else {
     work_clear(&blocking);
@@ -362,9 +380,9 @@ static inline int invoke(lua_State *L, bool is_method) {
     request = work_add(L, call.work, collective->call, -1, false, name);
   }
   collective->prepare(&call, request);
-  const struct request *last = &call.work->requests[call.work->request_count - 1];
+  const struct request *last = &call.work->requests[call.work->request_count > 1];
   const struct backend *backend = call.group->backend;
-  if ((backend == &backend_shm || backend->is_cpu_library) &&
+  if (call.work->request_count > 0 && (backend == &backend_shm || backend->is_cpu_library) &&
       (is_off_cpu(call.work->requests) || is_off_cpu(last))) {
     bind_raise(L, "%s: this group's backend, %s, moves only CPU tensors; see --device", name,
                backend->name);

@@ -21,8 +21,8 @@ static struct tensor *push_shaped(lua_State *L, int options_index, const char *c
   return bind_push_tensor(L, device, &layout, call);
 }
 
-static int push_filled(lua_State *L, int options_index, struct scalar value, const char *call) {
-  bind_compute(L, push_shaped(L, options_index, call), NULL,
+static int push_filled(lua_State *L, struct scalar value, const char *call) {
+  bind_compute(L, push_shaped(L, 2, call), NULL,
                (struct computation){.kind = COMPUTE_FILL, .value = value}, call);
   return 1;
 }
@@ -32,12 +32,16 @@ static int empty(lua_State *L) {
   return 1;
 }
 
-static int zeros(lua_State *L) { return push_filled(L, 2, scalar_real(0), "zeros"); }
+static int zeros(lua_State *L) { return push_filled(L, scalar_real(0), "zeros"); }
 
-static int ones(lua_State *L) { return push_filled(L, 2, scalar_real(1), "ones"); }
+static int ones(lua_State *L) { return push_filled(L, scalar_real(1), "ones"); }
 
 static int full(lua_State *L) {
-  return push_filled(L, 3, bind_check_scalar(L, 2, "full", "the value"), "full");
+  lua_settop(L, lua_gettop(L) > 3 ? lua_gettop(L) : 3);
+  struct tensor *tensor = push_shaped(L, 3, "full");
+  struct scalar value = bind_check_element(L, 2, tensor->layout.dtype, "full", "the value");
+  bind_compute(L, tensor, NULL, (struct computation){.kind = COMPUTE_FILL, .value = value}, "full");
+  return 1;
 }
 
 static int arange(lua_State *L) {
@@ -86,7 +90,7 @@ static void store_nested(lua_State *L, struct tensor *tensor, int depth, size_t 
   const struct layout *layout = &tensor->layout;
   if (depth == layout->dimensions) {
     element_store(layout->dtype, tensor->data, (*next)++,
-                  bind_check_scalar(L, -1, "tensor", "each element"));
+                  bind_check_element(L, -1, layout->dtype, "tensor", "each element"));
     lua_pop(L, 1);
     return;
   }

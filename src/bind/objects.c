@@ -1,9 +1,10 @@
 // The calls that move strings of any length, or no data at all: the calls on objects, guards,
 // split, reset and shrink. The Lua modules that make these calls have checked the arguments.
+#include "bind/async_work.h"
+#include "bind/results.h"
 #include "bind/tensor.h"
-#include "bind/work.h"
 
-enum { GROUP = 1, NAME, BYTES, TARGET, TIMEOUT, LENGTHS, DECODE };
+enum { GROUP = 1, NAME, BYTES, TARGET, TIMEOUT, LENGTHS, DECODE, TAG, FINISH };
 
 // Returns an array with the number for each member from the list at the stack index `list`. If
 // `list` is 0, each number is REQUEST_UNKNOWN_ROWS. The array's userdata stays on the stack.
@@ -20,72 +21,69 @@ static size_t *push_rows(lua_State *L, int members, int list) {
   return rows;
 }
 
-// exchange(group, name, bytes, target, timeout, lengths, decode) returns the list of the strings
-// that the members sent to this rank, or nothing if this rank does not receive. `target` is the
-// root or the peer. `lengths`, if given, cuts `bytes` into one part for each member. With `decode`,
-// the list has decode(address, length) in place of each string that is not empty, which saves a
-// copy.
+static void describe_bytes(lua_State *L, struct work *work, struct request *request) {
+  struct layout layout = {.dtype = DTYPE_U8, .dimensions = 1};
+  const char *bytes = luaL_checklstring(L, BYTES, &layout.shape[0]);
+  tensor_wrap(&work->scalar, &work->scalar_storage, &device_cpu, &layout, (void *)bytes);
+  enum call_name name = request->call.name;
+  int members = name == CALL_SEND_OBJECT ? 2 : work->group->size;
+  request->input = &work->scalar;
+  request->device = &device_cpu;
+  request->send_rows = lua_isnil(L, LENGTHS) ? NULL : push_rows(L, members, LENGTHS);
+  request->receive_rows = push_rows(L, members, 0);
+  bool has_output = true;
+  if (name == CALL_SEND_OBJECT) {
+    has_output = request->receiving;
+  } else if (name == CALL_GATHER_OBJECT || name == CALL_BROADCAST_OBJECT) {
+    has_output = (request->call.root == work->group->rank) == (name == CALL_GATHER_OBJECT);
+  }
+  if (has_output) {
+    request->output = bind_push_unallocated(L);
+  }
+}
+
+// exchange(group, name, bytes, target, timeout, lengths, decode, tag, finish) returns the list of
+// the strings that the members sent to this rank, or nil if this rank does not receive. The sender
+// of a receive from any rank comes second. `target` is the root or the peer. `lengths`, if given,
+// cuts `bytes` into one part for each member. results_push_objects explains `decode`. With
+// `finish`, it returns a work, whose wait gives what that function makes of the results.
 static int exchange(lua_State *L) {
-  lua_settop(L, DECODE);
+  lua_settop(L, FINISH);
   const char *call = luaL_checkstring(L, NAME);
   bool receiving = strcmp(call, "recv_object") == 0;
   enum call_name name =
       receiving ? CALL_SEND_OBJECT : (enum call_name)luaL_checkoption(L, NAME, NULL, call_names);
   struct group_handle *handle = bind_check_group(L, GROUP, call);
-  int target = (int)luaL_optinteger(L, TARGET, 0);
-  luaL_argcheck(L, target >= 0 && target < handle->group->size, TARGET, "not a member");
-  struct work work;
-  work_clear(&work);
-  work_begin(L, &work, handle, lua_isnil(L, TIMEOUT) ? 0 : TIMEOUT, call);
+  struct work blocking;
+  work_clear(&blocking);
+  struct work *work = lua_isnil(L, FINISH) ? &blocking : async_work_push(L);
+  work_begin(L, work, handle, lua_isnil(L, TIMEOUT) ? 0 : TIMEOUT, call);
+  work_read_tag(L, work, lua_isnil(L, TAG) ? 0 : TAG, call);
+  work->finish = work->async ? FINISH : 0;
   bool is_send = name == CALL_SEND_OBJECT;
-  struct request *request = work_add(L, &work, name, is_send ? target : -1, receiving, call);
-  if (!is_send) {
-    request->call.root = target;
+  int size = handle->group->size;
+  int target = is_send ? work_check_peer(L, work, TARGET, receiving, call)
+                       : (int)luaL_optinteger(L, TARGET, 0);
+  luaL_argcheck(L, is_send || (target >= 0 && target < size), TARGET, "not a member");
+  struct request *request = NULL;
+  if (target != WORK_NO_PEER) {
+    request = work_add(L, work, name, is_send ? target : -1, receiving, call);
+    request->call.root = is_send ? request->call.root : target;
   }
-  if (lua_isnil(L, BYTES)) {
-    work_run(L, &work);
-    return 0;
+  if (request && !lua_isnil(L, BYTES)) {
+    describe_bytes(L, work, request);
   }
-  struct layout layout = {.dtype = DTYPE_U8, .dimensions = 1};
-  const char *bytes = luaL_checklstring(L, BYTES, &layout.shape[0]);
-  tensor_wrap(&work.scalar, &work.scalar_storage, &device_cpu, &layout, (void *)bytes);
-  int members = request->queue->gate.size;
-  request->input = &work.scalar;
-  request->device = &device_cpu;
-  request->send_rows = lua_isnil(L, LENGTHS) ? NULL : push_rows(L, members, LENGTHS);
-  request->receive_rows = push_rows(L, members, 0);
-  bool has_output = true;
-  if (is_send) {
-    has_output = receiving;
-  } else if (name == CALL_GATHER_OBJECT) {
-    has_output = target == handle->group->rank;
-  } else if (name == CALL_BROADCAST_OBJECT) {
-    has_output = target != handle->group->rank;
+  if (work->async) {
+    work->returns_objects = request && request->output;
+    return async_work_start(L, work);
   }
-  if (has_output) {
-    request->output = bind_push_unallocated(L);
+  int count = work_run(L, work);
+  if (request && request->output) {
+    results_push_objects(L, request, size, lua_isnil(L, DECODE) ? 0 : DECODE);
+    lua_replace(L, -1 - count);
+    tensor_release(request->output);
   }
-  work_run(L, &work);
-  if (!request->output) {
-    return 0;
-  }
-  lua_createtable(L, members, 0);
-  size_t offset = 0;
-  for (int i = 0; i < members; i++) {
-    size_t length = request->receive_rows[i];
-    if (length > 0 && !lua_isnil(L, DECODE)) {
-      lua_pushvalue(L, DECODE);
-      lua_pushlightuserdata(L, request->output->data + offset);
-      lua_pushnumber(L, (double)length);
-      lua_call(L, 2, 1);
-    } else {
-      lua_pushlstring(L, length ? request->output->data + offset : "", length);
-    }
-    lua_rawseti(L, -2, i + 1);
-    offset += length;
-  }
-  tensor_release(request->output);
-  return 1;
+  return count;
 }
 
 void bind_open_objects(lua_State *L) {

@@ -103,6 +103,13 @@ void options_read(lua_State *L, int index, unsigned allowed, const char *call,
   }
 }
 
+bool options_boolean(lua_State *L, int index, const char *call, const char *name) {
+  if (index && !lua_isboolean(L, index)) {
+    bind_raise(L, "%s: %s must be true or false, not %s", call, name, bind_describe(L, index));
+  }
+  return index && lua_toboolean(L, index);
+}
+
 enum op options_op(lua_State *L, int index, const char *call) {
   const void *name = lua_topointer(L, index);
   for (int op = 0; op < OP_COUNT; op++) {

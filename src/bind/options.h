@@ -15,7 +15,7 @@
   X(DTYPE, dtype)                                                                                  \
   X(DEVICE, device)                                                                                \
   X(RTOL, rtol)                                                                                    \
-  X(ATOL, atol)
+  X(ATOL, atol) X(ALPHA, alpha) X(DIM, dim) X(DESCENDING, descending) X(TAG, tag)
 
 enum option {
 #define X(NAME, name) OPTION_##NAME,
@@ -36,6 +36,8 @@ struct options {
 void options_read(lua_State *L, int index, unsigned allowed, const char *call,
                   struct options *options);
 
+// Returns false for an `index` of 0.
+bool options_boolean(lua_State *L, int index, const char *call, const char *name);
 enum op options_op(lua_State *L, int index, const char *call);
 enum dtype options_dtype(lua_State *L, int index, const char *call);
 // Returns the timeout at `index` in nanoseconds. A timeout of 0 becomes CLOCK_NEVER.

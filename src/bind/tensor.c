@@ -92,6 +92,85 @@ struct scalar bind_check_scalar(lua_State *L, int index, const char *call, const
   return scalar;
 }
 
+struct scalar bind_check_element(lua_State *L, int index, enum dtype dtype, const char *call,
+                                 const char *what) {
+  if (dtype == DTYPE_BOOL && lua_isboolean(L, index)) {
+    return scalar_integer(false, (uint64_t)lua_toboolean(L, index));
+  }
+  return bind_check_scalar(L, index, call, what);
+}
+
+void bind_push_element(lua_State *L, enum dtype dtype, struct scalar value) {
+  if (dtype == DTYPE_BOOL) {
+    lua_pushboolean(L, value.bits != 0);
+  } else {
+    bind_push_scalar(L, value);
+  }
+}
+
+struct tensor *bind_check_self(lua_State *L, const char *call, int arguments) {
+  struct tensor *tensor =
+      bind_check_tensor(L, 1, call, bind_test_tensor(L, 1) ? "the tensor" : "self (use a colon)");
+  // In t:copy(dist.all_to_all(u)), the counts that all_to_all gives second are not meant for us.
+  if (lua_gettop(L) == 3 && bind_test_tensor(L, 2) && lua_istable(L, 3) && lua_objlen(L, 3) > 0) {
+    lua_pop(L, 1);
+  }
+  for (int index = arguments + 2; index <= lua_gettop(L); index++) {
+    if (!lua_isnil(L, index)) {
+      bind_raise(L, "%s: too many arguments; it takes %s", call,
+                 arguments ? lua_pushfstring(L, "at most %d", arguments) : "none");
+    }
+  }
+  return tensor;
+}
+
+int bind_check_dimension(lua_State *L, int index, const struct tensor *tensor, const char *call) {
+  int count = tensor->layout.dimensions;
+  double given = lua_type(L, index) == LUA_TNUMBER ? lua_tonumber(L, index) : 0;
+  if (!(fabs(given) >= 1 && fabs(given) <= count) || given != trunc(given)) {
+    bind_raise(L, "%s: a tensor of shape %s has no dimension %s; they count from 1", call,
+               layout_shape_text(&tensor->layout).text, bind_describe(L, index));
+  }
+  return (int)given + (given < 0 ? count : -1);
+}
+
+struct tensor *bind_push_copy(lua_State *L, const struct tensor *source,
+                              const struct device *device, enum dtype dtype, const char *call) {
+  struct layout layout = source->layout;
+  layout.dtype = dtype;
+  struct tensor *copy = bind_push_tensor(L, device, &layout, call);
+  struct error error;
+  bind_await_source(L, copy, source);
+  if (!tensor_copy(copy, source, &error)) {
+    bind_raise(L, "%s: %s", call, error.text);
+  }
+  return copy;
+}
+
+const struct tensor *bind_on_host(lua_State *L, const struct tensor *tensor, const char *call) {
+  if (tensor->storage->device == &device_cpu) {
+    return tensor;
+  }
+  return bind_push_copy(L, tensor, &device_cpu, tensor->layout.dtype, call);
+}
+
+const struct tensor *bind_check_operand(lua_State *L, const struct tensor *tensor, bool same_dtype,
+                                        const char *call) {
+  const struct tensor *other = bind_check_tensor(L, 2, call, "the other tensor");
+  const struct layout *a = &tensor->layout;
+  const struct layout *b = &other->layout;
+  if (tensor->count != other->count ||
+      (a->dimensions > 1 && b->dimensions > 1 && !layout_same_shape(a, b))) {
+    bind_raise(L, "%s: the shapes %s and %s differ", call, layout_shape_text(a).text,
+               layout_shape_text(b).text);
+  }
+  if (same_dtype && a->dtype != b->dtype) {
+    bind_raise(L, "%s: the dtypes %s and %s differ; convert one with :to()", call,
+               dtype_names[a->dtype], dtype_names[b->dtype]);
+  }
+  return other;
+}
+
 void bind_await_source(lua_State *L, const struct tensor *target, const struct tensor *source) {
   if (source->storage->device->accelerator && !target->storage->device->accelerator) {
     in_flight_await(L, target, source);
@@ -125,6 +204,9 @@ static int tensor_free(lua_State *L) {
   struct tensor *tensor = bind_test_tensor(L, 1);
   if (!tensor) {
     bind_raise_bad_tensor(L, 1, "free", "self");
+  }
+  if (!lua_isnoneornil(L, 2)) {
+    bind_raise(L, "free: too many arguments; it takes none");
   }
   if (tensor->storage && tensor->storage->pending_uses > 0) {
     bind_raise(L, "free: pending work holds this tensor; wait for the work first");

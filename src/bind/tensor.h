@@ -39,6 +39,26 @@ struct tensor *bind_push_tensor(lua_State *L, const struct device *device,
 void bind_check_shape(lua_State *L, int index, struct layout *layout, int *inferred,
                       const char *call);
 struct scalar bind_check_scalar(lua_State *L, int index, const char *call, const char *what);
+// The same for an element, which in a tensor of bool is also true or false.
+struct scalar bind_check_element(lua_State *L, int index, enum dtype dtype, const char *call,
+                                 const char *what);
+void bind_push_element(lua_State *L, enum dtype dtype, struct scalar value);
+
+// Returns the `self` of a method, and refuses any argument after the first `arguments`.
+struct tensor *bind_check_self(lua_State *L, const char *call, int arguments);
+// Returns the tensor at argument 2. It must have as many elements as `tensor`, and also the same
+// shape if both have several dimensions.
+const struct tensor *bind_check_operand(lua_State *L, const struct tensor *tensor, bool same_dtype,
+                                        const char *call);
+// Reads a dimension, which counts from 1, or from the last one if it is negative. Returns it from
+// 0.
+int bind_check_dimension(lua_State *L, int index, const struct tensor *tensor, const char *call);
+
+struct tensor *bind_push_copy(lua_State *L, const struct tensor *source,
+                              const struct device *device, enum dtype dtype, const char *call);
+// Returns the tensor itself if it is on the CPU. Otherwise returns a copy on the CPU, which stays
+// on the stack.
+const struct tensor *bind_on_host(lua_State *L, const struct tensor *tensor, const char *call);
 
 // Returns the device that is named at `index`. If `index` is 0, returns this rank's device.
 const struct device *bind_check_device(lua_State *L, int index, const char *call);

@@ -10,6 +10,7 @@
 #include "bind/instrument.h"
 #include "bind/interrupt.h"
 #include "bind/options.h"
+#include "bind/results.h"
 #include "core/engine.h"
 
 #define HANDLER_RAISED "a signal handler raised an error"
@@ -26,6 +27,24 @@ void work_begin(lua_State *L, struct work *work, struct group_handle *handle, in
   work->timeout_pauses = !timeout;
 }
 
+int work_check_peer(lua_State *L, const struct work *work, int index, bool receiving,
+                    const char *call) {
+  const char *name = lua_type(L, index) == LUA_TSTRING ? lua_tostring(L, index) : NULL;
+  if (name && strcmp(name, "none") == 0) {
+    return WORK_NO_PEER;
+  }
+  if (name && receiving && strcmp(name, "any") == 0) {
+    return GROUP_ANY;
+  }
+  return (int)bind_check_whole(L, index, 0, (size_t)work->group->size - 1, call,
+                               receiving ? "the sender" : "the receiver");
+}
+
+void work_read_tag(lua_State *L, struct work *work, int index, const char *call) {
+  work->message_tag =
+      index ? (uint32_t)bind_check_whole(L, index, 0, INT32_MAX, call, "the tag") : 0;
+}
+
 struct request *work_add(lua_State *L, struct work *work, enum call_name name, int peer,
                          bool receiving, const char *call) {
   struct group *group = work->group;
@@ -38,12 +57,16 @@ struct request *work_add(lua_State *L, struct work *work, enum call_name name, i
   request->group = group;
   request->repetition = repetition;
   request->receiving = receiving;
-  request->queue = peer < 0 ? &group->collectives : group_channel(group, peer, receiving);
+  request->queue =
+      peer == -1 ? &group->collectives : group_channel(group, peer, receiving, work->message_tag);
   request->timeout = work->timeout;
   request->timeout_pauses = work->timeout_pauses;
-  if (peer >= 0) {
+  if (peer != -1) {
+    request->is_from_any = peer == GROUP_ANY;
+    request->call.tag = work->message_tag;
     request->call.root = receiving ? group->rank : peer;
-    request->call.sender = (uint64_t)(receiving ? peer : group->rank);
+    request->call.sender =
+        peer == GROUP_ANY ? CALL_ANY_SENDER : (uint32_t)(receiving ? peer : group->rank);
   }
   return request;
 }
@@ -65,6 +88,9 @@ void work_retain(struct work *work) {
   for (int i = 0; i < work->request_count; i++) {
     *next++ = retain_storage(work->requests[i].input);
     *next++ = retain_storage(work->requests[i].output);
+  }
+  if (work->prefix) {
+    *next = retain_storage(work->prefix);
   }
 }
 
@@ -132,7 +158,7 @@ static void publish_last_call(lua_State *L, const struct work *work,
 // NULL. The peer of `request` may report its failure before we do, so the cancellation passes the
 // original failure on to that peer.
 static const char *follow_other_half(const struct work *work, struct request *request) {
-  const struct request *failed = work_failed_request(work);
+  const struct request *failed = work->is_cancelled ? NULL : work_failed_request(work);
   request->cause = failed ? failed->failure : NULL;
   return failed ? "the other half of its sendrecv failed" : NULL;
 }
@@ -142,6 +168,8 @@ struct wait_context {
   struct work *work;
   struct request *request;
   bool published, raised;
+  struct work *const *works; // these two are for a wait for any of several
+  size_t count;
 };
 
 RARE static const char *before_sleep(void *argument) {
@@ -177,7 +205,7 @@ bool work_wait(lua_State *L, struct work *work) {
     struct wait_context context = {L, work, &work->requests[i], false, false};
     if (raised) {
       engine_cancel(&work->requests[i], HANDLER_RAISED);
-    } else if (i > 0 && work->requests[0].failure) {
+    } else if (i > 0 && work->requests[0].failure && !work->is_cancelled) {
       engine_cancel(&work->requests[i], follow_other_half(work, &work->requests[i]));
     } else {
       engine_wait(&work->requests[i], &waiter, &context);
@@ -190,32 +218,42 @@ bool work_wait(lua_State *L, struct work *work) {
   return !raised;
 }
 
+bool work_is_decided(const struct work *work) {
+  int done = 0;
+  for (int i = 0; i < work->request_count; i++) {
+    done += atomic_load(&work->requests[i].done);
+  }
+  return done == work->request_count || work_failed_request(work);
+}
+
+static struct request *find_pending(void *argument) {
+  struct wait_context *context = argument;
+  for (size_t i = 0; i < context->count; i++) {
+    if (work_is_decided(context->works[i])) {
+      return NULL;
+    }
+  }
+  struct request *first = context->work->requests;
+  context->request = atomic_load(&first->done) ? first + context->work->request_count - 1 : first;
+  return context->request;
+}
+
+bool work_wait_for_any(lua_State *L, struct work *const *works, size_t count, uint64_t deadline) {
+  static const struct engine_waiter waiter = {before_sleep};
+  struct wait_context context = {.L = L, .work = works[0], .works = works, .count = count};
+  engine_wait_for_any(find_pending, &waiter, &context, deadline);
+  if (context.published) {
+    atomic_store(&control.self->last_call.waiting_since, 0);
+    control.self->last_call.inside = false;
+  }
+  return !context.raised;
+}
+
 RARE void work_push_failure(lua_State *L, const struct work *work, const struct request *request) {
   publish_last_call(L, work, request);
   checks_await_after_failure(L);
   bind_push_failure(L, request, work->async ? work->group_name : work->handle->name,
                     control.self->last_call.location);
-}
-
-int work_push_results(lua_State *L, const struct work *work, int result, int group_size) {
-  if (work->returns_number) {
-    bind_push_scalar(L, scalar_real(work->number));
-  } else if (result) {
-    lua_pushvalue(L, result);
-  } else {
-    lua_pushnil(L);
-  }
-  if (!work->returns_rows) {
-    return 1;
-  }
-  const struct request *request = &work->requests[0];
-  lua_createtable(L, group_size, 0);
-  for (int i = 0; i < group_size; i++) {
-    size_t rows = request->receive_rows ? request->receive_rows[i] : work->equal_rows;
-    lua_pushnumber(L, (double)rows);
-    lua_rawseti(L, -2, i + 1);
-  }
-  return 2;
 }
 
 void work_save_origin(lua_State *L, struct work *work) {
@@ -239,6 +277,9 @@ void work_record_call(lua_State *L, struct work *work) {
 }
 
 int work_run(lua_State *L, struct work *work) {
+  if (work->request_count == 0) {
+    return results_push(L, work, work->result, 0);
+  }
   work_record_call(L, work);
   if (work->request_count > 1) { // both halves of a sendrecv must advance while we wait for either
     for (int i = 0; i < work->request_count; i++) {
@@ -263,5 +304,5 @@ int work_run(lua_State *L, struct work *work) {
     return lua_error(L);
   }
   control.self->last_call.inside = false;
-  return work_push_results(L, work, work->result, group_size);
+  return results_push(L, work, work->result, group_size);
 }

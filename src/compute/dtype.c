@@ -3,8 +3,9 @@
 
 #include <string.h>
 
-const char *const dtype_names[DTYPE_COUNT + 1] = {"f32", "f64", "f16", "bf16", "i8",
-                                                  "u8",  "i32", "u32", "i64",  "u64"};
+const char *const dtype_names[DTYPE_COUNT + 1] = {"f32", "f64", "f16",  "bf16",    "i8",
+                                                  "u8",  "i32", "u32",  "i64",     "u64",
+                                                  "i16", "u16", "bool", "f8_e4m3", "f8_e5m2"};
 const char *const op_names[OP_COUNT + 1] = {"sum", "prod", "min", "max", "avg"};
 
 static const char *const torch_names[DTYPE_COUNT][2] = {
@@ -18,6 +19,11 @@ static const char *const torch_names[DTYPE_COUNT][2] = {
     {"uint32"},
     {"int64", "long"},
     {"uint64"},
+    {"int16", "short"},
+    {"uint16"},
+    {"bool"},
+    {"float8_e4m3fn"},
+    {"float8_e5m2"},
 };
 
 enum dtype dtype_from_name(const char *name) {

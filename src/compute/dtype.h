@@ -9,21 +9,14 @@
 #define SPECIALISED static inline __attribute__((always_inline))
 #endif
 
-#define DTYPES(X) X(F32) X(F64) X(F16) X(BF16) X(I8) X(U8) X(I32) X(U32) X(I64) X(U64)
+#define DTYPES(X)                                                                                  \
+  X(F32)                                                                                           \
+  X(F64)                                                                                           \
+  X(F16) X(BF16) X(I8) X(U8) X(I32) X(U32) X(I64) X(U64) X(I16) X(U16) X(BOOL) X(F8_E4M3) X(F8_E5M2)
 
-enum dtype {
-  DTYPE_F32,
-  DTYPE_F64,
-  DTYPE_F16,
-  DTYPE_BF16,
-  DTYPE_I8,
-  DTYPE_U8,
-  DTYPE_I32,
-  DTYPE_U32,
-  DTYPE_I64,
-  DTYPE_U64,
-  DTYPE_COUNT
-};
+#define X(NAME) DTYPE_##NAME,
+enum dtype { DTYPES(X) DTYPE_COUNT };
+#undef X
 
 #define OPS(X) X(SUM) X(PROD) X(MIN) X(MAX) X(AVG)
 
@@ -38,19 +31,33 @@ extern const char *const op_names[OP_COUNT + 1];
 // Accepts distrun's names and torch's names. Returns DTYPE_COUNT for any other name.
 enum dtype dtype_from_name(const char *name);
 
-SPECIALISED bool dtype_is_real(enum dtype dtype) { return dtype <= DTYPE_BF16; }
+SPECIALISED bool dtype_is_f8(enum dtype dtype) {
+  return dtype == DTYPE_F8_E4M3 || dtype == DTYPE_F8_E5M2;
+}
+
+SPECIALISED bool dtype_is_real(enum dtype dtype) {
+  return dtype <= DTYPE_BF16 || dtype_is_f8(dtype);
+}
+
+// Whether it is one of those that NCCL and oneCCL have on every device.
+SPECIALISED bool dtype_is_common(enum dtype dtype) { return dtype <= DTYPE_U64; }
 
 SPECIALISED bool dtype_is_signed(enum dtype dtype) {
-  return dtype == DTYPE_I8 || dtype == DTYPE_I32 || dtype == DTYPE_I64;
+  return dtype == DTYPE_I8 || dtype == DTYPE_I16 || dtype == DTYPE_I32 || dtype == DTYPE_I64;
 }
 
 SPECIALISED size_t dtype_size(enum dtype dtype) {
   switch (dtype) {
   case DTYPE_I8:
   case DTYPE_U8:
+  case DTYPE_BOOL:
+  case DTYPE_F8_E4M3:
+  case DTYPE_F8_E5M2:
     return 1;
   case DTYPE_F16:
   case DTYPE_BF16:
+  case DTYPE_I16:
+  case DTYPE_U16:
     return 2;
   case DTYPE_F32:
   case DTYPE_I32:

@@ -122,6 +122,36 @@ SPECIALISED uint16_t element_narrow_bf16(float value) {
                                    : element_round_off(element_bits_from_f32(value), 16));
 }
 
+// f8_e4m3 has no infinity, and one NaN of each sign. Its exponent is 8 less than f16's would be.
+SPECIALISED float element_widen_f8(enum dtype dtype, uint8_t byte) {
+  if (dtype == DTYPE_F8_E5M2) {
+    return element_widen_f16((uint16_t)(byte << 8));
+  }
+  int size = (byte & 0x7f) == 0x7f ? 0x7e00 : (byte & 0x7f) << 7;
+  return element_widen_f16((uint16_t)((byte & 0x80) << 8 | size)) * 256;
+}
+
+// A value that is too large becomes the infinity of f8_e5m2, and the largest number of f8_e4m3.
+SPECIALISED uint8_t element_narrow_f8(enum dtype dtype, float value) {
+  bool is_e4m3 = dtype == DTYPE_F8_E4M3;
+  int fraction = is_e4m3 ? 3 : 2;
+  uint32_t bias = is_e4m3 ? 7 : 15;
+  uint32_t largest = is_e4m3 ? 0x7e : 0x7c;
+  uint32_t sign = (element_bits_from_f32(value) >> 24) & 0x80;
+  uint32_t size = element_bits_from_f32(value) & 0x7fffffffU;
+  if (size > 0x7f800000U) {
+    return (uint8_t)(sign | 0x7f);
+  }
+  if (size >= (128U - bias) << 23) {
+    uint32_t rounded = element_round_off(size - ((127U - bias) << 23), 23 - fraction);
+    return (uint8_t)(sign | (rounded < largest ? rounded : largest));
+  }
+  // Floats just above this one are as far apart as the subnormal numbers, so the sum rounds.
+  float base = is_e4m3 ? 0x1p14F : 0x1p7F;
+  return (uint8_t)(sign |
+                   (element_bits_from_f32(fabsf(value) + base) - element_bits_from_f32(base)));
+}
+
 SPECIALISED struct scalar element_load(enum dtype dtype, const void *data, size_t i) {
   switch (dtype) {
   case DTYPE_F32:
@@ -136,6 +166,15 @@ SPECIALISED struct scalar element_load(enum dtype dtype, const void *data, size_
     return scalar_integer(true, (uint64_t)((const int8_t *)data)[i]);
   case DTYPE_U8:
     return scalar_integer(false, ((const uint8_t *)data)[i]);
+  case DTYPE_BOOL:
+    return scalar_integer(false, ((const uint8_t *)data)[i] != 0);
+  case DTYPE_F8_E4M3:
+  case DTYPE_F8_E5M2:
+    return scalar_real(element_widen_f8(dtype, ((const uint8_t *)data)[i]));
+  case DTYPE_I16:
+    return scalar_integer(true, (uint64_t)((const int16_t *)data)[i]);
+  case DTYPE_U16:
+    return scalar_integer(false, ((const uint16_t *)data)[i]);
   case DTYPE_I32:
     return scalar_integer(true, (uint64_t)((const int32_t *)data)[i]);
   case DTYPE_U32:
@@ -162,6 +201,17 @@ SPECIALISED void element_store(enum dtype dtype, void *data, size_t i, struct sc
   case DTYPE_I8:
   case DTYPE_U8:
     ((uint8_t *)data)[i] = (uint8_t)scalar_to_bits(value);
+    break;
+  case DTYPE_BOOL:
+    ((uint8_t *)data)[i] = scalar_to_f64(value) != 0;
+    break;
+  case DTYPE_F8_E4M3:
+  case DTYPE_F8_E5M2:
+    ((uint8_t *)data)[i] = element_narrow_f8(dtype, scalar_to_f32(value));
+    break;
+  case DTYPE_I16:
+  case DTYPE_U16:
+    ((uint16_t *)data)[i] = (uint16_t)scalar_to_bits(value);
     break;
   case DTYPE_I32:
   case DTYPE_U32:
@@ -210,6 +260,49 @@ SPECIALISED struct scalar element_summarise(enum dtype dtype, enum op op, struct
   return element_combine(dtype_is_real(dtype) ? DTYPE_F64 : dtype, op, a, b);
 }
 
+// The elementwise functions of tensors, besides the operations of a reduction.
+#define ELEMENT_FUNCTIONS(X) X(ADD_SCALED) X(DIV) X(ABS) X(SQRT) X(MINIMUM) X(MAXIMUM)
+
+#define X(NAME) FUNCTION_##NAME,
+enum element_function { ELEMENT_FUNCTIONS(X) };
+#undef X
+
+// All three scalars are of the dtype's kind. ADD_SCALED gives a + scale * b. DIV and SQRT are for
+// reals.
+SPECIALISED struct scalar element_apply(enum dtype dtype, enum element_function function,
+                                        struct scalar a, struct scalar b, struct scalar scale) {
+  switch (function) {
+  case FUNCTION_ADD_SCALED:
+    return element_combine(dtype, OP_SUM, a, element_combine(dtype, OP_PROD, scale, b));
+  case FUNCTION_DIV:
+    return scalar_real(dtype == DTYPE_F64 ? a.real / b.real : (float)a.real / (float)b.real);
+  case FUNCTION_ABS:
+    a.real = fabs(a.real);
+    a.bits = dtype_is_signed(dtype) && (int64_t)a.bits < 0 ? 0 - a.bits : a.bits;
+    return a;
+  case FUNCTION_SQRT:
+    return scalar_real(dtype == DTYPE_F64 ? sqrt(a.real) : sqrtf((float)a.real));
+  default:
+    return element_summarise(dtype, function == FUNCTION_MINIMUM ? OP_MIN : OP_MAX, a, b);
+  }
+}
+
+// One term of a dot product, which is 64 bits wide.
+SPECIALISED struct scalar element_multiply_wide(enum dtype dtype, struct scalar a,
+                                                struct scalar b) {
+  return element_combine(dtype_is_real(dtype) ? DTYPE_F64 : dtype, OP_PROD, a, b);
+}
+
+// The sum of no elements.
+SPECIALISED struct scalar element_zero(enum dtype dtype) {
+  return dtype_is_real(dtype) ? scalar_real(-0.0) : scalar_integer(dtype_is_signed(dtype), 0);
+}
+
+// Unlike in arithmetic, a NaN is the same as a NaN.
+SPECIALISED bool element_same(struct scalar a, struct scalar b) {
+  return (a.real == b.real && a.bits == b.bits) || (scalar_is_nan(a) && scalar_is_nan(b));
+}
+
 // Returns whether |a - b| <= atol + rtol * |b|. A NaN is close to nothing, and an infinity is close
 // only to itself.
 SPECIALISED bool element_close(struct scalar a, struct scalar b, double rtol, double atol) {
@@ -230,6 +323,10 @@ SPECIALISED int element_significand_bits(enum dtype dtype) {
     return 24;
   case DTYPE_F16:
     return 11;
+  case DTYPE_F8_E4M3:
+    return 4;
+  case DTYPE_F8_E5M2:
+    return 3;
   default:
     return 8;
   }

@@ -40,6 +40,8 @@ static const int arguments[CALL_NAME_COUNT] = {
     [CALL_SCATTER] = HAS_ROOT,
     [CALL_REDUCE_SCATTER] = HAS_DATA | HAS_OP,
     [CALL_ALL_TO_ALL] = HAS_DATA,
+    [CALL_SCAN] = HAS_DATA | HAS_OP,
+    [CALL_EXSCAN] = HAS_DATA | HAS_OP,
     [CALL_SEND] = HAS_DATA,
     [CALL_BROADCAST_OBJECT] = HAS_ROOT,
     [CALL_GATHER_OBJECT] = HAS_ROOT,
@@ -83,6 +85,9 @@ struct call_text call_describe(const struct call *call, bool receiving) {
     ADD("from any rank");
   } else if (call_is_send(call)) {
     ADD("%s %d", receiving ? "from" : "to", receiving ? (int)call->sender : call->root);
+  }
+  if (call_is_send(call) && call->tag) {
+    ADD("tag %" PRIu32, call->tag);
   }
 #undef ADD
   text_format(description.text, sizeof description.text, "%s(%s)", name, list + 2);

@@ -16,19 +16,13 @@
   X(SCATTER, scatter)                                                                              \
   X(REDUCE_SCATTER, reduce_scatter)                                                                \
   X(ALL_TO_ALL, all_to_all)                                                                        \
-  X(SEND, send)                                                                                    \
-  X(BROADCAST_OBJECT, broadcast_object)                                                            \
-  X(ALL_GATHER_OBJECT, all_gather_object)                                                          \
-  X(GATHER_OBJECT, gather_object)                                                                  \
-  X(SCATTER_OBJECT, scatter_object)                                                                \
-  X(SEND_OBJECT, send_object)                                                                      \
-  X(GUARD, guard)                                                                                  \
-  X(SPLIT, split)                                                                                  \
-  X(RESET, reset)                                                                                  \
-  X(SHRINK, shrink)                                                                                \
-  X(MONITORED_BARRIER, monitored_barrier)                                                          \
-  X(INIT_PROCESS_GROUP, init_process_group)                                                        \
-  X(NEW_GROUP, new_group)
+  X(SCAN, scan)                                                                                    \
+  X(EXSCAN, exscan)                                                                                \
+  X(SEND, send) X(BROADCAST_OBJECT, broadcast_object) X(ALL_GATHER_OBJECT, all_gather_object)      \
+      X(GATHER_OBJECT, gather_object) X(SCATTER_OBJECT, scatter_object)                            \
+          X(SEND_OBJECT, send_object) X(GUARD, guard) X(SPLIT, split) X(RESET, reset)              \
+              X(SHRINK, shrink) X(MONITORED_BARRIER, monitored_barrier)                            \
+                  X(INIT_PROCESS_GROUP, init_process_group) X(NEW_GROUP, new_group)
 
 enum call_name {
 #define X(NAME, name) CALL_##NAME,
@@ -42,7 +36,7 @@ extern const char *const call_names[CALL_NAME_COUNT + 1];
 
 // The calls of PyTorch programs may have element types and operations that distrun's tensors lack.
 // These are numbered on from DTYPE_COUNT and OP_COUNT. Both functions return NULL after the last.
-#define MORE_DTYPES(X) X(bool) X(i16) X(u16) X(c64) X(c128) X(f8_e4m3) X(f8_e5m2) X(other)
+#define MORE_DTYPES(X) X(c64) X(c128) X(other)
 #define MORE_OPS(X) X(band) X(bor) X(bxor)
 const char *call_dtype_name(unsigned dtype);
 const char *call_op_name(unsigned op);
@@ -62,7 +56,9 @@ struct call {
   uint64_t count; // of elements; if `uneven`, of the elements in one row
   union {
     uint64_t counts_digest; // set if every member knows all the counts
-    uint64_t sender;        // set for a send
+    struct {                // set for a send
+      uint32_t sender, tag;
+    };
   };
 };
 

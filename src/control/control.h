@@ -57,6 +57,11 @@ struct wait_origins {
   int ranks[16]; // any further ones are left out
 };
 
+// `count` world ranks that are `step` apart.
+struct rank_range {
+  int first, step, count;
+};
+
 // Where a rank's script is blocked, for the wait graph.
 struct wait_state {
   _Atomic uint64_t version; // odd while blocked; changes whenever any of the rank's work moves
@@ -65,6 +70,7 @@ struct wait_state {
   uint64_t sequence;
   struct call call;
   uint32_t sync_seq;
+  struct rank_range any; // unless it is empty, any one of these ranks may end the wait
   struct wait_origins origins;
 };
 

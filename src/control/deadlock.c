@@ -5,6 +5,9 @@
 // its ranks are really stuck and not merely unscheduled. A cycle is therefore proven only when each
 // of its ranks has tried all its work from start to end since the cycle was first seen, and nothing
 // has moved.
+//
+// A receive from any rank needs only one of its edges. It counts only if all of them stay within
+// its cycle.
 #include "control/deadlock.h"
 
 #include <stdlib.h>
@@ -36,7 +39,7 @@ static bool has_messages_in_flight(void) {
 
 // A message that is still on its way to another node may end a wait there. So passes count only
 // once all have arrived, and from then on the wait is a new one.
-void deadlock_note_blocked(const struct gate *gate) {
+void deadlock_note_blocked(const struct gate *gate, struct rank_range any) {
   static bool had_messages_in_flight;
   struct wait_state *wait_state = &control.self->wait_state;
   bool was_in_flight = had_messages_in_flight;
@@ -52,6 +55,7 @@ void deadlock_note_blocked(const struct gate *gate) {
     wait_state->sequence = gate->sequence;
     wait_state->call = gate->call;
     wait_state->sync_seq = gate->sync_seq;
+    wait_state->any = any;
     atomic_fetch_add(&wait_state->version, 1);
   }
 }
@@ -83,6 +87,20 @@ static struct wait_state *wait_state_of(int slot) { return &rank_at(slot)->wait_
 
 static bool is_stopped(int slot) { return atomic_load(&rank_at(slot)->stopped_since) != 0; }
 
+// A rank with nobody left to wait for waits for itself.
+static void list_running(int slot, struct rank_range range, struct buffer *ranks) {
+  size_t before = ranks->length;
+  for (int i = 0; i < range.count && i < control.shared->world_size; i++) {
+    int other = control_find_slot(range.first + (long long)i * range.step);
+    if (other >= 0 && other != slot && atomic_load(&rank_at(other)->state) == RANK_RUNNING) {
+      buffer_append(ranks, &rank_at(other)->rank, sizeof(int));
+    }
+  }
+  if (ranks->length == before) {
+    buffer_append(ranks, &rank_at(slot)->rank, sizeof(int));
+  }
+}
+
 // Appends the world ranks that the rank in `slot` waits for. Returns the version of its wait state,
 // or 0 if the rank is not blocked. A wait at a gate that has failed counts only with
 // `even_if_failed`.
@@ -97,13 +115,20 @@ static uint64_t list_absent(int slot, bool even_if_failed, struct buffer *absent
   uint64_t version = atomic_load(&wait_state->version);
   struct gate_area *area = gate_area_at(wait_state->gate);
   uint32_t sync_seq = wait_state->sync_seq;
+  struct rank_range any = wait_state->any;
   atomic_thread_fence(memory_order_acquire);
   if (!control_is_local(slot) || !(version & 1) || atomic_load(&wait_state->version) != version ||
       atomic_load(&rank_at(slot)->state) != RANK_RUNNING) {
     return 0;
   }
-  for (int member = 0; member < area->size && (even_if_failed || !atomic_load(&area->failed_at));
-       member++) {
+  if (!even_if_failed && atomic_load(&area->failed_at)) {
+    return version;
+  }
+  if (any.count > 0) {
+    list_running(slot, any, absent);
+    return version;
+  }
+  for (int member = 0; member < area->size; member++) {
     int member_slot = gate_area_members(area)[member].slot;
     if (member_slot >= 0 && member_slot < control.shared->world_size &&
         (area->is_channel || control_is_local(member_slot)) &&
@@ -233,7 +258,8 @@ void deadlock_read(void) {
     wait->awaited.length = 0;
     wait->version = is_locked ? deadlock_list_awaited(slot, &wait->awaited) : 0;
     const struct gate_area *area = gate_area_at(wait_state_of(slot)->gate);
-    wait->is_multi_node = wait->version && area->is_multi_node;
+    wait->is_any = wait_state_of(slot)->any.count > 0;
+    wait->is_multi_node = wait->version && !wait->is_any && area->is_multi_node;
     wait->is_at_group_gate = wait->is_multi_node && !area->is_channel;
     wait->key = wait->is_at_group_gate ? area->key : 0;
     wait->sync_seq = wait_state_of(slot)->sync_seq;
@@ -317,7 +343,7 @@ static bool is_proven(const int *ranks, size_t count) {
 static const int *edges_of(int world_rank, size_t *count) {
   const struct deadlock_wait *wait = deadlock_wait_of(control_find_slot(world_rank));
   const struct buffer *edges = wait->edges ? wait->edges : &wait->awaited;
-  *count = wait->version ? edges->length / sizeof(int) : 0;
+  *count = wait->version && !wait->may_be_freed ? edges->length / sizeof(int) : 0;
   return (const int *)edges->data;
 }
 
@@ -329,7 +355,42 @@ static void report_if_proven(const int *ranks, size_t count) {
   }
 }
 
+static int *cycle_ids; // by world rank; 0 for a rank that is in no cycle
+
+static void label_cycle(const int *ranks, size_t count) {
+  for (size_t i = 0; i < count; i++) {
+    cycle_ids[ranks[i]] = ranks[0] + 1;
+  }
+}
+
+// Returns whether it has marked any. That takes edges away, which may split a cycle.
+static bool mark_ranks_that_may_be_freed(void) {
+  bool has_marked = false;
+  cycle_ids = memory_zeroed((size_t)world_size, sizeof *cycle_ids);
+  graph_find_cycles(world_size, edges_of, label_cycle);
+  for (int rank = 0; rank < world_size; rank++) {
+    struct deadlock_wait *wait = deadlock_wait_of(control_find_slot(rank));
+    size_t count;
+    const int *edges = edges_of(rank, &count);
+    for (size_t i = 0; wait->is_any && i < count; i++) {
+      if (!cycle_ids[rank] || cycle_ids[edges[i]] != cycle_ids[rank]) {
+        wait->may_be_freed = has_marked = true;
+      }
+    }
+  }
+  free(cycle_ids);
+  return has_marked;
+}
+
 void deadlock_search_graph(void (*on_proof)(const int *ranks, size_t count)) {
+  bool has_waits_for_any = false;
+  for (int slot = 0; slot < control.shared->world_size; slot++) {
+    struct deadlock_wait *wait = deadlock_wait_of(slot);
+    wait->may_be_freed = false;
+    has_waits_for_any |= wait->version && wait->is_any;
+  }
+  while (has_waits_for_any && mark_ranks_that_may_be_freed()) {
+  }
   report_proof = on_proof;
   graph_find_cycles(control.shared->world_size, edges_of, report_if_proven);
 }

@@ -5,8 +5,9 @@
 #include "control/gate.h"
 
 // A rank calls this when its script waits at `gate`, and it has tried all its work and moved
-// nothing.
-void deadlock_note_blocked(const struct gate *gate);
+// nothing. Unless `any` is empty, the rank waits for any one of those ranks, and the gate is only
+// where it hears of a deadlock.
+void deadlock_note_blocked(const struct gate *gate, struct rank_range any);
 // A rank calls this when any of its work has moved.
 void deadlock_note_moving(void);
 // A rank calls this when a wait that began at `since` has ended in `timeout`. It must do so before
@@ -32,6 +33,8 @@ struct deadlock_wait {
   uint64_t version; // of the rank's wait state; 0 unless the rank is blocked
   // World ranks, as ints. A rank that has just timed out still awaits the cause of that.
   struct buffer awaited;
+  bool is_any;       // one of them is enough
+  bool may_be_freed; // the search has found one of them that is outside its cycle
   bool is_multi_node;
   // At a group's gate on several nodes, `awaited` has only the ranks of the waiter's own node. The
   // hub looks the others up, and puts those that count for a proof into `edges`.

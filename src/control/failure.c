@@ -55,7 +55,8 @@ struct failure *failure_read(struct field field, int members, int world_size) {
   struct failure *failure = memcpy(memory_zeroed(1, bytes), field.data, field.length);
   if (failure->members != members || failure->world_size != world_size || failure->sequence == 0 ||
       (unsigned)failure->kind > FAILURE_INTERRUPTED ||
-      *(const unsigned char *)&failure->has_calls > 1 || used_bytes(failure) != field.length ||
+      *(const unsigned char *)&failure->has_calls > 1 ||
+      *(const unsigned char *)&failure->is_withdrawn > 1 || used_bytes(failure) != field.length ||
       !memchr(failure->detail.text, '\0', sizeof failure->detail.text)) {
     free(failure);
     return NULL;
@@ -66,8 +67,8 @@ struct failure *failure_read(struct field field, int members, int world_size) {
 bool failure_repeats(const struct failure *first, const struct failure *second) {
   size_t rest = used_bytes(first) - sizeof *first;
   return first->kind == second->kind && first->relayed_by == second->relayed_by &&
-         first->has_calls == second->has_calls && first->sequence == second->sequence &&
-         call_equals(&first->call, &second->call) &&
+         first->has_calls == second->has_calls && first->is_withdrawn == second->is_withdrawn &&
+         first->sequence == second->sequence && call_equals(&first->call, &second->call) &&
          strcmp(first->detail.text, second->detail.text) == 0 &&
          memcmp(first->sets, second->sets, rest) == 0;
 }

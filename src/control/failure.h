@@ -27,9 +27,10 @@ struct failure {
   // if this call failed by itself.
   int relayed_by;
   bool has_calls;
-  uint64_t sequence;   // which call of the gate failed, from 1
-  struct call call;    // the call of the member that posted the failure
-  double seconds;      // the timeout that ran out
+  bool is_withdrawn; // a send or receive was cancelled before it matched, so the other end goes on
+  uint64_t sequence; // which call of the gate failed, from 1
+  struct call call;  // the call of the member that posted the failure
+  double seconds;    // the timeout that ran out
   struct error detail; // empty if the kind says everything
   // One bit set of world ranks for each enum failure_set. After them comes failure_calls.
   uint64_t sets[];

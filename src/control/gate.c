@@ -128,8 +128,9 @@ void gate_publish(struct gate *gate, uint32_t flags, const struct call *call) {
   atomic_thread_fence(memory_order_seq_cst);
   if (gate->exchange) {
     gate_exchange_begin(gate);
-  } else if (!gate->is_multi_node && all_arrived(gate)) {
-    gate_wake_members(gate);
+  } else if (!gate->is_multi_node &&
+             (all_arrived(gate) || (gate->is_channel && call && gate->member == 0))) {
+    gate_wake_members(gate); // A receive from any rank sleeps without having arrived.
   }
 }
 

@@ -257,3 +257,20 @@ struct failure *gate_channel_receive_failure(struct gate *gate) {
   rank_link_unlock();
   return copy;
 }
+
+bool gate_channel_has_send(struct gate *gate) {
+  if (gate->is_multi_node) {
+    rank_link_lock();
+    bool has_news = mailbox_has_news(gate->channel.key, gate->sync_seq + 1);
+    rank_link_unlock();
+    return has_news;
+  }
+  if (!gate->area && !gate->failure) {
+    gate->sequence++; // A failure to attach is one of the next call.
+    (void)gate_attach(gate);
+    gate->sequence--;
+  }
+  return gate->failure ||
+         (gate->area && (gate_area_reached(gate->area, SENDER, gate->sync_seq + 1) ||
+                         atomic_load(&gate->area->failed_at)));
+}

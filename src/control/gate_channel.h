@@ -24,3 +24,7 @@ bool gate_channel_may_fail(struct gate *gate, const struct failure *failure);
 // For a channel between nodes, returns the failure that the other end has sent, for the caller to
 // free, or NULL.
 struct failure *gate_channel_receive_failure(struct gate *gate);
+
+// For a receiver between two calls: whether the sender has begun a send, even one that it has given
+// up since. The caller polls the links to other nodes.
+bool gate_channel_has_send(struct gate *gate);

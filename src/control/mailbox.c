@@ -88,6 +88,18 @@ const struct failure *mailbox_failure(const struct mailbox *mailbox) {
   return run && run->first <= mailbox->generation ? run->failure : NULL;
 }
 
+bool mailbox_has_news(uint64_t key, uint32_t sync_seq) {
+  const struct mailbox *mailbox = find(key);
+  if (!mailbox) {
+    return false;
+  }
+  const struct mail *mail = STAILQ_FIRST(&mailbox->mail);
+  while (mail && (mail->sync_seq != sync_seq || mail->step != mailbox->generation)) {
+    mail = STAILQ_NEXT(mail, next);
+  }
+  return mail || mailbox_failure(mailbox);
+}
+
 void mailbox_renew(struct mailbox *mailbox) {
   mailbox->generation++;
   mailbox->accepted = 0;

@@ -47,6 +47,8 @@ struct mailbox *mailbox_open(uint64_t key);
 void mailbox_close(uint64_t key);
 // Removes that mail, for the caller to free. Returns NULL if it has not come.
 struct mail *mailbox_take(struct mailbox *mailbox, uint32_t sync_seq, uint64_t step);
+// Whether the sender of a channel has come to that synchronisation, or has failed the generation.
+bool mailbox_has_news(uint64_t key, uint32_t sync_seq);
 // The other end's failure of the current generation of a channel, or NULL.
 const struct failure *mailbox_failure(const struct mailbox *mailbox);
 // Moves on to the next generation of a channel.

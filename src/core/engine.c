@@ -36,6 +36,7 @@ static atomic_bool inbox_filled;
 static atomic_bool script_drives;
 static atomic_int pending; // how many submitted requests are not done
 static bool background_started;
+static uint64_t no_yields_until; // of the script's thread
 static atomic_int
     blocking_in_flight; // not counted in `pending`, so that the next call is direct too
 static atomic_bool has_left_any_in_flight;
@@ -45,6 +46,21 @@ static void append(struct request *request) {
     LIST_INSERT_HEAD(&active_queues, request->queue, active);
   }
   STAILQ_INSERT_TAIL(&request->queue->queue, request, next);
+}
+
+static void remove_from(struct call_queue *queue, struct request *request) {
+  STAILQ_REMOVE(&queue->queue, request, request, next);
+  if (STAILQ_EMPTY(&queue->queue)) {
+    LIST_REMOVE(queue, active);
+  }
+}
+
+// A receive from any rank has moved to a channel, or back.
+static void prepend(struct request *request) {
+  if (STAILQ_EMPTY(&request->queue->queue)) {
+    LIST_INSERT_HEAD(&active_queues, request->queue, active);
+  }
+  STAILQ_INSERT_HEAD(&request->queue->queue, request, next);
 }
 
 static void drain_inbox(void) {
@@ -100,19 +116,20 @@ static bool advance_queue(struct call_queue *queue) {
   for (bool more = true; more;) {
     struct request *request = STAILQ_FIRST(&queue->queue);
     enum progress progress = request_advance(request);
-    if (queue->gate.offered_call) {
-      blocking_call_run_on_worker(take_offered_call(&queue->gate));
+    if (request->queue->gate.offered_call) {
+      blocking_call_run_on_worker(take_offered_call(&request->queue->gate));
     }
     moved |= progress != PROGRESS_NONE;
-    if (progress != PROGRESS_DONE) {
+    if (progress != PROGRESS_DONE && request->queue == queue) {
       break;
     }
-    STAILQ_REMOVE_HEAD(&queue->queue, next);
+    remove_from(queue, request);
     more = !STAILQ_EMPTY(&queue->queue);
-    if (!more) {
-      LIST_REMOVE(queue, active);
+    if (progress == PROGRESS_DONE) {
+      finish(request);
+    } else {
+      prepend(request);
     }
-    finish(request);
   }
   return moved;
 }
@@ -189,7 +206,9 @@ static bool any_queue_may_move(const struct call_queue *awaited) {
 
 // Runs the watchdog, and tries all work once more. Returns 0 if anything has moved, and otherwise
 // the time at which to do this again. `awaited` is NULL on the background thread.
-static uint64_t check_wait(struct request *awaited, struct request *direct) {
+// With `is_one_of_many`, any other request may end the wait too.
+static uint64_t check_wait_among(struct request *awaited, struct request *direct,
+                                 bool is_one_of_many) {
   uint64_t wake_at = run_watchdog(awaited);
   if (advance(direct) || (awaited && atomic_load(&awaited->done))) {
     return 0;
@@ -199,8 +218,11 @@ static uint64_t check_wait(struct request *awaited, struct request *direct) {
     const struct call_queue *queue = in_flight_find_blocker(awaited)->queue;
     if (any_queue_may_move(queue)) {
       deadlock_note_moving();
+    } else if (is_one_of_many) {
+      deadlock_note_blocked(&queue->gate, (struct rank_range){0, 1, control.shared->world_size});
     } else {
-      deadlock_note_blocked(&queue->gate);
+      deadlock_note_blocked(&queue->gate,
+                            queue->is_for_any ? awaited->group->range : (struct rank_range){0});
     }
     pthread_mutex_unlock(&driver_lock);
     if (!control.shared->supervised) {
@@ -208,6 +230,10 @@ static uint64_t check_wait(struct request *awaited, struct request *direct) {
     }
   }
   return wake_at;
+}
+
+static uint64_t check_wait(struct request *awaited, struct request *direct) {
+  return check_wait_among(awaited, direct, false);
 }
 
 // Unless some work moves, sleeps until something may have changed. Returns whether any has moved.
@@ -308,8 +334,15 @@ void engine_submit(struct request *request, bool background) {
   }
 }
 
+static void stop_driving(void) {
+  deadlock_note_moving();
+  atomic_store(&script_drives, false);
+  if (atomic_load(&pending) > 0 && background_started) {
+    wake_background();
+  }
+}
+
 void engine_wait(struct request *request, const struct engine_waiter *waiter, void *context) {
-  static uint64_t no_yields_until;
   if (!request->queued && !engine_is_idle()) {
     engine_submit(request, false);
   }
@@ -339,12 +372,45 @@ void engine_wait(struct request *request, const struct engine_waiter *waiter, vo
     }
   }
   if (!direct) {
-    deadlock_note_moving();
-    atomic_store(&script_drives, false);
-    if (atomic_load(&pending) > 0 && background_started) {
-      wake_background();
+    stop_driving();
+  }
+}
+
+// A wait that ends by itself is in no deadlock.
+void engine_wait_for_any(struct request *(*find_pending)(void *context),
+                         const struct engine_waiter *waiter, void *context, uint64_t deadline) {
+  atomic_store(&script_drives, true);
+  struct backoff backoff = {0};
+  for (struct request *request; (request = find_pending(context)) && clock_now() < deadline;) {
+    bool moved = advance(NULL);
+    if (!moved && !backoff_pause(&backoff, NULL, &no_yields_until)) {
+      if (waiter->before_sleep(context)) {
+        break;
+      }
+      uint32_t generation = control_prepare_sleep();
+      uint64_t wake_at = check_wait_among(deadline == CLOCK_NEVER ? request : NULL, NULL, true);
+      moved = !wake_at || !find_pending(context);
+      if (!moved) {
+        rank_link_before_sleep();
+        control_sleep(generation, size_min(wake_at, deadline));
+      }
+    }
+    if (moved) {
+      deadlock_note_moving();
+      backoff_end(&backoff);
     }
   }
+  stop_driving();
+}
+
+void engine_withdraw(struct request *request) {
+  pthread_mutex_lock(&driver_lock);
+  drain_inbox();
+  if (!atomic_load(&request->done) && request_withdraw(request)) {
+    remove_from(request->queue, request);
+    finish(request);
+  }
+  pthread_mutex_unlock(&driver_lock);
 }
 
 struct request *engine_adopt_in_flight(void) {

@@ -28,6 +28,15 @@ struct engine_waiter {
 // been submitted.
 void engine_wait(struct request *request, const struct engine_waiter *waiter, void *context);
 
+// Advances all work until `find_pending` gives NULL, the waiter gives a reason, or the deadline has
+// come. It cancels nothing. `find_pending` gives any one of the submitted requests that are waited
+// for.
+void engine_wait_for_any(struct request *(*find_pending)(void *context),
+                         const struct engine_waiter *waiter, void *context, uint64_t deadline);
+
+// request_withdraw for a request that has been submitted. The caller must wait for it next.
+void engine_withdraw(struct request *request);
+
 // Makes all async calls on a device fail, whatever their group, and the calls behind them.
 void engine_cancel_async_launches(const char *reason);
 // in_flight_adopt, under the engine's lock.

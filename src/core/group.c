@@ -2,9 +2,10 @@
 // each member derives the new key from the old key by itself.
 #include "core/group.h"
 
+#include <search.h>
 #include <stdlib.h>
 
-enum { KEY_RENEWAL = 1, KEY_FIRST_CHANNEL };
+enum { KEY_RENEWAL = 1, KEY_FROM_ANY, KEY_FIRST_CHANNEL };
 
 static void open_queue(struct call_queue *queue, uint64_t key, const int *slots, int size,
                        int member, bool is_channel) {
@@ -23,6 +24,16 @@ static void open_queue(struct call_queue *queue, uint64_t key, const int *slots,
     queue->gate.buffer_bytes = gate_multi_node_buffer_bytes(size);
   }
   STAILQ_INIT(&queue->queue);
+}
+
+static struct rank_range find_range(const int *ranks, int size) {
+  struct rank_range range = {ranks[0], size > 1 ? ranks[1] - ranks[0] : 1, size};
+  for (int i = 2; i < size; i++) {
+    if (ranks[i] - ranks[i - 1] != range.step) {
+      return (struct rank_range){0, 1, control.shared->world_size};
+    }
+  }
+  return range;
 }
 
 struct group *group_create(const char *identity, size_t identity_length, const int *world_ranks,
@@ -54,6 +65,7 @@ struct group *group_create(const char *identity, size_t identity_length, const i
     goto fail;
   }
   group->first_key = group->key;
+  group->range = find_range(world_ranks, size);
   open_queue(&group->collectives, group->key, group->member_slots, size, group->rank, false);
   group->collectives.gate.group_name = group->name;
   STAILQ_INIT(&group->in_flight.queue);
@@ -64,17 +76,31 @@ fail:
   return NULL;
 }
 
+static void each_send_queue(struct group *group, void (*visit)(struct call_queue *, void *),
+                            void *context) {
+  for (const struct tag_queues *queues = group->tags; queues; queues = queues->next) {
+    if (queues->from_any) { // It comes first, since its requests may move on to the channels.
+      visit(queues->from_any, context);
+    }
+    for (int i = 0; i < 2 * group->size; i++) {
+      if (queues->channels[i]) {
+        visit(queues->channels[i], context);
+      }
+    }
+  }
+}
+
+static void close_queue(struct call_queue *queue, void *leave_reason) {
+  gate_detach(&queue->gate, *(const enum gate_leave_reason *)leave_reason);
+  free(queue);
+}
+
 static void leave_gates(struct group *group, enum gate_leave_reason leave_reason) {
   gate_close_view(&group->in_flight.gate);
   gate_detach(&group->collectives.gate, leave_reason);
-  for (int i = 0; group->channels && i < 2 * group->size; i++) {
-    if (group->channels[i]) {
-      gate_detach(&group->channels[i]->gate, leave_reason);
-      free(group->channels[i]);
-    }
-  }
-  free(group->channels);
-  group->channels = NULL;
+  each_send_queue(group, close_queue, &leave_reason);
+  tdestroy(group->tags_by_number, free);
+  group->tags = group->tags_by_number = NULL;
 }
 
 void group_release(struct group *group) {
@@ -86,22 +112,54 @@ void group_release(struct group *group) {
   }
 }
 
-struct call_queue *group_channel(struct group *group, int peer, bool receiving) {
-  if (!group->channels) {
-    group->channels = memory_zeroed(2 * (size_t)group->size, sizeof(struct call_queue *));
+static struct tag_queues *queues_of(struct group *group, uint64_t tag) {
+  struct tag_queues **found = tfind(&tag, &group->tags_by_number, key_compare);
+  if (found) {
+    return *found;
   }
-  struct call_queue **channel = &group->channels[2 * peer + receiving];
-  if (!*channel) {
+  struct tag_queues *queues =
+      memory_zeroed(1, sizeof *queues + 2 * (size_t)group->size * sizeof(struct call_queue *));
+  queues->tag = tag;
+  queues->next = group->tags;
+  group->tags = queues;
+  (void)tsearch(queues, &group->tags_by_number, key_compare);
+  return queues;
+}
+
+static struct call_queue *open_send_queue(const struct group *group, int peer, bool receiving,
+                                          uint32_t tag) {
+  struct call_queue *queue = memory_zeroed(1, sizeof *queue);
+  uint64_t key = digest_add(group->key, (uint64_t)tag << 32);
+  if (peer == GROUP_ANY) {
+    key = digest_add(digest_add(key, KEY_FROM_ANY), (uint64_t)group->rank);
+    open_queue(queue, key, &group->member_slots[group->rank], 1, 0, false);
+    queue->is_for_any = true;
+  } else {
     int sender = receiving ? peer : group->rank;
     int receiver = receiving ? group->rank : peer;
-    struct call_queue *queue = memory_zeroed(1, sizeof *queue);
-    *channel = queue;
     queue->channel_slots[0] = group->member_slots[sender];
     queue->channel_slots[1] = group->member_slots[receiver];
     uint64_t pair = (uint64_t)sender << 32 | (uint64_t)receiver;
-    open_queue(queue, digest_add(group->key, KEY_FIRST_CHANNEL + pair), queue->channel_slots, 2,
-               receiving, true);
-    queue->gate.group_name = group->name;
+    open_queue(queue, digest_add(key, KEY_FIRST_CHANNEL + pair), queue->channel_slots, 2, receiving,
+               true);
+  }
+  queue->gate.group_name = group->name;
+  return queue;
+}
+
+// A receive from any rank looks at every channel, perhaps on the background thread. So the script's
+// thread makes them all here, and that thread changes nothing.
+// NOLINTNEXTLINE(misc-no-recursion): it goes one level deep.
+struct call_queue *group_channel(struct group *group, int peer, bool receiving, uint32_t tag) {
+  struct tag_queues *queues = queues_of(group, tag);
+  struct call_queue **channel =
+      peer == GROUP_ANY ? &queues->from_any : &queues->channels[2 * peer + receiving];
+  if (!*channel) {
+    *channel = open_send_queue(group, peer, receiving, tag);
+    (*channel)->siblings = queues;
+    for (int sender = 0; peer == GROUP_ANY && sender < group->size; sender++) {
+      (void)group_channel(group, sender, true, tag);
+    }
   }
   return *channel;
 }
@@ -110,11 +168,7 @@ void group_each_queue(struct group *group, void (*visit)(struct call_queue *, vo
                       void *context) {
   visit(&group->collectives, context);
   visit(&group->in_flight, context);
-  for (int i = 0; group->channels && i < 2 * group->size; i++) {
-    if (group->channels[i]) {
-      visit(group->channels[i], context);
-    }
-  }
+  each_send_queue(group, visit, context);
 }
 
 void group_renew(struct group *group, uint64_t epoch) {

@@ -8,14 +8,28 @@
 struct request;
 
 // The calls that pass through one gate, in order. A group has one queue for its collectives, and
-// one for each channel. A channel carries the sends from one rank to another: its member 0 sends,
-// and its member 1 receives.
+// one for each channel. A channel carries the sends with one tag from one rank to another: its
+// member 0 sends, and its member 1 receives. Each tag also has a queue for the receives from any
+// rank, whose gate has only this rank. See core/match.h.
 struct call_queue {
   struct gate gate;
   int channel_slots[2];
+  const struct tag_queues *siblings; // the queues with the same tag
+  bool is_for_any;
+  int next_sender;              // of a queue for any rank: the one that it looks at first
   STAILQ_HEAD(, request) queue; // only the engine uses this field and the next
   LIST_ENTRY(call_queue) active;
 };
+
+struct tag_queues {
+  uint64_t tag; // must be first, for key_compare
+  struct tag_queues *next;
+  struct call_queue *from_any;
+  struct call_queue *channels[]; // two for each member, to it and from it; made at first use
+};
+
+// Stands for the sender of a receive from any member.
+#define GROUP_ANY (-2)
 
 struct group {
   const struct backend *backend;
@@ -27,10 +41,12 @@ struct group {
   uint64_t first_key;
   uint64_t key; // changes with each reset
   struct call_queue collectives;
-  struct call_queue in_flight;  // see core/in_flight.h; its gate is a view of that of `collectives`
-  atomic_int orphans;           // of that queue, until they are freed
-  bool is_kept;                 // by bind/in_flight.c
-  struct call_queue **channels; // two for each member, to it and from it; made at first use
+  struct call_queue in_flight; // see core/in_flight.h; its gate is a view of that of `collectives`
+  atomic_int orphans;          // of that queue, until they are freed
+  bool is_kept;                // by bind/in_flight.c
+  struct tag_queues *tags;     // a list
+  void *tags_by_number;        // a tree of the same
+  struct rank_range range;     // the members, or else some more ranks
   int references;
   bool is_freed; // the script has freed the group, and not the collector
 };
@@ -42,7 +58,7 @@ struct group *group_create(const char *identity, size_t identity_length, const i
 // Drops a reference. The last reference may be dropped only when no call is pending.
 void group_release(struct group *group);
 
-struct call_queue *group_channel(struct group *group, int peer, bool receiving);
+struct call_queue *group_channel(struct group *group, int peer, bool receiving, uint32_t tag);
 // Calls `visit` for the queues of the collectives, and for each channel that has been made.
 void group_each_queue(struct group *group, void (*visit)(struct call_queue *, void *),
                       void *context);

@@ -9,6 +9,7 @@
 #include "control/call_log.h"
 #include "control/deadlock.h"
 #include "core/in_flight.h"
+#include "core/match.h"
 #include "core/size_exchange.h"
 
 static const enum pattern patterns[CALL_NAME_COUNT] = {
@@ -21,6 +22,8 @@ static const enum pattern patterns[CALL_NAME_COUNT] = {
     [CALL_SCATTER] = PATTERN_SCATTER,
     [CALL_REDUCE_SCATTER] = PATTERN_REDUCE_SCATTER,
     [CALL_ALL_TO_ALL] = PATTERN_ALL_TO_ALL,
+    [CALL_SCAN] = PATTERN_ALL_GATHER,
+    [CALL_EXSCAN] = PATTERN_ALL_GATHER,
     [CALL_SEND] = PATTERN_BROADCAST,
     [CALL_BROADCAST_OBJECT] = PATTERN_BROADCAST,
     [CALL_ALL_GATHER_OBJECT] = PATTERN_ALL_GATHER,
@@ -95,6 +98,7 @@ static void start_data(struct request *request, const struct call *to_compare) {
 }
 
 static void start(struct request *request) {
+  request->first_sync_seq = request->queue->gate.sync_seq + 1;
   if (size_exchange_needed(&request->call)) {
     size_exchange_describe(request);
     request->stage = STAGE_SIZE_EXCHANGE;
@@ -112,6 +116,52 @@ static void free_sizes(struct request *request) {
     request->pieces = NULL;
     request->sizes = NULL;
   }
+}
+
+static bool has_matched(const struct request *request) {
+  const struct gate *gate = &request->queue->gate;
+  return request->stage >= STAGE_SIZE_EXCHANGE &&
+         gate_seq_reaches(gate->sync_seq - gate->waiting, request->first_sync_seq);
+}
+
+// Whether a channel's failure is not meant for this request, which then starts again. It may be
+// that of an earlier send, which the peer gave up just as it succeeded here. The peer may have
+// withdrawn. And a receive from any rank passes over the sends that were given up.
+static bool outlives_failure(const struct request *request) {
+  const struct gate *gate = &request->queue->gate;
+  bool passes_over = request->is_from_any && !request->must_stop && !has_matched(request) &&
+                     gate->failure->kind != FAILURE_BACKEND;
+  return gate->is_channel &&
+         (gate->failure->sequence < gate->sequence || gate->failure->is_withdrawn || passes_over);
+}
+
+static struct failure *new_withdrawal(const struct request *request) {
+  struct failure *failure = gate_new_failure(&request->queue->gate, FAILURE_INTERRUPTED);
+  failure->call = request->call;
+  failure->is_withdrawn = true;
+  failure_blame(failure, control.self->rank);
+  error_set(&failure->detail, "its work was cancelled");
+  return failure;
+}
+
+static void retire(struct request *request) {
+  if (request->launch.is_issued && !request->launch.is_in_flight) {
+    request->group->backend->retire(&request->launch);
+  }
+}
+
+bool request_withdraw(struct request *request) {
+  request->is_withdrawn = true;
+  if (request->stage >= STAGE_SIZE_EXCHANGE) {
+    if (!has_matched(request)) {
+      gate_fail(&request->queue->gate, new_withdrawal(request));
+    }
+    return false;
+  }
+  request->queue->gate.sequence -= request->stage == STAGE_ATTACHING;
+  request->failure = new_withdrawal(request);
+  retire(request);
+  return true;
 }
 
 // A failed collective makes its group fail all later calls. A failure on a channel affects only the
@@ -140,12 +190,15 @@ RARE static enum progress fail(struct request *request) {
   }
   free_sizes(request);
   log_event(request, LOG_END, LOG_FAILED);
-  // The failure may be that of an earlier send, which the peer gave up just as it succeeded here.
-  // Then this request starts again on the new channel.
-  if (queue->gate.is_channel && queue->gate.failure->sequence < queue->gate.sequence) {
-    request->stage = STAGE_QUEUED;
-  } else {
+  if (!outlives_failure(request)) {
     request->failure = failure_copy(queue->gate.failure);
+  } else if (request->is_withdrawn) {
+    request->failure = new_withdrawal(request);
+  } else {
+    request->stage = STAGE_QUEUED;
+    if (request->is_from_any) {
+      match_undo(request);
+    }
   }
   if (queue->gate.is_channel) {
     gate_renew_channel(&queue->gate);
@@ -169,6 +222,9 @@ static enum progress step(struct request *request) {
     if (group_failure) {
       request->failure = failure_copy(group_failure);
       return PROGRESS_DONE;
+    }
+    if (request->queue->is_for_any) {
+      return match_step(request);
     }
     gate->sequence++;
     gate->call = request->call;
@@ -232,8 +288,8 @@ enum progress request_advance(struct request *request) {
   for (enum progress progress; overall != PROGRESS_DONE && (progress = step(request));) {
     overall = progress;
   }
-  if (overall == PROGRESS_DONE && request->launch.is_issued && !request->launch.is_in_flight) {
-    request->group->backend->retire(&request->launch);
+  if (overall == PROGRESS_DONE) {
+    retire(request);
   }
   return overall;
 }

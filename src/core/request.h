@@ -16,6 +16,7 @@ struct request {
   // The caller sets these, and keeps what they point to alive until the request is done.
   struct call call;
   bool receiving;
+  bool is_from_any;
   struct group *group;
   struct call_queue *queue;
   const struct tensor *input; // NULL if this rank sends nothing
@@ -43,12 +44,14 @@ struct request {
   atomic_bool done;
   bool queued;
   bool is_async;
-  bool is_cancelled;   // its backend is stopping
-  bool is_orphan;      // nobody waits for it, so the engine frees it; see core/in_flight.h
-  bool must_stop;      // the script is cancelling it
-  uint64_t order;      // among this rank's calls on a device, from 1; otherwise 0
-  uint64_t spreads_at; // when a slow abort fails the other calls on the device
-  uint64_t sequence;   // these two place a call that is in flight
+  bool is_cancelled;       // its backend is stopping
+  bool is_orphan;          // nobody waits for it, so the engine frees it; see core/in_flight.h
+  bool is_withdrawn;       // see request_withdraw
+  uint32_t first_sync_seq; // the synchronisation at which a send matches its receive
+  bool must_stop;          // the script is cancelling it
+  uint64_t order;          // among this rank's calls on a device, from 1; otherwise 0
+  uint64_t spreads_at;     // when a slow abort fails the other calls on the device
+  uint64_t sequence;       // these two place a call that is in flight
   uint32_t sync_seq;
   struct launch launch;
   STAILQ_ENTRY(request) next;
@@ -71,6 +74,11 @@ void request_issue(struct request *request, bool is_alone);
 uint64_t request_count_issued(void);
 // Points the gate of the calls in flight at this request, unless it has been already.
 void request_watch(struct request *request);
+
+// Cancels a send or a receive that has not matched yet, so that the other end takes no notice of
+// it. Returns true if the request has thereby ended. Otherwise it must be advanced, and may yet
+// succeed.
+bool request_withdraw(struct request *request);
 
 // Does all that can be done without waiting. The request must be the first in its call queue.
 enum progress request_advance(struct request *request);

@@ -27,12 +27,25 @@ size_t layout_rows(const struct layout *layout) {
   return layout->dimensions > 0 ? layout->shape[0] : 1;
 }
 
-size_t layout_row_elements(const struct layout *layout) {
+size_t layout_span(const struct layout *layout, int first, int end) {
   size_t elements = 1;
-  for (int i = 1; i < layout->dimensions; i++) {
+  for (int i = first; i < end; i++) {
     elements *= layout->shape[i];
   }
   return elements;
+}
+
+size_t layout_row_elements(const struct layout *layout) {
+  return layout_span(layout, 1, layout->dimensions);
+}
+
+struct layout layout_without(const struct layout *layout, int dimension) {
+  struct layout changed = *layout;
+  changed.dimensions--;
+  for (int i = dimension; i < changed.dimensions; i++) {
+    changed.shape[i] = layout->shape[i + 1];
+  }
+  return changed;
 }
 
 struct layout layout_with_rows(const struct layout *layout, size_t rows) {

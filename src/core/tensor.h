@@ -34,6 +34,9 @@ bool layout_count(const struct layout *layout, size_t *count);
 size_t layout_rows(const struct layout *layout);
 size_t layout_row_elements(const struct layout *layout);
 struct layout layout_with_rows(const struct layout *layout, size_t rows);
+// The product of the lengths from dimension `first` up to, but without, `end`.
+size_t layout_span(const struct layout *layout, int first, int end);
+struct layout layout_without(const struct layout *layout, int dimension);
 bool layout_same_shape(const struct layout *a, const struct layout *b);
 
 struct shape_text {

@@ -10,6 +10,7 @@
 #include "control/member_status.h"
 #include "control/rank_link.h"
 #include "core/in_flight.h"
+#include "core/match.h"
 
 #define LONGEST_POLL_INTERVAL (5 * CLOCK_MILLISECOND)
 // From this long into a wait on another node, the rank tests its links.
@@ -169,6 +170,19 @@ static uint64_t check_members(struct request *request, uint64_t now) {
   return deadline;
 }
 
+static uint64_t check_senders(struct request *request, uint64_t now) {
+  const struct gate *everybody = &request->group->collectives.gate;
+  uint64_t paused_until = atomic_load(&control.shared->paused_until);
+  for (int member = 0; member < everybody->size; member++) {
+    if (member != everybody->member) {
+      paused_until =
+          size_max(paused_until, member_status_paused_until(gate_rank(everybody, member)));
+    }
+  }
+  uint64_t deadline = deadline_of(request, paused_until);
+  return match_fail_if_hopeless(request, now >= deadline) ? now : deadline;
+}
+
 uint64_t watchdog_check_request(struct request *request, uint64_t now) {
   struct gate *gate = &request->queue->gate;
   bool is_behind = in_flight_is_behind(request);
@@ -183,6 +197,9 @@ uint64_t watchdog_check_request(struct request *request, uint64_t now) {
   }
   if (gate_has_failed(gate)) {
     return request->is_cancelled || request->order ? now + CLOCK_MILLISECOND : now;
+  }
+  if (request->queue->is_for_any) {
+    return check_senders(request, now);
   }
   bool has_judge = gate->exchange && (gate->waiting || gate->busy) &&
                    !atomic_load(&control.shared->has_lost_hub);

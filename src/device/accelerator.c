@@ -159,7 +159,7 @@ bool accelerator_compute_through_host(const struct computation *job, struct scal
     ok = (!job->source ||
           accelerator_download(host + room, (const char *)job->source + done * source_size,
                                step.count * source_size, error)) &&
-         (!(gives_result || job->kind == COMPUTE_COMBINE) ||
+         (!(gives_result || job->kind == COMPUTE_COMBINE || job->kind == COMPUTE_APPLY) ||
           accelerator_download(host, target, step.count * size, error)) &&
          device_cpu.compute(&step, &part, error) &&
          (gives_result || accelerator_upload(target, host, step.count * size, error));

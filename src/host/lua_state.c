@@ -11,10 +11,9 @@
 #include "bind/bind.h"
 #include "bind/interrupt.h"
 #include "bind/modules.h"
+#include "host/luv_module.h"
 
 #define FIRST_COLLECTION_KIB 1024
-
-int luaopen_luv(lua_State *L);
 
 // The arguments and the result of run_main.
 struct run {
@@ -60,7 +59,7 @@ static void preload_modules(lua_State *L) {
   lua_setmetatable(L, -2);
   lua_pushcfunction(L, bind_open);
   lua_setfield(L, -2, "distrun.native");
-  lua_pushcfunction(L, luaopen_luv);
+  lua_pushcfunction(L, luv_module_open);
   lua_setfield(L, -2, "luv");
   lua_pop(L, 2);
 }

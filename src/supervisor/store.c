@@ -86,14 +86,18 @@ static void reply(struct link *link, long long rank, long long request_id, struc
                           .culprits = field_of_text(NULL)));
 }
 
-static void stop_waiting(struct reader *reader) {
-  struct record *record = reader->awaited;
-  LIST_REMOVE(reader, in_record);
-  reader->awaited = NULL;
+static void drop_if_unused(struct record *record) {
   if (!record->value && LIST_EMPTY(&record->waiters)) {
     tdelete(record, &records, compare_keys);
     free(record);
   }
+}
+
+static void stop_waiting(struct reader *reader) {
+  struct record *record = reader->awaited;
+  LIST_REMOVE(reader, in_record);
+  reader->awaited = NULL;
+  drop_if_unused(record);
 }
 
 static void remove_reader(struct reader *reader) {
@@ -233,6 +237,17 @@ static void add_reader(struct link *link, const struct message_store_request *re
   }
 }
 
+static bool holds(const struct record *record, struct field expected) {
+  const struct value *value = record->value;
+  if (!value || expected.length == 0) {
+    return !value && expected.length == 0;
+  }
+  return value->length == expected.length &&
+         memcmp(value->bytes, expected.data, value->length) == 0;
+}
+
+static struct field answer_for(bool is_true) { return field_of_text(is_true ? "true" : NULL); }
+
 static void begin_request(struct link *link, const struct message_store_request *request) {
   struct record *record = record_for(request->key);
   struct field answer = field_of_text(NULL);
@@ -240,9 +255,23 @@ static void begin_request(struct link *link, const struct message_store_request 
     set(record, request->value);
   } else if (record && asks_for(request, "add")) {
     answer = add(record, request->value);
+  } else if (record && asks_for(request, "has")) {
+    answer = answer_for(record->value);
+  } else if (record && asks_for(request, "delete")) {
+    answer = answer_for(record->value);
+    release_value(record->value);
+    record->value = NULL;
+  } else if (record && asks_for(request, "compare_set")) {
+    answer = answer_for(holds(record, request->expected));
+    if (answer.length > 0) {
+      set(record, request->value);
+    }
   } else if (record) {
     add_reader(link, request, record);
     return;
+  }
+  if (record) {
+    drop_if_unused(record);
   }
   reply(link, request->rank, request->request_id, answer, false);
 }

@@ -60,11 +60,11 @@ static void report_waits(void) {
     if (wait->version ? atomic_load(&rank->wait_state.version) == wait->version
                       : wait->awaited.length > 0) {
       has_announced_waits = true;
-      peer_broadcast(
-          MESSAGE(rank_wait, .rank = rank->rank, .version = (long long)wait->version,
-                  .passes = (long long)passes, .awaited = field_of_buffer(&wait->awaited),
-                  .is_multi_node = wait->is_multi_node, .key = (long long)wait->key,
-                  .sync_seq = wait->is_at_group_gate ? (long long)wait->sync_seq : MESSAGE_NONE));
+      peer_broadcast(MESSAGE(
+          rank_wait, .rank = rank->rank, .version = (long long)wait->version,
+          .passes = (long long)passes, .awaited = field_of_buffer(&wait->awaited),
+          .is_any = wait->is_any, .is_multi_node = wait->is_multi_node, .key = (long long)wait->key,
+          .sync_seq = wait->is_at_group_gate ? (long long)wait->sync_seq : MESSAGE_NONE));
     }
   }
   peer_broadcast(MESSAGE(waits_done, .has_waits = has_announced_waits));
@@ -78,6 +78,7 @@ static void take_wait(const struct peer *peer, const struct message_rank_wait *b
   struct deadlock_wait *wait = deadlock_wait_of(slot);
   wait->awaited.length = 0;
   wait->version = rank_list_read(blocked->awaited, &wait->awaited) ? (uint64_t)blocked->version : 0;
+  wait->is_any = blocked->is_any;
   wait->is_multi_node = blocked->is_multi_node;
   wait->is_at_group_gate = blocked->sync_seq != MESSAGE_NONE;
   wait->key = (uint64_t)blocked->key;

@@ -119,6 +119,23 @@ function calls.reduce_scatter(case)
   )
 end
 
+-- Rank 0's result of an exscan has a test of its own.
+for name, own in pairs { scan = 1, exscan = 0 } do
+  calls[name] = function(case)
+    local group, op = case.group, case.op ~= "avg" and case.op or "sum"
+    local before = { unpack(group:ranks(), 1, group:rank() + own) }
+    local input = tensor_of(case, input_of(case, group:rank(), case.count))
+    local out = case.placement ~= "in place" and tensor_of(case, junk(case, case.count)) or nil
+    local started = group[name](group, input, { op = op, out = out, async = case.async })
+    if not before[1] then
+      return function()
+        return case.async and started:wait()
+      end
+    end
+    return finisher(case, started, reference.prefix(case.dtype, op, before, case.count), {})
+  end
+end
+
 function calls.broadcast(case)
   local input = tensor_of(case, input_of(case, case.group:rank(), case.count))
   local result = input_of(case, case.root, case.count)
@@ -203,10 +220,22 @@ function calls.sendrecv(case)
   into = into or tensor_of(case, junk(case, case.count))
   return finisher(
     case,
-    group:sendrecv(input, to, into, from, { async = case.async }),
+    group:sendrecv(
+      input,
+      to,
+      into,
+      case.is_from_any and dist.ANY or from,
+      { async = case.async, tag = case.tag }
+    ),
     result,
     checks
   )
+end
+
+-- The same from any rank. Each distance has its own tag, so that only one sender can match.
+function calls.sendrecv_any(case)
+  case.is_from_any, case.tag = true, 1 + case.root % case.group:size()
+  return calls.sendrecv(case)
 end
 
 -- Sends from the root to the member after it, unless the group has only one member.

@@ -4,8 +4,17 @@ local dist = require "distrun"
 
 local cases = { started = 0 }
 
-cases.REDUCTIONS = { "all_reduce", "reduce", "reduce_scatter" }
-cases.COPIES = { "broadcast", "all_gather", "gather", "scatter", "all_to_all", "sendrecv", "send" }
+cases.REDUCTIONS = { "all_reduce", "reduce", "reduce_scatter", "scan", "exscan" }
+cases.COPIES = {
+  "broadcast",
+  "all_gather",
+  "gather",
+  "scatter",
+  "all_to_all",
+  "sendrecv",
+  "sendrecv_any",
+  "send",
+}
 cases.PLACEMENTS = { "in place", "out", "new" }
 
 -- Starts the call, and returns the function that finishes and checks it.

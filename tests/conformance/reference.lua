@@ -5,7 +5,23 @@ ffi.cdef "void *malloc(size_t); void free(void *);"
 
 local reference = {}
 
-reference.DTYPES = { "f32", "f64", "f16", "bf16", "i8", "u8", "i32", "u32", "i64", "u64" }
+reference.DTYPES = {
+  "f32",
+  "f64",
+  "f16",
+  "bf16",
+  "i8",
+  "u8",
+  "i32",
+  "u32",
+  "i64",
+  "u64",
+  "i16",
+  "u16",
+  "bool",
+  "f8_e4m3",
+  "f8_e5m2",
+}
 reference.OPS = { "sum", "prod", "min", "max", "avg" }
 
 -- Inputs repeat after a prime number of elements, so that long ones cost no more to work out.
@@ -22,10 +38,20 @@ local C_TYPES = {
   u32 = "uint32_t",
   i64 = "int64_t",
   u64 = "uint64_t",
+  i16 = "int16_t",
+  u16 = "uint16_t",
+  bool = "bool",
+  f8_e4m3 = "uint8_t",
+  f8_e5m2 = "uint8_t",
 }
 local COARSE = { 0.5, 1, 2, -0.5, -1, -2 }
 local i64, u64 = ffi.typeof "int64_t", ffi.typeof "uint64_t"
-local HALVES = { f16 = { fraction = 10, bias = 15 }, bf16 = { fraction = 7, bias = 127 } }
+local HALVES = {
+  f16 = { fraction = 10, bias = 15 },
+  bf16 = { fraction = 7, bias = 127 },
+  f8_e4m3 = { fraction = 3, bias = 7, largest = 0x7e },
+  f8_e5m2 = { fraction = 2, bias = 15 },
+}
 
 function reference.size(dtype)
   return ffi.sizeof(C_TYPES[dtype])
@@ -35,7 +61,11 @@ function reference.is_real(dtype)
   return dtype:find "f" ~= nil
 end
 
--- The bits of the nearest 16-bit real, with ties to even.
+local function sign_bit(dtype)
+  return 2 ^ (8 * reference.size(dtype) - 1)
+end
+
+-- The bits of the nearest real of 16 or 8 bits, with ties to even.
 function reference.to_half(dtype, value)
   local fraction, bias = HALVES[dtype].fraction, HALVES[dtype].bias
   local size, infinity = math.abs(value), (2 * bias + 1) * 2 ^ fraction
@@ -43,16 +73,16 @@ function reference.to_half(dtype, value)
   local steps = size / 2 ^ (exponent - fraction)
   local rounded = math.floor(steps + 0.5)
   rounded = rounded - steps == 0.5 and rounded - rounded % 2 or rounded
-  return (1 / value < 0 and 0x8000 or 0)
-    + math.min((exponent + bias - 1) * 2 ^ fraction + rounded, infinity)
+  return (1 / value < 0 and sign_bit(dtype) or 0)
+    + math.min((exponent + bias - 1) * 2 ^ fraction + rounded, HALVES[dtype].largest or infinity)
 end
 
 function reference.from_half(dtype, bits)
   local fraction, bias = HALVES[dtype].fraction, HALVES[dtype].bias
-  local field, steps = math.floor(bits % 0x8000 / 2 ^ fraction), bits % 2 ^ fraction
+  local field, steps = math.floor(bits % sign_bit(dtype) / 2 ^ fraction), bits % 2 ^ fraction
   local size = (field > 0 and steps + 2 ^ fraction or steps)
     * 2 ^ (math.max(field, 1) - bias - fraction)
-  return bits >= 0x8000 and -size or size
+  return bits >= sign_bit(dtype) and -size or size
 end
 
 local function round_to_f32(value)
@@ -65,8 +95,12 @@ end
 local function element(dtype, rank, index, coarse)
   local mixed = u64(index + 1 + rank * 1009) * 6364136223846793 * 1442695040888963
   mixed = bit.bxor(mixed, bit.rshift(mixed, 29)) * 6364136223846793
-  if not reference.is_real(dtype) then
+  if dtype == "bool" then
+    return tonumber(bit.rshift(mixed, 40)) % 2
+  elseif not reference.is_real(dtype) then
     return ffi.new(C_TYPES[dtype] .. "[1]", bit.ror(mixed, 24))[0]
+  elseif coarse and dtype:find "^f8" then
+    return tonumber(bit.rshift(mixed, 40)) % 2 * 2 - 1
   elseif coarse then
     return COARSE[tonumber(bit.rshift(mixed, 40)) % #COARSE + 1]
   end
@@ -80,6 +114,8 @@ end
 local function combine(dtype, op, a, b)
   if op == "min" or op == "max" then
     return (op == "min") == (b < a) and b or a
+  elseif dtype == "bool" then
+    return op == "prod" and a * b or math.max(a, b)
   elseif not reference.is_real(dtype) then
     return op == "prod" and u64(i64(a)) * i64(b) or u64(i64(a)) + i64(b)
   end
@@ -134,6 +170,24 @@ function reference.reduction(dtype, op, ranks, count, coarse)
     end
     return total
   end)
+end
+
+-- The same, but rounded to the dtype after each step, as a scan is.
+function reference.prefix(dtype, op, ranks, count)
+  return repeated(
+    dtype .. op .. " prefix " .. table.concat(ranks, ","),
+    dtype,
+    count,
+    function(index)
+      local total = element(dtype, ranks[1], index)
+      for i = 2, #ranks do
+        total = combine(dtype, op, total, element(dtype, ranks[i], index))
+        total = HALVES[dtype] and reference.from_half(dtype, reference.to_half(dtype, total))
+          or total
+      end
+      return total
+    end
+  )
 end
 
 -- Whether two averages of `size` coarse inputs differ by no more than rounding each step can cause.

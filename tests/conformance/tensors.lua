@@ -14,6 +14,25 @@ local OPERATIONS = {
   mul = function(a, b)
     return a:mul(b):mul(3)
   end,
+  sub = function(a, b)
+    return a.dtype ~= "bool" and a:sub(b, { alpha = 2 }):sub(1):abs()
+  end,
+  div_and_sqrt = function(a, b)
+    return reference.is_real(a.dtype) and a:abs():div(b:abs():add(1)):div(3):sqrt()
+  end,
+  dot = function(a, b)
+    return a:to("bool"):to(a.dtype):dot(b:to("u8"):to("bool"):to(a.dtype)) + a:to("bool"):norm()
+  end,
+  extremes = function(a)
+    return a:numel() > 0 and a:argmin() .. " " .. a:argmax()
+  end,
+  sort = function(a)
+    return a:numel() < 1000 and select(2, a:sort())
+  end,
+  along = function(a)
+    local matrix = a:numel() == 257 and a:narrow(1, 255):view { 15, 17 }
+    return matrix and matrix:assign(2, 3, matrix:max { dim = 2 }):sum { dim = 1 }
+  end,
   add_to_itself = function(a)
     return a:add(a)
   end,

@@ -37,16 +37,28 @@ end)
 
 it("checkpoints pass both ways with the safetensors package", function()
   local made = { scalar = dist.tensor(2.5), empty = dist.empty { 2, 0 } }
-  for name in ("float32 float64 float16 bfloat16 int8 uint8 int32 uint32 int64 uint64"):gmatch "%S+" do
+  local dtypes = helper.words(
+    "float32 float64 float16 bfloat16 int8 uint8 int32 uint32 int64 uint64 "
+      .. "int16 uint16 bool float8_e4m3fn float8_e5m2"
+  )
+  for _, name in ipairs(dtypes) do
     made[name] = dist.arange(15, { dtype = name }):view { 3, 5 }
   end
   helper.in_folder(function(folder)
     dist.save(folder .. "/ours", made, { by = "distrun ü" })
-    hosts.must { hosts.python, "tests/interop/resave.py", folder .. "/ours", folder .. "/theirs" }
+    hosts.must {
+      hosts.python,
+      "tests/interop/resave.py",
+      folder .. "/ours",
+      folder .. "/theirs",
+      unpack(dtypes),
+    }
     local read, metadata = dist.load(folder .. "/theirs")
+    local sharded = dist.load(folder .. "/theirs.index.json")
     assert.same({ by = "Python ü" }, metadata)
     for name, tensor in pairs(made) do
       assert.is_true(read[name].dtype == tensor.dtype and read[name]:equal(tensor), name)
+      assert.is_true(sharded[name]:equal(tensor), name)
     end
   end)
 end)

@@ -8,99 +8,125 @@ local objects = {}
 
 ---@class distrun.ObjectOptions
 ---@field root? integer
+---@field tag? integer
+---@field async? boolean
 ---@field timeout? distrun.Duration
 
-local UNROOTED_OPTIONS = { "timeout" }
-local ROOTED_OPTIONS = { "root", "timeout" }
-
----@param group distrun.Group
----@param call string
----@param what string
----@param rank any
----@return integer
-local function check_member(group, call, what, rank)
-  return validate.whole(call, what, rank, 0, group:size() - 1)
-end
+local UNROOTED_OPTIONS = { "timeout", "async" }
+local ROOTED_OPTIONS = { "root", "timeout", "async" }
+local SEND_OPTIONS = { "tag", "timeout", "async" }
 
 ---@param group distrun.Group
 ---@param call string
 ---@param options? distrun.ObjectOptions
 ---@return integer root
----@return distrun.Duration? timeout
-local function read_root_and_timeout(group, call, options)
+---@return distrun.ObjectOptions options
+local function read_root(group, call, options)
   options = validate.options(call, options, ROOTED_OPTIONS)
-  return check_member(group, call, "root", options.root or 0), options.timeout
+  return validate.whole(call, "root", options.root or 0, 0, group:size() - 1), options
 end
 
----Sends the bytes, and gives what each member has sent to this rank.
+---Sends the bytes. `pick` makes the call's results from the values that each member has sent to this
+---rank, which are nil if it receives nothing.
 ---@param group distrun.Group
 ---@param call string
 ---@param bytes string
----@param target integer
----@param timeout? distrun.Duration
+---@param target distrun.Peer
+---@param options distrun.ObjectOptions
+---@param pick fun(values: any[]?, sender: integer?): any
 ---@param lengths? integer[]
----@return any[] values nil if this rank receives nothing
-local function exchange(group, call, bytes, target, timeout, lengths)
-  return native.exchange(group, call, bytes, target, timeout, lengths, codec.decode_memory)
+---@return any ... those results, or with `async` a work
+local function exchange(group, call, bytes, target, options, pick, lengths)
+  local timeout, tag = options.timeout, options.tag
+  if not options.async then
+    return pick(
+      native.exchange(group, call, bytes, target, timeout, lengths, codec.decode_memory, tag)
+    )
+  end
+  validate.type(call, "async", options.async, "boolean")
+  return native.exchange(
+    group,
+    call,
+    bytes,
+    target,
+    timeout,
+    lengths,
+    nil,
+    tag,
+    function(parts, sender)
+      local values = parts and {}
+      for i, part in ipairs(parts or {}) do
+        if part == "" then
+          values[i] = part
+        else
+          values[i] = codec.decode(part)
+        end
+      end
+      return pick(values, sender)
+    end
+  )
 end
 
----@param group distrun.Group
----@param values any[]
----@return any[] values with false in place of nil, so that the list has no holes
-local function fill_holes(group, values)
-  for i = 1, group:size() do
-    values[i] = values[i] or false
+---@param size integer
+---@return fun(values: any[]?): any[]? fill_holes puts false in place of nil, so that the list has no holes
+local function whole_list(size)
+  return function(values)
+    if values then
+      for i = 1, size do
+        values[i] = values[i] or false
+      end
+    end
+    return values
   end
-  return values
 end
 
 ---Gives every member the root's value.
 ---@param group distrun.Group
 ---@param value any
----@param options? distrun.ObjectOptions
+---@param given? distrun.ObjectOptions
 ---@return any
-function objects.broadcast_object(group, value, options)
+function objects.broadcast_object(group, value, given)
   local call = "broadcast_object"
-  local root, timeout = read_root_and_timeout(group, call, options)
-  if group:rank() ~= root then
-    return exchange(group, call, "", root, timeout)[root + 1]
-  end
-  local bytes = codec.encode(call, value)
-  native.exchange(group, call, bytes, root, timeout)
-  return codec.decode(bytes)
+  local root, options = read_root(group, call, given)
+  local bytes = group:rank() == root and codec.encode(call, value) or ""
+  return exchange(group, call, bytes, root, options, function(values)
+    if values then
+      return values[root + 1]
+    end
+    return codec.decode(bytes)
+  end)
 end
 
 ---Gives every member the per-rank list of values.
 ---@param group distrun.Group
 ---@param value any
----@param options? {timeout: distrun.Duration?}
+---@param options? distrun.ObjectOptions
 ---@return any[]
 function objects.all_gather_object(group, value, options)
   local call = "all_gather_object"
-  local timeout = validate.options(call, options, UNROOTED_OPTIONS).timeout
-  return fill_holes(group, exchange(group, call, codec.encode(call, value), 0, timeout))
+  options = validate.options(call, options, UNROOTED_OPTIONS)
+  return exchange(group, call, codec.encode(call, value), 0, options, whole_list(group:size()))
 end
 
 ---Gives the root the per-rank list of values, and the others nil.
 ---@param group distrun.Group
 ---@param value any
----@param options? distrun.ObjectOptions
+---@param given? distrun.ObjectOptions
 ---@return any[]?
-function objects.gather_object(group, value, options)
+function objects.gather_object(group, value, given)
   local call = "gather_object"
-  local root, timeout = read_root_and_timeout(group, call, options)
-  local values = exchange(group, call, codec.encode(call, value), root, timeout)
-  return values and fill_holes(group, values)
+  local root, options = read_root(group, call, given)
+  return exchange(group, call, codec.encode(call, value), root, options, whole_list(group:size()))
 end
 
 ---Gives each member its entry of the root's per-rank list.
 ---@param group distrun.Group
 ---@param list? any[]
----@param options? distrun.ObjectOptions
+---@param given? distrun.ObjectOptions
 ---@return any
-function objects.scatter_object(group, list, options)
+function objects.scatter_object(group, list, given)
   local call = "scatter_object"
-  local root, timeout = read_root_and_timeout(group, call, options)
+  local root, options = read_root(group, call, given)
   local is_root = group:rank() == root
   if is_root and (type(list) ~= "table" or table.maxn(list) ~= group:size()) then
     validate.fail(
@@ -118,29 +144,43 @@ function objects.scatter_object(group, list, options)
     end
     lengths[i] = #parts[i]
   end
-  return exchange(group, call, table.concat(parts), root, timeout, lengths)[root + 1]
+  return exchange(group, call, table.concat(parts), root, options, function(values)
+    return assert(values)[root + 1]
+  end, lengths)
 end
+
+local function give_nothing() end
 
 ---@param group distrun.Group
 ---@param value any
----@param to integer
----@param options? {timeout: distrun.Duration?}
+---@param to distrun.Peer
+---@param options? distrun.ObjectOptions
+---@return distrun.Work?
 function objects.send_object(group, value, to, options)
   local call = "send_object"
-  check_member(group, call, "the receiver", to)
-  local timeout = validate.options(call, options, UNROOTED_OPTIONS).timeout
-  native.exchange(group, call, codec.encode(call, value), to, timeout)
+  options = validate.options(call, options, SEND_OPTIONS)
+  return exchange(group, call, codec.encode(call, value), to, options, give_nothing)
+end
+
+---@param values? any[]
+---@param sender? integer
+---@return any value
+---@return integer? sender only if the receive was from any rank
+local function pick_message(values, sender)
+  if sender then
+    return assert(values)[1], sender
+  end
+  return values and values[1]
 end
 
 ---@param group distrun.Group
----@param from integer
----@param options? {timeout: distrun.Duration?}
----@return any
+---@param from distrun.Peer
+---@param options? distrun.ObjectOptions
+---@return any value
+---@return integer? sender
 function objects.recv_object(group, from, options)
-  local call = "recv_object"
-  check_member(group, call, "the sender", from)
-  local timeout = validate.options(call, options, UNROOTED_OPTIONS).timeout
-  return exchange(group, call, "", from, timeout)[1]
+  options = validate.options("recv_object", options, SEND_OPTIONS)
+  return exchange(group, "recv_object", "", from, options, pick_message)
 end
 
 return objects

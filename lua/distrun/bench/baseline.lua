@@ -19,7 +19,8 @@ local ROW = {
 local HEADING = {
   ["system?"] = {
     ["world_size?"] = "number", ["backend?"] = "string", ["backend_version?"] = "string", ["date?"] = "string",
-    ["device_name?"] = "string", ["distrun?"] = "string", ["hosts?"] = { "string" }, ["ranks?"] = { { node = "number" } },
+    ["device_name?"] = "string", ["distrun?"] = "string",
+    ["hosts?"] = { "string" }, ["ranks?"] = { { node = "number" } },
   },
   ["min_busbw?"] = "number",
   ["baseline?"] = { path = "string", tolerance = "number", by = "string", ["warnings?"] = { "string" } },

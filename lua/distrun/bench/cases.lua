@@ -116,6 +116,8 @@ local ALIASES = {
   bcast = "broadcast",
   recv = "send",
 }
+-- What "all" stands for. The other dtypes are measured only by name.
+local COMMON_DTYPES = { "f32", "f64", "f16", "bf16", "i8", "u8", "i32", "u32", "i64", "u64" }
 local REDUCTIONS = { "sum", "prod", "min", "max", "avg" }
 local MASK_OPERATORS = {
   AND = bit.band,
@@ -202,7 +204,7 @@ local function read_names(what, value, known, resolve_alias)
       name = resolve_alias(name) or name
     end
     if name == "all" then
-      for _, each in ipairs(known) do
+      for _, each in ipairs(known == native.dtypes and COMMON_DTYPES or known) do
         add(each)
       end
     elseif lists.index_of(known, name) or known == cases.NAMES and cases.TRAITS[name] then

@@ -30,7 +30,8 @@ local dist = lazy "distrun"
 ---@field used_library? boolean whether any rank entered the backend's library; nil on shm, which has none
 
 -- The relative error that an average may have. Its division rounds, and NCCL rounds at each step.
-local AVG_TOLERANCE = { bf16 = 2 ^ -4, f16 = 2 ^ -7, f32 = 2 ^ -20, f64 = 2 ^ -49 }
+local AVG_TOLERANCE =
+  { f8_e5m2 = 2 ^ -2, f8_e4m3 = 2 ^ -3, bf16 = 2 ^ -4, f16 = 2 ^ -7, f32 = 2 ^ -20, f64 = 2 ^ -49 }
 
 -- A rotation has at most this many positions, each of which is used once before the timing.
 local POSITION_LIMIT = 256
@@ -122,7 +123,7 @@ local function make_expected(case, group, output)
     offset = group:rank() * case.count
   end
   if traits.reduces then
-    return pattern.fill(expected, pattern.reduced(case.redop, ranks), offset)
+    return pattern.fill(expected, pattern.reduced(case.redop, ranks, case.dtype), offset)
   elseif not traits.parts or case.op == "scatter" then
     local source = traits.rooted and case.root or assert(find_sender(case, group))
     return pattern.fill(expected, pattern.input("none", source, ranks), offset)
@@ -221,7 +222,7 @@ local function run_on_tensors(case, group, length)
   local expected = make_expected(case, group, output)
   local function reset_tensors()
     output:fill(0)
-    pattern.fill(input, pattern.input(case.redop, group:rank(), group:size()), 0)
+    pattern.fill(input, pattern.input(case.redop, group:rank(), group:size(), case.dtype), 0)
   end
   local function call_once()
     reset_tensors()

@@ -6,7 +6,9 @@ local exchanges = {}
 
 local DEFAULT_WINDOW = 64
 
+-- luacheck: push no max line length
 ---@alias distrun.Exchange fun(case: distrun.BenchCase, group: distrun.Group, input: distrun.Tensor, output: distrun.Tensor): function, integer
+-- luacheck: pop
 
 ---Each even rank is paired with the next.
 ---@param group distrun.Group

@@ -26,15 +26,17 @@ local COMBINE = {
 ---@param redop string
 ---@param rank integer
 ---@param ranks integer
+---@param dtype? string
 ---@return fun(position: integer): number
-function pattern.input(redop, rank, ranks)
+function pattern.input(redop, rank, ranks, dtype)
+  local is_coarse = dtype and dtype:find "^f8" -- It is exact only up to 8.
   return function(position)
     local mixed = (position * 37 + rank * 11 + math.floor(position / 7) * rank) % 101 + 1
     local contributes = (rank - position * CONTRIBUTORS) % ranks < CONTRIBUTORS
     if redop == "prod" then
       return contributes and mixed % 2 + 1 or 1
     elseif redop == "sum" or redop == "avg" then
-      return contributes and mixed % 19 + 1 or 0
+      return contributes and (is_coarse and mixed % 2 or mixed % 19 + 1) or 0
     end
     return mixed
   end
@@ -43,12 +45,13 @@ end
 ---The values of the reduction of all ranks' inputs.
 ---@param redop string
 ---@param ranks integer
+---@param dtype? string
 ---@return fun(position: integer): number
-function pattern.reduced(redop, ranks)
+function pattern.reduced(redop, ranks, dtype)
   local combine = COMBINE[redop] or COMBINE.sum -- an average starts as a sum
   local inputs = {}
   for rank = 0, ranks - 1 do
-    inputs[rank] = pattern.input(redop, rank, ranks)
+    inputs[rank] = pattern.input(redop, rank, ranks, dtype)
   end
   return function(position)
     local total = inputs[0](position)

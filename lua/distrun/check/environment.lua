@@ -17,7 +17,7 @@ local function probe(python)
   local last_line = result.stderr:match "([^\n]+)%s*$"
   return {
     found = found or nil,
-    problem = not found and (last_line or "status " .. result.code) or nil,
+    problem = not found and (last_line or ("status %s"):format(result.code)) or nil,
   }
 end
 
@@ -27,7 +27,7 @@ return function(session)
     session.options.python, --[[@as string]]
     {}
   local answers = session:step("environment", "importing PyTorch", function()
-    return dist.local_rank() == 0 and probe(python) or nil
+    return dist.local_rank() == 0 and probe(python --[[@as string]]) or nil
   end, IMPORT_SECONDS)
   for rank, answer in pairs(answers) do
     found[rank] = answer.found

@@ -85,7 +85,7 @@ local function draw_link(drawing, link, cell, most)
       width = cell,
       height = cell,
       fill = colour(link.gbps / most),
-      stroke = cell >= 12 and svg.PAPER or nil,
+      stroke = cell >= 12 and svg.PAPER or "none",
     })
     if cell >= 34 then
       local style = { text_anchor = "middle", fill = link.gbps > most / 2 and "#fff" or "#000" }

@@ -23,7 +23,11 @@ local function run(job, owner)
     validate.fail("%s: %s", CALL, run_settings)
   end
   local outcome = plan and spawn.run(owner, plan, run_settings --[[@as distrun.RunSettings]])
-  return job:conclude(outcome) or spawn.raise(assert(outcome))
+  local report = job:conclude(outcome)
+  if not report then
+    spawn.raise(assert(outcome))
+  end
+  return assert(report)
 end
 
 ---@param options table those of a job and of `distrun check`

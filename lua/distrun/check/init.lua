@@ -31,7 +31,8 @@ local check = {}
 ---@field python? string|true the interpreter for the `environment` test
 ---@field tests? table<string, function> a site's own
 ---@field host? string the name of this rank's host in the report
----@field on_step? fun(title: string, test: string, so_far: distrun.Finding[], extra_seconds: number?) called on one rank as each step begins
+---One rank calls this as each step begins.
+---@field on_step? fun(title: string, test: string, so_far: distrun.Finding[], extra_seconds: number?)
 
 ---Something that is wrong.
 ---@class distrun.Finding

@@ -92,7 +92,7 @@ function CheckJob:conclude(outcome)
     return { ranks = {}, host = each.host, test = "join", message = each.message }
   end)
   report.findings, report.date =
-    lists.union { absent, report.findings }, os.date "!%Y-%m-%dT%H:%M:%SZ"
+    lists.union { absent, report.findings }, tostring(os.date "!%Y-%m-%dT%H:%M:%SZ")
   if self.earlier and self.report then
     baseline.compare(
       report,

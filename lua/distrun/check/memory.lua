@@ -73,7 +73,8 @@ local function test_capacity(session)
   for _, answer in pairs(wanted) do
     count = math.max(count, answer.blocks)
   end
-  local blocks, pattern, expected = {}, nil, nil
+  local blocks = {}
+  local pattern, expected ---@type distrun.Tensor, distrun.Tensor
   local function is_intact(index, sign)
     return blocks[index]:equal(expected:copy(pattern):add(index):mul(sign):add(math.min(sign, 0)))
   end

@@ -143,7 +143,8 @@ function Bench:read_baseline(plan, size)
   local ranks = lists.map(plan.ranks, function(rank)
     return { node = rank.node_rank }
   end)
-  local system, err = { world_size = #plan.ranks, backend = plan.backend, ranks = ranks }, nil
+  local system = { world_size = #plan.ranks, backend = plan.backend, ranks = ranks }
+  local err
   self.comparison, err = baseline.read(self.request.baseline, self.list, system)
   if self.comparison then
     self.limits = self.comparison:list_limits(self.list, size, self.request.tolerance)

@@ -61,7 +61,8 @@ local function parse_values(options, given)
       value = value[1] or true
     end
     if type(value) == "string" and parse then
-      local text, expected = value, nil
+      local text = value
+      local expected
       value, expected = parse(text)
       if not value then
         local shown = validate.describe(text)

@@ -273,7 +273,7 @@ local function dispatch(arguments)
     return exit_status.USAGE
   end
   local program = line.command == "bench" and bench_programs.find(line.rest[1])
-  err = program and program.complete(line, line.rest[1])
+  err = program and program.complete(line, line.rest[1]) or nil
   if err or line.has_helped then
     return not err and 0 or nil, err
   end

@@ -73,7 +73,8 @@ local OPTIONS = lists.union { {
 -- stylua: ignore
 local DEFAULTS = {
   nthreads = 1, ngpus = 1, stepbytes = 2 ^ 20, stepfactor = 1, iters = 20, warmup_iters = 1, run_cycles = 1, check = 1,
-  minbytes = 2 ^ 25, maxbytes = 2 ^ 25, op = "sum", datatype = "float", root = 0, average = "mean", report_timestamps = 0,
+  minbytes = 2 ^ 25, maxbytes = 2 ^ 25, op = "sum", datatype = "float", root = 0, average = "mean",
+  report_timestamps = 0,
 }
 
 local HELP = [[
@@ -93,7 +94,7 @@ local function read_split()
     return nil
   end
   local symbols = { ["&"] = "AND", ["|"] = "OR", ["%"] = "MOD", ["/"] = "DIV" }
-  local operator, operand = text:upper():match "^%s*([%u&|%%/]+)%s*(%d%w*)%s*$"
+  local operator, operand = assert(text):upper():match "^%s*([%u&|%%/]+)%s*(%d%w*)%s*$"
   operator = symbols[operator] or operator
   operand = operand and (tonumber(operand:match "^0B([01]+)$" or "", 2) or tonumber(operand))
   local is_division = operator == "MOD" or operator == "DIV"

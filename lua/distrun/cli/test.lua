@@ -30,9 +30,9 @@ return function(line)
     local _, text = require "busted.modules.cli"({}):parse { "--help" }
     print(
       HELP
-        .. (text:match "OPTIONS:.-\n?;" or text)
+        .. (text:match "OPTIONS:.*" or text)
           :gsub("^OPTIONS:", "busted's options:")
-          :gsub(";$", "")
+          :gsub("; re%-run with %-%-help.*", "")
     )
     return 0
   end

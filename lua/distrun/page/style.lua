@@ -28,7 +28,8 @@ section { margin-top: 18px; padding: 20px 24px; }
 .card h2 { display: flex; justify-content: space-between; align-items: center; gap: 8px; margin: 0; font-size: 16px; }
 .muted, th, footer { color: var(--muted); font-size: 13px; }
 footer { margin-top: 20px; text-align: center; }
-.badge { padding: 2px 10px; border-radius: 20px; font-size: 12px; font-weight: 600; white-space: nowrap; letter-spacing: 0; }
+.badge { padding: 2px 10px; border-radius: 20px; font-size: 12px; font-weight: 600;
+  white-space: nowrap; letter-spacing: 0; }
 .badge.ok { color: var(--ok); background: var(--ok-back); }
 .badge.bad { color: var(--bad); background: var(--bad-back); }
 .scroll { overflow-x: auto; }

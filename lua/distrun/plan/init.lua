@@ -68,7 +68,8 @@ local planner = {}
 ---@field pids? table<integer, integer> of another launcher's processes, by rank + 1; an agent has only its node's
 ---@field master_addr? string
 ---@field master_port? integer
----@field reports_output? boolean a policy wants the ranks' lines
+---@field reports_output? boolean a policy or a test wants the ranks' lines
+---@field hides_output? boolean nobody else is to see them
 ---@field is_at_endpoint? boolean those two are where the nodes have met, which each has its own name for
 
 ---@class distrun.RankPlan

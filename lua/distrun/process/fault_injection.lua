@@ -1,8 +1,12 @@
 -- Fault injection: parses the `--inject` option, and makes the faults happen in a rank.
 local duration = require "distrun.util.duration"
+local lazy = require "distrun.util.lazy"
 local lists = require "distrun.util.lists"
 local native = require "distrun.native"
 local validate = require "distrun.util.validate"
+
+local failure = lazy "distrun.util.failure"
+local plural = lazy "distrun.util.plural"
 
 local fault = {}
 
@@ -22,6 +26,7 @@ local DEFAULT_DELAY = 1
 local armed = {} ---@type distrun.Fault[]
 -- How many collectives this rank had begun when the faults were armed.
 local calls_before_arming = 0
+local has_fired = {} ---@type table<distrun.Fault, boolean>
 
 ---@param text string like "rank=1,action=kill"
 ---@return table? fields
@@ -134,10 +139,38 @@ end
 function fault.arm(faults)
   local previous_faults, previous_calls = armed, calls_before_arming
   armed = faults
+  for _, each in ipairs(faults) do
+    has_fired[each] = nil
+  end
   calls_before_arming = native.instrument(#faults > 0)
   return function()
     armed, calls_before_arming = previous_faults, previous_calls
     native.instrument(#previous_faults > 0)
+  end
+end
+
+---@return string? text says which active fault has not happened, if there is one
+function fault.describe_unfired()
+  for _, each in ipairs(armed) do
+    if not has_fired[each] then
+      local text = "the fault rank=%d,%saction=%s never fired, since that rank made %s"
+      local calls = native.instrument(true) - calls_before_arming
+      return text:format(
+        each.rank,
+        each.call and ("call=%d,"):format(each.call) or "",
+        each.action,
+        plural(calls, "call")
+      )
+    end
+  end
+  return nil
+end
+
+---A test of recovery that has met no fault has tested nothing. No `expect` matches this kind.
+function fault.require_fired()
+  local text = fault.describe_unfired()
+  if text then
+    error(failure.new { kind = "unfired_fault", ranks = { armed[1].rank }, message = text }, 0)
   end
 end
 
@@ -163,6 +196,7 @@ function fault.before_collective(number)
   local corrupts = false
   for _, each in ipairs(armed) do
     if each.call == nil or each.call == call then
+      has_fired[each] = true
       if each.action == "kill" then
         native.write_final_snapshot()
         native.raise_signal(native.signals.KILL)

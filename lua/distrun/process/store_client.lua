@@ -65,10 +65,11 @@ end
 ---@param operation "set"|"add"|"get"|"wait"|"next"|"expire"|"cancel"
 ---@param key? string
 ---@param value? string
-local function send(id, operation, key, value)
+---@param expected? string
+local function send(id, operation, key, value, expected)
   supervisor_link.send(
     "store_request",
-    { request_id = id, operation = operation, key = key or "", value = value }
+    { request_id = id, operation = operation, key = key or "", value = value, expected = expected }
   )
 end
 
@@ -92,10 +93,11 @@ end
 ---@param operation "set"|"add"
 ---@param key string
 ---@param value string
+---@param expected? string
 ---@return string? total of an add
-local function update(operation, key, value)
+local function update(operation, key, value, expected)
   local id = new_request()
-  send(id, operation, key, value)
+  send(id, operation, key, value, expected)
   local reply = assert(receive(id))
   replies[id] = nil
   return reply.value
@@ -229,6 +231,46 @@ function store:add(key, amount)
     validate.fail("store:add: the value of %s is not a number", validate.describe(key))
   end
   return total --[[@as number]]
+end
+
+---@param key string
+---@return boolean
+function store:has(key)
+  check_key(self, "store:has", key)
+  return (identity.launcher and update("has", key) or own[key]) ~= nil
+end
+
+---@param key string
+---@return boolean was_set
+function store:delete(key)
+  check_key(self, "store:delete", key)
+  if identity.launcher then
+    return update("delete", key) ~= nil
+  end
+  local was_set = own[key] ~= nil
+  own[key] = nil
+  return was_set
+end
+
+---Sets the key if it holds `old`, in one step. An `old` of nil stands for a key that is not set.
+---@param key string
+---@param old? number|string|boolean equal tables need not have equal bytes, so they are refused
+---@param new any
+---@return boolean was_set
+function store:compare_set(key, old, new)
+  local call = "store:compare_set"
+  check_key(self, call, key)
+  if type(old) == "table" or type(old) == "userdata" then
+    validate.fail("%s: the old value must be a number, a string, a boolean or nil", call)
+  end
+  local expected, value = old ~= nil and encode(call, old) or nil, encode(call, new)
+  if identity.launcher then
+    return update("compare_set", key, value, expected) ~= nil
+  elseif own[key] ~= expected then
+    return false
+  end
+  own[key] = value
+  return true
 end
 
 return store

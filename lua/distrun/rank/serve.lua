@@ -50,11 +50,20 @@ local function final_status(status)
   return hook and hook(status) or status
 end
 
+---A script without ranks may have meant its faults for the jobs that it starts.
+local function warn_of_unfired_fault()
+  local text = identity.launcher and settings.options.inject and fault.describe_unfired()
+  if text then
+    io.stderr:write("distrun: warning: ", text, "\n")
+  end
+end
+
 ---Takes the place of os.exit, so that a report can say where a rank has left.
 ---@param status? any
 ---@param ... any
 local function exit(status, ...)
   if status == nil or status == true or status == 0 then
+    warn_of_unfired_fault()
     native.await_in_flight() -- To the script those calls have ended, and its peers need them to.
   end
   if supervisor_link.get() then
@@ -187,6 +196,7 @@ function serve.run_request(request, prepare)
     -- ranks would then blame that cancellation, and not this failure.
     real_exit(final_status(report_failure(result)))
   end
+  warn_of_unfired_fault()
   io.stdout:flush()
   if supervisor_link.get() then
     supervisor_link.send("result", { packed_value = result })

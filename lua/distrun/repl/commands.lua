@@ -104,6 +104,14 @@ local function end_with(ending, at_breakpoint)
   end
 end
 
+---@param steps integer
+---@return fun(console: distrun.Console): string?
+local function move_by(steps)
+  return function(console)
+    return console:move_frame(steps)
+  end
+end
+
 ---@type distrun.ConsoleCommand[]
 commands.ALL = {
   {
@@ -157,6 +165,9 @@ commands.ALL = {
     help = "Start all ranks afresh",
     run = end_with("restart", false),
   },
+  { name = "where", usage = ":where", help = "Show the stack at a breakpoint", run = move_by(0) },
+  { name = "up", usage = ":up", help = "Use the locals of the calling function", run = move_by(1) },
+  { name = "down", usage = ":down", help = "Undo an :up", run = move_by(-1) },
   {
     name = "continue",
     usage = ":continue",

@@ -142,6 +142,21 @@ function Console:evaluate(text, options)
   return nil
 end
 
+---Moves each rank up or down the stack of a breakpoint, and shows where it is.
+---@param steps integer with 0, it shows the whole stack
+---@return string? err
+function Console:move_frame(steps)
+  if not self.is_breakpoint then
+    return "this is no breakpoint"
+  end
+  local answers, texts = self:ask { kind = "frame", steps = steps }, {}
+  for rank, answer in next, answers do
+    texts[rank] = answer.text
+  end
+  self.screen:write(fold(texts))
+  return nil
+end
+
 ---@param line string up to the cursor
 ---@return string[] names
 function Console:find_names(line)

@@ -35,8 +35,18 @@ local rank = {}
 ---@field needs_recovery? boolean
 ---@field names? string[]
 
+local FRAME_LIMIT = 200
+
 local is_evaluating, interruptions = false, 0
 local last_location ---@type string?
+
+---One of the script's functions on the stack of a breakpoint, or the REPL's top level.
+---@class distrun.Frame
+---@field scope distrun.Scope
+---@field level? integer on the stack, as seen from the caller of `serve`
+---@field text? string
+
+local frames, current = {}, 1 ---@type distrun.Frame[], integer
 
 local function interrupt()
   if is_evaluating then
@@ -109,6 +119,19 @@ local function describe_state()
   )
 end
 
+---@param steps integer towards the callers; with 0 it lists all frames
+---@return string
+local function move_frame(steps)
+  current = math.max(math.min(current + steps, #frames), 1)
+  local lines = {}
+  for i, frame in ipairs(frames) do
+    if steps == 0 or i == current then
+      table.insert(lines, (i == current and "> " or "  ") .. (frame.text or "(no function)"))
+    end
+  end
+  return table.concat(lines, "\n")
+end
+
 ---@param request distrun.ConsoleRequest
 ---@param scope distrun.Scope
 ---@return distrun.ConsoleAnswer
@@ -127,17 +150,16 @@ local function respond(request, scope)
   elseif request.kind == "complete" then
     return { names = complete(scope, request.text) }
   end
-  return { text = describe_state() }
+  return { text = request.kind == "frame" and move_frame(request.steps) or describe_state() }
 end
 
 ---Answers requests until one says to leave.
----@param scope distrun.Scope
----@param level? integer of the function whose locals are in scope, counted from the caller
 ---@param next_request fun(answer: distrun.ConsoleAnswer?): distrun.ConsoleRequest
-local function serve(scope, level, next_request)
+local function serve(next_request)
   local restore = signal.replace("INT", interrupt)
   local request = next_request(nil)
   while request.kind ~= "leave" do
+    local scope, level = frames[current].scope, frames[current].level
     local function answer()
       return respond(request, scope)
     end
@@ -164,7 +186,8 @@ function rank.main()
   rawset(_G, "dist", dist)
   rawset(_G, "arg", { [0] = "repl" })
   signal.set_default("ignore", "INT")
-  serve(Scope.new(_G), nil, exchange_with_owner)
+  frames = { { scope = Scope.new(_G) } }
+  serve(exchange_with_owner)
 end
 
 ---Stops the script, with the locals of the function that has called this in scope.
@@ -172,23 +195,30 @@ function rank.breakpoint()
   if is_evaluating then
     return
   end
-  local level = 1
-  while (debug.getinfo(level, "S") or { source = "" }).source:find "^=%[" do -- Skip our own frames and C's.
-    level = level + 1
+  frames, current = {}, 1
+  for level = 1, FRAME_LIMIT do
+    local info = debug.getinfo(level, "Slnf")
+    if info and not info.source:find "^=%[" then -- Our own frames and C's are left out.
+      local name = info.name or info.what == "main" and "main chunk" or "a function"
+      local text = ("%s:%d in %s"):format(info.short_src, info.currentline, name)
+      table.insert(frames, { scope = Scope.new(getfenv(info.func)), level = level, text = text })
+    end
   end
-  local caller = debug.getinfo(level, "f")
-  local scope = Scope.new(caller and getfenv(caller.func) or _G)
-  scope:declare("dist", dist)
+  frames[1] = frames[1] or { scope = Scope.new(_G) }
+  for _, frame in ipairs(frames) do
+    frame.scope:declare("dist", dist)
+    if frame.level then
+      frame.scope:borrow(frame.level, function() end)
+    end
+  end
   last_location = native.locate()
-  if caller then
-    scope:borrow(level, function() end)
-  end
-  local exchange = supervisor_link.get() and exchange_with_owner
-    or console.in_this_process(last_location, function(line)
-      return complete(scope, line)
-    end)
-  serve(scope, caller and level, exchange)
-  last_location = nil
+  serve(
+    supervisor_link.get() and exchange_with_owner
+      or console.in_this_process(last_location, function(line)
+        return complete(frames[current].scope, line)
+      end)
+  )
+  frames, last_location = {}, nil
 end
 
 return rank

@@ -83,7 +83,7 @@ local function describe_raised(failure, last, cause)
   elseif failure.kind == "error" or not failure.location then
     -- Errors often differ only in a number, such as the free memory that each rank saw.
     if without_numbers(failure.message) == without_numbers(cause.message) then
-      return "raised a like error"
+      return "raised such an error"
     end
     return "raised an error: " .. failure.message:match "[^\n]*"
   elseif failure.kind == "guard" then

@@ -4,6 +4,7 @@ local closure = require "distrun.rank.closure"
 local codec = require "distrun.util.codec"
 local exit_status = require "distrun.util.exit_status"
 local failure = require "distrun.util.failure"
+local fault = require "distrun.process.fault_injection"
 local lazy = require "distrun.util.lazy"
 local skip = require "distrun.process.skip"
 
@@ -130,6 +131,7 @@ function body.run(bytes, seed)
     raised.is_assertion = is_from_luassert(raised.traceback or "")
     error(failure.new(raised))
   end
+  fault.require_fired()
 end
 
 return body

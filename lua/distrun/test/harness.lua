@@ -1,5 +1,6 @@
 -- Runs busted in this process, and adapts it to distrun. Each scenario of a `with_comms` call becomes a
 -- test of its own, a skip becomes busted's `pending`, and results point at the spec and not at distrun.
+local attachments = require "distrun.test.attachments"
 local exit_status = require "distrun.util.exit_status"
 local ffi = require "ffi"
 local lazy = require "distrun.util.lazy"
@@ -177,6 +178,7 @@ end
 ---@param ... string busted's command line
 function harness.main(...)
   local exit = os.exit
+  attachments.install(harness.on)
   local status = harness.run({ ... }, function()
     local has_tests = false
     -- An os.exit in a spec would end the suite as if all its tests had passed.

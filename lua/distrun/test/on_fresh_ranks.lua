@@ -1,4 +1,5 @@
 -- Running a scenario as a job of its own.
+local attachments = require "distrun.test.attachments"
 local backend = require "distrun.process.backend"
 local body = require "distrun.test.body"
 local exit_status = require "distrun.util.exit_status"
@@ -31,6 +32,23 @@ local function choose_options(each)
   return chosen
 end
 
+---@param owner distrun.Owner
+---@param request distrun.Request
+---@return distrun.Outcome? outcome
+---@return string? err
+local function run(owner, request)
+  local plan, err = owner:plan()
+  if not plan then
+    return nil, err
+  end
+  local watcher = {}
+  function watcher.watch(_, job, event)
+    attachments.watch(job.plan, event)
+  end
+  attachments.prepare(plan)
+  return spawn.run(owner, plan, { request = request, watcher = watcher })
+end
+
 ---@param each distrun.Scenario
 return function(each)
   local program = { arguments = { "distrun", "(test)" }, title = "test at " .. each.location }
@@ -39,7 +57,9 @@ return function(each)
   local outcome
   if packed then
     local request = { call = { "distrun.test.body", "run", packed, each.seed } }
-    outcome, err = spawn.plan_and_run(chosen, program, request)
+    outcome, err = spawn.with_owner(chosen, program, nil, function(owner)
+      return run(owner, request)
+    end)
   end
   if not outcome then
     error(("%s: with_comms: %s"):format(each.location, err), 0)

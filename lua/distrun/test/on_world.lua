@@ -68,6 +68,9 @@ return function(each)
   end
   local disarm = fault.arm(fault.select(each.options.inject, identity.rank, 0))
   local ok, err = pcall(each.body)
+  if ok then
+    ok, err = pcall(fault.require_fired)
+  end
   disarm()
   if not ok then
     error(err, 0)

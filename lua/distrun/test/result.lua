@@ -7,7 +7,7 @@ local report_text = require "distrun.report.text"
 
 local duration = lazy "distrun.util.duration"
 local fault = lazy "distrun.process.fault_injection"
-local native = lazy "distrun.native"
+local markup = lazy "distrun.util.markup"
 
 local result = {}
 
@@ -242,7 +242,7 @@ function result.of(outcome, expect, location)
   if not message then
     return status, nil
   end
-  return status, (native.repair_utf8(message):gsub("[%z\1-\8\11\12\14-\31]", "?"))
+  return status, markup.clean(message)
 end
 
 return result

@@ -1,6 +1,7 @@
 -- Running a suite on a world of ranks, with one report. Here busted only reads the options and drives
 -- the output handler, and the ranks (world_rank.lua) run the specs. A failure ends their job like any
 -- other, which gives the test its message. A new world then takes the suite up after that test.
+local attachments = require "distrun.test.attachments"
 local exit_status = require "distrun.util.exit_status"
 local harness = require "distrun.test.harness"
 local lazy = require "distrun.util.lazy"
@@ -165,6 +166,7 @@ end
 ---@param event distrun.Event
 ---@param outcome distrun.Outcome
 function Run:watch(job, event, outcome)
+  attachments.watch(job.plan, event)
   if event.kind == "rank_event" and event.topic == "unit" then
     self:take_note(job, event.rank, event.value)
   elseif event.kind == "error" and event.failure.kind ~= "skip" then
@@ -251,6 +253,7 @@ function Suite:run_once(busted, arguments)
   local done = {}
   repeat
     local plan = assert(self.owner:plan())
+    attachments.prepare(plan)
     local run = setmetatable({
       busted = busted,
       size = #plan.ranks,
@@ -307,6 +310,7 @@ function world_owner.run(owner, arguments)
       end
     end
   end
+  attachments.install(harness.on)
   return suite:finish(harness.run(arguments))
 end
 

@@ -1,5 +1,6 @@
 -- Makes and inspects FFI values for the C bindings, because Lua's C API has no calls for them.
 local ffi = require "ffi"
+local native = require "distrun.native"
 local validate = require "distrun.util.validate"
 
 local cdata = {}
@@ -53,6 +54,32 @@ function cdata.check_pointer(value, bytes)
     validate.fail "from_pointer: the pointer is NULL"
   end
   return pointer --[[@as ffi.cdata*]]
+end
+
+-- stylua: ignore
+local POINTER_TYPES = {
+  f32 = "float *", f64 = "double *", i8 = "int8_t *", u8 = "uint8_t *", i16 = "int16_t *", u16 = "uint16_t *",
+  i32 = "int32_t *", u32 = "uint32_t *", i64 = "int64_t *", u64 = "uint64_t *", bool = "bool *",
+}
+---A pointer keeps its tensor from being collected.
+---@type table<ffi.cdata*, distrun.Tensor>
+local pointed_to = setmetatable({}, { __mode = "k" })
+
+---`t:data()`
+---@param tensor distrun.Tensor
+---@param ... any
+---@return ffi.cdata*
+function cdata.typed_pointer(tensor, ...)
+  if not native.is_tensor(tensor) or ... ~= nil then
+    validate.fail "data: it takes no arguments, as in t:data()"
+  elseif tensor.device ~= "cpu" then
+    validate.fail('data: the tensor is on %s; copy it with :to("cpu")', tensor.device)
+  elseif not POINTER_TYPES[tensor.dtype] then
+    validate.fail('data: C has no type for %s; convert it with :to("f32")', tensor.dtype)
+  end
+  local pointer = ffi.cast(POINTER_TYPES[tensor.dtype], tensor:ptr())
+  pointed_to[pointer] = tensor
+  return pointer
 end
 
 return cdata

@@ -4,6 +4,7 @@ local lazy = require "distrun.util.lazy"
 local native = require "distrun.native"
 local validate = require "distrun.util.validate"
 
+local cdata = lazy "distrun.util.cdata"
 local matmul = lazy "distrun.util.matmul"
 
 local methods = native.tensor_methods
@@ -18,11 +19,21 @@ function methods.matmul(...)
   return (matmul(...))
 end
 
+---@param ... any
+---@return ffi.cdata*
+function methods.data(...)
+  return (cdata.typed_pointer(...))
+end
+
 ---@param tensor distrun.Tensor
 ---@param key any
 ---@return any
 function metatable.__index(tensor, key)
-  return methods[key] or field(tensor, key)
+  local value = methods[key] or field(tensor, key)
+  if type(key) == "number" then
+    validate.fail "a tensor has no [index]; see :get(), :select() and :data()"
+  end
+  return value
 end
 
 ---@param _ distrun.Tensor

@@ -132,7 +132,7 @@ static bool ccl_connect(void *communicator, const char *id, struct error *error)
 // reals depends on the CPU. So those reductions are composed.
 static bool ccl_reduces(enum pattern pattern, enum dtype dtype, enum op op) {
   return pattern != PATTERN_REDUCE_SCATTER && op != OP_AVG && dtype_size(dtype) != 2 &&
-         (op == OP_SUM || op == OP_PROD || !dtype_is_real(dtype));
+         dtype_is_common(dtype) && (op == OP_SUM || op == OP_PROD || !dtype_is_real(dtype));
 }
 
 static bool ccl_run(void *communicator, const struct operation *job, cpu_library_combine *combine,

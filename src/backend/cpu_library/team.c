@@ -213,8 +213,9 @@ static bool exchange(void *context, const char *input, char *output, const struc
   return team->adapter->exchange(team->handle, input, output, pieces, error);
 }
 
+// An 8-bit real is too coarse to be rounded at every step.
 static bool reduces_with_our_kernels(enum pattern pattern, enum dtype dtype, enum op op) {
-  return pattern != PATTERN_REDUCE_SCATTER && op != OP_AVG;
+  return pattern != PATTERN_REDUCE_SCATTER && op != OP_AVG && !dtype_is_f8(dtype);
 }
 
 static compose_reduces *reductions_of(const struct team *team) {

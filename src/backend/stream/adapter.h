@@ -11,7 +11,8 @@
 // `suspects_peer` and `is_polling`.
 struct stream_adapter {
   size_t id_bytes;
-  // NULL if the library has every reduction, and its reduce needs an output only on the root.
+  // NULL if the library has every reduction of the common dtypes, and its reduce needs an output
+  // only on the root.
   compose_reduces *reduces;
   // Optional. Whether operations of different communicators may be on different streams at once,
   // provided that all ranks launch them in one order.

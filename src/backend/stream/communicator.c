@@ -59,20 +59,24 @@ static bool exchange_now(void *context, const char *input, char *output, const s
          streams_await_without_timeout(self->stream, error);
 }
 
+static bool reduces_nothing(enum pattern pattern, enum dtype dtype, enum op op) { return false; }
+
 static bool enqueue_once(struct communicator *self, struct error *error) {
   const struct operation *operation = &self->operation;
   if (self->exchanges) {
     return self->adapter->exchange(self->handle, operation->input, operation->output, self->pieces,
                                    self->stream, error);
   }
-  if (!compose_is_needed(self->adapter->reduces, operation)) {
+  compose_reduces *reduces =
+      dtype_is_common(operation->dtype) ? self->adapter->reduces : reduces_nothing;
+  if (!compose_is_needed(reduces, operation)) {
     return self->adapter->enqueue(self->handle, operation, self->stream, error);
   }
   struct composer composer = {.device = accelerator_device(),
                               .size = self->size,
                               .member = self->member,
                               .divisor = self->size,
-                              .reduces = self->adapter->reduces,
+                              .reduces = reduces,
                               .context = self,
                               .run = run_now,
                               .exchange = exchange_now};

@@ -52,6 +52,9 @@ SPECIALISED struct total load(enum dtype dtype, const void *input, size_t at) {
   if (dtype == DTYPE_BF16) { // splitting into even and odd elements needs no shuffle
     return (struct total){lanes << 16, lanes & 0xffff0000U};
   }
+  if (dtype == DTYPE_BOOL) {
+    lanes = (vector)((vector_u8)lanes != 0) & 0x01010101U;
+  }
   return (struct total){lanes, lanes};
 }
 
@@ -67,6 +70,10 @@ SPECIALISED vector less(enum dtype dtype, vector a, vector b) {
     return (vector)((vector_i8)a < (vector_i8)b);
   case DTYPE_U8:
     return (vector)((vector_u8)a < (vector_u8)b);
+  case DTYPE_I16:
+    return (vector)((vector_i16)a < (vector_i16)b);
+  case DTYPE_U16:
+    return (vector)((vector_u16)a < (vector_u16)b);
   case DTYPE_I32:
     return (vector)((vector_i32)a < (vector_i32)b);
   case DTYPE_U32:
@@ -90,6 +97,9 @@ SPECIALISED vector is_nan(enum dtype dtype, vector a) {
 #define ADD_OR_MULTIPLY(type) (vector)(op == OP_PROD ? (type)a * (type)b : (type)a + (type)b)
 
 SPECIALISED vector combine_lanes(enum dtype dtype, enum op op, vector a, vector b) {
+  if (dtype == DTYPE_BOOL) {
+    return op == OP_SUM || op == OP_MAX ? a | b : a & b;
+  }
   if (op == OP_MIN || op == OP_MAX) {
     vector wins = op == OP_MIN ? less(dtype, b, a) : less(dtype, a, b);
     return choose(dtype_is_real(dtype) ? wins | is_nan(dtype, a) : wins, b, a);
@@ -97,8 +107,8 @@ SPECIALISED vector combine_lanes(enum dtype dtype, enum op op, vector a, vector 
   if (dtype_is_real(dtype)) {
     return dtype == DTYPE_F64 ? ADD_OR_MULTIPLY(vector_f64) : ADD_OR_MULTIPLY(vector_f32);
   }
-  if (dtype_size(dtype) == 1) {
-    return ADD_OR_MULTIPLY(vector_u8);
+  if (dtype_size(dtype) <= 2) {
+    return dtype_size(dtype) == 1 ? ADD_OR_MULTIPLY(vector_u8) : ADD_OR_MULTIPLY(vector_u16);
   }
   return dtype_size(dtype) == 4 ? ADD_OR_MULTIPLY(vector_u32) : ADD_OR_MULTIPLY(vector_u64);
 }
@@ -194,6 +204,10 @@ SPECIALISED size_t reduce_blocks(enum dtype dtype, enum op op, const struct redu
 
 SPECIALISED void reduce_as(enum dtype dtype, enum op op, const struct reduction *reduction,
                            size_t begin, size_t end) {
+  if (dtype_is_f8(dtype)) {
+    kernels_portable.reduce(reduction, begin, end);
+    return;
+  }
   int count = reduction->input_count;
   size_t width = is_half(dtype) ? 2 : 4; // as many vectors as the registers hold
   size_t at;

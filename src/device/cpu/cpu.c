@@ -63,6 +63,59 @@ SPECIALISED struct scalar compare(enum dtype dtype, struct computation job) {
   return scalar_integer(false, apart);
 }
 
+SPECIALISED void apply(enum dtype dtype, enum element_function function, struct computation job) {
+  // The compiler must know the kinds of these scalars to make vector loops.
+  struct scalar value = element_zero(dtype);
+  value.real = job.value.real;
+  value.bits = job.value.bits;
+  for (size_t i = 0; job.source && i < job.count; i++) {
+    struct scalar element = element_load(dtype, job.target, i);
+    element_store(
+        dtype, job.target, i,
+        element_apply(dtype, function, element, element_load(dtype, job.source, i), job.scale));
+  }
+  for (size_t i = 0; !job.source && i < job.count; i++) {
+    struct scalar element = element_load(dtype, job.target, i);
+    element_store(dtype, job.target, i, element_apply(dtype, function, element, value, job.scale));
+  }
+}
+
+// Several sums grow side by side, so that no addition waits for the one before.
+#define DOT_LANES 4
+
+SPECIALISED struct scalar add_product(enum dtype dtype, struct scalar sum,
+                                      const struct computation *job, size_t i) {
+  return element_summarise(dtype, OP_SUM, sum,
+                           element_multiply_wide(dtype, element_load(dtype, job->target, i),
+                                                 element_load(dtype, job->source, i)));
+}
+
+SPECIALISED struct scalar dot(enum dtype dtype, struct computation job) {
+  struct scalar zero = element_zero(dtype);
+  struct scalar sums[DOT_LANES] = {zero, zero, zero, zero};
+  size_t i = 0;
+  for (; i + DOT_LANES <= job.count; i += DOT_LANES) {
+#pragma GCC unroll 4
+    for (size_t lane = 0; lane < DOT_LANES; lane++) {
+      sums[lane] = add_product(dtype, sums[lane], &job, i + lane);
+    }
+  }
+  for (; i < job.count; i++) {
+    sums[0] = add_product(dtype, sums[0], &job, i);
+  }
+  return element_summarise(dtype, OP_SUM, element_summarise(dtype, OP_SUM, sums[0], sums[1]),
+                           element_summarise(dtype, OP_SUM, sums[2], sums[3]));
+}
+
+SPECIALISED struct scalar find(enum dtype dtype, struct computation job) {
+  for (size_t i = 0; i < job.count; i++) {
+    if (element_same(element_load(dtype, job.target, i), job.value)) {
+      return scalar_integer(false, job.first + i);
+    }
+  }
+  return scalar_integer(false, UINT64_MAX);
+}
+
 // `job` is a copy, so that the compiler knows that storing an element does not change it.
 SPECIALISED void compute_as(enum dtype dtype, struct computation job, struct scalar *result) {
   switch (job.kind) {
@@ -95,6 +148,20 @@ SPECIALISED void compute_as(enum dtype dtype, struct computation job, struct sca
     } else {
       combine_with_value(dtype, OP_SUM, job);
     }
+    break;
+  case COMPUTE_APPLY:
+#define X(NAME)                                                                                    \
+  if (job.function == FUNCTION_##NAME) {                                                           \
+    apply(dtype, FUNCTION_##NAME, job);                                                            \
+  }
+    ELEMENT_FUNCTIONS(X)
+#undef X
+    break;
+  case COMPUTE_DOT:
+    *result = dot(dtype, job);
+    break;
+  case COMPUTE_FIND:
+    *result = find(dtype, job);
     break;
   case COMPUTE_SUMMARISE:
     *result = job.op == OP_MIN   ? summarise(dtype, OP_MIN, job)
@@ -133,6 +200,24 @@ static bool cpu_compute(const struct computation *job, struct scalar *result, st
   return true;
 }
 
+SPECIALISED void copy_rows_of(size_t width, struct rows rows) {
+  for (size_t i = 0; i < rows.count; i++) {
+    memcpy(rows.target + i * rows.target_pitch, rows.source + i * rows.source_pitch, width);
+  }
+}
+
+// A column of a matrix has rows of one element, for which a call of memcpy would cost the most.
+static bool cpu_copy_rows(const struct rows *rows, struct error *error) {
+  if (rows->width == 8) {
+    copy_rows_of(8, *rows);
+  } else if (rows->width == 4) {
+    copy_rows_of(4, *rows);
+  } else {
+    copy_rows_of(rows->width, *rows);
+  }
+  return true;
+}
+
 const struct device device_cpu = {
     .type = "cpu",
     .count = cpu_count,
@@ -142,6 +227,7 @@ const struct device device_cpu = {
     .upload = cpu_copy,
     .download = cpu_copy,
     .copy = cpu_copy,
+    .copy_rows = cpu_copy_rows,
     .compute = cpu_compute,
     .multiply = blas_multiply,
 };

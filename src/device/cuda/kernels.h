@@ -81,6 +81,9 @@ KERNEL void distrun_map(struct computation job) {
       value = element_random(job.dtype, job.seed, job.first + i);
     } else if (job.kind == COMPUTE_COMBINE) {
       value = element_combine(job.dtype, job.op, element_load(job.dtype, job.target, i), value);
+    } else if (job.kind == COMPUTE_APPLY) {
+      value = element_apply(job.dtype, job.function, element_load(job.dtype, job.target, i), value,
+                            job.scale);
     }
     element_store(job.dtype, job.target, i, value);
   }
@@ -102,11 +105,10 @@ SPECIALISED struct scalar neutral_result(const struct computation *job) {
   if (job->kind == COMPUTE_COMPARE) {
     return scalar_integer(false, 0);
   }
-  if (job->op != OP_SUM) {
+  if (job->kind == COMPUTE_FIND || job->op != OP_SUM) {
     return computation_term(job, 0);
   }
-  return dtype_is_real(job->dtype) ? scalar_real(-0.0)
-                                   : scalar_integer(dtype_is_signed(job->dtype), 0);
+  return element_zero(job->dtype);
 }
 
 // For the kinds of computation that give a result. Each thread leaves the result over its elements

@@ -100,7 +100,7 @@ describe("check", function()
 
   it("names a device of another model", function()
     local run = helper.run(
-      helper.words "check -n3 --memory=4K --message=4K",
+      helper.words "check -n3 --memory=4K --message=4K --slowdown=1e6",
       { env = doubles.env(3, "one_model=1@1") }
     )
     assert.matches(
@@ -269,7 +269,7 @@ describe("check", function()
       local path = helper.write(folder .. "/site.lua", script)
       local flags = { "check", "-n3", "--timeout=1", "--slowdown=1e6", "--script", path }
       assert.matches(
-        "^rank 1 [^\n]*a: raised {[^\n]*code[^\n]*}\nrank 2 [^\n]*b: has died[^\n]*\n2 findings",
+        "^rank 1 [^\n]*a: raised {[^\n]*code[^\n]*}\nrank 2 [^\n]*b: hangs[^\n]*\n2 findings",
         helper.expect(helper.run(flags), 3).stdout
       )
     end)
@@ -306,7 +306,8 @@ describe("check", function()
         "^all hosts: baseline: links within a host: ",
         helper.expect(helper.run(flags), 3).stdout
       )
-      helper.write(path, '{"format": 1, "ok": false, "findings": [], "ranks": [], "links": []}')
+      local empty = { version = 1, ok = false, findings = {}, ranks = {}, links = {} }
+      helper.write(path, dist.json.encode(empty))
       assert.matches("no figure to compare with", helper.expect(helper.run(flags), 3).stdout)
       report.links[1].gbps = "fast"
       helper.write(path, dist.json.encode(report))

@@ -23,7 +23,7 @@ describe("a tensor", function()
     })
   end)
 
-  for _, dtype in ipairs(reference.DTYPES) do
+  for _, dtype in ipairs { unpack(reference.DTYPES, 1, 12) } do -- The others cannot count to 99.
     it("computes in " .. dtype, function()
       local options = { dtype = dtype }
       local t = dist.arange(100, options)

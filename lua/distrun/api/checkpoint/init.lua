@@ -3,6 +3,7 @@
 local constructors = require "distrun.util.tensor_metatable"
 local file = require "distrun.util.file"
 local header = require "distrun.api.checkpoint.header"
+local index = require "distrun.api.checkpoint.index"
 local native = require "distrun.native"
 local signal = require "distrun.process.signal"
 local validate = require "distrun.util.validate"
@@ -216,41 +217,91 @@ end
 ---@param input file*
 ---@param path string
 ---@param device? string
+---@param wanted? table<string, boolean> nil for all
 ---@return table<string, distrun.Tensor> tensors
 ---@return table<string, string> metadata
-local function read_all(input, path, device)
+local function read_tensors(input, path, device, wanted)
   local entries, metadata = read_header(input, path)
-  local tensors = {}
+  local tensors, start = {}, input:seek()
   for _, entry in ipairs(entries) do
-    tensors[entry.name] = constructors.empty(entry.shape, { dtype = entry.dtype, device = device })
-    local on_host = { dtype = entry.dtype, device = "cpu" }
-    for piece in pieces_of(tensors[entry.name]) do
-      local read = constructors.from_bytes(read_exactly(input, path, piece:nbytes()), on_host)
-      piece:copy(read):free()
-      read:free()
+    if not wanted or wanted[entry.name] then
+      input:seek("set", start + entry.first)
+      tensors[entry.name] =
+        constructors.empty(entry.shape, { dtype = entry.dtype, device = device })
+      local on_host = { dtype = entry.dtype, device = "cpu" }
+      for piece in pieces_of(tensors[entry.name]) do
+        local read = constructors.from_bytes(read_exactly(input, path, piece:nbytes()), on_host)
+        piece:copy(read):free()
+        read:free()
+      end
+    end
+  end
+  for name in pairs(wanted or {}) do
+    if not tensors[name] then
+      fail_to_load(path, "it has no tensor %s", validate.describe(name))
     end
   end
   return tensors, metadata
 end
 
 ---@param path string
----@param options? {device: string?}
+---@param device? string
+---@param wanted? table<string, boolean>
 ---@return table<string, distrun.Tensor> tensors
 ---@return table<string, string> metadata
-function checkpoint.load(path, options)
-  check_path("load", path)
-  local device = validate.options("load", options, { "device" }).device
+local function load_file(path, device, wanted)
   local input, err = io.open(path, "rb")
   if not input then
     validate.fail("load: cannot load %s", err)
   end
   ---@cast input file*
-  local ok, tensors, metadata = pcall(read_all, input, path, device)
+  local ok, tensors, metadata = pcall(read_tensors, input, path, device, wanted)
   input:close()
   if not ok then
     error(tensors, 0)
   end
   return tensors, metadata
+end
+
+---@param names any
+---@return table<string, boolean>? wanted
+local function read_names(names)
+  if names == nil then
+    return nil
+  end
+  validate.type("load", "names", names, "table")
+  local wanted = {}
+  for key, name in next, names do
+    if type(key) ~= "number" or type(name) ~= "string" then
+      validate.fail 'load: names must be a list of strings, like {"weight", "bias"}'
+    end
+    wanted[name] = true
+  end
+  return wanted
+end
+
+---@param path string
+---@param options? {device: string?, names: string[]?}
+---@return table<string, distrun.Tensor> tensors
+---@return table<string, string> metadata
+function checkpoint.load(path, options)
+  check_path("load", path)
+  options = validate.options("load", options, { "device", "names" })
+  local wanted = read_names(options.names)
+  if not index.is_index(path) then
+    return load_file(path, options.device, wanted)
+  end
+  local shards, metadata = index.read(path, wanted)
+  if not shards then
+    fail_to_load(path, "%s", metadata)
+  end
+  local tensors = {}
+  for shard, names in pairs(assert(shards)) do
+    for name, tensor in next, (load_file(shard, options.device, names)) do
+      tensors[name] = tensor
+    end
+  end
+  return tensors, metadata --[[@as table]]
 end
 
 return checkpoint

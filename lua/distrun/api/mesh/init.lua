@@ -167,6 +167,26 @@ function Mesh:group(...)
   return root.groups[key]
 end
 
+---The neighbours of a shift along one dimension, as ranks of the group that the mesh was made from.
+---@param dimension string|integer
+---@param by integer
+---@param options? {periodic: boolean?}
+---@return distrun.Peer source
+---@return distrun.Peer destination
+function Mesh:shift(dimension, by, options)
+  local axis = select_axes(self, "shift", dimension)[1]
+  validate.whole("shift", "the distance", by, -2 ^ 31, 2 ^ 31)
+  local is_periodic = validate.options("shift", options, { "periodic" }).periodic or false
+  validate.type("shift", "periodic", is_periodic, "boolean")
+  local function neighbour(coordinate)
+    if coordinate % axis.size ~= coordinate and not is_periodic then
+      return "none"
+    end
+    return self.root.own_index + (coordinate % axis.size - axis.coordinate) * axis.stride
+  end
+  return neighbour(axis.coordinate - by), neighbour(axis.coordinate + by)
+end
+
 ---The smaller mesh that has only these dimensions, and that contains this rank.
 ---@param ... distrun.MeshDimension
 ---@return distrun.Mesh

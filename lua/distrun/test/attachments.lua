@@ -1,0 +1,111 @@
+-- In busted's formats for programs, a line of a rank would break the report. So there the ranks' output is
+-- collected, and attached to the test that is running.
+local OutputLines = require "distrun.job.output_lines"
+local markup = require "distrun.util.markup"
+
+local attachments = {}
+
+local BYTES_LIMIT = 2 ^ 20
+
+local is_collecting = false
+local lines, bytes = {}, 0 ---@type string[], integer
+
+---@param line string
+local function add_line(line)
+  if bytes <= BYTES_LIMIT then
+    bytes = bytes + #line + 1
+    table.insert(lines, bytes <= BYTES_LIMIT and markup.clean(line) or "(the rest is left out)")
+  end
+end
+
+local splitter = OutputLines.new(function(event)
+  add_line(("[%d] %s"):format(event.rank, event.line))
+end)
+
+---Keeps a job's output off our own streams, if it is to be collected.
+---@param plan distrun.Plan
+function attachments.prepare(plan)
+  plan.layout.reports_output, plan.layout.hides_output = is_collecting, is_collecting
+end
+
+---@param plan distrun.Plan
+---@param event distrun.Event
+function attachments.watch(plan, event)
+  if event.kind == "rank_output" and is_collecting then
+    splitter:add(plan.ranks[event.rank + 1], event)
+  end
+end
+
+---@param on fun(channel: string[], action: function)
+local function collect(on)
+  is_collecting = true
+  local function attach(element)
+    splitter:finish()
+    element.output = lines[1] and table.concat(lines, "\n") .. "\n" or nil
+  end
+  local function clean_name(element)
+    element.name = element.name and markup.clean(tostring(element.name)):gsub("%c", " ")
+  end
+  on({ "describe", "start" }, clean_name)
+  on({ "test", "start" }, clean_name)
+  on({ "failure", "it" }, attach)
+  on({ "error", "it" }, attach)
+  on({ "pending" }, attach)
+  on({ "test", "end" }, function(element)
+    attach(element)
+    lines, bytes = {}, 0
+  end)
+end
+
+---The JSON handler needs nothing more, since it writes all of a test's fields.
+---@type table<string, fun(): fun(output: string)>
+local WRITERS = {
+  json = function()
+    return function() end
+  end,
+  TAP = function()
+    return function(output)
+      io.write((output:gsub("[^\n]*\n", "# %0")))
+    end
+  end,
+  -- busted's handler keeps its nodes to itself, and lets through bytes that XML forbids.
+  junit = function()
+    local xml, test_case = require "pl.xml", nil
+    local new, format = xml.new, xml.tostring
+    function xml.new(tag, ...)
+      local node = new(tag, ...)
+      test_case = tag == "testcase" and node or test_case
+      return node
+    end
+    function xml.tostring(...)
+      return markup.clean(format(...))
+    end
+    return function(output)
+      assert(test_case):add_direct_child(new("system-out"):text(output))
+    end
+  end,
+}
+
+---It must be called before busted loads its output handler.
+---@param on fun(channel: string[], action: function) subscribes ahead of that handler
+function attachments.install(on)
+  local name = "busted.modules.output_handler_loader"
+  local load_handler = require(name)()
+  package.loaded[name] = function()
+    return function(busted, format, options)
+      local write = WRITERS[format] and WRITERS[format]()
+      load_handler(busted, format, options)
+      if write then
+        collect(on)
+      end
+      busted.subscribe({ "test", "end" }, function(element)
+        if write and element.output then
+          write(element.output)
+        end
+        return nil, true
+      end)
+    end
+  end
+end
+
+return attachments
