@@ -203,6 +203,61 @@ function parts.crowded()
   print(("\nThe geometric mean is %.2f."):format(geometric_mean(ratios)))
 end
 
+function parts.many()
+  local best = turns.best_of(math.min(rounds, 3), { 256, 1024 }, function(ranks)
+    local command = { build .. "/distrun", "--device=cpu", "-n", ranks, here .. "/many_ranks.lua" }
+    return turns.read_times(run(nil, command), 3)
+  end)
+  print "| | 256 ranks | 1,024 ranks | Growth |\n|---|--:|--:|--:|"
+  for i, name in ipairs { "barrier", "all_reduce, 64 KiB", "split" } do
+    local few, many = best[256][i], best[1024][i]
+    print(("| %s | %.2f ms | %.1f ms | %.1f |"):format(name, few * 1e3, many * 1e3, many / few))
+  end
+end
+
+-- Two examples, beside the same programs in C. Neither side's time includes its start.
+function parts.programs()
+  local timed =
+    "dist.barrier() local t = dist.now() dofile %q if dist.rank() == 0 then print(dist.now() - t) end"
+  print "| 2 ranks | Lua on distrun | C on Open MPI 4 | Ratio |\n|---|--:|--:|--:|"
+  for _, case in ipairs {
+    { "halo", 128, 10000 },
+    { "halo", 1024, 300 },
+    { "farm", 20000, 100 },
+    { "farm", 2000, 1000 },
+  } do
+    local code = timed:format(("%s/../examples/%s.lua"):format(here, case[1]))
+    local lua =
+      { build .. "/distrun", "--device=cpu", "-n2", "--bind=core", "-e", code, unpack(case, 2) }
+    local c = {
+      "mpirun.openmpi",
+      "--allow-run-as-root",
+      "--bind-to",
+      "core",
+      "-n",
+      2,
+      build .. "/mpi_programs",
+      unpack(case),
+    }
+    local results = {}
+    local best = turns.best_of(rounds, { lua, c }, function(command)
+      local output = run(nil, command)
+      results[command] = output:match "^[^\n]*"
+      return turns.read_times(output, 1)
+    end)
+    assert(results[lua] == results[c], results[lua] .. ", but " .. results[c])
+    local ours, theirs = best[lua][1], best[c][1]
+    print(
+      ("| `%s` | %.0f ms | %.0f ms | %.2f |"):format(
+        table.concat(case, " "),
+        ours * 1e3,
+        theirs * 1e3,
+        ours / theirs
+      )
+    )
+  end
+end
+
 function parts.halves()
   local cases = {}
   for i = 3, #SIZES do
@@ -304,7 +359,7 @@ print(
   )
 )
 local USUAL_PARTS =
-  "start mpi offer reused rewritten crowded halves reshard nodes gate hub observe faults restart"
+  "start mpi offer reused rewritten crowded many programs halves reshard nodes gate hub observe faults restart"
 for name in (arg[4] and table.concat(arg, " ", 4) or USUAL_PARTS):gmatch "%S+" do
   print()
   assert(parts[name], "there is no part " .. name)()

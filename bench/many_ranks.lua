@@ -4,8 +4,18 @@ local dist = require "distrun"
 local data = dist.ones(2 ^ 14)
 for _, case in ipairs {
   { 20, dist.barrier },
-  { 5, function() dist.all_reduce(data, { op = "max" }) end },
-  { 2, function() dist.split(dist.rank() % 2):free() end },
+  {
+    5,
+    function()
+      dist.all_reduce(data, { op = "max" })
+    end,
+  },
+  {
+    2,
+    function()
+      dist.split(dist.rank() % 2):free()
+    end,
+  },
 } do
   local count, call = unpack(case)
   call()
@@ -17,6 +27,6 @@ for _, case in ipairs {
   local ended = dist.now()
   local seconds = dist.all_reduce(ended, { op = "max" }) - dist.all_reduce(started, { op = "min" })
   if dist.rank() == 0 then
-    print("time " .. seconds / count)
+    print(seconds / count)
   end
 end

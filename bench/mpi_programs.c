@@ -9,12 +9,14 @@
 
 static int rank, size;
 
-static void exchange(MPI_Comm mesh, double *grid, long width, int dimension, int by, long sent, long received, MPI_Datatype edge) {
+static void exchange(MPI_Comm mesh, double *grid, long width, int dimension, int by, long sent,
+                     long received, MPI_Datatype edge) {
   int source;
   int destination;
   long step = dimension == 0 ? width : 1;
   MPI_Cart_shift(mesh, dimension, by, &source, &destination);
-  MPI_Sendrecv(grid + sent * step, 1, edge, destination, 0, grid + received * step, 1, edge, source, 0, mesh, MPI_STATUS_IGNORE);
+  MPI_Sendrecv(grid + sent * step, 1, edge, destination, 0, grid + received * step, 1, edge, source,
+               0, mesh, MPI_STATUS_IGNORE);
 }
 
 static void relax(const double *restrict old, double *restrict new, long n) {
@@ -54,11 +56,12 @@ static void halo(long n, long steps) {
   }
   double mean = 0;
   for (long i = 0; i < n * n; i++) {
-    mean += grids[steps % 2 * width * width + (i / n + 1) * width + i % n + 1] / (double)(n * n * size);
+    mean +=
+        grids[steps % 2 * width * width + (i / n + 1) * width + i % n + 1] / (double)(n * n * size);
   }
   MPI_Allreduce(MPI_IN_PLACE, &mean, 1, MPI_DOUBLE, MPI_SUM, MPI_COMM_WORLD);
   if (rank == 0) {
-    printf("mean after %ld steps: %.9f\ntime %g\n", steps, mean, MPI_Wtime() - started);
+    printf("mean after %ld steps: %.9f\n%g\n", steps, mean, MPI_Wtime() - started);
   }
   free(grids);
 }
@@ -91,7 +94,7 @@ static void farm(long tasks, long numbers) {
     }
   }
   if (rank == 0) {
-    printf("%ld primes up to %ld\ntime %g\n", total, tasks * numbers, MPI_Wtime() - started);
+    printf("%ld primes up to %ld\n%g\n", total, tasks * numbers, MPI_Wtime() - started);
   }
 }
 
@@ -102,6 +105,7 @@ int main(int argc, char **argv) {
   MPI_Init(&argc, &argv);
   MPI_Comm_rank(MPI_COMM_WORLD, &rank);
   MPI_Comm_size(MPI_COMM_WORLD, &size);
-  (strcmp(argv[1], "halo") == 0 ? halo : farm)(strtol(argv[2], NULL, 10), strtol(argv[3], NULL, 10));
+  (strcmp(argv[1], "halo") == 0 ? halo : farm)(strtol(argv[2], NULL, 10),
+                                               strtol(argv[3], NULL, 10));
   return MPI_Finalize();
 }

@@ -9,10 +9,18 @@ local options, width = { dtype = "f64", device = "cpu" }, n + 2
 local grid = dist.ones({ width, width }, options):assign(1, 2, dist.zeros({ n, width }, options))
 local next_grid, edge = grid:clone(), dist.empty(width, options)
 
-local function exchange(dim, by, sent, received)
-  local source, destination = mesh:shift(dim, by)
-  dist.sendrecv(grid:select(dim, sent), destination, edge:fill(1), source)
-  grid:assign(dim, received, edge)
+-- Each shift sends one row or column, and receives the opposite one.
+local shifts = {}
+for dim = 1, 2 do
+  table.insert(shifts, { dim, n + 1, 1, mesh:shift(dim, 1) })
+  table.insert(shifts, { dim, 2, n + 2, mesh:shift(dim, -1) })
+end
+
+local function exchange(dim, sent, received, source, destination)
+  dist.sendrecv(destination ~= dist.NONE and grid:select(dim, sent) or nil, destination, edge, source)
+  if source ~= dist.NONE then
+    grid:assign(dim, received, edge)
+  end
 end
 
 local function relax(old, new)
@@ -24,9 +32,8 @@ local function relax(old, new)
 end
 
 for _ = 1, steps do
-  for dim = 1, 2 do
-    exchange(dim, 1, n + 1, 1)
-    exchange(dim, -1, 2, n + 2)
+  for _, shift in ipairs(shifts) do
+    exchange(unpack(shift))
   end
   relax(grid:data(), next_grid:data())
   grid, next_grid = next_grid, grid

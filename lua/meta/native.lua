@@ -46,6 +46,7 @@
 ---@field fail_group fun(group: distrun.Group)
 ---@field arrived_ranks fun(group: distrun.Group): integer[]
 ---@field exchange fun(group: distrun.Group, call: string, bytes: string?, target: distrun.Peer, ...: any): any, integer?
+---@field exchange_colors fun(group: distrun.Group, color: string, key: number, ...: any): integer[], integer
 ---@field wait_for_works fun(works: distrun.Work[], seconds: number?): integer?
 ---@field keep_extremes fun(tensor: distrun.Tensor, other: distrun.Tensor, which: string)
 ---@field placement fun(): rank: integer, size: integer, local_rank: integer, node: integer, nodes: integer, node_ranks: integer[]

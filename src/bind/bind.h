@@ -37,6 +37,7 @@ void bind_open_tensor_arithmetic(lua_State *L);
 void bind_open_tensor_parts(lua_State *L);
 void bind_open_tensor_sort(lua_State *L);
 void bind_open_tensor_summaries(lua_State *L);
+void bind_open_split(lua_State *L);
 void bind_open_matmul(lua_State *L);
 void bind_open_gpu_health(lua_State *L);
 void bind_open_instrument(lua_State *L);

@@ -1,5 +1,5 @@
 // The calls that move strings of any length, or no data at all: the calls on objects, guards,
-// split, reset and shrink. The Lua modules that make these calls have checked the arguments.
+// reset and shrink. The Lua modules that make these calls have checked the arguments.
 #include "bind/async_work.h"
 #include "bind/results.h"
 #include "bind/tensor.h"

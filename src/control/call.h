@@ -18,7 +18,8 @@
   X(ALL_TO_ALL, all_to_all)                                                                        \
   X(SCAN, scan)                                                                                    \
   X(EXSCAN, exscan)                                                                                \
-  X(SEND, send) X(BROADCAST_OBJECT, broadcast_object) X(ALL_GATHER_OBJECT, all_gather_object)      \
+  X(SEND, send)                                                                                    \
+  X(BROADCAST_OBJECT, broadcast_object) X(ALL_GATHER_OBJECT, all_gather_object)                    \
       X(GATHER_OBJECT, gather_object) X(SCATTER_OBJECT, scatter_object)                            \
           X(SEND_OBJECT, send_object) X(GUARD, guard) X(SPLIT, split) X(RESET, reset)              \
               X(SHRINK, shrink) X(MONITORED_BARRIER, monitored_barrier)                            \

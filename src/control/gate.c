@@ -90,7 +90,48 @@ static bool is_gone(const struct gate *gate, int member) {
          !gate_area_reached(gate->area, member, gate->sync_seq);
 }
 
+// If each member read every line, a synchronisation would cost the square of the group's size. So
+// the members of a large group share one scan. Each goes on from where the latest has stopped. A
+// slow member may store an older state, which is still true.
+#define SHARED_SCAN_LEAST_MEMBERS 32
+
+union scan {
+  struct {
+    uint32_t sync_seq;
+    uint16_t arrived; // all members below this index have
+    uint8_t flags;    // the union of theirs
+    bool differs;     // from member 0's call
+  };
+  uint64_t bits;
+};
+
+static bool all_arrived_by_shared_scan(struct gate *gate) {
+  _Atomic uint64_t *shared = &gate->area->scans[gate->sync_seq & 1];
+  union scan scan = {.bits = atomic_load_explicit(shared, memory_order_acquire)};
+  if (scan.sync_seq != gate->sync_seq) {
+    scan = (union scan){.sync_seq = gate->sync_seq};
+  }
+  int before = scan.arrived;
+  for (; scan.arrived < gate->size && gate_area_reached(gate->area, scan.arrived, gate->sync_seq);
+       scan.arrived++) {
+    const struct gate_line *line = gate_line(gate, scan.arrived);
+    scan.flags |= (uint8_t)line->flags;
+    scan.differs |= gate->comparing && !call_equals(&line->call, &gate_line(gate, 0)->call);
+  }
+  if (scan.arrived > before) {
+    atomic_store_explicit(shared, scan.bits, memory_order_release);
+  }
+  gate->arrived = scan.arrived;
+  gate->flags |= scan.flags;
+  gate->differs |= scan.differs;
+  return scan.arrived == gate->size;
+}
+
 static inline bool all_arrived(struct gate *gate) {
+  if (gate->size >= SHARED_SCAN_LEAST_MEMBERS && !gate->is_multi_node && !gate->skips_ended &&
+      !gate->log_stream) {
+    return gate->arrived == gate->size || all_arrived_by_shared_scan(gate);
+  }
   const struct call *own = &gate_line(gate, gate->member)->call;
   for (; gate->arrived < gate->size; gate->arrived++) {
     const struct gate_line *line = gate_line(gate, gate->arrived);

@@ -88,6 +88,10 @@ struct gate_area {
   alignas(CONTROL_SPACING) _Atomic uint64_t decided;
   _Atomic uint64_t repeats;
 
+  // Only for a large group on one node: how far its members have got in reading the lines of the
+  // latest two synchronisations. See gate.c.
+  _Atomic uint64_t scans[2];
+
   // Only for a group on several nodes. See gate_exchange.h.
   _Atomic uint32_t exchanged_seq; // the latest synchronisation for which the area has all lines
   _Atomic uint64_t declined_at, ask_again_at; // the judge's latest refusal of a timeout

@@ -7,7 +7,7 @@
 
 static inline bool size_exchange_needed(const struct call *call) {
   return call->name == CALL_SCATTER || (call->name == CALL_ALL_TO_ALL && call->uneven) ||
-         (call->name >= CALL_BROADCAST_OBJECT && call->name <= CALL_SPLIT);
+         (call->name >= CALL_BROADCAST_OBJECT && call->name <= CALL_GUARD);
 }
 
 // Fills in request->transfer so that it performs the size exchange.

@@ -13,6 +13,8 @@
 #include "core/match.h"
 
 #define LONGEST_POLL_INTERVAL (5 * CLOCK_MILLISECOND)
+#define LARGE_GROUP 64
+#define PATIENCE_PER_MEMBER (100 * CLOCK_MICROSECOND)
 // From this long into a wait on another node, the rank tests its links.
 #define PROBE_AFTER (100 * CLOCK_MILLISECOND)
 
@@ -200,6 +202,11 @@ uint64_t watchdog_check_request(struct request *request, uint64_t now) {
   }
   if (request->queue->is_for_any) {
     return check_senders(request, now);
+  }
+  // It takes long to look at every member of a large group, and all would do so at every call.
+  uint64_t first_look = request->waiting_since + size_min(request->timeout, (uint64_t)gate->size * PATIENCE_PER_MEMBER);
+  if (gate->size >= LARGE_GROUP && !gate->exchange && gate->waiting && now < first_look) {
+    return first_look;
   }
   bool has_judge = gate->exchange && (gate->waiting || gate->busy) &&
                    !atomic_load(&control.shared->has_lost_hub);

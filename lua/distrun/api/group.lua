@@ -9,7 +9,6 @@ local ranks = require "distrun.util.ranks"
 local supervisor_link = require "distrun.process.supervisor_link"
 local validate = require "distrun.util.validate"
 
-local codec = lazy "distrun.util.codec"
 local collective_ban = lazy "distrun.process.collective_ban"
 local failure = lazy "distrun.util.failure"
 local fault = lazy "distrun.process.fault_injection"
@@ -207,30 +206,19 @@ function group.methods.split(self, color, key, options)
   end
   local timeout = validate.options("split", options, { "timeout" }).timeout
   splits = splits + 1
-  local choice = codec.encode("split", { color, key, splits })
-  local choices = native.exchange(self, "split", choice, 0, timeout)
+  -- Adding 0 turns a minus zero into zero, which it equals.
+  local text = type(color) == "number" and ("%.17g"):format(color + 0) or tostring(color)
+  local members, first_splits =
+    native.exchange_colors(self, type(color) .. text, key or 0, splits, timeout)
   if color == nil then
     return nil
   end
-  local same_color = {}
-  for index, bytes in ipairs(choices) do
-    local their_color, their_key, their_splits = unpack(codec.decode(bytes), 1, 3)
-    if their_color == color then
-      same_color[#same_color + 1] = { key = their_key or 0, index = index, splits = their_splits }
-    end
-  end
-  table.sort(same_color, function(a, b)
-    if a.key ~= b.key then
-      return a.key < b.key
-    end
-    return a.index < b.index
-  end)
-  local world_ranks, members = self:ranks(), {}
-  for i, member in ipairs(same_color) do
-    members[i] = world_ranks[member.index]
+  local world_ranks = self:ranks()
+  for i, member in ipairs(members) do
+    members[i] = world_ranks[member + 1]
   end
   -- The first member's rank and its count of splits tell this split from every other one.
-  local new_key = ("split %d %d"):format(members[1], same_color[1].splits)
+  local new_key = ("split %d %d"):format(members[1], first_splits)
   return group.open(new_key, name_of(members), members)
 end
 

@@ -69,6 +69,12 @@ static struct range slice_of(struct transfer *transfer, int member) {
   return (struct range){begin, size_min(begin + slice_bytes, transfer->input.bytes)};
 }
 
+// How many members have a slice. Those come first.
+static int count_slices(struct transfer *transfer) {
+  size_t slice_bytes = state_of(transfer)->slice_bytes;
+  return (int)((transfer->input.bytes + slice_bytes - 1) / slice_bytes);
+}
+
 // Where our reduced slice goes. It is our send buffer in the second phase.
 static struct span own_slice(struct gate *gate, struct transfer *transfer) {
   struct range slice = slice_of(transfer, gate->member);
@@ -155,9 +161,11 @@ static void pull_from_all(struct gate *gate, struct transfer *transfer) {
   bool slices = state_of(transfer)->phase == PHASE_SLICES;
   size_t part = transfer->part;
   size_t even_offset = transfer->pattern == PATTERN_ALL_TO_ALL ? (size_t)gate->member * part : 0;
-  int member = gate->member;
-  for (int left = gate->size - slices; left > 0 && !gate->failure; left--) {
-    member = member + 1 == gate->size ? 0 : member + 1;
+  int sources = slices ? count_slices(transfer) : gate->size;
+  int member = gate->member % sources;
+  for (int left = sources - (slices && gate->member < sources); left > 0 && !gate->failure;
+       left--) {
+    member = member + 1 == sources ? 0 : member + 1;
     struct piece piece = {.receive_offset = (size_t)member * part,
                           .receive_bytes = part,
                           .remote_offset = even_offset};
@@ -268,7 +276,9 @@ HOT static enum progress shm_poll(struct gate *gate, struct transfer *transfer) 
     } else if (state->phase == PHASE_SLICES && transfer->output.data) {
       pull_from_all(gate, transfer);
     }
-    if (gate->flags & SEND_BORROWED) {
+    // Only the members with a slice read every input. If they are few, their windows cost little.
+    if (gate->flags & SEND_BORROWED &&
+        !(state->slice_bytes && count_slices(transfer) <= WINDOWS_KEPT)) {
       window_trim();
     }
     if (!gate->failure && !publish_next(gate, transfer)) {

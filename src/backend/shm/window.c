@@ -11,9 +11,6 @@
 #include "control/control.h"
 #include "control/descriptor_client.h"
 
-// Every rank keeping a window on every other would cost gigabytes of page tables at 1,024 ranks.
-// Collectives visit peers in a cycle, so keeping the first ones is better than keeping the latest.
-#define WINDOWS_KEPT 128
 #define GROWTH (16 * MIB)
 
 static struct window {

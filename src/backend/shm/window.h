@@ -4,6 +4,10 @@
 
 #include "base/common.h"
 
+// Every rank keeping a window on every other would cost gigabytes of page tables at 1,024 ranks.
+// Collectives visit peers in a cycle, so keeping the first ones is better than keeping the latest.
+#define WINDOWS_KEPT 128
+
 // Returns the start of a rank's heap, mapped at least up to `end`, or NULL on failure. The address
 // is valid until the next call for that rank, or until window_trim.
 const char *window_open(int slot, uint64_t end, struct error *error);

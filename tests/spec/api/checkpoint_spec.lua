@@ -153,7 +153,10 @@ it("load takes some names, also from the shards of an index", function()
   helper.in_folder(function(folder)
     local index = folder .. "/model.safetensors.index.json"
     local function write_index(weight_map)
-      helper.write(index, dist.json.encode { weight_map = weight_map, metadata = { total_size = 12 } })
+      helper.write(
+        index,
+        dist.json.encode { weight_map = weight_map, metadata = { total_size = 12 } }
+      )
     end
     dist.save(folder .. "/1", { a = dist.full(2, 1), b = dist.full(2, 2, { dtype = "f8_e4m3" }) })
     dist.save(folder .. "/2", { c = dist.ones(2, { dtype = "bool" }) })
@@ -161,10 +164,19 @@ it("load takes some names, also from the shards of an index", function()
     assert.same({ [2] = { 2, 2 } }, { some.a, some.b:tolist() })
     write_index { a = "1", b = "1", c = "2", d = "missing" }
     local tensors, metadata = dist.load(index, { names = { "a", "c" } })
-    assert.same({ { 1, 1 }, { true, true }, { total_size = "12" } }, { tensors.a:tolist(), tensors.c:tolist(), metadata })
-    for message, weight_map in pairs { ["No such file"] = { d = "missing" }, ["has no tensor 'c'"] = { c = "1" }, ["a file beside the index"] = { a = "../1" } } do
+    assert.same(
+      { { 1, 1 }, { true, true }, { total_size = "12" } },
+      { tensors.a:tolist(), tensors.c:tolist(), metadata }
+    )
+    for message, weight_map in pairs {
+      ["No such file"] = { d = "missing" },
+      ["has no tensor 'c'"] = { c = "1" },
+      ["a file beside the index"] = { a = "../1" },
+    } do
       write_index(weight_map)
-      assert.error_matches(function() dist.load(index) end, message, 1, true)
+      assert.error_matches(function()
+        dist.load(index)
+      end, message, 1, true)
     end
   end)
 end)

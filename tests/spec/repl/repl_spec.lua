@@ -374,9 +374,13 @@ describe("a breakpoint", function()
   local files = { files = { ["job.lua"] = SCRIPT } }
 
   it("shows the stack, and moves to a caller's locals and back", function()
-    local code = "local function f(x) dist.breakpoint() return x end\nlocal function g(y) return f(1) + y end\nprint(g(2))"
+    local code =
+      "local function f(x) dist.breakpoint() return x end\nlocal function g(y) return f(1) + y end\nprint(g(2))"
     on_terminal({ "-n2", "-e", code }, function(terminal)
-      terminal:shows("break[0-1]>"):enter(":where"):shows("> %(command line%):1 in f\n +%(command line%):2 in g\n.*main chunk", true)
+      terminal
+        :shows("break[0-1]>")
+        :enter(":where")
+        :shows("> %(command line%):1 in f\n +%(command line%):2 in g\n.*main chunk", true)
       terminal:enter(":up"):enter("x, y"):shows("[0-1] nil, 2\n"):enter "y = 40"
       terminal:enter(":down"):enter("x, y"):shows("[0-1] 1, nil\n"):enter(":continue"):shows "[0] 41"
     end)

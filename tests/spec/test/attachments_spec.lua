@@ -50,10 +50,14 @@ for _, world in ipairs { {}, { "-n2" } } do
         [[for _, expect in ipairs { false, "error" } do
           it("x", with_comms({ faults = "rank=1,call=9,action=error", expect = expect or nil }, function() dist.barrier() end))
         end]],
- "-o", "TAP",
+        "-o",
+        "TAP",
         unpack(world)
       )
-      assert.matches("^1%.%.2\n$", (helper.expect(run, 1).stdout:gsub("not ok[^\n]*\n", ""):gsub("#[^\n]*\n", "")))
+      assert.matches(
+        "^1%.%.2\n$",
+        (helper.expect(run, 1).stdout:gsub("not ok[^\n]*\n", ""):gsub("#[^\n]*\n", ""))
+      )
       assert.matches(
         "rank=1,call=9,action=error never fired, since that rank made 1 call",
         run.stdout

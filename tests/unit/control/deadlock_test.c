@@ -14,7 +14,9 @@ static unsigned cycles[WORLD_SIZE];
 static size_t cycle_count;
 
 // `rank` tries all its work and moves nothing, as the engine reports before each sleep.
-static void retry(int rank) { deadlock_note_blocked(world_as_owner(&gates[rank]), (struct rank_range){0}); }
+static void retry(int rank) {
+  deadlock_note_blocked(world_as_owner(&gates[rank]), (struct rank_range){0});
+}
 
 // `rank` begins a call at a new gate that `peer` never reaches, and blocks in that call.
 static void wait_for(int rank, int peer) {
