@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.18)
-project(distrun VERSION 0.1.0 LANGUAGES C)
+project(distrun VERSION 0.2.0 LANGUAGES C)
 
 option(DISTRUN_STATIC "Link LuaJIT, luv, libuv, Jansson, libedit and libsodium statically where they are installed so" ON)
 option(DISTRUN_TESTS "Build the C unit tests, which need cmocka" OFF)
@@ -99,8 +99,8 @@ install(TARGETS distrun)
 install(FILES ${CMAKE_BINARY_DIR}/distrun.1 DESTINATION ${CMAKE_INSTALL_MANDIR}/man1)
 install(FILES scripts/completion.bash DESTINATION ${CMAKE_INSTALL_DATADIR}/bash-completion/completions
         RENAME distrun)
-# For editors. The binary has its own copy of the modules.
 install(DIRECTORY ${CMAKE_BINARY_DIR}/installed_compat/ DESTINATION ${CMAKE_INSTALL_DATADIR}/distrun/compat)
+# For editors. The binary has its own copy of the modules.
 install(DIRECTORY lua/ DESTINATION ${CMAKE_INSTALL_DATADIR}/distrun/types)
 install(DIRECTORY docs examples DESTINATION ${CMAKE_INSTALL_DOCDIR})
 install(FILES README.md CONTRIBUTING.md DESTINATION ${CMAKE_INSTALL_DOCDIR})

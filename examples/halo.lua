@@ -6,7 +6,8 @@ local n, steps = tonumber(arg[1]) or 32, tonumber(arg[2]) or 100
 local mesh = dist.mesh { dist.world_size() % 2 == 0 and 2 or 1, -1 }
 local options, width = { dtype = "f64", device = "cpu" }, n + 2
 -- The outer cells hold the neighbours' edges. At the edge of the whole grid they stay 1.
-local grid = dist.ones({ width, width }, options):assign(1, 2, dist.zeros({ n, width }, options))
+local grid = dist.ones({ width, width }, options)
+grid:narrow(1, 2, n):assign(2, 2, dist.zeros({ n, n }, options))
 local next_grid, edge = grid:clone(), dist.empty(width, options)
 
 -- Each shift sends one row or column, and receives the opposite one.

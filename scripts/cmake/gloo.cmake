@@ -13,6 +13,5 @@ add_library(distrun_gloo MODULE src/backend/cpu_library/gloo_module.cc)
 target_compile_features(distrun_gloo PRIVATE cxx_std_17)
 target_include_directories(distrun_gloo SYSTEM PRIVATE ${gloo_INCLUDE})
 target_link_libraries(distrun_gloo PRIVATE ${gloo_LIBRARY} Threads::Threads)
-set_target_properties(distrun_gloo PROPERTIES PREFIX "" INSTALL_RPATH "$ORIGIN"
-                      INTERPROCEDURAL_OPTIMIZATION OFF)
+set_target_properties(distrun_gloo PROPERTIES PREFIX "" INTERPROCEDURAL_OPTIMIZATION OFF)
 install(TARGETS distrun_gloo DESTINATION lib/distrun)

@@ -1,7 +1,6 @@
 // Finding and loading a vendor's library.
 #include "base/library.h"
 
-#include <dirent.h>
 #include <dlfcn.h>
 #include <glob.h>
 #include <link.h>
@@ -91,39 +90,10 @@ static bool find_near(pid_t pid, const char *folder, const char *name, char path
   return access(path, F_OK) == 0;
 }
 
-// The release archive bundles the libraries that our modules need, for machines that lack them. The
-// system's copy of each is tried first, because other libraries in this process would get our copy
-// too. The bundled libraries need each other, so each round loads those whose own needs are met.
-static void load_bundled_libraries(void) {
-  char folder[PATH_MAX];
-  struct dirent **entries;
-  if (!find_near(getpid(), "../lib/distrun", "support", folder)) {
-    return;
-  }
-  int count = scandir(folder, &entries, NULL, NULL);
-  if (count < 0) {
-    return;
-  }
-  for (int round = 0; round < count; round++) {
-    for (int i = 0; i < count; i++) {
-      char path[PATH_MAX];
-      text_format(path, sizeof path, "%s/%s", folder, entries[i]->d_name);
-      if (*entries[i]->d_name != '.' && !dlopen(entries[i]->d_name, RTLD_NOW)) {
-        (void)dlopen(path, RTLD_NOW);
-      }
-    }
-  }
-  for (int i = 0; i < count; i++) {
-    free(entries[i]);
-  }
-  free(entries);
-}
-
 static void *open_from_default_paths(const struct library *library) {
   char path[PATH_MAX];
   if (library->is_ours && (find_near(getpid(), ".", library->soname, path) ||
                            find_near(getpid(), "../lib/distrun", library->soname, path))) {
-    load_bundled_libraries();
     return open_file(library, path);
   }
   if (library->prefers_launcher_copy) {

@@ -30,7 +30,7 @@ static pthread_mutex_t driver_lock = PTHREAD_MUTEX_INITIALIZER;
 static LIST_HEAD(, call_queue) active_queues; // the queues that have requests
 
 static pthread_mutex_t inbox_lock = PTHREAD_MUTEX_INITIALIZER;
-static pthread_cond_t background_needed = PTHREAD_COND_INITIALIZER;
+static pthread_cond_t background_needed;
 static STAILQ_HEAD(, request) inbox = STAILQ_HEAD_INITIALIZER(inbox);
 static atomic_bool inbox_filled;
 static atomic_bool script_drives;
@@ -40,6 +40,13 @@ static uint64_t no_yields_until; // of the script's thread
 static atomic_int
     blocking_in_flight; // not counted in `pending`, so that the next call is direct too
 static atomic_bool has_left_any_in_flight;
+
+__attribute__((constructor)) static void make_condition(void) {
+  pthread_condattr_t attributes;
+  pthread_condattr_init(&attributes);
+  pthread_condattr_setclock(&attributes, CLOCK_MONOTONIC);
+  pthread_cond_init(&background_needed, &attributes);
+}
 
 static void append(struct request *request) {
   if (STAILQ_EMPTY(&request->queue->queue)) {
@@ -267,7 +274,7 @@ static void await_need(void) {
   struct timespec due = clock_timespec(clock_now() + IN_FLIGHT_INTERVAL);
   pthread_mutex_lock(&inbox_lock);
   if (!background_should_drive() && atomic_load(&has_left_any_in_flight)) {
-    pthread_cond_clockwait(&background_needed, &inbox_lock, CLOCK_MONOTONIC, &due);
+    pthread_cond_timedwait(&background_needed, &inbox_lock, &due);
   } else if (!background_should_drive()) {
     pthread_cond_wait(&background_needed, &inbox_lock);
   }

@@ -8,6 +8,10 @@
 
 #include "supervisor/job.h"
 
+#ifndef SYS_pidfd_open // The headers of glibc 2.28 are older than this call.
+#define SYS_pidfd_open 434
+#endif
+
 void external_rank_end(struct rank *rank, int wait_status) {
   if (rank->pid) {
     if (rank->exit_descriptor >= 0) {

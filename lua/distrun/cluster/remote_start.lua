@@ -7,6 +7,7 @@ local lazy = require "distrun.util.lazy"
 local lists = require "distrun.util.lists"
 local native = require "distrun.native"
 local protocol = require "distrun.net.protocol"
+local self_copy = require "distrun.cluster.self_copy"
 local uv = require "luv"
 
 local agent = lazy "distrun.cluster.agent"
@@ -20,9 +21,12 @@ local remote_start = {}
 ---@field input distrun.Link
 ---@field pid? integer nil once it has been reaped
 ---@field status? integer
+---@field copy_and_retry? fun(): distrun.RemoteCommand for a host that turns out to have no distrun
 
 -- The owner listens before it starts an agent, so the agent need not try for long.
 local JOIN_TIMEOUT = 10
+-- The status of an ssh whose host has no distrun.
+local NEEDS_COPY = 117
 
 ---@param word string
 ---@return string
@@ -35,15 +39,21 @@ end
 
 ---By default the remote binary has the same path as ours, or else is on the PATH there.
 ---@param options distrun.JobOptions
+---@param otherwise string what the shell does if it is neither
 ---@return string[]
-local function agent_command(options)
+local function agent_command(options, otherwise)
   local flag = "--agent=" .. native.version
   if options.remote_distrun then
     return { options.remote_distrun, flag }
   end
   local choose = 'test -x "$0" && exec "$0" "$1"; command -v distrun >/dev/null && exec distrun "$1"; '
-    .. 'echo "distrun: $(uname -n) has neither $0 nor a distrun on its PATH" >&2; exit 127'
-  return { "sh", "-c", choose, native.real_path "/proc/self/exe" or "distrun", flag }
+  return { "sh", "-c", choose .. otherwise, native.real_path "/proc/self/exe" or "distrun", flag }
+end
+
+---@param words string[]
+---@return string line for a shell
+local function join_for_shell(words)
+  return table.concat(lists.map(words, quote_for_shell), " ")
 end
 
 ---@param program string what errors call it
@@ -65,19 +75,22 @@ end
 ---@param endpoint distrun.Endpoint
 ---@return table<string, distrun.RemoteCommand> remote_commands by the name of the host
 function remote_start.ssh(hosts, options, endpoint)
-  local words, remote_commands = agent_command(options), {}
-  for i, word in ipairs(words) do
-    words[i] = quote_for_shell(word)
-  end
-  local setup =
-    { mode = "ssh", endpoint = endpoint, iface = options.iface, variables = forwarded.collect() }
+  local remote_commands, variables = {}, forwarded.collect()
+  local own = self_copy.describe()
+  local from_cache = ('copy=%s/%s; test -x "$copy" && exec "$copy" "$1"; exit %d'):format(own.folder, quote_for_shell(own.binary), NEEDS_COPY)
+  local command = join_for_shell(agent_command(options, from_cache))
   for _, host in ipairs(hosts) do
+    local setup = { mode = "ssh", endpoint = endpoint, iface = options.iface, variables = variables, name = host.name }
     -- -T overrides a RequestTTY of the user's configuration. A terminal would echo the set-up.
     local ssh = (options.ssh or "ssh -T") .. (host.port and " -p " .. host.port or "")
-    local arguments =
-      { "sh", "-c", ('exec %s "$@"'):format(ssh), "distrun", host.name, table.concat(words, " ") }
-    setup.name = host.name
-    remote_commands[host.name] = start(options.ssh or "ssh", arguments, setup)
+    local arguments = { "sh", "-c", ('exec %s "$@"'):format(ssh), "distrun", host.name, command }
+    local remote_command = start(options.ssh or "ssh", arguments, setup)
+    function remote_command.copy_and_retry()
+      local receiver = join_for_shell { "sh", "-c", self_copy.receiver() }
+      local copy = ('tar -cf - %s | %s "$1" %s && '):format(join_for_shell(self_copy.describe().tar_arguments), ssh, quote_for_shell(receiver))
+      return start(remote_command.program, { "sh", "-c", copy .. arguments[3], unpack(arguments, 4) }, setup)
+    end
+    remote_commands[host.name] = remote_command
   end
   return remote_commands
 end
@@ -87,7 +100,8 @@ end
 ---@param endpoint distrun.Endpoint
 ---@return table<string, distrun.RemoteCommand> remote_commands by the name of the host
 function remote_start.srun(hosts, options, endpoint)
-  local remote_commands, agent_words = {}, agent_command(options)
+  local remote_commands = {}
+  local agent_words = agent_command(options, 'echo "distrun: $(uname -n) has neither $0 nor a distrun on its PATH" >&2; exit 127')
   for _, step in ipairs(slurm_step.plan(hosts)) do
     table.move(agent_words, 1, #agent_words, #step.command + 1, step.command)
     local setup =
@@ -106,7 +120,12 @@ function remote_start.poll(remote_command)
   if remote_command.pid then
     remote_command.status = native.wait_for_child(remote_command.pid, true)
   end
-  if remote_command.status then
+  if remote_command.status == NEEDS_COPY and remote_command.copy_and_retry then
+    local retry = remote_command.copy_and_retry()
+    remote_command.input:close()
+    remote_command.input, remote_command.pid = retry.input, retry.pid
+    remote_command.status, remote_command.copy_and_retry = nil, nil
+  elseif remote_command.status then
     remote_command.pid = nil
   end
   return remote_command.status
@@ -117,6 +136,7 @@ end
 ---@param deadline number
 function remote_start.finish(remote_command, deadline)
   remote_command.input:close()
+  remote_command.copy_and_retry = nil
   while not remote_start.poll(remote_command) and native.now() < deadline do
     native.sleep(0.001)
   end

@@ -12,6 +12,10 @@
 
 #include "base/resources.h"
 
+#ifndef MADV_POPULATE_WRITE // The headers of glibc 2.28 are older than this advice.
+#define MADV_POPULATE_WRITE 23
+#endif
+
 #define GRANULE (64 * KIB) // a whole number of pages everywhere
 // Other ranks allocate at the same time, so the headroom is read again after each such step.
 #define COMMIT_STEP (16 * MIB)
@@ -89,9 +93,7 @@ static bool commit_pages(const struct segment *segment, struct error *error) {
         return error_set(error, "the kernel refused the memory: %s", strerror(errno));
       }
     }
-#ifdef MADV_POPULATE_WRITE
     (void)madvise(segment->data + done, step, MADV_POPULATE_WRITE); // only saves page faults
-#endif
   }
   return true;
 }
