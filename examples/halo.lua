@@ -18,7 +18,12 @@ for dim = 1, 2 do
 end
 
 local function exchange(dim, sent, received, source, destination)
-  dist.sendrecv(destination ~= dist.NONE and grid:select(dim, sent) or nil, destination, edge, source)
+  dist.sendrecv(
+    destination ~= dist.NONE and grid:select(dim, sent) or nil,
+    destination,
+    edge,
+    source
+  )
   if source ~= dist.NONE then
     grid:assign(dim, received, edge)
   end

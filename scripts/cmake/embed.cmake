@@ -3,11 +3,11 @@ add_executable(embed scripts/cmake/embed.c)
 target_link_libraries(embed PRIVATE luajit)
 
 file(GLOB_RECURSE lua_files CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/lua/distrun/*.lua)
-file(GLOB pages CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/docs/*.md)
+file(GLOB pages CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/docs/reference/*.md)
 set(manual ${CMAKE_BINARY_DIR}/manual.lua)
 add_custom_command(
   OUTPUT ${manual}
-  COMMAND ${CMAKE_COMMAND} -Ddocs=${PROJECT_SOURCE_DIR}/docs -Doutput=${manual}
+  COMMAND ${CMAKE_COMMAND} -Ddocs=${PROJECT_SOURCE_DIR}/docs/reference -Doutput=${manual}
           -P ${CMAKE_CURRENT_LIST_DIR}/manual.cmake
   DEPENDS ${pages}
   VERBATIM)

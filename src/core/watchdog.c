@@ -204,7 +204,8 @@ uint64_t watchdog_check_request(struct request *request, uint64_t now) {
     return check_senders(request, now);
   }
   // It takes long to look at every member of a large group, and all would do so at every call.
-  uint64_t first_look = request->waiting_since + size_min(request->timeout, (uint64_t)gate->size * PATIENCE_PER_MEMBER);
+  uint64_t first_look = request->waiting_since +
+                        size_min(request->timeout, (uint64_t)gate->size * PATIENCE_PER_MEMBER);
   if (gate->size >= LARGE_GROUP && !gate->exchange && gate->waiting && now < first_look) {
     return first_look;
   }

@@ -1,5 +1,5 @@
 -- The same command lines under the real torchrun, under our link of that name, and under distrun.
--- What `normalize` hides is in the table of differences in docs/torchrun.md.
+-- What `normalize` hides is in the table of differences in docs/guides/torchrun.md.
 local dist = require "distrun"
 local helper = require "support.helper"
 local hosts = require "support.hosts"

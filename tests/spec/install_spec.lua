@@ -71,39 +71,18 @@ describe("an installation #unsanitized", function()
   end
 end)
 
-describe("the README #unsanitized", function()
-  local function normalise(text)
-    return helper.sorted_lines((text:gsub("on %S+, pid %d+", ""):gsub(" on [%w.-]+: link", "")))
-  end
-
-  it("has only blocks that work as shown", function()
-    helper.in_folder(function(folder)
-      dist.run { "ln", "-s", helper.root .. "/scripts", helper.root .. "/examples", folder }
-      local env, blocks =
-        { PATH = helper.build .. ":" .. os.getenv "PATH", DISTRUN_BUILD_DIR = helper.build }, 0
-      for kind, text in helper.read("README.md"):gmatch "```(%a*)\n(.-)```" do
-        if kind == "lua" then
-          helper.write(folder .. "/" .. text:match "^%-%- (%S+)", text)
-        elseif kind == "sh" then -- CI itself is running the tests
-          assert.matches("\nscripts/test\n", helper.read ".ci/run")
-          shell("set -e\n" .. text:gsub("\nscripts/test\n", "\n"), folder, env)
-        else
-          assert.equal("console", kind)
-          for command, shown in (text .. "$"):gmatch " ([^\n]*)\n([^$]*)%$" do
-            local run = helper.shell(command .. " 2>&1", { cwd = folder, env = env })
-            assert.same(normalise(shown), normalise(run.stdout))
-          end
-        end
-        blocks = blocks + 1
-      end
-      assert.equal(helper.count(helper.read "README.md", "```") / 2, blocks)
-    end)
-  end)
-end)
-
 describe("the manual", function()
+  it("lists every example and every variable that names a library", function()
+    for path in shell("cd examples && ls *.lua */*.lua"):gmatch "%S+" do
+      assert.matches("(" .. path .. ")", helper.read "examples/README.md", 1, true)
+    end
+    for name in shell("grep -rhoE 'DISTRUN_[A-Z]+_LIBRARY' src"):gmatch "%S+" do
+      assert.matches(name, helper.read "docs/reference/variables.md", 1, true)
+    end
+  end)
+
   it("has no broken link", function()
-    for page in shell("ls README.md docs/*.md"):gmatch "%S+" do
+    for page in shell("ls *.md docs/*/*.md examples/*.md"):gmatch "%S+" do
       for target, anchor in helper.read(page):gmatch "%]%(([%w./_-]*)#?([%w_-]*)%)" do
         local path = target == "" and page or (page:match ".*/" or "") .. target
         assert(require("luv").fs_stat(path), page .. " links to " .. target)

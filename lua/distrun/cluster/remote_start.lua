@@ -46,7 +46,8 @@ local function agent_command(options, otherwise)
   if options.remote_distrun then
     return { options.remote_distrun, flag }
   end
-  local choose = 'test -x "$0" && exec "$0" "$1"; command -v distrun >/dev/null && exec distrun "$1"; '
+  local choose =
+    'test -x "$0" && exec "$0" "$1"; command -v distrun >/dev/null && exec distrun "$1"; '
   return { "sh", "-c", choose .. otherwise, native.real_path "/proc/self/exe" or "distrun", flag }
 end
 
@@ -77,18 +78,36 @@ end
 function remote_start.ssh(hosts, options, endpoint)
   local remote_commands, variables = {}, forwarded.collect()
   local own = self_copy.describe()
-  local from_cache = ('copy=%s/%s; test -x "$copy" && exec "$copy" "$1"; exit %d'):format(own.folder, quote_for_shell(own.binary), NEEDS_COPY)
+  local from_cache = ('copy=%s/%s; test -x "$copy" && exec "$copy" "$1"; exit %d'):format(
+    own.folder,
+    quote_for_shell(own.binary),
+    NEEDS_COPY
+  )
   local command = join_for_shell(agent_command(options, from_cache))
   for _, host in ipairs(hosts) do
-    local setup = { mode = "ssh", endpoint = endpoint, iface = options.iface, variables = variables, name = host.name }
+    local setup = {
+      mode = "ssh",
+      endpoint = endpoint,
+      iface = options.iface,
+      variables = variables,
+      name = host.name,
+    }
     -- -T overrides a RequestTTY of the user's configuration. A terminal would echo the set-up.
     local ssh = (options.ssh or "ssh -T") .. (host.port and " -p " .. host.port or "")
     local arguments = { "sh", "-c", ('exec %s "$@"'):format(ssh), "distrun", host.name, command }
     local remote_command = start(options.ssh or "ssh", arguments, setup)
     function remote_command.copy_and_retry()
       local receiver = join_for_shell { "sh", "-c", self_copy.receiver() }
-      local copy = ('tar -cf - %s | %s "$1" %s && '):format(join_for_shell(self_copy.describe().tar_arguments), ssh, quote_for_shell(receiver))
-      return start(remote_command.program, { "sh", "-c", copy .. arguments[3], unpack(arguments, 4) }, setup)
+      local copy = ('tar -cf - %s | %s "$1" %s && '):format(
+        join_for_shell(self_copy.describe().tar_arguments),
+        ssh,
+        quote_for_shell(receiver)
+      )
+      return start(
+        remote_command.program,
+        { "sh", "-c", copy .. arguments[3], unpack(arguments, 4) },
+        setup
+      )
     end
     remote_commands[host.name] = remote_command
   end
@@ -101,7 +120,10 @@ end
 ---@return table<string, distrun.RemoteCommand> remote_commands by the name of the host
 function remote_start.srun(hosts, options, endpoint)
   local remote_commands = {}
-  local agent_words = agent_command(options, 'echo "distrun: $(uname -n) has neither $0 nor a distrun on its PATH" >&2; exit 127')
+  local agent_words = agent_command(
+    options,
+    'echo "distrun: $(uname -n) has neither $0 nor a distrun on its PATH" >&2; exit 127'
+  )
   for _, step in ipairs(slurm_step.plan(hosts)) do
     table.move(agent_words, 1, #agent_words, #step.command + 1, step.command)
     local setup =

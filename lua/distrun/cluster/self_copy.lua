@@ -16,7 +16,8 @@ function self_copy.describe()
   if not own then
     local binary = assert(native.real_path "/proc/self/exe")
     local folder, name = binary:match "^(.*)/(.*)$"
-    local gloo = native.real_path(folder .. "/distrun_gloo.so") or native.real_path(folder .. "/../lib/distrun/distrun_gloo.so")
+    local gloo = native.real_path(folder .. "/distrun_gloo.so")
+      or native.real_path(folder .. "/../lib/distrun/distrun_gloo.so")
     local arguments, checksums = {}, {}
     for _, path in ipairs { binary, gloo } do
       local directory, base = path:match "^(.*/)(.*)$"
@@ -28,7 +29,9 @@ function self_copy.describe()
       end
     end
     own = {
-      folder = '"${XDG_CACHE_HOME:-$HOME/.cache}/distrun/' .. native.digest(table.concat(checksums)) .. '"',
+      folder = '"${XDG_CACHE_HOME:-$HOME/.cache}/distrun/' .. native.digest(
+        table.concat(checksums)
+      ) .. '"',
       binary = name,
       tar_arguments = arguments,
     }
@@ -39,8 +42,10 @@ end
 ---Hosts that share a home may all copy at once. Each renames a complete copy into place, and the first wins.
 ---@return string script for the other host's shell, which reads the tar file
 function self_copy.receiver()
-  return ([[folder=%s; mkdir -p "${folder%%/*}" && new=$(mktemp -d "$folder.XXXXXX") || exit; ]]
-    .. [[tar -xomf - -C "$new" && mv -T "$new" "$folder" 2>/dev/null; rm -rf "$new"; test -d "$folder"]]):format(self_copy.describe().folder)
+  return (
+    [[folder=%s; mkdir -p "${folder%%/*}" && new=$(mktemp -d "$folder.XXXXXX") || exit; ]]
+    .. [[tar -xomf - -C "$new" && mv -T "$new" "$folder" 2>/dev/null; rm -rf "$new"; test -d "$folder"]]
+  ):format(self_copy.describe().folder)
 end
 
 return self_copy

@@ -1,5 +1,5 @@
 -- Every way in which a job can be launched, and how one is chosen. Other code asks a mode for its
--- properties. docs/architecture.md has a diagram of the processes in each.
+-- properties. docs/internals/architecture.md has a diagram of the processes in each.
 local lazy = require "distrun.util.lazy"
 
 local job_options = lazy "distrun.plan.options"

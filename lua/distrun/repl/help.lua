@@ -1,4 +1,4 @@
--- The REPL's `:help NAME`. It looks functions up in the tables of docs/*.md, which the build puts into
+-- The REPL's `:help NAME`. It looks functions up in the tables of docs/reference, which the build puts into
 -- the binary. A row of such a table starts with a usage in backticks, and then gives the meaning:
 --
 --   | `t:add(x)`, `t:mul(x)` | Changes each element |
@@ -23,7 +23,7 @@ local ESCAPED_BAR = "\1"
 local function plain(text)
   return (
     text
-      :gsub("%[([^%]]*)%]%(([%w.-]+%.md)[^)]*%)", "%1 (%2)")
+      :gsub("%[([^%]]*)%]%([%w./]-([%w.-]+%.md)[^)]*%)", "%1 (%2)")
       :gsub("%[([^%]]*)%]%(#[^)]*%)", "%1")
       :gsub("`", "")
       :gsub(ESCAPED_BAR, "|")
@@ -104,7 +104,7 @@ function help.look_up(topic)
   local parts = {}
   for i, entry in ipairs(entries) do
     parts[i] = wrap(entry.usage, "")
-      .. wrap(("%s (docs/%s)"):format(entry.meaning, entry.page), "  ")
+      .. wrap(("%s (docs/reference/%s)"):format(entry.meaning, entry.page), "  ")
   end
   return table.concat(parts)
 end

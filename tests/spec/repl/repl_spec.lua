@@ -203,7 +203,10 @@ b]=]
       end
     end
     assert.same({}, missing)
-    assert.matches("^all_reduce%(t, {op, out}%)\n  In place", piped(":help dist.all_reduce").stdout)
+    assert.matches(
+      "^all_reduce%(t, {op, out}%)\n  Combines the members",
+      piped(":help dist.all_reduce").stdout
+    )
   end)
 end)
 
