@@ -58,6 +58,12 @@ struct group *group_create(const char *identity, size_t identity_length, const i
 // Drops a reference. The last reference may be dropped only when no call is pending.
 void group_release(struct group *group);
 
+// It is known only for a member on this node, and only if the group has made a collective.
+static inline bool group_is_freed_by(const struct group *group, int member) {
+  struct gate_area *area = group->collectives.gate.area;
+  return area && atomic_load(&gate_area_members(area)[member].leave_reason) == GATE_FREED;
+}
+
 struct call_queue *group_channel(struct group *group, int peer, bool receiving, uint32_t tag);
 // Calls `visit` for the queues of the collectives, and for each channel that has been made.
 void group_each_queue(struct group *group, void (*visit)(struct call_queue *, void *),

@@ -52,8 +52,10 @@ void match_undo(struct request *request) {
 
 static enum member_status status_of(const struct group *group, int member) {
   int state = atomic_load(&control.shared->ranks[group->member_slots[member]].state);
-  return member == group->rank ? MEMBER_ARRIVED
-                               : member_status_of_absent(state, GATE_PRESENT, false);
+  return member == group->rank
+             ? MEMBER_ARRIVED
+             : member_status_of_absent(
+                   state, group_is_freed_by(group, member) ? GATE_FREED : GATE_PRESENT, false);
 }
 
 bool match_fail_if_hopeless(struct request *request, bool is_overdue) {
@@ -65,8 +67,8 @@ bool match_fail_if_hopeless(struct request *request, bool is_overdue) {
   enum member_status status = MEMBER_LATE;
   if (counts[MEMBER_FAILED] > 0) {
     status = MEMBER_FAILED;
-  } else if (counts[MEMBER_EXITED] > 0 && counts[MEMBER_LATE] == 0) {
-    status = MEMBER_EXITED;
+  } else if (counts[MEMBER_EXITED] + counts[MEMBER_FREED] > 0 && counts[MEMBER_LATE] == 0) {
+    status = counts[MEMBER_FREED] > 0 ? MEMBER_FREED : MEMBER_EXITED;
   } else if (!is_overdue) {
     return false;
   }

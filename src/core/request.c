@@ -274,7 +274,7 @@ RARE void request_issue(struct request *request, bool is_alone) {
         (struct launch){.is_issued = true,
                         .is_async = request->is_async,
                         .is_alone = is_alone,
-                        .is_send = request->queue->gate.is_channel,
+                        .is_send = call_is_send(&request->call),
                         .has_inputs_marked = !request->output || request->output->storage};
     request->order = ++issued;
     request->group->backend->issue(&request->launch);

@@ -172,6 +172,17 @@ static uint64_t check_members(struct request *request, uint64_t now) {
   return deadline;
 }
 
+// A peer that has freed the group may never have come to this channel, and then has left no mark on
+// it.
+static void note_freed_peer(const struct request *request) {
+  const struct gate *gate = &request->queue->gate;
+  int peer = request->receiving ? (int)request->call.sender : request->call.root;
+  if (gate->is_channel && gate->area && !gate->is_multi_node &&
+      group_is_freed_by(request->group, peer)) {
+    atomic_store(&gate_area_members(gate->area)[1 - gate->member].leave_reason, GATE_FREED);
+  }
+}
+
 static uint64_t check_senders(struct request *request, uint64_t now) {
   const struct gate *everybody = &request->group->collectives.gate;
   uint64_t paused_until = atomic_load(&control.shared->paused_until);
@@ -203,6 +214,7 @@ uint64_t watchdog_check_request(struct request *request, uint64_t now) {
   if (request->queue->is_for_any) {
     return check_senders(request, now);
   }
+  note_freed_peer(request);
   // It takes long to look at every member of a large group, and all would do so at every call.
   uint64_t first_look = request->waiting_since +
                         size_min(request->timeout, (uint64_t)gate->size * PATIENCE_PER_MEMBER);

@@ -41,7 +41,8 @@ return function(options)
   math.randomseed(options.seed)
   local steps = options.steps
   local alone = dist.new_group { dist.rank() }
-  local names = { "barrier", REDUCTIONS[1], REDUCTIONS[2], REDUCTIONS[3], unpack(COPIES) }
+  local names = { "barrier", unpack(COPIES) }
+  table.move(REDUCTIONS, 1, #REDUCTIONS, #names + 1, names)
   local groups =
     { dist.world(), dist.world():split(0, -dist.rank()), random_group(), random_group() }
   local unfinished = {}

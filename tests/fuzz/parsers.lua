@@ -51,6 +51,39 @@ targets.safetensors = {
   end,
 }
 
+targets.index = {
+  '{"metadata": {"total_size": 8}, "weight_map": {"a": "1.safetensors", "b": "2"}}',
+  check = function(text)
+    local path = arg[#arg] .. ".index.json"
+    local output = assert(io.open(path, "wb"))
+    output:write(text)
+    output:close()
+    local shards, flaw = require("distrun.api.checkpoint.index").read(path)
+    assert(type(flaw) == (shards and "table" or "string"))
+    for shard in pairs(shards or {}) do
+      assert(shard:match "^.*/" == path:match "^.*/", shard)
+    end
+  end,
+}
+
+-- The first word is the name by which distrun is called.
+targets.command_lines = {
+  "mpirun -np 2 -x A=b --map-by ppr:2:socket:PE=2 -H a:2,b a.out x : -n 1 -env A b -mca c d b.out",
+  "torchrun --nnodes 1:4 --nproc_per_node gpu --rdzv-endpoint a:1 --tee 0:1,1:3 --rdzv-conf a=1 -m x",
+  "distrun -n 4 --bind core --spares a[1-2] --timeout 5m --env A=b bench all_reduce_perf -b 8",
+  check = function(text)
+    if text:find "[/%z]" or text:find "wd" then -- Those would open any file, or leave the folder.
+      return
+    end
+    local words, count = {}, 0
+    for word in text:gmatch "[^ ]+" do
+      words[count], count = word, count + 1
+    end
+    local line, err = require("distrun.cli.parser").parse(words)
+    assert(line and line.options or type(err) == "string")
+  end,
+}
+
 targets.pmi = {
   "cmd=response_to_init rc=0\ncmd=my_kvsname kvsname=k\ncmd=put_result\ncmd=barrier_out\ncmd=get_result value=v\n",
   check = function(text)

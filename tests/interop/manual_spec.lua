@@ -5,7 +5,9 @@ local hosts = require "support.hosts"
 
 -- PyTorch warns that the simulated hosts have no name service.
 local function normalise(text)
-  return helper.sorted_lines((text:gsub("on %S+, pid %d+", ""):gsub("[^\n]*%[c10d%] The hostname[^\n]*\n", "")))
+  return helper.sorted_lines(
+    (text:gsub("on %S+, pid %d+", ""):gsub("[^\n]*%[c10d%] The hostname[^\n]*\n", ""))
+  )
 end
 
 for _, page in ipairs { "README.md", "docs/guides/tutorial.md" } do

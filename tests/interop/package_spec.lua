@@ -35,7 +35,7 @@ for name, install in pairs {
 end
 
 -- Each host has a /run/hosts/disk of its own.
-it("a host without distrun gets a copy, once", function()
+it("a host without distrun gets a copy, and another only if that is damaged", function()
   helper.in_folder(function(folder)
     local ssh = helper.write(
       folder .. "/ssh",
@@ -44,15 +44,16 @@ it("a host without distrun gets a copy, once", function()
     local output = shell(
       [[chmod +x ssh; mkdir '/run/hosts/disk/my tools'; cd '/run/hosts/disk/my tools'
       tar --strip-components=1 -xzf "$ARCHIVE"; cd /
-      for run in 1 2; do
+      for run in 1 2 3; do
+        [ $run != 3 ] || ssh node1 'truncate -s 100 /run/hosts/disk/cache/distrun/*/*.so'
         '/run/hosts/disk/my tools/bin/distrun' --ssh "$SSH" --hosts node1,node2 -e 'print(dist.all_reduce(dist.ones(1e6)):mean(), require("luv").exepath())'
         wc -l < "$SSH.log"
       done]],
       folder,
       { ARCHIVE = find "distrun-*.tar.gz", SSH = ssh }
     )
-    assert.equal(4, helper.count(output, "2\t/run/hosts/disk/cache/distrun/%x+/distrun\n"))
-    assert.matches("\n6\n.*\n8\n$", output)
+    assert.equal(6, helper.count(output, "2\t/run/hosts/disk/cache/distrun/%x+/distrun\n"))
+    assert.matches("\n6\n.*\n8\n.*\n12\n$", output)
   end)
 end)
 

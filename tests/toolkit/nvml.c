@@ -14,5 +14,5 @@ _Static_assert(sizeof(struct nvml_event) == sizeof(nvmlEventData_t) &&
                    offsetof(struct nvml_event, data) == offsetof(nvmlEventData_t, eventData),
                "an event");
 
-#define X(result, name, parameters, optional) result(*const check_##name) parameters = name;
+#define X(result, name, parameters, optional) result(*check_##name) parameters = name;
 NVML_FUNCTIONS(X)

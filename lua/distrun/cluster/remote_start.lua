@@ -7,6 +7,7 @@ local lazy = require "distrun.util.lazy"
 local lists = require "distrun.util.lists"
 local native = require "distrun.native"
 local protocol = require "distrun.net.protocol"
+local quote_for_shell = require "distrun.util.shell_quote"
 local self_copy = require "distrun.cluster.self_copy"
 local uv = require "luv"
 
@@ -27,15 +28,6 @@ local remote_start = {}
 local JOIN_TIMEOUT = 10
 -- The status of an ssh whose host has no distrun.
 local NEEDS_COPY = 117
-
----@param word string
----@return string
-local function quote_for_shell(word)
-  if word:find "^~?[%w_./=-]+$" then
-    return word
-  end
-  return "'" .. word:gsub("'", [['\'']]) .. "'"
-end
 
 ---By default the remote binary has the same path as ours, or else is on the PATH there.
 ---@param options distrun.JobOptions
@@ -77,13 +69,8 @@ end
 ---@return table<string, distrun.RemoteCommand> remote_commands by the name of the host
 function remote_start.ssh(hosts, options, endpoint)
   local remote_commands, variables = {}, forwarded.collect()
-  local own = self_copy.describe()
-  local from_cache = ('copy=%s/%s; test -x "$copy" && exec "$copy" "$1"; exit %d'):format(
-    own.folder,
-    quote_for_shell(own.binary),
-    NEEDS_COPY
-  )
-  local command = join_for_shell(agent_command(options, from_cache))
+  local command =
+    join_for_shell(agent_command(options, self_copy.starter() .. "; exit " .. NEEDS_COPY))
   for _, host in ipairs(hosts) do
     local setup = {
       mode = "ssh",

@@ -260,7 +260,7 @@ end
 function store:compare_set(key, old, new)
   local call = "store:compare_set"
   check_key(self, call, key)
-  if type(old) == "table" or type(old) == "userdata" then
+  if type(old) == "table" or type(old) == "userdata" or type(old) == "cdata" then
     validate.fail("%s: the old value must be a number, a string, a boolean or nil", call)
   end
   local expected, value = old ~= nil and encode(call, old) or nil, encode(call, new)

@@ -24,7 +24,7 @@ local function plain(text)
   return (
     text
       :gsub("%[([^%]]*)%]%([%w./]-([%w.-]+%.md)[^)]*%)", "%1 (%2)")
-      :gsub("%[([^%]]*)%]%(#[^)]*%)", "%1")
+      :gsub("%[([^%]]*)%]%([#.][^)]*%)", "%1")
       :gsub("`", "")
       :gsub(ESCAPED_BAR, "|")
   )
@@ -50,6 +50,7 @@ end
 local function read_manual()
   local entries = {}
   for page, text in pairs(manual) do
+    text = page == "reports.md" and "" or text -- Its calls are rows of a report.
     for usage, meaning in text:gsub("\\|", ESCAPED_BAR):gmatch "\n| (`[^|\n]*) |([^\n]*)" do
       local entry = {
         usage = plain(usage),

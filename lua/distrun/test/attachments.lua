@@ -6,6 +6,8 @@ local markup = require "distrun.util.markup"
 local attachments = {}
 
 local BYTES_LIMIT = 2 ^ 20
+-- It stands for the specs themselves, which also print.
+local OWN_PROCESS = { rank = -1, role = { name = "" } } --[[@as distrun.RankPlan]]
 
 local is_collecting = false
 local lines, bytes = {}, 0 ---@type string[], integer
@@ -19,7 +21,7 @@ local function add_line(line)
 end
 
 local splitter = OutputLines.new(function(event)
-  add_line(("[%d] %s"):format(event.rank, event.line))
+  add_line(event.rank < 0 and event.line or ("[%d] %s"):format(event.rank, event.line))
 end)
 
 ---Keeps a job's output off our own streams, if it is to be collected.
@@ -39,6 +41,21 @@ end
 ---@param on fun(channel: string[], action: function)
 local function collect(on)
   is_collecting = true
+  local write = io.write
+  rawset(io, "write", function(...)
+    if io.output() ~= io.stdout then
+      return write(...)
+    end
+    splitter:add(OWN_PROCESS, { bytes = table.concat { ... } })
+    return io.stdout
+  end)
+  rawset(_G, "print", function(...)
+    local texts = {}
+    for i = 1, select("#", ...) do
+      texts[i] = tostring((select(i, ...)))
+    end
+    splitter:add(OWN_PROCESS, { bytes = table.concat(texts, "\t") .. "\n" })
+  end)
   local function attach(element)
     splitter:finish()
     element.output = lines[1] and table.concat(lines, "\n") .. "\n" or nil
@@ -65,7 +82,7 @@ local WRITERS = {
   end,
   TAP = function()
     return function(output)
-      io.write((output:gsub("[^\n]*\n", "# %0")))
+      io.stdout:write((output:gsub("[^\n]*\n", "# %0")))
     end
   end,
   -- busted's handler keeps its nodes to itself, and lets through bytes that XML forbids.

@@ -139,6 +139,10 @@ end
 ---@param prepare? fun(busted: table) called before busted reads its command line
 ---@return integer status
 function harness.run(arguments, prepare)
+  local missing = harness.find_busted() -- This may be another host.
+  if missing then
+    error(missing, 0)
+  end
   load_all_modules()
   rawset(_G, "dist", package.loaded.distrun)
   rawset(_G, "arg", { [0] = "distrun test", "--ignore-lua", unpack(arguments) })

@@ -229,6 +229,12 @@ local function judge(outcome, expect, location)
   elseif expect then
     return "failure", describe_unmet(expect, location, "succeeded")
   end
+  for _, each in ipairs(outcome and outcome.plan.options.inject or {}) do
+    if each.attempt > assert(outcome).plan.attempt then
+      return "failure",
+        ("%s: a fault never fired, since there was no attempt %d"):format(location, each.attempt)
+    end
+  end
   return "success"
 end
 

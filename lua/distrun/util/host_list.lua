@@ -169,6 +169,9 @@ end
 ---@param line string items separated by commas or spaces; a count or settings may follow each item
 ---@param is_file? boolean
 local function add_line(list, line, is_file)
+  if line:find "[%z\1-\8\14-\31]" then
+    reject("%s has a control character", validate.describe(line))
+  end
   local items = {}
   line = drop_grid_engine_columns(line):gsub("%[[^][]*%]", function(group)
     return (group:gsub(",", HIDDEN_COMMA))

@@ -55,6 +55,8 @@ function metatable.__tostring(tensor)
     -- Digits after the seventh are only noise in a dtype that is narrower than f64.
     if type(value) == "number" and value % 1 ~= 0 and tensor.dtype ~= "f64" then
       shown[i] = ("%.7g"):format(value)
+    elseif type(value) == "number" and tensor.dtype:find "^[iu]" then
+      shown[i] = ("%.0f"):format(value)
     else
       shown[i] = tostring(value)
     end

@@ -196,3 +196,16 @@ it("an error in a luv callback is reported like any other", function()
   )
   helper.expect(job, 1, "ranks disagree", "(command line):4")
 end)
+
+helper.it_on(3, "a receive fails once its senders have freed the group", function()
+  local group = dist.split(0)
+  group:barrier()
+  if dist.rank() > 0 then
+    group:free()
+  else
+    for _, sender in ipairs { 1, dist.ANY } do
+      assert.matches("freed the group", select(2, pcall(group.recv_object, group, sender)).message)
+    end
+  end
+  dist.barrier()
+end)

@@ -66,6 +66,17 @@ for _, world in ipairs { {}, { "-n2" } } do
   end)
 end
 
+it("what a plain test prints is attached too", function()
+  local run = run_spec('it("x", function() print(1, nil) io.write "a" end)', "-o", "json")
+  assert.equal("1\tnil\na\n", dist.json.decode(run.stdout).successes[1].element.output)
+end)
+
+it("a fault for an attempt that never comes fails its test", function()
+  local run =
+    run_spec 'it("x", with_comms({ faults = "rank=0,action=kill,attempt=1" }, function() end))'
+  assert.matches("there was no attempt 1", helper.expect(run, 1).stdout)
+end)
+
 it("a job warns of a fault that never fires", function()
   local run = helper.run_code(2, "dist.barrier()", "--inject=rank=1,call=999,action=kill")
   helper.expect(run, 0, "warning: the fault rank=1,call=999,action=kill never fired")

@@ -20,7 +20,7 @@ function index.read(path, wanted)
   local text, err = file.read_text(path)
   local ok, content = pcall(json.decode, text or "")
   if not text or not ok then
-    return nil, err or tostring(content)
+    return nil, err or tostring(content):match "json.decode: (.*)" or tostring(content)
   elseif type(content) ~= "table" or type(content.weight_map) ~= "table" then
     return nil, "it has no weight_map"
   end

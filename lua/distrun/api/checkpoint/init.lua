@@ -6,6 +6,7 @@ local header = require "distrun.api.checkpoint.header"
 local index = require "distrun.api.checkpoint.index"
 local native = require "distrun.native"
 local signal = require "distrun.process.signal"
+local uv = require "luv"
 local validate = require "distrun.util.validate"
 
 local checkpoint = {}
@@ -250,6 +251,9 @@ end
 ---@return table<string, distrun.Tensor> tensors
 ---@return table<string, string> metadata
 local function load_file(path, device, wanted)
+  if (uv.fs_stat(path) or {}).type == "fifo" then -- Opening it would wait for a writer.
+    fail_to_load(path, "it is a pipe, and not a file")
+  end
   local input, err = io.open(path, "rb")
   if not input then
     validate.fail("load: cannot load %s", err)
