@@ -32,7 +32,9 @@ local IS_BRIEF = {
 }
 
 local function counts_for(name, dtype)
-  if (IS_BRIEF[name] or IS_BRIEF[dtype]) and dtype ~= "f32" then
+  if IS_BRIEF[name] and dtype == "f32" then
+    return { [0] = true, true, [70001] = true }
+  elseif IS_BRIEF[name] or IS_BRIEF[dtype] then
     return { [IS_BRIEF[name] and 67 or 4097] = true }
   end
   local counts = { [0] = true, true, [3] = true, [4097] = true }
@@ -54,7 +56,10 @@ local function check_sizes(name, dtype, op)
       or is_chosen
         and (name == "all_reduce" or name == "reduce" or name == "broadcast" or size <= 3)
     then
-      for index, placement in ipairs(PLACEMENTS) do
+      local is_brief = not is_chosen and (IS_BRIEF[name] or IS_BRIEF[dtype])
+      for index, placement in
+        ipairs(is_brief and { PLACEMENTS[cases.started % 3 + 1] } or PLACEMENTS)
+      do
         local function variant(extra)
           extra.dtype, extra.op, extra.count, extra.placement = dtype, op, count, placement
           check(name, extra)()

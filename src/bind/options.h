@@ -15,7 +15,11 @@
   X(DTYPE, dtype)                                                                                  \
   X(DEVICE, device)                                                                                \
   X(RTOL, rtol)                                                                                    \
-  X(ATOL, atol) X(ALPHA, alpha) X(DIM, dim) X(DESCENDING, descending) X(TAG, tag)
+  X(ATOL, atol)                                                                                    \
+  X(ALPHA, alpha)                                                                                  \
+  X(DIM, dim)                                                                                      \
+  X(DESCENDING, descending)                                                                        \
+  X(TAG, tag)
 
 enum option {
 #define X(NAME, name) OPTION_##NAME,

@@ -21,10 +21,16 @@
   X(SEND, send)                                                                                    \
   X(BROADCAST_OBJECT, broadcast_object)                                                            \
   X(ALL_GATHER_OBJECT, all_gather_object)                                                          \
-  X(GATHER_OBJECT, gather_object) X(SCATTER_OBJECT, scatter_object) X(SEND_OBJECT, send_object)    \
-      X(GUARD, guard) X(SPLIT, split) X(RESET, reset) X(SHRINK, shrink)                            \
-          X(MONITORED_BARRIER, monitored_barrier) X(INIT_PROCESS_GROUP, init_process_group)        \
-              X(NEW_GROUP, new_group)
+  X(GATHER_OBJECT, gather_object)                                                                  \
+  X(SCATTER_OBJECT, scatter_object)                                                                \
+  X(SEND_OBJECT, send_object)                                                                      \
+  X(GUARD, guard)                                                                                  \
+  X(SPLIT, split)                                                                                  \
+  X(RESET, reset)                                                                                  \
+  X(SHRINK, shrink)                                                                                \
+  X(MONITORED_BARRIER, monitored_barrier)                                                          \
+  X(INIT_PROCESS_GROUP, init_process_group)                                                        \
+  X(NEW_GROUP, new_group)
 
 enum call_name {
 #define X(NAME, name) CALL_##NAME,

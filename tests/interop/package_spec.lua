@@ -39,14 +39,16 @@ it("a host without distrun gets a copy, and another only if that is damaged", fu
   helper.in_folder(function(folder)
     local ssh = helper.write(
       folder .. "/ssh",
-      '#!/bin/sh\nhost=$1; shift; echo $host >> "$0.log"\nexec ssh -T $host "export XDG_CACHE_HOME=/run/hosts/disk/cache; $*"'
+      '#!/bin/sh\nhost=$1; shift; echo $host >> "$0.log"\n'
+        .. 'exec ssh -T $host "export XDG_CACHE_HOME=/run/hosts/disk/cache; $*"'
     )
     local output = shell(
       [[chmod +x ssh; mkdir '/run/hosts/disk/my tools'; cd '/run/hosts/disk/my tools'
       tar --strip-components=1 -xzf "$ARCHIVE"; cd /
       for run in 1 2 3; do
         [ $run != 3 ] || ssh node1 'truncate -s 100 /run/hosts/disk/cache/distrun/*/*.so'
-        '/run/hosts/disk/my tools/bin/distrun' --ssh "$SSH" --hosts node1,node2 -e 'print(dist.all_reduce(dist.ones(1e6)):mean(), require("luv").exepath())'
+        '/run/hosts/disk/my tools/bin/distrun' --ssh "$SSH" --hosts node1,node2 \
+          -e 'print(dist.all_reduce(dist.ones(1e6)):mean(), require("luv").exepath())'
         wc -l < "$SSH.log"
       done]],
       folder,

@@ -62,7 +62,7 @@ local function new_request()
 end
 
 ---@param id integer
----@param operation "set"|"add"|"get"|"wait"|"next"|"expire"|"cancel"
+---@param operation string see base/message_types.h
 ---@param key? string
 ---@param value? string
 ---@param expected? string
@@ -90,9 +90,9 @@ local function receive(id, deadline)
   return reply
 end
 
----@param operation "set"|"add"
+---@param operation string see base/message_types.h
 ---@param key string
----@param value string
+---@param value? string
 ---@param expected? string
 ---@return string? total of an add
 local function update(operation, key, value, expected)

@@ -20,7 +20,8 @@ local inspect = lazy "distrun.repl.inspect"
 local rank = {}
 
 ---@class distrun.ConsoleRequest
----@field kind "evaluate"|"recover"|"complete"|"status"|"leave"
+---@field kind "evaluate"|"recover"|"complete"|"status"|"frame"|"leave"
+---@field steps? integer of a move between frames
 ---@field number? integer new for each request
 ---@field text? string
 ---@field name? string the text's chunk name
@@ -150,7 +151,7 @@ local function respond(request, scope)
   elseif request.kind == "complete" then
     return { names = complete(scope, request.text) }
   end
-  return { text = request.kind == "frame" and move_frame(request.steps) or describe_state() }
+  return { text = request.kind == "frame" and move_frame(request.steps or 0) or describe_state() }
 end
 
 ---Answers requests until one says to leave.

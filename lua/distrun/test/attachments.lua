@@ -7,7 +7,7 @@ local attachments = {}
 
 local BYTES_LIMIT = 2 ^ 20
 -- It stands for the specs themselves, which also print.
-local OWN_PROCESS = { rank = -1, role = { name = "" } } --[[@as distrun.RankPlan]]
+local OWN_PROCESS = { rank = -1, role = { name = "" } } ---@type any
 
 local is_collecting = false
 local lines, bytes = {}, 0 ---@type string[], integer
@@ -46,7 +46,7 @@ local function collect(on)
     if io.output() ~= io.stdout then
       return write(...)
     end
-    splitter:add(OWN_PROCESS, { bytes = table.concat { ... } })
+    splitter:add(OWN_PROCESS, { kind = "rank_output", bytes = table.concat { ... } })
     return io.stdout
   end)
   rawset(_G, "print", function(...)
@@ -54,7 +54,7 @@ local function collect(on)
     for i = 1, select("#", ...) do
       texts[i] = tostring((select(i, ...)))
     end
-    splitter:add(OWN_PROCESS, { bytes = table.concat(texts, "\t") .. "\n" })
+    splitter:add(OWN_PROCESS, { kind = "rank_output", bytes = table.concat(texts, "\t") .. "\n" })
   end)
   local function attach(element)
     splitter:finish()

@@ -300,7 +300,8 @@ function checkpoint.load(path, options)
     fail_to_load(path, "%s", metadata)
   end
   local tensors = {}
-  for shard, names in pairs(assert(shards)) do
+  ---@cast shards table<string, any>
+  for shard, names in pairs(shards) do
     for name, tensor in next, (load_file(shard, options.device, names)) do
       tensors[name] = tensor
     end
