@@ -28,7 +28,9 @@ fetch_source() {
 gather_libraries() {
   local file
   while read -r file; do
-    [ -d "$file" ] && [ ! -L "$file" ] || cp -L -r --parents --preserve=timestamps "$file" "$old"
+    if [ ! -d "$file" ] || [ -L "$file" ]; then
+      cp -L -r --parents --preserve=timestamps "$file" "$old"
+    fi
   done < <(dpkg-query -L "${linked[@]}" "${headers_only[@]}" | grep -E '/include/|\.a$|/5\.1/argparse')
 }
 

@@ -9,10 +9,10 @@
 #define SPECIALISED static inline __attribute__((always_inline))
 #endif
 
-#define DTYPES(X)                                                                                  \
-  X(F32)                                                                                           \
-  X(F64)                                                                                           \
-  X(F16) X(BF16) X(I8) X(U8) X(I32) X(U32) X(I64) X(U64) X(I16) X(U16) X(BOOL) X(F8_E4M3) X(F8_E5M2)
+// clang-format off
+#define DTYPES(X) X(F32) X(F64) X(F16) X(BF16) X(I8) X(U8) X(I32) X(U32) X(I64) X(U64) \
+                  X(I16) X(U16) X(BOOL) X(F8_E4M3) X(F8_E5M2)
+// clang-format on
 
 #define X(NAME) DTYPE_##NAME,
 enum dtype { DTYPES(X) DTYPE_COUNT };
