@@ -91,7 +91,8 @@ def receive_attempt(starter: socket) -> tuple[list[int], list[str]]:
     """Gives the rank's descriptors, and the changes to its variables."""
     from _socket import CMSG_SPACE
 
-    descriptors, text = [], b""
+    descriptors: list[int] = []
+    text = b""
     while True:
         try:
             data, passed, _, _ = starter.recvmsg(65536, CMSG_SPACE(4))
