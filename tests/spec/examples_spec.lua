@@ -5,20 +5,20 @@ describe("the example", function()
   require "support.examples" "examples"
 
   local function output_of(ranks, name, ...)
-    return helper.expect(helper.run { "-n", ranks, "examples/" .. name .. ".lua", ... }, 0).stdout
+    return helper.expect(helper.run { "-n", ranks, name, ... }, 0).stdout
   end
 
   it("halo gives the same on four ranks as on one", function()
-    assert.matches("^mean after 100 steps: 0%.[1-9]", output_of(4, "halo", 16))
-    assert.equal(output_of(1, "halo", 32), output_of(4, "halo", 16))
+    assert.matches("^mean after 100 steps: 0%.[1-9]", output_of(4, "examples/halo.lua", 16))
+    assert.equal(output_of(1, "examples/halo.lua", 32), output_of(4, "examples/halo.lua", 16))
   end)
 
   it("conjugate_gradient finds the parabola", function()
-    assert.matches("the peak is 2850.0", output_of(3, "conjugate_gradient"))
+    assert.matches("the peak is 2850.0", output_of(3, "examples/conjugate_gradient.lua"))
   end)
 
   it("farm counts the primes", function()
-    assert.equal("9592 primes up to 100000\n", output_of(4, "farm"))
+    assert.equal("9592 primes up to 100000\n", output_of(4, "examples/farm.lua"))
   end)
 
   local function with_policy(name, arguments, env)

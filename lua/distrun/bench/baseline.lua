@@ -1,9 +1,9 @@
 -- Reads the JSON report of a benchmark, and compares a run's rows with such a report, its baseline.
 local cases = require "distrun.bench.cases"
 local file = require "distrun.util.file"
-local json = require "distrun.util.json"
 local lists = require "distrun.util.lists"
 local shape = require "distrun.util.shape"
+local try_decode_json = require "distrun.util.try_decode_json"
 
 local baseline = {}
 
@@ -168,7 +168,7 @@ function baseline.read(path, list, system, text)
   if not text then
     return nil, (assert(err):gsub("^cannot read", "%0 the baseline"))
   end
-  report, err = json.try_decode(text)
+  report, err = try_decode_json(text)
   err = err or baseline.validate(report)
   if err then
     return nil, ("the baseline %s %s"):format(path, err)

@@ -8,6 +8,7 @@ local native = require "distrun.native"
 local plural = require "distrun.util.plural"
 local ranks = require "distrun.util.ranks"
 local shape = require "distrun.util.shape"
+local try_decode_json = require "distrun.util.try_decode_json"
 
 local check_report = {}
 
@@ -61,7 +62,7 @@ function check_report.read(path)
     return nil, err
   end
   local data
-  data, err = json.try_decode(text)
+  data, err = try_decode_json(text)
   err = err or check_report.validate(data)
   return not err and data or nil, err and path .. " " .. err
 end

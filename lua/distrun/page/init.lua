@@ -7,11 +7,11 @@ local check_report = require "distrun.check.report"
 local file = require "distrun.util.file"
 local html = require "distrun.page.html"
 local job_page = require "distrun.page.job"
-local json = require "distrun.util.json"
 local lists = require "distrun.util.lists"
 local native = require "distrun.native"
 local plural = require "distrun.util.plural"
 local style = require "distrun.page.style"
+local try_decode_json = require "distrun.util.try_decode_json"
 
 local page = {}
 
@@ -52,7 +52,7 @@ local function read_file(path, by_kind)
     return err
   end
   local data
-  data, err = json.try_decode(text)
+  data, err = try_decode_json(text)
   local kind = type(data) == "table"
     and (data.findings and "check" or data.rows and "bench" or data.ranks and "job")
   local validators =

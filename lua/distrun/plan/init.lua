@@ -69,7 +69,7 @@ local planner = {}
 ---@field master_addr? string
 ---@field master_port? integer
 ---@field reports_output? boolean a policy or a test wants the ranks' lines
----@field hides_output? boolean nobody else is to see them
+---@field hides_stdout? boolean nobody else is to see those of standard output
 ---@field is_at_endpoint? boolean those two are where the nodes have met, which each has its own name for
 
 ---@class distrun.RankPlan

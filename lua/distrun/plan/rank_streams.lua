@@ -103,10 +103,9 @@ end
 ---@return distrun.RankOutput
 function rank_streams.output_of(plan, rank, has_terminal)
   local options, is_multi_world = plan.options, plan.layout.is_multi_world
-  local is_shown = rank.is_shown and not plan.layout.hides_output
   local output = {
-    shows_stdout = is_shown,
-    shows_stderr = is_shown,
+    shows_stdout = rank.is_shown and not plan.layout.hides_stdout,
+    shows_stderr = rank.is_shown,
     stdout_log = rank.log,
     stderr_log = rank.log,
   }

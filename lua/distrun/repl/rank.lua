@@ -200,7 +200,7 @@ function rank.breakpoint()
   for level = 1, FRAME_LIMIT do
     local info = debug.getinfo(level, "Slnf")
     if info and not info.source:find "^=%[" then -- Our own frames and C's are left out.
-      local name = info.name or info.what == "main" and "main chunk" or "a function"
+      local name = info.what == "main" and "main chunk" or info.name or "a function"
       local text = ("%s:%d in %s"):format(info.short_src, info.currentline, name)
       table.insert(frames, { scope = Scope.new(getfenv(info.func)), level = level, text = text })
     end

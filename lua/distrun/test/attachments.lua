@@ -9,6 +9,7 @@ local BYTES_LIMIT = 2 ^ 20
 -- It stands for the specs themselves, which also print.
 local OWN_PROCESS = { rank = -1, role = { name = "" } } ---@type any
 
+local plain_print = print
 local is_collecting = false
 local lines, bytes = {}, 0 ---@type string[], integer
 
@@ -24,10 +25,23 @@ local splitter = OutputLines.new(function(event)
   add_line(event.rank < 0 and event.line or ("[%d] %s"):format(event.rank, event.line))
 end)
 
----Keeps a job's output off our own streams, if it is to be collected.
+---It is a function of this module, so that a closure which names `print` finds the plain one on its ranks.
+---@param ... any
+function attachments.print(...)
+  if not is_collecting then
+    return plain_print(...)
+  end
+  local texts = {}
+  for i = 1, select("#", ...) do
+    texts[i] = tostring((select(i, ...)))
+  end
+  splitter:add(OWN_PROCESS, { kind = "rank_output", bytes = table.concat(texts, "\t") .. "\n" })
+end
+
+---Keeps a job's standard output off ours, if it is to be collected.
 ---@param plan distrun.Plan
 function attachments.prepare(plan)
-  plan.layout.reports_output, plan.layout.hides_output = is_collecting, is_collecting
+  plan.layout.reports_output, plan.layout.hides_stdout = is_collecting, is_collecting
 end
 
 ---@param plan distrun.Plan
@@ -49,13 +63,7 @@ local function collect(on)
     splitter:add(OWN_PROCESS, { kind = "rank_output", bytes = table.concat { ... } })
     return io.stdout
   end)
-  rawset(_G, "print", function(...)
-    local texts = {}
-    for i = 1, select("#", ...) do
-      texts[i] = tostring((select(i, ...)))
-    end
-    splitter:add(OWN_PROCESS, { kind = "rank_output", bytes = table.concat(texts, "\t") .. "\n" })
-  end)
+  rawset(_G, "print", attachments.print)
   local function attach(element)
     splitter:finish()
     element.output = lines[1] and table.concat(lines, "\n") .. "\n" or nil

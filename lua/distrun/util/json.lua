@@ -31,15 +31,4 @@ function json.decode(text)
   return (native.json_decode(without_byte_order_mark))
 end
 
----@param text string
----@return any value
----@return string? err like "is not JSON: ..."
-function json.try_decode(text)
-  local ok, value = pcall(json.decode, text)
-  if not ok then
-    return nil, "is not JSON: " .. tostring(value):gsub("^.-json%.decode: ", "")
-  end
-  return value
-end
-
 return json

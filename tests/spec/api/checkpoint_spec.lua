@@ -129,7 +129,7 @@ describe("a checkpoint", function()
     ["{x"] = "not a JSON object: line 1",
     ['{"a":null}'] = "tensor 'a' has no dtype",
     ['{"__metadata__":{"a":1}}'] = "its metadata is not strings",
-    ['{"a":' .. entry("BOOL", "[4]", "[0,4]") .. "}"] = "unsupported dtype 'BOOL'",
+    ['{"a":' .. entry("C64", "[4]", "[0,4]") .. "}"] = "unsupported dtype 'C64'",
     ['{"a":' .. entry("U8", "[-4]", "[0,4]") .. "}"] = "needs a shape",
     ['{"a":' .. entry("U8", "[1,1,1,1,1,1,1,1,4]", "[0,4]") .. "}"] = "at most 8",
     ['{"a":' .. entry("U8", "[4]", "[4]") .. "}"] = "needs two whole numbers",

@@ -68,6 +68,7 @@ describe("an option", function()
       observe = "stacks",
       checks = "behind",
       pmi = "none",
+      standby = true,
       inject = { "rank=1,call=2,action=delay,seconds=1s" },
     }
     for _, option in ipairs(job_options.SCHEMA) do

@@ -2,6 +2,7 @@
 -- that has each tensor.
 local file = require "distrun.util.file"
 local json = require "distrun.util.json"
+local try_decode_json = require "distrun.util.try_decode_json"
 local validate = require "distrun.util.validate"
 
 local index = {}
@@ -18,9 +19,12 @@ end
 ---@return table<string, string>|string metadata_or_err
 function index.read(path, wanted)
   local text, err = file.read_text(path)
-  local ok, content = pcall(json.decode, text or "")
-  if not text or not ok then
-    return nil, err or tostring(content):match "json.decode: (.*)" or tostring(content)
+  if not text then
+    return nil, tostring(err)
+  end
+  local content, flaw = try_decode_json(text)
+  if flaw then
+    return nil, "it " .. flaw
   elseif type(content) ~= "table" or type(content.weight_map) ~= "table" then
     return nil, "it has no weight_map"
   end
