@@ -384,8 +384,13 @@ describe("a breakpoint", function()
         :shows("break[0-1]>")
         :enter(":where")
         :shows("> %(command line%):1 in f\n +%(command line%):2 in g\n.*main chunk", true)
-      terminal:enter(":up"):enter("x, y"):shows("[0-1] nil, 2\n"):enter "y = 40"
-      terminal:enter(":down"):enter("x, y"):shows("[0-1] 1, nil\n"):enter(":continue"):shows "[0] 41"
+      terminal:enter(":up"):enter("x, y"):shows("[0-1] nil, 2\nbreak[0-1]>"):enter "y = 40"
+      terminal
+        :enter(":down")
+        :enter("x, y")
+        :shows("[0-1] 1, nil\nbreak[0-1]>")
+        :enter(":continue")
+        :shows "[0] 41"
     end)
   end)
 

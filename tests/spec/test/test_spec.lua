@@ -287,7 +287,7 @@ describe("on fresh ranks", function()
     assert.equal("ok ok ok skip", job.statuses)
     has(
       job.stdout,
-      "ok 2 - m [world_size=1, backend=nccl]\n[0] 1\tcuda:0",
+      "ok 2 - m [world_size=1, backend=nccl]\n# [0] 1\tcuda:0",
       "[world_size=3, backend=nccl] needs 3 cuda devices, and has 2"
     )
     assert.equal("ok skip", run(spec, { "--filter=world_size=3" }).statuses)
