@@ -390,7 +390,7 @@ describe("a breakpoint", function()
         :enter("x, y")
         :shows("[0-1] 1, nil\nbreak[0-1]>")
         :enter(":continue")
-        :shows "[0] 41"
+        :shows("%[0%] 41.*status 0", true)
     end)
   end)
 
