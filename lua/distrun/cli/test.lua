@@ -36,8 +36,7 @@ return function(line)
     )
     return 0
   end
-  local only_lists = lists.index_of(arguments, "--list") or lists.index_of(arguments, "-l")
-  if only_lists then
+  if harness.only_lists(arguments) then
     options.nproc, options.nproc_per_node, options.hosts, options.nnodes = nil, nil, nil, nil
   elseif launch_mode.asks_for_ranks(options) then
     local program =

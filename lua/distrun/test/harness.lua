@@ -4,6 +4,7 @@ local attachments = require "distrun.test.attachments"
 local exit_status = require "distrun.util.exit_status"
 local ffi = require "ffi"
 local lazy = require "distrun.util.lazy"
+local lists = require "distrun.util.lists"
 local scenario = require "distrun.test.scenario"
 local script = require "distrun.rank.script"
 local skip = require "distrun.process.skip"
@@ -178,11 +179,19 @@ function harness.run(arguments, prepare)
   return has_begun and 1 or exit_status.USAGE
 end
 
+---@param arguments string[] busted's
+---@return boolean
+function harness.only_lists(arguments)
+  return (lists.index_of(arguments, "--list") or lists.index_of(arguments, "-l")) ~= nil
+end
+
 ---Runs the specs in this process, and each `with_comms` test on fresh ranks. It never returns.
 ---@param ... string busted's command line
 function harness.main(...)
   local exit = os.exit
-  attachments.install(harness.on)
+  if not harness.only_lists { ... } then -- The list itself is printed.
+    attachments.install(harness.on)
+  end
   local status = harness.run({ ... }, function()
     local has_tests = false
     -- An os.exit in a spec would end the suite as if all its tests had passed.
