@@ -192,10 +192,11 @@ import os, sys, time
 is_ready = "torch.distributed" in sys.modules
 import torch, torch.distributed as dist
 dist.init_process_group("gloo")
-if not is_ready:  # The starter's other child is the standby.
+if not is_ready:  # The starter's other children are the standby, and for rank 0 the store.
+    count = 2 + (dist.get_rank() == 0)
     def has_standby_with_torch():
         children = open("/proc/{0}/task/{0}/children".format(os.getppid())).read().split()
-        return sum("libtorch" in open(f"/proc/{child}/maps").read() for child in children) == 2
+        return sum("libtorch" in open(f"/proc/{child}/maps").read() for child in children) == count
     while not has_standby_with_torch():
         time.sleep(0.1)
     dist.barrier(), sys.exit(3)
