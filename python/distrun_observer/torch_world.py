@@ -7,6 +7,7 @@ import inspect
 import json
 import os
 import sys
+import time
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -14,6 +15,8 @@ from typing import Any
 import distrun_observer as observer
 
 from . import torch_store
+
+THREADS_FINISH_SECONDS = 0.05
 
 
 def give_up(reason: str) -> None:
@@ -97,6 +100,10 @@ def watch(c10d: ModuleType) -> None:
 
     def update_default_pg(pg: Any) -> None:
         update(pg)
+        if pg is None:
+            # PyTorch next joins Gloo's threads while it holds the GIL. One of them may need the GIL
+            # to free a tensor that we have seen. It cannot be waited for, so it is given some time.
+            time.sleep(THREADS_FINISH_SECONDS)
         if pg is not None:
             enter_world(pg)
 

@@ -5,6 +5,7 @@
 #include <sys/socket.h>
 
 #include "base/clock.h"
+#include "control/doorbell.h"
 #include "control/rank_link_state.h"
 #include "control/rank_socket.h"
 
@@ -64,6 +65,10 @@ void rank_link_probe(uint64_t now, uint64_t waited) {
     if (link->silent_since && link->silent_since < now &&
         now - link->silent_since > worst.silent_for) {
       worst = (struct silent_link){rank_of(link)->rank, now - link->silent_since, now};
+      if (!atomic_load(
+              &rank_of(link)->port)) { // It has connected to us, and a failure must name its host.
+        doorbell_ring(&(struct doorbell_request){DOORBELL_NEEDS_ADDRESS, .slot = link->slot});
+      }
     }
   }
   free(is_node_probed);

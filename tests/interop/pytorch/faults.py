@@ -269,8 +269,10 @@ def train():
                 dist.all_reduce(torch.ones(4))  # killed fewer_batches
     finally:
         if FAULT == "slow_cleanup":
-            dist.destroy_process_group()
+            # If the model held the last reference to the group, PyTorch would end the group's
+            # threads while it holds the GIL, for which they may be waiting.
             del model
+            dist.destroy_process_group()
             time.sleep(IS_ODD)
     if FAULT.startswith("fewer_batches"):
         begin()
