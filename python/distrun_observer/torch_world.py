@@ -104,7 +104,7 @@ def watch(c10d: ModuleType) -> None:
             # PyTorch next joins Gloo's threads while it holds the GIL. One of them may need the GIL
             # to free a tensor that we have seen. It cannot be waited for, so it is given some time.
             time.sleep(THREADS_FINISH_SECONDS)
-        if pg is not None:
+        else:
             enter_world(pg)
 
     vars(c10d)["_update_default_pg"] = update_default_pg
