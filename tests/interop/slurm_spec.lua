@@ -153,11 +153,12 @@ it("a requeued job saves, and keeps the logs of its first run", function()
     submit("-N2 --requeue", "distrun --nproc-per-node 1 --log-dir /run/hosts/requeue " .. program)
   await(read, "run 0", 2)
   hosts.must { "scontrol", "requeue", id }
-  -- Slurm holds a requeued job for two minutes, from whenever it has finished cleaning up.
   helper.wait_until(function()
-    hosts.run { "scontrol", "update", "jobid=" .. id, "starttime=now" }
-    return read():find "run 1"
-  end, "the second run")
+    return hosts.must { "squeue", "--noheader", "--format=%T", "--job", id } == "PENDING\n"
+  end, "Slurm to clean up")
+  -- Slurm would now hold the job for two minutes. It must not start at once either, since Slurm
+  -- kills a job that starts within the second in which its earlier credential was revoked.
+  hosts.must { "scontrol", "update", "jobid=" .. id, "starttime=now+1" }
   await(read, "run 1", 2)
   await(read, "run 1\nstatus 0")
   local logs = hosts.must(
