@@ -4,9 +4,12 @@
 
 #include <lauxlib.h>
 #include <lualib.h>
+#include <setjmp.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include "bind/bind.h"
 #include "bind/interrupt.h"
@@ -14,6 +17,9 @@
 #include "host/luv_module.h"
 
 #define FIRST_COLLECTION_KIB 1024
+#ifndef MADV_POPULATE_WRITE // The headers of glibc 2.28 lack it.
+#define MADV_POPULATE_WRITE 23
+#endif
 
 // The arguments and the result of run_main.
 struct run {
@@ -119,27 +125,66 @@ static void *allocate(void *unused, void *memory, size_t old_bytes, size_t bytes
 // leak check takes those buffers for leaked. PMIx has leaks of its own.
 const char *__lsan_default_suppressions(void) { return "leak:lj_mem_realloc\nleak:libpmix"; }
 const char *__lsan_default_options(void) { return "print_suppressions=0"; }
-#define luaL_newstate() lua_newstate(allocate, NULL)
+#define open_state(is_rank) lua_newstate(allocate, NULL)
 #define close_state lua_close
 #else
-static lua_Alloc luajit_allocate;
+// LuaJIT's allocator would give a larger block a mapping of its own, and not keep it once freed.
+#define HEAP_BLOCK_BYTES (120 * KIB)
+// The modules that every rank loads fill three such blocks, and those of a job's owner fill eight.
+#define RANK_HEAP_BLOCKS 3
+#define OWNER_HEAP_BLOCKS 8
 
-static void *allocate_without_freeing(void *state, void *memory, size_t old_bytes, size_t bytes) {
-  return bytes == 0 ? NULL : luajit_allocate(state, memory, old_bytes, bytes);
+// Page faults are a quarter of a short job's time. So the heap that start-up will need gets its
+// pages with a few system calls. A kernel before 5.14 refuses those, which does no harm.
+static lua_State *open_state(bool is_rank) {
+  lua_State *L = luaL_newstate();
+  if (!L) {
+    return NULL;
+  }
+  void *state;
+  lua_Alloc allocate = lua_getallocf(L, &state);
+  char *blocks[OWNER_HEAP_BLOCKS];
+  int count = 0;
+  while (count < (is_rank ? RANK_HEAP_BLOCKS : OWNER_HEAP_BLOCKS) &&
+         (blocks[count] = allocate(state, NULL, 0, HEAP_BLOCK_BYTES))) {
+    size_t offset = (uintptr_t)blocks[count] % (size_t)getpagesize();
+    (void)madvise(blocks[count++] - offset, offset + HEAP_BLOCK_BYTES, MADV_POPULATE_WRITE);
+  }
+  while (count > 0) {
+    allocate(state, blocks[--count], HEAP_BLOCK_BYTES, 0);
+  }
+  return L;
 }
 
-// The state is closed so that its finalizers run. The process is about to exit, and freeing each
-// object first would be an eighth of all the instructions of a short rank.
+static lua_Alloc luajit_allocate;
+static const void *newest_table;
+static jmp_buf finalizers_done;
+
+static void *allocate_until_finalized(void *state, void *memory, size_t old_bytes, size_t bytes) {
+  if (memory == newest_table) {
+    longjmp(finalizers_done, 1);
+  }
+  return luajit_allocate(state, memory, old_bytes, bytes);
+}
+
+// The state is closed so that its finalizers run. After them, lua_close frees every object, newest
+// first, which is wasted on a process that is about to exit. So we leave lua_close as soon as it
+// frees a table that is alive until then.
 static void close_state(lua_State *L) {
+  lua_newtable(L);
+  newest_table = lua_topointer(L, -1);
+  (void)luaL_ref(L, LUA_REGISTRYINDEX);
   void *state;
   luajit_allocate = lua_getallocf(L, &state);
-  lua_setallocf(L, allocate_without_freeing, state);
-  lua_close(L);
+  lua_setallocf(L, allocate_until_finalized, state);
+  if (setjmp(finalizers_done) == 0) {
+    lua_close(L);
+  }
 }
 #endif
 
 int state_run(int argc, char **argv, int link) {
-  lua_State *L = luaL_newstate();
+  lua_State *L = open_state(link >= 0);
   if (!L) {
     (void)fputs("distrun: out of memory\n", stderr);
     return 1;

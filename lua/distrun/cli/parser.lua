@@ -218,6 +218,26 @@ local function split(arguments, line)
   return ours
 end
 
+---Building argparse's parser would be a tenth of a short job's time. So a line does without it if it
+---has only a job's options, each given once and with its value.
+---@param words string[] one for each option
+---@return table? flags as argparse would give them
+local function read_plain_options(words)
+  local by_flag, flags = {}, {}
+  for _, option in ipairs(job_options.SCHEMA) do
+    by_flag[flag_of(option)] = option.value and not option.repeatable and option or nil
+  end
+  for _, word in ipairs(words) do
+    local flag, value = word:match "^([^=]+)=(.+)$"
+    local option = by_flag[flag]
+    if not option or flags[option.name] then
+      return nil
+    end
+    flags[option.name] = value
+  end
+  return flags
+end
+
 ---@param arguments string[]
 ---@param line distrun.CommandLine which is filled in
 ---@return distrun.CommandLine? line
@@ -227,12 +247,11 @@ local function parse_into(arguments, line)
   if not ours then
     return nil, err
   end
-  -- argparse would be a good part of the start-up, so the two commonest lines do without it.
   if #ours == 0 then
     return line
   end
-  local flags = { nproc = #ours == 1 and ours[1]:match "^%-%-nproc=(.*)" or nil }
-  if not flags.nproc then
+  local flags = read_plain_options(ours)
+  if not flags then
     local parsed
     parsed, flags = build(line.command):pparse(ours)
     if not parsed then
