@@ -8,6 +8,7 @@ local cdata = {}
 local int64 = ffi.typeof "int64_t"
 local uint64 = ffi.typeof "uint64_t"
 local void_pointer = ffi.typeof "void *"
+local pointer_to_pointer = ffi.typeof "void *const *"
 
 ---@param value any
 ---@return boolean? signed nil unless the value is a 64-bit integer
@@ -28,7 +29,7 @@ end
 ---@param bytes string the bytes of the pointer, as they lie in memory
 ---@return ffi.cdata*
 function cdata.pointer(bytes)
-  return ffi.cast("void *const *", bytes)[0]
+  return ffi.cast(pointer_to_pointer, bytes)[0]
 end
 
 ---Checks the argument of `from_pointer`. Only an array's size is known, so a pointer is trusted.
@@ -57,10 +58,13 @@ function cdata.check_pointer(value, bytes)
 end
 
 -- stylua: ignore
-local POINTER_TYPES = {
+local POINTER_TYPES = { ---@type table<string, string|ffi.ctype*>
   f32 = "float *", f64 = "double *", i8 = "int8_t *", u8 = "uint8_t *", i16 = "int16_t *", u16 = "uint16_t *",
   i32 = "int32_t *", u32 = "uint32_t *", i64 = "int64_t *", u64 = "uint64_t *", bool = "bool *",
 }
+for dtype, name in next, POINTER_TYPES do
+  POINTER_TYPES[dtype] = ffi.typeof(name)
+end
 ---A pointer keeps its tensor from being collected.
 ---@type table<ffi.cdata*, distrun.Tensor>
 local pointed_to = setmetatable({}, { __mode = "k" })

@@ -21,6 +21,10 @@ SPECIALISED vector vector_merge_halves(vector low, vector high) {
   return (vector)_mm256_blend_epi16((__m256i)low, (__m256i)high, 0xaa);
 }
 
+SPECIALISED bool vector_has_nan(vector_f32 a, vector_f32 b) {
+  return _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_UNORD_Q)) != 0;
+}
+
 SPECIALISED void vector_drain_stores(void) { _mm_sfence(); }
 
 const struct kernels kernels_avx2 = {"avx2", VECTOR_BYTES, reduce, copy_past_cache};

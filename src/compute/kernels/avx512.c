@@ -21,6 +21,10 @@ SPECIALISED vector vector_merge_halves(vector low, vector high) {
   return (vector)_mm512_mask_blend_epi16(0xaaaaaaaa, (__m512i)low, (__m512i)high);
 }
 
+SPECIALISED bool vector_has_nan(vector_f32 a, vector_f32 b) {
+  return _mm512_cmp_ps_mask(a, b, _CMP_UNORD_Q) != 0;
+}
+
 SPECIALISED void vector_drain_stores(void) { _mm_sfence(); }
 
 const struct kernels kernels_avx512 = {"avx512", VECTOR_BYTES, reduce, copy_past_cache};

@@ -22,6 +22,11 @@ SPECIALISED vector vector_merge_halves(vector low, vector high) {
   return (vector)vbslq_u32(vdupq_n_u32(0xffff), (uint32x4_t)low, (uint32x4_t)high);
 }
 
+// These maximums are NaN if any of their operands is.
+SPECIALISED bool vector_has_nan(vector_f32 a, vector_f32 b) {
+  return isnan(vmaxvq_f32(vmaxq_f32((float32x4_t)a, (float32x4_t)b)));
+}
+
 SPECIALISED void vector_drain_stores(void) {}
 
 const struct kernels kernels_neon = {"neon", VECTOR_BYTES, reduce, copy_past_cache};

@@ -29,6 +29,7 @@ SPECIALISED vector_f32 vector_widen_f16(const char *data);
 SPECIALISED vector vector_narrow_f16(vector_f32 low, vector_f32 high);
 // Takes the low 16 bits of each 32-bit lane from `low`, and the high 16 bits from `high`.
 SPECIALISED vector vector_merge_halves(vector low, vector high);
+SPECIALISED bool vector_has_nan(vector_f32 a, vector_f32 b);
 SPECIALISED void vector_store_past_cache(char *data, vector value);
 // Orders the stores that bypassed the cache before all later stores.
 SPECIALISED void vector_drain_stores(void);
@@ -154,12 +155,17 @@ SPECIALISED vector unify_nans(enum dtype dtype, vector lanes) {
 SPECIALISED void store(enum dtype dtype, enum op op, char *output, struct total total, int inputs,
                        bool bypass_cache) {
   vector lanes = finish_lanes(dtype, op, total.first, inputs);
+  bool may_have_nan = true;
   if (is_half(dtype)) {
     vector second = finish_lanes(dtype, op, total.second, inputs);
+    // Arithmetic limits the speed of 16-bit reals, so they skip a step that is seldom needed.
+    may_have_nan = __builtin_expect(vector_has_nan((vector_f32)lanes, (vector_f32)second), false);
     lanes = dtype == DTYPE_F16 ? vector_narrow_f16((vector_f32)lanes, (vector_f32)second)
                                : narrow_bf16(lanes, second);
   }
-  lanes = unify_nans(dtype, lanes);
+  if (may_have_nan) {
+    lanes = unify_nans(dtype, lanes);
+  }
   if (bypass_cache) {
     vector_store_past_cache(output, lanes);
   } else {
@@ -212,7 +218,7 @@ SPECIALISED void reduce_as(enum dtype dtype, enum op op, const struct reduction 
   size_t width = is_half(dtype) ? 2 : 4; // as many vectors as the registers hold
   size_t at;
   if (count == 2 && op == OP_SUM) { // the commonest case gets a loop with a constant count
-    at = reduce_blocks(dtype, op, reduction, begin, end, width, 2);
+    at = reduce_blocks(dtype, op, reduction, begin, end, 4, 2);
   } else {
     at = reduce_blocks(dtype, op, reduction, begin, end, width, count);
   }

@@ -33,6 +33,14 @@ static bool cpu_copy(void *target, const void *source, size_t bytes, struct erro
   return true;
 }
 
+SPECIALISED void fill(enum dtype dtype, struct computation job) {
+  uint64_t element;
+  element_store(dtype, &element, 0, job.value);
+  for (size_t i = 0; i < job.count; i++) {
+    memcpy((char *)job.target + i * dtype_size(dtype), &element, dtype_size(dtype));
+  }
+}
+
 SPECIALISED void convert(enum dtype dtype, enum dtype source_dtype, struct computation job) {
   for (size_t i = 0; i < job.count; i++) {
     element_store(dtype, job.target, i, element_load(source_dtype, job.source, i));
@@ -120,9 +128,7 @@ SPECIALISED struct scalar find(enum dtype dtype, struct computation job) {
 SPECIALISED void compute_as(enum dtype dtype, struct computation job, struct scalar *result) {
   switch (job.kind) {
   case COMPUTE_FILL:
-    for (size_t i = 0; i < job.count; i++) {
-      element_store(dtype, job.target, i, job.value);
-    }
+    fill(dtype, job);
     break;
   case COMPUTE_ARANGE:
     for (size_t i = 0; i < job.count; i++) {
