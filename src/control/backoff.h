@@ -67,11 +67,13 @@ static inline bool backoff_pause(struct backoff *backoff, const struct gate *gat
   if (spins && now - backoff->since < BACKOFF_SPIN) {
     return true;
   }
-  if (now - backoff->since >= BACKOFF_YIELD || now < *no_yields_until) {
+  // Among hundreds of ranks on a core, a yield is long although nobody keeps its time slice.
+  uint64_t round = control.shared->crowded_round;
+  if (now - backoff->since >= BACKOFF_YIELD + round || now < *no_yields_until) {
     return false;
   }
   sched_yield();
-  if (clock_now() - now > BACKOFF_SLOW_YIELD) {
+  if (clock_now() - now > BACKOFF_SLOW_YIELD + round) {
     *no_yields_until = now + BACKOFF_NO_YIELDS;
   }
   return true;

@@ -14,6 +14,9 @@
 #include "base/clock.h"
 #include "base/resources.h"
 
+// The most that a rank needs for a short call when its caches are cold.
+#define CROWDED_TURN (64 * CLOCK_MICROSECOND)
+
 struct control_view control;
 
 static bool map_memory(int descriptor, size_t bytes, struct error *error) {
@@ -47,6 +50,9 @@ static void initialise(size_t bytes, size_t header_bytes, int size,
   shared->world_size = layout->world_size;
   shared->grace = 10 * CLOCK_SECOND;
   shared->crowded = size > layout->usable_cores;
+  if (shared->crowded) {
+    shared->crowded_round = CROWDED_TURN * (size_t)size / size_max((size_t)layout->usable_cores, 1);
+  }
   shared->gates.untouched = header_bytes;
   int *slot_of_rank = (int *)control_stack_snapshot(size);
   int next_local = 0;

@@ -136,12 +136,13 @@ struct control_block {
   int hub_node;
   _Atomic bool has_lost_hub;
   _Atomic bool has_warned_of_kernels;
-  uint64_t heartbeat;            // how long a node may be silent before it is lost
-  int doorbell;                  // the supervisor's descriptor of the pipe of control/doorbell.h
-  bool crowded;                  // ranks outnumber usable cores, so spinning only steals time
-  bool supervised;               // a supervisor searches for deadlocks, so the ranks do not
-  bool keeps_going;              // the other ranks outlive a rank that dies
-  uint64_t grace;                // how long a failed collective may take to abort
+  uint64_t heartbeat;     // how long a node may be silent before it is lost
+  int doorbell;           // the supervisor's descriptor of the pipe of control/doorbell.h
+  bool crowded;           // ranks outnumber usable cores, so spinning only steals time
+  uint64_t crowded_round; // then, how long it takes until all ranks of a core have had a turn
+  bool supervised;        // a supervisor searches for deadlocks, so the ranks do not
+  bool keeps_going;       // the other ranks outlive a rank that dies
+  uint64_t grace;         // how long a failed collective may take to abort
   _Atomic uint64_t paused_until; // CLOCK_NEVER while the job is suspended
   uint64_t trace_rings;          // an offset, or 0; see control/trace.h
   uint64_t call_logs;            // an offset, or 0; see control/call_log.h

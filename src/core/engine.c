@@ -4,13 +4,12 @@
 // background thread.
 #include "core/engine.h"
 
-#include <stdlib.h>
-
 #include "base/thread.h"
 #include "control/backoff.h"
 #include "control/deadlock.h"
 #include "control/rank_link.h"
 #include "control/trace.h"
+#include "core/engine_driver.h"
 #include "core/in_flight.h"
 #include "core/inline_call.h"
 #include "core/watchdog.h"
@@ -24,10 +23,8 @@
 
 uint64_t backoff_waited;
 
-// The driver holds this lock, even through long copies. So engine_submit does not take it, and puts
-// requests into the inbox instead.
-static pthread_mutex_t driver_lock = PTHREAD_MUTEX_INITIALIZER;
-static LIST_HEAD(, call_queue) active_queues; // the queues that have requests
+pthread_mutex_t engine_driver_lock = PTHREAD_MUTEX_INITIALIZER;
+struct call_queues engine_active_queues;
 
 static pthread_mutex_t inbox_lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t background_needed;
@@ -50,12 +47,12 @@ __attribute__((constructor)) static void make_condition(void) {
 
 static void append(struct request *request) {
   if (STAILQ_EMPTY(&request->queue->queue)) {
-    LIST_INSERT_HEAD(&active_queues, request->queue, active);
+    LIST_INSERT_HEAD(&engine_active_queues, request->queue, active);
   }
   STAILQ_INSERT_TAIL(&request->queue->queue, request, next);
 }
 
-static void remove_from(struct call_queue *queue, struct request *request) {
+void engine_dequeue(struct call_queue *queue, struct request *request) {
   STAILQ_REMOVE(&queue->queue, request, request, next);
   if (STAILQ_EMPTY(&queue->queue)) {
     LIST_REMOVE(queue, active);
@@ -65,12 +62,12 @@ static void remove_from(struct call_queue *queue, struct request *request) {
 // A receive from any rank has moved to a channel, or back.
 static void prepend(struct request *request) {
   if (STAILQ_EMPTY(&request->queue->queue)) {
-    LIST_INSERT_HEAD(&active_queues, request->queue, active);
+    LIST_INSERT_HEAD(&engine_active_queues, request->queue, active);
   }
   STAILQ_INSERT_HEAD(&request->queue->queue, request, next);
 }
 
-static void drain_inbox(void) {
+void engine_drain_inbox(void) {
   pthread_mutex_lock(&inbox_lock);
   for (struct request *request; (request = STAILQ_FIRST(&inbox));) {
     STAILQ_REMOVE_HEAD(&inbox, next);
@@ -86,18 +83,15 @@ static struct blocking_call *take_offered_call(struct gate *gate) {
   return call;
 }
 
-static void wake_background(void);
-
 RARE static void leave_in_flight(struct request *request) {
   atomic_fetch_add(&blocking_in_flight, !request->launch.is_async);
   append(in_flight_begin(request));
   if (!atomic_exchange(&has_left_any_in_flight, true)) {
-    wake_background();
+    engine_wake_background();
   }
 }
 
-// Takes a request that has left its queue.
-static void finish(struct request *request) {
+void engine_finish(struct request *request) {
   bool is_async = request->launch.is_async;
   bool was_in_flight = request->queue == &request->group->in_flight;
   bool is_orphan = request->is_orphan;
@@ -118,7 +112,7 @@ static void finish(struct request *request) {
   }
 }
 
-static bool advance_queue(struct call_queue *queue) {
+bool engine_advance_queue(struct call_queue *queue) {
   bool moved = false;
   for (bool more = true; more;) {
     struct request *request = STAILQ_FIRST(&queue->queue);
@@ -130,10 +124,10 @@ static bool advance_queue(struct call_queue *queue) {
     if (progress != PROGRESS_DONE && request->queue == queue) {
       break;
     }
-    remove_from(queue, request);
+    engine_dequeue(queue, request);
     more = !STAILQ_EMPTY(&queue->queue);
     if (progress == PROGRESS_DONE) {
-      finish(request);
+      engine_finish(request);
     } else {
       prepend(request);
     }
@@ -160,20 +154,20 @@ static bool advance(struct request *direct) {
       atomic_load_explicit(&blocking_in_flight, memory_order_acquire) == 0) {
     return advance_direct(direct);
   }
-  pthread_mutex_lock(&driver_lock);
+  pthread_mutex_lock(&engine_driver_lock);
   bool moved = direct && advance_direct(direct);
   if (moved) {
-    pthread_mutex_unlock(&driver_lock);
+    pthread_mutex_unlock(&engine_driver_lock);
     return true;
   }
   if (atomic_load(&inbox_filled)) {
-    drain_inbox();
+    engine_drain_inbox();
   }
-  for (struct call_queue *queue = LIST_FIRST(&active_queues), *next; queue; queue = next) {
+  for (struct call_queue *queue = LIST_FIRST(&engine_active_queues), *next; queue; queue = next) {
     next = LIST_NEXT(queue, active);
-    moved |= advance_queue(queue);
+    moved |= engine_advance_queue(queue);
   }
-  pthread_mutex_unlock(&driver_lock);
+  pthread_mutex_unlock(&engine_driver_lock);
   return moved;
 }
 
@@ -182,15 +176,15 @@ static bool advance(struct request *direct) {
 static uint64_t run_watchdog(struct request *awaited) {
   uint64_t now = clock_now();
   uint64_t wake_at = now + TICK;
-  pthread_mutex_lock(&driver_lock);
+  pthread_mutex_lock(&engine_driver_lock);
   struct call_queue *queue;
-  LIST_FOREACH (queue, &active_queues, active) {
+  LIST_FOREACH (queue, &engine_active_queues, active) {
     wake_at = size_min(wake_at, watchdog_check_request(STAILQ_FIRST(&queue->queue), now));
   }
   if (awaited && !atomic_load(&awaited->done)) {
     wake_at = size_min(wake_at, watchdog_check_request(awaited, now));
   }
-  pthread_mutex_unlock(&driver_lock);
+  pthread_mutex_unlock(&engine_driver_lock);
   return wake_at;
 }
 
@@ -204,24 +198,20 @@ static bool may_move(const struct call_queue *queue) {
 }
 
 static bool any_queue_may_move(const struct call_queue *awaited) {
-  struct call_queue *queue = LIST_FIRST(&active_queues);
+  struct call_queue *queue = LIST_FIRST(&engine_active_queues);
   while (queue && (queue == awaited || !may_move(queue))) {
     queue = LIST_NEXT(queue, active);
   }
   return queue || (awaited->gate.busy && !awaited->gate.is_unchecked);
 }
 
-// Runs the watchdog, and tries all work once more. Returns 0 if anything has moved, and otherwise
-// the time at which to do this again. `awaited` is NULL on the background thread.
-// With `is_one_of_many`, any other request may end the wait too.
-static uint64_t check_wait_among(struct request *awaited, struct request *direct,
-                                 bool is_one_of_many) {
+uint64_t engine_check_wait(struct request *awaited, struct request *direct, bool is_one_of_many) {
   uint64_t wake_at = run_watchdog(awaited);
   if (advance(direct) || (awaited && atomic_load(&awaited->done))) {
     return 0;
   }
   if (awaited) {
-    pthread_mutex_lock(&driver_lock);
+    pthread_mutex_lock(&engine_driver_lock);
     const struct call_queue *queue = in_flight_find_blocker(awaited)->queue;
     if (any_queue_may_move(queue)) {
       deadlock_note_moving();
@@ -231,7 +221,7 @@ static uint64_t check_wait_among(struct request *awaited, struct request *direct
       deadlock_note_blocked(&queue->gate,
                             queue->is_for_any ? awaited->group->range : (struct rank_range){0});
     }
-    pthread_mutex_unlock(&driver_lock);
+    pthread_mutex_unlock(&engine_driver_lock);
     if (!control.shared->supervised) {
       deadlock_search(deadlock_fail);
     }
@@ -239,14 +229,10 @@ static uint64_t check_wait_among(struct request *awaited, struct request *direct
   return wake_at;
 }
 
-static uint64_t check_wait(struct request *awaited, struct request *direct) {
-  return check_wait_among(awaited, direct, false);
-}
-
 // Unless some work moves, sleeps until something may have changed. Returns whether any has moved.
 RARE static bool sleep_unless_moved(struct request *awaited, struct request *direct) {
   uint32_t generation = control_prepare_sleep();
-  uint64_t wake_at = check_wait(awaited, direct);
+  uint64_t wake_at = engine_check_wait(awaited, direct, false);
   if (wake_at) {
     rank_link_before_sleep();
     control_sleep(generation, wake_at);
@@ -254,7 +240,9 @@ RARE static bool sleep_unless_moved(struct request *awaited, struct request *dir
   return !wake_at;
 }
 
-static uint64_t watch_inline_call(struct request *request) { return check_wait(request, request); }
+static uint64_t watch_inline_call(struct request *request) {
+  return engine_check_wait(request, request, false);
+}
 
 RARE static void make_offered_call(struct request *request, const struct engine_waiter *waiter,
                                    void *context) {
@@ -287,7 +275,7 @@ static void *drive_in_background(void *unused) {
   for (struct backoff backoff = {0};;) {
     if (!background_should_drive()) {
       await_need();
-      if (atomic_load(&blocking_in_flight) > 0 && !check_wait(NULL, NULL)) {
+      if (atomic_load(&blocking_in_flight) > 0 && !engine_check_wait(NULL, NULL, false)) {
         deadlock_note_moving();
       }
       continue;
@@ -313,7 +301,7 @@ RARE bool engine_start_background(struct error *error) {
 
 // The background thread may be waiting for work on its condition variable, or for other ranks on
 // this rank's futex word. This wakes it from either wait.
-static void wake_background(void) {
+void engine_wake_background(void) {
   pthread_mutex_lock(&inbox_lock);
   pthread_cond_signal(&background_needed);
   pthread_mutex_unlock(&inbox_lock);
@@ -337,7 +325,7 @@ void engine_submit(struct request *request, bool background) {
   atomic_store(&inbox_filled, true);
   pthread_mutex_unlock(&inbox_lock);
   if (background) {
-    wake_background();
+    engine_wake_background();
   }
 }
 
@@ -345,7 +333,7 @@ static void stop_driving(void) {
   deadlock_note_moving();
   atomic_store(&script_drives, false);
   if (atomic_load(&pending) > 0 && background_started) {
-    wake_background();
+    engine_wake_background();
   }
 }
 
@@ -395,7 +383,7 @@ void engine_wait_for_any(struct request *(*find_pending)(void *context),
         break;
       }
       uint32_t generation = control_prepare_sleep();
-      uint64_t wake_at = check_wait_among(deadline == CLOCK_NEVER ? request : NULL, NULL, true);
+      uint64_t wake_at = engine_check_wait(deadline == CLOCK_NEVER ? request : NULL, NULL, true);
       moved = !wake_at || !find_pending(context);
       if (!moved) {
         rank_link_before_sleep();
@@ -410,96 +398,9 @@ void engine_wait_for_any(struct request *(*find_pending)(void *context),
   stop_driving();
 }
 
-void engine_withdraw(struct request *request) {
-  pthread_mutex_lock(&driver_lock);
-  drain_inbox();
-  if (!atomic_load(&request->done) && request_withdraw(request)) {
-    remove_from(request->queue, request);
-    finish(request);
-  }
-  pthread_mutex_unlock(&driver_lock);
-}
-
 struct request *engine_adopt_in_flight(void) {
-  pthread_mutex_lock(&driver_lock);
+  pthread_mutex_lock(&engine_driver_lock);
   struct request *request = in_flight_adopt();
-  pthread_mutex_unlock(&driver_lock);
+  pthread_mutex_unlock(&engine_driver_lock);
   return request;
-}
-
-// Such a request may be waiting for another queue's abort.
-static bool is_stopping(const struct call_queue *queue) {
-  const struct request *first = STAILQ_FIRST(&queue->queue);
-  return first->is_cancelled || (first->order && queue->gate.failure);
-}
-
-// Fails the requests of a queue one after another, up to and including `last`, or all of them if
-// `last` is NULL. Each request is advanced before it is failed, so that the other members hear of
-// the failure through the gate.
-static void cancel_in_queue(struct call_queue *queue, const struct request *last,
-                            const char *reason) {
-  pthread_mutex_lock(&driver_lock);
-  drain_inbox();
-  for (bool advanced = false; last ? !atomic_load(&last->done) : !STAILQ_EMPTY(&queue->queue);
-       advanced = !advanced) {
-    queue = last ? last->queue : queue; // It may have moved on to the calls in flight.
-    STAILQ_FIRST(&queue->queue)->must_stop = true;
-    if (!advanced) {
-      advance_queue(queue);
-    } else if (is_stopping(queue)) {
-      pthread_mutex_unlock(&driver_lock);
-      nanosleep(&(struct timespec){.tv_nsec = 100 * CLOCK_MICROSECOND}, NULL);
-      (void)check_wait(NULL, NULL);
-      pthread_mutex_lock(&driver_lock);
-    } else if (last && last->cause) {
-      struct failure *failure = gate_new_failure(&queue->gate, last->cause->kind);
-      failure_relay(failure, last->cause, control.self->rank);
-      gate_fail(&queue->gate, failure);
-    } else {
-      gate_fail_here(&queue->gate, FAILURE_INTERRUPTED, reason);
-    }
-  }
-  pthread_mutex_unlock(&driver_lock);
-}
-
-RARE void engine_cancel(struct request *request, const char *reason) {
-  if (atomic_load(&request->done)) { // the request's queue may have been freed
-    return;
-  }
-  if (!request->queued) {
-    engine_submit(request, false);
-  }
-  cancel_in_queue(request->queue, request, reason);
-  deadlock_note_moving();
-}
-
-void engine_cancel_async_launches(const char *reason) {
-  pthread_mutex_lock(&driver_lock);
-  drain_inbox();
-  const struct request *first = NULL;
-  const struct call_queue *queue;
-  LIST_FOREACH (queue, &active_queues, active) {
-    const struct request *request;
-    STAILQ_FOREACH (request, &queue->queue, next) {
-      first =
-          request->launch.is_async && (!first || request->order < first->order) ? request : first;
-    }
-  }
-  if (first) {
-    struct failure *failure = gate_new_failure(&first->queue->gate, FAILURE_INTERRUPTED);
-    error_set(&failure->detail, "%s", reason);
-    failure_blame(failure, control.self->rank);
-    in_flight_fail_from(first->order, failure);
-    free(failure);
-  }
-  pthread_mutex_unlock(&driver_lock);
-  wake_background();
-}
-
-static void cancel_all_in_queue(struct call_queue *queue, void *reason) {
-  cancel_in_queue(queue, NULL, reason);
-}
-
-void engine_cancel_group(struct group *group, const char *reason) {
-  group_each_queue(group, cancel_all_in_queue, (void *)reason);
 }

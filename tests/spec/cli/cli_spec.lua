@@ -17,6 +17,15 @@ describe("a script", function()
     end)
   end)
 
+  it("has all its finalizers run when it ends, alone and on ranks", function()
+    local code =
+      [[kept = { newproxy(true), require("ffi").gc(require("ffi").new "int[1]", function() print "cdata" end) }
+      getmetatable(kept[1]).__gc = function() collectgarbage() print "userdata" end]]
+    for _, option in ipairs { "--device=cpu", "-n1" } do
+      assert.equal("userdata\ncdata\n", helper.expect(helper.run { option, "-e", code }, 0).stdout)
+    end
+  end)
+
   it("runs with the JIT on, alone and on ranks", function()
     for _, option in ipairs { "--device=cpu", "-n1" } do
       assert.equal("true\n", helper.run({ option, "-e", "print((jit.status()))" }).stdout)
