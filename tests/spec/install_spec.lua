@@ -81,6 +81,20 @@ describe("the manual", function()
     end
   end)
 
+  -- An example that can run anywhere has its command in its first line.
+  for page in shell("ls docs/reference/*.md"):gmatch "%S+" do
+    it("has an example in " .. page .. ", and those with a command work", function()
+      local text = helper.read(page)
+      assert.matches("\n```", text)
+      for script, flags in text:gmatch "```lua\n(%-%- distrun ([^\n]-) ?example%.lua\n.-)```" do
+        helper.in_folder(function(folder)
+          local path = helper.write(folder .. "/example.lua", script)
+          helper.expect(helper.run(helper.join(helper.words(flags), { path }), { cwd = folder }), 0)
+        end)
+      end
+    end)
+  end
+
   it("has no broken link", function()
     for page in shell("ls *.md docs/*/*.md examples/*.md"):gmatch "%S+" do
       for target, anchor in helper.read(page):gmatch "%]%(([%w./_-]*)#?([%w_-]*)%)" do

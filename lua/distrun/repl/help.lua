@@ -16,6 +16,12 @@ local ESCAPED_BAR = "\1"
 ---@field usage string
 ---@field meaning string
 ---@field page string
+---@field names distrun.HelpName[]
+
+---A function or a field, such as `t:add`.
+---@class distrun.HelpName
+---@field owner string what stands before the dot or the colon
+---@field name string
 
 ---Removes the Markdown of links and code.
 ---@param text string
@@ -30,40 +36,47 @@ local function plain(text)
   )
 end
 
----Lists the functions that a row documents. A row without any call, such as an option's, has none.
+---Lists the functions and fields that a row documents. An option's row has none.
 ---@param usage string the first cell of the row
----@return string[] names
-local function function_names(usage)
+---@return distrun.HelpName[]
+local function names_in(usage)
   local names = {}
-  if usage:find "[({]" then
-    for code in usage:gmatch "`([^`]*)`" do
-      local name = code:match "^[%w_.:]-([%a_][%w_]*)[({]" or code:match "^[%a_][%w_]*$"
-      if name and not lists.index_of(names, name) then
-        names[#names + 1] = name
-      end
+  for code in usage:gmatch "`([^`]*)`" do
+    local owner, name = code:match "^(%a+)[.:]([%a_][%w_]*)"
+    name = name or code:match "^([%a_][%w_]*)[({]"
+    if name then
+      table.insert(names, { owner = owner or "dist", name = name })
     end
   end
   return names
 end
 
----@return table<string, distrun.HelpEntry[]> entries by function name
+---@return distrun.HelpEntry[]
 local function read_manual()
   local entries = {}
   for page, text in pairs(manual) do
     text = page == "reports.md" and "" or text -- Its calls are rows of a report.
     for usage, meaning in text:gsub("\\|", ESCAPED_BAR):gmatch "\n| (`[^|\n]*) |([^\n]*)" do
-      local entry = {
+      table.insert(entries, {
         usage = plain(usage),
         meaning = plain(meaning:gsub(" ?|$", ""):gsub(" | ", "; ")),
         page = page,
-      }
-      for _, name in ipairs(function_names(usage)) do
-        entries[name] = entries[name] or {}
-        table.insert(entries[name], entry)
-      end
+        names = names_in(usage),
+      })
     end
   end
   return entries
+end
+
+---@param owner? string nil for any
+---@param name? string nil for any
+---@return distrun.HelpEntry[]
+local function find(owner, name)
+  return lists.filter(read_manual(), function(entry)
+    return lists.filter(entry.names, function(each)
+      return each.owner == (owner or each.owner) and each.name == (name or each.name)
+    end)[1] ~= nil
+  end)
 end
 
 ---Breaks text into lines of at most WIDTH bytes, each of which starts with the margin.
@@ -83,23 +96,32 @@ local function wrap(text, margin)
   return table.concat(lines, "\n") .. "\n"
 end
 
----@return string[] names of all the functions that have help, sorted
+---@return string[] names of all that has help, sorted
 function help.topics()
-  local names = {}
-  for name in pairs(read_manual()) do
-    names[#names + 1] = name
+  local is_known, names = {}, {}
+  for _, entry in ipairs(read_manual()) do
+    for _, each in ipairs(entry.names) do
+      is_known[each.name], is_known[each.owner] = true, #each.owner > 1 or nil
+    end
+  end
+  for name in pairs(is_known) do
+    table.insert(names, name)
   end
   return names
 end
 
----@param topic string like "all_reduce", "dist.all_reduce" or "t:add"
+---A user's variable may have any name, so an owner that the manual lacks is passed over.
+---@param topic string like "all_reduce", "dist.all_reduce", "t:add" or "store"
 ---@return string? text
 ---@return string? err
 function help.look_up(topic)
-  local name = topic:match "([%w_]*)[()]*$"
-  local entries = read_manual()[name]
-  if not entries then
-    local err = validate.unknown("function", name, help.topics())
+  local owner, name = topic:match "([%w_]-)[.:]?%f[%w_]([%w_]+)[()]*$"
+  local entries = find(owner or "", name)
+  if name and #entries == 0 then
+    entries = lists.union { find(nil, name), find(name, nil) }
+  end
+  if #entries == 0 then
+    local err = validate.unknown("function", name or topic, help.topics())
     return nil, (err:gsub("expected one of.*", "Tab lists them"))
   end
   local parts = {}

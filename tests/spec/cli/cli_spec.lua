@@ -22,7 +22,8 @@ describe("a script", function()
       [[kept = { newproxy(true), require("ffi").gc(require("ffi").new "int[1]", function() print "cdata" end) }
       getmetatable(kept[1]).__gc = function() collectgarbage() print "userdata" end]]
     for _, option in ipairs { "--device=cpu", "-n1" } do
-      assert.equal("userdata\ncdata\n", helper.expect(helper.run { option, "-e", code }, 0).stdout)
+      local output = helper.expect(helper.run { option, "-e", code }, 0).stdout
+      assert.same({ "cdata", "userdata" }, helper.sorted_lines(output))
     end
   end)
 

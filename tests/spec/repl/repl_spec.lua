@@ -182,6 +182,25 @@ b]=]
     end)
   end
 
+  for topic, usages in pairs {
+    ["t:get"] = "t:get",
+    ["dist.store:get"] = "store:get",
+    ["mine:get()"] = "store:get t:get",
+    ["dist.full"] = "dist.zeros",
+    ["d:full"] = "d:full",
+    ["json"] = "json.encode json.decode json.object json.null",
+    ["ANY"] = "dist.ANY",
+    ["dtype"] = "d.shape t.shape",
+  } do
+    it("has the right rows for :help " .. topic, function()
+      local found = {}
+      for usage in ("\n" .. piped(":help " .. topic).stdout):gmatch "\n([%w.:]+)" do
+        table.insert(found, usage)
+      end
+      assert.equal(usages, table.concat(found, " "))
+    end)
+  end
+
   it("has help for every public function", function()
     local native, missing = require "distrun.native", {}
     local bench = require "distrun.bench"
@@ -196,10 +215,10 @@ b]=]
       { coordinate = print, slice = print, redistribute = print, to_local = print, offset = print },
     } do
       for name, value in pairs(functions) do
-        missing[#missing + 1] = type(value) == "function"
-            and not require("distrun.repl.help").look_up(name)
-            and name
-          or nil
+        local is_public = type(value) == "function" or functions == dist
+        if is_public and not require("distrun.repl.help").look_up(name) then
+          table.insert(missing, name)
+        end
       end
     end
     assert.same({}, missing)
