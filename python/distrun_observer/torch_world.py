@@ -7,16 +7,13 @@ import inspect
 import json
 import os
 import sys
-import time
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 import distrun_observer as observer
 
-from . import torch_store
-
-THREADS_FINISH_SECONDS = 0.05
+from . import torch_store, torch_teardown
 
 
 def give_up(reason: str) -> None:
@@ -67,6 +64,7 @@ def begin_setup(arguments: dict[str, Any]) -> Any:
 def log_setup(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def wrapper(*arguments: Any, **keywords: Any) -> Any:
+        torch_teardown.release_unused_backends()
         try:
             call = begin_setup(inspect.signature(original).bind(*arguments, **keywords).arguments)
         except Exception:  # PyTorch itself refuses bad arguments, and enter_world reports the rest.
@@ -100,17 +98,17 @@ def watch(c10d: ModuleType) -> None:
 
     def update_default_pg(pg: Any) -> None:
         update(pg)
-        if pg is None:
-            # PyTorch next joins Gloo's threads while it holds the GIL. One of them may need the GIL
-            # to free a tensor that we have seen. It cannot be waited for, so it is given some time.
-            time.sleep(THREADS_FINISH_SECONDS)
-        else:
+        if pg is not None:
             enter_world(pg)
 
     vars(c10d)["_update_default_pg"] = update_default_pg
-    for name in ("init_process_group", "_new_process_group_helper"):
+    for name, wrap in (
+        ("init_process_group", log_setup),
+        ("_new_process_group_helper", log_setup),
+        ("destroy_process_group", torch_teardown.wrap_destroy),
+    ):
         if name in vars(c10d):
-            replace(name, vars(c10d)[name], log_setup(vars(c10d)[name]))
+            replace(name, vars(c10d)[name], wrap(vars(c10d)[name]))
 
 
 def describe_device_progress() -> str:

@@ -143,6 +143,11 @@ for _, setting in ipairs(SETTINGS) do
       end
     end
 
+    it("ends a world just after a call, and keeps none of its descriptors", function()
+      local job = run(python, DISTRUN, { "-n2", "--stall-timeout=30", "teardown.py", "FOLDER" })
+      assert.equal("leaked 0\nleaked 0\n", helper.expect(job, 0).stdout)
+    end)
+
     it("lets healthy programs finish, and has seen their calls", function()
       local options = { "--env=STORE_FILE=FOLDER/store", "--notice=500ms", "healthy.py" }
       local job = helper.expect(run(python, DISTRUN, layout, options), 0, "for rank 1")
