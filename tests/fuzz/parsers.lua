@@ -66,6 +66,64 @@ targets.index = {
   end,
 }
 
+local CAUSE =
+  [[{"kind": "exit", "ranks": [1], "hosts": ["a"], "role": "r", "message": "m", "traceback": "t",
+  "exception": {"type": "E", "message": "m"}, "out_of_memory": true}]]
+local ROW =
+  [[{"op": "all_reduce", "dtype": "f32", "redop": "sum", "root": -1, "in_place": false, "rewrite": false,
+  "bytes": %d, "count": 2, "time_us": 1.5, "algbw": 2, "busbw": 2, "p50_us": 1, "p99_us": 2, "iters": 9, "wrong": 1,
+  "baseline_us": 1, "baseline_busbw": 3, "is_regression": true, "repeats": 8, "used_library": false}]]
+local REPORTS = {
+  [[{"version": 1, "ok": false, "date": "2026-01-02T03:04:05Z", "message_bytes": 8, "skipped": [],
+  "findings": [{"ranks": [0], "host": "a", "test": "link", "message": "m", "device": "d", "measured": 1, "typical": 2}],
+  "ranks": [{"rank": 0, "host": "a", "node": 0, "device": "cpu", "gflops": 4, "memory_gbps": 9, "network": "n"},
+  {"rank": 1, "host": "b", "node": 1, "device": "cpu"}], "links": [{"ranks": [0, 1], "gbps": 4}],
+  "scale": [{"name": "world", "size": 2, "gbps": 4}]}]],
+  ([[{"version": 1, "complete": false, "rows": [%s, %s], "system": {"backend": "shm", "device": "cpu",
+  "date": "2026-01-02T03:04:05Z", "device_name": "d", "hosts": ["a"], "world_size": 2, "ranks": [{"host": "a", "node": 0}]},
+  "baseline": {"by": "time", "compared": 2, "path": "p", "regressions": 1, "tolerance": 0, "warnings": ["w"]} }]]):format(
+    ROW:format(8),
+    ROW:format(16)
+  ),
+  ([[{"version": 1, "ok": false, "exit_code": 1, "restarts": 1, "cause": %s,
+  "attempts": [{"started": 1, "ended": 2, "hosts": ["a"], "cause": %s}],
+  "ranks": [{"rank": 0, "role": "r", "host": "a", "pid": 1, "exit_code": 1, "signal": 9, "killed_after_grace": true,
+  "last_call": "c", "location": "l", "traceback": "t"}]}]]):format(CAUSE, CAUSE),
+}
+-- stylua: ignore
+local ODD_VALUES = { dist.json.null, true, false, 0, -1, 0.5, 2, 2 ^ 53, 1e308, 1e-308, "", "<script>", {}, { 1 }, { {} }, { a = 1 } }
+
+local function list_fields(value, fields)
+  for key, each in pairs(type(value) == "table" and value ~= dist.json.null and value or {}) do
+    table.insert(fields, { value, key })
+    list_fields(each, fields)
+  end
+  return fields
+end
+
+-- Damaged text is seldom JSON any more. So the first byte chooses a valid report, and each further
+-- pair of bytes gives one of its fields an odd value, or removes it.
+targets.pages = {
+  "\0",
+  "\1",
+  "\2",
+  check = function(bytes)
+    local report = dist.json.decode(REPORTS[(bytes:byte() or 0) % #REPORTS + 1])
+    local fields = list_fields(report, {})
+    for at = 2, math.min(#bytes - 1, 8), 2 do
+      local parent, key = unpack(fields[bytes:byte(at) % #fields + 1])
+      parent[key] = ODD_VALUES[bytes:byte(at + 1) % (#ODD_VALUES + 1)]
+    end
+    local is_json, text = pcall(dist.json.encode, report) -- A list may have got a hole.
+    local path = arg[#arg] .. ".json"
+    local output = assert(io.open(path, "wb"))
+    output:write(is_json and text or bytes)
+    output:close()
+    local page, err = require("distrun.page").render({ path }, "title")
+    assert(page and not page:find "<script" or #bytes > 2 and err:find(path, 1, true), err)
+  end,
+}
+
 -- The first word is the name by which distrun is called.
 targets.command_lines = {
   "mpirun -np 2 -x A=b --map-by ppr:2:socket:PE=2 -H a:2,b a.out x : -n 1 -env A b -mca c d b.out",

@@ -59,6 +59,17 @@ it("a host without distrun gets a copy, and another only if that is damaged", fu
   end)
 end)
 
+it("a copy that is too slow is named as the reason why a host has not joined", function()
+  helper.in_folder(function(folder)
+    -- This ssh finds no distrun, and then never takes the copy.
+    local ssh = "#!/bin/sh\ncase $2 in *mktemp*) exec sleep 100;; esac; exit 117"
+    helper.write(folder .. "/ssh", ssh)
+    shell("chmod +x ssh", folder)
+    local job = helper.run { "--ssh", folder .. "/ssh", "--hosts=node1", "--timeout=2", "-e", "" }
+    helper.expect(job, 1, "distrun was missing on node1, and its copy over ssh may be slow")
+  end)
+end)
+
 describe("the archive", function()
   local archive = find "distrun-*.tar.gz"
 

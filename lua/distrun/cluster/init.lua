@@ -347,7 +347,15 @@ function Cluster:wait_for_agents(names)
   end
   while #absent > 0 do
     self:await(absent, function(nodes)
-      return nodes .. " to join " .. endpoints.describe(self.listener.endpoint)
+      local copying = lists.filter(assert(self.blamed), function(name)
+        return (self.nodes[name].remote_command or {}).has_begun_copy
+      end)
+      local hint = "; distrun was missing on %s, and its copy over ssh may be slow"
+      return ("%s to join %s%s"):format(
+        nodes,
+        endpoints.describe(self.listener.endpoint),
+        copying[1] and hint:format(self:describe(copying)) or ""
+      )
     end, function(name)
       if not self.nodes[name].link then
         self:check_remote_command(name)

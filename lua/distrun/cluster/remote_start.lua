@@ -22,6 +22,7 @@ local remote_start = {}
 ---@field input distrun.Link
 ---@field pid? integer nil once it has been reaped
 ---@field status? integer
+---@field has_begun_copy? boolean
 ---@field copy_and_retry? fun(): distrun.RemoteCommand for a host that turns out to have no distrun
 
 -- The owner listens before it starts an agent, so the agent need not try for long.
@@ -134,6 +135,7 @@ function remote_start.poll(remote_command)
     remote_command.input:close()
     remote_command.input, remote_command.pid = retry.input, retry.pid
     remote_command.status, remote_command.copy_and_retry = nil, nil
+    remote_command.has_begun_copy = true
   elseif remote_command.status then
     remote_command.pid = nil
   end
