@@ -110,7 +110,7 @@ def watch() -> None:
         **named: Any,
     ) -> Any:
         global has_server
-        if str(port) != observer.MASTER_PORT or world_size < 2:
+        if str(port) != observer.MASTER_PORT or int(observer.WORLD_SIZE) < 2:
             return original(hostname, port, rank, world_size, timeout, *more, **named)
         if rank == 0 and not has_server:
             settings = {"use_libuv": more[0]} if more else named

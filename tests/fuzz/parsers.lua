@@ -81,7 +81,8 @@ local REPORTS = {
   "scale": [{"name": "world", "size": 2, "gbps": 4}]}]],
   ([[{"version": 1, "complete": false, "rows": [%s, %s], "system": {"backend": "shm", "device": "cpu",
   "date": "2026-01-02T03:04:05Z", "device_name": "d", "hosts": ["a"], "world_size": 2, "ranks": [{"host": "a", "node": 0}]},
-  "baseline": {"by": "time", "compared": 2, "path": "p", "regressions": 1, "tolerance": 0, "warnings": ["w"]} }]]):format(
+  "baseline": {"by": "time", "compared": 2, "path": "p", "regressions": 1,
+  "tolerance": 0, "warnings": ["w"]} }]]):format(
     ROW:format(8),
     ROW:format(16)
   ),

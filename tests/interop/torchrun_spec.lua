@@ -210,6 +210,16 @@ print(dist.get_rank())
 dist.destroy_process_group()]]
     assert.same({ "0", "1" }, helper.sorted_lines(run_torch(code, "-n2")))
   end)
+
+  it("serves each rank a world of one afterwards", function()
+    local code = [[
+dist.barrier()
+dist.destroy_process_group()
+dist.init_process_group("gloo", rank=0, world_size=1)
+print(dist.distributed_c10d._get_default_store().add("count", 1))
+dist.destroy_process_group()]]
+    assert.equal("1\n1\n", run_torch(code, "-n2"))
+  end)
 end)
 
 it("dist.breakpoint gives any rank the job's input", function()

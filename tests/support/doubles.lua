@@ -5,6 +5,21 @@ local doubles = {}
 
 doubles.folder = helper.build .. "/tests/doubles"
 
+-- Without nvcc the build has no kernels. Local operations then wait for the device, after a warning.
+doubles.has_kernels = helper.read(helper.build .. "/kernels.ptx") ~= nil
+
+function doubles.need_kernels()
+  if not doubles.has_kernels then
+    require("busted").pending "this build had no nvcc, so local operations are not queued"
+  end
+end
+
+-- Gives a run's standard error, less the warning of a build without kernels.
+function doubles.stderr_of(run)
+  local warning = "[^\n]*the cuda kernels did not load[^\n]*this build had no nvcc\n"
+  return (run.stderr:gsub(warning, ""))
+end
+
 local LIBRARIES = {
   cuda = {
     CUDA = "libcuda.so.1",

@@ -157,6 +157,10 @@ function Attempts:decide(outcome)
   local action = job.request and job.request.action
     or answer.action
     or restart.default_action(outcome)
+  if answer.action == "restart" and (outcome.plan.options.max_restarts or 0) == 0 then
+    local warning = "distrun: warning: the policy asks for a restart, which needs --max-restarts\n"
+    owner_output.write(io.stderr, warning, outcome.plan.deadline)
+  end
   if action == "stop" or not outcome.plan.has_restarts then
     return nil
   end

@@ -114,7 +114,8 @@ end
 local function read_role(spec, index)
   validate.type("launch", "role " .. index, spec, "table")
   if type(spec.name) ~= "string" or not spec.name:find "^[%w_][%w_.-]*$" or #spec.name > 32 then
-    local reason = "launch: role %d needs a name of up to 32 letters, digits and _.-, not %s"
+    local reason =
+      "launch: role %d needs a name of up to 32 letters, digits and _.- that starts with no . or -, not %s"
     validate.fail(reason, index, validate.describe(spec.name))
   end
   local call = "launch: role " .. spec.name

@@ -371,7 +371,7 @@ local function read_choices(options, ranks)
 end
 
 ---Lists every combination of the options' values. Combinations that cannot run, such as the average of
----integers, are left out. That is an error only if no case is left.
+---integers, are left out. That is an error if no case is left, or none of a collective that has to be named.
 ---@param options distrun.BenchOptions
 ---@param ranks integer
 ---@return distrun.BenchCase[]? list
@@ -422,11 +422,14 @@ function cases.list(options, ranks)
     end
   end
   for _, op in ipairs(choices.ops) do
-    local redops = cases.TRAITS[op].reduces and choices.redops or { "none" }
+    local redops, before = cases.TRAITS[op].reduces and choices.redops or { "none" }, #list
     for _, dtype in ipairs(choices.dtypes) do
       for _, redop in ipairs(redops) do
         add_sizes(op, dtype, redop)
       end
+    end
+    if #list == before and lists.index_of(cases.FURTHER_NAMES, op) then
+      return nil, err
     end
   end
   if #list == 0 then

@@ -29,6 +29,11 @@ local function average(text)
   return AVERAGES[tonumber(text)], "0, 1, 2 or 3"
 end
 
+---@type distrun.OptionParser
+local function reduction(text)
+  return text ~= "mulsum" and text or nil, "a plain reduction (distrun has no premultiplied sum)"
+end
+
 ---Their parser reads "all" as 0.
 ---@type distrun.OptionParser
 local function root(text)
@@ -47,7 +52,7 @@ local OPTIONS = lists.union { {
   { "-w --warmup_iters", "N", whole_from(0), "Calls before those (1)." },
   { "-N --run_cycles", "N", whole_from(0), "Sweeps (1); 0 is for ever." },
   { "-c --check", "N", whole_from(0), "0 shows N/A for results that are right (1)." },
-  { "-o --op", "OP", subcommand.text, "sum, prod, min, max, avg or all (sum)." },
+  { "-o --op", "OP", reduction, "sum, prod, min, max, avg or all (sum)." },
   { "-d --datatype", "TYPE", subcommand.text, "Like float or bfloat16, or all (float)." },
   { "-r --root", "RANK", root, "Of the collectives that have one (0)." },
   { "-a --average", "N", average, "The time of 0: rank 0, 1: the mean, 2: the fastest, 3: the slowest (1)." },

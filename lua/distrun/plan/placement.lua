@@ -36,13 +36,15 @@ end
 ---@param counts integer[] for each host, which are changed
 ---@param limits number[] for each host
 ---@param total integer
+---@param skipped? integer how many turns have passed already
 ---@return integer left those for which there was no room
-local function deal(counts, limits, total)
+local function deal(counts, limits, total, skipped)
   local has_room = true
   while total > 0 and has_room do
     has_room = false
-    for i, limit in ipairs(limits) do
-      if total > 0 and counts[i] < limit then
+    for turn = 0, #limits - 1 do
+      local i = (turn + (skipped or 0)) % #limits + 1
+      if total > 0 and counts[i] < limits[i] then
         counts[i], total, has_room = counts[i] + 1, total - 1, true
       end
     end
@@ -59,19 +61,22 @@ end
 ---@return integer[]? counts for each host
 ---@return string? err
 local function spread(total, hosts, used, options)
-  local counts, limits, unlimited, left = {}, {}, {}, total
+  local counts, limits, unlimited, left, skipped = {}, {}, {}, total, 0
   for i, host in ipairs(hosts) do
     local free = math.max((host.slots or 0) - (used[host.name] or 0), 0)
     counts[i] = is_by_node(options) and 0 or math.min(free, left)
     limits[i], unlimited[i] = host.slots and free or math.huge, math.huge
     left = left - counts[i]
+    if options.is_named_mpirun then -- A program goes on where the one before has stopped.
+      skipped = skipped + (used[host.name] or 0)
+    end
   end
-  left = deal(counts, limits, left)
+  left = deal(counts, limits, left, skipped)
   if left > 0 and not options.oversubscribe then
     local err = "%d ranks do not fit the %d free slots of the hosts; --oversubscribe allows that"
     return nil, err:format(total, total - left)
   end
-  deal(counts, unlimited, left)
+  deal(counts, unlimited, left, skipped)
   return counts
 end
 

@@ -8,6 +8,7 @@ local parsers = require "distrun.plan.option_parsers"
 
 ---@class distrun.RendezvousSettings
 ---@field timeout? number how long the nodes wait for each other
+---@field last_call? number how long an elastic job waits for more nodes than it needs
 ---@field is_host? boolean
 ---@field uses_file? boolean the endpoint is a path
 
@@ -91,10 +92,11 @@ local function rendezvous_settings(value)
   local timeout = given.join_timeout or given.timeout
   local settings = {
     timeout = timeout and duration.parse(timeout),
+    last_call = given.last_call_timeout and duration.parse(given.last_call_timeout),
     is_host = TRUTH[given.is_host],
     uses_file = given.store_type == "file",
   }
-  if timeout and not settings.timeout then
+  if timeout and not settings.timeout or given.last_call_timeout and not settings.last_call then
     return nil, nil, "its timeout must be a number of seconds"
   elseif given.is_host and settings.is_host == nil then
     return nil, nil, "is_host must be true or false"
@@ -110,7 +112,7 @@ local SCHEMA = {
   { name = "rdzv_backend", value = "NAME", parse = rendezvous_backend,
     help = "static, or c10d, with which the node of the endpoint comes first." },
   { name = "rdzv_conf", value = "LIST", parse = rendezvous_settings, may_be_empty = true,
-    help = "Settings for meeting: join_timeout, timeout, is_host and store_type." },
+    help = "Settings for meeting: join_timeout, timeout, last_call_timeout, is_host and store_type." },
   { name = "local_addr", value = "HOST", parse = parsers.host, may_be_empty = true,
     help = "The ranks' MASTER_ADDR, if this node is the first." },
   { name = "role", value = "NAME", parse = tostring,

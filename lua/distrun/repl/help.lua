@@ -9,6 +9,8 @@ local validate = require "distrun.util.validate"
 local help = {}
 
 local WIDTH = 96
+-- What the manual calls a value of these types.
+local OWNER_OF_TYPE = { tensor = "t", group = "g" }
 -- Stands in for an escaped | while a row is split into its cells.
 local ESCAPED_BAR = "\1"
 
@@ -43,7 +45,7 @@ local function names_in(usage)
   local names = {}
   for code in usage:gmatch "`([^`]*)`" do
     local owner, name = code:match "^(%a+)[.:]([%a_][%w_]*)"
-    name = name or code:match "^([%a_][%w_]*)[({]"
+    name = name or code:match "^([%a_][%w_]*)[({]" or code:match "^{(%a+) ="
     if name then
       table.insert(names, { owner = owner or "dist", name = name })
     end
@@ -118,7 +120,7 @@ function help.look_up(topic)
   local owner, name = topic:match "([%w_]-)[.:]?%f[%w_]([%w_]+)[()]*$"
   local entries = find(owner or "", name)
   if name and #entries == 0 then
-    entries = lists.union { find(nil, name), find(name, nil) }
+    entries = lists.union { find(nil, name), find(OWNER_OF_TYPE[name] or name, nil) }
   end
   if #entries == 0 then
     local err = validate.unknown("function", name or topic, help.topics())

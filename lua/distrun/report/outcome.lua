@@ -208,6 +208,8 @@ function Outcome:precedence(failure)
   local is_behind = self.plan.options.checks == "behind"
   if failure.kind == "time_limit" and self.plan.options.keep_going then
     return 0 -- With --keep-going no failure has ended the job, but the limit has.
+  elseif failure.kind == "time_limit" and self.failures[1].failure ~= failure then
+    return 2.5 -- The job was already ending, perhaps with only a victim's failure to show for it.
   elseif failure.kind == "mismatch" and (self.plan.program.is_command or is_behind) then
     -- A library often fails on a mismatch before the logs show it. But a rank that makes a call on
     -- its way out of an exception has failed before that call.

@@ -17,6 +17,7 @@ end
 -- An operation that holds its stream for an hour shows what can happen beside it.
 describe("while a collective runs on the device,", function()
   it("work that was queued after its call does not hold it up", function()
+    doubles.need_kernels()
     local code = [[
       dist.all_reduce(t)
       u:add(1):sum()
@@ -138,6 +139,7 @@ describe("with checks behind, a call on a device", function()
   end
 
   it("is only queued", function()
+    doubles.need_kernels()
     local code = [[
       if rank == 1 then dist.store:get "queued" end
       local works = {}
@@ -314,6 +316,9 @@ describe("the survivors of a rank", function()
     ["in flight"] = { "dist.all_reduce(t)", "in_flight=hang", "0,1,2" },
   } do
     it("that hangs " .. stage .. " go on", function()
+      if stage == "in the kernel before" then
+        doubles.need_kernels()
+      end
       local job = run(3, nil, CODE:format(case[1], case[2]), "--keep-going", "--grace=0.3")
       assert.equal(("timeout\t%s\t2\n"):format(case[3] or 1):rep(2), job.stdout)
       assert.matches(

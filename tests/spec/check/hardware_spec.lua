@@ -31,7 +31,9 @@ describe("a GPU", function()
   it("that is healthy gives no finding, even where NVML fails", function()
     assert.equal(
       "",
-      helper.expect(helper.run(CHECK, { env = doubles.env(2, "one_model=1 xid=45") }), 0).stderr
+      doubles.stderr_of(
+        helper.expect(helper.run(CHECK, { env = doubles.env(2, "one_model=1 xid=45") }), 0)
+      )
     )
     helper.expect(
       helper.run(CHECK, { env = doubles.env(2, "one_model=1 nvmlInit_v2=9") }),

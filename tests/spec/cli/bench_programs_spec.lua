@@ -81,6 +81,8 @@ describe("a line of nccl-tests", function()
   for line, refusal in pairs {
     ["all_reduce_perf -G 10"] = "-G must be 0 (distrun has no CUDA graphs)",
     ["all_reduce_perf -J out.json"] = "--json writes distrun's own format",
+    ["all_reduce_perf -o mulsum"] = "distrun has no premultiplied sum",
+    ["distrun -n 3 bench all_reduce hypercube"] = "a power of 2",
     ["hypercube_perf -g 3"] = "a power of 2",
     ["NCCL_TESTS_SPLIT='MOD 2' gather_perf -g 3"] = "groups of different sizes",
     ["NCCL_TESTS_SPLIT=2 gather_perf"] = "must be like 'MOD 8'",

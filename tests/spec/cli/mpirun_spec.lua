@@ -31,6 +31,8 @@ describe("mpirun", function()
     { "HOSTS a,b -ppn 2 -n 3 -genvlist MINE,X sh -c echo~$RANK$GROUP_RANK$MINE", "00m|10m|21m" },
     { "HOSTS a:2,b:2 --map-by node -n 3 sh -c echo~$RANK$GROUP_RANK", "00|11|20" },
     { "HOSTS a:1,b:1 --map-by slot:OVERSUBSCRIBE -n 3 sh -c echo~$RANK$GROUP_RANK", "00|10|21" },
+    { "HOSTS a,b -n 1 sh -c echo~$GROUP_RANK : -n 1 sh -c echo~$GROUP_RANK", "0|1" },
+    { "HOSTS a,b -n 1 sh -c echo~$GROUP_RANK : -n 3 sh -c echo~$GROUP_RANK", "0|0|1|1" },
     { "HOSTS a,b --map-by ppr:2:node sh -c echo~$RANK$GROUP_RANK", "00|10|21|31" },
     { "-n 2 --tag-output echo -n~x", "[0] -n x|[1] -n x" },
   } do

@@ -208,8 +208,7 @@ describe("tensors on a GPU", function()
   end
 
   it("use the kernels wherever the build had nvcc, on a driver for CUDA 11.4", function()
-    local has_ptx = helper.read(helper.build .. "/kernels.ptx") ~= nil
-    assert.equal(has_ptx, info(doubles.env(1)).cuda_kernels.loaded)
+    assert.equal(doubles.has_kernels, info(doubles.env(1)).cuda_kernels.loaded)
   end)
 
   it("say once that the kernels did not load, and info says why", function()

@@ -303,3 +303,18 @@ it("a kill for lack of memory is confirmed from the control group", function()
     job.stderr
   )
 end)
+
+it("a policy that asks for a restart is told of --max-restarts", function()
+  local policy = 'return { failure = function() return { action = "restart" } end }'
+  helper.expect(with_policy(policy, { "exec", "false" }), 1, "which needs --max-restarts")
+end)
+
+it("an elastic job waits for more nodes as long as last_call_timeout says", function()
+  local meeting = { "--nnodes=1:2", "--rdzv-endpoint=127.0.0.1:" .. dist.free_port() }
+  local function run_alone(seconds)
+    local conf = "--rdzv-conf=last_call_timeout=" .. seconds
+    return helper.run(helper.join(meeting, { conf, "--time-limit=4", "exec", "true" }))
+  end
+  helper.expect(run_alone(0), 0)
+  helper.expect(run_alone "soon", 2, "must be a number of seconds")
+end)

@@ -28,7 +28,7 @@ for backend, env in pairs { shm = {}, nccl = doubles.env(3) } do
             .. "dist.all_reduce(t):item(), g:all_reduce(t):item(), dist.new_group { 0, 1, 2 }:all_reduce(1), dist.backend()\n",
           env
         )
-        assert.matches(errors, helper.expect(job, 1).stderr)
+        assert.matches(errors, doubles.stderr_of(helper.expect(job, 1)))
         assert.equal(('[0-2] 9, 27, 3, "%s"\n'):format(backend), job.stdout)
       end)
     end

@@ -54,6 +54,8 @@ describe("an outcome", function()
     ["has the time limit"] = { stopping(15, "time_limit"), cause = { "time_limit", {} }, status = 124 },
     ["prefers a failure to the time limit"] =
       { exited(0, 3), stopping(15, "time_limit"), cause = { "exit", { 0 } }, status = 3, restarts = true },
+    ["prefers even a victim's failure to the time limit"] = { raised(0, "exit", { 0 }, { is_secondary = true }),
+      stopping(15, "time_limit"), cause = { "exit", { 0 } }, status = 1, restarts = true },
     ["prefers the time limit with keep_going"] =
       { exited(0, 3), stopping(15, "time_limit"), keep_going = true, cause = { "time_limit", {} }, status = 124 },
     ["blames the ranks that a lost node still ran"] = { exited(1, 0), { kind = "node_lost", node = 1 },

@@ -42,7 +42,7 @@ for backend, env in pairs { shm = {}, nccl = doubles.env(3) } do
           "\n  ranks 0%-1  [^\n]*  job.lua:3\n  rank 2 [^\n]*  job.lua:2   on ",
           job.stderr
         )
-        assert.equal(1, helper.count(job.stderr, "distrun: "))
+        assert.equal(1, helper.count(doubles.stderr_of(job), "distrun: "))
         for rank, line in ipairs { 3, 3, 2 } do
           assert.equal("job.lua:" .. line, job.report.ranks[rank].location)
         end
