@@ -80,7 +80,8 @@ local REPORTS = {
   {"rank": 1, "host": "b", "node": 1, "device": "cpu"}], "links": [{"ranks": [0, 1], "gbps": 4}],
   "scale": [{"name": "world", "size": 2, "gbps": 4}]}]],
   ([[{"version": 1, "complete": false, "rows": [%s, %s], "system": {"backend": "shm", "device": "cpu",
-  "date": "2026-01-02T03:04:05Z", "device_name": "d", "hosts": ["a"], "world_size": 2, "ranks": [{"host": "a", "node": 0}]},
+  "date": "2026-01-02T03:04:05Z", "device_name": "d", "hosts": ["a"], "world_size": 2,
+  "ranks": [{"host": "a", "node": 0}]},
   "baseline": {"by": "time", "compared": 2, "path": "p", "regressions": 1,
   "tolerance": 0, "warnings": ["w"]} }]]):format(
     ROW:format(8),
@@ -92,7 +93,9 @@ local REPORTS = {
   "last_call": "c", "location": "l", "traceback": "t"}]}]]):format(CAUSE, CAUSE),
 }
 -- stylua: ignore
-local ODD_VALUES = { dist.json.null, true, false, 0, -1, 0.5, 2, 2 ^ 53, 1e308, 1e-308, "", "<script>", {}, { 1 }, { {} }, { a = 1 } }
+local ODD_VALUES = {
+  dist.json.null, true, false, 0, -1, 0.5, 2, 2 ^ 53, 1e308, 1e-308, "", "<script>", {}, { 1 }, { {} }, { a = 1 },
+}
 
 local function list_fields(value, fields)
   for key, each in pairs(type(value) == "table" and value ~= dist.json.null and value or {}) do
