@@ -52,7 +52,9 @@ end
 ---@param argv any[]
 ---@return string cell the time from the fault to the launcher's end
 local function time_fault(argv)
-  local result = dist.run(argv, { timeout = TORCHRUN_SECONDS, env = { GLOO_SOCKET_IFNAME = "lo" } })
+  -- This sends SIGTERM. After the SIGKILL of our own timeout, torchrun's ranks would stay behind.
+  local limited = { "timeout", TORCHRUN_SECONDS, unpack(argv) }
+  local result = dist.run(limited, { env = { GLOO_SOCKET_IFNAME = "lo" } })
   local seconds, microseconds = uv.gettimeofday()
   local began = assert(result.stdout:match "the fault begins at%s+([%d.]+)", result.stderr)
   local elapsed = seconds + microseconds / 1e6 - tonumber(began)

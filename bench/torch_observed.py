@@ -3,6 +3,8 @@
 They are the seconds of an all_reduce in a group of one rank, and of a DDP step of about 50 ms.
 """
 
+import os
+import sys
 import time
 
 import torch
@@ -30,4 +32,7 @@ layers = [torch.nn.Linear(512, 512) for _ in range(8)]
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers), bucket_cap_mb=1)
 inputs = torch.ones(256, 512)
 measure(lambda: model(inputs).sum().backward(), 40, 1)
-dist.destroy_process_group()
+dist.barrier()
+# PyTorch sometimes aborts if Python ends while a thread of Gloo still frees a call's tensors.
+sys.stdout.flush()
+os._exit(0)

@@ -41,4 +41,7 @@ if attempt == "0":
     step()
 elif rank == 0:
     print(time.time())
-dist.destroy_process_group()
+dist.barrier()
+# PyTorch sometimes aborts if Python ends while a thread of Gloo still frees a call's tensors.
+sys.stdout.flush()
+os._exit(0)

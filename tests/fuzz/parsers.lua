@@ -83,10 +83,7 @@ local REPORTS = {
   "date": "2026-01-02T03:04:05Z", "device_name": "d", "hosts": ["a"], "world_size": 2,
   "ranks": [{"host": "a", "node": 0}]},
   "baseline": {"by": "time", "compared": 2, "path": "p", "regressions": 1,
-  "tolerance": 0, "warnings": ["w"]} }]]):format(
-    ROW:format(8),
-    ROW:format(16)
-  ),
+  "tolerance": 0, "warnings": ["w"]} }]]):format(ROW:format(8), ROW:format(16)),
   ([[{"version": 1, "ok": false, "exit_code": 1, "restarts": 1, "cause": %s,
   "attempts": [{"started": 1, "ended": 2, "hosts": ["a"], "cause": %s}],
   "ranks": [{"rank": 0, "role": "r", "host": "a", "pid": 1, "exit_code": 1, "signal": 9, "killed_after_grace": true,

@@ -104,7 +104,7 @@ describe("the archive", function()
           run() { env -i "$(command -v chroot)" "$ROOT" "/my tools/bin/distrun" "$@"; }
           run -n 4 "/my tools/share/doc/distrun/examples/hello.lua"
           suite=("/my tools/share/distrun/tests/conformance.lua" random 1 300)
-          run -n 4 "${suite[@]}"
+          run -n 4 "${suite[0]}" matrix
           nodes=(--nnodes 2 --master-addr 127.0.0.1 --master-port $PORT --nproc-per-node 2)
           run "${nodes[@]}" --node-rank 1 "${suite[@]}" &
           run "${nodes[@]}" --node-rank 0 "${suite[@]}"
