@@ -115,7 +115,7 @@ torch.manual_seed(0)
 result = globals()[sys.argv[1]]()
 sys.stdout.write(f"\nresult {RANK} {result!r}\n")
 dist.barrier()
-# Without distrun's module, PyTorch can hang while it ends Gloo's threads, unless this is freed last.
+# Without distrun's module, PyTorch can hang as it ends Gloo's threads, unless this is freed last.
 if "DISTRUN_OBSERVER" not in os.environ:
     backend = dist.group.WORLD._get_backend(torch.device("cpu"))
 dist.destroy_process_group()
