@@ -112,8 +112,10 @@ describe("each rank gets its own GPU and core", function()
       local shell = ([[srun --cpu-bind=none %s --pty bash -c '[ -t 0 ] && eval "$JOB"; true']]):format(
         flags
       )
+      -- The input must stay open. At its end `script` types a key, whose echo would join a rank's line.
+      local in_terminal = [[rm -f keys; mkfifo keys; exec script -qec "$0" /dev/null <>keys]]
       local output = hosts
-        .must({ "script", "-qec", shell, "/dev/null" }, { env = env })
+        .must({ "sh", "-c", in_terminal, shell }, { env = env, cwd = "/run/hosts" })
         :gsub("%[%d%] ", "")
       assert.matches("1 alone", output)
       expect_own_resources(output, ranks)

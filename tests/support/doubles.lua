@@ -10,7 +10,7 @@ doubles.has_kernels = helper.read(helper.build .. "/kernels.ptx") ~= nil
 
 function doubles.need_kernels()
   if not doubles.has_kernels then
-    require("busted").pending "this build had no nvcc, so local operations are not queued"
+    require("distrun.test").skip "this build had no nvcc, so local operations are not queued"
   end
 end
 
