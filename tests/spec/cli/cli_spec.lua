@@ -340,9 +340,9 @@ describe("distrun", function()
         { program = folder .. "/bin/distrun", cwd = folder }
       )
       assert.equal(2, helper.count(run.stdout, "the sum is 3"))
-      assert.is_nil(
-        helper.read(folder .. "/bin/distrun"):find(helper.root .. "/lua/distrun", 1, true)
-      )
+      -- The folder of the carried modules would pass for that of a checkout in /distrun.
+      local binary = helper.read(folder .. "/bin/distrun"):gsub("share/distrun/lua", "")
+      assert.is_nil(binary:find(helper.root .. "/lua", 1, true))
     end)
   end)
 end)
