@@ -1,7 +1,7 @@
 """Makes PyTorch end Gloo's threads without holding the GIL.
 
 A thread of Gloo needs the GIL to free a tensor that Python has seen, and through our kernels Python
-sees even DDP's buckets. PyTorch 2.4 holds the GIL while a group's destructor joins those threads,
+sees even DDP's buckets. PyTorch holds the GIL while a group's destructor joins those threads,
 which can hang. The Python object of a backend releases the GIL in its destructor, so we keep that
 object until the group itself has gone.
 """
