@@ -24,14 +24,14 @@ function late_nodes.gather(cluster)
   if not least then
     return cluster:seat_spares()
   end
-  local patience = (cluster.options.rdzv_conf or {}).last_call or LAST_CALL
+  local last_call_timeout = (cluster.options.rdzv_conf or {}).last_call or LAST_CALL
   local check_deadline = deadlines.for_setup(cluster.options, function()
     return ("at least %d nodes, of which %d have come"):format(least, #list_present(cluster))
   end)
   assert(cluster.listener):admit_until(function()
     cluster:check_interruption()
     cluster.hosts = list_present(cluster)
-    last_call = #cluster.hosts >= least and math.min(last_call, native.now() + patience)
+    last_call = #cluster.hosts >= least and math.min(last_call, native.now() + last_call_timeout)
       or math.huge
     return #cluster.hosts == #cluster.places or native.now() >= last_call, {}
   end, function()

@@ -36,14 +36,14 @@ end
 ---@param counts integer[] for each host, which are changed
 ---@param limits number[] for each host
 ---@param total integer
----@param skipped? integer how many turns have passed already
+---@param skipped integer how many turns have passed already
 ---@return integer left those for which there was no room
 local function deal(counts, limits, total, skipped)
   local has_room = true
   while total > 0 and has_room do
     has_room = false
     for turn = 0, #limits - 1 do
-      local i = (turn + (skipped or 0)) % #limits + 1
+      local i = (turn + skipped) % #limits + 1
       if total > 0 and counts[i] < limits[i] then
         counts[i], total, has_room = counts[i] + 1, total - 1, true
       end

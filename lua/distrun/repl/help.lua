@@ -70,11 +70,12 @@ local function read_manual()
   return entries
 end
 
+---@param entries distrun.HelpEntry[]
 ---@param owner? string nil for any
 ---@param name? string nil for any
 ---@return distrun.HelpEntry[]
-local function find(owner, name)
-  return lists.filter(read_manual(), function(entry)
+local function find(entries, owner, name)
+  return lists.filter(entries, function(entry)
     return lists.filter(entry.names, function(each)
       return each.owner == (owner or each.owner) and each.name == (name or each.name)
     end)[1] ~= nil
@@ -103,7 +104,10 @@ function help.topics()
   local is_known, names = {}, {}
   for _, entry in ipairs(read_manual()) do
     for _, each in ipairs(entry.names) do
-      is_known[each.name], is_known[each.owner] = true, #each.owner > 1 or nil
+      is_known[each.name] = true
+      if #each.owner > 1 then -- A single letter, as in `t:add`, only stands for a variable.
+        is_known[each.owner] = true
+      end
     end
   end
   for name in pairs(is_known) do
@@ -118,9 +122,10 @@ end
 ---@return string? err
 function help.look_up(topic)
   local owner, name = topic:match "([%w_]-)[.:]?%f[%w_]([%w_]+)[()]*$"
-  local entries = find(owner or "", name)
+  local all = read_manual()
+  local entries = find(all, owner or "", name)
   if name and #entries == 0 then
-    entries = lists.union { find(nil, name), find(OWNER_OF_TYPE[name] or name, nil) }
+    entries = lists.union { find(all, nil, name), find(all, OWNER_OF_TYPE[name] or name, nil) }
   end
   if #entries == 0 then
     local err = validate.unknown("function", name or topic, help.topics())
