@@ -5,6 +5,7 @@ local assert = require "luassert"
 local dist = require "distrun"
 local doubles = require "support.doubles"
 local helper = require "support.helper"
+local leftovers = require "support.leftovers"
 local lists = require "distrun.util.lists"
 local nodes = require "support.nodes"
 local uv = require "luv"
@@ -112,17 +113,6 @@ local function list(folder)
   return names
 end
 
--- The OpenMP library that PyTorch loads keeps a file there for each process, even a killed one.
-local function list_shared_memory()
-  local names = {}
-  for _, name in ipairs(list "/dev/shm") do
-    if not name:find "^__KMP_REGISTERED_LIB_" then
-      names[#names + 1] = name
-    end
-  end
-  return names
-end
-
 local function run(scenario, folder)
   local env = scenario.on_doubles and doubles.env(scenario.ranks) or { CUDA_VISIBLE_DEVICES = "" }
   env.TMPDIR, env.HOME, env.PYTHON_EXEC = folder, folder, python
@@ -159,7 +149,7 @@ end
 
 local function check(scenario)
   helper.in_folder(function(folder)
-    local shared_before = list_shared_memory()
+    local new_files = leftovers.watch()
     local job = run(scenario, folder)
     assert.equal(scenario.status, job.code, job.stderr)
     -- A rank that got wrong data, or whose faulty call succeeded, raises an error of its own.
@@ -182,7 +172,10 @@ local function check(scenario)
       assert.same({ scenario.kind, scenario.culprits }, { cause.kind, cause.ranks }, job.stderr)
     end
     assert.same({ "report.json" }, list(folder))
-    assert.same(shared_before, list_shared_memory())
+    -- The OpenMP library that PyTorch loads keeps a file for each process, even a killed one.
+    for _, path in ipairs(new_files()) do
+      assert.matches("^/dev/shm/__KMP_REGISTERED_LIB_", path)
+    end
   end)
 end
 

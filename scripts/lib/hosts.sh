@@ -32,6 +32,7 @@ END
 
 make_hosts() {
   mount -t tmpfs tmpfs /run
+  mount -t tmpfs tmpfs /dev/shm # Killed processes of PyTorch and MPI leave files there.
   mkdir -p $site/{bin,disk}
   printf '127.0.0.1 localhost\n10.77.0.254 head\n' >$site/hosts
   mount --bind $site/hosts /etc/hosts

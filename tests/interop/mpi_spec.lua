@@ -3,6 +3,7 @@ local conformance = require "support.conformance"
 local dist = require "distrun"
 local helper = require "support.helper"
 local hosts = require "support.hosts"
+local leftovers = require "support.leftovers"
 
 local SOURCES, FOLDER = helper.root .. "/tests/interop/mpi/", "/run/hosts/mpi/"
 local MPIRUN = helper.build .. "/compat/mpirun"
@@ -46,16 +47,12 @@ local function line_of(program, comment)
   return ("%s:%d"):format(program.source, helper.count(before, "\n") + 1)
 end
 
-local function list_files()
-  return hosts.must { "sh", "-c", "ls /dev/shm; ls -d /tmp/distrun-pmix-* 2>/dev/null; true" }
-end
-
 -- Runs a command line, and checks that it leaves no file behind.
 local function run(...)
-  local files = list_files()
+  local new_files = leftovers.watch()
   local job = hosts.run(helper.join(...), { env = ENV })
   hosts.expect_nothing_left()
-  assert.equal(files, list_files())
+  assert.same({}, new_files())
   return job
 end
 
@@ -253,7 +250,7 @@ describe("--backend mpi needs no other launcher", function()
     it("with " .. name, function()
       local options =
         { env = { DISTRUN_MPI_LIBRARY = library, UCX_TLS = ENV.UCX_TLS }, patience = 5 }
-      local files = list_files()
+      local new_files = leftovers.watch()
       conformance.expect(100, { "-n3" }, "mpi", { "random", 1, 200 }, options)
       conformance.expect(
         100,
@@ -262,7 +259,7 @@ describe("--backend mpi needs no other launcher", function()
         { "random", 2, 200 },
         options
       )
-      assert.equal(files, list_files())
+      assert.same({}, new_files())
     end)
   end
 

@@ -3,6 +3,7 @@
 local dist = require "distrun"
 local helper = require "support.helper"
 local hosts = require "support.hosts"
+local leftovers = require "support.leftovers"
 
 local LAUNCHERS = {
   real = { hosts.python, "-m", "torch.distributed.run" },
@@ -190,10 +191,10 @@ if dist.get_rank() > 0:
     dist.all_reduce(score, group=dist.new_group([1, 2], use_local_synchronization=True))
     print(score.item())
 dist.destroy_process_group()]]
-      local files = hosts.must { "ls", "/dev/shm" }
+      local new_files = leftovers.watch()
       assert.equal("2.0\n2.0\n", run_torch(code, place))
-      assert.equal(files, hosts.must { "ls", "/dev/shm" })
       hosts.expect_nothing_left()
+      assert.same({}, new_files())
     end)
   end
 
