@@ -83,9 +83,7 @@ describe("a job #unsanitized", function()
   end
 
   it("warns once, and goes on, when the disk of --log-dir fills", function()
-    if helper.shell("unshare -Urm true").code ~= 0 then
-      pending "it needs user namespaces"
-    end
+    helper.need_namespaces()
     helper.in_folder(function(folder)
       local command = [[unshare -Urm sh -c 'mount -t tmpfs -o size=64k none "$1" &&
         for run in 1 2; do "$0" -n 2 --log-dir "$1/$run" -e "for i = 1, 1e5 do print(1) end" || exit; done

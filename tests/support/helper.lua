@@ -175,6 +175,15 @@ function helper.shell(command, options)
   )
 end
 
+-- Skips the test unless unshare can make a user namespace and those of `flags`, by default one for
+-- mounts, and the shell command `prepare` then succeeds in them.
+function helper.need_namespaces(flags, prepare)
+  local command = ('unshare --map-root-user %s sh -c "$PREPARE"'):format(flags or "--mount")
+  if helper.shell(command, { env = { PREPARE = prepare or "true" } }).code ~= 0 then
+    require("distrun.test").skip "namespaces cannot be made here"
+  end
+end
+
 -- Runs a function on fresh ranks, and gives their results.
 function helper.on_ranks(count, body, options)
   options = options or {}

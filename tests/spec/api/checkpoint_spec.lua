@@ -77,9 +77,7 @@ describe("a checkpoint", function()
   end)
 
   it_in_folder("stays whole on a full disk", function(path, folder)
-    if helper.shell("unshare -Urm true").code ~= 0 then
-      pending "it needs user namespaces"
-    end
+    helper.need_namespaces()
     local code = [[dist.save(arg[1], { t = dist.ones(3) })
       print(pcall(dist.save, arg[1], { t = dist.zeros(2 ^ 20) }))
       print(dist.load(arg[1]).t:sum())]]

@@ -40,9 +40,7 @@ describe("a rank on another host", function()
   end)
 
   it("runs the caller's Python in the caller's folder, or else there is one warning", function()
-    if helper.shell("unshare -Urm true").code ~= 0 then
-      pending "it needs user namespaces"
-    end
+    helper.need_namespaces()
     helper.in_folder(function(folder)
       dist.run { "mkdir", "-p", folder .. "/own/bin" }
       dist.run { "ln", "-s", "/usr/bin/python3", folder .. "/own/bin/python3" }

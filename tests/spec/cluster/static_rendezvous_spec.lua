@@ -197,9 +197,7 @@ describe("a node that has joined, while another is still awaited,", function()
 
   it("ends when it is cut off, and can be replaced", function()
     local unshare = { "unshare", "--map-root-user", "--net" }
-    if dist.run(helper.join(unshare, { "ip", "link", "set", "lo", "up" })).code ~= 0 then
-      pending "this machine cannot make a network namespace"
-    end
+    helper.need_namespaces("--net", "ip link set lo up")
     local hold = "ip link set lo up && echo ready && exec sleep 120"
     local network = hosts.start(helper.join(unshare, { "sh", "-c", hold })):expect "ready"
     finally(function()

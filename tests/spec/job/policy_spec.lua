@@ -290,9 +290,7 @@ describe("distruns on each node", function()
 end)
 
 it("a kill for lack of memory is confirmed from the control group", function()
-  if helper.shell("unshare -Urm true").code ~= 0 then
-    pending "it needs user namespaces"
-  end
+  helper.need_namespaces()
   local script = [[mount -t tmpfs none /sys/fs/cgroup && mkdir /sys/fs/cgroup/memory
     export COUNT='printf "x\noom_kill %d\n" $0 | tee /sys/fs/cgroup/memory.events >/sys/fs/cgroup/memory/memory.oom_control'
     sh -c "$COUNT" 4

@@ -143,12 +143,6 @@ describe("a process of another launcher", function()
     return jobs
   end
 
-  local function needs_namespaces()
-    if helper.shell("unshare -Urm true").code ~= 0 then
-      pending "it needs user namespaces"
-    end
-  end
-
   it("is the parent of its program, in each attempt", function()
     local program =
       "echo $RANK $OWN $PPID $(cat); setsid sleep 100 & [ $TORCHELASTIC_RESTART_COUNT = 1 ]"
@@ -197,7 +191,7 @@ describe("a process of another launcher", function()
   end)
 
   it("shares memory with the others from a user namespace of its own", function()
-    needs_namespaces()
+    helper.need_namespaces()
     local code = "print(dist.backend(), dist.all_reduce(dist.ones(2 ^ 20)):min())"
     for _, job in pairs(start_tasks({ "unshare", "-Urm" }, { "-e", code })) do
       assert.equal("shm\t2\n", helper.expect(job:finish(5), 0).stdout)
@@ -205,7 +199,7 @@ describe("a process of another launcher", function()
   end)
 
   it("has its Python observed there too", function()
-    needs_namespaces()
+    helper.need_namespaces()
     local code = "import os, time\n1 / (1 - int(os.environ['RANK']))\ntime.sleep(100)"
     local jobs = start_tasks({ "unshare", "-Urm" }, { "exec", "python3", "-c", code })
     helper.expect(jobs[0]:finish(5), 1, "rank 1 exited with status 1: ZeroDivisionError")
