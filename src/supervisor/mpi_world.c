@@ -14,7 +14,7 @@ struct fence {
 };
 
 struct mpi_world mpi_world;
-static struct buffer app_sizes;
+static struct buffer app_sizes, reserved_ports;
 static STAILQ_HEAD(, fence) fences = STAILQ_HEAD_INITIALIZER(fences);
 // In the hub, the nodes that have come to the fence, and their data.
 static int arrived;
@@ -24,6 +24,7 @@ void mpi_world_start(const struct message_mpi *settings) {
   mpi_world.name = memory_copy_text(settings->name.data);
   mpi_world.process_mapping = memory_copy_text(settings->process_mapping.data);
   buffer_append(&app_sizes, settings->app_sizes.data, settings->app_sizes.length);
+  buffer_append(&reserved_ports, settings->reserved_ports.data, settings->reserved_ports.length);
 }
 
 size_t mpi_world_app_count(void) { return message_integer_count(field_of_buffer(&app_sizes)); }
@@ -36,6 +37,16 @@ int mpi_world_app_of(int world_rank) {
     world_rank -= mpi_world_app_size(app);
   }
   return (int)app;
+}
+
+bool mpi_world_is_port_reserved(int port) {
+  struct field ports = field_of_buffer(&reserved_ports);
+  for (size_t i = 0; i < message_integer_count(ports); i++) {
+    if (message_integer_at(ports, i) == port) {
+      return true;
+    }
+  }
+  return false;
 }
 
 void mpi_world_report(struct rank *rank, const char *request, int status, const char *text) {

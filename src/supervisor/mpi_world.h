@@ -15,6 +15,8 @@ void mpi_world_start(const struct message_mpi *settings);
 size_t mpi_world_app_count(void);
 int mpi_world_app_size(size_t app);
 int mpi_world_app_of(int world_rank);
+// Whether the port is the MASTER_PORT of a world of the job.
+bool mpi_world_is_port_reserved(int port);
 
 // Reports an mpi_request to the owner. `text` may be NULL.
 void mpi_world_report(struct rank *rank, const char *request, int status, const char *text);

@@ -23,7 +23,7 @@ struct chunk {
   char data[];
 };
 
-static int listening = -1;
+static int listening;
 static uv_poll_t listener;
 static int own_port, server_port;
 
@@ -38,6 +38,26 @@ static int port_of(int descriptor, bool is_of_peer) {
   return ntohs(address.sin_port);
 }
 
+// Returns a socket that listens on loopback, or -1. The kernel may offer a port that a rank is
+// about to use. Such a socket stays open during the next try, so that the kernel offers another.
+static int listen_on_unreserved_port(void) {
+  struct sockaddr_in address = loopback(0);
+  int descriptor = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+  if (descriptor < 0) {
+    return -1;
+  }
+  int other = -1;
+  if (bind(descriptor, (struct sockaddr *)&address, sizeof address) == 0) {
+    if (mpi_world_is_port_reserved(port_of(descriptor, false))) {
+      other = listen_on_unreserved_port();
+    } else if (listen(descriptor, SOMAXCONN) == 0) {
+      return descriptor;
+    }
+  }
+  close(descriptor);
+  return other;
+}
+
 char **pmix_relay_listen(void) {
   static const char *const versions[] = {"2", "21", "3", "4", "41"};
   static char texts[LENGTH(versions) + 2][320];
@@ -46,12 +66,8 @@ char **pmix_relay_listen(void) {
   if (own_port) {
     return variables;
   }
-  struct sockaddr_in address = loopback(0);
+  listening = listen_on_unreserved_port();
   if (listening < 0) {
-    listening = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
-  }
-  if (bind(listening, (struct sockaddr *)&address, sizeof address) < 0 ||
-      listen(listening, SOMAXCONN) < 0) {
     return NULL;
   }
   own_port = port_of(listening, false);

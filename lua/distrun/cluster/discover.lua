@@ -1,6 +1,7 @@
 -- Discovery, the first step of a job: asking the nodes what they have. It may start their agents.
 local inventories = require "distrun.job.inventory"
 local lazy = require "distrun.util.lazy"
+local lists = require "distrun.util.lists"
 local net_address = require "distrun.net.address"
 local placement = require "distrun.plan.placement"
 local programs = require "distrun.plan.program"
@@ -9,6 +10,8 @@ local agent_rpc = lazy "distrun.cluster.agent_rpc"
 local differences = lazy "distrun.cluster.differences"
 
 local discover = {}
+
+local PORT_TRIES = 100
 
 ---Which nodes must be asked, and about which roles.
 ---@class distrun.DiscoveryTargets
@@ -82,6 +85,28 @@ local function assume_nodes(options, targets, discovery)
   return nil
 end
 
+---No rank listens on the ports of the other worlds yet, so the kernel may offer one of them again.
+---@param cluster? distrun.Cluster nil if the node is this one
+---@param name string of the node
+---@param wanted? integer
+---@param taken integer[] the ports of the other worlds
+---@return integer? port
+---@return string? err
+local function find_port(cluster, name, wanted, taken)
+  for _ = 1, PORT_TRIES do
+    local port, err
+    if cluster then
+      port, err = agent_rpc.find_port(cluster, name, wanted)
+    else
+      port, err = net_address.find_port(wanted)
+    end
+    if not port or wanted or not lists.index_of(taken, port) then
+      return port, err
+    end
+  end
+  return nil, "there are too few free ports to give each world its own MASTER_PORT"
+end
+
 ---@param options distrun.JobOptions
 ---@param program distrun.Program
 ---@param mode distrun.LaunchMode
@@ -118,10 +143,10 @@ function discover.run(options, program, mode, cluster, is_dry_run)
     local wanted = mode.owner_starts_nodes and worlds[index].options.master_port or nil
     if discovery.shared_endpoint then
       discovery.master_ports[index] = discovery.shared_endpoint.port
-    elseif is_dry_run or name == discovery.own_name then
-      discovery.master_ports[index], err = net_address.find_port(wanted)
     else
-      discovery.master_ports[index], err = agent_rpc.find_port(assert(cluster), name, wanted)
+      local is_own = is_dry_run or name == discovery.own_name
+      discovery.master_ports[index], err =
+        find_port(not is_own and assert(cluster) or nil, name, wanted, discovery.master_ports)
     end
     if err then
       return nil, err

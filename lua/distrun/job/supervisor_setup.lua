@@ -162,6 +162,7 @@ local function send_ranks(job)
       name = ("distrun-%s-%d"):format(plan.id, plan.attempt),
       process_mapping = mpi.process_mapping(plan.layout.node_of_rank),
       app_sizes = plan.program.is_command and plan.layout.role_sizes or { #plan.ranks },
+      reserved_ports = plan.layout.reserved_ports or {},
     })
   end
   job:send("program", {

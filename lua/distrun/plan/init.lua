@@ -68,6 +68,7 @@ local planner = {}
 ---@field pids? table<integer, integer> of another launcher's processes, by rank + 1; an agent has only its node's
 ---@field master_addr? string
 ---@field master_port? integer
+---@field reserved_ports? integer[] the MASTER_PORT of each world of the job
 ---@field reports_output? boolean a policy or a test wants the ranks' lines
 ---@field hides_stdout? boolean nobody else is to see those of standard output
 ---@field is_at_endpoint? boolean those two are where the nodes have met, which each has its own name for
@@ -277,6 +278,7 @@ local function make_layout(world, index, placed, discovery, attempt)
     pids = discovery.external and discovery.external.pids,
     master_addr = "127.0.0.1",
     master_port = discovery.master_ports[index],
+    reserved_ports = discovery.master_ports,
   }
   local node_of_name = {}
   for i, name in ipairs(placed.node_names) do

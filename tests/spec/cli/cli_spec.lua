@@ -198,6 +198,28 @@ describe("ports", function()
     end
   end)
 
+  it("are not given to another world or to a PMIx server, though the kernel has four", function()
+    local prepare = "ip link set lo up && echo 40000 40003 >/proc/sys/net/ipv4/ip_local_port_range"
+    helper.need_namespaces("--net", prepare)
+    local env = {
+      INSIDE = prepare .. ' && "$0" -e "$CODE"',
+      CODE = [[
+        local tell = "[ $RANK = 1 ] || echo master $MASTER_PORT server ${PMIX_SERVER_URI4##*:}"
+        local command = { "sh", "-c", tell }
+        dist.launch {
+          { name = "a", nprocs = 2, command = command },
+          { name = "b", nprocs = 2, command = command },
+        }]],
+    }
+    local run = helper.shell('unshare --map-root-user --net sh -c "$INSIDE" $0', { env = env })
+    local masters = { helper.expect(run, 0).stdout:match "master (%d+).*master (%d+)" }
+    assert.equal(2, helper.count(run.stdout, "server 4000%d"))
+    assert.not_equal(masters[1], masters[2])
+    for _, port in ipairs(masters) do
+      assert.not_matches("server " .. port, run.stdout)
+    end
+  end)
+
   it("fail by number when the user names a busy one", function()
     local server = uv.new_tcp()
     assert(server:bind("127.0.0.1", 0))
@@ -219,9 +241,7 @@ describe("a job on one node", function()
   -- Runs the job in namespaces of its own, after `prepare`.
   local function isolated(flags, prepare, count)
     local unshare = "unshare --map-root-user " .. flags
-    if helper.shell(unshare .. " sh -c '" .. prepare .. "'").code ~= 0 then
-      pending "namespaces cannot be made here"
-    end
+    helper.need_namespaces(flags, prepare)
     local env = { INSIDE = prepare .. " && " .. JOB:format(count) }
     assert.equal(
       ("4\n"):rep(4),
