@@ -12,6 +12,7 @@ local logs = {}
 -- run that share a disk not to move each other's logs.
 local MARKER = "/.run"
 local TIME_PATTERN = "^%d+%-%d+%-%d+T[%d.]+$"
+local ATTEMPT_PATTERN = "^attempt%-%d+$"
 
 local run_time ---@type string?
 local is_claimed = {} ---@type table<string, true>
@@ -51,11 +52,29 @@ end
 local function has_attempts(path)
   local names = list_folder(path)
   for _, name in ipairs(names) do
-    if not name:find "^attempt%-%d+$" then
+    if not name:find(ATTEMPT_PATTERN) then
       return false
     end
   end
   return #names > 0
+end
+
+---A role that is called "earlier" shares its folder with the archive, so its attempts are listed singly.
+---@param folder string
+---@return string[] paths of the folders with a run's logs, relative to `folder`
+local function list_logs(folder)
+  local paths = {}
+  for _, name in ipairs(list_folder(folder)) do
+    if name ~= "earlier" and has_attempts(folder .. "/" .. name) then
+      paths[#paths + 1] = name
+    end
+  end
+  for _, name in ipairs(list_folder(folder .. "/earlier")) do
+    if name:find(ATTEMPT_PATTERN) then
+      paths[#paths + 1] = "earlier/" .. name
+    end
+  end
+  return paths
 end
 
 ---Moves the logs of any other run to DIR/earlier/TIME. Another node may be doing the same, so a move
@@ -72,9 +91,9 @@ function logs.claim_folder(options, time)
   if earlier == time or not time:find(TIME_PATTERN) or file.make_folders_for(folder .. MARKER) then
     return
   end
-  for _, name in ipairs(list_folder(folder)) do
+  for _, name in ipairs(list_logs(folder)) do
     local path = folder .. "/" .. name
-    local stat = has_attempts(path) and uv.fs_stat(path)
+    local stat = uv.fs_stat(path)
     if stat then
       earlier = earlier or format_time(stat.mtime.sec, stat.mtime.nsec / 1e6)
       local target = ("%s/earlier/%s/%s"):format(folder, earlier, name)

@@ -158,6 +158,22 @@ describe("output", function()
     end)
   end)
 
+  it("of earlier runs moves too if a role has the name of that folder", function()
+    helper.in_folder(function(folder)
+      local code =
+        [[dist.launch { log_dir = ".", { name = "earlier", command = { "echo", ... } } }]]
+      for run = 1, 3 do
+        helper.expect(helper.run({ "-e", code, run }, { cwd = folder }), 0)
+      end
+      local listed = helper.shell("grep -r . earlier | sed 's|/2[^/]*/|/T/|'", { cwd = folder })
+      assert.same({
+        "earlier/T/earlier/attempt-0/rank-0.log:1",
+        "earlier/T/earlier/attempt-0/rank-0.log:2",
+        "earlier/attempt-0/rank-0.log:3",
+      }, helper.sorted_lines(listed.stdout))
+    end)
+  end)
+
   for name, place in pairs { here = { "-n2" }, ["on other hosts"] = nodes.on "a,b" } do
     it("of programs " .. name .. " goes to a terminal that leaves room for the tag", function()
       local code = [[
