@@ -44,6 +44,11 @@ void deadlock_note_blocked(const struct gate *gate, struct rank_range any) {
   struct wait_state *wait_state = &control.self->wait_state;
   bool was_in_flight = had_messages_in_flight;
   had_messages_in_flight = has_messages_in_flight();
+  // A wait may pass to another gate though nothing has moved. That happens when a call on a device
+  // fails, since it must then wait for the calls before it.
+  if (gate->area && wait_state->gate != gate_area_offset(gate->area)) {
+    deadlock_note_moving();
+  }
   if (atomic_load(&wait_state->version) & 1) {
     if (!had_messages_in_flight && was_in_flight) {
       atomic_fetch_add(&wait_state->version, 2);

@@ -220,6 +220,19 @@ describe("with checks behind, a call on a device", function()
     assert.same({ "0\tfalse\t2", "1\ttrue\t2" }, helper.sorted_lines(job.stdout))
   end)
 
+  it("that fails behind an async one does not hide that one's deadlock with a shrink", function()
+    local code = TWO_GROUPS
+      .. [[
+      if rank == 2 then dist.sleep(0.3) os.exit(9) end
+      if rank == 0 then
+        local earlier, later = first:all_reduce(t, async), second:all_reduce(u, async)
+        print(select(2, pcall(later.wait, later)).kind, select(2, pcall(earlier.wait, earlier)).kind)
+      end
+      assert(dist.shrink():all_reduce(u:fill(1)):max() == 2)]]
+    local job = helper.expect(behind(3, code, "--keep-going"), 9)
+    assert.equal("peer_failed\tdeadlock\n", job.stdout)
+  end)
+
   it("blames the rank that holds up an earlier call of a member", function()
     local code = TWO_GROUPS
       .. [[
