@@ -87,7 +87,7 @@ local ALONE = {
 }
 
 dist.barrier()
-dist.init { timeout = scenario.timeout }
+dist.init { timeout = 0 }
 if scenario.fault == "sends" then
   count = scenario.seed % 2 == 0 and 1 or 20000
   local outcomes = dist.all_gather_object(
@@ -109,6 +109,11 @@ require "conformance.random" {
   steps = scenario.steps,
   bits = 15,
   before_step = function(step)
+    -- The short timeout starts only now, since a healthy step may take longer on a busy machine.
+    if step == scenario.step and scenario.timeout > 0 then
+      dist.barrier()
+      dist.init { timeout = scenario.timeout }
+    end
     local fault = TOGETHER[scenario.fault] or is_victim and ALONE[scenario.fault]
     if fault and step == scenario.step then
       fault()
