@@ -1,8 +1,9 @@
 -- The conformance suite, for any backend and any number of ranks:
---   distrun -n RANKS --backend NAME tests/conformance.lua [matrix | random SEED STEPS [BITS] | tensors]
+--   distrun -n RANKS --backend NAME tests/conformance.lua [matrix | random SEED STEPS [BITS] | groups | tensors]
 -- "matrix" checks every collective, dtype and op against the reference, in place and out of place,
 -- on both sides of each size at which the backend changes its algorithm. "random" checks a seeded
--- sequence of calls on several groups, some of them async. "tensors" compares the device's local
+-- sequence of calls on several groups, some of them async. "groups" checks each call on a new group,
+-- which lacks the connections that other calls have made. "tensors" compares the device's local
 -- operations with the CPU's. Rank 0 prints how many calls it checked.
 local cases = require "conformance.cases"
 local dist = require "distrun"
@@ -95,12 +96,29 @@ local function matrix()
   end
 end
 
+local function on_new_groups()
+  local names = table.move(COPIES, 1, #COPIES, #REDUCTIONS + 1, { unpack(REDUCTIONS) })
+  for _, name in ipairs(names) do
+    local group = dist.world():split(0)
+    for _, dtype in ipairs(reference.DTYPES) do
+      local op = reference.is_real(dtype) and "avg" or "sum"
+      check(
+        name,
+        { group = group, root = 0, dtype = dtype, op = op, count = 4097, placement = "new" }
+      )()
+    end
+    group:free()
+  end
+end
+
 if arg[1] == "random" then
   require "conformance.random" {
     seed = tonumber(arg[2]),
     steps = tonumber(arg[3]),
     bits = tonumber(arg[4]),
   }
+elseif arg[1] == "groups" then
+  on_new_groups()
 elseif arg[1] == "tensors" then
   cases.started = require "conformance.tensors"(thresholds)
 else

@@ -147,6 +147,11 @@ bool compose_is_needed(compose_reduces *reduces, const struct operation *operati
          (!operation->output || !reduces(operation->pattern, operation->dtype, operation->op));
 }
 
+bool compose_is_in_parts(compose_reduces *reduces, const struct operation *operation) {
+  enum op op = operation->op == OP_AVG ? OP_SUM : operation->op;
+  return is_reduction(operation) && !reduces(operation->pattern, operation->dtype, op);
+}
+
 bool compose_run(const struct composer *composer, const struct operation *operation,
                  struct error *error) {
   if (!compose_is_needed(composer->reduces, operation)) {
@@ -158,8 +163,7 @@ bool compose_run(const struct composer *composer, const struct operation *operat
            (composer->device->copy(operation->output, operation->input, bytes, error) &&
             (!composer->device->accelerator || accelerator_synchronize(error)));
   }
-  bool is_whole = composer->reduces(operation->pattern, operation->dtype,
-                                    operation->op == OP_AVG ? OP_SUM : operation->op);
+  bool is_whole = !compose_is_in_parts(composer->reduces, operation);
   size_t needed = 0;
   if (!is_whole) {
     needed = part_of(operation, composer->size, 0).send_bytes * (size_t)composer->size;

@@ -22,6 +22,8 @@ struct composer {
 
 // Returns false if the library can be given the operation as it is.
 bool compose_is_needed(compose_reduces *reduces, const struct operation *operation);
+// Whether the operation is a reduction in which each member sends a part to every other member.
+bool compose_is_in_parts(compose_reduces *reduces, const struct operation *operation);
 // Runs any operation, composed or not. It blocks, and allocates up to the size of its input.
 bool compose_run(const struct composer *composer, const struct operation *operation,
                  struct error *error);

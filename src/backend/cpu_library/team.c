@@ -257,6 +257,11 @@ static size_t result_bytes(const struct team *team) {
   return parts * operation->count * dtype_size(operation->dtype);
 }
 
+static bool needs_all_pairs(const struct team *team) {
+  return team->method == TEAM_COLLECTIVE &&
+         compose_is_in_parts(reductions_of(team), &team->operation);
+}
+
 // Chooses the algorithm, and fills in `lacks_pair`. Returns whether any pair is lacking.
 static bool plan_pairs(struct team *team) {
   const struct operation *operation = &team->operation;
@@ -266,8 +271,8 @@ static bool plan_pairs(struct team *team) {
     const struct piece *piece = &team->pieces[peer];
     if (team->method == TEAM_EXCHANGE) {
       is_peer[peer] = piece->send_bytes > 0 || piece->receive_bytes > 0;
-    } else { // a reduce_scatter is composed of sends to all members
-      is_peer[peer] = operation->pattern == PATTERN_REDUCE_SCATTER;
+    } else {
+      is_peer[peer] = needs_all_pairs(team);
     }
   }
   if (team->method != TEAM_EXCHANGE) {
@@ -313,8 +318,13 @@ static size_t route_of(const struct team *team, const struct transfer *transfer)
   if (!team->adapter->pairs) {
     return 0;
   }
-  bool uses_ring = team->method != TEAM_EXCHANGE && team->point_to_point.uses_ring;
-  return ((size_t)transfer->root * (PATTERN_ALL_TO_ALL + 1) + transfer->pattern) * 2 + uses_ring;
+  enum { OTHER_PAIRS, RING, ALL_PAIRS, SHAPES } shape = OTHER_PAIRS;
+  if (needs_all_pairs(team)) {
+    shape = ALL_PAIRS;
+  } else if (team->method != TEAM_EXCHANGE && team->point_to_point.uses_ring) {
+    shape = RING;
+  }
+  return ((size_t)transfer->root * (PATTERN_ALL_TO_ALL + 1) + transfer->pattern) * SHAPES + shape;
 }
 
 bool team_knows_route(const struct team *team, const struct transfer *transfer) {

@@ -124,6 +124,13 @@ describe("gloo", function()
     end)
   end
 
+  -- In a smaller group, an all_reduce already connects every pair.
+  for _, checks in ipairs { "before", "behind" } do
+    it("connects the pairs that each call and dtype needs, with checks " .. checks, function()
+      conformance.expect(100, { "-n8", "--checks", checks }, "gloo", { "groups" })
+    end)
+  end
+
   it("matches it with checks behind", function()
     conformance.expect(100, nodes.on("a,b,c", "--checks=behind"), "gloo", { "random", 1, 400 })
   end)
