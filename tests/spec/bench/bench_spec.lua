@@ -144,6 +144,20 @@ describe("distrun bench", function()
     end)
   end)
 
+  it("compares with the baseline after Ctrl-C only if every row was measured", function()
+    helper.in_folder(function(folder)
+      helper.write(folder .. "/base.json", run("-n 2 --iters 1").stdout)
+      local function interrupt(flags, cue)
+        local command = "bench -n 2 --baseline base.json --tolerance 1e15% --json a.json " .. flags
+        local job = helper.start(words(command), { cwd = folder })
+        helper.expect(job:expect(cue):signal("sigint"):finish(), 130)
+        return dist.json.decode(helper.read(folder .. "/a.json"))
+      end
+      assert.is_nil(interrupt("--duration 300ms", "f32").baseline)
+      assert.equal(1, interrupt("-e 8 --iters 1 --cycles 0", "f32").baseline.compared)
+    end)
+  end)
+
   it("shows progress on a terminal", function()
     local job = helper.shell [[script -qec "'$0' bench -n 2 -e 16 --iters 1" /dev/null]]
     assert.matches("2 of 2: all_reduce 16 B f32", job.stdout, 1, true)

@@ -78,6 +78,10 @@ describe("a host", function()
     )
   end)
 
+  it("that has no sysfs is said to be unread", function()
+    helper.expect(check_with "rm -r {a,b,c}/class", 0, "the network's state is not read without")
+  end)
+
   it("on which NCCL has fallen back to TCP is named, even if all have", function()
     local own_gpus =
       "n=0; for host in a b c; do echo export CUDA_VISIBLE_DEVICES=$((n++)) >$host/login; done"
