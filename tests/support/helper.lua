@@ -10,6 +10,7 @@ helper.build = helper.binary:match "^(.*)/"
 helper.root = uv.cwd()
 
 local DEADLINE = tonumber(os.getenv "DISTRUN_TEST_DEADLINE") or 120
+local SIGKILL_MASK = 0x100
 local runs = 0
 
 function helper.read(path)
@@ -51,11 +52,19 @@ end
 local Process = {}
 Process.__index = Process
 
+-- A process that was sent SIGKILL stays in /proc until it gets a CPU, and only its parent can wait for
+-- that. It runs none of its own code again, so it does not count as living.
+local function is_being_killed(pid)
+  local signals = (helper.read("/proc/" .. pid .. "/status") or ""):match "ShdPnd:%s*%x-(%x%x%x)\n"
+  return signals ~= nil and bit.band(tonumber(signals, 16), SIGKILL_MASK) ~= 0
+end
+
 -- The living processes that descend from this run, known by a variable that they inherit.
 function Process:descendants()
   local found, entries = {}, uv.fs_scandir "/proc"
   for name in uv.fs_scandir_next, entries do
-    local variables = name:find "^%d+$" and helper.read("/proc/" .. name .. "/environ")
+    local is_living = name:find "^%d+$" and not is_being_killed(name)
+    local variables = is_living and helper.read("/proc/" .. name .. "/environ")
     found[#found + 1] = variables and variables:find(self.mark .. "\0", 1, true) and tonumber(name)
       or nil
   end
@@ -64,13 +73,13 @@ end
 
 function Process:wait_for(condition, what, seconds)
   if not pcall(helper.wait_until, condition, what, seconds) then
-    for _, pid in ipairs(self:descendants()) do
+    local commands = {}
+    for i, pid in ipairs(self:descendants()) do
+      commands[i] = (helper.read("/proc/" .. pid .. "/cmdline") or ""):gsub("%z", " "):sub(1, 200)
       uv.kill(pid, "sigkill")
     end
-    error(
-      ("gave up waiting for %s\nstdout: %s\nstderr: %s"):format(what, self.stdout, self.stderr),
-      3
-    )
+    local text = "gave up waiting for %s\nprocesses: %s\nstdout: %s\nstderr: %s"
+    error(text:format(what, table.concat(commands, "; "), self.stdout, self.stderr), 3)
   end
 end
 

@@ -235,6 +235,13 @@ end)
 describe("nothing is left", function()
   local PARENTS = "os.execute 'sleep 100 & setsid sh -c \"sleep 100 & sleep 100\" &' print 'ready' "
 
+  it("unless a shell leaves it, which these tests notice", function()
+    local ok, err =
+      pcall(helper.shell, "coproc sh -c 'echo; while :; do :; done'; read -u ${COPROC[0]}")
+    assert.is_false(ok)
+    assert.matches("left behind\nprocesses: sh %-c echo; while", err)
+  end)
+
   it("2 s after SIGKILL of distrun, wherever it has moved", function()
     local job = helper.start_code(4, PARENTS .. "dist.sleep(100)"):expect("ready", 4)
     assert.is_true(#job:descendants() >= 2 + 4 * 3)
