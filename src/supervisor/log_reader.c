@@ -126,7 +126,11 @@ static void set_current(const struct rank *rank, const struct call_record *recor
 static void take_call(const struct rank *rank, const struct call_record *record) {
   struct reader *reader = &readers[rank->slot];
   history_add_call(history_of(reader, record), record, location_of(reader, record));
-  rank_shared(rank)->last_call.calls += !call_is_setup(&record->call); // as --inject counts
+  if (call_is_setup(&record->call)) { // It has no number, since --inject does not count it.
+    activity_note();
+  } else {
+    rank_shared(rank)->last_call.calls++;
+  }
   reader->receives_from_any |= record->call.sender == CALL_ANY_SENDER;
   if (reader->wait >= WAIT_BLOCKED && record->thread != reader->current.thread) {
     reader->wait = WAIT_BLOCKED; // Another thread is making calls while that one waits.

@@ -14,5 +14,5 @@ long long activity_cpu_percent(const struct rank *rank);
 long long activity_resident_bytes(const struct rank *rank);
 long long activity_silent_ms(const struct rank *rank);
 struct field activity_last_line(const struct rank *rank);
-// Counts a request to the launcher as a call.
+// Counts a request to the launcher, or the making of a group, as a call.
 void activity_note(void);

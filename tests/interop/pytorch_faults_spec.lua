@@ -49,7 +49,12 @@ local FAULTS = {
   any_sender = { "timeout", "waiting for rank 1", option = "--timeout=4" },
   monitored = { "timeout", "timed out waiting for rank 1" },
   library_timeout = { "timeout", "timed out waiting for rank 1" },
-  stall = { "stall", "no rank has made a call", option = "--stall-timeout=8" },
+  -- Python then writes a line for each import, so that a slow start is no stall.
+  stall = {
+    "stall",
+    "no rank has made a call",
+    option = "--stall-timeout=5 --env=PYTHONPROFILEIMPORTTIME=1",
+  },
   bad_shape = { "exit", "RuntimeError: mat1 and mat2 shapes cannot be multiplied" },
   gives_up = { "exit", "SystemExit: the loss is NaN" },
   slow_cleanup = { "exit", "ValueError: the real cause" },
@@ -114,7 +119,7 @@ local function expect_fault(job, name)
   assert.same(
     { fault[1], fault.ranks or { 1 } },
     { report.cause.kind, report.cause.ranks },
-    job.stderr
+    (job.stderr:gsub("[^\n]*import time:[^\n]*\n", ""))
   )
   local text = job.stderr:match "distrun: job .*"
   assert.matches(fault[2], text, 1, true)
@@ -138,7 +143,8 @@ for _, setting in ipairs(SETTINGS) do
         pending("names " .. name .. ", which needs a later PyTorch or Python")
       else
         it("names " .. name, function()
-          expect_fault(run(python, DISTRUN, layout, { fault.option }, { "faults.py", name }), name)
+          local options = helper.words(fault.option or "")
+          expect_fault(run(python, DISTRUN, layout, options, { "faults.py", name }), name)
         end)
       end
     end
@@ -209,6 +215,18 @@ dist.all_reduce(torch.ones(1 + (dist.get_rank() == 1)))]]
     local flags = { "--standby", "--max-restarts=1", "exec", hosts.python, "-c", code }
     local cause = run(nil, DISTRUN, TWO_NODES, flags).report.cause
     assert.same({ "mismatch", { 1 } }, { cause.kind, cause.ranks })
+  end)
+
+  it("does not stall while it only makes groups", function()
+    local code = [[
+import time, torch.distributed as dist
+dist.init_process_group("gloo")
+for _ in range(28):
+    dist.new_group(), time.sleep(0.25)
+dist.destroy_process_group()]]
+    local flags = { "-n2", "--stall-timeout=5", "--env=PYTHONPROFILEIMPORTTIME=1" }
+    local job = run(nil, DISTRUN, flags, { "exec", hosts.python, "-c", code })
+    assert.equal(0, job.code, job.stderr:match "distrun: .*")
   end)
 
   it("has the host and the exception of its cause", function()
