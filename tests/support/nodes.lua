@@ -53,7 +53,8 @@ nodes.LAYOUTS = {
       end)
     end,
     run_code = function(count, code, ...)
-      return nodes.run_code(one_host_each(count), code, ...)
+      -- A test's short --timeout is for its calls, and would otherwise also limit the nodes' start.
+      return nodes.run_code(one_host_each(count), code, "--rdzv-conf=join_timeout=120", ...)
     end,
   },
 }

@@ -400,7 +400,7 @@ for _, layout in ipairs(nodes.LAYOUTS) do
     end)
 
     it("ends at a rank that is stopped inside a guard", function()
-      local code = [[local uv = require "luv" dist.barrier()
+      local code = [[local uv = require "luv" dist.barrier { timeout = 100 }
       dist.run_on_rank0(function() uv.kill(uv.os_getpid(), "sigstop") end)]]
       helper.expect(run_code(2, code, "--timeout=0.3"), 1, "waiting for rank 0\n")
     end)
