@@ -267,12 +267,13 @@ static bool plan_pairs(struct team *team) {
   const struct operation *operation = &team->operation;
   int size = team->members.size;
   bool *is_peer = team->lacks_pair;
+  bool needs_all = needs_all_pairs(team);
   for (int peer = 0; peer < size; peer++) {
     const struct piece *piece = &team->pieces[peer];
     if (team->method == TEAM_EXCHANGE) {
       is_peer[peer] = piece->send_bytes > 0 || piece->receive_bytes > 0;
     } else {
-      is_peer[peer] = needs_all_pairs(team);
+      is_peer[peer] = needs_all;
     }
   }
   if (team->method != TEAM_EXCHANGE) {
