@@ -7,6 +7,7 @@
 -- operations with the CPU's. Rank 0 prints how many calls it checked.
 local cases = require "conformance.cases"
 local dist = require "distrun"
+local lists = require "distrun.util.lists"
 local native = require "distrun.native"
 local reference = require "conformance.reference"
 
@@ -97,8 +98,7 @@ local function matrix()
 end
 
 local function on_new_groups()
-  local names = table.move(COPIES, 1, #COPIES, #REDUCTIONS + 1, { unpack(REDUCTIONS) })
-  for _, name in ipairs(names) do
+  for _, name in ipairs(lists.union { REDUCTIONS, COPIES }) do
     local group = dist.world():split(0)
     for _, dtype in ipairs(reference.DTYPES) do
       local op = reference.is_real(dtype) and "avg" or "sum"

@@ -147,14 +147,14 @@ describe("distrun bench", function()
   it("compares with the baseline after Ctrl-C only if every row was measured", function()
     helper.in_folder(function(folder)
       helper.write(folder .. "/base.json", run("-n 2 --iters 1").stdout)
-      local function interrupt(flags, cue)
+      local function interrupt(flags)
         local command = "bench -n 2 --baseline base.json --tolerance 1e15% --json a.json " .. flags
         local job = helper.start(words(command), { cwd = folder })
-        helper.expect(job:expect(cue):signal("sigint"):finish(), 130)
+        helper.expect(job:expect("f32"):signal("sigint"):finish(), 130)
         return dist.json.decode(helper.read(folder .. "/a.json"))
       end
-      assert.is_nil(interrupt("--duration 300ms", "f32").baseline)
-      assert.equal(1, interrupt("-e 8 --iters 1 --cycles 0", "f32").baseline.compared)
+      assert.is_nil(interrupt("--duration 300ms").baseline)
+      assert.equal(1, interrupt("-e 8 --iters 1 --cycles 0").baseline.compared)
     end)
   end)
 
