@@ -134,7 +134,7 @@
     F(STRING, name)                                                                                \
     F(OPTIONAL_STRING, process_mapping)                                                            \
     F(INTEGERS, app_sizes)                                                                         \
-    F(INTEGERS, reserved_ports)) /* free now, but ranks will listen on them */                     \
+    F(INTEGERS, reserved_ports)) /* These are free now, but ranks will listen on them. */                     \
   /* In a list of variables, "NAME=value" sets one and "NAME" removes it. */                       \
   M(PROGRAM, program, F(BOOLEAN, is_lua) F(STRINGS, arguments) F(STRINGS, variables))              \
   /* Lines that are shown and logged, and that have one of the texts, also go to this file. */     \

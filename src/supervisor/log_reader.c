@@ -126,7 +126,7 @@ static void set_current(const struct rank *rank, const struct call_record *recor
 static void take_call(const struct rank *rank, const struct call_record *record) {
   struct reader *reader = &readers[rank->slot];
   history_add_call(history_of(reader, record), record, location_of(reader, record));
-  if (call_is_setup(&record->call)) { // It has no number, since --inject does not count it.
+  if (call_is_setup(&record->call)) { // Such a call has no number: --inject does not count it.
     activity_note();
   } else {
     rank_shared(rank)->last_call.calls++;

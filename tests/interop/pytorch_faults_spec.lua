@@ -49,7 +49,7 @@ local FAULTS = {
   any_sender = { "timeout", "waiting for rank 1", option = "--timeout=4" },
   monitored = { "timeout", "timed out waiting for rank 1" },
   library_timeout = { "timeout", "timed out waiting for rank 1" },
-  -- Python then writes a line for each import, so that a slow start is no stall.
+  -- The variable makes Python write a line for each import, so that a slow start is no stall.
   stall = {
     "stall",
     "no rank has made a call",
